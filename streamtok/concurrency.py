@@ -1,0 +1,225 @@
+"""Event loops on private threads, and the ordered, bounded maps that run on them.
+
+Every thread started here ends when its owner stops it, or at interpreter exit. Errors come out as
+themselves, never inside an `ExceptionGroup`.
+"""
+
+import asyncio
+import atexit
+import contextlib
+import os
+import threading
+import time
+import weakref
+from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import Future
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TypeVar
+
+import anyio
+import anyio.to_thread
+from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+# A call stuck in the kernel or in user code cannot be interrupted, so it is left behind.
+_WORKER_GRACE_S = 0.5
+_JOIN_TIMEOUT_S = 0.9
+
+_running: set["LoopThread"] = set()
+_workers: ContextVar["weakref.WeakSet[threading.Thread]"] = ContextVar("streamtok_workers")
+
+
+class LoopThread:
+    """Runs one coroutine function on an event loop and a thread of its own."""
+
+    def __init__(self, main: Callable[[], Awaitable[object]], *, name: str) -> None:
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._scope: anyio.CancelScope | None = None
+        self._stopping = False
+        self._pid = os.getpid()
+        self._thread = threading.Thread(target=self._run, args=(main,), name=name, daemon=True)
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this is a copy in a forked child, where the thread does not exist."""
+        return self._pid != os.getpid()
+
+    def start(self) -> None:
+        _running.add(self)
+        self._thread.start()
+
+    def call_soon(self, callback: Callable[[], object]) -> None:
+        """Run `callback` on the loop, if that is still running. Safe from any thread."""
+        if self._loop is not None and not self.is_inherited:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(callback)
+
+    def stop(self) -> None:
+        """Cancel the coroutine without waiting. Safe from any thread and from a finalizer."""
+        self._stopping = True
+        if self._scope is not None:
+            self.call_soon(self._scope.cancel)
+
+    def join(self) -> None:
+        """Wait, for under a second, until the thread and its workers have ended."""
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join(_JOIN_TIMEOUT_S)
+
+    def _run(self, main: Callable[[], Awaitable[object]]) -> None:
+        workers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+        async def root() -> None:
+            _workers.set(workers)
+            self._loop = asyncio.get_running_loop()
+            with anyio.CancelScope() as self._scope:
+                if not self._stopping:
+                    await main()
+
+        try:
+            asyncio.run(root())
+        finally:
+            deadline = time.monotonic() + _WORKER_GRACE_S
+            for worker in list(workers):
+                worker.join(max(0.0, deadline - time.monotonic()))
+            _running.discard(self)
+
+
+@atexit.register
+def _stop_all() -> None:
+    # A daemon thread that is inside a torch call when the interpreter ends aborts the process.
+    loops = list(_running)
+    for loop in loops:
+        loop.stop()
+    for loop in loops:
+        loop.join()
+
+
+def run_blocking(main: Callable[[], Awaitable[T]]) -> T:
+    """Run a coroutine function to its end, even if the caller is inside a running event loop."""
+    outcome: Future[T] = Future()
+
+    async def report() -> None:
+        try:
+            outcome.set_result(await main())
+        except BaseException as error:
+            outcome.set_exception(root_cause(error))
+
+    thread = LoopThread(report, name="streamtok-io")
+    try:
+        thread.start()
+        return outcome.result()
+    finally:
+        thread.stop()
+        thread.join()
+
+
+async def in_thread(work: Callable[[], T], limiter: anyio.CapacityLimiter | None = None) -> T:
+    """Run blocking `work` on a worker thread. If cancelled, return at once and let it run on."""
+    workers = _workers.get(None)
+
+    def tracked() -> T:
+        if workers is not None:
+            workers.add(threading.current_thread())
+        return work()
+
+    return await anyio.to_thread.run_sync(tracked, abandon_on_cancel=True, limiter=limiter)
+
+
+def root_cause(error: BaseException) -> BaseException:
+    """Unwrap task groups, preferring the real failure to the broken streams it left behind."""
+    if not isinstance(error, BaseExceptionGroup):
+        return error
+    echoes = (anyio.BrokenResourceError, anyio.ClosedResourceError, asyncio.CancelledError)
+    return min(map(root_cause, error.exceptions), key=lambda cause: isinstance(cause, echoes))
+
+
+async def map_concurrently(
+    work: Callable[[T], Awaitable[U]], items: Iterable[T], *, at_once: int
+) -> list[U]:
+    """Return `work(item)` for each item, in order. The first failure cancels the rest."""
+    pending = list(items)
+    results: dict[int, U] = {}
+    queue = enumerate(pending)
+
+    async def drain() -> None:
+        for index, item in queue:
+            results[index] = await work(item)
+
+    failure = None
+    if min(at_once, len(pending)) <= 1:
+        await drain()
+    else:
+        try:
+            async with anyio.create_task_group() as tasks:
+                for _ in range(min(at_once, len(pending))):
+                    tasks.start_soon(drain)
+        except BaseExceptionGroup as group:
+            failure = root_cause(group)
+    if failure is not None:
+        raise failure
+    return [results[index] for index in range(len(pending))]
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An error travelling down a stream in place of an item, so that earlier items still arrive."""
+
+    error: BaseException
+
+
+async def map_in_order(
+    work: Callable[[T], Awaitable[U]],
+    inbox: MemoryObjectReceiveStream[T | Failure],
+    outbox: MemoryObjectSendStream[U | Failure],
+    *,
+    ahead: int,
+) -> None:
+    """Work on up to `ahead` items at once and send the results, or failures, in input order."""
+    slots = anyio.Semaphore(ahead)
+
+    async def run(item: T | Failure, previous_sent: anyio.Event, sent: anyio.Event) -> None:
+        try:
+            result = item if isinstance(item, Failure) else await work(item)
+        except asyncio.CancelledError as error:
+            # Swallowing one that `work` raised by itself would lose the item and stall the rest.
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            result = Failure(error)
+        except BaseException as error:
+            result = Failure(root_cause(error))
+        await previous_sent.wait()
+        await outbox.send(result)
+        sent.set()
+        # Released only now, so that results waiting their turn count against the bound.
+        slots.release()
+
+    sent = anyio.Event()
+    sent.set()
+    with inbox, outbox:
+        async with anyio.create_task_group() as tasks:
+            async for item in inbox:
+                await slots.acquire()
+                previous_sent, sent = sent, anyio.Event()
+                tasks.start_soon(run, item, previous_sent, sent)
+
+
+class Budget:
+    """A semaphore that is taken and given back in amounts, by one taker at a time."""
+
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self.used = 0
+        self._released: anyio.Event | None = None
+
+    async def acquire(self, amount: int) -> None:
+        while self.used + amount > self.total:
+            self._released = anyio.Event()
+            await self._released.wait()
+        self.used += amount
+
+    def release(self, amount: int) -> None:
+        self.used -= amount
+        if self._released is not None:
+            self._released.set()

@@ -1,0 +1,6 @@
+"""File formats: where in its files each one keeps tokens, masks and document ends."""
+
+from streamtok.formats.detect import open_shards
+from streamtok.formats.shard import DocumentIndex, OpenOptions, Shard
+
+__all__ = ["DocumentIndex", "OpenOptions", "Shard", "open_shards"]

@@ -1,0 +1,22 @@
+"""What the engine needs of an output."""
+
+from typing import Any, Protocol
+
+from streamtok.batch import HostBatch
+
+
+class Output(Protocol):
+    """Turns host batches into the arrays of one framework, on one device.
+
+    An output is made on the caller's thread when a loop starts, and serves that loop only.
+    """
+
+    @property
+    def transfers(self) -> bool:
+        """Whether `prepare` copies to a device, and so should run ahead on the transfer thread."""
+
+    def prepare(self, batch: HostBatch) -> Any:
+        """Expand a batch. Calls come in order, all from one thread."""
+
+    def hand_over(self, prepared: Any) -> Any:
+        """Finish on the consumer's thread, at the moment the batch is delivered."""

@@ -1,0 +1,121 @@
+"""Plain, picklable descriptions of stores, files and reads, and what a backend does with them."""
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from streamtok.errors import printable
+
+DEFAULT_PATIENCE_S = 360.0
+_URL = re.compile(r"(?P<protocol>[A-Za-z][A-Za-z0-9+.-]+)://(?P<path>.*)", re.DOTALL)
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    """How to reach a filesystem. It holds no connection; a `Session` does."""
+
+    protocol: str = "file"
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    patience_s: float = DEFAULT_PATIENCE_S
+
+    @property
+    def is_local(self) -> bool:
+        return self.protocol == "file"
+
+    @property
+    def is_http(self) -> bool:
+        return self.protocol in ("http", "https")
+
+    def url(self, path: str) -> str:
+        """Name a path for people, without the password or signature that it may carry."""
+        if self.is_http:
+            path = re.sub(r"^[^/?#]*@|[?#].*", "", path, flags=re.DOTALL)
+        return printable(path if self.is_local else f"{self.protocol}://{path}")
+
+
+def split_url(source: str | os.PathLike[str]) -> tuple[str, str]:
+    """Return the protocol and the path. Local paths become absolute.
+
+    >>> split_url("s3://bucket/train.bin")
+    ('s3', 'bucket/train.bin')
+    """
+    text = os.fspath(source)
+    url = _URL.fullmatch(text)
+    protocol, path = (url["protocol"].lower(), url["path"]) if url else ("file", text)
+    if protocol in ("file", "local"):
+        return "file", os.path.abspath(os.path.expanduser(path))
+    return protocol, path
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class File:
+    """A file as it was when listed. Reading it after it has changed is an error."""
+
+    store: Store
+    path: str
+    size: int
+    version: str
+    """Changes when the content does: an ETag, a generation, or an inode and a time."""
+
+    @property
+    def url(self) -> str:
+        return self.store.url(self.path)
+
+    @property
+    def name(self) -> str:
+        path = self.path.partition("?")[0] if self.store.is_http else self.path
+        return path.rpartition("/")[2]
+
+    @property
+    def folder(self) -> str:
+        path = self.path.partition("?")[0] if self.store.is_http else self.path
+        return path.rpartition("/")[0]
+
+    def __repr__(self) -> str:
+        return f"File({self.url!r}, size={self.size})"
+
+
+class Read(NamedTuple):
+    """Fill `buffer` with the bytes of `file` from `offset` on, then call `decode`, if given."""
+
+    file: File | None
+    """None for data that is computed rather than stored: only `decode` runs, in a thread."""
+    offset: int
+    buffer: memoryview
+    decode: Callable[[], object] | None = None
+
+    @classmethod
+    def computed(cls, fill: Callable[[], object]) -> "Read":
+        return cls(None, 0, memoryview(b""), fill)
+
+
+@dataclass
+class Traffic:
+    """Running totals of what was asked of storage, repeated and hedged requests included."""
+
+    bytes_fetched: int = 0
+    requests: int = 0
+    retries: int = 0
+    hedges: int = 0
+
+
+class Backend(Protocol):
+    """A live connection to one store. Every method is right or raises `StorageError`."""
+
+    async def stat(self, path: str) -> File | None:
+        """Describe the file at `path`, or return None if there is none or it is a folder."""
+
+    async def list(self, folder: str, *, recursive: bool, prefix: str = "") -> list[File] | None:
+        """List all files in `folder` whose path below it starts with `prefix`, in any order.
+
+        A missing folder is empty. A store that never lists, such as HTTP, returns None, as does
+        a non-recursive listing that the credentials do not allow.
+        """
+
+    async def fill(self, reads: Sequence[Read]) -> None:
+        """Carry out non-empty reads, concurrently where that helps, and decode them."""
+
+    async def aclose(self) -> None:
+        """Release connections, promptly."""

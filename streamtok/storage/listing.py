@@ -1,0 +1,145 @@
+"""Turns what a user typed (a file, a folder or a glob) into files, and finds their neighbours."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any, Literal
+
+import anyio
+
+from streamtok.concurrency import map_concurrently
+from streamtok.errors import StorageError
+from streamtok.storage.files import DEFAULT_PATIENCE_S, File, Store, split_url
+from streamtok.storage.session import Session
+
+_GLOB = re.compile(r"[*?\[]")
+
+
+@dataclass(frozen=True)
+class Match:
+    """The files that one source names, in natural order."""
+
+    kind: Literal["file", "folder", "glob"]
+    store: Store
+    path: str
+    root: str
+    """The folder that the user named outright. Only names below it say what a file holds."""
+    files: list[File]
+
+    @property
+    def url(self) -> str:
+        return self.store.url(self.path)
+
+    def relative(self, file: File) -> str:
+        return file.name if self.kind == "file" else file.path[len(self.root) + 1 :]
+
+
+def natural_key(path: str) -> tuple[list[list[str | int]], str]:
+    """Sort runs of digits as numbers, one folder level at a time.
+
+    >>> sorted(["train_10", "train_2"], key=natural_key)
+    ['train_2', 'train_10']
+    """
+    levels = (enumerate(re.split(r"([0-9]+)", name)) for name in path.split("/"))
+    return [[int(part) if i % 2 else part for i, part in parts] for parts in levels], path
+
+
+class Listing:
+    """Looks files up through a session, listing no folder more often than it must."""
+
+    def __init__(
+        self,
+        session: Session,
+        storage_options: Mapping[str, Any] | None = None,
+        patience_s: float = DEFAULT_PATIENCE_S,
+    ) -> None:
+        self.session = session
+        self._options = dict(storage_options or {})
+        self._patience_s = patience_s
+        self._stores: dict[str, Store] = {"file": Store()}
+        self._folders: dict[tuple[Store, str], dict[str, File] | None] = {}
+        self._locks: defaultdict[tuple[Store, str], anyio.Lock] = defaultdict(anyio.Lock)
+
+    def parse(self, source: str | os.PathLike[str]) -> tuple[Store, str]:
+        """Split a path or URL into its store and the path within that."""
+        protocol, path = split_url(source)
+        if protocol not in self._stores:
+            self._stores[protocol] = Store(protocol, self._options, self._patience_s)
+        return self._stores[protocol], path
+
+    async def match(self, source: str | os.PathLike[str]) -> Match:
+        """Find what `source` names, which may be nothing. A real name wins over a pattern."""
+        store, path = self.parse(source)
+        folder, _, name = path.rpartition("/")
+        if store.is_http:
+            file = await (await self.session.backend(store)).stat(path)
+            return Match("file", store, path, folder, [file] if file else [])
+        pattern = _GLOB.search(path)
+        if "*" not in path:
+            if name and "/" in path and (file := await self.find(store, folder, name)):
+                return Match("file", store, path, folder, [file])
+            root = path.rstrip("/")
+            files = await self._walk(store, root)
+            if files or pattern is None:
+                return Match("folder", store, path, root, _in_natural_order(files))
+        assert pattern is not None
+        root, _, prefix = path[: pattern.start()].rpartition("/")
+        levels = path[len(root) + 1 :].rstrip("/").split("/")
+        files = [
+            file
+            for file in await self._walk(store, root, prefix)
+            if _matches(file.path[len(root) + 1 :].split("/"), levels)
+        ]
+        return Match("glob", store, path, root, _in_natural_order(files))
+
+    async def match_all(self, sources: list[str | os.PathLike[str]]) -> list[Match]:
+        return await map_concurrently(self.match, sources, at_once=32)
+
+    async def find(self, store: Store, folder: str, name: str) -> File | None:
+        """Return the file called `name` in `folder`, if there is one."""
+        files = await self.folder(store, folder)
+        if files is None:
+            return await (await self.session.backend(store)).stat(f"{folder}/{name}")
+        return files.get(name)
+
+    async def beside(self, file: File, name: str) -> File | None:
+        """Return the sidecar called `name` in the same folder as `file`, if there is one."""
+        return await self.find(file.store, file.folder, name)
+
+    async def folder(self, store: Store, folder: str) -> dict[str, File] | None:
+        """Return the files directly in `folder` by name, or None if it cannot be listed."""
+        key = (store, folder)
+        if key not in self._folders:
+            async with self._locks[key]:
+                if key not in self._folders:
+                    files = await (await self.session.backend(store)).list(folder, recursive=False)
+                    self._folders[key] = None if files is None else {f.name: f for f in files}
+        return self._folders[key]
+
+    async def _walk(self, store: Store, root: str, prefix: str = "") -> list[File]:
+        backend = await self.session.backend(store)
+        files = await backend.list(root, recursive=True, prefix=prefix)
+        if files is None:
+            raise StorageError(f"{store.url(root)} cannot be listed. Pass a list of its files.")
+        whole: defaultdict[tuple[Store, str], dict[str, File]] = defaultdict(dict)
+        for file in files:
+            if not prefix or file.folder != root:
+                whole[store, file.folder][file.name] = file
+        self._folders.update(whole)
+        return files
+
+
+def _in_natural_order(files: list[File]) -> list[File]:
+    return sorted(files, key=lambda file: natural_key(file.path))
+
+
+def _matches(names: list[str], levels: list[str]) -> bool:
+    """Match a path level by level. A pattern that matches a folder takes all that is in it."""
+    if not levels:
+        return True
+    if levels[0] == "**":
+        return any(_matches(names[skip:], levels[1:]) for skip in range(len(names)))
+    return bool(names) and fnmatchcase(names[0], levels[0]) and _matches(names[1:], levels[1:])

@@ -1,0 +1,105 @@
+"""A session: the live connections that one event loop holds to any number of stores."""
+
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Self, TypeVar
+
+import anyio
+
+from streamtok.concurrency import in_thread, map_concurrently, run_blocking
+from streamtok.errors import DataError
+from streamtok.storage.files import Backend, File, Read, Store, Traffic
+from streamtok.storage.local import LocalBackend
+
+T = TypeVar("T")
+
+
+class Session:
+    """Connects to each store on first use, and disconnects when its `async with` block ends."""
+
+    def __init__(self, traffic: Traffic | None = None) -> None:
+        self.traffic = traffic or Traffic()
+        self._backends: dict[Store, Backend] = {}
+        self._connected: list[tuple[Store, Backend]] = []
+        self._connecting = anyio.Lock()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        with anyio.CancelScope(shield=True):
+            for _store, backend in self._connected:
+                await backend.aclose()
+
+    async def backend(self, store: Store) -> Backend:
+        if store not in self._backends:
+            async with self._connecting:
+                self._backends[store] = await self._share_or_connect(store)
+        return self._backends[store]
+
+    async def read(self, file: File, start: int, stop: int) -> bytearray:
+        """Return bytes `start` to `stop` of a file."""
+        return (await self.read_many([(file, start, stop)]))[0]
+
+    async def read_many(self, ranges: Sequence[tuple[File, int, int]]) -> list[bytearray]:
+        """Return many `(file, start, stop)` ranges. Ones outside their file allocate nothing."""
+        for file, start, stop in ranges:
+            _check_range(file, start, stop)
+        reads = [(file, start, bytearray(stop - start)) for file, start, stop in ranges]
+        await self.fill([Read(file, start, memoryview(data)) for file, start, data in reads])
+        return [data for _, _, data in reads]
+
+    async def fill(self, reads: Sequence[Read]) -> None:
+        """Carry out reads from any mix of stores, concurrently."""
+        by_store: defaultdict[Store | None, list[Read]] = defaultdict(list)
+        for read in reads:
+            if read.file is not None and read.buffer.nbytes:
+                _check_range(read.file, read.offset, read.offset + read.buffer.nbytes)
+                by_store[read.file.store].append(read)
+            elif read.decode is not None:
+                by_store[None].append(read)
+
+        async def fill_from(store: Store | None) -> None:
+            group = by_store[store]
+            if store is None:
+                await in_thread(lambda: [read.decode() for read in group if read.decode])
+            else:
+                await (await self.backend(store)).fill(group)
+
+        await map_concurrently(fill_from, by_store, at_once=len(by_store))
+
+    async def _share_or_connect(self, store: Store) -> Backend:
+        # Corpora opened one by one with the same settings share one connection pool.
+        for known, backend in self._connected:
+            if vars(known) == vars(store):
+                return backend
+        backend = await _connect(store, self.traffic)
+        self._connected.append((store, backend))
+        return backend
+
+
+def with_session(work: Callable[[Session], Awaitable[T]]) -> T:
+    """Run `work` with a session of its own and wait for it, leaving no thread or socket behind."""
+
+    async def main() -> T:
+        async with Session() as session:
+            return await work(session)
+
+    return run_blocking(main)
+
+
+async def _connect(store: Store, traffic: Traffic) -> Backend:
+    if store.is_local:
+        return LocalBackend(store, traffic)
+    # Imported late because it brings in fsspec and aiohttp, which local corpora never need.
+    from streamtok.storage.remote import connect
+
+    return await connect(store, traffic)
+
+
+def _check_range(file: File, start: int, stop: int) -> None:
+    if not 0 <= start <= stop <= file.size:
+        raise DataError(
+            f"{file.url} has {file.size:,} bytes, but its header or index points at bytes "
+            f"{start:,} to {stop:,}. It is damaged or was cut short; copy it again."
+        )
