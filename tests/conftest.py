@@ -1,0 +1,42 @@
+"""Keeps every test away from the user's accounts, caches and cluster, and from other hosts."""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.support.s3_server import ENVIRONMENT, S3Server, reserve_port
+
+settings.register_profile("streamtok", derandomize=True, deadline=None, database=None)
+settings.load_profile("streamtok")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated_environment(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch, reserve_port() as nowhere:
+        for name in list(os.environ):
+            is_rank = name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")
+            if is_rank or name.startswith(("AWS_", "FSSPEC_")) or name.lower().endswith("_proxy"):
+                patch.delenv(name)
+        for name, value in ENVIRONMENT.items():
+            patch.setenv(name, value)
+        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{nowhere.getsockname()[1]}")
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def s3(_isolated_environment):
+    """One server for all tests. A test that kills a server starts an `S3Server` of its own."""
+    with S3Server() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def shared_fixtures():
+    """Files written by other projects' own tools, kept beside the repository."""
+    folder = Path(__file__).resolve().parents[2] / "shared" / "fixtures"
+    if not folder.is_dir():
+        pytest.skip("../shared/fixtures is absent")
+    return folder
