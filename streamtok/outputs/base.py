@@ -1,8 +1,9 @@
 """What the engine needs of an output."""
 
+from dataclasses import dataclass
 from typing import Any, Protocol
 
-from streamtok.batch import HostBatch
+from streamtok.batch import Arrays, HostBatch
 
 
 class Output(Protocol):
@@ -20,3 +21,20 @@ class Output(Protocol):
 
     def hand_over(self, prepared: Any) -> Any:
         """Finish on the consumer's thread, at the moment the batch is delivered."""
+
+
+@dataclass(frozen=True, slots=True)
+class DirectOutput:
+    """An output with nothing to overlap: each batch is expanded as it is delivered."""
+
+    arrays: Arrays
+
+    @property
+    def transfers(self) -> bool:
+        return False
+
+    def prepare(self, batch: HostBatch) -> Any:
+        return batch.expand(self.arrays)
+
+    def hand_over(self, prepared: Any) -> Any:
+        return prepared

@@ -1,0 +1,53 @@
+"""Outputs: host batches become the arrays of one framework, on one device.
+
+A framework is imported only when its output is asked for.
+"""
+
+from importlib.util import find_spec
+from typing import Any
+
+from streamtok.outputs.base import DirectOutput, Output
+from streamtok.outputs.host import NumpyArrays
+
+__all__ = ["NumpyArrays", "Output", "open_output", "output_ranks"]
+
+
+def open_output(kind: str, device: Any) -> Output:
+    """Check `kind` and `device`, and make the output for one loop.
+
+    Call it on the caller's thread: that is the thread whose current device "cuda" means.
+    """
+    if kind == "numpy":
+        if device is not None:
+            raise ValueError(
+                f"output='numpy' delivers host arrays, so it cannot use device={device!r}. "
+                "Leave out device, or pass output='torch' or output='jax'."
+            )
+        return DirectOutput(NumpyArrays())
+    if kind == "torch":
+        from streamtok.outputs.to_torch import open_torch
+
+        return open_torch(device)
+    if kind == "jax":
+        _require_jax()
+        from streamtok.outputs.to_jax import JaxOutput
+
+        return JaxOutput(device)
+    raise ValueError(f"output must be 'torch', 'numpy' or 'jax', not {kind!r}.")
+
+
+def output_ranks(kind: str, device: Any) -> tuple[int, int] | None:
+    """Return the data rank and world size that a JAX sharding implies, or None for no opinion."""
+    if kind != "jax":
+        return None
+    _require_jax()
+    from streamtok.outputs.to_jax import data_ranks
+
+    return data_ranks(device)
+
+
+def _require_jax() -> None:
+    if find_spec("jax") is None:
+        raise ModuleNotFoundError(
+            "output='jax' needs JAX. Install it with: pip install 'streamtok[jax]'", name="jax"
+        )
