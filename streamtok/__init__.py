@@ -1,1 +1,26 @@
+"""Stream token shards from disk or object storage into language-model training.
+
+A **corpus** holds tokens, **rows** are a view of it, and a **pipeline** delivers batches of rows.
+The names in `__all__` are the public API. Everything else is private and free to move.
+"""
+
+from streamtok.corpus import Corpus, open_corpus, synthetic
+from streamtok.errors import CheckpointError, DataError, StorageError, StreamtokError, UsageError
+from streamtok.order import Lanes
+from streamtok.rows import Rows, windows
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "CheckpointError",
+    "Corpus",
+    "DataError",
+    "Lanes",
+    "Rows",
+    "StorageError",
+    "StreamtokError",
+    "UsageError",
+    "open_corpus",
+    "synthetic",
+    "windows",
+]

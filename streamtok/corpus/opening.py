@@ -1,0 +1,187 @@
+"""Opens a corpus: finds its files, learns their format, and checks a sample of their tokens."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from streamtok.corpus.corpus import Corpus, common_dtype
+from streamtok.corpus.fingerprint import fingerprint, take_samples
+from streamtok.corpus.selection import select_files
+from streamtok.errors import DataError
+from streamtok.formats import OpenOptions, Shard, open_shards
+from streamtok.formats.memory import ArrayShard, SyntheticShard
+from streamtok.formats.raw import check_width
+from streamtok.limits import MAX_SHARDS, MAX_TOKENS, checked_int
+from streamtok.storage import Listing, Session, with_session
+from streamtok.storage.files import DEFAULT_PATIENCE_S
+from streamtok.storage.listing import natural_key
+
+Location: TypeAlias = str | os.PathLike[str]
+
+_DTYPES = ("uint8", "uint16", "uint32", "int32", "int64")
+
+
+def open_corpus(
+    source: Location | Iterable[Location] | NDArray[Any],
+    *,
+    dtype: DTypeLike | None = None,
+    split: str | None = None,
+    eos_id: int | None = None,
+    bos_id: int | None = None,
+    vocab_size: int | None = None,
+    column: str | None = None,
+    mask: str | Literal[False] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: Location | None = None,
+    patience_s: float = DEFAULT_PATIENCE_S,
+    check_dtype: bool = True,
+) -> Corpus:
+    """Open token files where they lie. Only their headers and a small sample are read.
+
+    Args:
+        source: A file, folder, glob or fsspec URL, a list of those, or a NumPy array of tokens.
+            The files of a folder or glob are joined in natural order (`train_2` before
+            `train_10`), and the entries of a list in the order given.
+        dtype: The stored type, for files that do not record it: uint8, uint16, uint32, int32 or
+            int64.
+        split: Take only the files with this word in their name or subfolder.
+        eos_id: The id that ends a document.
+        bos_id: The id that starts a document.
+        vocab_size: Makes any id outside the vocabulary an error naming its shard and offset.
+        column: Which column of a table holds the tokens. By default `input_ids`, then `tokens`.
+        mask: Which column says what to train on, or `False` to ignore any stored mask.
+        storage_options: Passed to the fsspec filesystem: credentials, an endpoint and so on.
+        cache_dir: Where to keep document boundaries, and decoded copies of compressed files.
+        patience_s: How long to keep retrying a remote read before it becomes an error.
+        check_dtype: Whether to refuse headerless files that look wider than `dtype`.
+    """
+    if not isinstance(patience_s, int | float) or not patience_s > 0:
+        raise ValueError(f"patience_s must be a positive number of seconds, not {patience_s!r}.")
+    if split is not None and not (isinstance(split, str) and split):
+        raise ValueError(f'split must be a word such as "train", not {split!r}.')
+    if not (mask is None or mask is False or isinstance(mask, str)):
+        raise ValueError(f"mask must be a column's name, or False for none, not {mask!r}.")
+    cache = None if cache_dir is None else Path(cache_dir).expanduser().absolute()
+    options = OpenOptions(_token_dtype(dtype), column, mask, cache, check_dtype)
+    vocab_size = None if vocab_size is None else checked_int("vocab_size", vocab_size, 1)
+    highest_id = (vocab_size or 1 << 62) - 1
+    eos_id = None if eos_id is None else checked_int("eos_id", eos_id, 0, highest_id)
+    bos_id = None if bos_id is None else checked_int("bos_id", bos_id, 0, highest_id)
+
+    async def open_it(session: Session) -> Corpus:
+        if isinstance(source, np.ndarray):
+            shards = [_array_shard(source, options.dtype, split)]
+        else:
+            listing = Listing(session, storage_options, patience_s)
+            files = select_files(await listing.match_all(_locations(source)), split)
+            _check_count(len(files) // 4)  # Up to three sidecars each; refuse before reading any.
+            shards = await open_shards(files, listing, options)
+        corpus = _join(shards)
+        corpus = replace(corpus, eos_id=eos_id, bos_id=bos_id, vocab_size=vocab_size)
+        return await _sampled(replace(corpus, cache_dir=cache), session, check_dtype)
+
+    return with_session(open_it)
+
+
+def synthetic(num_tokens: int, *, vocab_size: int, seed: int = 0) -> Corpus:
+    """Make a corpus of uniformly random tokens, computed when read, for tests and benchmarks."""
+    num_tokens = checked_int("num_tokens", num_tokens, 1, MAX_TOKENS)
+    vocab_size = checked_int("vocab_size", vocab_size, 1, 1 << 32)
+    shard = SyntheticShard(
+        url="<synthetic>",
+        format="synthetic",
+        dtype=np.dtype(np.uint16 if vocab_size <= 1 << 16 else np.uint32),
+        num_tokens=num_tokens,
+        vocab_size=vocab_size,
+        seed=checked_int("seed", seed, -(1 << 64), 1 << 64),
+    )
+    corpus = replace(_join([shard]), vocab_size=vocab_size)
+    return with_session(lambda session: _sampled(corpus, session, check_dtype=False))
+
+
+def _token_dtype(dtype: DTypeLike | None) -> np.dtype[Any] | None:
+    if dtype is None:
+        return None
+    try:
+        parsed = np.dtype(dtype)
+    except TypeError:
+        parsed = None
+    if parsed is None or parsed.name not in _DTYPES or not parsed.isnative:
+        raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}.")
+    return parsed
+
+
+def _locations(source: Location | Iterable[Location]) -> list[Location]:
+    single = isinstance(source, str | bytes | os.PathLike) or not isinstance(source, Iterable)
+    locations: list[Any] = [source] if single else [*source]  # type: ignore[misc]
+    for location in locations:
+        if not isinstance(location, str | os.PathLike):
+            raise TypeError(
+                "source must be a path or URL, a list of those, or a NumPy array of tokens, not "
+                f"{type(location).__name__}."
+            )
+    if not locations or "" in locations:
+        raise DataError("The source is empty. Pass a file, folder, glob or URL.")
+    if not single and not isinstance(source, Sequence):
+        # A set or Path.glob() comes in an order that differs from machine to machine.
+        locations.sort(key=lambda location: natural_key(os.fspath(location)))
+    return locations
+
+
+def _array_shard(array: NDArray[Any], dtype: np.dtype[Any] | None, split: str | None) -> Shard:
+    if array.dtype.kind not in "iu" or array.ndim != 1:
+        raise ValueError(
+            f"An array of tokens must hold integers in one dimension, not {array.dtype} in shape "
+            f"{array.shape}. To join its rows, pass array.reshape(-1)."
+        )
+    if split is not None:
+        raise ValueError("An array has no splits. Slice the corpus instead: corpus[:n].")
+    dtype = dtype or array.dtype.newbyteorder("=")
+    if len(array) and not np.can_cast(array.dtype, dtype):
+        low, high = int(array.min()), int(array.max())
+        if low < np.iinfo(dtype).min or high > np.iinfo(dtype).max:
+            raise DataError(f"The array holds ids from {low} to {high}, which {dtype} cannot.")
+    return ArrayShard(
+        url="<array>", format="array", dtype=dtype, num_tokens=len(array), array=array
+    )
+
+
+def _check_count(num_shards: int) -> None:
+    if num_shards > MAX_SHARDS:
+        raise DataError(f"There are over {MAX_SHARDS:,} shards. Join them into larger ones.")
+
+
+def _join(shards: list[Shard]) -> Corpus:
+    _check_count(len(shards))
+    num_tokens = sum(shard.num_tokens for shard in shards)
+    if num_tokens == 0:
+        where = shards[0].url if shards else "the source"
+        raise DataError(f"The corpus has no tokens: {where} is empty. Check that it was written.")
+    if num_tokens > MAX_TOKENS:
+        raise DataError(f"The corpus has {num_tokens:,} tokens, over the limit of {MAX_TOKENS:,}.")
+    dtype = common_dtype(shard.dtype for shard in shards)
+    return Corpus(shards=tuple(shards), num_tokens=num_tokens, dtype=dtype)
+
+
+async def _sampled(corpus: Corpus, session: Session, check_dtype: bool) -> Corpus:
+    """Refuse a corpus whose sample shows it is being misread; otherwise give it a fingerprint."""
+    for name, token_id in (("eos_id", corpus.eos_id), ("bos_id", corpus.bos_id)):
+        if token_id is not None and token_id > np.iinfo(corpus.dtype).max:
+            raise DataError(f"{name}={token_id} cannot occur in {corpus.dtype} tokens.")
+    samples = await take_samples(corpus, session)
+    for start, sample in samples.items():
+        shard, offset = corpus.origin(start)
+        if check_dtype and shard.format == "raw" and shard.num_tokens % 2 == 0:
+            in_shard = sample[offset % 2 : shard.num_tokens - offset]
+            check_width(shard.url, in_shard.astype(shard.dtype))
+    # Mostly impossible ids mean a wrong dtype. A stray one fails only the batch that holds it.
+    impossible = {start: corpus.impossible_ids(sample) for start, sample in samples.items()}
+    if 2 * sum(map(len, impossible.values())) > sum(map(len, samples.values())):
+        start, indices = next(item for item in impossible.items() if len(item[1]))
+        raise corpus.impossible_id_error(start + int(indices[0]), int(samples[start][indices[0]]))
+    return replace(corpus, fingerprint=fingerprint(corpus, samples.values()))

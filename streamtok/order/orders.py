@@ -1,0 +1,214 @@
+"""Orders: which row stands at each position of an endless run of epochs.
+
+Position `p` is in epoch `p // num_rows`. An order is a function of its settings alone and holds
+no table of rows. Changing any result here changes the checkpoint format.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol, TypeAlias
+
+import numpy as np
+
+from streamtok.limits import checked_int
+from streamtok.order.permutation import Indices, derive, key_from, permute, scatter
+
+BLOCK_TOKENS = 128 * 1024
+MAX_DEFAULT_BLOCK_ROWS = 256
+_MAX_ROUND_ROWS = 1 << 24
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """Settings of the default shuffle, to pass as `Pipeline(shuffle=...)`.
+
+    The rows are cut into blocks, and `count` randomly chosen blocks are served at a time, a row
+    from each in turn. More lanes mix better; larger blocks need fewer requests. The ranks together
+    hold `count * block_rows` rows in memory.
+
+    Attributes:
+        count: How many blocks are open at once, over all ranks.
+        block_rows: The most rows in a block. By default about 128Ki tokens' worth, up to 256.
+    """
+
+    count: int = 768
+    block_rows: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "count", checked_int("count", self.count, 1, 1 << 16))
+        if self.block_rows is not None:
+            most = _MAX_ROUND_ROWS // self.count
+            rows = checked_int("block_rows", self.block_rows, 1, most)
+            object.__setattr__(self, "block_rows", rows)
+
+
+Shuffle: TypeAlias = Lanes | Literal["exact", "shards", False]
+
+
+def default_block_rows(row_tokens: int) -> int:
+    """Return how many rows, starting `row_tokens` apart, make a block worth one request."""
+    return max(1, min(BLOCK_TOKENS // max(1, row_tokens), MAX_DEFAULT_BLOCK_ROWS))
+
+
+class Order(Protocol):
+    @property
+    def lanes(self) -> int:
+        """Positions this far apart hold rows that lie together; 0 if consecutive positions do."""
+
+    @property
+    def round_rows(self) -> int:
+        """The most positions over which the rows of one block are spread."""
+
+    def rows_at(self, positions: Indices) -> Indices:
+        """Return the row at each position."""
+
+    def round_stop(self, position: int) -> int:
+        """Return the first position after this one at which no block is partly served."""
+
+
+class _Unblocked:
+    round_rows = 1
+
+    def round_stop(self, position: int) -> int:
+        return position + 1
+
+
+class FileOrder(_Unblocked):
+    """Rows as they lie."""
+
+    lanes = 0
+
+    def __init__(self, num_rows: int) -> None:
+        self._num_rows = num_rows
+
+    def rows_at(self, positions: Indices) -> Indices:
+        return positions % self._num_rows
+
+
+class ExactOrder(_Unblocked):
+    """A full permutation of the rows in each epoch."""
+
+    lanes = 1
+
+    def __init__(self, num_rows: int, seed: int) -> None:
+        self._num_rows = num_rows
+        self._key = key_from("exact", seed)
+
+    def rows_at(self, positions: Indices) -> Indices:
+        epochs, offsets = np.divmod(positions, self._num_rows)
+        if len(epochs) and epochs.min() == epochs.max():
+            epochs = epochs[:1]
+        return permute(offsets, self._num_rows, derive(self._key, epochs))
+
+
+class ShardOrder(_Unblocked):
+    """Shards permuted in each epoch, and the rows that start in each as they lie."""
+
+    lanes = 0
+
+    def __init__(self, edges: Indices, seed: int) -> None:
+        """`edges` holds the first row of each shard, then the number of rows."""
+        self._edges = np.unique(edges)
+        self._key = key_from("shards", seed)
+
+    def rows_at(self, positions: Indices) -> Indices:
+        epochs, offsets = np.divmod(positions, self._edges[-1])
+        rows = np.empty_like(offsets)
+        for epoch in np.unique(epochs):
+            shards, stops = self._epoch(epoch)
+            here = epochs == epoch
+            turn = np.searchsorted(stops, offsets[here], side="right")
+            rows[here] = self._edges[shards[turn] + 1] - (stops[turn] - offsets[here])
+        return rows
+
+    def _epoch(self, epoch: int) -> tuple[Indices, Indices]:
+        """Return the shards in the order served, and the offset at which each is used up."""
+        count = len(self._edges) - 1
+        shards = permute(np.arange(count), count, derive(self._key, epoch))
+        return shards, np.cumsum(np.diff(self._edges)[shards])
+
+
+class LaneOrder:
+    """The default shuffle: blocks of consecutive rows, permuted and dealt to lanes.
+
+    An epoch is cut into equal rounds. In a round, the lanes take turns, and each serves the rows
+    of one block in scattered order. Blocks differ in size by at most one row. A round's last,
+    partial turn reaches only its first lanes, so those draw from the long blocks, which are spread
+    evenly through the corpus, and the others from the short ones.
+    """
+
+    def __init__(self, num_rows: int, seed: int, *, lanes: int, block_rows: int) -> None:
+        self.lanes = lanes
+        self._num_rows = num_rows
+        self._rounds = -(-num_rows // (lanes * block_rows))
+        self.round_rows = -(-num_rows // self._rounds)
+        self._blocks = self._rounds * lanes
+        self._short_rows, self._long_blocks = divmod(num_rows, self._blocks)
+        self._key = key_from("lanes", seed)
+
+    def round_stop(self, position: int) -> int:
+        return self._round_start(self._round_of(position) + 1)
+
+    def rows_at(self, positions: Indices) -> Indices:
+        if len(positions) == 0:
+            return positions.copy()
+        rounds = self._rounds_holding(positions)
+        starts = np.array([self._round_start(number) for number in rounds])
+        which = np.searchsorted(starts, positions, side="right") - 1
+        turns, lanes = np.divmod(positions - starts[which], self.lanes)
+        # A slot is one lane of one round. Each is looked up once, however many rows it serves.
+        slots = which * self.lanes + lanes
+        if len(rounds) * self.lanes <= len(positions):
+            distinct = np.arange(len(rounds) * self.lanes)
+        else:
+            distinct, slots = np.unique(slots, return_inverse=True)
+        first_rows, sizes, epochs = self._blocks_of(rounds, *np.divmod(distinct, self.lanes))
+        keys = derive(derive(self._key, 3 * epochs), first_rows)
+        return first_rows[slots] + scatter(turns, sizes[slots], keys[slots])
+
+    def _round_of(self, position: int) -> int:
+        """Rounds count on from epoch to epoch."""
+        return ((position + 1) * self._rounds - 1) // self._num_rows
+
+    def _round_start(self, number: int) -> int:
+        return number * self._num_rows // self._rounds
+
+    def _rounds_holding(self, positions: Indices) -> list[int]:
+        first, last = self._round_of(int(positions.min())), self._round_of(int(positions.max()))
+        if last - first < len(positions):
+            return list(range(first, last + 1))
+        return sorted({self._round_of(position) for position in positions.tolist()})
+
+    def _long_blocks_before(self, round_in_epoch: int) -> int:
+        return self._round_start(round_in_epoch) - round_in_epoch * self.lanes * self._short_rows
+
+    def _blocks_of(
+        self, rounds: list[int], which: Indices, lanes: Indices
+    ) -> tuple[Indices, Indices, Indices]:
+        """Return the first row, size and epoch of the block in each lane of `rounds[which]`."""
+        table = [
+            (epoch, number, self._long_blocks_before(number), self._long_blocks_before(number + 1))
+            for epoch, number in (divmod(overall, self._rounds) for overall in rounds)
+        ]
+        epochs, numbers, longs_before, longs_after = np.array(table)[which].T
+        is_long = lanes < longs_after - longs_before
+        # With fewer rows than lanes the short blocks are empty, and no position asks for them.
+        is_short = ~is_long & (self._short_rows > 0)
+        num_long, num_short = self._long_blocks, self._blocks - self._long_blocks
+        # Python integers, as these products pass 64 bits on a large corpus of short rows.
+        blocks = np.zeros(len(lanes), object)
+        if is_long.any():
+            keys = derive(self._key, 3 * epochs[is_long] + 1)
+            nth = permute((longs_before + lanes)[is_long], num_long, keys).astype(object)
+            blocks[is_long] = ((nth + 1) * self._blocks - 1) // num_long
+        if is_short.any():
+            keys = derive(self._key, 3 * epochs[is_short] + 2)
+            slots = (numbers * self.lanes + lanes - longs_after)[is_short]
+            nth = permute(slots, num_short, keys).astype(object)
+            blocks[is_short] = nth * self._blocks // num_short
+        first_rows = (blocks * self._num_rows // self._blocks).astype(np.int64)
+        return first_rows, self._short_rows + is_long, epochs
+
+
+def row_seeds(seed: int, positions: Indices) -> Indices:
+    """Return a non-negative seed for the row at each position, for stages that are random."""
+    return (derive(key_from("row seeds", seed), positions) >> np.uint64(1)).astype(np.int64)

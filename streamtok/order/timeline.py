@@ -1,0 +1,184 @@
+"""The timeline: which positions each step holds, through epoch ends, resizes and skips.
+
+It is a short list of changes, so finding a step costs the same on day 20 as on day 1.
+
+Each pace lays a grid of steps over the positions. Skipped positions are closed up, and a step takes
+the next `step_rows` of those that remain. It bears the number of the grid cell it starts in, so
+skipping whole steps changes no other, and a skip made at one step size holds at any other.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from streamtok.order.permutation import Indices
+from streamtok.order.sharing import NO_POSITION, Ranks, share
+
+EpochEnd: TypeAlias = Literal["cross", "drop", "keep"]
+"""What a step does at an epoch's end: run on into the next, vanish if short, or stay short."""
+
+_NEVER = 1 << 62
+
+
+class Pace(NamedTuple):
+    """From `step`, which starts at `position`, each step holds `step_rows` rows over all ranks."""
+
+    step: int
+    position: int
+    step_rows: int
+    epoch_end: EpochEnd
+
+    def steps_in(self, num_rows: int) -> int:
+        """Return how many steps it takes to serve the last `num_rows` rows of an epoch."""
+        whole, rest = divmod(num_rows, self.step_rows)
+        return whole + (rest > 0 and self.epoch_end == "keep")
+
+
+class Share(NamedTuple):
+    """One rank's part of some steps."""
+
+    steps: Indices
+    positions: Indices
+    """`[steps, batch size]`, ending in `NO_POSITION` where a step is short."""
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Steps over epochs of `num_rows` rows.
+
+    >>> timeline = Timeline(10, (Pace(0, 0, 4, "drop"),))
+    >>> [timeline.position(step) for step in range(4)]
+    [0, 4, 10, 14]
+    >>> timeline.skipping([range(1, 3)]).next_step(1)
+    3
+    """
+
+    num_rows: int
+    paces: tuple[Pace, ...]
+    skips: tuple[tuple[int, int], ...] = ()
+    """Sorted ranges of positions that are left out. No two touch."""
+
+    def next_step(self, step: int) -> int:
+        """Return `step`, or if it is skipped, the first later one that is not."""
+        return self._find(step)[0]
+
+    def position(self, step: int) -> int:
+        """Return the first position of `next_step(step)`."""
+        return self._find(step)[1]
+
+    def epoch_stop(self, step: int) -> int:
+        """Return the first step that starts in a later epoch than `step`, in the last pace."""
+        next_epoch = (self.position(step) // self.num_rows + 1) * self.num_rows
+        return self.next_step(self._cell_at(self.paces[-1], next_epoch))
+
+    def resized(self, step: int, step_rows: int, epoch_end: EpochEnd) -> "Timeline":
+        """Return a timeline with the same past, whose steps from `step` on have a new size."""
+        step, position = self._find(step)
+        paces = [pace for pace in self.paces if pace.step <= step]
+        if paces[-1].step == step:  # A size at which nothing was delivered leaves no trace.
+            position = paces.pop().position
+        if not paces or paces[-1][2:] != (step_rows, epoch_end):
+            paces.append(Pace(step, position, step_rows, epoch_end))
+        return self if tuple(paces) == self.paces else replace(self, paces=tuple(paces))
+
+    def skipping(self, ranges: Iterable[range]) -> "Timeline":
+        """Return a timeline without the steps in `ranges`, and every other step unchanged."""
+        added = [(self.position(steps.start), self.position(steps.stop)) for steps in ranges]
+        merged: list[tuple[int, int]] = []
+        for start, stop in sorted([*self.skips, *added]):
+            if merged and start <= merged[-1][1]:
+                merged[-1] = (merged[-1][0], max(merged[-1][1], stop))
+            elif start < stop:
+                merged.append((start, stop))
+        return replace(self, skips=tuple(merged))
+
+    def share(self, step: int, most_steps: int, ranks: Ranks, lanes: int) -> Share:
+        """Return a rank's positions in one or more steps, from `next_step(step)` on."""
+        step = self.next_step(step)
+        pace, stop_step = self._pace_of(step)
+        steps = np.arange(step, min(step + most_steps, stop_step))
+        starts, sizes, exists = self._resolve(pace, steps)
+        steps, starts, sizes = steps[exists], starts[exists], sizes[exists]
+        positions = share(starts, sizes, -(-pace.step_rows // ranks.world_size), ranks, lanes)
+        if self.skips:
+            closed_up = positions + (self._close_up(starts) - starts)[:, None]
+            positions = np.where(positions == NO_POSITION, NO_POSITION, self._reopen(closed_up))
+        return Share(steps, positions)
+
+    def _pace_of(self, step: int) -> tuple[Pace, int]:
+        """Return the pace that `step` follows, and the step at which the next takes over."""
+        index = bisect_right(self.paces, step, key=lambda pace: pace.step)
+        stop_step = self.paces[index].step if index < len(self.paces) else _NEVER
+        return self.paces[index - 1], stop_step
+
+    def _find(self, step: int) -> tuple[int, int]:
+        while True:
+            pace, stop_step = self._pace_of(step)
+            starts, _, exists = self._resolve(pace, np.array([step]))
+            if exists[0]:
+                return step, int(starts[0])
+            later = int(starts[0])
+            if pace.epoch_end != "cross":
+                # An epoch's steps count from its start, so enter a later epoch from there.
+                cell_start = int(self._cell_starts(pace, np.array([step]))[0])
+                if later // self.num_rows > cell_start // self.num_rows:
+                    past_skip = int(self._reopen(self._close_up(np.array([cell_start])))[0])
+                    later = max(past_skip // self.num_rows, cell_start // self.num_rows + 1)
+                    later *= self.num_rows
+            step = min(max(step + 1, self._cell_at(pace, later)), stop_step)
+
+    def _resolve(self, pace: Pace, steps: Indices) -> tuple[Indices, Indices, Indices]:
+        """Return each step's first position and size, and whether there is such a step."""
+        cells = self._cell_starts(pace, steps)
+        origins, ends = np.full_like(cells, pace.position), np.full_like(cells, _NEVER)
+        if pace.epoch_end != "cross":
+            epoch_starts = cells - cells % self.num_rows
+            origins, ends = np.maximum(origins, epoch_starts), epoch_starts + self.num_rows
+        closed_up = self._close_up(cells)
+        closed_up = closed_up + (self._close_up(origins) - closed_up) % pace.step_rows
+        starts = self._reopen(closed_up)
+        sizes = np.minimum(self._close_up(ends) - closed_up, pace.step_rows)
+        least = 1 if pace.epoch_end == "keep" else pace.step_rows
+        return starts, sizes, (starts < cells + pace.step_rows) & (sizes >= least)
+
+    def _cell_starts(self, pace: Pace, steps: Indices) -> Indices:
+        cells = steps - pace.step
+        starts = pace.position + cells * pace.step_rows
+        if pace.epoch_end == "cross":
+            return starts
+        epoch, offset = divmod(pace.position, self.num_rows)
+        later = cells - pace.steps_in(self.num_rows - offset)
+        epochs, cells = np.divmod(later, pace.steps_in(self.num_rows))
+        later_starts = (epoch + 1 + epochs) * self.num_rows + cells * pace.step_rows
+        return np.where(later < 0, starts, later_starts)
+
+    def _cell_at(self, pace: Pace, position: int) -> int:
+        """Return the grid cell holding `position`, or the next if it is in a dropped tail."""
+        first_epoch, first_offset = divmod(pace.position, self.num_rows)
+        epoch, offset = divmod(position, self.num_rows)
+        if pace.epoch_end == "cross" or epoch == first_epoch:
+            return pace.step + (position - pace.position) // pace.step_rows
+        whole_epochs = (epoch - first_epoch - 1) * pace.steps_in(self.num_rows)
+        before = pace.steps_in(self.num_rows - first_offset) + whole_epochs
+        return pace.step + before + offset // pace.step_rows
+
+    @cached_property
+    def _gaps(self) -> tuple[Indices, Indices, Indices]:
+        """Each skip's start and stop, and how many positions are skipped before it."""
+        starts, stops = np.array([*self.skips, (_NEVER, _NEVER)]).T
+        return starts, stops, np.cumsum(stops - starts) - (stops - starts)
+
+    def _close_up(self, positions: Indices) -> Indices:
+        """Count the positions before each that are not skipped."""
+        starts, stops, skipped = self._gaps
+        nearest = np.searchsorted(stops, positions)
+        return np.minimum(positions, starts[nearest]) - skipped[nearest]
+
+    def _reopen(self, counts: Indices) -> Indices:
+        """Undo `_close_up`."""
+        starts, _, skipped = self._gaps
+        return counts + skipped[np.searchsorted(starts - skipped, counts, side="right")]

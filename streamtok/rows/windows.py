@@ -1,0 +1,80 @@
+"""Windows: fixed-length rows cut from a corpus at a fixed stride, across shard edges."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from streamtok.batch import CompactBatch, HostBatch
+from streamtok.corpus import Corpus
+from streamtok.errors import DataError
+from streamtok.limits import MAX_SEQ_LEN, MAX_TOKENS, checked_int
+from streamtok.order import Indices, default_block_rows
+from streamtok.rows.base import Cuts, Rows
+from streamtok.rows.spans import Fetched, Spans
+from streamtok.storage import Session
+
+
+def windows(corpus: Corpus, seq_len: int, *, stride: int | None = None) -> Rows:
+    """View a corpus as rows of `seq_len` (input, target) pairs.
+
+    Args:
+        corpus: The tokens.
+        seq_len: How many columns a batch has. Each row is cut from `seq_len + 1` tokens.
+        stride: How many tokens apart rows start. The default, `seq_len`, makes each token a target
+            once. `seq_len + 1` gives disjoint chunks, and 1 a row at every offset.
+    """
+    if not isinstance(corpus, Corpus):
+        raise TypeError(f"windows takes a corpus from open_corpus, not {type(corpus).__name__}.")
+    seq_len = checked_int("seq_len", seq_len, 1, MAX_SEQ_LEN)
+    stride = seq_len if stride is None else checked_int("stride", stride, 1, MAX_TOKENS)
+    if corpus.num_tokens <= seq_len:
+        raise DataError(
+            f"The corpus has {corpus.num_tokens:,} tokens, and one window of seq_len={seq_len} "
+            f"needs {seq_len + 1:,}. Use a shorter seq_len or more data."
+        )
+    return Windows(corpus, seq_len, stride)
+
+
+@dataclass(frozen=True, eq=False)
+class Windows(Rows):
+    corpus: Corpus
+    seq_len: int
+    stride: int
+
+    def __len__(self) -> int:
+        return (self.corpus.num_tokens - 1 - self.seq_len) // self.stride + 1
+
+    @property
+    def corpora(self) -> Sequence[Corpus]:
+        return (self.corpus,)
+
+    @property
+    def max_row_tokens(self) -> int:
+        return self.seq_len + 1
+
+    @property
+    def block_rows(self) -> int:
+        # Neighbours that are mostly the same text must not be served close together.
+        return 1 if 2 * self.stride < self.seq_len else default_block_rows(self.stride)
+
+    def shard_edges(self) -> Indices:
+        return np.clip(-(-np.array(self.corpus.shard_starts) // self.stride), 0, len(self))
+
+    async def spans(self, session: Session, rows: Indices) -> Spans:
+        return Spans.one_each(rows * self.stride, np.full(len(rows), self.seq_len + 1))
+
+    def assemble(self, fetched: Fetched, cuts: Cuts) -> list[HostBatch]:
+        compact = {"tokens": fetched.stacked("tokens", self.seq_len + 1)}
+        if "mask" in fetched.channels:
+            compact["loss_mask"] = fetched.stacked("mask", self.seq_len + 1)[:, 1:] != 0
+        return cuts.apply(CompactBatch(compact))
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            "rows": "windows",
+            "seq_len": self.seq_len,
+            "stride": self.stride,
+            "data": self.corpus.fingerprint,
+        }
