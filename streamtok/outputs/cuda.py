@@ -6,8 +6,10 @@ tensor is recorded on that stream, so its memory is not given to a later batch w
 kernels still read it.
 """
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -121,10 +123,13 @@ class TorchGpu:
                 f"{torch.cuda.device_count()} GPU(s). Check CUDA_VISIBLE_DEVICES and LOCAL_RANK."
             )
         self._device = torch.device("cuda", index)
-        self._stream = torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
 
-    def side_stream(self) -> AbstractContextManager[Any]:
-        return torch.cuda.stream(self._stream)
+    @contextmanager
+    def side_stream(self) -> Iterator[None]:
+        # A new thread starts on GPU 0, and leaving a bare stream context would go back there and
+        # open a CUDA context on it, from every rank. Leaving a device context does not.
+        with torch.cuda.device(self._device), torch.cuda.stream(_transfer_stream(self._device)):
+            yield
 
     def pinned_empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
@@ -133,7 +138,7 @@ class TorchGpu:
         target = torch.empty(source.shape, dtype=dtype, device=self._device)
         return target.copy_(source, non_blocking=True)
 
-    def record_event(self) -> torch.cuda.Event:
+    def record_event(self) -> Any:
         return torch.cuda.current_stream(self._device).record_event()
 
     def wait_event(self, event: torch.cuda.Event) -> None:
@@ -141,3 +146,9 @@ class TorchGpu:
 
     def record_stream(self, tensor: torch.Tensor) -> None:
         tensor.record_stream(torch.cuda.current_stream(self._device))
+
+
+@cache
+def _transfer_stream(device: torch.device) -> torch.cuda.Stream:
+    # One for all loops: torch caches freed memory by stream, so each new one would strand some.
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]

@@ -1,0 +1,144 @@
+"""JAX arrays, on one device or laid out by a `Sharding`.
+
+Across processes, each one supplies whole rows: the global batch is their batches joined along the
+first axis. Processes that hold the same part of that axis share a data rank.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from numpy.typing import NDArray
+
+from streamtok.batch import HostBatch, map_leaves
+from streamtok.errors import DataError
+from streamtok.outputs.host import is_tensor
+
+
+class JaxOutput:
+    def __init__(self, device: Any) -> None:
+        if not (device is None or isinstance(device, jax.Device | Sharding)):
+            raise TypeError(
+                "With output='jax', device must be a jax.Device, such as jax.local_devices()[0], "
+                f"or a Sharding, not {device!r}."
+            )
+        self._device = device
+        self._world_size = _row_groups(device)[1] if isinstance(device, Sharding) else 1
+        # `jax.default_device` holds for one thread only, and batches are put from another.
+        self._default_device = jax.config.jax_default_device  # type: ignore[attr-defined]
+
+    @property
+    def transfers(self) -> bool:
+        return True
+
+    def prepare(self, batch: HostBatch) -> Any:
+        host = batch.expand(_FreshArrays())
+        with jax.default_device(self._default_device):
+            if not isinstance(host, Mapping):
+                return map_leaves(partial(self._put, None), host)
+            return {key: map_leaves(partial(self._put, key), value) for key, value in host.items()}
+
+    def hand_over(self, prepared: Any) -> Any:
+        return prepared
+
+    def _put(self, key: Any, leaf: Any) -> Any:
+        if not _holds_numbers(leaf):
+            return leaf
+        if not isinstance(self._device, Sharding):
+            return jax.device_put(leaf, self._device)
+        name = "An array" if key is None else f"batch[{key!r}]"
+        # The last axis of cu_seqlens lists segments, which no mesh axis can share out.
+        axes = leaf.ndim - 1 if key == "cu_seqlens" else leaf.ndim
+        if axes == 0 and self._world_size > 1:
+            raise ValueError(
+                f"{name} has no axis of rows, so the processes' values cannot be joined into one "
+                "JAX array. Give it one entry per row, or remove it in a stage."
+            )
+        sharding = _leading_axes(self._device, axes)
+        # Stated, since JAX would take our whole rows for pieces of longer ones if the sharding
+        # also cuts the columns between processes.
+        shape = (len(leaf) * self._world_size, *leaf.shape[1:]) if axes else leaf.shape
+        try:
+            sharding.shard_shape(shape)
+        except ValueError as error:
+            raise ValueError(
+                f"{name} of global shape {shape} cannot be split evenly by {sharding}. Choose a "
+                "batch_size and a length that the mesh divides, and last_batch='drop' or 'pad'."
+            ) from error
+        return jax.make_array_from_process_local_data(sharding, leaf, shape)  # type: ignore[no-untyped-call]
+
+
+def data_ranks(device: Any) -> tuple[int, int] | None:
+    """Return this process's data rank and the number of data ranks, if `device` decides them."""
+    is_sharding = isinstance(device, Sharding)
+    if jax.process_count() > 1 and (not is_sharding or device.is_fully_addressable):
+        raise ValueError(
+            f"This JAX job has {jax.process_count()} processes, and each would read the same rows. "
+            "Pass a Sharding over all their devices as device=, or pass "
+            "rank=jax.process_index(), world_size=jax.process_count()."
+        )
+    return _row_groups(device) if is_sharding else None
+
+
+def _row_groups(sharding: Sharding) -> tuple[int, int]:
+    """Group the processes by the rows they hold. Return this one's group, and how many exist."""
+    probe_shape = (len(sharding.device_set),)
+    slices: Mapping[Any, Any] = _leading_axes(sharding, 1).devices_indices_map(probe_shape)
+    starts: dict[int, set[int]] = defaultdict(set)
+    for device, (rows,) in slices.items():
+        starts[device.process_index].add(rows.start or 0)
+    if jax.process_index() not in starts:
+        raise ValueError(f"{sharding} has no device in process {jax.process_index()}.")
+    groups = sorted({tuple(sorted(held)) for held in starts.values()})
+    disjoint = sum(map(len, groups)) == len(set().union(*groups))
+    if not disjoint or len(set(map(len, groups))) > 1:
+        raise ValueError(
+            f"{sharding} gives the processes unequal or partly overlapping sets of rows. Order the "
+            "mesh so that any two processes hold either the same rows or equally many other ones."
+        )
+    return groups.index(tuple(sorted(starts[jax.process_index()]))), len(groups)
+
+
+def _leading_axes(sharding: Sharding, count: int) -> Sharding:
+    """Fit a sharding to an array of fewer axes, as `source` has beside `inputs`."""
+    if isinstance(sharding, NamedSharding) and len(sharding.spec) > count:
+        spec = PartitionSpec(*sharding.spec[:count])  # type: ignore[no-untyped-call]
+        return NamedSharding(sharding.mesh, spec, memory_kind=sharding.memory_kind)
+    return sharding
+
+
+class _FreshArrays:
+    """Host arrays that nothing else refers to: JAX reads them late, and on a CPU for ever."""
+
+    def upload(self, compact: NDArray[Any]) -> NDArray[Any]:
+        return compact
+
+    def widen(self, uploaded: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+        dtype = jax.dtypes.canonicalize_dtype(dtype)
+        if dtype.kind in "iu" and uploaded.size and not np.can_cast(uploaded.dtype, dtype):
+            for extreme in int(uploaded.min()), int(uploaded.max()):
+                if not np.iinfo(dtype).min <= extreme <= np.iinfo(dtype).max:
+                    raise DataError(
+                        f"The batch holds {extreme:,}, which does not fit JAX's {dtype}. If it is "
+                        "a token, check the corpus's dtype. If it is meant, call "
+                        "jax.config.update('jax_enable_x64', True) or use output='numpy'."
+                    )
+        return np.array(uploaded, dtype, order="C")
+
+    def place(self, leaf: Any) -> Any:
+        if is_tensor(leaf):
+            leaf = leaf.numpy(force=True)
+        elif isinstance(leaf, jax.Array):
+            leaf = np.asarray(leaf)
+        return self.widen(leaf, leaf.dtype.newbyteorder("=")) if _holds_numbers(leaf) else leaf
+
+
+def _holds_numbers(leaf: Any) -> bool:
+    # JAX's own floats, such as bfloat16, are of no numeric kind to NumPy.
+    return isinstance(leaf, np.ndarray) and (
+        leaf.dtype.kind in "biufc" or jax.numpy.issubdtype(leaf.dtype, np.floating)
+    )

@@ -1,0 +1,68 @@
+"""Ready-made stages: pure functions from a NumPy batch to a batch."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamtok.batch import Stage, map_leaves
+from streamtok.limits import MAX_BATCH_ROWS, checked_int
+
+
+def split_batch(parts: int) -> Stage:
+    """Make a stage that reshapes arrays from `[B, ...]` to `[parts, B / parts, ...]`.
+
+    That is the layout `jax.pmap` takes, and one that gradient accumulation can loop over.
+
+    >>> split_batch(2)({"inputs": np.arange(8).reshape(4, 2)})["inputs"][1]
+    array([[4, 5],
+           [6, 7]])
+
+    Put it last. After `varlen`, each part gets a row of `cu_seqlens` that starts at 0 and repeats
+    its last entry to fill the width, and `max_seqlen` remains the longest of the whole batch.
+    """
+    return partial(_split_batch, parts=checked_int("parts", parts, 1, MAX_BATCH_ROWS))
+
+
+def _split_batch(batch: Any, *, parts: int) -> Any:
+    if isinstance(batch, Mapping) and "cu_seqlens" in batch:
+        rest = {key: value for key, value in batch.items() if key != "cu_seqlens"}
+        split = _split_batch(rest, parts=parts)
+        part_tokens = batch["inputs"].size // parts
+        return split | {"cu_seqlens": _split_offsets(batch["cu_seqlens"], parts, part_tokens)}
+
+    row_counts = set()
+
+    def split_rows(leaf: Any) -> Any:
+        if getattr(leaf, "ndim", 0) == 0:
+            return leaf
+        row_counts.add(len(leaf))
+        if len(row_counts) > 1:
+            raise ValueError(
+                f"split_batch needs rows on the first axis of every array, but found arrays of "
+                f"{min(row_counts):,} and of {max(row_counts):,} rows. Add the others after it."
+            )
+        if len(leaf) % parts:
+            raise ValueError(
+                f"split_batch({parts}) cannot divide a batch of {len(leaf):,} rows evenly. Use a "
+                f"batch_size that is a multiple of {parts}, with last_batch='drop' or 'pad'."
+            )
+        return leaf.reshape(parts, len(leaf) // parts, *leaf.shape[1:])
+
+    return map_leaves(split_rows, batch)
+
+
+def _split_offsets(offsets: NDArray[Any], parts: int, part_tokens: int) -> NDArray[Any]:
+    """Restart segment offsets at each part.
+
+    >>> _split_offsets(np.array([0, 1, 4, 8]), parts=2, part_tokens=4)
+    array([[0, 1, 4, 4],
+           [0, 4, 4, 4]])
+    """
+    starts = np.arange(parts)[:, None] * part_tokens
+    first = np.searchsorted(offsets, starts, side="right") - 1
+    shifted = offsets.take(first + np.arange(len(offsets)), mode="clip") - starts
+    restarted: NDArray[Any] = shifted.clip(0, part_tokens).astype(offsets.dtype)
+    return restarted
