@@ -9,7 +9,7 @@ from typing import Any
 from streamtok.outputs.base import DirectOutput, Output
 from streamtok.outputs.host import NumpyArrays
 
-__all__ = ["NumpyArrays", "Output", "open_output", "output_ranks"]
+__all__ = ["NumpyArrays", "Output", "check_output_ranks", "open_output", "output_ranks"]
 
 
 def open_output(kind: str, device: Any) -> Output:
@@ -44,6 +44,15 @@ def output_ranks(kind: str, device: Any) -> tuple[int, int] | None:
     from streamtok.outputs.to_jax import data_ranks
 
     return data_ranks(device)
+
+
+def check_output_ranks(kind: str, device: Any, rank: int, world_size: int) -> None:
+    """Refuse ranks that a JAX sharding across processes contradicts."""
+    if kind == "jax":
+        _require_jax()
+        from streamtok.outputs.to_jax import check_ranks
+
+        check_ranks(device, rank, world_size)
 
 
 def _require_jax() -> None:

@@ -84,6 +84,18 @@ def data_ranks(device: Any) -> tuple[int, int] | None:
     return _row_groups(device) if is_sharding else None
 
 
+def check_ranks(device: Any, rank: int, world_size: int) -> None:
+    """JAX trusts that processes with the same part of an array were given the same rows."""
+    if isinstance(device, Sharding) and not device.is_fully_addressable:
+        implied = _row_groups(device)
+        if (rank, world_size) != implied:
+            raise ValueError(
+                f"The sharding makes this process data rank {implied[0]} of {implied[1]}, so as "
+                f"rank {rank} of {world_size} it would lose or repeat rows. "
+                "Leave out rank and world_size."
+            )
+
+
 def _row_groups(sharding: Sharding) -> tuple[int, int]:
     """Group the processes by the rows they hold. Return this one's group, and how many exist."""
     probe_shape = (len(sharding.device_set),)
