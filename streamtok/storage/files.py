@@ -6,10 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from streamtok.errors import printable
+from streamtok.errors import StorageError, printable
 
 DEFAULT_PATIENCE_S = 360.0
 _URL = re.compile(r"(?P<protocol>[A-Za-z][A-Za-z0-9+.-]+)://(?P<path>.*)", re.DOTALL)
+_CHAINED = re.compile(r"[^?]*::\w+://")
+
+
+class DeniedError(StorageError):
+    """The store refused access. Without the right to list, so does one asked for a missing file."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,10 +33,18 @@ class Store:
     def is_http(self) -> bool:
         return self.protocol in ("http", "https")
 
+    @property
+    def is_s3(self) -> bool:
+        return self.protocol in ("s3", "s3a")
+
     def url(self, path: str) -> str:
         """Name a path for people, without the password or signature that it may carry."""
         if self.is_http:
             path = re.sub(r"^[^/?#]*@|[?#].*", "", path, flags=re.DOTALL)
+        elif self.protocol == "memory":
+            path = path.removeprefix("/")
+        elif not self.is_local:
+            path = re.sub(r"^[^/@]*:[^/]*@", "", path)
         return printable(path if self.is_local else f"{self.protocol}://{path}")
 
 
@@ -42,11 +55,20 @@ def split_url(source: str | os.PathLike[str]) -> tuple[str, str]:
     ('s3', 'bucket/train.bin')
     """
     text = os.fspath(source)
+    if _CHAINED.match(text):
+        raise ValueError("Chained URLs (with '::') are not supported. Pass the data's own URL.")
     url = _URL.fullmatch(text)
     protocol, path = (url["protocol"].lower(), url["path"]) if url else ("file", text)
     if protocol in ("file", "local"):
         return "file", os.path.abspath(os.path.expanduser(path))
+    if protocol == "memory":  # The one store with files at its root, where paths start with "/".
+        return protocol, "/" + path.lstrip("/")
     return protocol, path
+
+
+def is_skipped_folder(name: str) -> bool:
+    """Whether listings pass over a subfolder, on every kind of store alike."""
+    return name.startswith(".") or name == "lost+found"
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -73,8 +95,25 @@ class File:
         path = self.path.partition("?")[0] if self.store.is_http else self.path
         return path.rpartition("/")[0]
 
+    def check_unchanged(self, size: int | None, version: str) -> None:
+        """Raise if the file's present size or version, where the store gives them, are new."""
+        if size is not None and size != self.size:
+            raise self.changed(f"it had {self.size:,} bytes and now has {size:,}")
+        if version and self.version and version != self.version:
+            raise self.changed("it was rewritten, replaced or touched")
+
+    def changed(self, how: str) -> StorageError:
+        return changed_error(self.url, how)
+
     def __repr__(self) -> str:
         return f"File({self.url!r}, size={self.size})"
+
+
+def changed_error(url: str, how: str) -> StorageError:
+    return StorageError(
+        f"{url} changed after the corpus was opened: {how}. Put the original back if this was a "
+        "mistake, then open the corpus again."
+    )
 
 
 class Read(NamedTuple):

@@ -4,7 +4,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
@@ -12,7 +12,7 @@ import anyio
 
 from streamtok.concurrency import map_concurrently
 from streamtok.errors import StorageError
-from streamtok.storage.files import DEFAULT_PATIENCE_S, File, Store, split_url
+from streamtok.storage.files import DEFAULT_PATIENCE_S, DeniedError, File, Store, split_url
 from streamtok.storage.session import Session
 
 _GLOB = re.compile(r"[*?\[]")
@@ -24,8 +24,8 @@ class Match:
 
     kind: Literal["file", "folder", "glob"]
     store: Store
-    path: str
-    root: str
+    path: str = field(repr=False)  # An HTTP path may carry a password or a signature.
+    root: str = field(repr=False)
     """The folder that the user named outright. Only names below it say what a file holds."""
     files: list[File]
 
@@ -61,6 +61,7 @@ class Listing:
         self._patience_s = patience_s
         self._stores: dict[str, Store] = {"file": Store()}
         self._folders: dict[tuple[Store, str], dict[str, File] | None] = {}
+        self._named: dict[tuple[Store, str, str], File] = {}
         self._locks: defaultdict[tuple[Store, str], anyio.Lock] = defaultdict(anyio.Lock)
 
     def parse(self, source: str | os.PathLike[str]) -> tuple[Store, str]:
@@ -76,7 +77,10 @@ class Listing:
         folder, _, name = path.rpartition("/")
         if store.is_http:
             file = await (await self.session.backend(store)).stat(path)
-            return Match("file", store, path, folder, [file] if file else [])
+            if file is None:
+                return Match("file", store, path, folder, [])
+            self._named[store, file.folder, file.name] = file
+            return Match("file", store, path, file.folder, [file])
         pattern = _GLOB.search(path)
         if "*" not in path:
             if name and "/" in path and (file := await self.find(store, folder, name)):
@@ -86,7 +90,9 @@ class Listing:
             if files or pattern is None:
                 return Match("folder", store, path, root, _in_natural_order(files))
         assert pattern is not None
-        root, _, prefix = path[: pattern.start()].rpartition("/")
+        root, slash, prefix = path[: pattern.start()].rpartition("/")
+        if not slash:
+            raise ValueError(f"{store.url(path)} has a pattern in its bucket. Name the bucket.")
         levels = path[len(root) + 1 :].rstrip("/").split("/")
         files = [
             file
@@ -98,16 +104,23 @@ class Listing:
     async def match_all(self, sources: list[str | os.PathLike[str]]) -> list[Match]:
         return await map_concurrently(self.match, sources, at_once=32)
 
-    async def find(self, store: Store, folder: str, name: str) -> File | None:
+    async def find(self, store: Store, folder: str, name: str, query: str = "") -> File | None:
         """Return the file called `name` in `folder`, if there is one."""
         files = await self.folder(store, folder)
-        if files is None:
-            return await (await self.session.backend(store)).stat(f"{folder}/{name}")
-        return files.get(name)
+        if files is not None:
+            return files.get(name)
+        if (store, folder, name) in self._named:
+            return self._named[store, folder, name]
+        try:
+            return await (await self.session.backend(store)).stat(f"{folder}/{name}{query}")
+        except DeniedError:
+            return None  # What a store that may not be listed says of a missing file.
 
     async def beside(self, file: File, name: str) -> File | None:
         """Return the sidecar called `name` in the same folder as `file`, if there is one."""
-        return await self.find(file.store, file.folder, name)
+        # A token in the query of an HTTP URL is often good for the whole folder.
+        query = "".join(file.path.partition("?")[1:]) if file.store.is_http else ""
+        return await self.find(file.store, file.folder, name, query)
 
     async def folder(self, store: Store, folder: str) -> dict[str, File] | None:
         """Return the files directly in `folder` by name, or None if it cannot be listed."""

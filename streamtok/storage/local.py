@@ -14,7 +14,7 @@ import anyio
 
 from streamtok.concurrency import in_thread, map_concurrently
 from streamtok.errors import StorageError, printable
-from streamtok.storage.files import File, Read, Store, Traffic
+from streamtok.storage.files import File, Read, Store, Traffic, is_skipped_folder
 
 _THREADS = 4
 _READS_PER_HOP = 256
@@ -71,7 +71,7 @@ class LocalBackend:
             entries = [entry for entry in scan if entry.name.startswith(prefix)]
         for entry in entries:
             if entry.is_dir():
-                if recursive and not entry.name.startswith(".") and entry.name != "lost+found":
+                if recursive and not is_skipped_folder(entry.name):
                     yield from self._walk(entry.path, "", recursive, parents | {identity})
             # A dangling link raises here: it may be a shard, and skipping it would lose tokens.
             elif stat.S_ISREG((status := entry.stat()).st_mode):
@@ -110,22 +110,12 @@ def _fill_from(file: File, reads: list[Read]) -> None:
                     break
                 offset, buffer = offset + count, buffer[count:]
             else:
-                raise _changed(file, f"it ends before byte {offset:,} of {file.size:,}")
+                raise file.changed(f"it ends before byte {offset:,} of {file.size:,}")
         # Checked afterwards, so that a write during the reads is caught too.
         status = os.fstat(descriptor)
     finally:
         os.close(descriptor)
-    if status.st_size != file.size:
-        raise _changed(file, f"it had {file.size:,} bytes and now has {status.st_size:,}")
-    if _version(status) != file.version:
-        raise _changed(file, "it was rewritten, replaced or touched")
-
-
-def _changed(file: File, how: str) -> StorageError:
-    return StorageError(
-        f"{file.url} changed after the corpus was opened: {how}. Put the original back if this "
-        "was a mistake, then open the corpus again."
-    )
+    file.check_unchanged(status.st_size, _version(status))
 
 
 def _unreadable(path: str, error: OSError) -> StorageError:

@@ -1,0 +1,28 @@
+"""Stores across a network: S3, HTTP and any fsspec filesystem.
+
+A client (`s3`, `http`, `generic`) makes single requests and checks the replies. `backend` does
+the rest for all of them: ordering, concurrency, hedging and retries.
+"""
+
+from streamtok.storage.files import Backend, Store, Traffic
+from streamtok.storage.remote.backend import Client, RemoteBackend
+from streamtok.storage.remote.generic import GenericClient
+from streamtok.storage.remote.http import HttpClient
+from streamtok.storage.remote.retry import Retrier
+
+__all__ = ["connect"]
+
+
+async def connect(store: Store, traffic: Traffic) -> Backend:
+    """Return a backend for `store`, for use on the running event loop only."""
+    retrier = Retrier(store, traffic)
+    client: Client
+    if store.is_http:
+        client = HttpClient(store)
+    elif store.is_s3:
+        from streamtok.storage.remote.s3 import S3Client  # s3fs takes a while to import.
+
+        client = S3Client(store, retrier)
+    else:
+        client = GenericClient(store, retrier)
+    return RemoteBackend(client, retrier, traffic)

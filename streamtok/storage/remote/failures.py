@@ -1,0 +1,128 @@
+"""Sorts failures into those that may pass and those that will not, and words them.
+
+Other libraries put signed URLs and credentials into their exceptions, so theirs are never chained
+to ours. Only a redacted line of text crosses over.
+"""
+
+import re
+import ssl
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import aiohttp
+
+from streamtok.errors import StorageError, printable
+from streamtok.storage.files import DeniedError, Store, changed_error
+
+_PASSING_STATUSES = {408, 425, 429, *range(500, 600)} - {501, 505}
+_PASSING_CODES = {"RequestTimeout", "SlowDown", "Throttling", "ThrottlingException"}
+_MISTAKES = (ValueError, TypeError, LookupError, ImportError, NotImplementedError)
+_WRONG_KIND_OF_PATH = (IsADirectoryError, NotADirectoryError)
+_PUBLIC_OPTIONS = {"endpoint_url", "region_name", "profile", "host", "verify"}
+_SECRET_URL_PARTS = re.compile(r"""(?<=//)[^/\s]*@|\?[^'"\n]+""")
+
+_CHECK_ACCESS = (
+    "Check that the credentials (from storage_options or the environment) or the URL's signature "
+    "are present, unexpired and allowed to read it. For a public S3 bucket, pass "
+    "storage_options={'anon': True}."
+)
+
+
+class MissingError(StorageError):
+    """The store says that there is nothing at a path."""
+
+
+class TransientError(Exception):
+    """A failure that trying again may cure."""
+
+    def __init__(self, reason: str, retry_after_s: float = 0.0) -> None:
+        super().__init__(reason)
+        self.retry_after_s = retry_after_s
+
+
+class StatusError(Exception):
+    """An HTTP reply that brings no data."""
+
+    def __init__(self, status: int, headers: Mapping[str, str], code: str = "") -> None:
+        super().__init__(f"HTTP {status} {code}".rstrip())
+        self.status = status
+        self.headers = headers
+        self.may_pass = status in _PASSING_STATUSES or code in _PASSING_CODES
+
+
+def diagnose(error: Exception, store: Store, path: str) -> StorageError | TransientError:
+    """Turn whatever a request for `path` raised into an error that is safe to show."""
+    if isinstance(error, StorageError):
+        return error
+    causes = list(_causes(error))
+    reply = next(filter(None, map(as_status, causes)), None)
+    status = reply.status if reply else None
+    reason = _redact(_summarise(reply or error), store)
+    what = f"Could not read {store.url(path)}: {reason}."
+
+    if reply and reply.may_pass:
+        wait = reply.headers.get("retry-after", "")
+        return TransientError(reason, float(wait) if wait.isdecimal() else 0.0)
+    if status in (404, 410) or isinstance(error, FileNotFoundError):
+        return MissingError(f"{what} Check the URL, and that it has not been moved or deleted.")
+    if status in (412, 416):
+        return changed_error(store.url(path), "it was replaced or cut short")
+    if status in (401, 403) or isinstance(error, PermissionError):
+        return DeniedError(f"{what} {_CHECK_ACCESS}")
+    if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes):
+        return StorageError(f"{what} Name its authority in SSL_CERT_FILE, or AWS_CA_BUNDLE for S3.")
+    if reply:
+        return StorageError(f"{what} {_CHECK_ACCESS}")
+    if isinstance(error, (*_MISTAKES, *_WRONG_KIND_OF_PATH, aiohttp.TooManyRedirects)):
+        return StorageError(f"{what} Check the URL and storage_options.")
+    return TransientError(reason)
+
+
+def as_status(error: BaseException) -> StatusError | None:
+    """Find the HTTP reply behind an exception of ours, botocore's, aiohttp's, httpx's or gcsfs'."""
+    if isinstance(error, StatusError):
+        return error
+    response = getattr(error, "response", None)
+    if isinstance(response, dict) and (metadata := response.get("ResponseMetadata")):
+        code = response.get("Error", {}).get("Code") or ""
+        status, headers = metadata.get("HTTPStatusCode", 500), metadata.get("HTTPHeaders", {})
+        return StatusError(status, headers, "" if code.isdigit() else code)
+    if isinstance(error, aiohttp.ClientResponseError) and error.__cause__ is not None:
+        return None  # A garbled reply, which aiohttp reports as status 400.
+    for owner, name in ((response, "status_code"), (error, "status"), (error, "code")):
+        status = getattr(owner, name, None)
+        if isinstance(status, int) and 400 <= status < 600:
+            return StatusError(status, {})
+    return None
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(8):
+        if error is None:
+            return
+        yield error
+        garbled = isinstance(error, aiohttp.ClientResponseError | aiohttp.ClientPayloadError)
+        error = None if garbled else error.__cause__
+
+
+def _summarise(error: Exception) -> str:
+    if isinstance(error, StatusError | TransientError):
+        return str(error)
+    return f"{type(error).__name__}: {error}".rstrip(":. ")
+
+
+def _redact(text: str, store: Store) -> str:
+    for secret in sorted(_secrets(store.options), key=len, reverse=True):
+        text = text.replace(secret, "***")
+    return printable(_SECRET_URL_PARTS.sub("", text)[:300])
+
+
+def _secrets(option: Any) -> Iterator[str]:
+    if isinstance(option, str) and len(option) >= 4:
+        yield option
+    elif isinstance(option, Mapping):
+        for name in option.keys() - _PUBLIC_OPTIONS:
+            yield from _secrets(option[name])
+    elif isinstance(option, list | tuple):
+        for item in option:
+            yield from _secrets(item)

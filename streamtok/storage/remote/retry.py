@@ -1,0 +1,91 @@
+"""The one retry layer: a deadline for each attempt, jittered back-off, and overall patience."""
+
+import asyncio
+import logging
+import math
+import random
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from streamtok.errors import StorageError
+from streamtok.storage.files import Store, Traffic
+from streamtok.storage.remote.failures import TransientError, diagnose
+
+T = TypeVar("T")
+
+DEADLINE_S = 5.0
+_SHORTEST_DEADLINE_S = 2.0
+_SLOWEST_BYTES_PER_S = 256 << 10
+_FIRST_PAUSE_S = 0.02
+_LONGEST_PAUSE_S = 8.0
+_WARN_AFTER_S = 2.0
+_WARN_EVERY_S = 30.0
+
+_log = logging.getLogger("streamtok")
+
+
+class Retrier:
+    def __init__(self, store: Store, traffic: Traffic) -> None:
+        self._store = store
+        self._traffic = traffic
+        self._jitter = random.Random()  # Not the global generator, which the trainer has seeded.
+        self._warned_at = -math.inf
+
+    async def run(
+        self,
+        attempt: Callable[[], Awaitable[T]],
+        path: str,
+        *,
+        size: int = 0,
+        deadline_s: float = DEADLINE_S,
+    ) -> T:
+        """Repeat `attempt` until it succeeds, fails for good, or the store's patience runs out.
+
+        An attempt gets `deadline_s` plus time for `size` bytes, and the next gets twice that if it
+        was not enough, so that a slow link is slow rather than fatal.
+        """
+        patience_s = self._store.patience_s
+        started = time.monotonic()
+        waited_s, pause_s, attempts = 0.0, _FIRST_PAUSE_S, 0
+        while True:
+            allowed_s = min(deadline_s, max(patience_s - waited_s, _SHORTEST_DEADLINE_S))
+            allowed_s += size / _SLOWEST_BYTES_PER_S
+            self._traffic.requests += 1
+            try:
+                async with asyncio.timeout(allowed_s) as deadline:
+                    return await attempt()
+            except Exception as error:
+                failure = diagnose(error, self._store, path)
+            # Raised out here, where Python does not attach the original as its context.
+            if isinstance(failure, StorageError):
+                failure.__context__ = None
+                raise failure
+            if deadline.expired():
+                failure = TransientError(f"no full answer within {allowed_s:.0f} s")
+                deadline_s = 2 * allowed_s
+
+            attempts += 1
+            waited_s = time.monotonic() - started
+            if waited_s >= patience_s:
+                raise StorageError(
+                    f"Gave up on {self._store.url(path)} after {waited_s:.0f} s and {attempts} "
+                    f"attempt{'s' * (attempts > 1)}. The last failure: {failure}. Check the store "
+                    "and the network, or pass a larger patience_s to open_corpus."
+                )
+            self._warn(path, failure, waited_s)
+            self._traffic.retries += 1
+            sleep_s = max(pause_s * self._jitter.uniform(0.5, 1.0), failure.retry_after_s)
+            await asyncio.sleep(min(sleep_s, patience_s - waited_s))
+            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+            waited_s = time.monotonic() - started
+
+    def _warn(self, path: str, failure: TransientError, waited_s: float) -> None:
+        patience_s, now = self._store.patience_s, time.monotonic()
+        is_lasting = waited_s + failure.retry_after_s >= min(_WARN_AFTER_S, patience_s / 4)
+        if is_lasting and now - self._warned_at >= _WARN_EVERY_S:
+            self._warned_at = now
+            _log.warning(
+                "Reading %s has been failing for %.0f s (%s). Retrying for up to %g s in all.",
+                *(self._store.url(path), waited_s, str(failure), patience_s),
+            )

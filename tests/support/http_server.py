@@ -1,0 +1,83 @@
+"""A small web server on loopback for the files of a folder, with switches for bad habits."""
+
+import re
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+
+class HttpServer(ThreadingHTTPServer):
+    """Runs for the length of a `with` block. Like many real servers, it refuses HEAD.
+
+    `tamper(request, status, headers, body)`, if set, returns the three to send in their place.
+    """
+
+    request_queue_size = 512
+
+    def __init__(self, folder, *, ranges=True, validator="ETag", tamper=None, tls=None):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        if tls is not None:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.folder, self.ranges, self.validator, self.tamper = folder, ranges, validator, tamper
+        self.endpoint = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
+        self.requests = []
+
+    def __enter__(self):
+        self._thread = threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self._thread.join()
+        self.server_close()
+
+    def handle_error(self, request, client_address):
+        if not isinstance(sys.exception(), OSError):  # Clients hang up on purpose.
+            super().handle_error(request, client_address)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_GET(self):
+        self.server.requests.append((self.path, dict(self.headers)))
+        status, headers, body = self._reply()
+        headers["Content-Length"] = len(body)
+        if self.server.tamper:
+            status, headers, body = self.server.tamper(self, status, headers, body)
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
+        self.close_connection = headers.get("Content-Length") != len(body)
+
+    def log_message(self, *_):
+        pass
+
+    def _reply(self):
+        folder = Path(self.server.folder).resolve()
+        path = (folder / unquote(urlsplit(self.path).path).lstrip("/")).resolve()
+        if not path.is_relative_to(folder) or not path.exists():
+            return 404, {}, b""
+        if path.is_dir():
+            return 200, {"Content-Type": "text/html"}, b"<h1>Index</h1>"
+        data, status = path.read_bytes(), path.stat()
+        validators = {
+            "ETag": {"ETag": f'"{status.st_mtime_ns}"'},
+            "Last-Modified": {"Last-Modified": self.date_time_string(status.st_mtime)},
+            None: {},
+        }
+        headers = validators[self.server.validator]
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if not wanted or not self.server.ranges:
+            return 200, headers, data
+        start, stop = int(wanted[1]), min(int(wanted[2]) + 1, len(data))
+        if start >= len(data):
+            return 416, {"Content-Range": f"bytes */{len(data)}"}, b""
+        headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(data)}"
+        return 206, headers, data[start:stop]
