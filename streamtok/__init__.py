@@ -5,8 +5,10 @@ The names in `__all__` are the public API. Everything else is private and free t
 """
 
 from streamtok.corpus import Corpus, open_corpus, synthetic
+from streamtok.engine import Stats
 from streamtok.errors import CheckpointError, DataError, StorageError, StreamtokError, UsageError
 from streamtok.order import Lanes
+from streamtok.pipeline import Pipeline
 from streamtok.rows import Rows, windows
 
 __version__ = "0.1.0"
@@ -16,7 +18,9 @@ __all__ = [
     "Corpus",
     "DataError",
     "Lanes",
+    "Pipeline",
     "Rows",
+    "Stats",
     "StorageError",
     "StreamtokError",
     "UsageError",

@@ -90,6 +90,14 @@ class Corpus:
         """Whether the files say which tokens to train on."""
         return any(shard.has_mask for shard in self.shards)
 
+    @cached_property
+    def _has_indexed_shards(self) -> bool:
+        return any(shard.reads_index for shard in self.shards)
+
+    def reads_index(self, channels: Iterable[Channel]) -> bool:
+        """Whether `reads` may itself have to wait for storage, for these channels."""
+        return self._has_indexed_shards
+
     def read(self, start: int, stop: int) -> NDArray[Any]:
         """Return tokens `start` to `stop`, in the corpus's dtype, whichever shards hold them."""
         start = checked_int("start", start, 0, self.num_tokens)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, ClassVar, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,6 +51,8 @@ class Shard(ABC):
     signature: int = 0
     """A checksum of some bytes seen on opening. It tells shards apart but survives a move."""
     documents: DocumentIndex | None = None
+    reads_index: ClassVar[bool] = False
+    """Whether working out its reads may itself take a read."""
 
     @property
     def has_mask(self) -> bool:

@@ -26,10 +26,10 @@ def share(starts: Indices, sizes: Indices, width: int, ranks: Ranks, lanes: int)
 
     Without lanes each rank takes a run. With them, ranks take turns, which keeps each lane on one
     rank if the world size divides the lane count. If it does not, the few spare lanes are dealt
-    last, so the others still stay put. Here lane 4 is spare, and rank 0 keeps lanes 0 and 2:
+    last, so the others still stay put. Here lane 3 is spare, and rank 0 keeps lane 0:
 
-    >>> share(np.array([0, 4, 8]), np.full(3, 4), 2, Ranks(0, 2), lanes=5).tolist()
-    [[0, 2], [5, 7], [9, 10]]
+    >>> share(np.array([0, 3, 6, 9]), np.full(4, 3), 1, Ranks(0, 3), lanes=4).tolist()
+    [[0], [4], [8], [11]]
     """
     rank, world_size = ranks.rank, ranks.world_size
     starts, sizes, columns = starts[:, None], sizes[:, None], np.arange(width)

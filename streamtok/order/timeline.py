@@ -64,7 +64,7 @@ class Timeline:
 
     def next_step(self, step: int) -> int:
         """Return `step`, or if it is skipped, the first later one that is not."""
-        return self._find(step)[0]
+        return self._find(step)[0] if self.skips else step
 
     def position(self, step: int) -> int:
         """Return the first position of `next_step(step)`."""

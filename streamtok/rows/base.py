@@ -92,6 +92,12 @@ class Rows(ABC):
         """About how many tokens each row adds to a block of its neighbours."""
         return self.max_row_tokens
 
+    @property
+    def row_bytes(self) -> int:
+        """The most memory that one row of a compact batch takes."""
+        token_bytes = max((corpus.dtype.itemsize for corpus in self.corpora), default=0)
+        return self.max_row_tokens * (token_bytes + len(self.channels) - 1)
+
     @abstractmethod
     async def spans(self, session: Session, rows: Indices) -> Spans:
         """Say where these rows lie. This may consult an index, but reads no tokens."""
@@ -187,6 +193,10 @@ class RowSlice(Rows):
     @property
     def mean_row_tokens(self) -> int:
         return self.whole.mean_row_tokens
+
+    @property
+    def row_bytes(self) -> int:
+        return self.whole.row_bytes
 
     @property
     def workers(self) -> int:

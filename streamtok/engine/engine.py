@@ -1,0 +1,195 @@
+"""Wires the stages together on a private thread, and gives their batches to the training loop."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import anyio
+from anyio.abc import TaskGroup
+from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
+
+from streamtok.concurrency import Budget, Failure, LoopThread, map_in_order, root_cause
+from streamtok.engine.batching import Cutter, Parcel, assemble
+from streamtok.engine.fetch import PIECES_AT_ONCE, fetch
+from streamtok.engine.handoff import Handoff
+from streamtok.engine.job import Job
+from streamtok.engine.plan import Schedule, plan_stage
+from streamtok.engine.pool import Pool
+from streamtok.engine.stats import Meter
+from streamtok.engine.user_stages import run_stages
+from streamtok.outputs import NumpyArrays, Output
+from streamtok.storage import Session
+
+# The pool is what holds fetching back. This only bounds the bookkeeping.
+_ARRIVALS_WAITING = 256
+
+
+class _Ready(NamedTuple):
+    step: int
+    batch: Any
+    num_tokens: int
+    on_taken: Callable[[], None] | None
+
+
+class Engine:
+    """Delivers one job's batches in order. It starts at once, and stays ahead of `take`."""
+
+    def __init__(self, job: Job, output: Output, meter: Meter) -> None:
+        self.job = job
+        self._sizes = job.sizes()
+        self._output = output
+        self._meter = meter
+        self._transfers = output.transfers and job.buffering.device_prefetch > 0
+        self._prefetch = Budget(self._sizes.prefetch)
+        self._pool: Pool | None = None
+        self._queues: dict[str, MemoryObjectReceiveStream[Any]] = {}
+        self._handoff: Handoff[list[_Ready] | Failure] = Handoff()
+        self._in_hand: deque[_Ready] = deque()
+        self.thread = LoopThread(self._main, name="streamtok")
+        self.thread.start()
+
+    # The training loop's side
+
+    @property
+    def is_inherited(self) -> bool:
+        return self.thread.is_inherited
+
+    @property
+    def is_ready(self) -> bool:
+        return bool(self._in_hand) or self._handoff.is_ready
+
+    def wait(self) -> None:
+        with self._meter.waiting():
+            self._handoff.wait()
+
+    async def wait_async(self) -> None:
+        with self._meter.waiting():
+            await self._handoff.wait_async()
+
+    def take(self) -> tuple[int, Any]:
+        """Return the next step and its batch, once `is_ready`, or raise what stopped it."""
+        if not self._in_hand:
+            if not self._handoff.items:
+                raise RuntimeError("The pipeline's thread has stopped, as it does at exit.")
+            arrived = self._handoff.items.popleft()
+            if isinstance(arrived, Failure):
+                raise arrived.error
+            self._in_hand.extend(arrived)
+        step, batch, num_tokens, on_taken = self._in_hand.popleft()
+        if on_taken is not None:
+            self.thread.call_soon(on_taken)
+        batch = self._output.hand_over(batch if self._transfers else self._output.prepare(batch))
+        self._meter.batches += 1
+        self._meter.tokens += num_tokens
+        return step, batch
+
+    def stop(self) -> None:
+        """Let go of everything, without waiting. Safe from any thread and from a finalizer."""
+        if not self.is_inherited:
+            self.thread.stop()
+            self._handoff.close()
+
+    def queue_depths(self) -> dict[str, int]:
+        waiting = [item for item in list(self._handoff.items) if not isinstance(item, Failure)]
+        queues = list(self._queues.items())
+        depths = {name: stream.statistics().current_buffer_used for name, stream in queues}
+        return depths | {"ready": len(self._in_hand) + sum(map(len, waiting))}
+
+    def pool_bytes(self) -> int:
+        pool = self._pool
+        return 0 if pool is None else pool.used_bytes
+
+    # The private thread's side
+
+    async def _main(self) -> None:
+        try:
+            async with Session(self._meter.traffic) as session:
+                await self._run(session)
+        except Exception as error:
+            self._handoff.put(Failure(root_cause(error)))
+        finally:
+            if self._pool is not None:
+                self._pool.channels.clear()  # Now, not when a cancelled task's frames are collected.
+            self._pool, self._queues = None, {}
+            self._handoff.close()
+
+    async def _run(self, session: Session) -> None:
+        job, sizes, meter = self.job, self._sizes, self._meter
+        self._pool = pool = Pool(sizes.pool_tokens, sizes.pool_dtype, job.rows.channels)
+        with _Wiring() as wiring:
+            async with anyio.create_task_group() as tasks:
+                planned, pieces = wiring.stream(PIECES_AT_ONCE)
+                schedule = Schedule(job, sizes.plan_rows)
+                tasks.start_soon(plan_stage, job, schedule, pool, session, meter, planned)
+
+                work = partial(fetch, job.rows.corpora, pool, session, meter)
+                arrivals = wiring.map(tasks, work, pieces, PIECES_AT_ONCE, _ARRIVALS_WAITING)
+                self._queues = {"fetch": pieces, "batch": arrivals}
+
+                cut, hops = wiring.stream(1)
+                tasks.start_soon(Cutter(pool, self._prefetch, sizes.hop_batches, cut).run, arrivals)
+                threads = anyio.CapacityLimiter(job.rows.workers)
+                batch = partial(assemble, job, pool, meter, threads)
+                parcels = wiring.map(tasks, batch, hops, job.rows.workers, 1)
+
+                if job.stages:
+                    workers = job.buffering.stage_workers
+                    threads = anyio.CapacityLimiter(workers)
+                    staged = partial(run_stages, job, NumpyArrays(), meter, threads)
+                    parcels = wiring.map(tasks, staged, parcels, workers, 1)
+
+                await self._deliver(parcels)
+                tasks.cancel_scope.cancel()
+
+    async def _deliver(self, parcels: MemoryObjectReceiveStream[Parcel | Failure]) -> None:
+        on_device = Budget(self.job.buffering.device_prefetch)
+        # One thread, because a device and a stream are current per thread. It starts on first use.
+        with ThreadPoolExecutor(1, "streamtok-transfer") as executor:
+            async for parcel in parcels:
+                if isinstance(parcel, Failure):
+                    self._handoff.put(parcel)
+                    return
+                pairs = zip(parcel.steps, parcel.batches, strict=True)
+                ready = [_Ready(step, batch, batch.num_tokens, None) for step, batch in pairs]
+                if self._transfers:
+                    for item in ready:
+                        await self._transfer(item, executor, on_device)
+                else:
+                    release = partial(self._prefetch.release, len(ready))
+                    self._handoff.put([*ready[:-1], ready[-1]._replace(on_taken=release)])
+
+    async def _transfer(self, item: _Ready, executor: ThreadPoolExecutor, places: Budget) -> None:
+        def release() -> None:
+            places.release(1)
+            self._prefetch.release(1)
+
+        await places.acquire(1)
+        with self._meter.working("transfer"):
+            batch = await asyncio.wrap_future(executor.submit(self._output.prepare, item.batch))
+        self._handoff.put([item._replace(batch=batch, on_taken=release)])
+
+
+class _Wiring(ExitStack):
+    """Makes the streams between stages, and closes them even if a stage never started."""
+
+    def stream(
+        self, size: int
+    ) -> tuple[MemoryObjectSendStream[Any], MemoryObjectReceiveStream[Any]]:
+        outbox, inbox = anyio.create_memory_object_stream[Any](size)
+        return self.enter_context(outbox), self.enter_context(inbox)
+
+    def map(
+        self,
+        tasks: TaskGroup,
+        work: Callable[[Any], Awaitable[Any]],
+        inbox: MemoryObjectReceiveStream[Any],
+        ahead: int,
+        size: int,
+    ) -> MemoryObjectReceiveStream[Any]:
+        outbox, results = self.stream(size)
+        tasks.start_soon(partial(map_in_order, work, inbox, outbox, ahead=ahead))
+        return results

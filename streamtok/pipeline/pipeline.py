@@ -1,0 +1,310 @@
+"""`Pipeline`: settings, a cursor, and the wiring from both to an engine."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, Literal, Self
+
+from streamtok.batch import Stage
+from streamtok.engine import Buffering, Engine, Job, Stats
+from streamtok.errors import CheckpointError, DataError
+from streamtok.limits import MAX_BATCH_ROWS, MAX_POSITION, checked_int
+from streamtok.order import EpochEnd, Lanes, Pace, Ranks, Shuffle, Timeline
+from streamtok.outputs import open_output
+from streamtok.pipeline import state
+from streamtok.pipeline.loops import BatchIterator, Cursor, Loop
+from streamtok.pipeline.ranks import checked_ranks, detect_ranks
+from streamtok.rows import Rows
+
+_log = logging.getLogger("streamtok")
+
+
+class Pipeline:
+    """Delivers batches of rows to `for` or `async for`, in one order on any number of ranks.
+
+    Building one reads nothing and starts nothing. A loop starts fetching, and leaving it stops.
+
+    Args:
+        rows: What to train on, such as `windows(corpus, 2048)`.
+        batch_size: Rows per batch on this rank.
+        shuffle: `True`, or `Lanes` with settings, mixes well and reads in large blocks. `"exact"`
+            is a full permutation, at one read per row. `"shards"` permutes only the shards.
+            `False` keeps the stored order.
+        seed: Picks the order. It must be the same on every rank.
+        repeat: If true, a loop is endless and batches run across epoch ends. Otherwise a loop is
+            one epoch, and a new loop starts the next.
+        last_batch: What becomes of an epoch's last, short step: `"drop"` it, `"keep"` it (even
+            empty on some ranks), or `"pad"` it with rows whose `loss_mask` is false.
+        rank: This process's data-parallel rank. By default from a JAX sharding,
+            `torch.distributed` or `RANK`, in that order, and otherwise 0.
+        world_size: The number of data-parallel ranks, by default from the same place.
+        output: `"torch"`, `"numpy"` or `"jax"`.
+        device: A torch device, or a JAX device or `Sharding`.
+        stages: Functions from a NumPy batch to a batch, plain or `async`, run in order off the
+            caller's thread. They also see `row_seeds`, one per row, to make random ones resumable.
+        stage_workers: How many batches may be in `stages` at once.
+        prefetch: The most batches made ahead of the loop. By default about 32 MiB of them.
+        device_prefetch: How many of those are copied to the device ahead. With 0, each is copied
+            on the caller's thread as it is delivered.
+        memory_bytes: A bound on the tokens and batches held on the host. If it is less than the
+            shuffle's open blocks need, the batches are the same but the reads are smaller.
+    """
+
+    def __init__(
+        self,
+        rows: Rows,
+        batch_size: int,
+        *,
+        shuffle: bool | Literal["exact", "shards"] | Lanes = True,
+        seed: int = 0,
+        repeat: bool = False,
+        last_batch: Literal["drop", "keep", "pad"] = "drop",
+        rank: int | None = None,
+        world_size: int | None = None,
+        output: Literal["torch", "numpy", "jax"] = "torch",
+        device: Any = None,
+        stages: Iterable[Stage] = (),
+        stage_workers: int = 1,
+        prefetch: int | None = None,
+        device_prefetch: int = 2,
+        memory_bytes: int | None = None,
+    ) -> None:
+        if not isinstance(rows, Rows):
+            raise TypeError(
+                f"A Pipeline takes rows, not {type(rows).__name__}. Wrap a corpus in "
+                "st.windows(corpus, seq_len), or a dataset in st.records(dataset)."
+            )
+        if last_batch not in ("drop", "keep", "pad"):
+            raise ValueError(f'last_batch must be "drop", "keep" or "pad", not {last_batch!r}.')
+        if not isinstance(repeat, bool):
+            raise TypeError(f"repeat must be True or False, not {repeat!r}.")
+        if len(rows) == 0:
+            raise DataError("There are no rows, so an epoch would be empty. Check the slice.")
+        self._rows = rows
+        self._shuffle = _checked_shuffle(shuffle)
+        self._seed = checked_int("seed", seed, -(1 << 64), 1 << 64)
+        self._order = rows.order(self._shuffle, self._seed)
+        self._repeats = repeat or rows.endless
+        self._pads = last_batch == "pad"
+        self._epoch_end: EpochEnd = (
+            "cross" if self._repeats else "drop" if last_batch == "drop" else "keep"
+        )
+        self._output, self._device = output, device
+        open_output(output, device)
+        self._stages = _checked_stages(stages)
+        self._buffering = Buffering(
+            None if prefetch is None else checked_int("prefetch", prefetch, 1),
+            checked_int("device_prefetch", device_prefetch, 0),
+            None if memory_bytes is None else checked_int("memory_bytes", memory_bytes, 0),
+            checked_int("stage_workers", stage_workers, 1, 1024),
+        )
+        self._detects_ranks = rank is None and world_size is None
+        if self._detects_ranks:
+            self._ranks, origin = detect_ranks(output, device)
+        else:
+            self._ranks, origin = checked_ranks(rank, world_size), "the arguments"
+        _log.info("Rank %d of %d, from %s.", self._ranks.rank, self._ranks.world_size, origin)
+
+        self._batch_size = checked_int("batch_size", batch_size, 1, MAX_BATCH_ROWS)
+        step_rows = self._batch_size * self._ranks.world_size
+        self._cursor = Cursor(Timeline(len(rows), (Pace(0, 0, step_rows, self._epoch_end),)))
+        self._check_fit(self._batch_size, self._ranks)
+
+    def __repr__(self) -> str:
+        return (
+            f"Pipeline({len(self._rows):,} rows, batch_size={self._batch_size}, "
+            f"rank {self._ranks.rank} of {self._ranks.world_size}, step {self.step})"
+        )
+
+    # Looping
+
+    def __iter__(self) -> BatchIterator:
+        loop = Loop(self._cursor, self._timeline_ahead, self._launch, repeats=self._repeats)
+        return BatchIterator(loop)
+
+    def __aiter__(self) -> BatchIterator:
+        return self.__iter__()
+
+    def __len__(self) -> int:
+        """The number of batches in a whole epoch."""
+        pace = self._timeline_ahead().paces[-1]
+        return max(1, pace.steps_in(len(self._rows)))
+
+    def close(self) -> None:
+        """End the running loop, if any, and wait for its threads. A new loop may follow."""
+        self._cursor.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+    def stats(self) -> Stats:
+        """Report speed, waiting, traffic, queue depths and the bottleneck."""
+        engine = self._cursor.loop.engine if self._cursor.loop else None
+        depths = {"fetch": 0, "batch": 0, "ready": 0} | (engine.queue_depths() if engine else {})
+        return self._cursor.meter.stats(depths, engine.pool_bytes() if engine else 0)
+
+    # The cursor
+
+    @property
+    def rows(self) -> Rows:
+        return self._rows
+
+    @property
+    def rank(self) -> int:
+        return self._current_ranks().rank
+
+    @property
+    def world_size(self) -> int:
+        return self._current_ranks().world_size
+
+    @property
+    def step(self) -> int:
+        """The number of the next batch, counted from 0 across epochs."""
+        return self._cursor.timeline.next_step(self._cursor.step)
+
+    @property
+    def position(self) -> int:
+        """Where the next batch starts in the order, in rows over all ranks and epochs."""
+        return self._cursor.timeline.position(self._cursor.step)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next batch starts in."""
+        return self.position // len(self._rows)
+
+    @property
+    def batch_size(self) -> int:
+        """Rows per batch on this rank. It may be set between batches, on every rank alike."""
+        return self._batch_size
+
+    @batch_size.setter
+    def batch_size(self, batch_size: int) -> None:
+        batch_size = checked_int("batch_size", batch_size, 1, MAX_BATCH_ROWS)
+        if batch_size != self._batch_size:
+            self._check_fit(batch_size, self._current_ranks())
+            self._batch_size = batch_size
+            self._cursor.retime(self._timeline_ahead())
+
+    def seek(self, step: int) -> None:
+        """Make `step` the next one. The steps passed over are not read."""
+        self._cursor.move(self._cursor.timeline, self._checked_step(step))
+
+    def state_dict(self) -> dict[str, str]:
+        """Return a small state, equal on every rank, that counts the rows delivered so far."""
+        return state.encode(self._state())
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a saved state, at this pipeline's batch size and world size.
+
+        Raises:
+            CheckpointError: If it is damaged, or from other data, rows, seed or shuffle.
+        """
+        saved, own = state.decode(state_dict), self._state()
+        differences = self._rows.differences(saved.rows, saved.position)
+        if saved.seed != own.seed:
+            differences.append(f"seed was {saved.seed} and is now {own.seed}")
+        if saved.shuffle != own.shuffle:
+            differences.append(f"shuffle was {saved.shuffle} and is now {own.shuffle}")
+        if differences:
+            raise CheckpointError(
+                f"The state is from another run: {'; '.join(differences)}. Resuming would repeat "
+                "or lose rows. Build the pipeline as it was, or start without the state."
+            )
+        self._current_ranks()
+        timeline = replace(saved.timeline, num_rows=len(self._rows))
+        self._cursor.move(self._resized(timeline, saved.step), saved.step)
+
+    # Wiring
+
+    def _state(self) -> state.State:
+        shuffle: Any = self._shuffle
+        if isinstance(shuffle, Lanes):
+            block_rows = shuffle.block_rows or self._rows.block_rows
+            shuffle = {"lanes": shuffle.count, "block_rows": block_rows}
+        elif shuffle == "shards":
+            shuffle = {"shards": state.checksum(self._rows.shard_edges().tolist())}
+        return state.State(
+            self.step, self._cursor.timeline, self._seed, shuffle, self._rows.identity()
+        )
+
+    def _checked_step(self, step: int) -> int:
+        widest = max(pace.step_rows for pace in self._cursor.timeline.paces)
+        return checked_int("step", step, 0, MAX_POSITION // (4 * widest))
+
+    def _current_ranks(self) -> Ranks:
+        """Look again, as the pipeline may have been built before `init_process_group`."""
+        if self._detects_ranks:
+            ranks, origin = detect_ranks(self._output, self._device)
+            if ranks != self._ranks and origin == "torch.distributed":
+                self._check_fit(self._batch_size, ranks)
+                _log.warning("Now rank %d of %d, from %s.", ranks.rank, ranks.world_size, origin)
+                self._ranks = ranks
+                self._cursor.retime(self._timeline_ahead())
+        return self._ranks
+
+    def _resized(self, timeline: Timeline, step: int) -> Timeline:
+        step_rows = self._batch_size * self._ranks.world_size
+        return timeline.resized(step, step_rows, self._epoch_end)
+
+    def _timeline_ahead(self) -> Timeline:
+        """After seeking back past a change of size, the steps ahead are not those of before."""
+        self._current_ranks()
+        return self._resized(self._cursor.timeline, self._cursor.step)
+
+    def _check_fit(self, batch_size: int, ranks: Ranks) -> None:
+        if self._epoch_end == "drop" and len(self._rows) < batch_size * ranks.world_size:
+            raise DataError(
+                f"An epoch would be empty: there are {len(self._rows):,} rows, and one step needs "
+                f"batch_size={batch_size} on each of {ranks.world_size} ranks. Use a smaller "
+                'batch_size or more data, or last_batch="keep" or "pad".'
+            )
+        job = self._job(self._cursor.timeline, 0, None)
+        if not replace(job, batch_size=batch_size, ranks=ranks).sizes().holds_a_round:
+            _log.warning(
+                "memory_bytes=%s cannot hold the shuffle's open blocks, so rows will be read a few "
+                "at a time. Allow more, or pass shuffle=st.Lanes(...) with fewer or smaller blocks.",
+                self._buffering.memory_bytes,
+            )
+
+    def _job(self, timeline: Timeline, first_step: int, stop_step: int | None) -> Job:
+        return Job(
+            rows=self._rows,
+            order=self._order,
+            timeline=timeline,
+            ranks=self._ranks,
+            batch_size=self._batch_size,
+            first_step=first_step,
+            stop_step=stop_step,
+            pads=self._pads,
+            seed=self._seed,
+            stages=self._stages,
+            buffering=self._buffering,
+        )
+
+    def _launch(self, timeline: Timeline, first_step: int, stop_step: int | None) -> Engine:
+        output = open_output(self._output, self._device)
+        return Engine(self._job(timeline, first_step, stop_step), output, self._cursor.meter)
+
+
+def _checked_shuffle(shuffle: object) -> Shuffle:
+    if shuffle is True:
+        return Lanes()
+    if shuffle is False or isinstance(shuffle, Lanes) or shuffle in ("exact", "shards"):
+        return shuffle  # type: ignore[return-value]
+    raise ValueError(f'shuffle must be True, False, "exact", "shards" or Lanes, not {shuffle!r}.')
+
+
+def _checked_stages(stages: Iterable[Stage]) -> tuple[Stage, ...]:
+    listed = tuple(stages) if isinstance(stages, Iterable) else None
+    if listed is None or not all(map(callable, listed)):
+        raise TypeError(f"stages must be a list of functions from batch to batch, not {stages!r}.")
+    return listed

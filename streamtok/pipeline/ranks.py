@@ -1,0 +1,47 @@
+"""Finds this process's data-parallel rank when the user has not given one."""
+
+import os
+import sys
+from typing import Any
+
+from streamtok.limits import MAX_WORLD_SIZE, checked_int
+from streamtok.order import Ranks
+from streamtok.outputs import output_ranks
+
+
+def checked_ranks(rank: int | None, world_size: int | None) -> Ranks:
+    if world_size == 1 and rank is None:
+        rank = 0
+    if rank is None or world_size is None:
+        raise ValueError("Pass both rank and world_size, or neither to have them detected.")
+    world_size = checked_int("world_size", world_size, 1, MAX_WORLD_SIZE)
+    if checked_int("rank", rank, 0) >= world_size:
+        raise ValueError(f"rank must be below world_size={world_size}, not {rank}.")
+    return Ranks(int(rank), world_size)
+
+
+def detect_ranks(output: str, device: Any) -> tuple[Ranks, str]:
+    """Return the ranks, and where they came from."""
+    if (from_sharding := output_ranks(output, device)) is not None:
+        return checked_ranks(*from_sharding), "the JAX sharding"
+    # A program that has not imported torch.distributed has not initialised it.
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        return Ranks(distributed.get_rank(), distributed.get_world_size()), "torch.distributed"
+    rank, world_size = (_from_environment(name) for name in ("RANK", "WORLD_SIZE"))
+    if not rank and world_size in (None, 1):
+        return Ranks(0, 1), "the default"
+    if rank is None or world_size is None:
+        raise ValueError(
+            f"The environment has RANK={rank} and WORLD_SIZE={world_size}. Set both, or pass "
+            "rank and world_size, or build the pipeline after init_process_group."
+        )
+    return checked_ranks(rank, world_size), "RANK and WORLD_SIZE"
+
+
+def _from_environment(name: str) -> int | None:
+    text = os.environ.get(name)
+    try:
+        return int(text) if text else None
+    except ValueError:
+        raise ValueError(f"The environment variable {name} is {text!r}, not a number.") from None

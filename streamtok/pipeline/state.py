@@ -1,0 +1,102 @@
+"""The checkpoint format: one fixed key, holding versioned JSON with a checksum.
+
+A version covers the order of rows too: a state must resume onto the rows it was saved before.
+"""
+
+import json
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, get_args
+
+from streamtok.errors import CheckpointError
+from streamtok.limits import MAX_POSITION, MAX_STATE_BYTES
+from streamtok.order import EpochEnd, Pace, Timeline
+
+KEY = "streamtok"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class State:
+    step: int
+    timeline: Timeline
+    seed: int
+    shuffle: Any
+    rows: dict[str, Any]
+    """The identity of the rows."""
+
+    @property
+    def position(self) -> int:
+        return self.timeline.position(self.step)
+
+
+def encode(state: State) -> dict[str, str]:
+    fields = {
+        "version": VERSION,
+        "step": state.step,
+        "position": state.position,
+        "num_rows": state.timeline.num_rows,
+        "paces": state.timeline.paces,
+        "skips": state.timeline.skips,
+        "seed": state.seed,
+        "shuffle": state.shuffle,
+        "rows": state.rows,
+    }
+    return {KEY: _compact(fields | {"checksum": checksum(fields)})}
+
+
+def decode(saved: Mapping[str, Any]) -> State:
+    text = saved.get(KEY) if isinstance(saved, Mapping) else None
+    if not isinstance(text, str):
+        raise CheckpointError(
+            f"This is not a pipeline's state, which is a dict with a string under {KEY!r}. Pass "
+            "what Pipeline.state_dict() returned."
+        )
+    if len(text) > MAX_STATE_BYTES:
+        raise _damaged(f"it is over the limit of {MAX_STATE_BYTES >> 20} MiB")
+    try:
+        fields = json.loads(text)
+        if fields["version"] > VERSION:
+            raise CheckpointError(
+                f"The state has format version {fields['version']}, from a newer streamtok. This "
+                f"one reads up to version {VERSION}; upgrade it."
+            )
+        if fields.pop("checksum") != checksum(fields):
+            raise _damaged("its checksum does not match")
+        return _state_of(fields)
+    except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
+        raise _damaged(f"it cannot be read ({error!r})") from error
+
+
+def _state_of(fields: dict[str, Any]) -> State:
+    paces = tuple(Pace(*pace) for pace in fields["paces"])
+    skips = tuple((start, stop) for start, stop in fields["skips"])
+    edges = [edge for skip in skips for edge in skip]
+    numbers = [fields["step"], fields["num_rows"], *edges, *(n for pace in paces for n in pace[:3])]
+    sound = (
+        all(type(number) is int and 0 <= number <= MAX_POSITION for number in numbers)
+        and paces[0].step == 0
+        and all(pace.step_rows and pace.epoch_end in get_args(EpochEnd) for pace in paces)
+        and all(pace.epoch_end != "drop" or pace.steps_in(fields["num_rows"]) for pace in paces)
+        and all(earlier.step < later.step for earlier, later in pairwise(paces))
+        and all(earlier < later for earlier, later in pairwise(edges))
+    )
+    timeline = Timeline(fields["num_rows"], paces, skips)
+    state = State(fields["step"], timeline, fields["seed"], fields["shuffle"], fields["rows"])
+    if not sound or state.position != fields["position"]:
+        raise _damaged("its steps and positions do not agree")
+    return state
+
+
+def _compact(fields: dict[str, Any]) -> str:
+    return json.dumps(fields, separators=(",", ":"))
+
+
+def checksum(fields: object) -> int:
+    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
+
+
+def _damaged(why: str) -> CheckpointError:
+    return CheckpointError(f"The pipeline's state is damaged: {why}. Use another checkpoint.")
