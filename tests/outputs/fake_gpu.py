@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from tests.outputs.batches import as_lists
+
 
 class Stream:
     def __init__(self):
@@ -61,7 +63,6 @@ class FakeGpu:
         self.default = Stream()
         self.uploaded_bytes = 0
         self.uploading_threads = set()
-        self.blocks_reused = 0
         self._thread = threading.local()
         self._lock = threading.RLock()
         self._pinned = weakref.WeakValueDictionary()
@@ -127,12 +128,17 @@ class FakeGpu:
             for stream in streams:
                 stream.event().synchronize()
 
+    def train(self, batches, schedule):
+        """Queue a kernel on each batch and drop it, as a loop does. Return what they read."""
+        seen = [self.launch_read(batch) for batch in batches]
+        self.synchronize(*(getattr(self, stream) for stream in schedule))
+        return [as_lists(batch) for batch in seen]
+
     def _allocate(self, shape, dtype):
         stream, nbytes = self.current, shape.numel() * dtype.itemsize
         for index, (block, events) in enumerate(stream.free):
             if len(block) == nbytes and all(event.passed for event in events):
                 del stream.free[index]
-                self.blocks_reused += 1
                 break
         else:
             block = torch.full((nbytes,), 0xAB, dtype=torch.uint8)
@@ -153,3 +159,14 @@ class GpuWithoutWait(FakeGpu):
 class GpuWithoutRecordStream(FakeGpu):
     def record_stream(self, tensor):
         pass
+
+
+# Which stream runs first: slow copies expose a missing wait, slow kernels a missing record_stream.
+SLOW_COPIES = ("default", "side")
+SLOW_KERNELS = ("side", "default")
+SCHEDULES = [
+    (FakeGpu, SLOW_COPIES, True),
+    (FakeGpu, SLOW_KERNELS, True),
+    (GpuWithoutWait, SLOW_COPIES, False),
+    (GpuWithoutRecordStream, SLOW_KERNELS, False),
+]

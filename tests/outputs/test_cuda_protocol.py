@@ -15,24 +15,7 @@ from tests.outputs.batches import (
     deliver,
     expected,
 )
-from tests.outputs.fake_gpu import FakeGpu, GpuWithoutRecordStream, GpuWithoutWait, Stream
-
-# Which stream runs first: slow copies expose a missing wait, slow kernels a missing record_stream.
-SLOW_COPIES = ("default", "side")
-SLOW_KERNELS = ("side", "default")
-SCHEDULES = [
-    (FakeGpu, SLOW_COPIES, True),
-    (FakeGpu, SLOW_KERNELS, True),
-    (GpuWithoutWait, SLOW_COPIES, False),
-    (GpuWithoutRecordStream, SLOW_KERNELS, False),
-]
-
-
-def train(gpu, batches, schedule):
-    """Queue a kernel on each batch and drop it, as a loop does. Return what the kernels read."""
-    seen = [gpu.launch_read(batch) for batch in batches]
-    gpu.synchronize(*(getattr(gpu, stream) for stream in schedule))
-    return [as_lists(batch) for batch in seen]
+from tests.outputs.fake_gpu import SCHEDULES, SLOW_COPIES, SLOW_KERNELS, FakeGpu, Stream
 
 
 @pytest.mark.parametrize("finished", [False, True])
@@ -47,7 +30,7 @@ def test_kernels_read_the_right_tokens_only_with_both_the_wait_and_record_stream
     if finished:
         batches = [FinishedBatch({k: np.array(v) for k, v in batch.items()}) for batch in wanted]
 
-    seen = train(gpu, (deliver(output, batch) for batch in batches), schedule)
+    seen = gpu.train((deliver(output, batch) for batch in batches), schedule)
 
     assert (seen == wanted) == is_right
 
@@ -98,7 +81,7 @@ def test_fetched_memory_may_be_overwritten_as_soon_as_a_batch_is_prepared(make):
     for array in compact.compact.values():
         array[...] = 0
 
-    assert train(gpu, [batch], SLOW_COPIES) == [expected(make())]
+    assert gpu.train([batch], SLOW_COPIES) == [expected(make())]
 
 
 def test_an_empty_batch_keeps_its_columns():
@@ -114,7 +97,7 @@ def test_any_array_or_host_tensor_from_a_stage_is_pinned_and_copied():
     leaves = AWKWARD_ARRAYS | {"tensor": torch.arange(6).view(2, 3).T}
     batch = deliver(CudaOutput(gpu), FinishedBatch(leaves))
 
-    assert train(gpu, [batch], SLOW_COPIES) == [as_lists(leaves)]
+    assert gpu.train([batch], SLOW_COPIES) == [as_lists(leaves)]
 
 
 @pytest.mark.parametrize("leaf", NOT_NUMERIC_ARRAYS)

@@ -20,9 +20,6 @@ from tests.outputs.batches import (
 )
 
 jax = pytest.importorskip("jax")
-# Possible only before JAX's first computation, so it is done while tests are being collected.
-jax.config.update("jax_platforms", "cpu")
-jax.config.update("jax_num_cpu_devices", 4)
 
 
 def sharded(*spec):
