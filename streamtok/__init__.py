@@ -28,3 +28,26 @@ __all__ = [
     "synthetic",
     "windows",
 ]
+
+_PENDING = {
+    "documents": "rows.documents",
+    "packed": "rows.packed",
+    "varlen": "masks",
+    "attention_mask": "masks",
+    "flex_mask": "masks",
+    "records": "rows.records",
+    "pad_collate": "rows.collate",
+    "split_batch": "stages",
+    "write": "writer",
+    "mix": "rows.mixture",
+    "unseen": "pipeline.unseen",
+    "data_ranks": "integrations.distributed",
+}
+
+
+def __getattr__(name: str) -> object:
+    import importlib
+
+    if name not in _PENDING:
+        raise AttributeError(name)
+    return getattr(importlib.import_module(f"streamtok.{_PENDING[name]}"), name)

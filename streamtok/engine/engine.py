@@ -113,7 +113,8 @@ class Engine:
             self._handoff.put(Failure(root_cause(error)))
         finally:
             if self._pool is not None:
-                self._pool.channels.clear()  # Now, not when a cancelled task's frames are collected.
+                # Now, rather than when the frames of cancelled tasks are collected.
+                self._pool.channels.clear()
             self._pool, self._queues = None, {}
             self._handoff.close()
 

@@ -71,7 +71,7 @@ class Job:
         if self.batch_size * rows.max_row_tokens * 16 > MAX_BATCH_BYTES:
             raise ValueError(
                 f"A batch of {self.batch_size:,} rows of {rows.max_row_tokens - 1:,} tokens is "
-                f"above the limit of {MAX_BATCH_BYTES >> 30} GiB. batch_size counts rows, not tokens."
+                f"above the limit of {MAX_BATCH_BYTES >> 30} GiB. batch_size counts rows."
             )
         batch_bytes = self.batch_size * rows.row_bytes + (expanded_bytes if self.stages else 0)
 

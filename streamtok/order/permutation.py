@@ -63,7 +63,7 @@ def _feistel(values: Keys, height: int, width: int, round_keys: Keys, inverse: b
         shift = ((derive(round_keys[number], halves[1 - moved]) >> np.uint64(32)) * side) >> 32
         total = halves[moved] + (side - shift if inverse else shift)
         halves[moved] = np.minimum(total, total - side)  # Below `side`, the difference wraps.
-    return halves[0] * sides[1] + halves[1]  # type: ignore[no-any-return]
+    return halves[0] * sides[1] + halves[1]
 
 
 def scatter(turns: Indices, sizes: Indices, keys: Keys) -> Indices:

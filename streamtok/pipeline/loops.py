@@ -170,7 +170,7 @@ class Loop:
                 cursor.begun_epoch = self.epoch
             if job.timeline.next_step(step + 1) >= job.stop_step:
                 self.finish()
-        return batch  # type: ignore[no-any-return]
+        return batch
 
 
 class BatchIterator:

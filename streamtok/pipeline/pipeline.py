@@ -13,7 +13,7 @@ from streamtok.order import EpochEnd, Lanes, Pace, Ranks, Shuffle, Timeline
 from streamtok.outputs import open_output
 from streamtok.pipeline import state
 from streamtok.pipeline.loops import BatchIterator, Cursor, Loop
-from streamtok.pipeline.ranks import checked_ranks, detect_ranks
+from streamtok.pipeline.ranks import checked_ranks, detect_ranks, refuse_dataloader_workers
 from streamtok.rows import Rows
 
 _log = logging.getLogger("streamtok")
@@ -119,6 +119,7 @@ class Pipeline:
     # Looping
 
     def __iter__(self) -> BatchIterator:
+        refuse_dataloader_workers()
         loop = Loop(self._cursor, self._timeline_ahead, self._launch, repeats=self._repeats)
         return BatchIterator(loop)
 
@@ -271,7 +272,7 @@ class Pipeline:
         if not replace(job, batch_size=batch_size, ranks=ranks).sizes().holds_a_round:
             _log.warning(
                 "memory_bytes=%s cannot hold the shuffle's open blocks, so rows will be read a few "
-                "at a time. Allow more, or pass shuffle=st.Lanes(...) with fewer or smaller blocks.",
+                "at a time. Allow more, or pass shuffle=st.Lanes(...) with fewer lanes.",
                 self._buffering.memory_bytes,
             )
 
@@ -299,7 +300,7 @@ def _checked_shuffle(shuffle: object) -> Shuffle:
     if shuffle is True:
         return Lanes()
     if shuffle is False or isinstance(shuffle, Lanes) or shuffle in ("exact", "shards"):
-        return shuffle  # type: ignore[return-value]
+        return shuffle
     raise ValueError(f'shuffle must be True, False, "exact", "shards" or Lanes, not {shuffle!r}.')
 
 

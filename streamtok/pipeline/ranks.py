@@ -4,6 +4,7 @@ import os
 import sys
 from typing import Any
 
+from streamtok.errors import UsageError
 from streamtok.limits import MAX_WORLD_SIZE, checked_int
 from streamtok.order import Ranks
 from streamtok.outputs import output_ranks
@@ -37,6 +38,16 @@ def detect_ranks(output: str, device: Any) -> tuple[Ranks, str]:
             "rank and world_size, or build the pipeline after init_process_group."
         )
     return checked_ranks(rank, world_size), "RANK and WORLD_SIZE"
+
+
+def refuse_dataloader_workers() -> None:
+    loading = sys.modules.get("torch.utils.data")
+    if loading is not None and loading.get_worker_info() is not None:
+        raise UsageError(
+            "A Pipeline is being iterated in a DataLoader worker. Each worker would deliver the "
+            "same rows, and the cursor would not move in the main process. A pipeline already "
+            "prefetches: iterate it directly, or pass num_workers=0."
+        )
 
 
 def _from_environment(name: str) -> int | None:

@@ -82,7 +82,7 @@ class Fetched:
         values = self.channels[channel]
         if len(self.addresses) == 0:
             return np.empty((0, length), values.dtype)
-        return sliding_window_view(values, length)[self.addresses]  # type: ignore[no-any-return]
+        return sliding_window_view(values, length)[self.addresses]
 
     def joined(self, channel: Channel) -> NDArray[Any]:
         """Copy all spans into one flat array, back to back."""

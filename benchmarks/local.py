@@ -1,0 +1,83 @@
+"""One shuffled epoch from warm local tokens, beside a nanoGPT-style loop and the floor.
+
+Each contender makes the same number of int64 torch batches, with its start-up inside the clock.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import streamtok as st
+from benchmarks.data import random_shards, warm
+
+BATCH_SIZE, SEQ_LEN = 32, 2048
+Pairs = Iterator[tuple[torch.Tensor, torch.Tensor]]
+
+
+def streamtok_epoch(path: Path, num_batches: int) -> Pairs:
+    corpus = st.open_corpus(path, dtype="uint16")
+    for batch in st.Pipeline(st.windows(corpus, SEQ_LEN), BATCH_SIZE):
+        yield batch["inputs"], batch["targets"]
+
+
+def memmap_loop(path: Path, num_batches: int) -> Pairs:
+    """Random offsets into a memmap that stays open, which is faster than reopening it."""
+    tokens = np.memmap(path, np.uint16, "r")
+
+    def stack(starts: list[int]) -> torch.Tensor:
+        rows = [tokens[start : start + SEQ_LEN].astype(np.int64) for start in starts]
+        return torch.stack([torch.from_numpy(row) for row in rows])
+
+    for _ in range(num_batches):
+        starts = torch.randint(len(tokens) - SEQ_LEN, (BATCH_SIZE,)).tolist()
+        yield stack(starts), stack([start + 1 for start in starts])
+
+
+def floor(path: Path, num_batches: int) -> Pairs:
+    """No reading or shuffling: only widening one batch into the same two arrays."""
+    rows = np.fromfile(path, np.uint16, BATCH_SIZE * (SEQ_LEN + 1)).reshape(BATCH_SIZE, -1)
+    inputs, targets = np.empty((2, BATCH_SIZE, SEQ_LEN), np.int64)
+    for _ in range(num_batches):
+        np.copyto(inputs, rows[:, :-1])
+        np.copyto(targets, rows[:, 1:])
+        yield torch.from_numpy(inputs), torch.from_numpy(targets)
+
+
+def tokens_per_s(pairs: Pairs, num_batches: int) -> float:
+    started, count = time.perf_counter(), 0
+    for inputs, targets in pairs:
+        assert inputs.shape == targets.shape == (BATCH_SIZE, SEQ_LEN)
+        assert inputs.dtype == targets.dtype == torch.int64
+        count += 1
+    assert count == num_batches
+    return count * BATCH_SIZE * SEQ_LEN / (time.perf_counter() - started)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, default=10**9)
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    num_batches = (arguments.tokens - 1) // SEQ_LEN // BATCH_SIZE
+    speeds: dict[str, list[float]] = {}
+    with random_shards(arguments.tokens, 1) as folder:
+        for _ in range(arguments.rounds):
+            for contender in (memmap_loop, streamtok_epoch, floor):
+                warm(folder)
+                speed = tokens_per_s(contender(folder / "train_0.bin", num_batches), num_batches)
+                speeds.setdefault(contender.__name__, []).append(speed)
+    for name, own in speeds.items():
+        ratios = [mine / loop for mine, loop in zip(own, speeds["memmap_loop"], strict=True)]
+        print(
+            f"{name:16} {statistics.median(own) / 1e6:6.0f} M tokens/s  "
+            f"{statistics.median(ratios):5.1f}x the loop ({min(ratios):.1f} to {max(ratios):.1f})"
+        )
+
+
+if __name__ == "__main__":
+    main()
