@@ -22,7 +22,7 @@ from examples.tiny_gpt import TinyGPT, next_token_loss
 from tests.support.s3_server import ENVIRONMENT, S3Server
 
 SEQ_LEN = 64
-BATCH_SIZE = 32
+BATCH_SIZE = 16
 VOCAB_SIZE = 256
 SHARD_TOKENS = 1 << 20
 
