@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -13,11 +14,12 @@ from streamtok.corpus.corpus import Corpus, common_dtype
 from streamtok.corpus.fingerprint import fingerprint, take_samples
 from streamtok.corpus.selection import select_files
 from streamtok.errors import DataError
-from streamtok.formats import OpenOptions, Shard, open_shards
+from streamtok.formats import OpenOptions, Probe, Shard, open_shards
+from streamtok.formats.base import for_each
 from streamtok.formats.memory import ArrayShard, SyntheticShard
 from streamtok.formats.raw import check_width
 from streamtok.limits import MAX_SHARDS, MAX_TOKENS, checked_int
-from streamtok.storage import Listing, Session, with_session
+from streamtok.storage import Listing, Match, Session, with_session
 from streamtok.storage.files import DEFAULT_PATIENCE_S
 from streamtok.storage.listing import natural_key
 
@@ -78,11 +80,13 @@ def open_corpus(
             shards = [_array_shard(source, options.dtype, split)]
         else:
             listing = Listing(session, storage_options, patience_s)
-            files = select_files(await listing.match_all(_locations(source)), split)
+            matches = await for_each(partial(_match, listing), _locations(source))
+            files = select_files(matches, split)
             _check_count(len(files) // 4)  # Up to three sidecars each; refuse before reading any.
-            shards = await open_shards(files, listing, options)
+            shards = await open_shards(files, Probe(listing, matches, options))
         corpus = _join(shards)
-        corpus = replace(corpus, eos_id=eos_id, bos_id=bos_id, vocab_size=vocab_size)
+        last_id = _stored_eos_id(shards) if eos_id is None and bos_id is None else eos_id
+        corpus = replace(corpus, eos_id=last_id, bos_id=bos_id, vocab_size=vocab_size)
         return await _sampled(replace(corpus, cache_dir=cache), session, check_dtype)
 
     return with_session(open_it)
@@ -131,6 +135,22 @@ def _locations(source: Location | Iterable[Location]) -> list[Location]:
         # A set or Path.glob() comes in an order that differs from machine to machine.
         locations.sort(key=lambda location: natural_key(os.fspath(location)))
     return locations
+
+
+async def _match(listing: Listing, location: Location) -> Match:
+    match = await listing.match(location)
+    # Megatron's tools name a pair of files by their common prefix.
+    if not match.files and match.kind != "glob":
+        index = await listing.match(f"{os.fspath(location)}.idx")
+        if index.kind == "file" and index.files:
+            tokens = await listing.match(f"{os.fspath(location)}.bin")
+            return tokens if tokens.files else index
+    return match
+
+
+def _stored_eos_id(shards: list[Shard]) -> int | None:
+    stored = {shard.eos_id for shard in shards if shard.num_tokens}
+    return stored.pop() if len(stored) == 1 else None
 
 
 def _array_shard(array: NDArray[Any], dtype: np.dtype[Any] | None, split: str | None) -> Shard:

@@ -1,18 +1,36 @@
 """Decides which format each file is in, and opens it as that."""
 
-from streamtok.formats.raw import open_raw
-from streamtok.formats.shard import OpenOptions, Shard
-from streamtok.storage import File, Listing
+from streamtok.formats import megatron, raw
+from streamtok.formats.base import Claim, Format, Probe
+from streamtok.formats.shard import Shard
+from streamtok.storage import File
 
-_HEAD_BYTES = 1024
-_FILES_AT_ONCE = 4096
+_BY_NEIGHBOURS: tuple[Format, ...] = (megatron.claim,)
+"""Formats known by a manifest or sidecar, in order of precedence. They see all files at once."""
+
+_BY_CONTENT: tuple[Format, ...] = (raw.claim,)
+"""Formats known by a file's first bytes, or failing that its name. The last takes what is left."""
+
+_HEADS_AT_ONCE = 4096
 
 
-async def open_shards(files: list[File], listing: Listing, options: OpenOptions) -> list[Shard]:
+async def open_shards(files: list[File], probe: Probe) -> list[Shard]:
     """Open `files` as shards, in the order given."""
-    shards: list[Shard] = []
-    for start in range(0, len(files), _FILES_AT_ONCE):
-        group = files[start : start + _FILES_AT_ONCE]
-        heads = await listing.session.read_many([(f, 0, min(f.size, _HEAD_BYTES)) for f in group])
-        shards += [open_raw(f, bytes(head), options) for f, head in zip(group, heads, strict=True)]
-    return shards
+    claimed: Claim = {}
+    left = await _offer(files, _BY_NEIGHBOURS, probe, claimed)
+    for start in range(0, len(left), _HEADS_AT_ONCE):
+        group = left[start : start + _HEADS_AT_ONCE]
+        await probe.load_heads(group)
+        await _offer(group, _BY_CONTENT, probe, claimed)
+    return [shard for file in files for shard in claimed[file]]
+
+
+async def _offer(
+    files: list[File], formats: tuple[Format, ...], probe: Probe, claimed: Claim
+) -> list[File]:
+    """Let each format in turn add to `claimed`, and return the files that none took."""
+    for claim in formats:
+        if taken := await claim(files, probe):
+            claimed |= taken
+            files = [file for file in files if file not in taken]
+    return files

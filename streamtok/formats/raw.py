@@ -7,8 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamtok.errors import DataError
+from streamtok.formats.base import Claim, Probe
 from streamtok.formats.shard import ContiguousShard, OpenOptions, StoredArray
 from streamtok.storage import File
+
+
+async def claim(files: list[File], probe: Probe) -> Claim:
+    return {file: [open_raw(file, await probe.head(file), probe.options)] for file in files}
 
 
 def open_raw(file: File, head: bytes, options: OpenOptions) -> ContiguousShard:

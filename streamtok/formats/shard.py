@@ -51,6 +51,8 @@ class Shard(ABC):
     signature: int = 0
     """A checksum of some bytes seen on opening. It tells shards apart but survives a move."""
     documents: DocumentIndex | None = None
+    eos_id: int | None = None
+    """The id that ends its documents, where the files say. It is the corpus's default."""
     reads_index: ClassVar[bool] = False
     """Whether working out its reads may itself take a read."""
 

@@ -1,0 +1,113 @@
+"""The interface that every format implements, and what formats have in common.
+
+A format is a module with one function, `claim(files, probe)`. It is shown the files that no earlier
+format took, and returns those it recognises. A file that it recognises but cannot read is an
+error, so that it never falls through to being read as raw tokens.
+"""
+
+import json
+import zlib
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from streamtok.concurrency import map_concurrently
+from streamtok.errors import DataError
+from streamtok.formats.shard import ContiguousShard, OpenOptions, Shard, StoredArray
+from streamtok.limits import MAX_MANIFEST_BYTES
+from streamtok.storage import File, Listing, Match, Session
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+HEAD_BYTES = 1024
+
+Claim: TypeAlias = dict[File, list[Shard]]
+"""For each file that a format takes, the shards that stand in its place: none for a sidecar."""
+
+Format: TypeAlias = Callable[[list[File], "Probe"], Awaitable[Claim]]
+
+
+class Probe:
+    """What a format may consult: the user's arguments, and any file, selected or not."""
+
+    def __init__(self, listing: Listing, matches: list[Match], options: OpenOptions) -> None:
+        self.listing = listing
+        self.session = listing.session
+        self.matches = matches
+        self.options = options
+        self.named = {file for match in matches if match.kind == "file" for file in match.files}
+        """The files that the user named one by one, rather than by a folder or a pattern."""
+        self._heads: dict[File, bytes] = {}
+
+    async def beside(self, file: File, name: str) -> File | None:
+        """Return the file called `name` in the same folder, if there is one."""
+        return await self.listing.beside(file, name)
+
+    async def head(self, file: File) -> bytes:
+        """Return a file's first `HEAD_BYTES`."""
+        if file in self._heads:
+            return self._heads[file]
+        return bytes(await self.session.read(file, 0, min(file.size, HEAD_BYTES)))
+
+    async def load_heads(self, files: Sequence[File]) -> None:
+        """Fetch these files' heads together, and keep them in place of the last such group."""
+        heads = await self.session.read_many([(f, 0, min(f.size, HEAD_BYTES)) for f in files])
+        self._heads = dict(zip(files, map(bytes, heads), strict=True))
+
+    async def json(self, file: File) -> Any:
+        """Return the content of a JSON file."""
+        if file.size > MAX_MANIFEST_BYTES:
+            raise damaged(file, f"it is over the limit of {MAX_MANIFEST_BYTES:,} bytes")
+        try:
+            return json.loads(await self.session.read(file, 0, file.size))
+        except (ValueError, RecursionError) as error:
+            raise damaged(file, f"it is not JSON ({error})") from error
+
+
+async def for_each(work: Callable[[T], Awaitable[U]], items: Iterable[T]) -> list[U]:
+    """Open many files side by side, since each takes a round trip or two."""
+    return await map_concurrently(work, items, at_once=64)
+
+
+def damaged(file: File, how: str) -> DataError:
+    return DataError(f"{file.url} is damaged or incomplete: {how}. Copy or write it again.")
+
+
+def check_size(file: File, expected_bytes: int, source: str) -> None:
+    """Raise unless a file is exactly as long as `source`, such as "its header", says."""
+    if file.size != expected_bytes:
+        raise damaged(file, f"it has {file.size:,} bytes, but {source} implies {expected_bytes:,}")
+
+
+async def read_array(
+    session: Session, file: File, dtype: DTypeLike, offset_bytes: int, count: int
+) -> NDArray[np.int64]:
+    """Read stored integers. A count that the file cannot hold allocates nothing."""
+    data = await session.read(file, offset_bytes, offset_bytes + count * np.dtype(dtype).itemsize)
+    return np.frombuffer(data, dtype).astype(np.int64)
+
+
+def check_rising(file: File, offsets: NDArray[np.int64], low: int, high: int) -> None:
+    """Raise unless offsets from an index never decrease, and lie from `low` to `high`."""
+    if len(offsets) and (
+        offsets[0] < low or offsets[-1] > high or (offsets[1:] < offsets[:-1]).any()
+    ):
+        raise damaged(file, f"its offsets do not rise steadily from {low:,} to {high:,}")
+
+
+def contiguous(
+    format: str, tokens: StoredArray, num_tokens: int, head: bytes, **fields: Any
+) -> ContiguousShard:
+    """Describe a file whose tokens lie in one piece. `head` is some bytes that identify it."""
+    return ContiguousShard(
+        url=tokens.file.url,
+        format=format,
+        dtype=tokens.dtype.newbyteorder("="),
+        num_tokens=num_tokens,
+        signature=zlib.crc32(head),
+        tokens=tokens,
+        **fields,
+    )
