@@ -1,9 +1,9 @@
 """A corpus: one token space over shards in a fixed order."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -11,13 +11,16 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from streamtok.corpus.boundaries import count_documents, end_chunks
+from streamtok.corpus.indexes import start_reads
+from streamtok.corpus.tables import files_digest
 from streamtok.errors import DataError
 from streamtok.formats import Shard
 from streamtok.limits import checked_int
 from streamtok.storage import Read, Session, with_session
 
-Channel: TypeAlias = Literal["tokens", "mask"]
-"""Something a corpus has one of for each token."""
+Channel: TypeAlias = Literal["tokens", "mask", "starts"]
+"""Something a corpus has one of for each token. `"starts"` comes from a document index."""
 
 _READ_TOKENS = 1 << 20
 
@@ -91,12 +94,53 @@ class Corpus:
         return any(shard.has_mask for shard in self.shards)
 
     @cached_property
+    def has_index(self) -> bool:
+        """Whether any of the files record where their documents end."""
+        return any(shard.num_tokens and shard.documents is not None for shard in self.shards)
+
+    @cached_property
+    def is_fully_indexed(self) -> bool:
+        return all(shard.documents is not None for shard in self.shards if shard.num_tokens)
+
+    @cached_property
+    def num_documents(self) -> int | None:
+        """How many documents there are, or None where the files don't record it.
+
+        In a slice, a document that is cut counts as one.
+        """
+        if not (self.has_index and self.is_fully_indexed):
+            return None
+        if "slice" in self.fingerprint:
+            return with_session(partial(count_documents, self))
+        return sum(shard.documents.num_documents for shard in self.shards if shard.documents)
+
+    def document_lengths(self) -> NDArray[np.int64]:
+        """Return each document's length in tokens, separators included. Empty ones count, as 0.
+
+        A shard's own index says where its documents end. Shards without one are scanned for
+        `eos_id` and `bos_id`, once: the result is cached.
+        """
+        return np.diff(np.concatenate([[0], *self.document_ends()]))
+
+    def document_ends(self) -> Iterator[NDArray[np.int64]]:
+        """Yield the offsets at which documents end, in order, in arrays of at most 2 MiB."""
+        for chunk in with_session(partial(end_chunks, self)):
+            yield with_session(chunk)
+
+    @cached_property
+    def cache_key(self) -> str | None:
+        """Text that changes whenever the tokens or documents do, or None if nothing is sure to."""
+        files = files_digest(self.shards)
+        view = (self.first_token, self.num_tokens, self.eos_id, self.bos_id)
+        return files and repr((files, view, self.fingerprint["sample"]))
+
+    @cached_property
     def _has_indexed_shards(self) -> bool:
         return any(shard.reads_index for shard in self.shards)
 
     def reads_index(self, channels: Iterable[Channel]) -> bool:
         """Whether `reads` may itself have to wait for storage, for these channels."""
-        return self._has_indexed_shards
+        return self._has_indexed_shards or (self.has_index and "starts" in channels)
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         """Return tokens `start` to `stop`, in the corpus's dtype, whichever shards hold them."""
@@ -129,8 +173,13 @@ class Corpus:
         while at < stop:
             shard, until = self.shards[index], min(stop, starts[index + 1])
             if until > at:
-                plan = shard.token_reads if channel == "tokens" else shard.mask_reads
-                reads += await plan(session, at - starts[index], out[at - start : until - start])
+                offset, part = at - starts[index], out[at - start : until - start]
+                if channel == "tokens":
+                    reads += await shard.token_reads(session, offset, part)
+                elif channel == "mask":
+                    reads += await shard.mask_reads(session, offset, part)
+                else:
+                    reads += await start_reads(shard, session, offset, part)
             index, at = index + 1, until
         return reads
 

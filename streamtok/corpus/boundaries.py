@@ -1,0 +1,164 @@
+"""Where documents end: from a shard's index where it has one, and otherwise from separators.
+
+A scan for separators streams the tokens once and is cached. Ends come in chunks, so memory does
+not grow with the number of documents.
+"""
+
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+from itertools import groupby
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamtok.concurrency import in_thread, map_concurrently
+from streamtok.corpus.indexes import STARTS, UNINDEXED, count_ends
+from streamtok.corpus.tables import Tables, build_once
+from streamtok.errors import DataError
+from streamtok.formats import DocumentIndex, Shard
+from streamtok.order import Indices
+from streamtok.progress import progress
+from streamtok.storage import Session
+
+if TYPE_CHECKING:
+    from streamtok.corpus.corpus import Corpus
+
+EndsReader: TypeAlias = Callable[[Session, int, int], Awaitable[Indices]]
+Chunk: TypeAlias = Callable[[Session], Awaitable[Indices]]
+"""Reads the ends of some consecutive documents."""
+
+_CHUNK_DOCUMENTS = 1 << 18
+_SCAN_TOKENS = 16 << 20
+_SCAN_VERSION = 1
+_READS_AT_ONCE = 16
+
+
+class _Run(NamedTuple):
+    """Documents `first` to `stop` of an index or scan, whose tokens start at `shift`."""
+
+    read: EndsReader
+    first: int
+    stop: int
+    shift: int
+
+
+def require_boundaries(corpus: "Corpus") -> None:
+    if corpus.eos_id is None and corpus.bos_id is None:
+        for shard in corpus.shards:
+            if shard.num_tokens and shard.documents is None:
+                raise DataError(
+                    f"{shard.url} does not record where its documents end. Pass open_corpus the "
+                    "eos_id that ends each one, or the bos_id that starts it."
+                )
+
+
+def crossings(
+    corpus: "Corpus",
+    inputs: NDArray[Any],
+    targets: NDArray[Any],
+    starts: tuple[NDArray[np.uint8], NDArray[np.uint8]] | None = None,
+) -> NDArray[np.bool_]:
+    """Say which targets begin a new document.
+
+    `starts` is that channel for the inputs and for the targets, if the corpus has an index.
+    """
+    if starts is not None and corpus.is_fully_indexed:
+        return starts[1] == STARTS
+    if corpus.bos_id is None:
+        crosses = inputs == corpus.eos_id
+    else:
+        crosses = targets == corpus.bos_id
+        # One id in both roles is a first token, which makes it a last target as well.
+        if corpus.eos_id not in (None, corpus.bos_id):
+            crosses |= inputs == corpus.eos_id
+    if starts is None:
+        return crosses
+    return np.where(starts[1] == UNINDEXED, crosses | (starts[0] != UNINDEXED), starts[1] == STARTS)
+
+
+async def count_documents(corpus: "Corpus", session: Session) -> int:
+    return sum(run.stop - run.first for run in await _runs(corpus, session))
+
+
+async def end_chunks(corpus: "Corpus", session: Session) -> list[Chunk]:
+    """Scan if need be, then return readers that give all the document ends when called in turn."""
+    chunks: list[list[_Run]] = []
+    room = 0
+    for read, first, stop, shift in await _runs(corpus, session):
+        while first < stop:
+            if room == 0:
+                chunks.append([])
+                room = _CHUNK_DOCUMENTS
+            count = min(room, stop - first)
+            chunks[-1].append(_Run(read, first, first + count, shift))
+            first, room = first + count, room - count
+    return [partial(_read_chunk, runs, corpus.num_tokens) for runs in chunks]
+
+
+async def _read_chunk(runs: list[_Run], num_tokens: int, session: Session) -> Indices:
+    async def read(run: _Run) -> Indices:
+        return await run.read(session, run.first, run.stop) + run.shift
+
+    ends = np.concatenate(await map_concurrently(read, runs, at_once=_READS_AT_ONCE))
+    return np.minimum(ends, num_tokens)  # A slice may end inside a document.
+
+
+async def _runs(corpus: "Corpus", session: Session) -> list[_Run]:
+    require_boundaries(corpus)
+    runs = []
+    for is_indexed, group in groupby(_placed(corpus), lambda item: item[0].documents is not None):
+        placed = list(group)
+        if is_indexed:
+            runs += [await _indexed_run(corpus, session, *item) for item in placed]
+        else:
+            start, stop = max(0, placed[0][1]), placed[-1][1] + placed[-1][0].num_tokens
+            runs.append(await _scanned_run(corpus[start:stop], session, start))
+    return runs
+
+
+def _placed(corpus: "Corpus") -> Iterator[tuple[Shard, int]]:
+    """Yield the shards that can hold documents, each with where it starts."""
+    for shard, start in zip(corpus.shards, corpus.shard_starts, strict=False):
+        may_hold_empty_ones = corpus.is_fully_indexed and shard.documents is not None
+        if corpus.num_tokens and (shard.num_tokens or may_hold_empty_ones):
+            yield shard, start
+
+
+async def _indexed_run(corpus: "Corpus", session: Session, shard: Shard, start: int) -> _Run:
+    index: DocumentIndex | None = shard.documents
+    assert index is not None
+    first, stop = 0, index.num_documents
+    if start < 0:
+        first = await count_ends(shard, session, -start)
+    if (last_end := corpus.num_tokens - start) < shard.num_tokens:
+        before = await count_ends(shard, session, last_end - 1)
+        stop = max(before + 1, await count_ends(shard, session, last_end))
+    return _Run(index.ends, first, stop, start)
+
+
+async def _scanned_run(corpus: "Corpus", session: Session, start: int) -> _Run:
+    key = corpus.cache_key and (_SCAN_VERSION, corpus.cache_key)
+    tables = await build_once(corpus.cache_dir, "ends", key, partial(_scan, corpus, session))
+
+    async def read(session: Session, first: int, stop: int) -> Indices:
+        return await in_thread(partial(tables.read, "ends", first, stop))
+
+    count = tables.length("ends")
+    if count == 0 or (await read(session, count - 1, count))[0] != corpus.num_tokens:
+        raise tables.damaged("it was cut short")
+    return _Run(read, 0, count, start)
+
+
+async def _scan(corpus: "Corpus", session: Session, tables: Tables) -> None:
+    def record(start: int, tokens: NDArray[Any]) -> None:
+        found = np.flatnonzero(crossings(corpus, tokens[:-1], tokens[1:]))
+        tables.append("ends", start + 1 + found)
+
+    size = corpus.num_tokens
+    with progress(f"Finding the documents in {size:,} tokens", size) as advance:
+        for start in range(0, size - 1, _SCAN_TOKENS):
+            tokens = await corpus.fetch(session, start, min(start + _SCAN_TOKENS + 1, size))
+            await in_thread(partial(record, start, tokens))
+            advance(len(tokens) - 1)
+    await in_thread(partial(tables.append, "ends", np.array([size])))

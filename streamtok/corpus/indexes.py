@@ -1,0 +1,93 @@
+"""Finds documents by token offset in a shard's stored index, reading a page of it at a time."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+import anyio
+import numpy as np
+from numpy.typing import NDArray
+
+from streamtok.formats import Shard
+from streamtok.order import Indices
+from streamtok.storage import Read, Session
+
+INSIDE, STARTS, UNINDEXED = range(3)
+"""What the `"starts"` channel says of a token."""
+
+_PAGE_DOCUMENTS = 4096
+_MOST_PAGES = 512  # 16 MiB.
+
+
+@dataclass
+class _Page:
+    ends: Indices | None = None
+    loading: anyio.Lock = field(default_factory=anyio.Lock)
+
+
+# Kept by session, so that a corpus stays plain data and a mixture has one bound for all sources.
+_pages: WeakKeyDictionary[Session, OrderedDict[tuple[Shard, int], _Page]] = WeakKeyDictionary()
+
+
+async def start_reads(
+    shard: Shard, session: Session, start: int, out: NDArray[np.uint8]
+) -> list[Read]:
+    """Return the reads that fill `out` with the `"starts"` channel, from token `start` on."""
+    if shard.documents is None:
+        return [Read.computed(lambda: out.fill(UNINDEXED))]
+    found = [np.zeros(1 if start == 0 else 0, np.int64)]
+    number = await count_ends(shard, session, start - 1) // _PAGE_DOCUMENTS
+    while True:
+        ends = await _page(shard, session, number)
+        first, stop = ends.searchsorted((start, start + len(out)))
+        found.append(ends[first:stop])
+        if stop < len(ends):
+            break
+        number += 1
+
+    def fill() -> None:
+        out.fill(INSIDE)
+        out[np.concatenate(found) - start] = STARTS
+
+    return [Read.computed(fill)]
+
+
+async def count_ends(shard: Shard, session: Session, token: int) -> int:
+    """Return how many of an indexed shard's documents end at or before offset `token`."""
+    assert shard.documents is not None
+    if token < 0:
+        return 0
+    if token >= shard.num_tokens:
+        return shard.documents.num_documents
+    low, high = 0, -(-shard.documents.num_documents // _PAGE_DOCUMENTS)
+    low_token, high_token, probes = 0, shard.num_tokens, 0
+    while low < high:
+        # Guessing by proportion mostly takes a probe or two. Halving now and then bounds the rest.
+        probes += 1
+        if probes % 3:
+            number = low + (high - low) * (token - low_token) // (high_token - low_token)
+        else:
+            number = (low + high) // 2
+        ends = await _page(shard, session, number)
+        if ends[0] > token:
+            high, high_token = number, int(ends[0])
+        elif ends[-1] <= token:
+            low, low_token = number + 1, int(ends[-1])
+        else:
+            return number * _PAGE_DOCUMENTS + int(ends.searchsorted(token, side="right"))
+    return low * _PAGE_DOCUMENTS
+
+
+async def _page(shard: Shard, session: Session, number: int) -> Indices:
+    assert shard.documents is not None
+    pages = _pages.setdefault(session, OrderedDict())
+    page = pages[shard, number] = pages.pop((shard, number), None) or _Page()
+    if len(pages) > _MOST_PAGES:
+        pages.popitem(last=False)
+    if page.ends is None:
+        async with page.loading:
+            if page.ends is None:
+                first = number * _PAGE_DOCUMENTS
+                stop = min(first + _PAGE_DOCUMENTS, shard.documents.num_documents)
+                page.ends = await shard.documents.ends(session, first, stop)
+    return page.ends

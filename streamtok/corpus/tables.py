@@ -1,0 +1,125 @@
+"""Tables of integers worked out from a corpus, kept in the cache and read a piece at a time.
+
+A table is read with `preadv` and never mapped, so it adds nothing to resident memory. Data with no
+files to recognise it by keeps its tables in memory instead.
+"""
+
+import hashlib
+import io
+import os
+import pickle
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from streamtok.cache import cached
+from streamtok.errors import StorageError, printable
+from streamtok.formats import Shard
+from streamtok.formats.memory import ArrayShard
+from streamtok.order import Indices
+from streamtok.storage import File
+
+_STORED = np.dtype("<i8")
+_MAX_GAP_VALUES = 1024
+
+
+@dataclass(frozen=True)
+class Tables:
+    """Named columns of int64, in a folder or in memory. The methods block."""
+
+    home: Path | dict[str, bytearray]
+
+    def append(self, name: str, values: Indices) -> None:
+        data = np.ascontiguousarray(values, _STORED).tobytes()
+        if isinstance(self.home, dict):
+            self.home.setdefault(name, bytearray()).extend(data)
+        else:
+            with open(self.home / name, "ab") as file:
+                file.write(data)
+
+    def length(self, name: str) -> int:
+        if isinstance(self.home, dict):
+            return len(self.home[name]) // _STORED.itemsize
+        try:
+            return (self.home / name).stat().st_size // _STORED.itemsize
+        except OSError as error:
+            raise self.damaged(error.strerror) from error
+
+    def read(self, name: str, start: int, stop: int) -> Indices:
+        return self._read_runs(name, [start], [stop])
+
+    def take(self, name: str, indices: Indices) -> Indices:
+        """Return the values at some indices, with one read for each cluster of them."""
+        if len(indices) == 0:
+            return np.empty(0, np.int64)
+        if isinstance(self.home, dict):
+            return np.frombuffer(self.home[name], _STORED)[indices]
+        wanted = np.sort(indices)
+        splits = np.diff(wanted) > _MAX_GAP_VALUES
+        starts, stops = wanted[np.r_[True, splits]], wanted[np.r_[splits, True]] + 1
+        values = self._read_runs(name, starts.tolist(), stops.tolist())
+        shifts = np.cumsum(stops - starts) - stops
+        return values[indices + shifts[starts.searchsorted(indices, side="right") - 1]]
+
+    def _read_runs(self, name: str, starts: list[int], stops: list[int]) -> Indices:
+        if isinstance(self.home, dict):
+            whole = np.frombuffer(self.home[name], _STORED)
+            return np.concatenate([whole[a:b] for a, b in zip(starts, stops, strict=True)])
+        values, done = np.empty(sum(stops) - sum(starts), _STORED), 0
+        try:
+            with open(self.home / name, "rb", buffering=0) as file:
+                for start, stop in zip(starts, stops, strict=True):
+                    run = values[done : done + stop - start]
+                    if os.preadv(file.fileno(), [run.data], start * _STORED.itemsize) < run.nbytes:
+                        raise self.damaged("it was cut short")
+                    done += len(run)
+        except OSError as error:
+            raise self.damaged(error.strerror) from error
+        return values
+
+    def damaged(self, how: str | None) -> StorageError:
+        return StorageError(
+            f"Could not read the cached table in {printable(str(self.home))}: {how}. Delete that "
+            "folder, and it will be made again."
+        )
+
+
+async def build_once(
+    cache_dir: Path | None, kind: str, key: object, build: Callable[[Tables], Awaitable[None]]
+) -> Tables:
+    """Return cached tables, having `build` fill them if need be. With no key, keep nothing."""
+    if key is None:
+        tables = Tables({})
+        await build(tables)
+        return tables
+    return Tables(await cached(cache_dir, kind, key, lambda folder: build(Tables(folder))))
+
+
+def files_digest(shards: Iterable[Shard]) -> str | None:
+    """Hash what changes whenever these shards' files do, or return None if nothing is sure to."""
+    digest = hashlib.blake2b(digest_size=16)
+    for shard in shards:
+        files = [] if isinstance(shard, ArrayShard) else _files_of(shard)
+        if shard.num_tokens and not (files and all(file.version for file in files)):
+            return None
+        stamps = sorted({(file.url, file.size, file.version) for file in files})
+        layout = (shard.format, shard.dtype.name, shard.num_tokens, shard.documents is None)
+        digest.update(repr((layout, shard.signature, stamps)).encode())
+    return digest.hexdigest()
+
+
+def _files_of(shard: Shard) -> list[File]:
+    files: list[File] = []
+
+    # Pickling visits all that a shard refers to, so no format can forget to name a sidecar.
+    class Collector(pickle.Pickler):
+        def persistent_id(self, item: object) -> str | None:
+            if not isinstance(item, File):
+                return None
+            files.append(item)
+            return item.path
+
+    Collector(io.BytesIO()).dump(shard)
+    return files
