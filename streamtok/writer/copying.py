@@ -1,0 +1,66 @@
+"""Copies a corpus token for token, with its documents and its mask."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamtok.corpus import Corpus
+from streamtok.progress import progress
+from streamtok.storage import Session, with_session
+from streamtok.writer.folders import Folder
+from streamtok.writer.shards import Piece, Reader, ShardWriter
+
+_READ_AHEAD_BYTES = 64 << 20
+
+
+def refuse_own_folder(corpus: Corpus, destination: Folder) -> None:
+    resolve = os.path.realpath if destination.store.is_local else str
+    folders = {shard.url.rpartition("/")[0] for shard in corpus.shards if "/" in shard.url}
+    if resolve(destination.url()) in map(resolve, folders):
+        raise ValueError(
+            f"{destination.url()} holds the corpus that is being copied, which would be replaced "
+            "or else be there twice. Write to another folder."
+        )
+
+
+def copy_corpus(corpus: Corpus, shards: ShardWriter) -> None:
+    with progress(f"Copying {corpus.num_tokens:,} tokens", corpus.num_tokens) as advance:
+        source = _ReadAhead(corpus, advance)
+        if not corpus.has_index and corpus.eos_id is None and corpus.bos_id is None:
+            shards.add_tokens(corpus.num_tokens, source.reader_from(0))
+            return
+        start = 0
+        for ends in corpus.document_ends():
+            shards.add_documents(np.diff(ends, prepend=start), source.reader_from(start))
+            start = int(ends[-1])
+
+
+class _ReadAhead:
+    """Serves reads that move forwards from a few large ones, as each opens a connection."""
+
+    def __init__(self, corpus: Corpus, advance: Callable[[float], None]) -> None:
+        self._corpus = corpus
+        self._advance = advance
+        self._start = 0
+        self._tokens: NDArray[Any] = np.empty(0)
+        self._mask: NDArray[Any] | None = None
+
+    def reader_from(self, origin: int) -> Reader:
+        return lambda start, stop: self._read(origin + start, origin + stop)
+
+    def _read(self, start: int, stop: int) -> Piece:
+        if stop > self._start + len(self._tokens):
+            self._start, self._tokens = start, np.empty(0)
+            self._tokens, self._mask = with_session(self._fetch)
+        self._advance(stop - start)
+        wanted = slice(start - self._start, stop - self._start)
+        return self._tokens[wanted], None if self._mask is None else self._mask[wanted]
+
+    async def _fetch(self, session: Session) -> Piece:
+        corpus, start = self._corpus, self._start
+        stop = min(corpus.num_tokens, start + _READ_AHEAD_BYTES // corpus.dtype.itemsize)
+        mask = await corpus.fetch(session, start, stop, "mask") if corpus.has_mask else None
+        return await corpus.fetch(session, start, stop), mask
