@@ -12,7 +12,7 @@ from streamtok.concurrency import Budget, Failure, in_thread
 from streamtok.engine.fetch import Arrival, BadRow
 from streamtok.engine.job import Job
 from streamtok.engine.plan import Plan
-from streamtok.engine.pool import Pool
+from streamtok.engine.pool import Lease, Pool
 from streamtok.engine.stats import Meter
 from streamtok.order import Indices
 from streamtok.rows import Cuts, Fetched
@@ -27,8 +27,7 @@ class Hop:
     positions: Indices
     parts: list[Fetched]
     """Several only for a batch whose rows come from more than one plan."""
-    marks: tuple[int, int]
-    """The stretch of the pool that nothing needs once these batches are made."""
+    lease: Lease
 
 
 @dataclass(frozen=True)
@@ -46,11 +45,13 @@ class Cutter:
     def __init__(
         self,
         pool: Pool,
+        planned: Budget,
         prefetch: Budget,
         hop_batches: int,
         outbox: MemoryObjectSendStream[Hop | Failure],
     ) -> None:
         self._pool = pool
+        self._planned = planned
         self._prefetch = prefetch
         self._hop_batches = hop_batches
         self._outbox = outbox
@@ -83,6 +84,7 @@ class Cutter:
                     waiting = None
                 if piece.is_last:
                     await self._carry_rest(piece.plan)
+                    self._planned.release(piece.plan.weight(self._planned))
 
     async def _cut(self, plan: Plan, ready_rows: int) -> None:
         lineup = plan.lineup
@@ -99,10 +101,10 @@ class Cutter:
             ]
             positions = np.concatenate([positions for positions, _ in parts])
             edges = [0, *(lineup.batch_stops[batches] - stop + len(positions)).tolist()]
-            marks = (int(plan.needed_from[start]), int(plan.needed_from[stop]))
+            lease = self._pool.lease(int(plan.needed_from[stop]))
             self._row, self._batch, self._carried = stop, batches.stop, []
             steps = lineup.steps[batches].tolist()
-            await self._outbox.send(Hop(steps, edges, positions, [p for _, p in parts], marks))
+            await self._outbox.send(Hop(steps, edges, positions, [p for _, p in parts], lease))
 
     async def _carry_rest(self, plan: Plan) -> None:
         """Copy out the start of a batch that ends in a later plan, which may need all the pool."""
@@ -112,7 +114,7 @@ class Cutter:
                 partial(Fetched.concatenate, [plan.fetched.of_rows(start, stop)])
             )
             self._carried.append((plan.lineup.positions[start:], rest))
-            self._pool.free(int(plan.needed_from[start]), int(plan.needed_from[stop]))
+            self._pool.end(self._pool.lease(int(plan.needed_from[stop])))
         self._row = self._batch = 0
 
 
@@ -125,5 +127,5 @@ async def assemble(
 
     with meter.working("batch"):
         batches = await in_thread(work, threads)
-    pool.free(*hop.marks)
+    pool.end(hop.lease)
     return Parcel(hop.steps, batches, hop.positions)

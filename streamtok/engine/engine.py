@@ -123,16 +123,17 @@ class Engine:
         self._pool = pool = Pool(sizes.pool_tokens, sizes.pool_dtype, job.rows.channels)
         with _Wiring() as wiring:
             async with anyio.create_task_group() as tasks:
-                planned, pieces = wiring.stream(PIECES_AT_ONCE)
-                schedule = Schedule(job, sizes.plan_rows)
-                tasks.start_soon(plan_stage, job, schedule, pool, session, meter, planned)
+                outbox, pieces = wiring.stream(PIECES_AT_ONCE)
+                schedule, planned = Schedule(job, sizes.plan_rows), Budget(sizes.planned_rows)
+                tasks.start_soon(plan_stage, job, schedule, pool, planned, session, meter, outbox)
 
                 work = partial(fetch, job.rows.corpora, pool, session, meter)
                 arrivals = wiring.map(tasks, work, pieces, PIECES_AT_ONCE, _ARRIVALS_WAITING)
                 self._queues = {"fetch": pieces, "batch": arrivals}
 
-                cut, hops = wiring.stream(1)
-                tasks.start_soon(Cutter(pool, self._prefetch, sizes.hop_batches, cut).run, arrivals)
+                outbox, hops = wiring.stream(1)
+                cutter = Cutter(pool, planned, self._prefetch, sizes.hop_batches, outbox)
+                tasks.start_soon(cutter.run, arrivals)
                 threads = anyio.CapacityLimiter(job.rows.workers)
                 batch = partial(assemble, job, pool, meter, threads)
                 parcels = wiring.map(tasks, batch, hops, job.rows.workers, 1)

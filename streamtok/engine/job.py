@@ -41,6 +41,8 @@ class Sizes:
     """How many batches one call to a worker thread makes. Hops cost more than copying does."""
     plan_rows: int
     """How many rows to plan at once, if a round has fewer."""
+    planned_rows: int
+    """How many rows may be planned and not yet batched."""
     pool_tokens: int
     pool_dtype: np.dtype[Any]
     holds_a_round: bool
@@ -85,7 +87,8 @@ class Job:
                 prefetch = max(1, min(prefetch, limit // 4 // max(1, batch_bytes) - 2))
 
         plan_rows = max(1, min(_PLAN_TOKENS // max(1, rows.mean_row_tokens), _PLAN_ROWS))
-        round_tokens = -(-self.order.round_rows // self.ranks.world_size) * rows.mean_row_tokens
+        round_rows = -(-self.order.round_rows // self.ranks.world_size)
+        round_tokens = round_rows * rows.mean_row_tokens
         open_tokens = max(round_tokens, plan_rows * rows.mean_row_tokens)
         # All lanes change block together, so leave room to fetch part of the next round early.
         ahead_bytes = min(max(open_tokens * token_bytes, 32 * _MIB), 64 * _MIB)
@@ -104,6 +107,7 @@ class Job:
             prefetch=prefetch,
             hop_batches=1 if one_at_a_time else max(1, prefetch // 4),
             plan_rows=plan_rows,
+            planned_rows=2 * round_rows + 3 * plan_rows,
             pool_tokens=pool_tokens,
             pool_dtype=dtype,
             holds_a_round=pool_tokens >= round_tokens,

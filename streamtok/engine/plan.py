@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 from anyio.streams.memory import MemoryObjectSendStream
 
-from streamtok.concurrency import Failure, in_thread, root_cause
+from streamtok.concurrency import Budget, Failure, in_thread, root_cause
 from streamtok.engine.extents import Extents, cover
 from streamtok.engine.job import LEAST_POOL_ROWS, Job
 from streamtok.engine.pool import Pool
@@ -53,6 +53,10 @@ class Plan:
     """Where each extent goes in the pool."""
     needed_from: Indices
     """For each row, and for the end, the first mark that it or any later row needs."""
+
+    def weight(self, planned: Budget) -> int:
+        """How much it counts against the limit on rows planned ahead."""
+        return min(len(self.fetched.rows) + 1, planned.total)
 
 
 @dataclass(frozen=True)
@@ -114,6 +118,7 @@ async def plan_stage(
     job: Job,
     schedule: Schedule,
     pool: Pool,
+    planned: Budget,
     session: Session,
     meter: Meter,
     outbox: MemoryObjectSendStream[Piece | Failure],
@@ -133,6 +138,9 @@ async def plan_stage(
                 await outbox.send(Failure(root_cause(error)))
                 return
             for piece in pieces:
+                # The pool alone would not hold back plans over a small corpus, which share tokens.
+                if piece.extents.start == 0:
+                    await planned.acquire(piece.plan.weight(planned))
                 await pool.claim(piece.stop_mark)
                 await outbox.send(piece)
 
@@ -176,10 +184,8 @@ def make_plans(job: Job, pool: Pool, lineup: Lineup, rows: Indices, spans: Spans
 
 def _lay_out(pool: Pool, lineup: Lineup, rows: Indices, spans: Spans, extents: Extents) -> Plan:
     assert pool.fits(extents.lengths), "a row is longer than its Rows.max_row_tokens"
-    first_mark = pool.laid_out
     marks = pool.lay_out(extents.lengths)
     addresses = (marks % pool.capacity - extents.starts)[extents.of_span] + spans.starts
     needed = np.r_[marks[extents.of_span], pool.laid_out]
     needed_from = np.minimum.accumulate(needed[::-1])[::-1][spans.edges]
-    needed_from[0] = first_mark
     return Plan(lineup, Fetched(rows, spans, addresses, pool.channels), extents, marks, needed_from)

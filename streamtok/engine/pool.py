@@ -4,7 +4,9 @@ Space is handed out and taken back in the same order. A *mark* counts the tokens
 the start, and its remainder by the capacity is an address.
 """
 
+from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,12 @@ from numpy.typing import NDArray
 from streamtok.concurrency import Budget
 from streamtok.corpus import Channel
 from streamtok.order import Indices
+
+
+@dataclass
+class Lease:
+    mark: int
+    has_ended: bool = False
 
 
 class Pool:
@@ -26,7 +34,7 @@ class Pool:
         self._space = Budget(self.capacity)
         self._claimed = 0
         self._freed = 0
-        self._freed_early: dict[int, int] = {}
+        self._leases: deque[Lease] = deque()
 
     @property
     def used_bytes(self) -> int:
@@ -50,11 +58,15 @@ class Pool:
         await self._space.acquire(mark - self._claimed)
         self._claimed = mark
 
-    def free(self, start: int, stop: int) -> None:
-        """Give back the space between two marks. It is reused once all before it is back too."""
-        if stop > start:
-            self._freed_early[start] = stop
-        while self._freed in self._freed_early:
-            stop = self._freed_early.pop(self._freed)
-            self._space.release(stop - self._freed)
-            self._freed = stop
+    def lease(self, mark: int) -> Lease:
+        """Note work that reads the pool, after which nothing needs what lies before `mark`."""
+        self._leases.append(lease := Lease(mark))
+        return lease
+
+    def end(self, lease: Lease) -> None:
+        """Finish that work. Space is reused only once all earlier work has finished too."""
+        lease.has_ended = True
+        while self._leases and self._leases[0].has_ended:
+            mark = self._leases.popleft().mark
+            self._space.release(mark - self._freed)
+            self._freed = mark

@@ -154,13 +154,13 @@ class Loop:
         cursor, job = self._cursor, engine.job
         try:
             step, batch = engine.take()
-        except Exception as error:
+        except KeyboardInterrupt:
+            self.release()
+            raise
+        except BaseException as error:
             cursor.move(job.timeline, max(cursor.step, job.first_step))
             if isinstance(error, StopIteration | StopAsyncIteration):
                 raise RuntimeError("A stage or dataset raised StopIteration.") from error
-            raise
-        except BaseException:
-            self.release()
             raise
         # Only now, so that an iterator that delivered nothing changes nothing.
         cursor.timeline, cursor.step = job.timeline, step + 1

@@ -10,7 +10,7 @@ from streamtok.engine import Buffering, Engine, Job, Stats
 from streamtok.errors import CheckpointError, DataError
 from streamtok.limits import MAX_BATCH_ROWS, MAX_POSITION, checked_int
 from streamtok.order import EpochEnd, Lanes, Pace, Ranks, Shuffle, Timeline
-from streamtok.outputs import open_output
+from streamtok.outputs import check_output_ranks, open_output
 from streamtok.pipeline import state
 from streamtok.pipeline.loops import BatchIterator, Cursor, Loop
 from streamtok.pipeline.ranks import checked_ranks, detect_ranks, refuse_dataloader_workers
@@ -103,6 +103,7 @@ class Pipeline:
             self._ranks, origin = detect_ranks(output, device)
         else:
             self._ranks, origin = checked_ranks(rank, world_size), "the arguments"
+            check_output_ranks(output, device, self._ranks.rank, self._ranks.world_size)
         _log.info("Rank %d of %d, from %s.", self._ranks.rank, self._ranks.world_size, origin)
 
         self._batch_size = checked_int("batch_size", batch_size, 1, MAX_BATCH_ROWS)

@@ -1,0 +1,206 @@
+import asyncio
+import gc
+import multiprocessing
+import signal
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+import streamtok as st
+from tests.support.counting import counting_rows, pipeline, row_numbers, take, write_shards
+from tests.support.resources import held, holds_no_more_than, wait_until
+
+ROWS = counting_rows(1000)
+EPOCH = take(pipeline(ROWS, 4))
+
+
+@pytest.fixture
+def lets_go():
+    """Checks that threads and descriptors go with no help from the garbage collector."""
+    before = held()
+    gc.disable()
+    yield lambda: wait_until(lambda: holds_no_more_than(before))
+    gc.enable()
+
+
+def stalled_until(event):
+    async def stage(batch):
+        while not event.is_set():
+            await asyncio.sleep(0.002)
+        return batch
+
+    return stage
+
+
+@pytest.mark.asyncio
+async def test_async_for_and_for_in_a_running_loop_give_the_same_batches():
+    async with pipeline(ROWS, 4) as own:
+        assert [row_numbers(batch) async for batch in own] == EPOCH
+    assert take(pipeline(counting_rows(1000), 4)) == EPOCH
+
+
+def test_break_and_exceptions_let_go(tmp_path, lets_go):
+    write_shards(tmp_path, np.arange(100_001, dtype=np.uint32), [500])
+    own = pipeline(st.windows(st.open_corpus(tmp_path, dtype="uint32"), 4), 4, repeat=True)
+    for _ in range(20):
+        for _batch in own:
+            break
+    lets_go()
+    with pytest.raises(ZeroDivisionError) as kept:
+        for _batch in own:
+            raise ZeroDivisionError
+    lets_go()
+    assert kept.traceback and own.step == 21
+
+
+def test_close_and_the_end_of_an_epoch_leave_nothing_at_once():
+    before = held()
+    with pipeline(ROWS, 4) as own:
+        batches = iter(own)
+        next(batches)
+    assert holds_no_more_than(before)
+    assert list(batches) == []
+    assert len(list(own)) == 250
+    assert holds_no_more_than(before)
+
+
+def test_cancelling_a_stalled_loop_lets_go(lets_go):
+    own = pipeline(ROWS, 4, stages=[stalled_until(threading.Event())])
+
+    async def train():
+        async for _ in own:
+            pass
+
+    async def cancel():
+        task = asyncio.create_task(train())
+        await asyncio.wait([task], timeout=0.05)
+        task.cancel()
+        await asyncio.wait([task])
+        return task
+
+    task = asyncio.run(cancel())
+    lets_go()
+    assert task.cancelled() and own.step == 0
+
+
+def test_close_from_another_thread_ends_a_stalled_loop():
+    own = pipeline(ROWS, 4, stages=[stalled_until(threading.Event())])
+    closer = threading.Thread(target=lambda: (wait_until(lambda: own.stats().wait_s), own.close()))
+    closer.start()
+    assert list(own) == []
+    closer.join()
+
+
+@pytest.mark.asyncio
+async def test_a_timed_out_anext_loses_nothing():
+    go = threading.Event()
+    batches = aiter(pipeline(ROWS, 4, stages=[stalled_until(go)]))
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(anext(batches), 0.01)
+    go.set()
+    seen, patience_s = [], 1e-6
+    while len(seen) < len(EPOCH):
+        try:
+            async with asyncio.timeout(patience_s):
+                seen.append(row_numbers(await anext(batches)))
+            patience_s = 1e-6
+        except TimeoutError:
+            patience_s *= 2
+    assert seen == EPOCH
+
+
+def test_two_iterators_at_once_are_an_error_that_harms_neither():
+    own = pipeline(ROWS, 4)
+    first = iter(own)
+    assert take(first, 1) == EPOCH[:1]
+    with pytest.raises(st.UsageError, match="Two iterators"):
+        next(iter(own))
+    assert take(first) == EPOCH[1:]
+
+
+def test_training_and_validation_run_side_by_side():
+    validation, seen = pipeline(ROWS[:8], 4, shuffle=False), []
+    for step, batch in enumerate(pipeline(ROWS, 4)):
+        seen.append(row_numbers(batch))
+        if step % 50 == 0:
+            assert take(validation) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert seen == EPOCH
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_a_forked_child_can_go_on_without_disturbing_its_parent():
+    own = pipeline(ROWS, 4)
+    batches = iter(own)
+    take(batches, 2)
+    context = multiprocessing.get_context("fork")
+    answers = context.SimpleQueue()
+    child = context.Process(target=lambda: (answers.put(take(batches, 3)), own.close()))
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+    assert answers.get() == EPOCH[2:5]
+    assert take(batches) == EPOCH[2:]
+
+
+def test_a_spawned_child_gets_the_same_batches():
+    with multiprocessing.get_context("spawn").Pool(1) as children:
+        assert children.apply(take, [pipeline(ROWS, 4)]) == EPOCH
+
+
+SCRIPT = """
+import asyncio, itertools, sys, threading
+import streamtok as st
+
+calls = itertools.count()
+def stall(batch):
+    if next(calls):
+        print("stalled", flush=True)
+        threading.Event().wait()
+    return batch
+
+rows = st.windows(st.synthetic(10**9, vocab_size=99), 64)
+pipeline = st.Pipeline(rows, 4, output="numpy", stages=[stall])
+"""
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "batches = iter(pipeline); next(batches)",
+        "batches = iter(st.Pipeline(rows, 4, device='meta')); next(batches)",
+        "batches = aiter(pipeline); asyncio.run(batches.__anext__())",
+    ],
+)
+def test_a_script_that_keeps_its_iterator_exits_quietly(ending):
+    command = [sys.executable, "-X", "dev", "-c", SCRIPT + ending]
+    job = subprocess.run(command, capture_output=True, text=True, timeout=90)
+    assert (job.returncode, job.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("loop", ["list(pipeline)", "asyncio.run(drain())"])
+def test_ctrl_c_interrupts_a_stall_quietly(loop):
+    ending = f"""
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+async def drain():
+    async for _ in pipeline: pass
+try:
+    {loop}
+except KeyboardInterrupt:
+    sys.exit(7)
+"""
+    command = [sys.executable, "-X", "dev", "-c", SCRIPT + ending]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as job:
+        assert job.stdout.readline() == b"stalled\n"
+        job.send_signal(signal.SIGINT)
+        assert job.communicate(timeout=60) == (b"", b"")
+    assert job.returncode == 7
+
+
+def test_importing_streamtok_imports_nothing_heavy():
+    heavy = "{'torch', 's3fs', 'jax', 'pyarrow', 'aiohttp', 'transformers'}"
+    code = f"import streamtok, sys; print({heavy} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
