@@ -77,11 +77,7 @@ def test_ranks_that_are_given_need_no_sharding(results):
         ("no sharding", "each would read the same rows"),
         ("local sharding", "each would read the same rows"),
         ("wrong rank", "Leave out rank and world_size"),
-        pytest.param(
-            "contradicted ranks",
-            "Leave out rank and world_size",
-            marks=pytest.mark.xfail(strict=True, reason="Pipeline must call check_output_ranks"),
-        ),
+        ("contradicted ranks", "Leave out rank and world_size"),
         ("no rows", "no axis of rows"),
     ],
 )
