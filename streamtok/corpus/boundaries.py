@@ -4,6 +4,7 @@ A scan for separators streams the tokens once and is cached. Ends come in chunks
 not grow with the number of documents.
 """
 
+import logging
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from itertools import groupby
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 
 from streamtok.concurrency import in_thread, map_concurrently
 from streamtok.corpus.indexes import STARTS, UNINDEXED, count_ends
-from streamtok.corpus.tables import Tables, build_once
+from streamtok.corpus.tables import Tables, build_once, write_in_thread
 from streamtok.errors import DataError
 from streamtok.formats import DocumentIndex, Shard
 from streamtok.order import Indices
@@ -28,6 +29,7 @@ EndsReader: TypeAlias = Callable[[Session, int, int], Awaitable[Indices]]
 Chunk: TypeAlias = Callable[[Session], Awaitable[Indices]]
 """Reads the ends of some consecutive documents."""
 
+_log = logging.getLogger("streamtok")
 _CHUNK_DOCUMENTS = 1 << 18
 _SCAN_TOKENS = 16 << 20
 _SCAN_VERSION = 1
@@ -147,6 +149,11 @@ async def _scanned_run(corpus: "Corpus", session: Session, start: int) -> _Run:
     count = tables.length("ends")
     if count == 0 or (await read(session, count - 1, count))[0] != corpus.num_tokens:
         raise tables.damaged("it was cut short")
+    if count == 1:
+        _log.warning(
+            "With eos_id=%s and bos_id=%s, all %d tokens are one document. Check those ids.",
+            *(corpus.eos_id, corpus.bos_id, corpus.num_tokens),
+        )
     return _Run(read, 0, count, start)
 
 
@@ -159,6 +166,6 @@ async def _scan(corpus: "Corpus", session: Session, tables: Tables) -> None:
     with progress(f"Finding the documents in {size:,} tokens", size) as advance:
         for start in range(0, size - 1, _SCAN_TOKENS):
             tokens = await corpus.fetch(session, start, min(start + _SCAN_TOKENS + 1, size))
-            await in_thread(partial(record, start, tokens))
+            await write_in_thread(partial(record, start, tokens))
             advance(len(tokens) - 1)
-    await in_thread(partial(tables.append, "ends", np.array([size])))
+    await write_in_thread(partial(tables.append, "ends", np.array([size])))

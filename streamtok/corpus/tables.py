@@ -12,9 +12,11 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+import anyio
 import numpy as np
 
 from streamtok.cache import cached
+from streamtok.concurrency import in_thread
 from streamtok.errors import StorageError, printable
 from streamtok.formats import Shard
 from streamtok.formats.memory import ArrayShard
@@ -50,13 +52,16 @@ class Tables:
     def read(self, name: str, start: int, stop: int) -> Indices:
         return self._read_runs(name, [start], [stop])
 
+    def read_all(self, name: str) -> Indices:
+        return self.read(name, 0, self.length(name))
+
     def take(self, name: str, indices: Indices) -> Indices:
         """Return the values at some indices, with one read for each cluster of them."""
-        if len(indices) == 0:
-            return np.empty(0, np.int64)
+        if indices.size == 0:
+            return indices.copy()
         if isinstance(self.home, dict):
             return np.frombuffer(self.home[name], _STORED)[indices]
-        wanted = np.sort(indices)
+        wanted = np.sort(indices, axis=None)
         splits = np.diff(wanted) > _MAX_GAP_VALUES
         starts, stops = wanted[np.r_[True, splits]], wanted[np.r_[splits, True]] + 1
         values = self._read_runs(name, starts.tolist(), stops.tolist())
@@ -95,6 +100,12 @@ async def build_once(
         await build(tables)
         return tables
     return Tables(await cached(cache_dir, kind, key, lambda folder: build(Tables(folder))))
+
+
+async def write_in_thread(work: Callable[[], None]) -> None:
+    """Wait for `work` even if cancelled: left running, it could append to the next attempt."""
+    with anyio.CancelScope(shield=True):
+        await in_thread(work)
 
 
 def files_digest(shards: Iterable[Shard]) -> str | None:

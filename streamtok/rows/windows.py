@@ -5,18 +5,23 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from streamtok.batch import CompactBatch, HostBatch
-from streamtok.corpus import Corpus
+from streamtok.corpus import Channel, Corpus
+from streamtok.corpus.boundaries import crossings, require_boundaries
 from streamtok.errors import DataError
 from streamtok.limits import MAX_SEQ_LEN, MAX_TOKENS, checked_int
+from streamtok.masks import label_windows
 from streamtok.order import Indices, default_block_rows
 from streamtok.rows.base import Cuts, Rows
 from streamtok.rows.spans import Fetched, Spans
 from streamtok.storage import Session
 
 
-def windows(corpus: Corpus, seq_len: int, *, stride: int | None = None) -> Rows:
+def windows(
+    corpus: Corpus, seq_len: int, *, stride: int | None = None, document_masks: bool = False
+) -> Rows:
     """View a corpus as rows of `seq_len` (input, target) pairs.
 
     Args:
@@ -24,6 +29,9 @@ def windows(corpus: Corpus, seq_len: int, *, stride: int | None = None) -> Rows:
         seq_len: How many columns a batch has. Each row is cut from `seq_len + 1` tokens.
         stride: How many tokens apart rows start. The default, `seq_len`, makes each token a target
             once. `seq_len + 1` gives disjoint chunks, and 1 a row at every offset.
+        document_masks: Adds `segment_ids`, `position_ids`, and a `loss_mask` that leaves out
+            predicting one document's text from another. The corpus needs a document index, an
+            `eos_id` or a `bos_id`; it is not scanned.
     """
     if not isinstance(corpus, Corpus):
         raise TypeError(f"windows takes a corpus from open_corpus, not {type(corpus).__name__}.")
@@ -34,7 +42,11 @@ def windows(corpus: Corpus, seq_len: int, *, stride: int | None = None) -> Rows:
             f"The corpus has {corpus.num_tokens:,} tokens, and one window of seq_len={seq_len} "
             f"needs {seq_len + 1:,}. Use a shorter seq_len or more data."
         )
-    return Windows(corpus, seq_len, stride)
+    if not isinstance(document_masks, bool):
+        raise TypeError(f"document_masks must be True or False, not {document_masks!r}.")
+    if document_masks:
+        require_boundaries(corpus)
+    return Windows(corpus, seq_len, stride, document_masks)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +54,7 @@ class Windows(Rows):
     corpus: Corpus
     seq_len: int
     stride: int
+    document_masks: bool = False
 
     def __len__(self) -> int:
         return (self.corpus.num_tokens - 1 - self.seq_len) // self.stride + 1
@@ -51,8 +64,19 @@ class Windows(Rows):
         return (self.corpus,)
 
     @property
+    def channels(self) -> Sequence[Channel]:
+        if self.document_masks and self.corpus.has_index:
+            return (*super().channels, "starts")
+        return super().channels
+
+    @property
     def max_row_tokens(self) -> int:
         return self.seq_len + 1
+
+    @property
+    def row_bytes(self) -> int:
+        label_bytes = 1 + 2 * np.min_scalar_type(self.seq_len).itemsize
+        return super().row_bytes + self.document_masks * self.seq_len * label_bytes
 
     @property
     def block_rows(self) -> int:
@@ -69,12 +93,47 @@ class Windows(Rows):
         compact = {"tokens": fetched.stacked("tokens", self.seq_len + 1)}
         if "mask" in fetched.channels:
             compact["loss_mask"] = fetched.stacked("mask", self.seq_len + 1)[:, 1:] != 0
+        if self.document_masks:
+            compact |= self._document_masks(fetched, compact["tokens"], compact.get("loss_mask"))
         return cuts.apply(CompactBatch(compact))
 
+    def _document_masks(
+        self, fetched: Fetched, tokens: NDArray[Any], stored_mask: NDArray[np.bool_] | None
+    ) -> dict[str, NDArray[Any]]:
+        starts = None
+        if self.corpus.has_index:
+            stacked = fetched.stacked("starts", self.seq_len + 1)
+            starts = stacked[:, :-1], stacked[:, 1:]
+        crosses = crossings(self.corpus, tokens[:, :-1], tokens[:, 1:], starts)
+        segment_ids, position_ids = label_windows(crosses)
+        loss_mask = ~crosses
+        if self.corpus.bos_id is not None:
+            loss_mask |= tokens[:, 1:] == self.corpus.bos_id
+        if stored_mask is not None:
+            loss_mask &= stored_mask
+        return {"loss_mask": loss_mask, "segment_ids": segment_ids, "position_ids": position_ids}
+
     def identity(self) -> dict[str, Any]:
-        return {
+        identity = {
             "rows": "windows",
             "seq_len": self.seq_len,
             "stride": self.stride,
             "data": self.corpus.fingerprint,
         }
+        if self.corpus.has_mask:
+            identity["stored_mask"] = True
+        if self.document_masks:
+            identity |= {
+                "document_masks": True,
+                "eos_id": self.corpus.eos_id,
+                "bos_id": self.corpus.bos_id,
+                "num_documents": self.corpus.num_documents,
+            }
+        return identity
+
+    def differences(self, saved: dict[str, Any], position: int) -> list[str]:
+        # Files with no index have no count, and so cannot disagree with a converted copy's.
+        count = self.identity().get("num_documents")
+        if None in (saved.get("num_documents"), count):
+            saved = saved | {"num_documents": count}
+        return super().differences(saved, position)

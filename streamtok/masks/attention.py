@@ -1,0 +1,70 @@
+"""Attention masks from `segment_ids`, made wherever those lie and in the same kind of array.
+
+A token sees itself and the earlier tokens of its document. Padding sees only itself, so that no
+row of a softmax is empty.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+
+def attention_mask(segment_ids: Any, *, dtype: Any = None) -> Any:
+    """Return a causal, per-document `[B, 1, T, T]` mask, for a torch, NumPy or JAX array.
+
+    >>> attention_mask(np.array([[1, 1, 2, 0]]))[0, 0].astype(int)
+    array([[1, 0, 0, 0],
+           [1, 1, 0, 0],
+           [0, 0, 1, 0],
+           [0, 0, 0, 1]])
+
+    Args:
+        segment_ids: A batch's, of shape `[B, T]`.
+        dtype: By default the mask is boolean, and true where a token may look. A floating-point
+            type gives a mask to add to the scores: 0 there, and the type's lowest value elsewhere.
+    """
+    library = _library_of(segment_ids)
+    is_torch = library.__name__ == "torch"
+    place = {"device": segment_ids.device} if is_torch else {}
+    columns = library.arange(segment_ids.shape[1], **place)
+    queries, keys = segment_ids[:, None, :, None], segment_ids[:, None, None, :]
+    allowed = _may_attend(queries, keys, columns[:, None], columns)
+    if dtype is None:
+        return allowed
+    zero = library.zeros((), dtype=dtype, **place)
+    if zero.dtype == allowed.dtype:
+        return allowed
+    try:
+        lowest = library.finfo(zero.dtype).min
+    except (TypeError, ValueError):
+        raise ValueError(f"dtype must be boolean or floating-point, not {dtype}.") from None
+    return library.where(allowed, zero, library.full_like(zero, lowest))
+
+
+def flex_mask(segment_ids: Any) -> Callable[[Any, Any, Any, Any], Any]:
+    """Return `attention_mask` as a `mask_mod`, for FlexAttention's `create_block_mask`."""
+    _library_of(segment_ids)
+
+    def within_document(row: Any, head: Any, query: Any, key: Any) -> Any:
+        return _may_attend(segment_ids[row, query], segment_ids[row, key], query, key)
+
+    return within_document
+
+
+def _may_attend(query_segment: Any, key_segment: Any, query: Any, key: Any) -> Any:
+    return ((query_segment == key_segment) & (query_segment != 0) & (key < query)) | (key == query)
+
+
+def _library_of(segment_ids: Any) -> Any:
+    """Return NumPy, torch or `jax.numpy`, without importing any that the caller has not."""
+    if getattr(segment_ids, "ndim", None) != 2:
+        shape = getattr(segment_ids, "shape", None)
+        found = type(segment_ids).__name__ if shape is None else f"shape {tuple(shape)}"
+        raise ValueError(f'Pass batch["segment_ids"], an array of shape [B, T], not {found}.')
+    if isinstance(segment_ids, np.ndarray):
+        return np
+    if isinstance(segment_ids, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return sys.modules["torch"]
+    return segment_ids.__array_namespace__()

@@ -1,0 +1,207 @@
+"""Decides which pieces of which documents each row holds, in one cached pass over their ends.
+
+The plan is a table on disk: 16 bytes a piece, and 8 more a packed row. Only the part that some
+rows need is ever in memory.
+"""
+
+import hashlib
+import logging
+from dataclasses import astuple, dataclass, field
+from functools import partial
+from typing import Any, Literal, TypeAlias, get_args
+
+import numpy as np
+
+from streamtok.concurrency import in_thread
+from streamtok.corpus import Corpus
+from streamtok.corpus.boundaries import end_chunks, require_boundaries
+from streamtok.corpus.tables import Tables, build_once, write_in_thread
+from streamtok.errors import DataError
+from streamtok.order import Indices
+from streamtok.packing import Packer, split
+from streamtok.progress import progress
+from streamtok.rows.spans import Spans
+from streamtok.storage import Session, with_session
+
+Overflow: TypeAlias = Literal["split", "truncate", "drop", "error"]
+
+_log = logging.getLogger("streamtok")
+_PLAN_VERSION = 1
+
+
+@dataclass
+class DocumentCounts:
+    """What became of a corpus's documents."""
+
+    documents: int = 0
+    too_short: int = 0
+    """Documents with no (input, target) pair, such as empty ones. They are in no row."""
+    split: int = 0
+    truncated: int = 0
+    dropped: int = 0
+    dropped_tokens: int = 0
+    """The tokens of dropped documents, and those cut from truncated ones."""
+    pairs: int = 0
+    """How many columns the documents fill, over all rows."""
+
+
+@dataclass(frozen=True)
+class Rules:
+    limit: int
+    """The most pairs that a document may have before it overflows."""
+    limit_name: str = field(repr=False)
+    overflow: Overflow | None
+    """None is an error too, with advice about stored masks."""
+    capacity: int | None = None
+    """How many pairs a packed row holds. With None, each piece is a row."""
+
+
+class DocumentPlan:
+    """A plan's summary, and the way to its table. It pickles without the table."""
+
+    def __init__(self, corpus: Corpus, rules: Rules) -> None:
+        self.corpus, self.rules = corpus, rules
+        self._in_memory: Tables | None = None
+        tables = with_session(self._tables)
+        self.num_rows, self.boundaries_digest, *counts = tables.read_all("summary").tolist()
+        self.counts = DocumentCounts(*counts)
+        self.shard_edges = tables.read_all("shard_edges")
+        self._report()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_in_memory": None}
+
+    async def spans(self, session: Session, rows: Indices) -> Spans:
+        return await in_thread(partial(self._look_up, await self._tables(session), rows))
+
+    def _look_up(self, tables: Tables, rows: Indices) -> Spans:
+        pieces, edges = rows, np.arange(len(rows) + 1)
+        if self.rules.capacity is not None:
+            firsts, stops = tables.take("rows", np.stack([rows, rows + 1]))
+            edges = np.r_[0, np.cumsum(stops - firsts)]
+            pieces = np.arange(edges[-1]) + np.repeat(firsts - edges[:-1], stops - firsts)
+        starts, sizes = tables.take("pieces", np.stack([2 * pieces, 2 * pieces + 1]))
+        return Spans(edges, np.zeros_like(starts), starts, sizes + 1)
+
+    async def _tables(self, session: Session) -> Tables:
+        """Asked for each time, so that a cache that was cleared meanwhile is made again."""
+        if self._in_memory is not None:
+            return self._in_memory
+        corpus = self.corpus
+        key = corpus.cache_key and (_PLAN_VERSION, corpus.cache_key, self.rules)
+        tables = await build_once(corpus.cache_dir, "rows", key, partial(self._build, session))
+        if key is None:
+            self._in_memory = tables
+        return tables
+
+    async def _build(self, session: Session, tables: Tables) -> None:
+        chunks = await end_chunks(self.corpus, session)
+        planner = Planner(self.corpus, self.rules, tables)
+        with progress(
+            f"Planning rows of {self.corpus.num_tokens:,} tokens", len(chunks)
+        ) as advance:
+            for chunk in chunks:
+                await write_in_thread(partial(planner.add, await chunk(session)))
+                advance(1)
+        await write_in_thread(planner.finish)
+
+    def _report(self) -> None:
+        counts, limit = self.counts, f"{self.rules.limit_name}={self.rules.limit}"
+        if self.num_rows == 0:
+            raise DataError(
+                f"There are no rows: of {counts.documents:,} documents, {counts.dropped:,} were "
+                f"dropped as longer than {limit}, and {counts.too_short:,} have under two tokens. "
+                "Check eos_id or bos_id, and overflow."
+            )
+        _log.log(
+            logging.WARNING if counts.truncated or counts.dropped else logging.INFO,
+            f"{counts.documents:,} documents make {self.num_rows:,} rows. Of those longer than "
+            f"{limit}, {counts.split:,} were split, {counts.truncated:,} truncated and "
+            f"{counts.dropped:,} dropped, losing {counts.dropped_tokens:,} tokens. "
+            f"{counts.too_short:,} were too short to have a target.",
+        )
+
+
+def checked_overflow(corpus: Corpus, overflow: Overflow | None) -> Overflow | None:
+    """Check that a corpus has documents, and settle what `overflow=None` means for it."""
+    if not isinstance(corpus, Corpus):
+        raise TypeError(f"Pass a corpus from open_corpus, not {type(corpus).__name__}.")
+    if overflow not in (None, *get_args(Overflow)):
+        raise ValueError(
+            f'overflow must be "split", "truncate", "drop" or "error", not {overflow!r}.'
+        )
+    require_boundaries(corpus)
+    return "split" if overflow is None and not corpus.has_mask else overflow
+
+
+class Planner:
+    """Takes document ends in order, and writes the plan's tables."""
+
+    def __init__(self, corpus: Corpus, rules: Rules, tables: Tables) -> None:
+        self._corpus, self._rules, self._tables = corpus, rules, tables
+        self._packer = None if rules.capacity is None else Packer(rules.capacity)
+        self._counts = DocumentCounts()
+        self._digest = hashlib.blake2b(digest_size=6)
+        self._last_end = self._num_pieces = self._num_rows = 0
+        self._shard_starts = np.array(corpus.shard_starts)
+        self._shard_edges = np.zeros_like(self._shard_starts)
+
+    def add(self, ends: Indices) -> None:
+        starts = np.r_[self._last_end, ends[:-1]]
+        lengths = ends - starts
+        sizes = np.maximum(lengths - 1, 0)
+        if self._corpus.bos_id is not None:
+            sizes += (lengths > 0) & (ends < self._corpus.num_tokens)
+        self._counts.too_short += int((sizes == 0).sum())
+        sizes = self._within_limit(starts, lengths, sizes)
+        self._counts.documents += len(ends)
+        self._counts.pairs += int(sizes.sum())
+        self._digest.update(ends[lengths > 0].astype("<i8").tobytes())
+        self._last_end = int(ends[-1])
+        for pieces in split(starts, sizes, self._rules.limit):
+            self._write(*pieces)
+
+    def finish(self) -> None:
+        self._write(np.empty(0, np.int64), np.empty(0, np.int64), is_last=True)
+        if self._packer is not None:
+            self._tables.append("rows", np.array([self._num_pieces]))
+        summary = [self._num_rows, int(self._digest.hexdigest(), 16), *astuple(self._counts)]
+        self._tables.append("summary", np.array(summary))
+        self._tables.append("shard_edges", self._shard_edges)
+
+    def _within_limit(self, starts: Indices, lengths: Indices, sizes: Indices) -> Indices:
+        rules, counts = self._rules, self._counts
+        too_long = sizes > rules.limit
+        count = int(too_long.sum())
+        if rules.overflow == "split":
+            counts.split += count
+        elif rules.overflow == "truncate":
+            counts.truncated += count
+            counts.dropped_tokens += int((lengths[too_long] - rules.limit - 1).sum())
+            return np.minimum(sizes, rules.limit)
+        elif rules.overflow == "drop":
+            counts.dropped += count
+            counts.dropped_tokens += int(lengths[too_long].sum())
+            return np.where(too_long, 0, sizes)
+        elif count:
+            first = int(too_long.argmax())
+            shard, offset = self._corpus.origin(int(starts[first]))
+            reason = " The corpus has a stored mask, so a split could part answers from prompts."
+            raise DataError(
+                f"Document {counts.documents + first:,}, at token offset {offset:,} of "
+                f"{shard.url}, has {lengths[first]:,} tokens and needs {sizes[first]:,} columns, "
+                f"more than {rules.limit_name}={rules.limit}.{'' if rules.overflow else reason} "
+                f'Raise {rules.limit_name}, or pass overflow="split", "truncate" or "drop".'
+            )
+        return sizes
+
+    def _write(self, starts: Indices, sizes: Indices, *, is_last: bool = False) -> None:
+        row_starts = starts
+        if self._packer is not None:
+            starts, sizes, openers = self._packer.add(starts, sizes, is_last=is_last)
+            self._tables.append("rows", self._num_pieces + openers)
+            row_starts = starts[openers]
+        self._tables.append("pieces", np.stack([starts, sizes], axis=1))
+        self._shard_edges += row_starts.searchsorted(self._shard_starts)
+        self._num_pieces += len(starts)
+        self._num_rows += len(row_starts)

@@ -1,0 +1,54 @@
+"""Documents: one to a row, padded to the longest in the batch."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from streamtok.corpus import Corpus
+from streamtok.limits import MAX_SEQ_LEN, checked_int
+from streamtok.rows.document_plan import DocumentPlan, Overflow, Rules, checked_overflow
+from streamtok.rows.padded import MAX_PAD_ID, PaddedRows
+
+
+def documents(
+    corpus: Corpus,
+    max_len: int,
+    *,
+    pad_id: int,
+    multiple_of: int = 1,
+    overflow: Overflow | None = None,
+) -> "Documents":
+    """View a corpus as one document per row. The first call reads all boundaries, and is cached.
+
+    A document of n tokens fills n - 1 columns, and one more with `bos_id`. `rows.counts` says what
+    was split, truncated or dropped.
+
+    Args:
+        corpus: Tokens with a document index, an `eos_id` or a `bos_id`.
+        max_len: The most columns that a document may fill.
+        pad_id: The id in padding. It may also occur in the text.
+        multiple_of: A batch's width is rounded up to a multiple of this, which limits how many
+            shapes a compiler sees.
+        overflow: What becomes of a longer document: `"split"` over several rows, `"truncate"`,
+            `"drop"` or `"error"`. By default it is split, or an error if there is a stored mask.
+    """
+    max_len = checked_int("max_len", max_len, 1, MAX_SEQ_LEN)
+    pad_id = checked_int("pad_id", pad_id, 0, MAX_PAD_ID)
+    multiple_of = checked_int("multiple_of", multiple_of, 1, MAX_SEQ_LEN)
+    rules = Rules(max_len, "max_len", checked_overflow(corpus, overflow))
+    return Documents(DocumentPlan(corpus, rules), pad_id, max_len, multiple_of)
+
+
+@dataclass(frozen=True, eq=False)
+class Documents(PaddedRows):
+    max_len: int
+    multiple_of: int
+
+    def width(self, longest: int) -> int:
+        return -(-longest // self.multiple_of) * self.multiple_of
+
+    @property
+    def max_row_tokens(self) -> int:
+        return self.max_len + 1
+
+    def identity(self) -> dict[str, Any]:
+        return {"rows": "documents", "max_len": self.max_len} | super().identity()
