@@ -4,8 +4,10 @@ with S3Server() as s3:
     corpus = st.open_corpus(s3.upload(folder), dtype="uint16", storage_options=s3.storage_options)
 """
 
+import contextlib
 import itertools
 import os
+import secrets
 import shutil
 import socket
 import subprocess
@@ -70,14 +72,7 @@ class S3Server:
         self.endpoint = f"http://127.0.0.1:{self.port}"
         try:
             self.start()
-            self.client = botocore.session.Session().create_client(
-                "s3",
-                endpoint_url=self.endpoint,
-                region_name=REGION,
-                aws_access_key_id=KEY,
-                aws_secret_access_key=SECRET,
-                config=botocore.config.Config(proxies={}),
-            )
+            self.client = self._connect("s3")
             self.client.create_bucket(Bucket=BUCKET)
         except BaseException:
             self._clean_up()
@@ -116,6 +111,15 @@ class S3Server:
     def delete(self, url):
         self.client.delete_object(**_address(url))
 
+    def temporary_credentials(self):
+        """Return a new key, secret and session token that the server accepts."""
+        if self.kind == "moto":  # It accepts any.
+            return tuple(secrets.token_hex(10) for _ in range(3))
+        with contextlib.closing(self._connect("sts")) as sts:
+            role = {"RoleArn": "arn:minio:iam:::role/reader", "RoleSessionName": "reader"}
+            granted = sts.assume_role(**role)["Credentials"]
+        return granted["AccessKeyId"], granted["SecretAccessKey"], granted["SessionToken"]
+
     def kill(self):
         """End the server as `kill -9` would. `start` brings it back, same port and same data."""
         if self.kind == "moto":
@@ -143,6 +147,16 @@ class S3Server:
                 output = (self._folder / "log").read_text(errors="replace")
                 raise RuntimeError(f"{self.kind} did not start:\n{output}")
             time.sleep(0.05)
+
+    def _connect(self, service):
+        return botocore.session.Session().create_client(
+            service,
+            endpoint_url=self.endpoint,
+            region_name=REGION,
+            aws_access_key_id=KEY,
+            aws_secret_access_key=SECRET,
+            config=botocore.config.Config(proxies={}),
+        )
 
     def _is_ready(self):
         connection = HTTPConnection("127.0.0.1", self.port, timeout=10)

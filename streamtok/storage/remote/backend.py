@@ -138,7 +138,7 @@ class RemoteBackend:
                     racing, timeout=pace.overdue_s(size), return_when=asyncio.FIRST_COMPLETED
                 )
                 for task in done:
-                    outcome = TransientError("interrupted") if task.cancelled() else task.result()
+                    outcome = task.result()
                     if not isinstance(outcome, Exception):
                         latency_s = time.monotonic() - started
                         return outcome

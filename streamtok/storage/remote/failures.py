@@ -61,7 +61,8 @@ def diagnose(error: Exception, store: Store, path: str) -> StorageError | Transi
     what = f"Could not read {store.url(path)}: {reason}."
 
     if reply and reply.may_pass:
-        wait = reply.headers.get("retry-after", "")
+        # Not on a 503: MinIO asks for a minute while it starts, and is ready within a second.
+        wait = reply.headers.get("retry-after", "") if status == 429 else ""
         return TransientError(reason, float(wait) if wait.isdecimal() else 0.0)
     if status in (404, 410) or isinstance(error, FileNotFoundError):
         return MissingError(f"{what} Check the URL, and that it has not been moved or deleted.")
@@ -90,9 +91,8 @@ def as_status(error: BaseException) -> StatusError | None:
     if isinstance(error, aiohttp.ClientResponseError) and error.__cause__ is not None:
         return None  # A garbled reply, which aiohttp reports as status 400.
     for owner, name in ((response, "status_code"), (error, "status"), (error, "code")):
-        status = getattr(owner, name, None)
-        if isinstance(status, int) and 400 <= status < 600:
-            return StatusError(status, {})
+        if isinstance(status := getattr(owner, name, None), int):
+            return StatusError(status, {}) if 400 <= status < 600 else None
     return None
 
 

@@ -46,17 +46,22 @@ class Retrier:
         was not enough, so that a slow link is slow rather than fatal.
         """
         patience_s = self._store.patience_s
-        started = time.monotonic()
         waited_s, pause_s, attempts = 0.0, _FIRST_PAUSE_S, 0
         while True:
             allowed_s = min(deadline_s, max(patience_s - waited_s, _SHORTEST_DEADLINE_S))
             allowed_s += size / _SLOWEST_BYTES_PER_S
             self._traffic.requests += 1
+            started = time.monotonic()
             try:
                 async with asyncio.timeout(allowed_s) as deadline:
                     return await attempt()
             except Exception as error:
                 failure = diagnose(error, self._store, path)
+            except asyncio.CancelledError:
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise
+                # It came from inside a library. A task group would take it for a quiet success.
+                failure = TransientError("the request was interrupted")
             # Raised out here, where Python does not attach the original as its context.
             if isinstance(failure, StorageError):
                 failure.__context__ = None
@@ -66,7 +71,8 @@ class Retrier:
                 deadline_s = 2 * allowed_s
 
             attempts += 1
-            waited_s = time.monotonic() - started
+            # Capped, so that a job which its scheduler suspended wakes with its patience intact.
+            waited_s += min(time.monotonic() - started, allowed_s)
             if waited_s >= patience_s:
                 raise StorageError(
                     f"Gave up on {self._store.url(path)} after {waited_s:.0f} s and {attempts} "
@@ -75,14 +81,15 @@ class Retrier:
                 )
             self._warn(path, failure, waited_s)
             self._traffic.retries += 1
-            sleep_s = max(pause_s * self._jitter.uniform(0.5, 1.0), failure.retry_after_s)
-            await asyncio.sleep(min(sleep_s, patience_s - waited_s))
-            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
-            waited_s = time.monotonic() - started
+            pause_s = min(max(pause_s, failure.retry_after_s), _LONGEST_PAUSE_S)
+            sleep_s = min(pause_s * self._jitter.uniform(0.5, 1.0), patience_s - waited_s)
+            await asyncio.sleep(sleep_s)
+            waited_s += sleep_s
+            pause_s *= 2
 
     def _warn(self, path: str, failure: TransientError, waited_s: float) -> None:
         patience_s, now = self._store.patience_s, time.monotonic()
-        is_lasting = waited_s + failure.retry_after_s >= min(_WARN_AFTER_S, patience_s / 4)
+        is_lasting = waited_s >= min(_WARN_AFTER_S, patience_s / 4)
         if is_lasting and now - self._warned_at >= _WARN_EVERY_S:
             self._warned_at = now
             _log.warning(

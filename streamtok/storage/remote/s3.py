@@ -16,8 +16,10 @@ from functools import partial
 from typing import Any
 
 import s3fs
+from aiobotocore.session import AioSession
 from botocore import exceptions as boto
 from botocore.httpsession import get_cert_path
+from botocore.loaders import create_loader
 from botocore.utils import get_environ_proxies
 from yarl import URL
 
@@ -35,6 +37,8 @@ _SIGN_EVERY_S, _URL_LIFE_S = 300, 3600
 _MOST_SIGNED_URLS = 10_000
 _REFUSED_FOR_S = 60
 _UNAUTHORISED = (400, 401, 403)
+# Shared, because parsing these is most of the time that making a client takes.
+_SERVICE_MODELS = create_loader(os.environ.get("AWS_DATA_PATH"))
 _BROKEN_LINKS = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError)
 
 
@@ -227,6 +231,9 @@ async def _connect(store: Store, region: str | None) -> _Connection:
         "skip_instance_cache": True,
     }
     fs = s3fs.S3FileSystem(**options)
+    if fs.session is None:
+        fs.session = AioSession(**fs.kwargs)
+        fs.session.register_component("data_loader", _SERVICE_MODELS)
     client = await fs.set_session()
     client.meta.events.register("choose-signer.s3.GetObject", _presign_with_v4)
     s3 = _Connection(fs, client)

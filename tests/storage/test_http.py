@@ -1,0 +1,130 @@
+import base64
+import os
+
+import pytest
+
+from streamtok.errors import StorageError
+from streamtok.storage import Listing, with_session
+from tests.storage.helpers import DATA, everything_shown, match, open_file, read, read_in_pieces
+from tests.support.http_server import HttpServer
+
+SIGNATURE = "sig=Top%2fSecret%3D"
+
+
+def signed(web, name="a.bin"):
+    return f"{web.endpoint.replace('//', '//me:hunter2@')}/{name}?{SIGNATURE}"
+
+
+def test_a_signature_and_a_password_reach_the_server_untouched_and_nobody_else(web):
+    found = match(signed(web))
+    assert read(found.files[0]) == DATA[1_000:3_000]
+    path, headers = web.requests[-1]
+    assert path == f"/a.bin?{SIGNATURE}"
+    assert headers["Authorization"] == f"Basic {base64.b64encode(b'me:hunter2').decode()}"
+    assert found.url == found.files[0].url == f"{web.endpoint}/a.bin"
+    assert "hunter2" not in repr(found)
+    assert "Secret" not in repr(found)
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "words"),
+    [
+        (403, {}, "HTTP 403"),
+        (503, {}, "Gave up"),
+        (302, {"Location": f"/a.bin?{SIGNATURE}"}, "TooManyRedirects"),
+        (206, {"Content-Length": "many"}, "Gave up"),
+    ],
+)
+def test_errors_and_warnings_show_no_secret(web, caplog, status, headers, words):
+    caplog.set_level("DEBUG")
+    file = open_file(signed(web), patience_s=0.2)
+    web.tamper = lambda *_: (status, {"Content-Length": 0, **headers}, b"")
+    with pytest.raises(StorageError, match=words) as error:
+        read(file)
+    shown = everything_shown(error.value, caplog)
+    assert f"{web.endpoint}/a.bin" in shown
+    assert "hunter2" not in shown
+    assert "Secret" not in shown
+
+
+BAD_REPLIES = {
+    "another range": lambda h, b: (206, h | {"Content-Range": "bytes 0-1999/100000"}, DATA[:2000]),
+    "no range": lambda h, b: (206, {"Content-Length": 2000}, DATA[:2000]),
+    "too long": lambda h, b: (206, h | {"Content-Length": 2001}, b"x" + b),
+    "cut": lambda h, b: (206, h, b[:999]),
+    "cut with no length": lambda h, b: (206, {"Content-Range": h["Content-Range"]}, b[:999]),
+    "all with no length": lambda h, b: (200, {}, bytes(5000)),
+    "a login page": lambda h, b: (200, {"Content-Type": "text/html", "Content-Length": 1}, b"x"),
+    "too many requests": lambda h, b: (429, {"Content-Length": 0, "Retry-After": "0"}, b""),
+}
+
+
+@pytest.mark.parametrize("kind", BAD_REPLIES)
+def test_a_bad_reply_is_asked_for_again(web, kind):
+    file = open_file(f"{web.endpoint}/a.bin")
+
+    def once(_request, _status, headers, body):
+        web.tamper = None
+        return BAD_REPLIES[kind](headers, body)
+
+    web.tamper = once
+    assert read(file) == DATA[1_000:3_000]
+    assert len(web.requests) == 3
+
+
+def test_a_small_file_is_read_from_a_server_that_ignores_ranges(web, caplog):
+    web.ranges = False
+    assert read_in_pieces(open_file(f"{web.endpoint}/a.bin"), 7) == DATA
+    assert "ignores Range" in caplog.text
+
+
+def test_a_large_file_on_such_a_server_is_refused_when_opened(web, tmp_path):
+    web.ranges = False
+    os.truncate(tmp_path / "a.bin", 17 << 20)
+    with pytest.raises(StorageError, match="ignores Range"):
+        match(f"{web.endpoint}/a.bin")
+
+
+@pytest.mark.parametrize(
+    ("validator", "new"), [("Last-Modified", DATA[::-1]), (None, DATA * 2)], ids=["time", "size"]
+)
+def test_a_change_is_noticed_without_an_etag(web, tmp_path, validator, new):
+    web.validator = validator
+    file = open_file(f"{web.endpoint}/a.bin")
+    assert read(file) == DATA[1_000:3_000]
+    (tmp_path / "a.bin").write_bytes(new)
+    os.utime(tmp_path / "a.bin", (1e9, 1e9))
+    with pytest.raises(StorageError, match="changed"):
+        read(file)
+
+
+def test_redirects_are_followed_without_passing_the_password_on(web, tmp_path):
+    moved = (302, {"Location": f"{web.endpoint}/a.bin", "Content-Length": 0}, b"")
+    with HttpServer(tmp_path, tamper=lambda *_: moved) as front:
+        assert read(open_file(signed(front))) == DATA[1_000:3_000]
+    assert "Authorization" not in web.requests[-1][1]
+
+
+def test_a_folder_page_or_a_compressed_body_is_not_taken_for_tokens(web):
+    with pytest.raises(StorageError, match="web page"):
+        match(f"{web.endpoint}/")
+    web.tamper = lambda _, status, head, body: (status, head | {"Content-Encoding": "gzip"}, body)
+    with pytest.raises(StorageError, match="compressed"):
+        match(f"{web.endpoint}/a.bin")
+
+
+def test_sidecars_are_sought_with_the_token_of_their_file_or_their_own(web, tmp_path):
+    for name in ("a.idx", "a.mask", "a.private"):
+        (tmp_path / name).write_bytes(b"xx")
+    allowed = {f"/a.bin?{SIGNATURE}", f"/a.idx?{SIGNATURE}", "/a.mask?own"}
+    denied = (403, {"Content-Length": 0}, b"")
+    web.tamper = lambda request, *reply: reply if request.path in allowed else denied
+
+    async def look(session):
+        listing = Listing(session)
+        found, _ = await listing.match_all(
+            [signed(web), signed(web, "a.mask").replace(SIGNATURE, "own")]
+        )
+        return [await listing.beside(found.files[0], f"a.{n}") for n in ("idx", "mask", "private")]
+
+    assert [file and file.name for file in with_session(look)] == ["a.idx", "a.mask", None]

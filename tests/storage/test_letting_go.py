@@ -1,0 +1,75 @@
+"""Run in a fresh interpreter, where any stray thread, socket or warning shows."""
+
+import subprocess
+import sys
+
+from tests.storage.helpers import wait_until
+from tests.support.fault_proxy import FaultProxy
+
+SCRIPT = """
+import gc, multiprocessing, os, sys, threading
+
+from streamtok.concurrency import LoopThread
+from streamtok.storage import Listing, Session, with_session
+
+def read(file, start=0):
+    return with_session(lambda session: session.read(file, start, start + 10))
+
+def stall(files):
+    async def main():
+        async with Session() as session:
+            await session.read_many([(file, 777, 800) for file in files] * 4)
+
+    print("stalling", flush=True)
+    thread = LoopThread(main, name="stalled")
+    thread.start()
+    input()
+    return thread
+
+if __name__ == "__main__":
+    url, endpoint, web_url = sys.argv[1:]
+    files = [
+        with_session(lambda session: Listing(session, options).match(source)).files[0]
+        for source, options in [
+            (url, {"endpoint_url": endpoint}),
+            (url, {"endpoint_url": endpoint, "requester_pays": True}),
+            (web_url, {}),
+        ]
+    ]
+    expected = list(map(read, files))
+    descriptors = len(os.listdir("/dev/fd"))
+
+    thread = stall(files)
+    thread.stop()
+    thread.join()  # Gives up after less than a second.
+    assert threading.enumerate() == [threading.main_thread()]
+    assert len(os.listdir("/dev/fd")) == descriptors
+    gc.collect()
+
+    stall(files)
+    for method in ("fork", "spawn"):
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            assert pool.map(read, files) == expected
+    # Exits with the reads still stalled.
+"""
+
+
+def test_stalled_reads_end_silently_and_leave_children_working(tmp_path, proxy, s3_url, web):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    with FaultProxy(web.endpoint) as web_proxy:
+        arguments = [s3_url, proxy.endpoint, f"{web_proxy.endpoint}/a.bin"]
+        strict = ["-W", "always", "-W", "ignore:This process:DeprecationWarning"]
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        for each in (proxy, web_proxy):
+            each.set(only="bytes=777-", stall=1)
+        command = [sys.executable, *strict, tmp_path / "script.py", *arguments]
+        with subprocess.Popen(command, text=True, **pipes) as child:
+            for _ in range(2):
+                if not child.stdout.readline():
+                    break
+                wait_until(lambda: proxy.counts()["connections"] >= 8)
+                wait_until(lambda: web_proxy.counts()["connections"] >= 4)
+                print(file=child.stdin, flush=True)
+            _, errors = child.communicate(timeout=60)
+    noise = [line for line in errors.splitlines() if "has been failing" not in line]
+    assert (child.returncode, noise) == (0, [])
