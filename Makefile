@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+
+# No test, demo or benchmark may look for a cloud's metadata service.
+export AWS_EC2_METADATA_DISABLED := true
+# .ci/run puts MinIO here. Without it, moto's S3 server is used.
+export PATH := $(CURDIR)/.tools/minio/bin:$(PATH)
+
+.PHONY: demo test test-slow test-lowest lint docs bench
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet 'moto[server]'
+	touch $@
+
+$(VENV)/installed-dev: $(VENV)/installed
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: $(VENV)/installed
+	$(BIN)/python -m examples.demo
+
+test: $(VENV)/installed-dev
+	$(BIN)/pytest -m 'not slow'
+
+test-slow: $(VENV)/installed-dev
+	$(BIN)/pytest -m slow
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(VENV)/installed-dev
+	$(BIN)/mkdocs build --strict
+
+bench: $(VENV)/installed-dev
+	bash benchmarks/compare/install.sh
+	$(BIN)/python -m benchmarks.compare $(ARGS)
