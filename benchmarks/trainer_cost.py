@@ -1,0 +1,212 @@
+"""What streaming costs the training process: its speed, its time spent waiting, and its memory.
+
+The S3 server and the proxy that adds 30 ms run on this machine, so on few cores they compete with
+the step as a real bucket would not. The CPU time of the loader's own threads is shown beside it.
+"""
+
+import argparse
+import importlib
+import itertools
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Generator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.compare import machine, processes
+from benchmarks.data import random_shards
+from tests.support.fault_proxy import FaultProxy
+from tests.support.s3_server import S3Server
+
+SEQ_LEN, STEP_S, LATENCY_S = 2048, 0.01, 0.03
+BATCH_SIZE, WORLD_SIZE = 8, 8
+STALLED = 0.002
+ROUND_ROWS = 768 * 64
+ROUND_STEPS = ROUND_ROWS // (BATCH_SIZE * WORLD_SIZE)
+BASELINE_STEPS, TAIL_STEPS = 250, 50
+MIB = 1 << 20
+Batch = dict[str, torch.Tensor]
+
+
+def stream(source: str, batch_size: int, world_size: int) -> Generator[Batch, None, None]:
+    """Yield rank 0's batches without end. Nothing is opened until the first is asked for."""
+    import streamtok as st  # Not above, so that the memory figure can include importing it.
+
+    rows = st.windows(st.open_corpus(source, dtype="uint16"), SEQ_LEN)
+    with st.Pipeline(rows, batch_size, repeat=True, rank=0, world_size=world_size) as pipeline:
+        yield from pipeline
+
+
+def launch_bound_step() -> Callable[[Batch], None]:
+    """Make a step of tiny torch calls, each of which lets go of the GIL and must win it back."""
+
+    def step(batch: Batch, calls: int) -> None:
+        value = batch["inputs"][0, :8].float()
+        for _ in range(calls):
+            value = value.neg()
+
+    batch, timings = {"inputs": torch.zeros(BATCH_SIZE, SEQ_LEN, dtype=torch.int64)}, []
+    for _ in range(30):
+        started = time.perf_counter()
+        step(batch, 5000)
+        timings.append(time.perf_counter() - started)
+    calls = round(5000 * STEP_S / min(timings))
+    return lambda batch: step(batch, calls)
+
+
+def slowdown(url: str, pairs: int) -> dict[str, Any]:
+    """Time the step streaming, with a baseline on one held batch before and after.
+
+    A streaming spell is a whole round of blocks, as reads come in bursts once a round. It ends
+    with some steps on the held batch, during which the reads it set off finish: what they cost is
+    charged to streaming, and the next baseline starts beside an idle loader.
+    """
+    step, batches = launch_bound_step(), stream(url, BATCH_SIZE, WORLD_SIZE)
+    held = next(batches)
+
+    def spell(streamed_steps: int, held_steps: int) -> tuple[float, float]:
+        """Return the seconds taken, and the CPU seconds of all other threads."""
+        source = itertools.chain(itertools.islice(batches, streamed_steps), [held] * held_steps)
+        started, others_before = time.perf_counter(), time.process_time() - time.thread_time()
+        for batch in source:
+            step(batch)
+        elapsed_s = time.perf_counter() - started
+        return elapsed_s, time.process_time() - time.thread_time() - others_before
+
+    spell(0, 200)  # The buffers fill.
+    baselines, spells = [spell(0, BASELINE_STEPS)], []
+    for _ in range(pairs):
+        spells.append(spell(ROUND_STEPS, TAIL_STEPS))
+        baselines.append(spell(0, BASELINE_STEPS))
+    batches.close()
+    steps_s = [seconds / BASELINE_STEPS for seconds, _ in baselines]
+    around = map(statistics.mean, itertools.pairwise(steps_s))
+    return {
+        "step_s": statistics.median(steps_s),
+        "slowdowns": [
+            (seconds / step_s - TAIL_STEPS) / ROUND_STEPS - 1
+            for (seconds, _), step_s in zip(spells, around, strict=True)
+        ],
+        "baseline_noise": statistics.stdev(steps_s) / statistics.mean(steps_s),
+        "loader_cpu_s_per_step": statistics.mean(cpu_s for _, cpu_s in spells) / ROUND_STEPS,
+        "idle_cpu_s_per_step": statistics.mean(cpu_s for _, cpu_s in baselines) / BASELINE_STEPS,
+    }
+
+
+def waiting(url: str, proxy: FaultProxy, rounds: int) -> dict[str, Any]:
+    """Time every `next` around a step that sleeps, as a thread waiting for a GPU does."""
+    proxy.set(stall=STALLED, only="(?i)range: *bytes=")
+    before, waits = proxy.counts(), []
+    batches, started = stream(url, BATCH_SIZE, WORLD_SIZE), time.perf_counter()
+    for _ in range(rounds * ROUND_STEPS):
+        asked = time.perf_counter()
+        next(batches)
+        waits.append(time.perf_counter() - asked)
+        time.sleep(STEP_S)
+    elapsed_s = time.perf_counter() - started
+    batches.close()
+    counts = proxy.counts() - before
+    proxy.set(stall=0)
+    return {
+        "steps": len(waits),
+        "first_batch_s": waits[0],
+        "share_after_first": sum(waits[1:]) / (elapsed_s - waits[0]),
+        "share_with_first": sum(waits) / elapsed_s,
+        "longest_after_first_s": max(waits[1:]),
+        "requests": counts["requests"],
+        "stalls": counts["stall"],
+    }
+
+
+def memory_bytes(num_tokens: int) -> int:
+    """Measure in a new process, over sparse files of 100M tokens each."""
+    with tempfile.TemporaryDirectory(prefix="streamtok-bench-") as folder:
+        for number, start in enumerate(range(0, num_tokens, 10**8)):
+            with open(Path(folder, f"train_{number}.bin"), "wb") as file:
+                file.truncate(2 * min(10**8, num_tokens - start))
+        command = [sys.executable, "-m", "benchmarks.trainer_cost", "--memory-of", folder]
+        return int(subprocess.check_output(command))
+
+
+def own_peak_bytes(folder: str) -> int:
+    """Return the kernel's peak for this process over four rounds, less what it holds now."""
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = processes.peak_resident_bytes(os.getpid())
+    for step, _ in enumerate(itertools.islice(stream(folder, 32, 1), 4 * ROUND_ROWS // 32)):
+        if step % 1000 == 0:
+            time.sleep(0.3)  # Lets every queue fill, as it does behind a real step.
+    return processes.peak_resident_bytes(os.getpid()) - before
+
+
+def report(result: dict[str, Any]) -> str:
+    lines = []
+    if found := result.get("slowdown"):
+        each = found["slowdowns"]
+        error = statistics.stdev(each) / math.sqrt(len(each))
+        lines.append(
+            f"Launch-bound {found['step_s'] * 1e3:.1f} ms step (target: under 3% slower): "
+            f"{statistics.mean(each):+.1%} ± {error:.1%}, from {min(each):+.1%} to {max(each):+.1%}"
+            f" over {len(each)} pairs. The baseline varies by {found['baseline_noise']:.1%}. The "
+            f"loader's threads use {found['loader_cpu_s_per_step'] * 1e3:.3f} ms of CPU a step "
+            f"({found['idle_cpu_s_per_step'] * 1e3:.3f} in the baseline)."
+        )
+    if found := result.get("waiting"):
+        lines.append(
+            f"Waiting over {found['steps']:,} steps (target: under 1%): "
+            f"{found['share_after_first']:.2%} after the first batch, "
+            f"{found['share_with_first']:.2%} with its {found['first_batch_s']:.2f} s. The longest "
+            f"later wait is {found['longest_after_first_s'] * 1e3:.0f} ms. "
+            f"{found['stalls']} of {found['requests']:,} requests stalled."
+        )
+    if found := result.get("memory"):
+        sizes = [f"{size / MIB:.0f} MiB at {int(n):,} tokens" for n, size in found.items()]
+        lines.append(f"Memory above torch (target: under 400 MiB at both): {', '.join(sizes)}.")
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parts = ["slowdown", "waiting", "memory"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--pairs", type=int, default=6, help="at least 2")
+    parser.add_argument("--rounds", type=int, default=5, help="rounds of blocks to time waits over")
+    parser.add_argument("--output", type=Path, help="a JSON file to write")
+    parser.add_argument("--memory-of", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.memory_of:
+        print(own_peak_bytes(args.memory_of))
+        return
+    if args.pairs < 2 or args.rounds < 1:
+        parser.error("--pairs is at least 2 and --rounds at least 1")
+
+    torch.set_num_threads(1)
+    result: dict[str, Any] = {"hardware": machine.hardware()}
+    if "memory" in args.parts:
+        result["memory"] = {size: memory_bytes(size) for size in (10**9, 10**10)}
+    if {"slowdown", "waiting"} & set(args.parts):
+        for name in ("streamtok", "s3fs"):  # Imports stay outside the clock.
+            importlib.import_module(name)
+        # Two whole rounds, so that blocks are full size. Later rounds are of later epochs.
+        with S3Server() as s3, random_shards(2 * ROUND_ROWS * SEQ_LEN + 1, 8) as folder:
+            url, result["hardware"]["S3 server"] = s3.upload(folder), s3.kind
+            with FaultProxy(s3.endpoint, latency_s=LATENCY_S) as proxy:
+                os.environ.update(s3.environment, AWS_ENDPOINT_URL=proxy.endpoint)
+                if "waiting" in args.parts:
+                    result["waiting"] = waiting(url, proxy, args.rounds)
+                if "slowdown" in args.parts:
+                    result["slowdown"] = slowdown(url, args.pairs)
+    print(report(result))
+    if args.output:
+        args.output.write_text(json.dumps(result, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
