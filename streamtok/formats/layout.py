@@ -64,6 +64,10 @@ class Manifest:
         return sum(shard.num_tokens for shard in self.shards)
 
     @property
+    def num_documents(self) -> int | None:
+        return sum(shard.num_documents or 0 for shard in self.shards) or None
+
+    @property
     def files(self) -> dict[str, dict[str, Any]]:
         return {name: file for shard in self.shards for name, file in shard.files.items()}
 

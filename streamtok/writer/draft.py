@@ -73,11 +73,11 @@ class Draft:
                 "folder or name, or replace it with overwrite=True (--overwrite)."
             )
 
-    def begin(self, job: dict[str, Any] | None = None) -> None:
+    def begin(self) -> None:
         """Start from nothing, dropping what an interrupted write left."""
         self.manifest = replace(self.manifest, shards=())
         self.folder.remove_subfolder(self._staging)
-        self.save(job)
+        self.save(None)
         if not self.existing:
             self._remove_shards_but({})
 

@@ -35,6 +35,13 @@ def open_folder(
     return (LocalFolder if store.is_local else RemoteFolder)(store, path.rstrip("/"))
 
 
+def safe_reason(error: Exception, store: Store) -> str:
+    """Describe another library's exception without the credentials that it may quote."""
+    from streamtok.storage.remote.failures import _redact  # It imports aiohttp.
+
+    return _redact(f"{type(error).__name__}: {error}".rstrip(":. "), store)
+
+
 class Folder(ABC):
     """Methods take names relative to the folder, which may start with a subfolder."""
 
@@ -259,15 +266,12 @@ class RemoteFolder(Folder):
 
     @contextlib.contextmanager
     def _reporting(self, name: str) -> Iterator[None]:
-        from streamtok.storage.remote.failures import _redact  # It imports aiohttp.
-
         try:
             yield
         except StorageError:
             raise
         except Exception as error:
-            # Not chained: other libraries put credentials and signed URLs in their exceptions.
-            reason = _redact(f"{type(error).__name__}: {error}".rstrip(":. "), self.store)
+            reason = safe_reason(error, self.store)
             raise StorageError(
                 f"Could not write {self.url(name)}: {reason}. Check that the bucket exists, and "
                 "that the credentials may write to it."

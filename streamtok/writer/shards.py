@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from streamtok.errors import DataError
 from streamtok.formats.layout import MAX_SEQUENCE_TOKENS, ShardRecord, shard_file
+from streamtok.limits import MAX_SHARDS
 from streamtok.writer.draft import Draft
 from streamtok.writer.folders import Append
 
@@ -36,7 +37,7 @@ class ShardWriter:
         self._shard_tokens = shard_tokens
         self._dtype = np.dtype(draft.manifest.dtype).newbyteorder("<")
         self._stack = ExitStack()
-        self._num_documents = sum(shard.num_documents or 0 for shard in draft.manifest.shards)
+        self.num_documents = draft.manifest.num_documents or 0
         self._start_shard()
 
     def __enter__(self) -> Self:
@@ -49,7 +50,7 @@ class ShardWriter:
         """Add whole documents. One that does not fit starts a new shard, and is never split."""
         if len(lengths) and lengths.max() > MAX_SEQUENCE_TOKENS:
             raise DataError(
-                f"Document {self._num_documents + int(lengths.argmax()):,} has {lengths.max():,} "
+                f"Document {self.num_documents + int(lengths.argmax()):,} has {lengths.max():,} "
                 f"tokens, over the limit of {MAX_SEQUENCE_TOKENS:,}. Split it."
             )
         ends = np.cumsum(lengths)
@@ -66,10 +67,12 @@ class ShardWriter:
             self._copy(read, start, int(ends[stop - 1]), ends)
             self._lengths.append(lengths[first:stop].astype("<i4"))
             first, start = stop, int(ends[stop - 1])
-        self._num_documents += len(lengths)
+        self.num_documents += len(lengths)
 
     def add_tokens(self, num_tokens: int, read: Reader) -> None:
         """Add tokens that have no document boundaries, filling each shard exactly."""
+        if num_tokens > MAX_SHARDS * self._shard_tokens:
+            raise ValueError(f"That would make over {MAX_SHARDS:,} shards. Raise shard_tokens.")
         for start in range(0, num_tokens, self._shard_tokens):
             self._copy(read, start, min(num_tokens, start + self._shard_tokens), None)
             self._close_shard()
@@ -101,7 +104,7 @@ class ShardWriter:
     def _impossible_id(self, id: int, offset: int, ends: NDArray[np.int64] | None) -> DataError:
         where = f"Token {offset:,} is"
         if ends is not None:
-            document = self._num_documents + int(np.searchsorted(ends, offset, "right"))
+            document = self.num_documents + int(np.searchsorted(ends, offset, "right"))
             where = f"Document {document:,} holds"
         if id < 0:
             return DataError(

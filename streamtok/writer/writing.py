@@ -15,7 +15,7 @@ from streamtok.limits import MAX_TOKENS, checked_int
 from streamtok.writer.copying import copy_corpus, refuse_own_folder
 from streamtok.writer.documents import batches, flat_tokens
 from streamtok.writer.draft import open_draft
-from streamtok.writer.folders import open_folder
+from streamtok.writer.folders import Folder, open_folder
 from streamtok.writer.shards import ShardWriter, reader_of
 
 DEFAULT_SHARD_TOKENS = 1 << 28
@@ -51,7 +51,28 @@ def write(
         overwrite: Whether to replace a corpus of this name, once the new one is complete.
         storage_options: Passed to the fsspec filesystem: credentials, an endpoint and so on.
     """
-    dtype_name = checked_dtype(dtype)
+    write_to(
+        open_folder(folder, storage_options),
+        documents,
+        dtype=dtype,
+        shard_tokens=shard_tokens,
+        name=name,
+        eos_id=eos_id,
+        overwrite=overwrite,
+    )
+
+
+def write_to(
+    destination: Folder,
+    documents: Iterable[Any] | Corpus,
+    *,
+    dtype: DTypeLike,
+    shard_tokens: int,
+    name: str,
+    eos_id: int | None,
+    overwrite: bool,
+) -> Manifest:
+    dtype_name = _checked_dtype(dtype)
     shard_tokens = checked_int("shard_tokens", shard_tokens, 1, MAX_TOKENS)
     if eos_id is not None:
         eos_id = checked_int("eos_id", eos_id, 0, int(np.iinfo(dtype_name).max))
@@ -60,7 +81,6 @@ def write(
             "documents must be an iterable of token sequences, or an array, not "
             f"{type(documents).__name__}."
         )
-    destination = open_folder(folder, storage_options)
     manifest = Manifest(name=name, dtype=dtype_name, eos_id=eos_id)
     if isinstance(documents, Corpus):
         refuse_own_folder(documents, destination)
@@ -95,9 +115,10 @@ def write(
         except BaseException:
             draft.discard()
             raise
+    return draft.manifest
 
 
-def checked_dtype(dtype: DTypeLike) -> str:
+def _checked_dtype(dtype: DTypeLike) -> str:
     try:
         parsed = np.dtype(dtype)
     except TypeError:

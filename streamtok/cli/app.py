@@ -1,0 +1,88 @@
+"""Registers the commands, and turns their errors into a message and an exit status.
+
+A command is a plain function with typer's annotations. A parameter whose type is a dataclass, such
+as `CorpusOptions`, stands for one option per field.
+"""
+
+import dataclasses
+import functools
+import inspect
+import logging
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+import streamtok
+from streamtok.cli.convert import convert
+from streamtok.cli.inspect import inspect as inspect_corpus
+from streamtok.cli.output import FAILED, INTERRUPTED, MISUSED, NoteHandler, note
+from streamtok.cli.tokenize import tokenize
+from streamtok.cli.verify import verify
+from streamtok.errors import StreamtokError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def main() -> None:
+    app(prog_name="streamtok")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(streamtok.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Inspect, check and make the token files that streamtok streams."""
+
+
+def _register(function: Callable[..., None]) -> None:
+    signature = inspect.signature(function, eval_str=True)
+    groups: dict[str, Any] = {}
+    parameters: list[inspect.Parameter] = []
+    for name, parameter in signature.parameters.items():
+        if isinstance(group := parameter.annotation, type) and dataclasses.is_dataclass(group):
+            groups[name] = group
+            parameters += inspect.signature(group, eval_str=True).parameters.values()
+        else:
+            parameters.append(parameter)
+
+    @functools.wraps(function)
+    def command(**arguments: Any) -> None:
+        handler = NoteHandler(logging.WARNING)
+        logging.getLogger("streamtok").addHandler(handler)
+        try:
+            for name, group in groups.items():
+                fields = {f.name: arguments.pop(f.name) for f in dataclasses.fields(group)}
+                arguments[name] = group(**fields)
+            function(**arguments)
+        except (StreamtokError, ValueError, TypeError) as error:
+            note(f"Error: {error}")
+            raise typer.Exit(FAILED if isinstance(error, StreamtokError) else MISUSED) from error
+        except KeyboardInterrupt:
+            note("Interrupted.")
+            raise typer.Exit(INTERRUPTED) from None
+        finally:
+            logging.getLogger("streamtok").removeHandler(handler)
+
+    flat = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in parameters]
+    command.__signature__ = signature.replace(parameters=flat)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    app.command()(command)
+
+
+for _function in (inspect_corpus, verify, convert, tokenize):
+    _register(_function)

@@ -1,0 +1,63 @@
+"""`streamtok convert`: any corpus that opens, to the layout of `st.write`."""
+
+import os
+from typing import Annotated
+
+from typer import Option
+
+from streamtok.cli.options import (
+    AsJson,
+    CorpusOptions,
+    Destination,
+    Dtype,
+    Overwrite,
+    ShardTokens,
+    Sources,
+    parse_storage_options,
+)
+from streamtok.cli.output import print_written
+from streamtok.formats.layout import DTYPES
+from streamtok.storage.files import split_url
+from streamtok.writer import DEFAULT_SHARD_TOKENS
+from streamtok.writer.folders import open_folder
+from streamtok.writer.writing import write_to
+
+
+def convert(
+    sources: Sources,
+    out: Destination,
+    options: CorpusOptions,
+    out_dtype: Annotated[Dtype | None, Option(help="By default, that of the source.")] = None,
+    name: Annotated[
+        str | None, Option(help="Starts the name of each file. By default --split, or train.")
+    ] = None,
+    shard_tokens: ShardTokens = DEFAULT_SHARD_TOKENS,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Copy a corpus to .bin shards, with its documents and mask."""
+    folder = open_folder(out, parse_storage_options(options.storage_options))
+    for source in sources:
+        if _resolved(out).startswith(_resolved(source)):
+            raise ValueError(
+                f"{folder.url()} is the source or lies inside it, so the tokens would be replaced "
+                "or else be there twice. Write to another folder."
+            )
+    corpus = options.open(sources)
+    own_dtype = corpus.dtype.name if corpus.dtype.name in DTYPES else None
+    nearest = {1: "uint8", 2: "uint16"}.get(corpus.dtype.itemsize, "int64")
+    manifest = write_to(
+        folder,
+        corpus,
+        dtype=out_dtype.value if out_dtype else own_dtype or nearest,
+        shard_tokens=shard_tokens,
+        name=name or options.split or "train",
+        eos_id=None,
+        overwrite=overwrite,
+    )
+    print_written(folder.url(), [manifest], as_json)
+
+
+def _resolved(location: str) -> str:
+    protocol, path = split_url(location)
+    return f"{protocol}://{os.path.realpath(path) if protocol == 'file' else path.rstrip('/')}/"

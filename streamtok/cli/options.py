@@ -1,0 +1,81 @@
+"""Arguments and options that several commands share."""
+
+import json
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from streamtok.corpus import Corpus, open_corpus
+
+
+class Dtype(StrEnum):
+    uint8 = "uint8"
+    uint16 = "uint16"
+    uint32 = "uint32"
+    int32 = "int32"
+    int64 = "int64"
+
+
+Sources = Annotated[list[str], Argument(help="Files, folders, quoted patterns or URLs.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON instead of tables.")]
+TokenizerName = Annotated[
+    str | None,
+    Option("--tokenizer", help="Decode with this: a Hugging Face name or path, or bytes."),
+]
+StorageOptions = Annotated[
+    str | None, Option(metavar="JSON", help="""For fsspec, such as '{"anon": true}'.""")
+]
+Destination = Annotated[
+    str, Option("--out", "-o", metavar="FOLDER", help="The folder or URL to write to.")
+]
+Name = Annotated[str, Option(help="Starts the name of each file written.")]
+ShardTokens = Annotated[int, Option(min=1, help="The most tokens in a shard.")]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace a corpus of that name, once the new one is whole.")
+]
+
+
+@dataclass(frozen=True)
+class CorpusOptions:
+    """The arguments of `open_corpus`. A command that takes one gets each field as an option."""
+
+    dtype: Annotated[Dtype | None, Option(help="For files that do not record it.")] = None
+    split: Annotated[str | None, Option(help="Take only files with this word in the name.")] = None
+    eos_id: Annotated[int | None, Option(help="The id that ends a document.")] = None
+    bos_id: Annotated[int | None, Option(help="The id that starts a document.")] = None
+    vocab_size: Annotated[int | None, Option(help="Any id outside it is an error.")] = None
+    column: Annotated[str | None, Option(help="The column of a table that holds tokens.")] = None
+    mask: Annotated[str | None, Option(help="The column that says what to train on.")] = None
+    no_mask: Annotated[bool, Option("--no-mask", help="Ignore any stored mask.")] = False
+    check_dtype: Annotated[bool, Option(help="Refuse files that look wider than --dtype.")] = True
+    cache_dir: Annotated[str | None, Option(help="For boundaries and decoded copies.")] = None
+    storage_options: StorageOptions = None
+
+    def open(self, sources: str | list[str]) -> Corpus:
+        if self.no_mask and self.mask is not None:
+            raise ValueError("Pass --mask or --no-mask, not both.")
+        return open_corpus(
+            sources,
+            dtype=self.dtype and self.dtype.value,
+            split=self.split,
+            eos_id=self.eos_id,
+            bos_id=self.bos_id,
+            vocab_size=self.vocab_size,
+            column=self.column,
+            mask=False if self.no_mask else self.mask,
+            storage_options=parse_storage_options(self.storage_options),
+            cache_dir=self.cache_dir,
+            check_dtype=self.check_dtype,
+        )
+
+
+def parse_storage_options(text: str | None) -> dict[str, Any]:
+    try:
+        options = json.loads(text or "{}")
+    except ValueError:
+        options = None
+    if not isinstance(options, dict):  # Not quoted, as it may hold a secret.
+        raise ValueError("""--storage-options must be a JSON object, such as '{"anon": true}'.""")
+    return options

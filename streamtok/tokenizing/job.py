@@ -1,0 +1,298 @@
+"""The tokenizing job. Its output depends on the text and the settings, and on nothing else.
+
+With each complete shard the job saves a checksum of the text stored so far. A second run reads
+that text again without tokenizing it, and goes on only if the checksum agrees.
+"""
+
+import hashlib
+import logging
+import os
+import struct
+import zlib
+from collections import deque
+from collections.abc import Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamtok.errors import DataError
+from streamtok.formats.layout import Manifest
+from streamtok.progress import progress
+from streamtok.tokenizing.cutting import Document, documents_of
+from streamtok.tokenizing.sources import Input, read_texts
+from streamtok.tokenizing.tokenizers import Encoded, Tokenizer
+from streamtok.writer.draft import Draft, open_draft
+from streamtok.writer.folders import Folder
+from streamtok.writer.shards import ShardWriter, reader_of
+
+_log = logging.getLogger("streamtok")
+
+_BATCH_CHARS = min(os.cpu_count() or 1, 64) << 18
+_CHARS_PER_DOCUMENT = 64  # What one costs in memory besides its text, so short ones add up too.
+_BATCHES_AT_ONCE = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """All that decides the output, bar the text and the tokenizer. Named as the options are."""
+
+    dtype: str
+    shard_tokens: int
+    eos_id: int | None
+    bos_id: int | None
+    field: str
+    per_line: bool
+    name: str
+    val_name: str
+    val_fraction: float
+
+
+class OtherJobError(DataError):
+    def __init__(self, folder: Folder, difference: str) -> None:
+        super().__init__(
+            f"{folder.url()} holds an interrupted job, which cannot continue because {difference}. "
+            "Run it as it was, or start again with --overwrite."
+        )
+
+
+def tokenize(
+    inputs: list[Input], folder: Folder, tokenizer: Tokenizer, settings: Settings, overwrite: bool
+) -> list[Manifest]:
+    """Write the training corpus and any validation one, continuing an interrupted job."""
+    job = _Job(inputs, folder, tokenizer, settings, overwrite)
+    try:
+        return job.run(may_continue=True)
+    except OtherJobError:
+        if not overwrite:
+            raise
+    return job.run(may_continue=False)
+
+
+class _Split:
+    """One corpus that the job writes, and how far through its documents the reading is."""
+
+    def __init__(self, draft: Draft, shards: ShardWriter) -> None:
+        self.draft = draft
+        self.shards = shards
+        self.num_stored = draft.manifest.num_documents or 0
+        self.stored_checksum = (draft.job or {}).get("checksum")
+        self.num_read = 0
+        self.checksum = 0
+
+
+class _Entry(NamedTuple):
+    document: Document
+    split: _Split
+    checksum_before: int
+
+
+@dataclass
+class _Job:
+    inputs: list[Input]
+    folder: Folder
+    tokenizer: Tokenizer
+    settings: Settings
+    overwrite: bool
+
+    def run(self, *, may_continue: bool) -> list[Manifest]:
+        names = [self.settings.name] + [self.settings.val_name] * (self.settings.val_fraction > 0)
+        self._identity = asdict(self.settings) | {
+            "tokenizer": self.tokenizer.sha256,
+            "inputs": _digest([(each.file.url, each.format) for each in self.inputs]),
+        }
+        self._versions = _digest([(each.file.size, each.file.version) for each in self.inputs])
+        with ExitStack() as stack:
+            drafts = [stack.enter_context(open_draft(self.folder, self._blank(n))) for n in names]
+            if may_continue:
+                for draft in drafts:
+                    self._refuse_other_job(draft)
+            if may_continue and (drafts[0].job or {}).get("finished_with"):
+                drafts = [draft for draft in drafts if draft.job]  # The others are published.
+                for draft in drafts:
+                    draft.resume()
+            else:
+                self._fill(drafts, may_continue)
+            # The training corpus comes last, so that the job is unfinished for as long as it is.
+            for draft in reversed(drafts):
+                draft.publish()
+        return [draft.manifest for draft in drafts]
+
+    def _blank(self, name: str) -> Manifest:
+        return Manifest(
+            name=name,
+            dtype=self.settings.dtype,
+            eos_id=self.settings.eos_id,
+            bos_id=self.settings.bos_id,
+            tokenizer={k: getattr(self.tokenizer, k) for k in ("name", "vocab_size", "sha256")},
+        )
+
+    def _refuse_other_job(self, draft: Draft) -> None:
+        if draft.job is None:
+            return
+        for key, value in self._identity.items():
+            if (was := draft.job["identity"].get(key)) != value:
+                difference = {
+                    "inputs": "its input files were others",
+                    "tokenizer": "it had another tokenizer",
+                }.get(key, f"its --{key.replace('_', '-')} was {was!r}, not {value!r}")
+                raise OtherJobError(self.folder, difference)
+        if draft.job.get("finished_with") not in (None, self._versions):
+            raise OtherJobError(self.folder, "its input files have changed")
+
+    def _fill(self, drafts: list[Draft], may_continue: bool) -> None:
+        for draft in drafts if not self.overwrite else ():
+            draft.refuse_existing()
+        for draft in drafts:
+            if may_continue and draft.job:
+                draft.resume()
+                _log.info("Continuing after %d tokens.", draft.manifest.num_tokens)
+            else:
+                draft.begin()
+        try:
+            with ExitStack() as stack:
+                splits = [
+                    _Split(
+                        draft, stack.enter_context(ShardWriter(draft, self.settings.shard_tokens))
+                    )
+                    for draft in drafts
+                ]
+                self._stream(splits)
+                self._finish(splits)
+        except BaseException:
+            if not any(draft.job for draft in drafts):  # There is nothing to continue from.
+                for draft in drafts:
+                    draft.discard()
+            raise
+
+    def _stream(self, splits: list[_Split]) -> None:
+        pending: deque[tuple[list[_Entry], Future[Encoded]]] = deque()
+        with (
+            ThreadPoolExecutor(_BATCHES_AT_ONCE) as pool,
+            closing(self._batches(splits)) as batches,
+        ):
+            for batch in batches:
+                pending.append((batch, pool.submit(self._encode, [e.document for e in batch])))
+                if len(pending) > _BATCHES_AT_ONCE:
+                    self._store(splits, *pending.popleft())
+            while pending:
+                self._store(splits, *pending.popleft())
+
+    def _documents(self) -> Iterator[Document]:
+        total_bytes = sum(each.file.size for each in self.inputs)
+        with progress(f"Tokenizing {total_bytes:,} bytes", total_bytes) as advance:
+            for each in self.inputs:
+                for text in read_texts(each, self.settings.field, self.settings.per_line, advance):
+                    yield from documents_of(text, self.tokenizer)
+
+    def _batches(self, splits: list[_Split]) -> Generator[list[_Entry], None, None]:
+        """Yield the documents that are not stored yet, having checked those that are."""
+        changed = OtherJobError(self.folder, "text that it has already tokenized has changed")
+        held_out_below = self.settings.val_fraction * (1 << 32)
+        batch: list[_Entry] = []
+        num_chars = 0
+        for document in self._documents():
+            own = 0
+            for piece in document.pieces:
+                own = zlib.crc32(piece.encode(), own)
+            # Chosen by content, so that copies of a document never fall on both sides.
+            split = splits[_scrambled(own) < held_out_below]
+            before = split.checksum
+            split.checksum = zlib.crc32(struct.pack("<I??", own, *document[2:]), before)
+            split.num_read += 1
+            if split.num_read > split.num_stored:
+                batch.append(_Entry(document, split, before))
+                num_chars += sum(map(len, document.pieces)) + _CHARS_PER_DOCUMENT
+                if num_chars >= _BATCH_CHARS:
+                    yield batch
+                    batch, num_chars = [], 0
+            elif split.num_read == split.num_stored and split.checksum != split.stored_checksum:
+                raise changed
+        if any(split.num_read < split.num_stored for split in splits):
+            raise changed
+        if batch:
+            yield batch
+
+    def _encode(self, documents: list[Document]) -> Encoded:
+        if len(documents[-1].pieces) > 1:
+            # Only the last can overfill a batch. It is done in steps, to bound memory.
+            step = max(1, _BATCH_CHARS // len(documents[-1].pieces[0]))
+            last = documents[-1].pieces
+            groups = [last[at : at + step] for at in range(0, len(last), step)]
+            groups[0] = [piece for each in documents[:-1] for piece in each.pieces] + groups[0]
+        else:
+            groups = [[piece for each in documents for piece in each.pieces]]
+        ids, counts = map(np.concatenate, zip(*map(self.tokenizer.encode, groups), strict=True))
+
+        dropped = np.array([count for each in documents for count in each.dropped])
+        if dropped.any():
+            runs = np.column_stack([dropped, counts - dropped]).ravel()
+            ids = ids[np.tile([False, True], len(counts)).repeat(runs)]
+        last_pieces = np.cumsum([len(each.pieces) for each in documents]) - 1
+        lengths = np.diff(np.cumsum(counts - dropped)[last_pieces], prepend=0)
+
+        ids = ids.astype(self.settings.dtype, copy=False)
+        if (eos_id := self.settings.eos_id) is not None:
+            wanted = np.array([each.ends_text for each in documents])
+            ids, lengths = _with_separator(ids, lengths, eos_id, wanted, at_end=True)
+        if (bos_id := self.settings.bos_id) is not None:
+            wanted = np.array([each.starts_text for each in documents])
+            ids, lengths = _with_separator(ids, lengths, bos_id, wanted, at_end=False)
+        return ids, lengths
+
+    def _store(self, splits: list[_Split], batch: list[_Entry], encoded: Future[Encoded]) -> None:
+        ids, lengths = encoded.result()
+        for split in splits:
+            own = np.array([entry.split is split for entry in batch])
+            num_shards, first = len(split.draft.manifest.shards), split.shards.num_documents
+            split.shards.add_documents(lengths[own], reader_of(ids[own.repeat(lengths)]))
+            if len(split.draft.manifest.shards) > num_shards:
+                # A shard is completed by the first document that does not fit in it.
+                unstored = np.flatnonzero(own)[(split.draft.manifest.num_documents or 0) - first]
+                checksum = batch[unstored].checksum_before
+                split.draft.save({"identity": self._identity, "checksum": checksum})
+
+    def _finish(self, splits: list[_Split]) -> None:
+        for split in splits:
+            split.shards.finish()
+        if not all(split.draft.manifest.shards for split in splits):
+            count = sum(split.num_read for split in splits)
+            for split in splits:
+                split.draft.discard()
+            if not any(split.draft.manifest.shards for split in splits):
+                raise DataError("The input files hold no text, so there is nothing to write.")
+            raise DataError(
+                f"With only {count:,} documents, --val-fraction leaves one split empty. Change it, "
+                "make each line a document with --per-line, or hold out corpus[-n:] instead."
+            )
+        for split in reversed(splits):
+            job = {"identity": self._identity, "checksum": split.checksum}
+            split.draft.save(job | {"finished_with": self._versions})
+
+
+def _with_separator(
+    ids: NDArray[Any], lengths: NDArray[np.int64], id: int, wanted: NDArray[np.bool_], at_end: bool
+) -> Encoded:
+    """Put `id` at one edge of each wanted document, unless it is there already.
+
+    >>> _with_separator(np.array([5, 0, 6]), np.array([2, 1]), 0, np.array([True, True]), True)
+    (array([5, 0, 6, 0]), array([2, 2]))
+    """
+    edges = np.cumsum(lengths) - (0 if at_end else lengths)
+    present = lengths > 0
+    present[present] = ids[edges[present] - at_end] == id
+    missing = wanted & ~present
+    return np.insert(ids, edges[missing], id), lengths + missing
+
+
+def _scrambled(checksum: int) -> int:
+    """Spread the checksums of similar texts evenly. Which documents are held out depends on it."""
+    mixed = checksum * 0x9E3779B1 & 0xFFFFFFFF
+    return (mixed ^ mixed >> 16) * 0x85EBCA6B & 0xFFFFFFFF
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()
