@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -17,6 +18,12 @@ _POLL_S = 0.05
 
 def default_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "streamtok"
+
+
+def entry_pattern(cache_dir: Path | None) -> re.Pattern[str]:
+    """Match the paths of what is kept here, which may lie inside a folder of shards."""
+    root = os.path.abspath(cache_dir or default_cache_dir())
+    return re.compile(rf"{re.escape(root)}/[^/]+-[0-9a-f]{{32}}[./]")
 
 
 async def cached(

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from streamtok.cache import entry_pattern
 from streamtok.corpus.corpus import Corpus, common_dtype
 from streamtok.corpus.fingerprint import fingerprint, take_samples
 from streamtok.corpus.selection import select_files
@@ -17,7 +18,7 @@ from streamtok.errors import DataError
 from streamtok.formats import OpenOptions, Probe, Shard, open_shards
 from streamtok.formats.base import for_each
 from streamtok.formats.memory import ArrayShard, SyntheticShard
-from streamtok.formats.raw import check_width
+from streamtok.formats.raw import check_not_narrower, check_width
 from streamtok.limits import MAX_SHARDS, MAX_TOKENS, checked_int
 from streamtok.storage import Listing, Match, Session, with_session
 from streamtok.storage.files import DEFAULT_PATIENCE_S
@@ -50,9 +51,9 @@ def open_corpus(
             The files of a folder or glob are joined in natural order (`train_2` before
             `train_10`), and the entries of a list in the order given.
         dtype: The stored type, for files that do not record it: uint8, uint16, uint32, int32 or
-            int64.
+            int64. Files that do record it must agree.
         split: Take only the files with this word in their name or subfolder.
-        eos_id: The id that ends a document.
+        eos_id: The id that ends a document. By default the one that `write` was given, if any.
         bos_id: The id that starts a document.
         vocab_size: Makes any id outside the vocabulary an error naming its shard and offset.
         column: Which column of a table holds the tokens. By default `input_ids`, then `tokens`.
@@ -60,7 +61,8 @@ def open_corpus(
         storage_options: Passed to the fsspec filesystem: credentials, an endpoint and so on.
         cache_dir: Where to keep document boundaries, and decoded copies of compressed files.
         patience_s: How long to keep retrying a remote read before it becomes an error.
-        check_dtype: Whether to refuse headerless files that look wider than `dtype`.
+        check_dtype: Whether to refuse headerless files that look wider than `dtype`, or like
+            something other than tokens.
     """
     if not isinstance(patience_s, int | float) or not patience_s > 0:
         raise ValueError(f"patience_s must be a positive number of seconds, not {patience_s!r}.")
@@ -80,13 +82,13 @@ def open_corpus(
             shards = [_array_shard(source, options.dtype, split)]
         else:
             listing = Listing(session, storage_options, patience_s)
-            matches = await for_each(partial(_match, listing), _locations(source))
+            matches = await for_each(partial(_match, listing, cache), _locations(source))
             files = select_files(matches, split)
             _check_count(len(files) // 4)  # Up to three sidecars each; refuse before reading any.
             shards = await open_shards(files, Probe(listing, matches, options))
         corpus = _join(shards)
-        last_id = _stored_eos_id(shards) if eos_id is None and bos_id is None else eos_id
-        corpus = replace(corpus, eos_id=last_id, bos_id=bos_id, vocab_size=vocab_size)
+        eos, bos = _stored_ids(shards) if eos_id is None and bos_id is None else (eos_id, bos_id)
+        corpus = replace(corpus, eos_id=eos, bos_id=bos, vocab_size=vocab_size)
         return await _sampled(replace(corpus, cache_dir=cache), session, check_dtype)
 
     return with_session(open_it)
@@ -137,7 +139,7 @@ def _locations(source: Location | Iterable[Location]) -> list[Location]:
     return locations
 
 
-async def _match(listing: Listing, location: Location) -> Match:
+async def _match(listing: Listing, cache_dir: Path | None, location: Location) -> Match:
     match = await listing.match(location)
     # Megatron's tools name a pair of files by their common prefix.
     if not match.files and match.kind != "glob":
@@ -145,12 +147,15 @@ async def _match(listing: Listing, location: Location) -> Match:
         if index.kind == "file" and index.files:
             tokens = await listing.match(f"{os.fspath(location)}.bin")
             return tokens if tokens.files else index
+    if match.store.is_local and match.kind != "file":
+        is_cached = entry_pattern(cache_dir).match
+        return replace(match, files=[file for file in match.files if not is_cached(file.path)])
     return match
 
 
-def _stored_eos_id(shards: list[Shard]) -> int | None:
-    stored = {shard.eos_id for shard in shards if shard.num_tokens}
-    return stored.pop() if len(stored) == 1 else None
+def _stored_ids(shards: list[Shard]) -> tuple[int | None, int | None]:
+    stored = {(shard.eos_id, shard.bos_id) for shard in shards if shard.num_tokens}
+    return stored.pop() if len(stored) == 1 else (None, None)
 
 
 def _array_shard(array: NDArray[Any], dtype: np.dtype[Any] | None, split: str | None) -> Shard:
@@ -196,9 +201,12 @@ async def _sampled(corpus: Corpus, session: Session, check_dtype: bool) -> Corpu
     samples = await take_samples(corpus, session)
     for start, sample in samples.items():
         shard, offset = corpus.origin(start)
-        if check_dtype and shard.format == "raw" and shard.num_tokens % 2 == 0:
-            in_shard = sample[offset % 2 : shard.num_tokens - offset]
-            check_width(shard.url, in_shard.astype(shard.dtype))
+        if check_dtype and shard.dtype_is_given:
+            in_shard = sample[offset % 2 : shard.num_tokens - offset].astype(shard.dtype)
+            if shard.num_tokens % 2 == 0:
+                check_width(shard.url, in_shard)
+            if shard.format == "mds":
+                check_not_narrower(shard.url, in_shard)
     # Mostly impossible ids mean a wrong dtype. A stray one fails only the batch that holds it.
     impossible = {start: corpus.impossible_ids(sample) for start, sample in samples.items()}
     if 2 * sum(map(len, impossible.values())) > sum(map(len, samples.values())):

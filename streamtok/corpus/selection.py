@@ -2,6 +2,8 @@
 
 import logging
 import re
+from dataclasses import replace
+from functools import lru_cache
 from pathlib import PurePosixPath
 
 from streamtok.errors import DataError, name_some
@@ -14,24 +16,38 @@ _HELD_OUT = (*_VALIDATION, "test")
 _SPLITS = ("train", *_HELD_OUT)
 _STRAY_SUFFIXES = re.compile(
     r"\.(md|rst|txt|html|pdf|png|jpe?g|jsonl?|ya?ml|toml|ini|cfg|[ct]sv|log|out|err|py|pyc|ipynb|sh"
-    r"|pkl|pickle|model|vocab|tiktoken|lock|md5|sha1|sha256|crc)$|~$",
+    r"|pkl|pickle|model|vocab|tiktoken|lock|md5|sha1|sha256|crc)$|~$"
+    r"|\.(txt|jsonl?|log)\.(gz|zstd?|bz2|xz)$|\.log\.\d+$",
     re.IGNORECASE,
 )
 _STRAY_NAMES = re.compile(
-    r"(README|LICEN[CS]E|NOTICE|Makefile|Thumbs\.db|_SUCCESS|(MD5|SHA\d+)SUMS)(\..*)?",
+    r"(README|LICEN[CS]E|NOTICE|Makefile|Thumbs\.db|_SUCCESS|(MD5|SHA\d+)SUMS)(\..*)?"
+    # Megatron and GPT-NeoX keep their shuffled orders beside the data, as arrays of integers.
+    r"|.*(_(doc|sample|shuffle)_idx|-(document|sample|shuffle|dataset|dataset_sample)_index)\.npy",
     re.IGNORECASE,
+)
+_STRAY_PARTS = re.compile(r"(^|/)(\.|(__MACOSX|__pycache__)/)")
+_UNFINISHED = re.compile(
+    r"(\.(part|partial|tmp|temp|crdownload|download|incomplete|filepart|aria2)|_\.gstmp"
+    r"|(?<=\.bin|\.npy)\.[0-9a-f]{8})$",
+    re.IGNORECASE,
+)
+_BACKUP = re.compile(r"\.(bak|old|orig)$", re.IGNORECASE)
+_OTHER_COLUMNS = re.compile(
+    r"(^|[_.-])(attention_mask|loss_mask|labels|position_ids|token_type_ids)([_.-]\d+)*\.(npy|bin)$"
 )
 
 
 def select_files(matches: list[Match], split: str | None) -> list[File]:
     """Return the candidates for shards. Sidecars stay in, for the formats to claim."""
-    found = [(match, file) for match in matches for file in _without_strays(match)]
+    kept = [replace(match, files=_without_strays(match)) for match in matches]
     if split is None:
-        for match in matches:
+        for match in kept:
             _refuse_mixed_splits(match)
-        files = [file for _, file in found]
     else:
-        files = _of_split(found, split)
+        wanted = set(_of_split([(match, file) for match in kept for file in match.files], split))
+        kept = [replace(match, files=[f for f in match.files if f in wanted]) for match in kept]
+    files = [file for match in kept for file in _without_doubtful(match)]
     seen: set[tuple[str, str]] = set()
     for file in files:
         if (key := (file.store.protocol, file.path)) in seen:
@@ -43,21 +59,24 @@ def select_files(matches: list[Match], split: str | None) -> list[File]:
     return files
 
 
-def _is_stray(match: Match, file: File) -> bool:
-    if match.kind == "file":
-        return False
-    names = match.relative(file).split("/")
-    if any(name.startswith(".") or name in ("__MACOSX", "__pycache__") for name in names):
-        return True
-    # A pattern such as *.txt asks for such files by name.
-    if match.kind == "glob" and _STRAY_SUFFIXES.search(match.path):
-        return False
-    return bool(_STRAY_SUFFIXES.search(file.name) or _STRAY_NAMES.fullmatch(file.name))
+def _asks_for(match: Match, names: re.Pattern[str]) -> bool:
+    """Whether the user asked for such files by name, as the pattern *.txt does."""
+    return match.kind == "file" or (match.kind == "glob" and bool(names.search(match.path)))
 
 
 def _without_strays(match: Match) -> list[File]:
-    files = [file for file in match.files if not _is_stray(match, file)]
-    ignored = [match.relative(file) for file in match.files if _is_stray(match, file)]
+    if match.kind == "file" and match.files:
+        return match.files
+    is_asked_for = _asks_for(match, _STRAY_SUFFIXES)
+    files, ignored = [], []
+    for file in match.files:
+        path, name = match.relative(file), file.name
+        if _STRAY_PARTS.search(path) or (
+            not is_asked_for and (_STRAY_SUFFIXES.search(name) or _STRAY_NAMES.fullmatch(name))
+        ):
+            ignored.append(path)
+        else:
+            files.append(file)
     if not files and ignored:
         raise DataError(
             f"{match.url} holds no token files, only {name_some(ignored)}. If those are shards, "
@@ -73,10 +92,48 @@ def _without_strays(match: Match) -> list[File]:
     return files
 
 
-def _has_word(name: str, words: tuple[str, ...]) -> bool:
+def _without_doubtful(match: Match) -> list[File]:
+    """Drop backups and temporary files, unless one is all that there is of a shard."""
+
+    def having(names: re.Pattern[str]) -> list[File]:
+        if _asks_for(match, names):
+            return []
+        return [file for file in match.files if names.search(file.name)]
+
+    if (columns := having(_OTHER_COLUMNS)) and len(columns) < len(match.files):
+        raise DataError(
+            f"By its name, {columns[0].url} holds something other than tokens. Choose the token "
+            "files with a pattern or a list."
+        )
+    unfinished = having(_UNFINISHED)
+    dropped = {*unfinished, *having(_BACKUP)}
+    if not dropped:
+        return match.files
+    files = [file for file in match.files if file not in dropped]
+    paths, suffixes = {file.path for file in files}, {PurePosixPath(f.name).suffix for f in files}
+    for file in unfinished:
+        final = _UNFINISHED.sub("", file.path)
+        # aria2 downloads under the final name, and keeps this file beside it until it is done.
+        is_done = final in paths and not file.name.endswith(".aria2")
+        if not files or (not is_done and PurePosixPath(final).suffix in suffixes - {""}):
+            raise DataError(
+                f"{file.url} looks like a shard that is still being copied or written. Wait for "
+                "it or remove it, or choose the files with a pattern or a list."
+            )
+    names = name_some([match.relative(file) for file in match.files if file in dropped])
+    _log.warning("Ignoring backups and temporary files in %s: %s.", match.url, names)
+    return files
+
+
+@lru_cache(maxsize=32)
+def _any_of(words: tuple[str, ...]) -> re.Pattern[str]:
     alternatives = "|".join(map(re.escape, words))
     edge = "[a-z0-9]" if words[0][-1].isdigit() else "[a-z]"
-    return bool(re.search(rf"(?<![a-z])({alternatives})(?!{edge})", name, re.IGNORECASE))
+    return re.compile(rf"(?<![a-z])({alternatives})(?!{edge})", re.IGNORECASE)
+
+
+def _has_word(name: str, words: tuple[str, ...]) -> bool:
+    return bool(_any_of(words).search(name))
 
 
 def _deciding_name(relative_path: str) -> str:
@@ -86,7 +143,7 @@ def _deciding_name(relative_path: str) -> str:
 
 
 def _refuse_mixed_splits(match: Match) -> None:
-    paths = [match.relative(file) for file in match.files if not _is_stray(match, file)]
+    paths = [match.relative(file) for file in match.files]
     names = {path: _deciding_name(path) for path in paths}
     held_out = [path for path in paths if _has_word(names[path], _HELD_OUT)]
     train = [path for path in paths if _has_word(names[path], ("train",))]

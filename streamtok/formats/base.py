@@ -41,6 +41,7 @@ class Probe:
         self.named = {file for match in matches if match.kind == "file" for file in match.files}
         """The files that the user named one by one, rather than by a folder or a pattern."""
         self._heads: dict[File, bytes] = {}
+        self._parsed: dict[File, Any] = {}
 
     async def beside(self, file: File, name: str) -> File | None:
         """Return the file called `name` in the same folder, if there is one."""
@@ -48,8 +49,8 @@ class Probe:
 
     async def head(self, file: File) -> bytes:
         """Return a file's first `HEAD_BYTES`."""
-        if file in self._heads:
-            return self._heads[file]
+        if (head := self._heads.get(file)) is not None:
+            return head
         return bytes(await self.session.read(file, 0, min(file.size, HEAD_BYTES)))
 
     async def load_heads(self, files: Sequence[File]) -> None:
@@ -62,7 +63,9 @@ class Probe:
         if file.size > MAX_MANIFEST_BYTES:
             raise damaged(file, f"it is over the limit of {MAX_MANIFEST_BYTES:,} bytes")
         try:
-            return json.loads(await self.session.read(file, 0, file.size))
+            if file not in self._parsed:
+                self._parsed[file] = json.loads(await self.session.read(file, 0, file.size))
+            return self._parsed[file]
         except (ValueError, RecursionError) as error:
             raise damaged(file, f"it is not JSON ({error})") from error
 

@@ -1,14 +1,35 @@
 """Decides which format each file is in, and opens it as that."""
 
-from streamtok.formats import megatron, raw
+from streamtok.formats import (
+    arrow,
+    datatrove,
+    litdata,
+    litpkds,
+    llmc,
+    manifest,
+    mds,
+    megatron,
+    npy,
+    olmo,
+    raw,
+)
+from streamtok.formats.agreement import agreed_shards
 from streamtok.formats.base import Claim, Format, Probe
 from streamtok.formats.shard import Shard
 from streamtok.storage import File
 
-_BY_NEIGHBOURS: tuple[Format, ...] = (megatron.claim,)
+_BY_NEIGHBOURS: tuple[Format, ...] = (
+    manifest.claim,
+    mds.claim,
+    litdata.claim,
+    megatron.claim,
+    arrow.claim_saved,
+    datatrove.claim,
+    olmo.claim,
+)
 """Formats known by a manifest or sidecar, in order of precedence. They see all files at once."""
 
-_BY_CONTENT: tuple[Format, ...] = (raw.claim,)
+_BY_CONTENT: tuple[Format, ...] = (npy.claim, litpkds.claim, llmc.claim, arrow.claim, raw.claim)
 """Formats known by a file's first bytes, or failing that its name. The last takes what is left."""
 
 _HEADS_AT_ONCE = 4096
@@ -22,7 +43,7 @@ async def open_shards(files: list[File], probe: Probe) -> list[Shard]:
         group = left[start : start + _HEADS_AT_ONCE]
         await probe.load_heads(group)
         await _offer(group, _BY_CONTENT, probe, claimed)
-    return [shard for file in files for shard in claimed[file]]
+    return agreed_shards({file: claimed[file] for file in files if claimed[file]}, probe)
 
 
 async def _offer(
@@ -30,7 +51,7 @@ async def _offer(
 ) -> list[File]:
     """Let each format in turn add to `claimed`, and return the files that none took."""
     for claim in formats:
-        if taken := await claim(files, probe):
+        if files and (taken := await claim(files, probe)):
             claimed |= taken
             files = [file for file in files if file not in taken]
     return files

@@ -1,27 +1,50 @@
-"""Headerless shards, as nanoGPT writes them: nothing but little-endian tokens."""
+"""Headerless shards, as nanoGPT writes them: nothing but little-endian tokens.
 
-import zlib
+Any file could be one, so this format comes last, and refuses what is plainly something else.
+"""
+
+import logging
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamtok.errors import DataError
-from streamtok.formats.base import Claim, Probe
+from streamtok.formats import foreign
+from streamtok.formats.base import Claim, Probe, contiguous
 from streamtok.formats.shard import ContiguousShard, OpenOptions, StoredArray
 from streamtok.storage import File
 
+_log = logging.getLogger("streamtok")
+
+_TOKEN_SUFFIXES = (".bin", ".npy", ".tokens", ".tok", ".raw", ".dat")
+_CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt")
+_SURELY_TEXT_BYTES = 64
+_OVERRIDE = "If it really is raw tokens, pass check_dtype=False."
+
 
 async def claim(files: list[File], probe: Probe) -> Claim:
-    return {file: [open_raw(file, await probe.head(file), probe.options)] for file in files}
+    claimed: Claim = {}
+    for file in files:
+        head = await probe.head(file)
+        if _is_note(file, head, probe):
+            _log.warning("Ignoring %s, which holds text and not tokens.", file.url)
+            claimed[file] = []
+        else:
+            shard = open_raw(file, head, probe.options)
+            claimed[file] = [replace(shard, format="olmo") if file.name.endswith(".npy") else shard]
+    return claimed
 
 
 def open_raw(file: File, head: bytes, options: OpenOptions) -> ContiguousShard:
     """Open a file whose first bytes are `head`."""
-    dtype = options.dtype
+    dtype = options.dtype if file.size else options.dtype or np.dtype(np.uint8)
+    if options.check_dtype:
+        _refuse_foreign(file, head, dtype)
     if dtype is None:
         raise DataError(
-            f"{file.url} has no header, so its dtype cannot be known. Pass the one it was "
+            f"{file.url} has no header or index, so its dtype cannot be known. Pass the one it was "
             'written with, such as dtype="uint16".'
         )
     num_tokens, spare_bytes = divmod(file.size, dtype.itemsize)
@@ -31,17 +54,18 @@ def open_raw(file: File, head: bytes, options: OpenOptions) -> ContiguousShard:
             f"size of {dtype}. Pass the dtype it was written with, or copy the file again if it "
             "was cut short."
         )
-    stored = dtype.newbyteorder("<")
-    if options.check_dtype and num_tokens % 2 == 0:
-        check_width(file.url, np.frombuffer(head, stored, len(head) // dtype.itemsize))
-    return ContiguousShard(
-        url=file.url,
-        format="raw",
-        dtype=dtype,
-        num_tokens=num_tokens,
-        signature=zlib.crc32(head),
-        tokens=StoredArray(file, stored),
-    )
+    stored = dtype_of_width(file, head, dtype.itemsize, options)
+    return contiguous("raw", StoredArray(file, stored), num_tokens, head, dtype_is_given=True)
+
+
+def dtype_of_width(file: File, head: bytes, width: int, options: OpenOptions) -> np.dtype[Any]:
+    """Return the type of a headerless file's tokens of `width` bytes, having checked its head."""
+    dtype = np.dtype("<i8" if width == 8 else f"<u{width}")
+    if options.dtype is not None and options.dtype.itemsize == width:
+        dtype = options.dtype.newbyteorder("<")
+    if options.check_dtype and file.size % (2 * width) == 0:
+        check_width(file.url, np.frombuffer(head, dtype, len(head) // width))
+    return dtype
 
 
 def check_width(url: str, sample: NDArray[Any]) -> None:
@@ -49,7 +73,7 @@ def check_width(url: str, sample: NDArray[Any]) -> None:
     lows, highs = sample[0::2], sample[1::2]
     # Vocabularies stay below 32 * 65,536, so the high half of a 4-byte token is below 32.
     ceiling = 32 if sample.itemsize == 2 else 1
-    if len(highs) < 16 or highs.max() >= ceiling:
+    if len(highs) < 16 or sample.itemsize == 8 or highs.max() >= ceiling:
         return
     varied = len(np.unique(lows)) >= max(8, 4 * len(np.unique(highs)))
     if varied and lows.max() > highs.max():
@@ -59,3 +83,33 @@ def check_width(url: str, sample: NDArray[Any]) -> None:
             f'wider. Pass the dtype it was written with, probably "uint{16 * sample.itemsize}" or '
             f'"int{16 * sample.itemsize}", or check_dtype=False if the data really looks like this.'
         )
+
+
+def check_not_narrower(url: str, sample: NDArray[Any]) -> None:
+    """Refuse a sample that is mostly beyond any vocabulary, as two ids read as one are."""
+    if 2 * np.count_nonzero(sample.astype(np.uint64) >= 1 << 24) > len(sample):
+        raise DataError(
+            f"{url} was opened as {sample.dtype.name}, but then holds ids such as "
+            f"{sample.max():,}, as happens when the real tokens are narrower. Open it with the "
+            "dtype it was written with, or check_dtype=False if the data really looks like this."
+        )
+
+
+def _is_note(file: File, head: bytes, probe: Probe) -> bool:
+    """Whether a file is someone's text that happens to lie among the shards."""
+    if file.name.endswith(_TOKEN_SUFFIXES) or file in probe.named or not foreign.is_text(head):
+        return False
+    # As bytes, text is as good as any tokens.
+    return probe.options.dtype != np.uint8 and foreign.describe(head) is None
+
+
+def _refuse_foreign(file: File, head: bytes, dtype: np.dtype[Any] | None) -> None:
+    kind = foreign.describe(head)
+    if head[:2] in (b"\x80\2", b"\x80\3") and file.name.endswith(_CHECKPOINT_SUFFIXES):
+        kind = "a pickle. Leave it out with a pattern or a list."
+    is_wide = dtype is not None and dtype.itemsize > 1
+    is_long = len(head) >= _SURELY_TEXT_BYTES
+    if not kind and is_wide and is_long and foreign.is_text(head) and len(head.split()) > 4:
+        kind = f"text, starting {head[:40]!r}. Download it again, or run `streamtok tokenize`."
+    if kind:
+        raise DataError(f"{file.url} is {kind} {_OVERRIDE}")

@@ -52,7 +52,10 @@ class Shard(ABC):
     """A checksum of some bytes seen on opening. It tells shards apart but survives a move."""
     documents: DocumentIndex | None = None
     eos_id: int | None = None
-    """The id that ends its documents, where the files say. It is the corpus's default."""
+    bos_id: int | None = None
+    """The ids that end and start its documents, where the files say: the corpus's defaults."""
+    dtype_is_given: bool = False
+    """Whether its dtype rests on the user's word, since the files do not record it."""
     reads_index: ClassVar[bool] = False
     """Whether working out its reads may itself take a read."""
 

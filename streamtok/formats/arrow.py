@@ -1,0 +1,165 @@
+"""Parquet and Arrow files, as Hugging Face `datasets` writes them, decoded into the cache."""
+
+import logging
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from streamtok.errors import DataError, name_some
+from streamtok.formats.base import Claim, Probe, damaged
+from streamtok.formats.columns import Columns, Documents, Lists
+from streamtok.formats.decoding import Pending, Source, decoded, require, resolve
+from streamtok.formats.listed import Entry, claim_listed
+from streamtok.formats.shard import OpenOptions
+from streamtok.storage import File
+
+_log = logging.getLogger("streamtok")
+
+_STREAM_START = b"\xff\xff\xff\xff"
+_STREAM_END = _STREAM_START + bytes(4)
+_PIECE_VALUES = 1 << 19
+
+
+async def claim(files: list[File], probe: Probe) -> Claim:
+    """Take the tables that no `state.json` lists."""
+    kinds = {file: kind for file in files if (kind := _kind(file, await probe.head(file)))}
+    shards = await resolve([_plan(file, kind, probe) for file, kind in kinds.items()], probe)
+    return {file: [shard] for file, shard in zip(kinds, shards, strict=True)}
+
+
+async def claim_saved(files: list[File], probe: Probe) -> Claim:
+    """Take the folders that `save_to_disk` wrote, and what `map` left behind."""
+    files = [file for file in files if file.name.endswith(".arrow") or file.name == "state.json"]
+    found = [file for file in files if file not in probe.named]
+    await _refuse_several_splits(found, probe)
+    claimed = await claim_listed(files, probe, "state.json", partial(_parse_state, probe))
+    listed = {file.folder for file in claimed}
+    original = {file.folder for file in files if not file.name.startswith("cache-")}
+    leftovers = [
+        file
+        for file in found
+        if file not in claimed
+        and file.folder in (listed | original if file.name.startswith("cache-") else listed)
+    ]
+    if leftovers:
+        names = name_some([file.url for file in leftovers])
+        _log.warning("Ignoring %s, left behind by `map` or an earlier save.", names)
+    return claimed | {file: [] for file in leftovers}
+
+
+async def _refuse_several_splits(files: list[File], probe: Probe) -> None:
+    splits: dict[tuple[Any, str], set[str]] = {}
+    for file in files:
+        parent, _, name = file.folder.rpartition("/")
+        splits.setdefault((file.store, parent), set()).add(name)
+    for (store, parent), names in splits.items():
+        if len(names) > 1 and await probe.listing.find(store, parent, "dataset_dict.json"):
+            raise DataError(
+                f"{store.url(parent)} holds the splits {name_some(sorted(names))}. Choose one with "
+                "split=, or pass its folder."
+            )
+
+
+def _parse_state(probe: Probe, index: File, content: Any) -> list[Entry] | None:
+    if not isinstance(content, dict) or "_data_files" not in content:
+        return None
+    if content.get("_indices_data_files"):
+        raise DataError(
+            f"{index.url} picks its rows through a table of indices. Load it with `datasets` and "
+            "save it again, which applies them."
+        )
+
+    async def open_file(file: File) -> Pending:
+        return _plan(file, _kind(file, await probe.head(file)) or "stream", probe)
+
+    return [Entry([entry["filename"]], open_file) for entry in content["_data_files"]]
+
+
+def _kind(file: File, head: bytes) -> str | None:
+    # Four bytes could be two tokens, but a Thrift field or the file's name settles it.
+    if head.startswith(b"PAR1\x15") or file.name.endswith(".parquet"):
+        return "parquet"
+    if head.startswith(b"ARROW1"):
+        return "file"
+    return "stream" if file.name.endswith((".arrow", ".arrows", ".feather")) else None
+
+
+def _plan(file: File, kind: str, probe: Probe) -> Pending:
+    options = probe.options
+    format = "parquet" if kind == "parquet" else "arrow"
+    return decoded(file, format, (options.column, options.mask), partial(_decode, kind, options))
+
+
+def _decode(kind: str, options: OpenOptions, source: Source) -> Iterator[Documents]:
+    file = source.file
+    pa = require("pyarrow", "arrow", file)
+    if kind == "parquet":
+        reader = require("pyarrow.parquet", "arrow", file).ParquetFile(
+            source, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+        )
+        columns = _choose(pa, file, reader.schema_arrow, options)
+        batches = _parquet_batches(reader, columns)
+    else:
+        settings = pa.ipc.IpcReadOptions(use_threads=False)
+        if kind == "file":
+            reader = pa.ipc.open_file(source, options=settings)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = reader = pa.ipc.open_stream(source, options=settings)
+        columns = _choose(pa, file, reader.schema, options)
+    for batch in batches:
+        yield columns.combine({name: _lists(file, batch, name) for name in columns.names})
+    # A stream that was cut between two batches would otherwise pass for a shorter one.
+    if kind == "stream":
+        has_more = bool(source.read(1))
+        source.seek(-len(_STREAM_END), 2)
+        if has_more or source.read() != _STREAM_END:
+            raise damaged(file, "it does not end with the mark that ends an Arrow stream")
+
+
+def _choose(pa: Any, file: File, schema: Any, options: OpenOptions) -> Columns:
+    kinds = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+    is_list = {field.name: isinstance(field.type, kinds) for field in schema}
+    columns = Columns.choose(file.url, is_list, options)
+    for name in columns.names:
+        kind = schema.field(name).type.value_type
+        is_flag = name != columns.tokens and (
+            pa.types.is_boolean(kind) or pa.types.is_floating(kind)
+        )
+        if not (pa.types.is_integer(kind) or is_flag):
+            raise DataError(
+                f"Column {name!r} of {file.url} holds lists of {kind}, not of integers. Choose "
+                "other columns with column= and mask=."
+            )
+    return columns
+
+
+def _parquet_batches(reader: Any, columns: Columns) -> Iterator[Any]:
+    # One row group at a time: a reader of several holds on to those it has finished.
+    for number in range(reader.num_row_groups):
+        group = reader.metadata.row_group(number)
+        values = max(group.column(leaf).num_values for leaf in range(group.num_columns))
+        rows = max(1, _PIECE_VALUES * group.num_rows // max(1, values))
+        seen = 0
+        for batch in reader.iter_batches(min(rows, 1 << 16), [number], columns.names, False):
+            seen += batch.num_rows
+            yield batch
+        if seen != group.num_rows:
+            raise ValueError(f"a row group of {group.num_rows:,} rows gave {seen:,}")
+    if sum(reader.metadata.row_group(n).num_rows for n in range(reader.num_row_groups)) != (
+        reader.metadata.num_rows
+    ):
+        raise ValueError("its row groups do not add up to its rows")
+
+
+def _lists(file: File, batch: Any, name: str) -> Lists:
+    """Flatten a column, going by its offsets. A null row is an empty one."""
+    column = batch.column(name)
+    column.validate(full=True)
+    values = column.flatten()
+    if values.null_count:
+        raise DataError(f"Column {name!r} of {file.url} has nulls inside its lists. Remove them.")
+    lengths = column.value_lengths().fill_null(0).to_numpy().astype(np.int64)
+    return Lists(values.to_numpy(zero_copy_only=False), lengths)

@@ -1,0 +1,238 @@
+"""Files that must be read through once: decoded into the cache, once per machine.
+
+A decoded file is a folder of raw tokens, document ends and perhaps a mask, which is then read as
+any local shard is.
+"""
+
+import asyncio
+import importlib
+import io
+import json
+import threading
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+import numpy as np
+
+from streamtok.cache import cached
+from streamtok.concurrency import in_thread, map_concurrently
+from streamtok.errors import DataError, StorageError, StreamtokError, printable
+from streamtok.formats.base import HEAD_BYTES, Probe, contiguous, damaged
+from streamtok.formats.columns import Documents
+from streamtok.formats.shard import Shard, StoredArray
+from streamtok.formats.tables import StoredEnds
+from streamtok.progress import progress
+from streamtok.storage import File, Session
+
+T = TypeVar("T")
+
+_LAYOUT_VERSION = 1
+_FILES_AT_ONCE = 4
+_READ_AHEAD_BYTES = 4 << 20
+
+
+@dataclass(frozen=True)
+class Pending:
+    """A shard that can be opened once something about its file is in the cache."""
+
+    file: File
+    key: object
+    """All that the result depends on, other than the file."""
+    write: Callable[["Source", Path], None]
+    """Fills a folder. It runs in a thread, and only if the cache lacks the result."""
+    load: Callable[[Path, Probe], Awaitable[Shard]]
+
+
+def decoded(
+    file: File,
+    format: str,
+    key: object,
+    decode: Callable[["Source"], Iterator[Documents]],
+    *,
+    dtype_is_given: bool = False,
+) -> Pending:
+    """Plan a copy of the documents that `decode` yields."""
+
+    async def load(folder: Path, probe: Probe) -> Shard:
+        shard = await _load(format, folder, probe)
+        return replace(shard, url=file.url, dtype_is_given=dtype_is_given)
+
+    return Pending(file, (format, key), partial(_write, decode), load)
+
+
+async def resolve(shards: Sequence[Shard | Pending], probe: Probe) -> list[Shard]:
+    """Open the shards that are pending, showing one bar for whatever has to be read."""
+    total = sum(shard.file.size for shard in shards if isinstance(shard, Pending))
+    bar: list[Callable[[float], None]] = []
+    skipped = 0
+
+    async def finish(shard: Shard | Pending) -> Shard:
+        nonlocal skipped
+        if isinstance(shard, Shard):
+            return shard
+        file, source = shard.file, Source(shard.file, probe.session)
+
+        async def build(folder: Path) -> None:
+            if not bar:
+                title = f"Reading {file.store.url(file.folder)} once, into the cache"
+                bar.append(stack.enter_context(progress(title, total)))
+                bar[0](skipped)
+            source.advance = bar[0]
+            try:
+                await in_thread(partial(shard.write, source, folder))
+            finally:
+                source.abandoned.set()
+
+        key = (_LAYOUT_VERSION, await _identity(file, probe.session), shard.key)
+        folder = await cached(probe.options.cache_dir, "decoded", key, build)
+        skipped += file.size - source.bytes_read
+        for advance in bar:
+            advance(file.size - source.bytes_read)
+        return await shard.load(folder, probe)
+
+    with ExitStack() as stack:
+        return await map_concurrently(finish, shards, at_once=_FILES_AT_ONCE)
+
+
+def require(module: str, extra: str, file: File) -> ModuleType:
+    """Import an optional dependency, or say how to get it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise StreamtokError(
+            f"Reading {file.url} needs {module.partition('.')[0]}. Install it with: "
+            f"pip install 'streamtok[{extra}]'"
+        ) from error
+
+
+class Source(io.RawIOBase):
+    """A file object for decoders, which run in a thread while the event loop does the reading."""
+
+    def __init__(self, file: File, session: Session) -> None:
+        self.file = file
+        self.bytes_read = 0
+        self.advance: Callable[[float], None] = lambda amount: None
+        self.abandoned = threading.Event()
+        self.failure: StreamtokError | None = None
+        self._session = session
+        self._loop = asyncio.get_running_loop()
+        self._position = 0
+        self._held_at, self._held = 0, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = max(0, (0, self._position, self.file.size)[whence] + offset)
+        return self._position
+
+    def read(self, size: int | None = -1) -> bytes:
+        start = min(self._position, self.file.size)
+        stop = self.file.size if size is None or size < 0 else min(start + size, self.file.size)
+        if start < self._held_at or stop > self._held_at + len(self._held):
+            ahead = min(max(stop, start + _READ_AHEAD_BYTES), self.file.size)
+            self._held_at, self._held = start, memoryview(self._fetch(start, ahead))
+        self._position += stop - start
+        self.bytes_read += stop - start
+        self.advance(stop - start)
+        return bytes(self._held[start - self._held_at : stop - self._held_at])
+
+    def guard(self, items: Iterator[T]) -> Iterator[T]:
+        """Pass on what a decoder yields, and blame the file for whatever the decoder raises."""
+        try:
+            for item in items:
+                if self.abandoned.is_set():
+                    raise StorageError(f"Reading {self.file.url} was cancelled.")
+                yield item
+        except StreamtokError:
+            raise
+        except Exception as error:
+            reason = printable(f"it cannot be decoded ({error})")
+            raise self.failure or damaged(self.file, reason) from error
+
+    def _fetch(self, start: int, stop: int) -> bytearray:
+        if not self.abandoned.is_set():
+            read = self._session.read(self.file, start, stop)
+            future = asyncio.run_coroutine_threadsafe(read, self._loop)
+            while not self.abandoned.is_set():
+                try:
+                    return future.result(timeout=0.1)
+                except TimeoutError:
+                    continue
+                except StreamtokError as error:
+                    self.failure = error  # A decoder may pass it on as an error of its own.
+                    raise
+            future.cancel()
+        raise StorageError(f"Reading {self.file.url} was cancelled.")
+
+
+async def cache_file(folder: Path, name: str, probe: Probe) -> File:
+    """Describe a file in the cache, for reading."""
+    store, path = probe.listing.parse(folder / name)
+    file = await (await probe.session.backend(store)).stat(path)
+    if file is None:
+        raise _spoiled(folder)
+    return file
+
+
+async def _identity(file: File, session: Session) -> object:
+    if file.version:
+        return file.url, file.size, file.version
+    # The store does not say when a file changes, so its two ends must.
+    size = min(file.size, 64 * HEAD_BYTES)
+    ends = await session.read_many([(file, 0, size), (file, file.size - size, file.size)])
+    return file.path, file.size, ends
+
+
+def _write(decode: Callable[[Source], Iterator[Documents]], source: Source, folder: Path) -> None:
+    facts: dict[str, Any] = {"dtype": "|u1", "tokens": 0, "documents": 0, "has_mask": False}
+    with ExitStack() as stack:
+        tokens, ends, mask = (
+            stack.enter_context(open(folder / name, "wb")) for name in ("tokens", "ends", "mask")
+        )
+        for piece in source.guard(decode(source)):
+            if facts["tokens"] and len(piece.tokens) and piece.tokens.dtype.str != facts["dtype"]:
+                raise DataError(f"{source.file.url} holds tokens of several dtypes. Use just one.")
+            tokens.write(np.ascontiguousarray(piece.tokens).data)
+            ends.write((facts["tokens"] + np.cumsum(piece.lengths)).astype("<i8").data)
+            if piece.mask is not None:
+                mask.write(piece.mask.data)
+                facts["has_mask"] = True
+            if len(piece.tokens):
+                facts["dtype"] = piece.tokens.dtype.str
+            facts["tokens"] += len(piece.tokens)
+            facts["documents"] += len(piece.lengths)
+    (folder / "facts.json").write_text(json.dumps(facts))
+
+
+async def _load(format: str, folder: Path, probe: Probe) -> Shard:
+    names = ("facts.json", "tokens", "ends", "mask")
+    summary, tokens, ends, mask = [await cache_file(folder, name, probe) for name in names]
+    facts = await probe.json(summary)
+    dtype, count = np.dtype(facts["dtype"]), facts["tokens"]
+    sizes = (count * dtype.itemsize, 8 * facts["documents"], count * facts["has_mask"])
+    if (tokens.size, ends.size, mask.size) != sizes:
+        raise _spoiled(folder)
+    return contiguous(
+        format,
+        StoredArray(tokens, dtype),
+        count,
+        await probe.head(tokens),
+        documents=StoredEnds(ends, facts["documents"], count),
+        mask=StoredArray(mask, np.dtype(np.uint8)) if facts["has_mask"] else None,
+    )
+
+
+def _spoiled(folder: Path) -> StorageError:
+    return StorageError(
+        f"Part of the cached copy in {printable(str(folder))} is gone. Delete that folder, and it "
+        "will be made again."
+    )

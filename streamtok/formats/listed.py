@@ -1,0 +1,125 @@
+"""Formats whose shards are listed, in order, by a JSON file in their folder or one above it."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple, TypeAlias
+
+from streamtok.errors import DataError, printable
+from streamtok.formats.base import Claim, Probe, damaged, for_each
+from streamtok.formats.decoding import Pending, resolve
+from streamtok.formats.shard import Shard
+from streamtok.storage import File, Store
+
+_log = logging.getLogger("streamtok")
+
+
+class Entry(NamedTuple):
+    """One shard in a list."""
+
+    names: list[str]
+    """The files that it may be in, relative to the list, best first."""
+    open: Callable[[File], Awaitable[Shard | Pending]]
+
+
+Parser: TypeAlias = Callable[[File, Any], list[Entry] | None]
+"""Reads a JSON file's entries, or returns None if it belongs to another format."""
+
+
+async def claim_listed(files: list[File], probe: Probe, name: str, parse: Parser) -> Claim:
+    """Take those of `files` that a JSON file called `name` lists, and that file itself."""
+    lists = await _find_lists(files, probe, name)
+    if not lists:
+        return {}
+    left = {(file.store, f"{file.folder}/{file.name}"): file for file in files}
+    places = {file: place for place, file in enumerate(files)}
+    claimed: Claim = {}
+    plan: list[tuple[File, File, Entry]] = []
+    for index in lists:
+        if (entries := await _entries(index, probe, parse)) is None:
+            continue
+        is_whole = left.pop((index.store, f"{index.folder}/{index.name}"), None) is not None
+        chosen = [
+            [f for n in entry.names if (f := left.pop((index.store, f"{index.folder}/{n}"), None))]
+            for entry in entries
+        ]
+        taken = [file for group in chosen for file in group]
+        claimed |= {file: [] for file in [index, *taken]}
+        if is_whole:
+            found = await _find_all(index, entries, probe)
+            plan += [(index, file, entry) for file, entry in zip(found, entries, strict=True)]
+            continue
+        wanted = [(group[0], e) for group, e in zip(chosen, entries, strict=True) if group]
+        slots = [file for file, _ in wanted]
+        # Files named one by one keep the user's order, and need not be the whole dataset.
+        if not probe.named.issuperset(taken):
+            await _find_all(index, entries, probe)
+            slots.sort(key=places.__getitem__)
+        plan += [(slot, file, entry) for slot, (file, entry) in zip(slots, wanted, strict=True)]
+    shards = await resolve(await for_each(lambda step: step[2].open(step[1]), plan), probe)
+    for (slot, _, _), shard in zip(plan, shards, strict=True):
+        claimed[slot].append(shard)
+    return claimed
+
+
+def whole_number(value: object) -> int:
+    """Check a count from a list. Like any error of a parser's, a failure blames the list."""
+    if type(value) is not int or not 0 <= value < 1 << 62:
+        raise ValueError(f"{value!r:.40} is not a count")
+    return value
+
+
+async def _find_lists(files: list[File], probe: Probe, name: str) -> list[File]:
+    """Look in each file's folder and, within what the user named, above it. Outermost first."""
+    examples = {(file.store, file.folder): file for file in files}
+    roots = {(match.store, match.root) for match in probe.matches if match.kind != "file"}
+    above: set[tuple[Store, str]] = set()
+    for store, folder in examples:
+        parts = folder.split("/")
+        chain = [(store, "/".join(parts[:depth])) for depth in range(1, len(parts) + 1)]
+        above.update(chain[next((i for i, key in enumerate(chain) if key in roots), len(chain)) :])
+
+    async def look(key: tuple[Store, str]) -> File | None:
+        if key in examples:
+            return await probe.beside(examples[key], name)
+        return await probe.listing.find(*key, name)
+
+    folders = sorted(above | examples.keys(), key=lambda key: key[1])
+    return [file for file in await for_each(look, folders) if file]
+
+
+async def _entries(index: File, probe: Probe, parse: Parser) -> list[Entry] | None:
+    try:
+        content = await probe.json(index)
+    except DataError:
+        if index in probe.named:
+            raise
+        # It may be anyone's file. If it did list shards, those are refused for want of it.
+        _log.debug("Ignoring %s, which is not JSON.", index.url)
+        return None
+    try:
+        entries = parse(index, content)
+        names = [name for entry in entries or [] for name in entry.names]
+        outside = [name for name in names if {"", ".", ".."} & set(name.split("/"))]
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise damaged(index, f"a field is missing or wrong ({error!r})") from error
+    if outside or len(set(names)) < len(names):
+        raise damaged(index, "it lists a file twice, or one outside its folder")
+    return entries
+
+
+async def _find_all(index: File, entries: list[Entry], probe: Probe) -> list[File]:
+    async def find(entry: Entry) -> File:
+        for name in entry.names:
+            if "/" in name and not index.store.is_http:
+                folder, _, base = f"{index.folder}/{name}".rpartition("/")
+                file = await probe.listing.find(index.store, folder, base)
+            else:
+                file = await probe.beside(index, name)
+            if file is not None:
+                return file
+        raise DataError(
+            f"{index.url} lists {printable(entry.names[-1])}, which is missing. Copy it, or pass "
+            "a list of the files to read only those."
+        )
+
+    return await for_each(find, entries)

@@ -1,0 +1,116 @@
+"""Mosaic's MDS: samples of several columns, in shards listed by `index.json`.
+
+Shards are read in place, unless they are compressed or have columns of masks or padding.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from streamtok.errors import DataError
+from streamtok.formats.base import Claim, Probe, check_size
+from streamtok.formats.columns import Columns, Documents
+from streamtok.formats.decoding import Pending, Source, decoded
+from streamtok.formats.listed import Entry, claim_listed, whole_number
+from streamtok.formats.samples import Column, Container, read_lists, split
+from streamtok.formats.scattered import open_scattered
+from streamtok.formats.shard import Shard
+from streamtok.storage import File
+
+_SHARD_NAME = re.compile(r"\.mds(\.[^.]+)?$")
+_ARRAY = re.compile(r"bytes|ndarray(:(?P<dtype>u?int(8|16|32|64)|float(16|32|64))(?P<shape>:.+)?)?")
+_SCALAR = re.compile(r"(str_)?(u?int|float|decimal)\d*|str")
+
+
+async def claim(files: list[File], probe: Probe) -> Claim:
+    claimed = await claim_listed(files, probe, "index.json", partial(_parse, probe))
+    for file in files:
+        if ".mds" in file.name and _SHARD_NAME.search(file.name) and file not in claimed:
+            raise DataError(
+                f"{file.url} is an MDS shard that no readable index.json lists. Copy the dataset's "
+                "index.json again, or move the shard away if it is left from an earlier write."
+            )
+    return claimed
+
+
+def _parse(probe: Probe, index: File, content: Any) -> list[Entry] | None:
+    if not isinstance(content, dict) or "shards" not in content or content.get("version") != 2:
+        return None
+    return [_entry(probe, index, shard) for shard in content["shards"]]
+
+
+def _entry(probe: Probe, index: File, shard: Any) -> Entry:
+    if shard["format"] != "mds":
+        raise DataError(
+            f"{index.url} lists shards in Mosaic's {shard['format']!r} format, which holds text. "
+            "Write the tokens with MDSWriter, or run `streamtok tokenize`."
+        )
+    fields = (shard[f"column_{field}"] for field in ("names", "encodings", "sizes"))
+    columns, choice = _columns(index, list(zip(*fields, strict=True)), probe)
+    column = next(column for column in columns if column.name == choice.tokens)
+    forms = [shard["raw_data"], *filter(None, [shard["zip_data"]])]
+    names, sizes = [f["basename"] for f in forms], [whole_number(f["bytes"]) for f in forms]
+    num_samples, compression = whole_number(shard["samples"]), str(shard["compression"])
+
+    async def open_shard(file: File) -> Shard | Pending:
+        is_zipped = file.name != names[0].rpartition("/")[2]
+        check_size(file, sizes[is_zipped], index.url)
+        container = Container(file, num_samples, compression if is_zipped else None, sizes[0])
+        if not is_zipped and len(choice.names) == 1:
+            return await open_scattered("mds", container, columns, column, probe)
+        key = (columns, choice.tokens, choice.masks, choice.attention, num_samples)
+        decode = partial(_decode, container, columns, replace(choice, url=file.url))
+        return decoded(file, "mds", key, decode, dtype_is_given=column.dtype_is_given)
+
+    return Entry(names, open_shard)
+
+
+def _columns(
+    index: File, fields: list[tuple[str, str, int | None]], probe: Probe
+) -> tuple[tuple[Column, ...], Columns]:
+    is_list = {name: not _SCALAR.fullmatch(encoding) for name, encoding, _ in fields}
+    choice = Columns.choose(index.url, is_list, probe.options)
+    columns = []
+    for name, encoding, size in fields:
+        column = Column(name, None if size is None else whole_number(size))
+        if name in choice.names:
+            column = _typed(index, column, encoding, name == choice.tokens, probe)
+        columns.append(column)
+    return tuple(columns), choice
+
+
+def _typed(index: File, column: Column, encoding: str, is_tokens: bool, probe: Probe) -> Column:
+    array = _ARRAY.fullmatch(encoding)
+    if array is None or (is_tokens and "float" in encoding):
+        raise DataError(
+            f"Column {column.name!r} of {index.url} has the encoding {encoding!r}. Only integers "
+            "stored as ndarray or bytes are read, and nothing is unpickled. Choose other columns "
+            "with column= and mask=, or write the data again."
+        )
+    if array["dtype"]:
+        dtype = np.dtype(array["dtype"]).newbyteorder("<")
+        return replace(column, dtype=dtype, prefix="" if array["shape"] else "shape")
+    if encoding == "ndarray":
+        return replace(column, prefix="dtype and shape")
+    if not is_tokens:
+        return column
+    if probe.options.dtype is None:
+        raise DataError(
+            f"{index.url} stores {column.name!r} as bytes, so its dtype cannot be known. Pass the "
+            'one it was written with: for llm-foundry up to 0.8, dtype="int64".'
+        )
+    return replace(column, dtype=probe.options.dtype.newbyteorder("<"), dtype_is_given=True)
+
+
+def _decode(
+    container: Container, columns: tuple[Column, ...], choice: Columns, source: Source
+) -> Iterator[Documents]:
+    for offsets, data in container.pieces(source):
+        documents = choice.combine(read_lists(columns, choice.names, split(offsets, data)))
+        if documents.tokens.dtype.kind not in "iu":
+            raise DataError(f"Column {choice.tokens!r} of {choice.url} does not hold token ids.")
+        yield documents

@@ -1,0 +1,74 @@
+"""NumPy's `.npy` files. An array of several dimensions is read row after row."""
+
+import ast
+import math
+import re
+from typing import Any
+
+import numpy as np
+
+from streamtok.errors import DataError
+from streamtok.formats.base import Claim, Probe, check_size, contiguous, damaged
+from streamtok.formats.shard import ContiguousShard, StoredArray
+from streamtok.storage import File
+
+_MAGIC = b"\x93NUMPY"
+_MAX_HEADER_BYTES = 1 << 16
+
+
+async def claim(files: list[File], probe: Probe) -> Claim:
+    return {
+        file: [await open_npy(file, head, probe)]
+        for file in files
+        if is_npy(head := await probe.head(file))
+    }
+
+
+def is_npy(head: bytes) -> bool:
+    """Whether a file starts as a `.npy` does, even a damaged one."""
+    return head.startswith(_MAGIC) or b"{'descr':" in head[:24]
+
+
+async def open_npy(file: File, head: bytes, probe: Probe) -> ContiguousShard:
+    array = await stored_array(file, head, probe, kinds="iu")
+    num_tokens = (file.size - array.offset_bytes) // array.dtype.itemsize
+    return contiguous("npy", array, num_tokens, head)
+
+
+async def stored_array(file: File, head: bytes, probe: Probe, *, kinds: str) -> StoredArray:
+    """Locate the elements, which fill the rest of the file and are of one of NumPy's `kinds`."""
+    if not head.startswith(_MAGIC) or head[6:8] not in (b"\1\0", b"\2\0", b"\3\0"):
+        raise damaged(file, "it does not start as a .npy file of version 1, 2 or 3 does")
+    start = 10 if head[6] == 1 else 12
+    stop = start + int.from_bytes(head[8:start], "little")
+    if stop > min(file.size, _MAX_HEADER_BYTES):
+        raise damaged(file, f"its header claims to be {stop:,} bytes long")
+    text = head[start:stop] if stop <= len(head) else await probe.session.read(file, start, stop)
+    descr, fortran_order, shape = _parse(file, text.decode("latin-1"))
+    if not isinstance(descr, str) or not re.fullmatch(rf"[<>|]([{kinds}]1|[iu][248])", descr):
+        raise DataError(
+            f"{file.url} holds {descr!r:.80} values, but tokens are integers. If it is not a "
+            "shard, choose the files with a pattern or a list."
+        )
+    if fortran_order and sum(size > 1 for size in shape) > 1:
+        raise DataError(
+            f"{file.url} is in Fortran order, so the tokens of a row do not lie together. Save "
+            "np.ascontiguousarray(array) instead."
+        )
+    dtype = np.dtype(descr)
+    check_size(file, stop + math.prod(shape) * dtype.itemsize, "its header")
+    return StoredArray(file, dtype, stop)
+
+
+def _parse(file: File, text: str) -> tuple[Any, bool, tuple[int, ...]]:
+    # A backslash would make Python's parser warn, and no header of integers has one.
+    try:
+        header = None if "\\" in text else ast.literal_eval(re.sub(r"(?<=\d)L", "", text))
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        header = None
+    match header:
+        case {"descr": descr, "fortran_order": bool(fortran_order), "shape": tuple(shape)} if (
+            shape and all(isinstance(size, int) and size >= 0 for size in shape)
+        ):
+            return descr, fortran_order, shape
+    raise damaged(file, "its header does not describe an array of one or more dimensions")

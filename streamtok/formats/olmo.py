@@ -1,0 +1,189 @@
+"""OLMo and Dolma: raw tokens named `.npy`, with documents in a `.csv.gz` and masks beside them.
+
+A gzip file can only be read whole. So opening reads just enough of them to learn the dtype, and
+the others are read, and checked, when documents are asked for.
+"""
+
+import csv
+import gzip
+import io
+import logging
+import re
+import zlib
+from array import array
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamtok.concurrency import in_thread
+from streamtok.errors import DataError
+from streamtok.formats import npy
+from streamtok.formats.base import Claim, Probe, check_size, contiguous, damaged, for_each
+from streamtok.formats.raw import check_not_narrower, dtype_of_width, open_raw
+from streamtok.formats.shard import ContiguousShard, StoredArray
+from streamtok.formats.tables import table
+from streamtok.storage import File, Session, with_session
+
+_log = logging.getLogger("streamtok")
+
+_MASK = re.compile(r"labels?_mask.*\.npy$")
+_MASK_NAMES = [
+    ("input_ids", "label_mask"),
+    ("input_ids", "labels_mask"),
+    ("token_ids", "labels_mask"),
+    ("token_ids", "label_mask"),
+    ("token_ids_part", "labels_mask"),
+]
+EAGER_BYTES = 4 << 20
+"""How much of the sidecars, smallest first, is read on opening."""
+_EMPTY_GZIP_BYTES = 512  # A gzip file of nothing still holds its own name.
+
+
+async def claim(files: list[File], probe: Probe) -> Claim:
+    """Take the `.npy` files that have a sidecar. The others are plain `.npy` or raw files."""
+    arrays = [file for file in files if file.name.endswith(".npy") and not _MASK.search(file.name)]
+    found = await for_each(partial(_sidecars, probe), arrays)
+    sidecars = {file: pair for file, pair in zip(arrays, found, strict=True) if any(pair)}
+    claimed: Claim = {sidecar: [] for pair in sidecars.values() for sidecar in pair if sidecar}
+    indexes = {file: index for file, (index, _) in sidecars.items() if index}
+    indexed = {file.folder for file in indexes}
+    for file in files:
+        is_table = file.name.endswith(".csv.gz")
+        if (is_table or _MASK.search(file.name)) and file not in claimed:
+            if not is_table or file.folder in indexed or file in probe.named:
+                raise DataError(
+                    f"{file.url} is a sidecar, and the .npy of tokens that it belongs to is "
+                    "missing or was not chosen. Pass the token files, whose sidecars are found "
+                    "beside them."
+                )
+            claimed[file] = []
+    totals = await _read_some(indexes, probe)
+    widths: dict[str, set[int]] = {}
+    for file, (_, num_tokens) in totals.items():
+        if num_tokens:
+            widths.setdefault(file.folder, set()).add(file.size // num_tokens)
+
+    async def take(file: File) -> None:
+        index, mask = sidecars[file]
+        shard = await _open(file, index, totals.get(file), widths.get(file.folder, set()), probe)
+        if mask is not None and probe.options.mask is not False:
+            shard = replace(shard, mask=await _open_mask(mask, shard, probe))
+        claimed[file] = [shard]
+
+    await for_each(take, sidecars)
+    return claimed
+
+
+@dataclass(eq=False)
+class CsvIndex:
+    file: File
+    num_tokens: int
+    count: int | None = None
+
+    @property
+    def num_documents(self) -> int:
+        return len(with_session(self._load)) if self.count is None else self.count
+
+    async def ends(self, session: Session, first: int, stop: int) -> NDArray[np.int64]:
+        return (await table(session, self, self._load))[first:stop].copy()
+
+    async def _load(self, session: Session) -> NDArray[np.int64]:
+        ends = await _read_ends(self.file, session)
+        self.check(int(ends[-1:].sum()))
+        self.count = len(ends)
+        return ends
+
+    def check(self, last_end: int) -> None:
+        if last_end != self.num_tokens:
+            raise damaged(
+                self.file, f"it covers {last_end:,} tokens, but its .npy holds {self.num_tokens:,}"
+            )
+
+
+async def _sidecars(probe: Probe, file: File) -> tuple[File | None, File | None]:
+    index = await probe.beside(file, f"{file.name[:-4]}.csv.gz")
+    for word, mask_word in _MASK_NAMES:
+        name = file.name.replace(word, mask_word)
+        if word in file.name and (mask := await probe.beside(file, name)):
+            return index, mask
+    return index, None
+
+
+async def _read_some(indexes: dict[File, File], probe: Probe) -> dict[File, tuple[int, int]]:
+    """Count the documents and tokens of the files whose sidecars are cheap, or needed."""
+    chosen, spent, known = [], 0, set()
+    for file, index in sorted(indexes.items(), key=lambda pair: pair[1].size):
+        spent += index.size
+        is_needed = probe.options.dtype is None and file.folder not in known
+        if spent <= EAGER_BYTES or is_needed or index.size <= _EMPTY_GZIP_BYTES:
+            chosen.append(file)
+            if index.size > _EMPTY_GZIP_BYTES:
+                known.add(file.folder)
+
+    async def count(file: File) -> tuple[int, int]:
+        ends = await _read_ends(indexes[file], probe.session)
+        return len(ends), int(ends[-1:].sum())
+
+    return dict(zip(chosen, await for_each(count, chosen), strict=True))
+
+
+async def _open(
+    file: File, index: File | None, total: tuple[int, int] | None, widths: set[int], probe: Probe
+) -> ContiguousShard:
+    head, options = await probe.head(file), probe.options
+    if index is not None and total is None and options.dtype is None and len(widths) != 1:
+        ends = await _read_ends(index, probe.session)
+        total = len(ends), int(ends[-1:].sum())
+    if npy.is_npy(head):
+        shard = await npy.open_npy(file, head, probe)
+    elif index is None or (total is None and options.dtype is not None):
+        shard = replace(open_raw(file, head, options), format="olmo")
+    elif total is not None and total[1] == 0:
+        if any(head):
+            raise damaged(index, f"it lists no tokens, but {file.url} holds some")
+        if file.size:
+            _log.warning("%s was set aside for tokens but never given any.", file.url)
+        shard = contiguous("olmo", StoredArray(file, np.dtype(np.uint8)), 0, b"")
+    else:
+        width = file.size // total[1] if total else min(widths)
+        if width not in (1, 2, 4, 8) or file.size % width:
+            raise damaged(file, f"its {file.size:,} bytes are not the tokens {index.url} lists")
+        dtype = dtype_of_width(file, head, width, options)
+        if total is None and options.check_dtype:  # It is only assumed to be like its neighbours.
+            check_not_narrower(file.url, np.frombuffer(head, dtype, len(head) // width))
+        shard = contiguous("olmo", StoredArray(file, dtype), file.size // width, head)
+    if index is None:
+        return shard
+    documents = CsvIndex(index, shard.num_tokens)
+    if total is not None:
+        documents.check(total[1])
+        documents.count = total[0]
+    return replace(shard, documents=documents)
+
+
+async def _open_mask(file: File, shard: ContiguousShard, probe: Probe) -> StoredArray:
+    mask = StoredArray(file, np.dtype(np.uint8))
+    if file.size != shard.num_tokens and npy.is_npy(head := await probe.head(file)):
+        mask = await npy.stored_array(file, head, probe, kinds="biu")
+    expected_bytes = mask.offset_bytes + shard.num_tokens * mask.dtype.itemsize
+    check_size(file, expected_bytes, f"{shard.url}, read as {shard.dtype},")
+    return mask
+
+
+async def _read_ends(file: File, session: Session) -> NDArray[np.int64]:
+    return await in_thread(partial(_parse, file, await session.read(file, 0, file.size)))
+
+
+def _parse(file: File, data: bytearray) -> NDArray[np.int64]:
+    ends, last = array("q"), 0
+    try:
+        with gzip.open(io.BytesIO(data), "rt", encoding="latin-1", newline="") as text:
+            for start, end, *_ in filter(None, csv.reader(text)):
+                if int(start) != last or (last := int(end)) < int(start):
+                    raise damaged(file, f"row {len(ends) + 1:,} does not follow the one before")
+                ends.append(last)
+    except (OSError, EOFError, zlib.error, csv.Error, ValueError, OverflowError) as error:
+        raise damaged(file, f"it is not a gzip CSV of starts and ends ({error})") from error
+    return np.array(ends, np.int64)

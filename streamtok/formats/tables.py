@@ -1,0 +1,69 @@
+"""Tables of offsets that are loaded when first needed and kept, up to a bound, by each session.
+
+They live here and not in shards, so that a pickled corpus stays small and memory does not grow
+with the number of shards.
+"""
+
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Hashable
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+import anyio
+import numpy as np
+from numpy.typing import NDArray
+
+from streamtok.formats.base import check_rising, read_array
+from streamtok.storage import File, Session
+
+MAX_KEPT_BYTES = 128 << 20
+_ENTRY_BYTES = 1024  # Roughly what a key and an array cost beyond the array's elements.
+
+
+@dataclass
+class _Kept:
+    tables: OrderedDict[Hashable, NDArray[np.int64]] = field(default_factory=OrderedDict)
+    loading: WeakValueDictionary[Hashable, anyio.Lock] = field(default_factory=WeakValueDictionary)
+    nbytes: int = 0
+
+
+_kept: WeakKeyDictionary[Session, _Kept] = WeakKeyDictionary()
+
+
+async def table(
+    session: Session, key: Hashable, load: Callable[[Session], Awaitable[NDArray[np.int64]]]
+) -> NDArray[np.int64]:
+    """Return the table for `key`, loading it unless this session used it recently."""
+    kept = _kept.get(session) or _kept.setdefault(session, _Kept())
+    tables = kept.tables
+    if key not in tables:
+        async with kept.loading.setdefault(key, anyio.Lock()):
+            if key not in tables:
+                tables[key] = await load(session)
+                kept.nbytes += tables[key].nbytes + _ENTRY_BYTES
+    tables.move_to_end(key)
+    while kept.nbytes > MAX_KEPT_BYTES and len(tables) > 1:
+        kept.nbytes -= tables.popitem(last=False)[1].nbytes + _ENTRY_BYTES
+    return tables[key]
+
+
+@dataclass(frozen=True, slots=True)
+class StoredEnds:
+    """A document index that is an array of ends, each `origin + unit * tokens`."""
+
+    file: File
+    num_documents: int
+    num_tokens: int
+    dtype: str = "<i8"
+    offset_bytes: int = 0
+    origin: int = 0
+    unit: int = 1
+
+    async def ends(self, session: Session, first: int, stop: int) -> NDArray[np.int64]:
+        # One more is read, so that pieces are checked against each other.
+        start = max(first - 1, 0)
+        at = self.offset_bytes + start * np.dtype(self.dtype).itemsize
+        stored = await read_array(session, self.file, self.dtype, at, stop - start)
+        ends, spare = np.divmod(stored - self.origin, self.unit)
+        check_rising(self.file, np.where(spare, -1, ends), 0, self.num_tokens)
+        return ends[first - start :]
