@@ -125,7 +125,7 @@ def _print_report(report: dict[str, Any]) -> None:
     compared, lacking = report["num_checksums"], report["num_shards_without_checksums"]
     checksums = f"{compared:,} files compared"
     if lacking:
-        none = f"none for {lacking:,} shards, so damage that leaves valid ids cannot be seen"
+        none = f"none for {lacking:,} of {report['num_shards']:,} shards, so damage can go unseen"
         checksums = f"{checksums}; {none}" if compared else none
     vocab_size = report["vocab_size"]
     print_fields(

@@ -149,7 +149,8 @@ class _Job:
         for draft in drafts:
             if may_continue and draft.job:
                 draft.resume()
-                _log.info("Continuing after %d tokens.", draft.manifest.num_tokens)
+                done = f"{draft.manifest.num_tokens:,} tokens of {draft.manifest.name!r}"
+                _log.warning("Continuing after the %s that are stored.", done)
             else:
                 draft.begin()
         try:

@@ -106,14 +106,17 @@ class Killed(BaseException):
 def kill_at(step, patch):
     """From that step on nothing more happens to the folder, not even cleaning up."""
     steps = itertools.count()
-    for method in ("create", "put", "move", "remove"):
 
-        def mortal(*arguments, real=getattr(folders.LocalFolder, method)):
+    def mortal(real):
+        def method(*arguments):
             if next(steps) >= step:
                 raise Killed
             return real(*arguments)
 
-        patch.setattr(folders.LocalFolder, method, mortal)
+        return method
+
+    for name in ("create", "put", "move", "remove"):
+        patch.setattr(folders.LocalFolder, name, mortal(getattr(folders.LocalFolder, name)))
 
 
 @pytest.mark.parametrize("old", [None, OLD])
