@@ -4,13 +4,16 @@ Position `p` is in epoch `p // num_rows`. An order is a function of its settings
 no table of rows. Changing any result here changes the checkpoint format.
 """
 
+from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, Protocol, TypeAlias
 
 import numpy as np
 
 from streamtok.limits import checked_int
-from streamtok.order.permutation import Indices, derive, key_from, permute, scatter
+from streamtok.order.permutation import Indices, Keys, derive, key_from, permute, scatter
 
 BLOCK_TOKENS = 128 * 1024
 MAX_DEFAULT_BLOCK_ROWS = 256
@@ -49,6 +52,20 @@ def default_block_rows(row_tokens: int) -> int:
     return max(1, min(BLOCK_TOKENS // max(1, row_tokens), MAX_DEFAULT_BLOCK_ROWS))
 
 
+@dataclass(frozen=True)
+class Blocks:
+    """Runs of `rows` consecutive rows, computed rather than listed."""
+
+    numbers: range
+    rows: int
+    first_rows: Callable[[Indices], Indices]
+    """Says where the runs with some of those numbers start."""
+
+    @classmethod
+    def run(cls, start: int, stop: int) -> "Blocks":
+        return cls(range(start, start + 1), stop - start, np.asarray)
+
+
 class Order(Protocol):
     @property
     def lanes(self) -> int:
@@ -63,6 +80,16 @@ class Order(Protocol):
 
     def round_stop(self, position: int) -> int:
         """Return the first position after this one at which no block is partly served."""
+
+    def position_of(self, row: int, epoch: int) -> int | None:
+        """Return where a row stands in an epoch, or None if that epoch never reaches it."""
+
+
+class SingleOrder(Order, Protocol):
+    """The order of rows that are not a mixture."""
+
+    def unbegun(self, position: int) -> list[Blocks]:
+        """Return the blocks with no row before a position of the first epoch."""
 
 
 class _Unblocked:
@@ -83,6 +110,12 @@ class FileOrder(_Unblocked):
     def rows_at(self, positions: Indices) -> Indices:
         return positions % self._num_rows
 
+    def position_of(self, row: int, epoch: int) -> int:
+        return epoch * self._num_rows + row
+
+    def unbegun(self, position: int) -> list[Blocks]:
+        return [Blocks.run(position, self._num_rows)]
+
 
 class ExactOrder(_Unblocked):
     """A full permutation of the rows in each epoch."""
@@ -98,6 +131,13 @@ class ExactOrder(_Unblocked):
         if len(epochs) and epochs.min() == epochs.max():
             epochs = epochs[:1]
         return permute(offsets, self._num_rows, derive(self._key, epochs))
+
+    def position_of(self, row: int, epoch: int) -> int:
+        offset = permute(np.array([row]), self._num_rows, derive(self._key, epoch), inverse=True)
+        return epoch * self._num_rows + int(offset[0])
+
+    def unbegun(self, position: int) -> list[Blocks]:
+        return [Blocks(range(position, self._num_rows), 1, self.rows_at)]
 
 
 class ShardOrder(_Unblocked):
@@ -119,6 +159,19 @@ class ShardOrder(_Unblocked):
             turn = np.searchsorted(stops, offsets[here], side="right")
             rows[here] = self._edges[shards[turn] + 1] - (stops[turn] - offsets[here])
         return rows
+
+    def position_of(self, row: int, epoch: int) -> int:
+        shards, stops = self._epoch(epoch)
+        shard = np.searchsorted(self._edges, row, side="right") - 1
+        offset = stops[shards == shard][0] - (self._edges[shard + 1] - row)
+        return epoch * int(self._edges[-1]) + int(offset)
+
+    def unbegun(self, position: int) -> list[Blocks]:
+        shards, stops = self._epoch(0)
+        shards, left = shards[stops > position], stops[stops > position] - position
+        row_stops = self._edges[shards + 1]
+        row_starts = np.maximum(self._edges[shards], row_stops - left)
+        return list(map(Blocks.run, row_starts.tolist(), row_stops.tolist()))
 
     def _epoch(self, epoch: int) -> tuple[Indices, Indices]:
         """Return the shards in the order served, and the offset at which each is used up."""
@@ -165,6 +218,36 @@ class LaneOrder:
         keys = derive(derive(self._key, 3 * epochs), first_rows)
         return first_rows[slots] + scatter(turns, sizes[slots], keys[slots])
 
+    def position_of(self, row: int, epoch: int) -> int:
+        block = ((row + 1) * self._blocks - 1) // self._num_rows
+        longs_before = block * self._long_blocks // self._blocks
+        is_long = (block + 1) * self._long_blocks // self._blocks > longs_before
+        nth = np.array([longs_before if is_long else block - longs_before])
+        count, key = self._shuffle_of(is_long, epoch)
+        slot = int(permute(nth, count, key, inverse=True)[0])
+        before = self._long_blocks_before if is_long else self._short_blocks_before
+        number = bisect_right(range(self._rounds), slot, key=before) - 1
+        lane = slot - before(number) + (0 if is_long else self._long_blocks_in(number))
+        number += epoch * self._rounds
+        turns = np.arange(
+            self._round_start(number) + lane, self._round_start(number + 1), self.lanes
+        )
+        return int(turns[self.rows_at(turns) == row][0])
+
+    def unbegun(self, position: int) -> list[Blocks]:
+        number = self._round_of(position)
+        begun_lanes = min(position - self._round_start(number), self.lanes)
+        longs = self._long_blocks_before(number) + min(begun_lanes, self._long_blocks_in(number))
+        shorts = number * self.lanes + begun_lanes - longs
+        return [
+            Blocks(
+                range(begun, self._shuffle_of(is_long, 0)[0]),
+                self._short_rows + is_long,
+                partial(self._first_rows, is_long, 0),
+            )
+            for is_long, begun in ((True, longs), (False, shorts))
+        ]
+
     def _round_of(self, position: int) -> int:
         """Rounds count on from epoch to epoch."""
         return ((position + 1) * self._rounds - 1) // self._num_rows
@@ -181,6 +264,27 @@ class LaneOrder:
     def _long_blocks_before(self, round_in_epoch: int) -> int:
         return self._round_start(round_in_epoch) - round_in_epoch * self.lanes * self._short_rows
 
+    def _long_blocks_in(self, round_in_epoch: int) -> int:
+        before = self._long_blocks_before
+        return before(round_in_epoch + 1) - before(round_in_epoch)
+
+    def _short_blocks_before(self, round_in_epoch: int) -> int:
+        return round_in_epoch * self.lanes - self._long_blocks_before(round_in_epoch)
+
+    def _shuffle_of(self, is_long: bool, epochs: Indices | int) -> tuple[int, Keys]:
+        """Return how many long or short blocks there are, and the keys that permute them."""
+        if is_long:
+            return self._long_blocks, derive(self._key, 3 * epochs + 1)
+        return self._blocks - self._long_blocks, derive(self._key, 3 * epochs + 2)
+
+    def _first_rows(self, is_long: bool, epochs: Indices | int, slots: Indices) -> Indices:
+        """Return where the long or short blocks start that an epoch serves in these slots."""
+        count, keys = self._shuffle_of(is_long, epochs)
+        # Python integers, as these products pass 64 bits on a large corpus of short rows.
+        nth = permute(slots, count, keys).astype(object)
+        blocks = ((nth + 1) * self._blocks - 1 if is_long else nth * self._blocks) // count
+        return (blocks * self._num_rows // self._blocks).astype(np.int64)
+
     def _blocks_of(
         self, rounds: list[int], which: Indices, lanes: Indices
     ) -> tuple[Indices, Indices, Indices]:
@@ -193,19 +297,12 @@ class LaneOrder:
         is_long = lanes < longs_after - longs_before
         # With fewer rows than lanes the short blocks are empty, and no position asks for them.
         is_short = ~is_long & (self._short_rows > 0)
-        num_long, num_short = self._long_blocks, self._blocks - self._long_blocks
-        # Python integers, as these products pass 64 bits on a large corpus of short rows.
-        blocks = np.zeros(len(lanes), object)
-        if is_long.any():
-            keys = derive(self._key, 3 * epochs[is_long] + 1)
-            nth = permute((longs_before + lanes)[is_long], num_long, keys).astype(object)
-            blocks[is_long] = ((nth + 1) * self._blocks - 1) // num_long
-        if is_short.any():
-            keys = derive(self._key, 3 * epochs[is_short] + 2)
-            slots = (numbers * self.lanes + lanes - longs_after)[is_short]
-            nth = permute(slots, num_short, keys).astype(object)
-            blocks[is_short] = nth * self._blocks // num_short
-        first_rows = (blocks * self._num_rows // self._blocks).astype(np.int64)
+        first_rows = np.zeros(len(lanes), np.int64)
+        first_rows[is_long] = self._first_rows(
+            True, epochs[is_long], (longs_before + lanes)[is_long]
+        )
+        slots = (numbers * self.lanes + lanes - longs_after)[is_short]
+        first_rows[is_short] = self._first_rows(False, epochs[is_short], slots)
         return first_rows, self._short_rows + is_long, epochs
 
 

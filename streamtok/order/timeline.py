@@ -70,6 +70,16 @@ class Timeline:
         """Return the first position of `next_step(step)`."""
         return self._find(step)[1]
 
+    def step_at(self, position: int) -> int | None:
+        """Return the step that holds a position, or None if it is skipped or dropped."""
+        stop = 1
+        while self.position(stop) <= position:
+            stop *= 2
+        step = bisect_right(range(stop), position, key=self.position) - 1
+        if step < 0 or position not in self.share(step, 1, Ranks(0, 1), 0).positions:
+            return None
+        return step
+
     def epoch_stop(self, step: int) -> int:
         """Return the first step that starts in a later epoch than `step`, in the last pace."""
         next_epoch = (self.position(step) // self.num_rows + 1) * self.num_rows
@@ -87,12 +97,17 @@ class Timeline:
 
     def skipping(self, ranges: Iterable[range]) -> "Timeline":
         """Return a timeline without the steps in `ranges`, and every other step unchanged."""
-        added = [(self.position(steps.start), self.position(steps.stop)) for steps in ranges]
+        return self.without((self.position(own.start), self.position(own.stop)) for own in ranges)
+
+    def without(self, added: Iterable[tuple[int, int]]) -> "Timeline":
+        """Return a timeline that also leaves out these ranges of positions."""
         merged: list[tuple[int, int]] = []
         for start, stop in sorted([*self.skips, *added]):
+            if start >= stop:
+                continue
             if merged and start <= merged[-1][1]:
                 merged[-1] = (merged[-1][0], max(merged[-1][1], stop))
-            elif start < stop:
+            else:
                 merged.append((start, stop))
         return replace(self, skips=tuple(merged))
 

@@ -1,6 +1,7 @@
 """`Pipeline`: settings, a cursor, and the wiring from both to an engine."""
 
 import logging
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Literal, Self
@@ -11,7 +12,7 @@ from streamtok.errors import CheckpointError, DataError
 from streamtok.limits import MAX_BATCH_ROWS, MAX_POSITION, checked_int
 from streamtok.order import EpochEnd, Lanes, Pace, Ranks, Shuffle, Timeline
 from streamtok.outputs import check_output_ranks, open_output
-from streamtok.pipeline import state
+from streamtok.pipeline import dry_run, provenance, skips, state
 from streamtok.pipeline.loops import BatchIterator, Cursor, Loop
 from streamtok.pipeline.ranks import checked_ranks, detect_ranks, refuse_dataloader_workers
 from streamtok.rows import Rows
@@ -109,6 +110,8 @@ class Pipeline:
         self._batch_size = checked_int("batch_size", batch_size, 1, MAX_BATCH_ROWS)
         step_rows = self._batch_size * self._ranks.world_size
         self._cursor = Cursor(Timeline(len(rows), (Pace(0, 0, step_rows, self._epoch_end),)))
+        self._has_loaded = False
+        self._skipped_steps: list[range] = []
         self._check_fit(self._batch_size, self._ranks)
 
     def __repr__(self) -> str:
@@ -200,6 +203,17 @@ class Pipeline:
         """Make `step` the next one. The steps passed over are not read."""
         self._cursor.move(self._cursor.timeline, self._checked_step(step))
 
+    def skip(self, steps: Iterable[int]) -> None:
+        """Leave out these steps, and change no other. Call it on every rank alike.
+
+        It is their rows that stay out: in checkpoints, at another batch or world size, and after
+        loading an older state.
+        """
+        timeline = self._timeline_ahead()
+        if ranges := skips.checked_ranges(steps, self._last_step):
+            self._skipped_steps += ranges
+            self._cursor.retime(timeline.skipping(ranges))
+
     def state_dict(self) -> dict[str, str]:
         """Return a small state, equal on every rank, that counts the rows delivered so far."""
         return state.encode(self._state())
@@ -222,8 +236,50 @@ class Pipeline:
                 "or lose rows. Build the pipeline as it was, or start without the state."
             )
         self._current_ranks()
-        timeline = replace(saved.timeline, num_rows=len(self._rows))
-        self._cursor.move(self._resized(timeline, saved.step), saved.step)
+        timeline = self._resized(replace(saved.timeline, num_rows=len(self._rows)), saved.step)
+        if self._is_fresh:
+            timeline = timeline.skipping(self._skipped_steps)
+        else:
+            timeline = skips.with_skips_of(self._cursor.timeline, timeline, saved.step)
+        self._has_loaded = True
+        self._cursor.move(timeline, saved.step)
+
+    # Looking, without reading tokens
+
+    def locate(self, step: int, *, rank: int | None = None) -> list[provenance.Origin]:
+        """Say where each row of a step comes from, on this rank or another."""
+        job = self._whole_run()
+        if rank is not None:
+            job = replace(job, ranks=checked_ranks(rank, job.ranks.world_size))
+        return provenance.locate(job, self._checked_step(step))
+
+    def find(
+        self,
+        token_offset: int,
+        *,
+        shard: str | os.PathLike[str] | None = None,
+        source: str | None = None,
+        epoch: int = 0,
+    ) -> list[provenance.Sighting]:
+        """Say at which steps and ranks a token is, or was, trained on. For windows and mixtures.
+
+        The list has an entry for each window that holds the token, and is empty if it is dropped,
+        skipped or never reached.
+
+        Args:
+            token_offset: Where the token is: in `shard`, or without one, in the corpus.
+            shard: A shard's path or URL, or an end of it that no other has.
+            source: Which source of a mixture to look in. With `shard`, all by default.
+            epoch: Which pass over the corpus. In a mixture, each source counts its own.
+        """
+        return provenance.find(self._whole_run(), token_offset, shard, source, epoch)
+
+    def plan(self, tokens: float, *, tokens_per_s: float | None = None) -> dry_run.Plan:
+        """Work out what a run of so many tokens takes from each source, and needs of a rank.
+
+        Both arguments count over all ranks. `tokens_per_s` gives the bandwidth.
+        """
+        return dry_run.plan(self._whole_run(), tokens, tokens_per_s)
 
     # Wiring
 
@@ -238,9 +294,17 @@ class Pipeline:
             self.step, self._cursor.timeline, self._seed, shuffle, self._rows.identity()
         )
 
+    @property
+    def _last_step(self) -> int:
+        return MAX_POSITION // (4 * max(pace.step_rows for pace in self._cursor.timeline.paces))
+
     def _checked_step(self, step: int) -> int:
-        widest = max(pace.step_rows for pace in self._cursor.timeline.paces)
-        return checked_int("step", step, 0, MAX_POSITION // (4 * widest))
+        return checked_int("step", step, 0, self._last_step)
+
+    @property
+    def _is_fresh(self) -> bool:
+        """Until a batch or a state comes, it is not settled which rows a skipped step holds."""
+        return not (self._has_loaded or self._cursor.meter.batches)
 
     def _current_ranks(self) -> Ranks:
         """Look again, as the pipeline may have been built before `init_process_group`."""
@@ -250,7 +314,12 @@ class Pipeline:
                 self._check_fit(self._batch_size, ranks)
                 _log.warning("Now rank %d of %d, from %s.", ranks.rank, ranks.world_size, origin)
                 self._ranks = ranks
-                self._cursor.retime(self._timeline_ahead())
+                timeline = self._timeline_ahead()
+                if self._is_fresh:
+                    timeline = replace(self._cursor.timeline, skips=())
+                    timeline = self._resized(timeline, self._cursor.step)
+                    timeline = timeline.skipping(self._skipped_steps)
+                self._cursor.retime(timeline)
         return self._ranks
 
     def _resized(self, timeline: Timeline, step: int) -> Timeline:
@@ -291,6 +360,9 @@ class Pipeline:
             stages=self._stages,
             buffering=self._buffering,
         )
+
+    def _whole_run(self) -> Job:
+        return self._job(self._timeline_ahead(), 0, None)
 
     def _launch(self, timeline: Timeline, first_step: int, stop_step: int | None) -> Engine:
         output = open_output(self._output, self._device)

@@ -1,0 +1,144 @@
+"""The pipeline that a command looks at: windows of a corpus, or what the user's function builds."""
+
+import dataclasses
+import importlib.util
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from streamtok.cli.options import CorpusOptions
+from streamtok.errors import CheckpointError
+from streamtok.pipeline import Pipeline
+from streamtok.rows import windows
+
+Target = Annotated[
+    list[str],
+    Argument(help="A corpus, or train.py:make_pipeline, a function that returns your Pipeline."),
+]
+
+
+class ShuffleName(StrEnum):
+    lanes = "lanes"
+    exact = "exact"
+    shards = "shards"
+    none = "none"
+
+
+class LastBatch(StrEnum):
+    drop = "drop"
+    keep = "keep"
+    pad = "pad"
+
+
+@dataclass(frozen=True)
+class WindowOptions:
+    """How a corpus becomes a pipeline."""
+
+    seq_len: Annotated[int | None, Option(help="For a corpus: the columns of a batch.")] = None
+    batch_size: Annotated[int | None, Option(help="For a corpus: rows on each rank.")] = None
+    stride: Annotated[int | None, Option(help="For a corpus: tokens between rows.")] = None
+    seed: Annotated[int, Option(help="For a corpus: the run's seed.")] = 0
+    shuffle: Annotated[ShuffleName, Option(help="For a corpus.")] = ShuffleName.lanes
+    repeat: Annotated[bool, Option("--repeat", help="For a corpus: cross epoch ends.")] = False
+    last_batch: Annotated[LastBatch, Option(help="For a corpus.")] = LastBatch.drop
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    world_size: Annotated[int | None, Option(min=1, help="Data-parallel ranks.")] = None
+    state: Annotated[
+        Path | None,
+        Option(exists=True, dir_okay=False, help="The run's state_dict(), saved as JSON."),
+    ] = None
+
+
+def open_target(
+    target: list[str], corpus: CorpusOptions, rows: WindowOptions, run: RunOptions
+) -> Pipeline:
+    named = re.fullmatch(r"(.+\.py)(?::(\w*))?", target[0]) if len(target) == 1 else None
+    if named is None:
+        pipeline = _over_corpus(target, corpus, rows, run.world_size or 1)
+    else:
+        _refuse_options(corpus, rows)
+        pipeline = _from_function(Path(named[1]), named[2], run.world_size)
+    if run.state is not None:
+        try:
+            state = json.loads(run.state.read_bytes())
+        except ValueError as error:
+            raise CheckpointError(
+                f"{run.state} is not JSON. Write it with json.dump(pipeline.state_dict(), file)."
+            ) from error
+        pipeline.load_state_dict(state)
+    return pipeline
+
+
+def _over_corpus(
+    sources: list[str], corpus: CorpusOptions, rows: WindowOptions, world_size: int
+) -> Pipeline:
+    if rows.seq_len is None or rows.batch_size is None:
+        raise ValueError("A corpus needs --seq-len and --batch-size, as the run has them.")
+    shuffle: Any = {"lanes": True, "none": False}.get(rows.shuffle, rows.shuffle.value)
+    return Pipeline(
+        windows(corpus.open(sources), rows.seq_len, stride=rows.stride),
+        rows.batch_size,
+        shuffle=shuffle,
+        seed=rows.seed,
+        repeat=rows.repeat,
+        last_batch=rows.last_batch.value,
+        rank=0,
+        world_size=world_size,
+        output="numpy",
+    )
+
+
+def _refuse_options(*groups: Any) -> None:
+    for group in groups:
+        for field in dataclasses.fields(group):
+            if getattr(group, field.name) != field.default:
+                option = field.name.replace("_", "-")
+                raise ValueError(f"--{option} is for a corpus. With a function, set it there.")
+
+
+def _from_function(path: Path, name: str | None, world_size: int | None) -> Pipeline:
+    if not name:
+        raise ValueError(f"Name the function that returns the Pipeline: {path}:make_pipeline.")
+    spec = importlib.util.spec_from_file_location("_streamtok_target", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise ValueError(f"There is no file {path}.")
+    with _as_a_script(path, world_size):
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        if not callable(function := getattr(module, name, None)):
+            raise ValueError(f"{path} has no function {name}.")
+        pipeline = function()
+    if not isinstance(pipeline, Pipeline):
+        raise TypeError(f"{name} must return a Pipeline, not {type(pipeline).__name__}.")
+    if world_size not in (None, pipeline.world_size):
+        raise ValueError(f"{name} sets world_size={pipeline.world_size}. Leave out --world-size.")
+    return pipeline
+
+
+@contextmanager
+def _as_a_script(path: Path, world_size: int | None) -> Iterator[None]:
+    """Give the user's code what a launcher would, and keep what it prints out of the results."""
+    arguments, folders, environment = sys.argv, sys.path, dict(os.environ)
+    sys.argv, sys.path = [str(path)], [str(path.resolve().parent), *sys.path]
+    ranks = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(world_size)} if world_size else {}
+    os.environ.update(ranks)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.argv, sys.path = arguments, folders
+        for name in ranks:
+            os.environ.pop(name, None)
+        os.environ.update({name: environment[name] for name in ranks if name in environment})

@@ -1,0 +1,72 @@
+"""Quotas: how many lanes each source of a mixture gets in a round, and which.
+
+Changing any result here changes the checkpoint format.
+"""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+import numpy as np
+
+from streamtok.order.permutation import Indices, Keys, derive
+
+_EXACT_UP_TO = 10**6
+_PRECISION = 10**9
+_SHUFFLED_TOGETHER = 8
+_HALF = np.uint64(32)
+
+
+def whole_weights(weights: Sequence[Fraction]) -> list[int]:
+    """Return whole numbers in the same proportions, however those were written.
+
+    Simple ratios are exact. Others are rounded to a billionth of the largest, but never to 0.
+
+    >>> whole_weights([Fraction(0.7), Fraction(0.3), Fraction(0)])
+    [7, 3, 0]
+    """
+    largest = max(weights)
+    ratios = [weight / largest for weight in weights]
+    scale = 1
+    for ratio in ratios:
+        simple = ratio.limit_denominator(_EXACT_UP_TO)
+        scale = math.lcm(scale, simple.denominator)
+        if scale > _EXACT_UP_TO or abs(simple - ratio) > ratio / 10**14:
+            scale = _PRECISION
+            break
+    counts = [max(round(ratio * scale), int(ratio > 0)) for ratio in ratios]
+    common = math.gcd(*counts)
+    return [count // common for count in counts]
+
+
+def quota(slots: int, weights: Sequence[int]) -> list[int]:
+    """Divide slots among sources, such that one more slot takes none away from any of them.
+
+    Each source in turn takes its rounded share of what the earlier ones left.
+
+    >>> quota(9, [7, 0, 3]), quota(10, [7, 0, 3])
+    ([6, 0, 3], [7, 0, 3])
+    """
+    counts, total = [], sum(weights)
+    for weight in weights:
+        count = (2 * slots * weight + total) // (2 * total) if weight else 0
+        counts.append(count)
+        slots, total = slots - count, total - weight
+    return counts
+
+
+def deal(counts: Indices, source_keys: Keys, key: Keys) -> Indices:
+    """Return the source of each lane, giving `counts[s]` of them to source `s`.
+
+    A source's lanes are spread evenly, so a run of lanes holds the blend. Neighbours are then
+    shuffled, or the ranks, which take turns at the lanes, would each get a blend of their own.
+    """
+    sources = np.repeat(np.arange(len(counts)), counts)
+    lanes = np.arange(len(sources))
+    nth = lanes - (np.cumsum(counts) - counts)[sources]
+    jitter = (derive(source_keys[sources] ^ key, nth) >> _HALF).astype(np.int64)
+    sources = sources[np.argsort(((nth << 32) + jitter) // counts[sources], kind="stable")]
+    noise = (derive(key, lanes) >> _HALF).astype(np.int64)
+    groups = lanes // _SHUFFLED_TOGETHER
+    sources = sources[np.argsort((groups << 32) + noise, kind="stable")]
+    return np.roll(sources, int(key[0]) % (int(groups[-1]) + 1) * _SHUFFLED_TOGETHER)

@@ -1,0 +1,152 @@
+"""The dry run: what a token budget draws from each source, and what that costs a rank."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from streamtok.engine import Job
+from streamtok.engine.plan import Schedule, make_plans
+from streamtok.engine.pool import Pool
+from streamtok.errors import name_some, printable
+from streamtok.limits import MAX_TOKENS, checked_int
+from streamtok.order.mixture import MixtureOrder
+from streamtok.rows.documents import Documents
+from streamtok.rows.mixture import Mixture
+from streamtok.rows.sources import columns_of, unsliced
+from streamtok.storage import Session, with_session
+
+_HEAVY_EPOCHS = 4
+_WASTEFUL_FETCH = 1.25
+_SAMPLED_ROWS = 8192
+
+
+@dataclass(frozen=True)
+class SourcePlan:
+    """What a run takes from one source. `share` is its fraction of the run's rows."""
+
+    share: float
+    rows: int
+    tokens: int
+    epochs: float
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a run will train on, and what a rank needs for it. Print it for a table.
+
+    Attributes:
+        steps: How many steps the budget takes, at this batch size and world size.
+        tokens: The tokens in those steps. Padding counts where rows have a fixed width.
+        sources: What each source gives. Rows that are not a mixture are named `"corpus"`.
+        memory_bytes: The most that a rank holds in fetched tokens and waiting batches.
+        bytes_per_step: What a rank fetches for a step, on average over the run's first round.
+        reads_per_step: In how many reads.
+        bytes_per_s: The bandwidth that a rank needs, if `tokens_per_s` was given.
+        warnings: Heavy repetition, unused sources and wasteful fetching.
+    """
+
+    steps: int
+    tokens: int
+    sources: dict[str, SourcePlan]
+    memory_bytes: int
+    bytes_per_step: float
+    reads_per_step: float
+    bytes_per_s: float | None
+    warnings: list[str]
+
+    def __str__(self) -> str:
+        width = max(len(printable(name)) for name in ["source", *self.sources])
+        speed = "" if self.bytes_per_s is None else f", or {self.bytes_per_s / 1e6:,.2f} MB/s"
+        return "\n".join(
+            [
+                f"{self.tokens:,} tokens in {self.steps:,} steps",
+                "",
+                f"{'source':{width}} {'share':>8} {'tokens':>22} {'epochs':>10}",
+                *(
+                    f"{printable(name):{width}} {own.share:8.2%} {own.tokens:22,} "
+                    f"{own.epochs:10,.2f}"
+                    for name, own in self.sources.items()
+                ),
+                "",
+                f"A rank holds up to {self.memory_bytes / 2**20:,.0f} MiB.",
+                f"It fetches {self.bytes_per_step / 1e3:,.1f} kB a step, in "
+                f"{self.reads_per_step:,.2f} reads{speed}.",
+                *(f"Warning: {warning}" for warning in self.warnings),
+            ]
+        )
+
+
+def plan(job: Job, tokens: float, tokens_per_s: float | None) -> Plan:
+    rows = job.rows
+    if not rows.corpora:
+        raise TypeError("A dry run counts tokens, and records do not say how many they hold.")
+    if isinstance(tokens, float) and tokens.is_integer():
+        tokens = int(tokens)
+    tokens = checked_int("tokens", tokens, 1, MAX_TOKENS)  # type: ignore[arg-type]
+    if tokens_per_s is not None and not 0 < tokens_per_s < np.inf:
+        raise ValueError(f"tokens_per_s must be a positive number, not {tokens_per_s!r}.")
+    columns, step_rows = columns_of(rows), job.batch_size * job.ranks.world_size
+    if isinstance(whole := unsliced(rows)[0], Documents):  # These have no fixed width.
+        columns = round(whole.counts.pairs / len(whole))
+    steps = -(-tokens // (columns * step_rows))
+    total = steps * step_rows
+    counts = {"corpus": (total, len(rows))}
+    if isinstance(rows, Mixture):
+        assert isinstance(job.order, MixtureOrder)
+        pairs = zip(job.order.served(total).tolist(), map(len, rows.sources.rows), strict=True)
+        by_name = dict(zip(rows.sources.names, pairs, strict=True))
+        counts = {name: by_name[name] for name in rows.sources.given}
+    sources = {
+        name: SourcePlan(count / total, count, count * columns, count / size)
+        for name, (count, size) in counts.items()
+    }
+    row_bytes, row_reads, waste = with_session(partial(_fetching, job))
+    bytes_per_step = row_bytes * job.batch_size
+    return Plan(
+        steps=steps,
+        tokens=total * columns,
+        sources=sources,
+        memory_bytes=job.sizes().memory_bytes,
+        bytes_per_step=bytes_per_step,
+        reads_per_step=row_reads * job.batch_size,
+        bytes_per_s=tokens_per_s and bytes_per_step * tokens_per_s / (columns * step_rows),
+        warnings=_warnings(job, sources, waste),
+    )
+
+
+async def _fetching(job: Job, session: Session) -> tuple[float, float, float]:
+    """Plan reads as the engine would. Return bytes and reads per row, and bytes per byte used."""
+    sizes, corpora = job.sizes(), job.rows.corpora
+    schedule = Schedule(job, sizes.plan_rows)
+    pool = Pool(sizes.pool_tokens, sizes.pool_dtype, ())
+    token_bytes = np.array([corpus.dtype.itemsize + corpus.has_mask for corpus in corpora])
+    num_rows = fetched = used = reads = 0
+    while num_rows < _SAMPLED_ROWS // job.ranks.world_size or num_rows == 0:
+        lineup = schedule.take()
+        rows = job.order.rows_at(lineup.positions)
+        spans = await job.rows.spans(session, rows)
+        for part in make_plans(job, pool, lineup, rows, spans):
+            fetched += int(part.extents.lengths @ token_bytes[part.extents.corpus])
+            reads += len(part.extents.lengths)
+        used += int(spans.lengths @ token_bytes[spans.corpus])
+        num_rows += len(rows)
+    return fetched / num_rows, reads / num_rows, fetched / used
+
+
+def _warnings(job: Job, sources: dict[str, SourcePlan], waste: float) -> list[str]:
+    found = [
+        f"{printable(name)} is repeated heavily, for {own.epochs:,.1f} epochs."
+        for name, own in sources.items()
+        if own.epochs > _HEAVY_EPOCHS
+    ]
+    if unused := [name for name, own in sources.items() if own.rows == 0]:
+        found.append(f"Nothing is drawn from {name_some(unused)} within this budget.")
+    if waste > _WASTEFUL_FETCH:
+        found.append(
+            f"A rank fetches {waste:.1f} bytes for each that it uses. Pass "
+            "shuffle=st.Lanes(count) with a count that the world size divides."
+        )
+    if not job.sizes().holds_a_round:
+        found.append("memory_bytes cannot hold the open blocks, so the reads are small.")
+    return found

@@ -1,0 +1,101 @@
+"""A mixture's weights over time: checked, reduced to one spelling, and compared with a run's."""
+
+import math
+import textwrap
+from collections.abc import Collection, Mapping
+from decimal import Decimal
+from fractions import Fraction
+from numbers import Real
+from typing import Any, TypeAlias
+
+from streamtok.errors import name_some
+from streamtok.limits import checked_int
+from streamtok.order.quotas import whole_weights
+
+Weights: TypeAlias = Mapping[str, float]
+Schedule: TypeAlias = dict[int, dict[str, int]]
+"""The positive whole weights in force from each position on. Neighbours differ."""
+
+MAX_PHASES = 10_000
+MAX_WEIGHTS = 1_000_000
+
+
+def checked_schedule(weights: Weights | Mapping[int, Weights], names: Collection[str]) -> Schedule:
+    """Read either form of `weights`.
+
+    >>> checked_schedule({0: {"a": 0.7, "b": 0.3}, 5: {"b": 3, "a": 7}, 9: {"a": 2}}, "ab")
+    {0: {'a': 7, 'b': 3}, 9: {'a': 1}}
+    """
+    if not isinstance(weights, Mapping):
+        raise TypeError(
+            'weights must be a dict such as {"web": 7, "code": 3}, or a dict of those by '
+            f"position, not {type(weights).__name__}."
+        )
+    phases: Mapping[Any, Any] = weights
+    if not any(isinstance(value, Mapping) for value in weights.values()):
+        phases = {0: weights}
+    if len(phases) > MAX_PHASES or len(phases) * len(names) > MAX_WEIGHTS:
+        raise ValueError(
+            f"The schedule sets {len(names):,} weights {len(phases):,} times. The limits are "
+            f"{MAX_PHASES:,} times and {MAX_WEIGHTS:,} weights in all; change them less often."
+        )
+    phases = {checked_int("A position in weights", at, 0): own for at, own in phases.items()}
+    if 0 not in phases:
+        raise ValueError(
+            f"The schedule starts at position {min(phases):,}. Give the weights at 0 as well."
+        )
+    schedule: Schedule = {}
+    for position in sorted(phases):
+        where = f" at position {position:,}" if len(phases) > 1 else ""
+        whole = _checked_weights(phases[position], names, where)
+        if whole != next(reversed(schedule.values()), None):
+            schedule[position] = whole
+    if unnamed := sorted(set(names).difference(*phases.values())):
+        raise ValueError(
+            f"weights has no entry for {name_some(unnamed)}. Give each source one, even if it is 0."
+        )
+    return schedule
+
+
+def _checked_weights(weights: Any, names: Collection[str], where: str) -> dict[str, int]:
+    if not isinstance(weights, Mapping):
+        raise TypeError(f"The weights{where} must be a dict by source, not {weights!r}.")
+    if unknown := [repr(name) for name in weights if name not in names]:
+        raise ValueError(
+            f"The weights{where} name {name_some(unknown)}, but the sources are "
+            f"{name_some(list(names), most=20)}."
+        )
+    for name, weight in weights.items():
+        if isinstance(weight, bool) or not isinstance(weight, Real | Decimal):
+            raise TypeError(f"The weight of {name!r}{where} must be a number, not {weight!r}.")
+        if not 0 <= float(weight) < math.inf:
+            raise ValueError(
+                f"The weight of {name!r}{where} must be finite and not negative, not {weight}."
+            )
+    used = sorted(name for name, weight in weights.items() if weight)
+    if not used:
+        raise ValueError(f"The weights{where} are all zero. At least one must be positive.")
+    # Through text, so that a float32 0.7 is seven tenths too.
+    whole = whole_weights([Fraction(str(weights[name])) for name in used])
+    return dict(zip(used, whole, strict=True))
+
+
+def before(schedule: Schedule, position: int) -> Schedule:
+    return {start: weights for start, weights in schedule.items() if start < position}
+
+
+def past_differences(saved: Schedule, current: Schedule, position: int) -> list[str]:
+    """Say how two schedules differ before a position, and how to write the change from there."""
+    was, now = before(saved, position), before(current, position)
+    if was == now:
+        return []
+    first = min(start for start in was | now if was.get(start) != now.get(start))
+    old, new = (own[max(before(own, first + 1))] for own in (was, now))
+    names = sorted(name for name in old | new if old.get(name) != new.get(name))
+    ahead = {start: weights for start, weights in current.items() if start >= position}
+    meant = was | {position: now[max(now)]} | ahead
+    return [
+        f"the weights of {name_some(names)} differ from position {first} on, and the run is "
+        f"already at {position} (to change them from there, keep every source and pass "
+        f"weights={textwrap.shorten(repr(meant), 10_000)})"
+    ]
