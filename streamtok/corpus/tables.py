@@ -52,9 +52,6 @@ class Tables:
     def read(self, name: str, start: int, stop: int) -> Indices:
         return self._read_runs(name, [start], [stop])
 
-    def read_all(self, name: str) -> Indices:
-        return self.read(name, 0, self.length(name))
-
     def take(self, name: str, indices: Indices) -> Indices:
         """Return the values at some indices, with one read for each cluster of them."""
         if indices.size == 0:

@@ -82,6 +82,7 @@ def label_runs(ids: Indices, lengths: Indices) -> tuple[NDArray[Any], NDArray[An
     segments = np.repeat(ids.astype(np.min_scalar_type(ids.max(initial=0))), lengths)
     dtype = np.min_scalar_type(lengths.max(initial=0))
     # Both terms wrap around in so narrow a type, but their difference fits it.
-    positions = np.arange(len(segments), dtype=np.min_scalar_type(len(segments))).astype(dtype)
+    columns = np.arange(min(len(segments), np.iinfo(dtype).max + 1), dtype=dtype)
+    positions = np.resize(columns, len(segments))
     positions -= np.repeat((np.cumsum(lengths) - lengths).astype(dtype), lengths)
     return segments, positions

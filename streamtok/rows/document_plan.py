@@ -6,7 +6,7 @@ rows need is ever in memory.
 
 import hashlib
 import logging
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, fields
 from functools import partial
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -63,9 +63,10 @@ class DocumentPlan:
         self.corpus, self.rules = corpus, rules
         self._in_memory: Tables | None = None
         tables = with_session(self._tables)
-        self.num_rows, self.boundaries_digest, *counts = tables.read_all("summary").tolist()
+        summary = tables.read("summary", 0, 2 + len(fields(DocumentCounts)))
+        self.num_rows, self.boundaries_digest, *counts = summary.tolist()
         self.counts = DocumentCounts(*counts)
-        self.shard_edges = tables.read_all("shard_edges")
+        self.shard_edges = tables.read("shard_edges", 0, len(corpus.shard_starts))
         self._report()
 
     def __getstate__(self) -> dict[str, Any]:

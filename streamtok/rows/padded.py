@@ -91,39 +91,41 @@ class PaddedRows(Rows):
     def _lay_out(self, fetched: Fetched, padding: Indices) -> dict[str, NDArray[Any]]:
         """Put all rows end to end, as runs of columns: a row's pieces, then its padding."""
         spans, tokens = fetched.spans, fetched.channels["tokens"]
-        owners = spans.owners
+        owners, sizes = spans.owners, spans.lengths - 1
         piece_runs = np.arange(len(owners)) + owners
         padding_runs = spans.edges[1:] + np.arange(len(padding))
-        ids, lengths, addresses = np.zeros((3, len(owners) + len(padding)), np.int64)
+        ids, lengths = np.zeros((2, len(owners) + len(padding)), np.int64)
         ids[piece_runs] = np.arange(1, len(owners) + 1) - spans.edges[owners]
-        lengths[piece_runs], lengths[padding_runs] = spans.lengths - 1, padding
-        addresses[piece_runs] = fetched.addresses
-        runs = list(zip(ids.tolist(), addresses.tolist(), lengths.tolist(), strict=True))
+        lengths[piece_runs], lengths[padding_runs] = sizes, padding
+        last_columns, last_tokens = np.cumsum(lengths) - 1, fetched.addresses + sizes
+        piece_ends = last_columns[piece_runs]
 
-        def join(values: NDArray[Any], filler: int) -> NDArray[Any]:
-            view, blank = values.data, np.full(padding.max(initial=0), filler, values.dtype).data
-            parts = [view[at : at + size] if id_ else blank[:size] for id_, at, size in runs]
-            return np.frombuffer(bytearray().join(parts), values.dtype)
+        def gather(values: NDArray[Any], filler: int) -> NDArray[Any]:
+            out = np.full(lengths.sum(), filler, values.dtype)
+            # Copying between buffers keeps the GIL, which NumPy would hand over for every piece.
+            source, target = values.data, out.data
+            places = (piece_ends + 1 - sizes).tolist(), fetched.addresses.tolist(), sizes.tolist()
+            for column, address, size in zip(*places, strict=True):
+                target[column : column + size] = source[address : address + size]
+            return out
 
         segment_ids, position_ids = label_runs(ids, lengths)
         loss_mask = segment_ids != 0
         position_ids *= loss_mask
         if (dtype := self._dtype(tokens.dtype)) == tokens.dtype:
-            inputs = join(tokens, self.pad_id)
+            inputs = gather(tokens, self.pad_id)
         else:
-            inputs = np.where(loss_mask, join(tokens, 0), np.array([self.pad_id], dtype))
+            inputs = np.where(loss_mask, gather(tokens, 0), np.array([self.pad_id], dtype))
 
         # Each target is the next input, except at the end of a run.
-        last_columns = np.cumsum(lengths) - 1
-        last_tokens = fetched.addresses + spans.lengths - 1
         targets = np.roll(inputs, -1)
         targets[last_columns[padding_runs]] = self.pad_id
-        targets[last_columns[piece_runs]] = tokens[last_tokens]
+        targets[piece_ends] = tokens[last_tokens]
 
         if self.corpus.has_mask:
-            loss_mask = join(fetched.channels["mask"][1:], 0) != 0
+            loss_mask = gather(fetched.channels["mask"][1:], 0) != 0
         if self.corpus.bos_id is not None:
-            loss_mask[last_columns[piece_runs][self._ends_astray(fetched, last_tokens)]] = False
+            loss_mask[piece_ends[self._ends_astray(fetched, last_tokens)]] = False
         return {
             "inputs": inputs,
             "targets": targets,
