@@ -132,10 +132,14 @@ def _lines(stream: IO[str], file: File) -> Iterator[tuple[int, str]]:
 
 
 def _plain(text: str, file: File, first_line: int) -> str:
-    at = text.find("\0")
-    if at < 0 and (at := _first_undecoded(text)) < 0:
+    if (at := _first_undecoded(text)) >= 0:
+        fault = "is not UTF-8 text"
+    elif (at := text.find("\0")) >= 0:
+        fault = "has a NUL character, as UTF-16 and binary files do"
+    else:
         return text
-    raise _not_utf8(file, first_line + text.count("\n", 0, at))
+    number = first_line + text.count("\n", 0, at)
+    raise DataError(f"{file.url}, line {number}, {fault}. Save the file as plain UTF-8.")
 
 
 def _first_undecoded(text: str) -> int:
@@ -144,10 +148,6 @@ def _first_undecoded(text: str) -> int:
     except UnicodeEncodeError as error:
         return error.start
     return -1
-
-
-def _not_utf8(file: File, number: int) -> DataError:
-    return DataError(f"{file.url}, line {number}, is not UTF-8 text. Save the file as UTF-8.")
 
 
 def _json_texts(stream: IO[str], file: File, field: str) -> Iterator[str]:
@@ -159,7 +159,7 @@ def _json_texts(stream: IO[str], file: File, field: str) -> Iterator[str]:
             reason = getattr(error, "msg", "too long or too deeply nested")
             raise DataError(
                 f"{file.url}, line {number}, is not JSON ({reason}). JSON Lines has one whole "
-                "object on each line."
+                "object on each line, and no array around them."
             ) from None
         text = record.get(field) if isinstance(record, dict) else None
         if not isinstance(text, str) or _first_undecoded(text) >= 0:

@@ -118,7 +118,7 @@ BAD_FILES = {
     "half.jsonl": (rb'{"text": "\ud83d"}', "line 1, has half of a"),
     "latin.jsonl": (b'{"text": "a"}\n{"text": "caf\xe9"}', "line 2, is not UTF-8"),
     "latin.txt": (b"a\n" * 600_000 + b"caf\xe9", "line 600001, is not UTF-8"),
-    "wide.txt": ("one".encode("utf-16-le"), "line 1, is not UTF-8"),
+    "wide.txt": ("one".encode("utf-16-le"), "line 1, has a NUL"),
     "null.parquet": (parquet(["a", "b", None]), "row 3, has null"),
     "cut.parquet": (parquet(TEXTS)[:-9], "Check that it is whole"),
     "cut.txt.gz": (gzip.compress(b"text")[:-9], "Check that it is whole"),
