@@ -68,7 +68,9 @@ def open_corpus(
         raise ValueError(f"patience_s must be a positive number of seconds, not {patience_s!r}.")
     if split is not None and not (isinstance(split, str) and split):
         raise ValueError(f'split must be a word such as "train", not {split!r}.')
-    if not (mask is None or mask is False or isinstance(mask, str)):
+    if column is not None and not (isinstance(column, str) and column):
+        raise ValueError(f"column must be a column's name, not {column!r}.")
+    if not (mask is None or mask is False or (isinstance(mask, str) and mask)):
         raise ValueError(f"mask must be a column's name, or False for none, not {mask!r}.")
     cache = None if cache_dir is None else Path(cache_dir).expanduser().absolute()
     options = OpenOptions(_token_dtype(dtype), column, mask, cache, check_dtype)

@@ -65,7 +65,7 @@ def _check_headerless(shards: dict[File, Shard]) -> None:
     paths = {file.path for file in shards}
     for file in shards:
         original, _, suffix = file.path.rpartition(".")
-        if original in paths and not suffix.isdigit() and _suffix(file) != "bin":
+        if original in paths and _suffix(file) != "bin":
             raise DataError(
                 f"{file.url} may be a copy or a sidecar of the file of that name without "
                 f"{'.' + suffix!r}. Choose the shards with a pattern or a list."

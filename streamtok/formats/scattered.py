@@ -52,7 +52,7 @@ async def open_scattered(
             format=format,
             dtype=dtype.newbyteorder("="),
             num_tokens=num_tokens,
-            signature=zlib.crc32(sample),
+            signature=zlib.crc32(sample, columns.index(column)),
             documents=_Samples(places, container.num_samples),
             dtype_is_given=column.dtype_is_given,
             file=file,

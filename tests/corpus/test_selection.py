@@ -1,0 +1,194 @@
+"""Which files of a folder are shards: none is dropped, and nothing else is read as one."""
+
+import bz2
+import gzip
+import io
+import lzma
+import pickle
+import tarfile
+import zipfile
+
+import numpy as np
+import pytest
+
+import streamtok as st
+from tests.formats import writers as w
+from tests.formats.checks import assert_holds, assert_refused
+
+DOCS = w.documents()
+DATA = w.joined(DOCS).tobytes()
+NOTES = "Tokenized on Friday with the new vocabulary; ask Zoë before deleting any of these.\n"
+
+
+def make(folder, *names):
+    for name in names:
+        w.raw(folder / name, DOCS)
+    return folder
+
+
+def chosen(folder, pattern="", **options):
+    corpus = st.open_corpus(folder / pattern, dtype="uint16", **options)
+    return [shard.url.removeprefix(f"{folder}/") for shard in corpus.shards]
+
+
+def archive(kind):
+    buffer = io.BytesIO()
+    if kind == "zip":
+        with zipfile.ZipFile(buffer, "w") as file:
+            file.writestr("model/data.pkl", DATA)
+    else:
+        with tarfile.open(fileobj=buffer, mode="w") as file:
+            file.addfile(tarfile.TarInfo("a.bin"))
+    return buffer.getvalue()
+
+
+def test_folders_are_searched_recursively_in_natural_order_for_any_suffix(tmp_path):
+    names = ["2/a.tok", "10/a", "s_2.bin", "s_10.npy", "s_11.u16", "s_12.pt"]
+    assert chosen(make(tmp_path, *names)) == names
+
+
+@pytest.mark.parametrize(
+    ("names", "split"),
+    [
+        (["train.bin", "val.bin"], "train"),
+        (["fineweb_train_000001.bin", "fineweb_val_000000.bin", "pretrained.bin"], "train"),
+        (["train/0.bin", "test/0.bin"], "train"),
+        (["TRAIN0.bin", "constraint.bin"], "train"),
+        (["validation/0.bin", "train/0.bin", "eval.bin"], "val"),
+        (["fold1.bin", "fold10.bin"], "fold1"),
+    ],
+)
+def test_split_picks_whole_words_in_names_and_subfolders(tmp_path, names, split):
+    assert chosen(make(tmp_path / "train_and_test", *names), split=split) == names[:1]
+
+
+@pytest.mark.parametrize("other", ["val.bin", "x_valid_0.bin", "validation/0.bin", "test.bin"])
+def test_mixed_splits_are_refused_by_name_unless_listed(tmp_path, other):
+    make(tmp_path, "train.bin", other)
+    for source in (tmp_path, tmp_path / "**" / "*.bin"):
+        assert_refused(source, f"train.bin.*{other}.*split=", dtype="uint16")
+    assert (
+        len(st.open_corpus([tmp_path / "train.bin", tmp_path / other], dtype="uint16").shards) == 2
+    )
+
+
+def test_an_absent_or_ambiguous_split_is_refused(tmp_path):
+    make(tmp_path, "train/train.bin", "train/val.bin")
+    assert_refused(tmp_path, "word 'dev'", dtype="uint16", split="dev")
+    assert_refused(tmp_path, "ambiguous", dtype="uint16", split="train")
+
+
+def test_a_file_named_twice_is_refused(tmp_path):
+    assert_refused([make(tmp_path, "a.bin"), tmp_path / "a.bin"], "named twice", dtype="uint16")
+
+
+def test_sidecars_follow_their_shards_through_split(tmp_path):
+    for split, docs in (("train", DOCS[:5]), ("val", DOCS[5:])):
+        w.megatron(tmp_path / "megatron" / f"{split}_text", docs)
+        w.datatrove(tmp_path / "datatrove" / f"{split}.ds", docs)
+        st.write(tmp_path / "written", docs, dtype="uint16", name=split)
+    for folder in tmp_path.iterdir():
+        assert_holds(folder, DOCS[5:], split="val")
+
+
+def test_strays_are_ignored(tmp_path):
+    strays = ["README", "LICENSE.txt", ".DS_Store", "._a.bin", "meta.pkl", "run.log", "run.log.1"]
+    strays += ["index.json", "prepare.py", ".git/objects/ab", "__MACOSX/a.bin", "a.bin~"]
+    strays += ["source.jsonl.zst", "stats.csv.gz", "val.txt"]
+    assert chosen(make(tmp_path, "train.bin", *strays)) == ["train.bin"]
+
+
+def test_a_stray_is_read_when_asked_for_by_name(tmp_path):
+    make(tmp_path, "a.txt")
+    assert_refused(tmp_path, r"only a\.txt.*\*\.txt", dtype="uint16")
+    assert chosen(tmp_path, "a.txt") == chosen(tmp_path, "*.txt") == ["a.txt"]
+
+
+@pytest.mark.parametrize("name", ["notes", "job.o1234", "a.bin.part", "a.bin.bak", "scratch.tmp"])
+def test_notes_and_leftovers_are_ignored_aloud(tmp_path, caplog, name):
+    (make(tmp_path, "a.bin") / name).write_bytes(DATA if "." in name[-5:] else NOTES.encode())
+    assert chosen(tmp_path) == ["a.bin"]
+    assert name in caplog.text
+
+
+def test_as_bytes_notes_cannot_be_told_from_shards(tmp_path):
+    for name in ("a.bin", "notes"):
+        (tmp_path / name).write_text(NOTES, "utf-8")
+    assert_refused(tmp_path, "notes may be notes or shards", dtype="uint8")
+    assert st.open_corpus(tmp_path / "*.bin", dtype="uint8").num_tokens == len(NOTES.encode())
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "b.bin.part",
+        "b.bin.tmp",
+        "b.bin.crdownload",
+        "b.bin.3fA9c01B",
+        "b.bin_.gstmp",
+        "a.bin.aria2",
+    ],
+)
+def test_a_half_copied_shard_is_neither_read_nor_dropped(tmp_path, name):
+    assert_refused(make(tmp_path, "a.bin", name), "still being copied", dtype="uint16")
+
+
+def test_a_half_copied_shard_of_another_split_does_no_harm(tmp_path):
+    assert chosen(make(tmp_path, "train.bin", "val.bin.part"), split="train") == ["train.bin"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("b.bin.gz", gzip.compress(DATA), "gzip"),
+        ("b.bin", w.compress(DATA, "zstd"), "zstd"),
+        ("b.bin.xz", lzma.compress(DATA), "xz"),
+        ("b.bin.bz2", bz2.compress(DATA), "bzip2"),
+        ("b.tar", archive("tar"), "archive"),
+        ("ckpt.pt", archive("zip"), "PyTorch checkpoint"),
+        ("ckpt.pt", pickle.dumps({"step": 1}, 2), "pickle"),
+        ("state", pickle.dumps({"step": 1}, 4), "pickle"),
+        ("m.safetensors", b"\x40" + bytes(7) + b'{"__metadata__":{}}', "safetensors"),
+        ("b.bin", b"version https://git-lfs.github.com/spec/v1\noid sha256:ab\n", "git lfs pull"),
+        ("b", b"version https://git-lfs.github.com/spec/v1\noid sha256:ab\n", "git lfs pull"),
+        (
+            "b.bin",
+            b"<html><h1>404 Not Found</h1>The page was not found on this server</html>",
+            "text",
+        ),
+        ("a.bin.offsets", DATA, "copy or a sidecar"),
+        ("attention_mask.bin", DATA, "other than tokens"),
+        ("b.parquet", DATA, "cannot be decoded"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_that_is_something_else_is_refused(tmp_path, name, content, message):
+    (make(tmp_path, "a.bin") / name).write_bytes(content + bytes(len(content) % 2))
+    assert_refused(tmp_path, message, dtype="uint16")
+
+
+def test_tokens_that_start_like_gzip_by_chance_are_read(tmp_path):
+    tokens = [np.array([0x8B1F, 8, 1, 2, 3, 0xFFFF, 9, 9], np.uint16)]
+    assert_holds(w.raw(tmp_path / "a.bin", tokens), tokens, indexed=False, dtype="uint16")
+
+
+@pytest.mark.parametrize("write", [w.raw, w.npy, w.llmc])
+def test_formats_mixed_in_one_folder_are_refused_unless_listed(tmp_path, write):
+    files = [w.litpkds(tmp_path / "a.bin", DOCS), write(tmp_path / "b.npy", DOCS)]
+    assert_refused(tmp_path, "pass a list to read both", dtype="uint16")
+    assert_holds(files, DOCS + DOCS, indexed=False, dtype="uint16")
+
+
+def test_subfolders_may_differ_in_format_but_none_may_be_headerless(tmp_path):
+    w.megatron(tmp_path / "a" / "text", DOCS)
+    w.datatrove(tmp_path / "b" / "text.ds", DOCS)
+    assert_holds(tmp_path, DOCS + DOCS)
+    assert_refused(make(tmp_path, "c/weights"), "pass a list to read both", dtype="uint16")
+
+
+def test_a_shard_cut_to_nothing_is_refused_but_a_marker_is_ignored(tmp_path):
+    w.llmc(tmp_path / "a.bin", DOCS)
+    (tmp_path / "DONE").touch()
+    assert chosen(tmp_path) == ["a.bin"]
+    (tmp_path / "b.bin").touch()
+    assert_refused(tmp_path, r"b\.bin .* it is empty")
