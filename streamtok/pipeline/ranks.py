@@ -32,10 +32,14 @@ def detect_ranks(output: str, device: Any) -> tuple[Ranks, str]:
     rank, world_size = (_from_environment(name) for name in ("RANK", "WORLD_SIZE"))
     if not rank and world_size in (None, 1):
         return Ranks(0, 1), "the default"
+    # Lightning's launcher sets no RANK. On the first node, the local rank is the same thing.
+    if rank is None and _from_environment("NODE_RANK") == 0:
+        rank = _from_environment("LOCAL_RANK")
     if rank is None or world_size is None:
         raise ValueError(
             f"The environment has RANK={rank} and WORLD_SIZE={world_size}. Set both, or pass "
-            "rank and world_size, or build the pipeline after init_process_group."
+            "rank and world_size, or build the pipeline after init_process_group. For Lightning, "
+            "give PipelineDataModule a function that builds it."
         )
     return checked_ranks(rank, world_size), "RANK and WORLD_SIZE"
 

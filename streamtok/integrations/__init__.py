@@ -1,0 +1,1 @@
+"""Glue for trainers. Each module imports its framework, so import only the one you use."""

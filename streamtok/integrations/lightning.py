@@ -1,0 +1,234 @@
+"""Pipelines for Lightning: a data module that keeps its checkpoints and its epochs in step."""
+
+import inspect
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import lightning as L
+
+from streamtok.batch import Batch
+from streamtok.errors import CheckpointError
+from streamtok.integrations import cursor
+from streamtok.integrations.causal_lm import model_inputs
+from streamtok.pipeline import Pipeline
+
+__all__ = ["PipelineDataModule", "model_inputs"]
+
+_Source: TypeAlias = Pipeline | Callable[[], Pipeline]
+
+
+class PipelineDataModule(L.LightningDataModule):
+    """Feeds pipelines to a Lightning `Trainer`, and keeps the training one in its checkpoints.
+
+    A checkpoint points at the first batch that has not reached the weights. Every evaluation gets
+    the same batches.
+
+    Args:
+        train: A pipeline, or a function of no arguments that builds one. A function is called once
+            the processes have started, so it can use `data_ranks`.
+        val: The same, for validation.
+        test: The same, for testing.
+        resume_data: If false, training goes on from where `train` stands, whatever the checkpoint
+            says. That is for moving a run to other data.
+    """
+
+    def __init__(
+        self,
+        train: _Source | None = None,
+        *,
+        val: _Source | None = None,
+        test: _Source | None = None,
+        resume_data: bool = True,
+    ) -> None:
+        super().__init__()
+        self._sources = {"train": train, "val": val, "test": test}
+        for name, source in self._sources.items():
+            if not (source is None or isinstance(source, Pipeline) or callable(source)):
+                raise TypeError(f"{name} must be a Pipeline, not {type(source).__name__}.")
+        self._resume_data = resume_data
+        self._training: _Training | None = None
+
+    def setup(self, stage: str) -> None:
+        trainer: Any = self.trainer
+        self.teardown(stage)  # Lightning does not, after an exception.
+        if stage == "fit":
+            pipeline = self._pipeline("train")
+            if pipeline is None:
+                raise ValueError("This PipelineDataModule was given no pipeline to train on.")
+            self._training = _Training(pipeline, trainer, resumes=self._resume_data)
+            # First, so that it has counted a batch by the time another callback saves.
+            trainer.callbacks.insert(0, self._training)
+
+    def teardown(self, stage: str) -> None:
+        trainer: Any = self.trainer
+        trainer.callbacks = [c for c in trainer.callbacks if not isinstance(c, _Training)]
+        for source in self._sources.values():
+            if isinstance(source, Pipeline):
+                source.close()
+
+    def train_dataloader(self) -> Any:
+        assert self._training is not None
+        return _TrainingBatches(self._training)
+
+    def val_dataloader(self) -> Any:
+        return self._evaluation_batches("val")
+
+    def test_dataloader(self) -> Any:
+        return self._evaluation_batches("test")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self._training is None else self._training.trained_state()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._training is not None and self.trainer and self.trainer.state.fn == "fit":
+            self._training.resume(state_dict)
+
+    def _evaluation_batches(self, name: str) -> Any:
+        pipeline = self._pipeline(name)
+        return [] if pipeline is None else _EvaluationBatches(pipeline)
+
+    def _pipeline(self, name: str) -> Pipeline | None:
+        source = self._sources[name]
+        if source is None:
+            return None
+        pipeline = self._sources[name] = source if isinstance(source, Pipeline) else source()
+        assert self.trainer is not None
+        replicas = self.trainer.distributed_sampler_kwargs or {"num_replicas": 1, "rank": 0}
+        cursor.check_ranks(pipeline, replicas["num_replicas"], replicas["rank"])
+        return pipeline
+
+
+class _Training(L.Callback):
+    """Follows which of a pipeline's steps Lightning has run, and which have reached the weights."""
+
+    def __init__(self, pipeline: Pipeline, trainer: L.Trainer, *, resumes: bool) -> None:
+        self.pipeline = pipeline
+        self.is_endless = cursor.is_endless(pipeline)
+        self._trained_step = self._next_step = pipeline.step
+        self._resumes, self._has_resumed = resumes, False
+        self._trainer = trainer
+        self._global_step = 0
+        step_arguments = inspect.signature(trainer.lightning_module.training_step).parameters
+        self._takes_iterator = "dataloader_iter" in step_arguments
+        self._fetched: deque[int] = deque()
+        """For each batch that Lightning holds and has not finished, the step after it."""
+
+    def batches(self) -> Iterator[Batch]:
+        if self._fetched:
+            self._rewind(self._next_step)
+        while True:
+            # Never leave the rest of an epoch behind, wherever Lightning ended its own.
+            self.pipeline.seek(self.pipeline.step)
+            for batch in self.pipeline:
+                self._fetched.append(self.pipeline.step)
+                yield batch
+            if self._shares_epochs():
+                return
+
+    def trained_state(self) -> dict[str, Any]:
+        return cursor.state_at(self.pipeline, self._trained_step)
+
+    def resume(self, state: Mapping[str, Any]) -> None:
+        if self._resumes and not self._has_resumed:
+            self.pipeline.load_state_dict(state)
+            self._trained_step, self._has_resumed = self.pipeline.step, True
+            self._rewind(self._trained_step)
+
+    def _rewind(self, step: int) -> None:
+        self.pipeline.seek(step)
+        self._next_step = step
+        self._fetched.clear()
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._global_step = trainer.global_step
+
+    def on_train_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
+        if self._takes_iterator:
+            self._fetched = deque([self.pipeline.step])
+        self._next_step = self._fetched.popleft()
+        if trainer.global_step != self._global_step:
+            self._global_step, self._trained_step = trainer.global_step, self._next_step
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        """Take back what was fetched and not trained on, for a `fit` that follows."""
+        self._rewind(self._trained_step)
+
+    on_exception = on_train_end
+
+    def on_load_checkpoint(
+        self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self._resumes and not self._has_resumed:
+            raise CheckpointError(
+                f"The checkpoint has no state for a {type(trainer.datamodule).__qualname__}, so "  # type: ignore[attr-defined]
+                "which rows were trained on is unknown. Pass resume_data=False to go on from "
+                "where the pipeline stands."
+            )
+        if "loops" in checkpoint:
+            self._align(checkpoint["loops"]["fit_loop"])
+        # FSDP restores after configure_optimizers, where Lightning may have fetched a batch.
+        if (fetcher := trainer.fit_loop._data_fetcher) is not None:
+            iter(fetcher)
+
+    def _shares_epochs(self) -> bool:
+        limit = self._trainer.limit_train_batches
+        return not self.is_endless and limit >= (1 if type(limit) is float else len(self.pipeline))
+
+    def _align(self, loop: dict[str, Any]) -> None:
+        """Make Lightning's saved counters say what the pipeline's cursor says.
+
+        They differ after a change of batch or world size, after a stop within an epoch, which
+        Lightning counts as its end, and when accumulated gradients were lost.
+        """
+        batches, epochs = loop["epoch_loop.batch_progress"], loop["epoch_progress"]
+        counts = batches["current"]
+        ended = batches["is_last_batch"] and counts["processed"] == counts["ready"]
+        if not self._shares_epochs():
+            lost = 0 if ended else counts["processed"] % self._trainer.accumulate_grad_batches
+            done = counts["processed"] - lost
+        else:
+            done = len(self.pipeline) - cursor.steps_left_in_epoch(self.pipeline)
+            if ended := ended and done == 0:
+                done = len(self.pipeline)
+            else:
+                for tracker in epochs.values():
+                    if tracker["processed"] == tracker["started"] and counts["ready"]:
+                        tracker["processed"] = tracker["completed"] = tracker["started"] - 1
+        shift = done - counts["processed"]
+        batches["current"] = {name: count + shift for name, count in counts.items()}
+        batches["is_last_batch"] = ended
+
+
+class _TrainingBatches:
+    """Has `state_dict`, or Lightning would warn that it cannot resume within an epoch."""
+
+    def __init__(self, training: _Training) -> None:
+        self._training = training
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self._training.batches()
+
+    def __len__(self) -> int:
+        if self._training.is_endless:
+            raise TypeError("An endless pipeline has no length.")
+        return len(self._training.pipeline)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._training.trained_state()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._training.resume(state_dict)
+
+
+class _EvaluationBatches:
+    def __init__(self, pipeline: Pipeline) -> None:
+        cursor.check_evaluation(pipeline)
+        self._pipeline = pipeline
+
+    def __iter__(self) -> Iterator[Batch]:
+        self._pipeline.seek(0)
+        return iter(self._pipeline)
+
+    def __len__(self) -> int:
+        return len(self._pipeline)

@@ -1,0 +1,108 @@
+"""Tiny Trainer and Accelerate runs. As a job, two ranks train and save, and three resume."""
+
+import torch
+import transformers
+from accelerate import Accelerator
+
+import streamtok as st
+from streamtok.integrations.huggingface import Trainer, prepare_pipeline
+from tests.trainers import setting
+
+
+def new_model(kind="llama", **options):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    tokens = {"vocab_size": setting.VOCAB_SIZE, "bos_token_id": None, "eos_token_id": 1}
+    config = transformers.AutoConfig.for_model(
+        kind, intermediate_size=16, initializer_range=0.3, **sizes, **tokens
+    )
+    return transformers.AutoModelForCausalLM.from_config(config, **options)
+
+
+class Recording(Trainer):
+    """Notes the rows of each optimizer step."""
+
+    def __init__(self, folder, pipeline, *, evaluation=None, callbacks=None, **arguments):
+        quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "logging_steps": 1}
+        defaults = {"learning_rate": 0.01, "save_strategy": "no", "num_train_epochs": 2}
+        args = transformers.TrainingArguments(folder, **quiet | defaults | arguments)
+        super().__init__(
+            new_model(), args, train_dataset=pipeline, eval_dataset=evaluation, callbacks=callbacks
+        )
+        self.remove_callback(transformers.PrinterCallback)
+        self._steps = {}
+
+    def training_step(self, model, inputs, *args):
+        self._steps.setdefault(self.state.global_step, []).extend(
+            setting.numbers(inputs["input_ids"])
+        )
+        return super().training_step(model, inputs, *args)
+
+    @property
+    def rows(self):
+        return [sorted(rows) for rows in self._steps.values()]
+
+    @property
+    def losses(self):
+        return [entry["loss"] for entry in self.state.log_history if "loss" in entry]
+
+
+def evaluation_pipeline(batch_size):
+    rows = st.packed(setting.ragged_corpus()[0], 12, pad_id=0)
+    return st.Pipeline(rows, batch_size, shuffle=False, last_batch="pad")
+
+
+def with_accelerate(folder, batch_size, *, resume):
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=5)
+    model, pipeline = new_model(), st.Pipeline(setting.counting_rows(), batch_size)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.01))
+    loader = accelerator.prepare(prepare_pipeline(pipeline, accelerator, model))
+    if resume:
+        accelerator.load_state(folder / "accelerate")
+    rows, stepped = [], []
+    for inputs in loader:
+        with accelerator.accumulate(model):
+            accelerator.backward(model(**inputs).loss)
+            optimizer.step()
+            optimizer.zero_grad()
+        rows.append(setting.numbers(inputs["input_ids"]))
+        stepped += [pipeline.step] * accelerator.sync_gradients
+        if pipeline.step == 5 and not resume:
+            accelerator.save_state(folder / "accelerate")
+    return {"accelerate": rows, "stepped": stepped}
+
+
+def main():
+    folder, world_size = setting.job_arguments()
+
+    def run(batch_size, checkpoint=None, **arguments):
+        trainer = Recording(folder, st.Pipeline(setting.counting_rows(), batch_size), **arguments)
+        trainer.train(checkpoint and str(folder / checkpoint))
+        return trainer
+
+    # Twelve rows to an optimizer step on either world size.
+    if world_size == 2:
+        whole = run(3, gradient_accumulation_steps=2, save_strategy="steps", save_steps=5)
+        again = run(3, "checkpoint-5", gradient_accumulation_steps=2)
+        results = {"again": again.rows, "once": run(4, num_train_epochs=1).rows}
+    else:
+        whole = run(4, "checkpoint-5")
+        results = {"resized": run(2, "checkpoint-5").rows}
+    results |= {"rows": whole.rows, "losses": whole.losses}
+    for shared in True, False:
+        evaluator = Recording(folder, None, average_tokens_across_devices=shared)
+        results[f"loss {shared}"] = evaluator.evaluate(evaluation_pipeline(4))["eval_loss"]
+    results["refusals"] = []
+    for options in {"rank": 0, "world_size": 1}, {"last_batch": "keep"}:
+        try:
+            Recording(folder, st.Pipeline(setting.counting_rows(), 4, **options)).train()
+        except (ValueError, st.UsageError) as error:
+            results["refusals"].append(str(error))
+    results |= with_accelerate(folder, 4, resume=world_size == 3)
+    setting.report(torch.distributed.get_rank(), results)
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

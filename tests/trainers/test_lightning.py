@@ -1,0 +1,181 @@
+"""The real Lightning trainer, stopped and resumed in each of the ways it can be."""
+
+from itertools import chain, islice
+
+import pytest
+import torch
+
+import streamtok as st
+from tests.trainers import setting
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*not resumable")]
+
+
+@pytest.fixture(scope="module")
+def lit():
+    """Imported late, so that collecting the quick tests does not wait for Lightning."""
+    pytest.importorskip("lightning")
+    from tests.trainers import lightning_job
+
+    return lightning_job
+
+
+def stream(batch_size, count, num_batches):
+    pipeline = st.Pipeline(setting.counting_rows(count), batch_size, repeat=True)
+    return [setting.numbers(batch["inputs"]) for batch in islice(pipeline, num_batches)]
+
+
+@pytest.mark.parametrize("estimates", [False, True])
+@pytest.mark.parametrize("validates", [False, True])
+@pytest.mark.parametrize(
+    "saving",
+    [
+        {"every_n_train_steps": 1},
+        {"save_on_train_epoch_end": True},
+        {"save_on_train_epoch_end": False},
+    ],
+    ids=["each step", "epoch end", "validation end"],
+)
+@pytest.mark.parametrize("limit", [{}, {"max_epochs": -1, "max_steps": 6}], ids=["epochs", "steps"])
+def test_every_checkpoint_resumes_as_if_unbroken(
+    lit, tmp_path, limit, saving, validates, estimates
+):
+    # Five batches make an epoch, so its last optimizer step has only one.
+    options = {"accumulate_grad_batches": 2, "val_check_interval": 1} | limit
+    whole = lit.Recording()
+    trainer = lit.new_trainer(lit.saver(tmp_path, **saving), **options)
+    trainer.fit(whole, lit.new_data(4, 22, validates=validates))
+
+    assert whole.rows == setting.plain_run(4, epochs=2, count=22)
+    assert list(tmp_path.iterdir()) or not validates
+    for path in tmp_path.iterdir():
+        resumed, data = lit.Recording(estimates=estimates), lit.new_data(4, 22, validates=validates)
+        lit.new_trainer(**options).fit(resumed, data, ckpt_path=path)
+        trained = [0, 2, 4, 5, 7, 9, 10][int(path.stem.partition("-")[0])]
+        assert resumed.rows == whole.rows[trained:], path
+        assert resumed.estimate == (6 if estimates else None)
+        torch.testing.assert_close(resumed.table.weight, whole.table.weight)
+
+
+@pytest.mark.parametrize("repeat", [False, True])
+@pytest.mark.parametrize("how", ["fails_at", "stops_at"])
+@pytest.mark.parametrize("batches", range(1, 9))
+def test_a_run_cut_short_resumes_at_its_last_optimizer_step(lit, tmp_path, batches, how, repeat):
+    from lightning.pytorch.callbacks import OnExceptionCheckpoint
+
+    def fit(model, *callbacks, ckpt_path=None):
+        limit = {"max_epochs": -1, "max_steps": 5} if repeat else {}
+        trainer = lit.new_trainer(*callbacks, accumulate_grad_batches=2, **limit)
+        trainer.fit(model, lit.new_data(4, 22, repeat=repeat), ckpt_path=ckpt_path)
+        return trainer
+
+    whole, resumed = lit.Recording(), lit.Recording(estimates=True)
+    fit(whole)
+    if how == "fails_at":
+        with pytest.raises(ZeroDivisionError):
+            fit(lit.Recording(fails_at=batches), OnExceptionCheckpoint(tmp_path, "cut"))
+    else:
+        fit(lit.Recording(stops_at=batches)).save_checkpoint(tmp_path / "cut.ckpt")
+    fit(resumed, ckpt_path=tmp_path / "cut.ckpt")
+
+    stepped = [0, 2, 4, 6, 8] if repeat else [0, 2, 4, 5, 7]
+    assert resumed.rows == whole.rows[max(n for n in stepped if n <= batches) :]
+    torch.testing.assert_close(resumed.table.weight, whole.table.weight)
+
+
+@pytest.mark.parametrize("restores_late", [False, True])
+def test_an_endless_pipeline_resumes_although_lightning_fetches_ahead(lit, tmp_path, restores_late):
+    from lightning.pytorch.strategies import SingleDeviceStrategy
+
+    class Strategy(SingleDeviceStrategy):
+        restore_checkpoint_after_setup = restores_late  # As FSDP and DeepSpeed do.
+
+    def fit(*callbacks, ckpt_path=None):
+        model = lit.Recording(estimates=True)
+        trainer = lit.new_trainer(*callbacks, max_epochs=1, max_steps=9, strategy=Strategy("cpu"))
+        trainer.fit(model, lit.new_data(4, 22, repeat=True), ckpt_path=ckpt_path)
+        return model.rows
+
+    assert fit(lit.saver(tmp_path, every_n_train_steps=4)) == stream(4, 22, 9)
+    assert fit(ckpt_path=tmp_path / "4.ckpt") == stream(4, 22, 9)[4:]
+
+
+@pytest.mark.parametrize("step", [3, 6])
+@pytest.mark.parametrize("batch_size", [1, 5, 16])
+def test_after_a_change_of_batch_size_the_run_ends_with_its_epochs(lit, tmp_path, batch_size, step):
+    before, after = lit.Recording(), lit.Recording()
+    trainer = lit.new_trainer(lit.saver(tmp_path, every_n_train_steps=3))
+    trainer.fit(before, lit.new_data(4, 22, last_batch="keep"))
+
+    data = lit.new_data(batch_size, 22, last_batch="keep")
+    lit.new_trainer().fit(after, data, ckpt_path=tmp_path / f"{step}.ckpt")
+
+    assert sorted(chain(*before.rows[:step], *after.rows)) == sorted([*range(22)] * 2)
+    assert len(after.validated) == (2 if step == 3 else 1)
+
+
+@pytest.mark.parametrize("repeat", [False, True])
+def test_limited_epochs_go_on_through_the_data_and_resume(lit, tmp_path, repeat):
+    options = {"limit_train_batches": 3, "max_epochs": 4}
+    whole, resumed = lit.Recording(), lit.Recording()
+    trainer = lit.new_trainer(lit.saver(tmp_path, every_n_train_steps=7), **options)
+    trainer.fit(whole, lit.new_data(4, 20, repeat=repeat))
+    data = lit.new_data(4, 20, repeat=repeat)
+    lit.new_trainer(**options).fit(resumed, data, ckpt_path=tmp_path / "7.ckpt")
+
+    assert (whole.rows, resumed.rows) == (stream(4, 20, 12), stream(4, 20, 12)[7:])
+
+
+def test_a_second_fit_goes_on_where_the_first_stopped(lit):
+    from streamtok.integrations.lightning import PipelineDataModule
+
+    model = lit.Recording()
+    data = PipelineDataModule(lambda: st.Pipeline(setting.counting_rows(22), 4, repeat=True))
+    for _ in range(2):
+        lit.new_trainer(max_steps=3).fit(model, data)
+
+    assert model.rows == stream(4, 22, 6)
+
+
+def test_every_validation_sees_each_row_once_in_the_same_order(lit):
+    model, trainer, data = lit.Recording(), lit.new_trainer(), lit.new_data(48)
+    trainer.fit(model, data)
+    trainer.validate(model, data, verbose=False)
+
+    sanity_check, first, second, third = model.validated
+    assert sorted(first) == list(range(7))
+    assert first == second == third and sanity_check == first[:4]
+
+
+def test_a_checkpoint_of_other_data_is_refused_unless_the_user_moves_on_purpose(lit, tmp_path):
+    path = tmp_path / "2.ckpt"
+    trainer = lit.new_trainer(lit.saver(tmp_path, every_n_train_steps=2), max_steps=2)
+    trainer.fit(lit.Recording(), lit.new_data(12))
+
+    with pytest.raises(st.CheckpointError, match="seed"):
+        lit.new_trainer().fit(lit.Recording(), lit.new_data(12, seed=1), ckpt_path=path)
+    moved, data = lit.Recording(), lit.new_data(12, seed=1, resume_data=False)
+    lit.new_trainer(max_steps=5).fit(moved, data, ckpt_path=path)
+    assert moved.rows == setting.plain_run(12, seed=1)[:3]
+
+    checkpoint = torch.load(path)
+    del checkpoint["PipelineDataModule"]
+    torch.save(checkpoint, path)
+    with pytest.raises(st.CheckpointError, match="resume_data=False"):
+        lit.new_trainer().fit(lit.Recording(), lit.new_data(12), ckpt_path=path)
+
+
+def test_a_pipeline_shared_out_among_other_ranks_is_refused(lit):
+    with pytest.raises(st.UsageError, match="rank 1 of 2"):
+        lit.new_trainer().fit(lit.Recording(), lit.new_data(4, rank=1, world_size=2))
+
+
+def test_two_processes_get_disjoint_rows_and_resume_on_two_or_one(lit, tmp_path):
+    job = setting.launch("lightning_job", tmp_path, 2, starts_its_own=True)
+    alone = lit.Recording()
+    lit.new_trainer().fit(alone, lit.new_data(12), ckpt_path=tmp_path / "5.ckpt")
+
+    assert setting.joined(job["whole"]) == setting.plain_run(6, epochs=2)
+    assert job["resumed"] == [rows[10:] for rows in job["whole"]]
+    assert setting.joined(job["validated"]) == [list(range(7))] * 2
+    assert alone.rows == setting.plain_run(12, epochs=2)[5:]
