@@ -148,6 +148,10 @@ def main() -> None:
         warm(Path(folder))
         masked = st.windows(corpus, SEQ_LEN, document_masks=True)
         compare("masked windows", masked, lambda rows: masked_loop(path, rows), arguments.rounds)
+        st.write(f"{folder}/indexed", corpus, dtype="uint16")
+        warm(Path(folder))
+        masked = st.windows(st.open_corpus(f"{folder}/indexed"), SEQ_LEN, document_masks=True)
+        compare("the same, index", masked, lambda rows: masked_loop(path, rows), arguments.rounds)
         compare("packed rows", packed, lambda rows: packed_loop(path, plan, rows), arguments.rounds)
 
 

@@ -81,7 +81,8 @@ async def count_ends(shard: Shard, session: Session, token: int) -> int:
 async def _page(shard: Shard, session: Session, number: int) -> Indices:
     assert shard.documents is not None
     pages = _pages.setdefault(session, OrderedDict())
-    page = pages[shard, number] = pages.pop((shard, number), None) or _Page()
+    page = pages.get((shard, number)) or pages.setdefault((shard, number), _Page())
+    pages.move_to_end((shard, number))
     if len(pages) > _MOST_PAGES:
         pages.popitem(last=False)
     if page.ends is None:

@@ -52,18 +52,20 @@ class Tables:
     def read(self, name: str, start: int, stop: int) -> Indices:
         return self._read_runs(name, [start], [stop])
 
-    def take(self, name: str, indices: Indices) -> Indices:
-        """Return the values at some indices, with one read for each cluster of them."""
-        if indices.size == 0:
-            return indices.copy()
+    def pairs_at(self, name: str, indices: Indices) -> tuple[Indices, Indices]:
+        """Return the values at some indices and those just after, in one read for each cluster."""
+        if len(indices) == 0:
+            return indices, indices
         if isinstance(self.home, dict):
-            return np.frombuffer(self.home[name], _STORED)[indices]
-        wanted = np.sort(indices, axis=None)
-        splits = np.diff(wanted) > _MAX_GAP_VALUES
-        starts, stops = wanted[np.r_[True, splits]], wanted[np.r_[splits, True]] + 1
-        values = self._read_runs(name, starts.tolist(), stops.tolist())
-        shifts = np.cumsum(stops - starts) - stops
-        return values[indices + shifts[starts.searchsorted(indices, side="right") - 1]]
+            values = np.frombuffer(self.home[name], _STORED)
+        else:
+            wanted = np.sort(indices)
+            splits = np.diff(wanted) > _MAX_GAP_VALUES
+            starts, stops = wanted[np.r_[True, splits]], wanted[np.r_[splits, True]] + 2
+            values = self._read_runs(name, starts.tolist(), stops.tolist())
+            shifts = np.cumsum(stops - starts) - stops
+            indices = indices + shifts[starts.searchsorted(indices, side="right") - 1]
+        return values[indices], values[indices + 1]
 
     def _read_runs(self, name: str, starts: list[int], stops: list[int]) -> Indices:
         if isinstance(self.home, dict):

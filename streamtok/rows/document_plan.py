@@ -78,10 +78,10 @@ class DocumentPlan:
     def _look_up(self, tables: Tables, rows: Indices) -> Spans:
         pieces, edges = rows, np.arange(len(rows) + 1)
         if self.rules.capacity is not None:
-            firsts, stops = tables.take("rows", np.stack([rows, rows + 1]))
+            firsts, stops = tables.pairs_at("rows", rows)
             edges = np.r_[0, np.cumsum(stops - firsts)]
             pieces = np.arange(edges[-1]) + np.repeat(firsts - edges[:-1], stops - firsts)
-        starts, sizes = tables.take("pieces", np.stack([2 * pieces, 2 * pieces + 1]))
+        starts, sizes = tables.pairs_at("pieces", 2 * pieces)
         return Spans(edges, np.zeros_like(starts), starts, sizes + 1)
 
     async def _tables(self, session: Session) -> Tables:

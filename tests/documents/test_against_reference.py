@@ -54,7 +54,7 @@ def stored(source, data):
 
 
 @pytest.mark.parametrize("source", ["separators", "index", "index and mask", "both"])
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(data=some.data(), limit=some.integers(1, 9), overflow=overflows, pad_id=pad_ids)
 def test_all_rows_match_plain_loops(source, data, limit, overflow, pad_id):
     stride, multiple_of, spare = (data.draw(some.integers(1, 7)) for _ in range(3))

@@ -19,4 +19,4 @@ def test_the_benchmark_runs_and_its_loops_make_the_same_tensors(capsys, monkeypa
 
     benchmark.main()
 
-    assert len(re.findall(r"the loop +\d+: \S+x", capsys.readouterr().out)) == 2
+    assert len(re.findall(r"the loop +\d+: \S+x", capsys.readouterr().out)) == 3

@@ -128,3 +128,30 @@ def test_a_rank_fetches_little_more_than_its_own_packed_rows(tmp_path):
     used_bytes = 4 * sum(int(batch["loss_mask"].sum()) for batch in pipeline)
 
     assert used_bytes < pipeline.stats().bytes_fetched < 1.3 * used_bytes
+
+
+def test_rows_scattered_through_a_large_plan_are_looked_up_right(tmp_path):
+    documents = reference.counting_documents(np.arange(20_000) % 13 + 2)
+    raw = write_raw(tmp_path / "raw", documents)
+    delivered = []
+    for corpus in in_memory(documents), st.open_corpus(raw, dtype="uint32", eos_id=EOS):
+        rows = st.packed(corpus, 16, pad_id=0)
+        delivered.append(batches(rows, 2, shuffle="exact", rank=5, world_size=1000))
+
+    np.testing.assert_equal(*delivered)
+
+
+def test_a_mixture_leaves_each_sources_masks_as_they_are(tmp_path, make_rows, documents):
+    st.write(tmp_path, [(np.array([1, 5, 6, 7]), np.array([1, 0, 1, 1]))] * 50, dtype="uint8")
+    sources = {
+        "scanned": make_rows(in_memory(documents)),
+        "indexed": make_rows(st.open_corpus(tmp_path, bos_id=1)),
+    }
+    alone = [listed(batches(rows, 8)) for rows in sources.values()]
+    mixture = st.mix(sources, weights={"scanned": 1, "indexed": 1})
+
+    with st.Pipeline(mixture, 64, output="numpy") as pipeline:
+        batch = next(iter(pipeline))
+
+    assert set(batch["source"]) == {0, 1}
+    assert all(row in alone[at] for at, row in zip(batch["source"], listed([batch]), strict=True))
