@@ -43,12 +43,13 @@ def test_settings_are_measured_merged_and_reported(tmp_path, monkeypatch):
 def test_a_capped_run_pays_its_start_up_once_over_the_whole_epoch():
     readings = {"finished": False, "peak_bytes": 0, "torch_bytes": 0, "cache_bytes": 0}
     # 5 s of start-up, then 100 batches a second, and then 500.
-    readings |= {"first": [1, 5.0, 0.0], "halfway": [101, 6.0, 1.0], "last": [601, 7.0, 2.0]}
+    readings |= {"first": [1, 4.0, 0.0], "started": [8, 5.0, 0.0]}
+    readings |= {"halfway": [108, 6.0, 1.0], "last": [608, 7.0, 2.0]}
 
-    found = figures(readings, epoch_batches=2101)
+    found = figures(readings, epoch_batches=2108)
 
     assert found["projected"]
-    assert found["tokens_per_s"] == pytest.approx(2101 * BATCH_TOKENS / 10)
+    assert found["tokens_per_s"] == pytest.approx(2108 * BATCH_TOKENS / 10)
 
 
 @pytest.mark.parametrize(

@@ -51,12 +51,16 @@ def _measure(args: argparse.Namespace, result: dict[str, Any]) -> None:
                 bucket = stack.enter_context(KeptBucket(store.folder))
                 result["hardware"]["S3 server"] = bucket.kind
             bench = Bench(store, setting, bucket)
-            entries = bench.prepare(names, trial_s=args.trial, retune=args.retune)
+            entries = bench.prepare(
+                names, trial_s=args.trial, retune=args.retune, borrow=args.borrow
+            )
             if args.prepare_only:
                 continue
             bench.run(entries, rounds=args.rounds, cap_s=args.cap, resume=not args.no_resume)
             kept = result["settings"].setdefault(setting, {})
             for name, entry in entries.items():
+                if name in kept and name not in args.contenders:
+                    continue  # streamtok ran only for the ratios.
                 if args.no_resume and "resume" in kept.get(name, {}):
                     entry["resume"] = kept[name]["resume"]
                 kept[name] = entry
@@ -82,9 +86,10 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     add("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     add("--tokens", type=int, default=10**9, help="all layouts take 16 bytes of disk a token")
     add("--rounds", type=int, default=3)
-    add("--cap", type=float, default=30, help="seconds a run may go on after its first batch")
+    add("--cap", type=float, default=30, help="seconds a run may go on after start-up")
     add("--trial", type=float, default=4, help="the cap while choosing a loader's set-up")
     add("--retune", action="store_true", help="try the set-ups again, adding to earlier trials")
+    add("--borrow", action="store_true", help="cold and near may use warm's and far's set-ups")
     add("--no-resume", action="store_true", help="don't time resuming; merging keeps older times")
     add("--data", type=Path, help="keep tokens, conversions, bucket and set-ups in this folder")
     add("--prepare-only", action="store_true", help="fill --data and stop")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from benchmarks.compare import runner
-from benchmarks.compare.contenders import CONTENDERS, FAR_LATENCY_S, Options
+from benchmarks.compare.contenders import CONTENDERS, FAR_LATENCY_S, LENDERS, Options
 from benchmarks.compare.figures import figures
 from benchmarks.compare.job import Job
 from benchmarks.compare.runner import RunFailed
@@ -24,14 +24,16 @@ class Bench:
     def __init__(self, store: Store, setting: str, bucket: KeptBucket | None) -> None:
         self._store, self._setting, self._bucket = store, setting, bucket
 
-    def prepare(self, names: list[str], *, trial_s: float, retune: bool) -> dict[str, Entry]:
+    def prepare(
+        self, names: list[str], *, trial_s: float, retune: bool, borrow: bool
+    ) -> dict[str, Entry]:
         """Convert, upload and choose set-ups. What an earlier invocation did is not done again."""
         entries: dict[str, Entry] = {}
         for name in names:
             if CONTENDERS[name].set_ups(self._setting):
                 entries[name] = {}
                 with self._noting_failure(name, entries[name]):
-                    entries[name] |= self._prepare(name, trial_s, retune)
+                    entries[name] |= self._prepare(name, trial_s, retune, borrow)
         return entries
 
     def run(self, entries: dict[str, Entry], *, rounds: int, cap_s: float, resume: bool) -> None:
@@ -53,14 +55,17 @@ class Bench:
                 for run in runs.values():
                     run["streamtok"] = paired
 
-    def _prepare(self, name: str, trial_s: float, retune: bool) -> Entry:
+    def _prepare(self, name: str, trial_s: float, retune: bool, borrow: bool) -> Entry:
         contender = CONTENDERS[name]
         layout = self._store.layout(contender.layout)
         if self._bucket:
             self._bucket.mirror(layout)
         set_ups, note = contender.set_ups(self._setting), f"trials-{self._setting}-{name}"
-        trials = self._store.recall(note) or []
-        if len(set_ups) > 1 and (retune or not trials):
+        trials, tried_in = self._store.recall(note) or [], self._setting
+        lender = LENDERS.get(self._setting) if borrow and not trials else None
+        if lender and (lent := self._store.recall(f"trials-{lender}-{name}")):
+            trials, tried_in = lent, lender
+        elif len(set_ups) > 1 and (retune or not trials):
             kept = {str(trial["options"]): trial["tokens_per_s"] for trial in trials}
             trials = [self._trial(name, each, trial_s, kept.get(str(each), [])) for each in set_ups]
             if not any(trial["tokens_per_s"] for trial in trials):
@@ -72,6 +77,7 @@ class Bench:
         return {
             "options": best["options"] if best else set_ups[0],
             "trials": trials,
+            "tried_in": tried_in,
             "converted_bytes": 0 if is_raw else runner.disk_bytes(layout, contender.extra_files),
         }
 

@@ -1,5 +1,6 @@
 """Who takes part, where the data lies, and which set-ups are tried."""
 
+import os
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,6 +12,9 @@ SETTINGS = {
 }
 REMOTE_SETTINGS = ("near", "far")
 FAR_LATENCY_S = 0.03
+LENDERS = {"cold": "warm", "near": "far"}
+"""Whose choice of set-ups a setting may borrow, to save time."""
+CORES = min(len(os.sched_getaffinity(0)), 16)
 
 Options = dict[str, Any]
 
@@ -46,8 +50,8 @@ CONTENDERS = {
         "LitData",
         "peer",
         "chunks, then rows within one",
-        local=_workers(0, 2, 4),
-        remote=_workers(0, 1, 2) + _workers(0, ahead=16),
+        local=_workers(0, CORES),
+        remote=_workers(0, CORES) + _workers(0, ahead=16),
         package="litdata",
         layout="litdata",
     ),
@@ -55,8 +59,8 @@ CONTENDERS = {
         "Mosaic",
         "peer",
         "shards, then rows of a few",
-        local=_workers(0, 2, 4),
-        remote=_workers(0, 2, 4, ahead=32_768),
+        local=_workers(0, CORES),
+        remote=_workers(0, CORES, ahead=32_768),
         package="mosaicml-streaming",
         layout="mosaic",
     ),
@@ -64,8 +68,8 @@ CONTENDERS = {
         "Megatron-core",
         "peer",
         "all rows",
-        local=_workers(0, 2, 4),
-        remote=_workers(2, 8, 24),
+        local=_workers(0, CORES),
+        remote=_workers(8, 24),
         package="megatron-core",
         layout="megatron",
         extra_files="*.idx",
@@ -74,27 +78,27 @@ CONTENDERS = {
         "datatrove",
         "peer",
         "files only",
-        local=_workers(0, 2),
-        remote=_workers(0, 2, 4),
+        local=_workers(0, CORES),
+        remote=_workers(0, CORES, 2 * CORES),
         package="datatrove",
     ),
     "grain": Contender(
         "Grain",
         "peer",
         "all rows",
-        local=_workers(0, 2, threads=0) + _workers(0, threads=16),
-        remote=_workers(0, 2, threads=64) + _workers(0, threads=256),
+        local=_workers(0, CORES, threads=0) + _workers(0, threads=16),
+        remote=_workers(0, CORES, threads=128),
         package="grain",
     ),
     "olmo": Contender(
         "OLMo-core",
         "peer",
         "all rows",
-        local=_workers(0, 2, 4, threads=0) + _workers(0, threads=4),
-        remote=_workers(0, 2, 4, threads=16),
+        local=_workers(0, CORES, threads=0) + _workers(0, threads=4),
+        remote=_workers(0, CORES, threads=32),
         package="ai2-olmo-core",
     ),
-    "dataloader": Contender("torch DataLoader", "peer", "all rows", local=_workers(0, 2, 4)),
+    "dataloader": Contender("torch DataLoader", "peer", "all rows", local=_workers(0, CORES)),
     "memmap": Contender("memmap loop", "baseline", "random offsets, no epochs"),
     "floor": Contender("floor", "floor", "reads nothing"),
 }

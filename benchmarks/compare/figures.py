@@ -9,16 +9,17 @@ def figures(readings: dict[str, Any], epoch_batches: int) -> dict[str, Any]:
     """Speed and CPU time are for a whole epoch, start-up included.
 
     A run that met the time cap would be charged its start-up over too few tokens. So the rest of
-    its epoch is projected, at the better of its pace since the first batch and in its second half.
+    its epoch is projected, at the better of its pace since start-up and in its second half.
     """
     batches, elapsed_s, cpu_s = readings["last"]
     delivered = batches
     if not readings["finished"]:
+        marks = [readings["started"]]
+        if batches - readings["halfway"][0] >= 256:  # Fewer may only have been waiting in a queue.
+            marks.append(readings["halfway"])
         paces = [
             ((elapsed_s - since_s) / (batches - count), (cpu_s - cpu_before_s) / (batches - count))
-            for count, since_s, cpu_before_s in (readings["first"], readings["halfway"])
-            # A few batches may only have been waiting in a queue.
-            if count == 1 or batches - count >= 256
+            for count, since_s, cpu_before_s in marks
         ]
         elapsed_s += (epoch_batches - batches) * min(pace[0] for pace in paces)
         cpu_s += (epoch_batches - batches) * min(pace[1] for pace in paces)

@@ -7,6 +7,8 @@ BATCH_SIZE, SEQ_LEN = 32, 2048
 BATCH_TOKENS = BATCH_SIZE * SEQ_LEN
 ROW_TOKENS = SEQ_LEN + 1
 TOKEN_BYTES = 2
+START_UP_BATCHES = 8
+"""The time cap runs from here, by when a loader's workers have all begun to deliver."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,7 @@ class Job:
     """An empty folder, for caches."""
     shard_tokens: list[int]
     cap_s: float
-    """How long to go on after the first batch."""
+    """How long to go on after start-up. With 0, only the first batch is taken."""
     options: dict[str, Any] = field(default_factory=dict)
     state: Any = None
     """A state to resume from, as an earlier run saved it."""

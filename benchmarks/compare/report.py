@@ -31,6 +31,10 @@ def markdown(result: dict[str, Any]) -> str:
     for setting, title in SETTINGS.items():
         if entries := result["settings"].get(setting):
             parts += [f"### {title}", _setting_table(entries, setting in REMOTE_SETTINGS)]
+            for lender in {entry.get("tried_in", setting) for entry in entries.values()} - {
+                setting
+            }:
+                parts.append(f"Set-ups were chosen under “{SETTINGS[lender]}”.")
     names = [name for name in CONTENDERS if any(name in e for e in result["settings"].values())]
     orders = [[CONTENDERS[name].label, CONTENDERS[name].order] for name in names]
     parts += [NOTES, _table(["Loader", "What it shuffles"], orders)]
@@ -90,7 +94,7 @@ def targets(settings: dict[str, dict[str, Entry]]) -> list[dict[str, Any]]:
 
 
 def _setting_table(entries: dict[str, Entry], is_remote: bool) -> str:
-    head = ["Loader", "M tokens/s", "streamtok's speed", "CPU s per 1G tokens", "Memory, MiB"]
+    head = ["Loader", "M tokens/s", "streamtok is faster by", "CPU s per 1G tokens", "Memory, MiB"]
     head += ["Converted + cache, MiB", "First batch, s", "Resume, s"]
     head += ["Bytes fetched per byte used"] * is_remote + ["Set-up"]
     rows = []

@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import secrets
+import shutil
 import signal
 import subprocess
 import sys
@@ -20,7 +22,8 @@ from tests.support.s3_server import ENVIRONMENT
 
 ROOT = Path(__file__).resolve().parents[2]
 PEERS_PYTHON = ROOT / ".venv-peers/bin/python"
-START_UP_LIMIT_S = 60
+START_UP_LIMIT_S = 120
+_RUN_FOLDER_NAME = f"st-{secrets.token_hex(4)}"
 _OFFLINE = {"LITDATA_DISABLE_VERSION_CHECK": "1", "HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
 
 
@@ -30,8 +33,7 @@ class RunFailed(Exception):
 
 def measure(job: Job, endpoint: str | None) -> dict[str, Any]:
     """Return the worker's readings, with `peak_bytes` of memory and `cache_bytes` on disk."""
-    with tempfile.TemporaryDirectory(prefix="st-") as name:
-        folder = Path(name)
+    with _run_folder() as folder:
         output, deadline = folder / "readings", time.monotonic() + START_UP_LIMIT_S + job.cap_s
         peak_bytes = cache_bytes = 0
         with _worker("measure", job, folder, output, endpoint) as worker:
@@ -52,12 +54,9 @@ def measure(job: Job, endpoint: str | None) -> dict[str, Any]:
 
 
 def convert(job: Job, destination: Path) -> None:
-    with (
-        tempfile.TemporaryDirectory(prefix="st-") as name,
-        _worker("convert", job, Path(name), destination, None) as worker,
-    ):
+    with _run_folder() as folder, _worker("convert", job, folder, destination, None) as worker:
         if worker.wait():
-            raise RunFailed(f"conversion failed: {_last_error(Path(name))}")
+            raise RunFailed(f"conversion failed: {_last_error(folder)}")
 
 
 def disk_bytes(folder: Path, pattern: str = "*") -> int:
@@ -66,6 +65,17 @@ def disk_bytes(folder: Path, pattern: str = "*") -> int:
         for path in folder.rglob(pattern):
             total += path.stat().st_size if path.is_file() else 0
     return total
+
+
+@contextlib.contextmanager
+def _run_folder() -> Iterator[Path]:
+    """Empty for each run, but always at one path: LitData won't resume with its cache elsewhere."""
+    folder = Path(tempfile.gettempdir(), _RUN_FOLDER_NAME)
+    folder.mkdir(0o700)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder)
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import atexit
 import importlib
+import itertools
 import json
 import os
 import socket
@@ -14,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from benchmarks.compare import processes
-from benchmarks.compare.job import BATCH_SIZE, SEQ_LEN, Job
+from benchmarks.compare.job import BATCH_SIZE, SEQ_LEN, START_UP_BATCHES, Job
 
 
 def measure(job: Job) -> dict[str, Any]:
@@ -40,9 +41,12 @@ def measure(job: Job) -> dict[str, Any]:
         raise ValueError("The targets are not the inputs shifted by one token.")
     readings |= {"first_digest": _digest(inputs), "first_row": inputs[0].tolist()}
 
+    count, finished = 1, False
+    if job.cap_s:
+        count += sum(1 for _ in itertools.islice(pairs, START_UP_BATCHES - 1))
+        readings["started"] = mark(count)
     halfway_at = time.perf_counter() + job.cap_s / 2
     stop_at, halfway_count = halfway_at + job.cap_s / 2, job.epoch_batches // 2
-    count, finished = 1, False
     while job.cap_s and not finished:
         now = time.perf_counter()
         if "halfway" not in readings and (count >= halfway_count or now > halfway_at):
