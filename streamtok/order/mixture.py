@@ -184,7 +184,7 @@ class MixtureOrder:
             sources[here] = source = dealt[lanes[here]]
             before[here], counts[here] = own.before[source], own.lanes[source]
             nth[here] = in_source[lanes[here]]
-        servings: Indices = before + turns * counts + nth
+        servings = (before + turns * counts + nth).astype(np.int64, copy=False)
         return sources, servings, _Round(before, counts)
 
     def _cut(self, phase: int, position: int) -> _Cut:

@@ -18,7 +18,7 @@ from streamtok.storage import Session, with_session
 
 _HEAVY_EPOCHS = 4
 _WASTEFUL_FETCH = 1.25
-_SAMPLED_ROWS = 8192
+_SAMPLED_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Plan:
         tokens: The tokens in those steps. Padding counts where rows have a fixed width.
         sources: What each source gives. Rows that are not a mixture are named `"corpus"`.
         memory_bytes: The most that a rank holds in fetched tokens and waiting batches.
-        bytes_per_step: What a rank fetches for a step, on average over the run's first round.
+        bytes_per_step: What a rank fetches for a step, on average over the start of the run.
         reads_per_step: In how many reads.
         bytes_per_s: The bandwidth that a rank needs, if `tokens_per_s` was given.
         warnings: Heavy repetition, unused sources and wasteful fetching.
@@ -122,7 +122,7 @@ async def _fetching(job: Job, session: Session) -> tuple[float, float, float]:
     pool = Pool(sizes.pool_tokens, sizes.pool_dtype, ())
     token_bytes = np.array([corpus.dtype.itemsize + corpus.has_mask for corpus in corpora])
     num_rows = fetched = used = reads = 0
-    while num_rows < _SAMPLED_ROWS // job.ranks.world_size or num_rows == 0:
+    while num_rows < _SAMPLED_ROWS:
         lineup = schedule.take()
         rows = job.order.rows_at(lineup.positions)
         spans = await job.rows.spans(session, rows)
@@ -143,9 +143,10 @@ def _warnings(job: Job, sources: dict[str, SourcePlan], waste: float) -> list[st
     if unused := [name for name, own in sources.items() if own.rows == 0]:
         found.append(f"Nothing is drawn from {name_some(unused)} within this budget.")
     if waste > _WASTEFUL_FETCH:
+        advice = " Pass shuffle=st.Lanes(count) with a count that the world size divides."
+        is_uneven = job.order.lanes > 1 and job.order.lanes % job.ranks.world_size
         found.append(
-            f"A rank fetches {waste:.1f} bytes for each that it uses. Pass "
-            "shuffle=st.Lanes(count) with a count that the world size divides."
+            f"A rank fetches {waste:.1f} bytes for each that it uses.{advice if is_uneven else ''}"
         )
     if not job.sizes().holds_a_round:
         found.append("memory_bytes cannot hold the open blocks, so the reads are small.")

@@ -1,0 +1,45 @@
+"""Sources of counting tokens. Each has a base of its own, so a token says where it came from."""
+
+import itertools
+
+import numpy as np
+
+import streamtok as st
+
+BASE = 10_000_000
+SEQ_LEN = 4
+
+
+def counting(name, num_tokens, **options):
+    tokens = base_of(name) + np.arange(num_tokens, dtype=np.uint32)
+    return st.open_corpus(tokens, **options)
+
+
+def base_of(name):
+    return BASE * (ord(name) - ord("a"))
+
+
+def sources(seq_len=SEQ_LEN, **sizes):
+    """Windows with these numbers of rows, by one-letter name."""
+    return {
+        name: st.windows(counting(name, size * seq_len + 1), seq_len)
+        for name, size in sizes.items()
+    }
+
+
+def first(batches, count):
+    return list(itertools.islice(batches, count))
+
+
+def rows_of(batches, count):
+    """Return the source and row of each window in the next batches, having checked its tokens."""
+    found = []
+    for batch in first(batches, count):
+        inputs = batch["inputs"]
+        assert (inputs == inputs[:, :1] + np.arange(inputs.shape[1])).all()
+        assert (batch["targets"] == inputs + 1).all()
+        found += [
+            (chr(ord("a") + token // BASE), token % BASE // inputs.shape[1])
+            for token in inputs[:, 0].tolist()
+        ]
+    return found
