@@ -75,9 +75,10 @@ def epoch(folder: str, num_shards: int) -> dict[str, float]:
     sidecars = (".idx", ".gz", ".index", ".metadata", ".json")
     files = [path for path in Path(folder).iterdir() if path.suffix not in sidecars]
     files.sort(key=lambda path: (len(path.name), path.name))
+    dtype = "uint16" if files[0].suffix == ".raw" else None
     with tempfile.TemporaryDirectory(prefix="streamtok-bench-") as cache_dir:
         started, count, checksum = time.perf_counter(), 0, 0
-        corpus = st.open_corpus(files[:num_shards], dtype="uint16", cache_dir=cache_dir)
+        corpus = st.open_corpus(files[:num_shards], dtype=dtype, cache_dir=cache_dir)
         for batch in st.Pipeline(st.windows(corpus, SEQ_LEN), BATCH_SIZE, output="numpy"):
             count += batch["inputs"].size
             checksum += int(batch["targets"][-1, -1])
@@ -126,7 +127,7 @@ def main() -> None:
     print(f"Targets: {SPEED_TARGET:.0%} of raw if contiguous; at most {MEMORY_TARGET}x the memory.")
     results = []
     with tempfile.TemporaryDirectory(prefix="streamtok-bench-") as raw:
-        write(partial(each, writers.raw, ".bin"), Path(raw), arguments.tokens)
+        write(partial(each, writers.raw, ".raw"), Path(raw), arguments.tokens)
         for name in arguments.formats:
             with tempfile.TemporaryDirectory(prefix="streamtok-bench-") as folder:
                 write(FORMATS[name], Path(folder), arguments.tokens)

@@ -4,6 +4,7 @@ import logging
 import re
 from dataclasses import replace
 from functools import lru_cache
+from itertools import compress
 from pathlib import PurePosixPath
 
 from streamtok.errors import DataError, name_some
@@ -94,11 +95,12 @@ def _without_strays(match: Match) -> list[File]:
 
 def _without_doubtful(match: Match) -> list[File]:
     """Drop backups and temporary files, unless one is all that there is of a shard."""
+    file_names = [file.name for file in match.files]
 
     def having(names: re.Pattern[str]) -> list[File]:
         if _asks_for(match, names):
             return []
-        return [file for file in match.files if names.search(file.name)]
+        return list(compress(match.files, map(names.search, file_names)))
 
     if (columns := having(_OTHER_COLUMNS)) and len(columns) < len(match.files):
         raise DataError(
@@ -144,6 +146,9 @@ def _deciding_name(relative_path: str) -> str:
 
 def _refuse_mixed_splits(match: Match) -> None:
     paths = [match.relative(file) for file in match.files]
+    text = "/".join(paths).lower()
+    if not any(word in text for word in _HELD_OUT):
+        return
     names = {path: _deciding_name(path) for path in paths}
     held_out = [path for path in paths if _has_word(names[path], _HELD_OUT)]
     train = [path for path in paths if _has_word(names[path], ("train",))]

@@ -17,7 +17,7 @@ from streamtok.concurrency import map_concurrently
 from streamtok.errors import DataError
 from streamtok.formats.shard import ContiguousShard, OpenOptions, Shard, StoredArray
 from streamtok.limits import MAX_MANIFEST_BYTES
-from streamtok.storage import File, Listing, Match, Session
+from streamtok.storage import File, Listing, Match, Session, Store
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -40,7 +40,7 @@ class Probe:
         self.options = options
         self.named = {file for match in matches if match.kind == "file" for file in match.files}
         """The files that the user named one by one, rather than by a folder or a pattern."""
-        self._heads: dict[File, bytes] = {}
+        self._heads: dict[tuple[Store, str], bytes] = {}
         self._parsed: dict[File, Any] = {}
 
     async def beside(self, file: File, name: str) -> File | None:
@@ -49,14 +49,14 @@ class Probe:
 
     async def head(self, file: File) -> bytes:
         """Return a file's first `HEAD_BYTES`."""
-        if (head := self._heads.get(file)) is not None:
+        if (head := self._heads.get((file.store, file.path))) is not None:
             return head
         return bytes(await self.session.read(file, 0, min(file.size, HEAD_BYTES)))
 
     async def load_heads(self, files: Sequence[File]) -> None:
         """Fetch these files' heads together, and keep them in place of the last such group."""
         heads = await self.session.read_many([(f, 0, min(f.size, HEAD_BYTES)) for f in files])
-        self._heads = dict(zip(files, map(bytes, heads), strict=True))
+        self._heads = {(f.store, f.path): bytes(h) for f, h in zip(files, heads, strict=True)}
 
     async def json(self, file: File) -> Any:
         """Return the content of a JSON file."""

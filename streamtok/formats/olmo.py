@@ -36,7 +36,7 @@ _MASK_NAMES = [
     ("token_ids", "label_mask"),
     ("token_ids_part", "labels_mask"),
 ]
-EAGER_BYTES = 4 << 20
+EAGER_BYTES = 256 << 10
 """How much of the sidecars, smallest first, is read on opening."""
 _EMPTY_GZIP_BYTES = 512  # A gzip file of nothing still holds its own name.
 

@@ -60,9 +60,10 @@ def open_raw(file: File, head: bytes, options: OpenOptions) -> ContiguousShard:
 
 def dtype_of_width(file: File, head: bytes, width: int, options: OpenOptions) -> np.dtype[Any]:
     """Return the type of a headerless file's tokens of `width` bytes, having checked its head."""
-    dtype = np.dtype("<i8" if width == 8 else f"<u{width}")
     if options.dtype is not None and options.dtype.itemsize == width:
         dtype = options.dtype.newbyteorder("<")
+    else:
+        dtype = np.dtype("<i8" if width == 8 else f"<u{width}")
     if options.check_dtype and file.size % (2 * width) == 0:
         check_width(file.url, np.frombuffer(head, dtype, len(head) // width))
     return dtype
@@ -70,10 +71,12 @@ def dtype_of_width(file: File, head: bytes, width: int, options: OpenOptions) ->
 
 def check_width(url: str, sample: NDArray[Any]) -> None:
     """Refuse a sample in which every other token looks like the high half of a wider one."""
-    lows, highs = sample[0::2], sample[1::2]
     # Vocabularies stay below 32 * 65,536, so the high half of a 4-byte token is below 32.
     ceiling = 32 if sample.itemsize == 2 else 1
-    if len(highs) < 16 or sample.itemsize == 8 or highs.max() >= ceiling:
+    if len(sample) < 32 or sample.itemsize == 8 or sample.item(1) >= ceiling:
+        return
+    lows, highs = sample[0::2], sample[1::2]
+    if highs.max() >= ceiling:
         return
     varied = len(np.unique(lows)) >= max(8, 4 * len(np.unique(highs)))
     if varied and lows.max() > highs.max():
@@ -97,7 +100,7 @@ def check_not_narrower(url: str, sample: NDArray[Any]) -> None:
 
 def _is_note(file: File, head: bytes, probe: Probe) -> bool:
     """Whether a file is someone's text that happens to lie among the shards."""
-    if file.name.endswith(_TOKEN_SUFFIXES) or file in probe.named or not foreign.is_text(head):
+    if not foreign.is_text(head) or file.name.endswith(_TOKEN_SUFFIXES) or file in probe.named:
         return False
     # As bytes, text is as good as any tokens.
     return probe.options.dtype != np.uint8 and foreign.describe(head) is None
