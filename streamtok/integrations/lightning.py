@@ -130,7 +130,7 @@ class _Training(L.Callback):
         return cursor.state_at(self.pipeline, self._trained_step)
 
     def resume(self, state: Mapping[str, Any]) -> None:
-        if self._resumes and not self._has_resumed:
+        if self._resumes:
             self.pipeline.load_state_dict(state)
             self._trained_step, self._has_resumed = self.pipeline.step, True
             self._rewind(self._trained_step)

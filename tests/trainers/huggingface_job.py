@@ -52,6 +52,12 @@ def evaluation_pipeline(batch_size):
     return st.Pipeline(rows, batch_size, shuffle=False, last_batch="pad")
 
 
+def packed_losses(folder, batch_size):
+    trainer = Recording(folder, evaluation_pipeline(batch_size))
+    trainer.train()
+    return trainer.losses
+
+
 def with_accelerate(folder, batch_size, *, resume):
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=5)
     model, pipeline = new_model(), st.Pipeline(setting.counting_rows(), batch_size)
@@ -89,6 +95,7 @@ def main():
         whole = run(4, "checkpoint-5")
         results = {"resized": run(2, "checkpoint-5").rows}
     results |= {"rows": whole.rows, "losses": whole.losses}
+    results["packed"] = packed_losses(folder, 12 // world_size)
     for shared in True, False:
         evaluator = Recording(folder, None, average_tokens_across_devices=shared)
         results[f"loss {shared}"] = evaluator.evaluate(evaluation_pipeline(4))["eval_loss"]

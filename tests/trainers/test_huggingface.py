@@ -270,6 +270,14 @@ def test_two_processes_resumed_on_two_or_three_match_one_in_rows_and_loss(hf, jo
         np.testing.assert_allclose(job["losses"][0], alone.losses, rtol=1e-3)
 
 
+def test_packed_rows_and_filler_train_alike_on_any_number_of_processes(hf, jobs, tmp_path):
+    alone = hf.packed_losses(tmp_path, 12)
+
+    assert len(alone) == 4
+    for job in jobs:
+        np.testing.assert_allclose(job["packed"][0], alone, rtol=1e-3)
+
+
 def test_the_evaluation_loss_is_the_same_on_any_number_of_processes(hf, jobs):
     expected = loss_alone(hf.new_model(), setting.ragged_corpus()[1])
 

@@ -1,0 +1,36 @@
+"""Train for two epochs on a file of tokens, and validate after each.
+
+python -m examples.plain_loop
+"""
+
+import tempfile
+from pathlib import Path
+
+import torch
+
+import streamtok as st
+from examples.tiny_gpt import TinyGPT, next_token_loss
+from examples.toy_data import VOCAB_SIZE, walk
+
+
+def main(folder: Path) -> None:
+    walk(12_000).tofile(folder / "tokens.bin")
+    corpus = st.open_corpus(folder / "tokens.bin", dtype="uint16")
+    train = st.Pipeline(st.windows(corpus[:-1_000], 32), batch_size=16)
+    validation = st.Pipeline(st.windows(corpus[-1_000:], 32), batch_size=8, shuffle=False)
+
+    model = TinyGPT(VOCAB_SIZE, 32, layers=1)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    for epoch in range(2):
+        for batch in train:
+            next_token_loss(model(batch["inputs"]), batch["targets"]).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        with torch.no_grad():
+            losses = [next_token_loss(model(b["inputs"]), b["targets"]) for b in validation]
+        print(f"epoch {epoch}  validation loss {sum(losses) / len(losses):.2f}")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(folder))
