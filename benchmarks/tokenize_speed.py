@@ -3,6 +3,7 @@
 The tokenizer alone is given texts that are already in memory, and its ids are thrown away. The
 job reads and parses JSON Lines, and writes, checksums and syncs its shards. Both exclude start-up.
 The text is the Python standard library's source, repeated as needed.
+Memory rises until the job's buffers are full, at about 30 million characters: use no fewer.
 """
 
 import argparse

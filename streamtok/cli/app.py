@@ -17,6 +17,8 @@ import streamtok
 from streamtok.cli.convert import convert
 from streamtok.cli.inspect import inspect as inspect_corpus
 from streamtok.cli.output import FAILED, INTERRUPTED, MISUSED, NoteHandler, note
+from streamtok.cli.plan import plan
+from streamtok.cli.show import show
 from streamtok.cli.tokenize import tokenize
 from streamtok.cli.verify import verify
 from streamtok.errors import StreamtokError
@@ -84,5 +86,5 @@ def _register(function: Callable[..., None]) -> None:
     app.command()(command)
 
 
-for _function in (inspect_corpus, verify, convert, tokenize):
+for _function in (inspect_corpus, verify, convert, tokenize, plan, show):
     _register(_function)

@@ -29,7 +29,6 @@ from streamtok.storage import File, Store
 class WrittenShard(ContiguousShard):
     checksums: dict[File, str]
     """The SHA-256 that each of its files was written with."""
-    bos_id: int | None = None
     tokenizer: dict[str, object] | None = None
 
 

@@ -6,23 +6,22 @@ that text again without tokenizing it, and goes on only if the checksum agrees.
 
 import hashlib
 import logging
-import os
 import struct
 import zlib
 from collections import deque
 from collections.abc import Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from streamtok.errors import DataError
 from streamtok.formats.layout import Manifest
 from streamtok.progress import progress
 from streamtok.tokenizing.cutting import Document, documents_of
+from streamtok.tokenizing.encoder import BATCHES_AT_ONCE, STEP_CHARS, Encoder
 from streamtok.tokenizing.sources import Input, read_texts
 from streamtok.tokenizing.tokenizers import Encoded, Tokenizer
 from streamtok.writer.draft import Draft, open_draft
@@ -31,9 +30,8 @@ from streamtok.writer.shards import ShardWriter, reader_of
 
 _log = logging.getLogger("streamtok")
 
-_BATCH_CHARS = min(os.cpu_count() or 1, 64) << 18
+_BATCH_CHARS = STEP_CHARS
 _CHARS_PER_DOCUMENT = 64  # What one costs in memory besides its text, so short ones add up too.
-_BATCHES_AT_ONCE = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -171,13 +169,12 @@ class _Job:
 
     def _stream(self, splits: list[_Split]) -> None:
         pending: deque[tuple[list[_Entry], Future[Encoded]]] = deque()
-        with (
-            ThreadPoolExecutor(_BATCHES_AT_ONCE) as pool,
-            closing(self._batches(splits)) as batches,
-        ):
+        settings = self.settings
+        encoder = Encoder(self.tokenizer, settings.dtype, settings.eos_id, settings.bos_id)
+        with closing(encoder), closing(self._batches(splits)) as batches:
             for batch in batches:
-                pending.append((batch, pool.submit(self._encode, [e.document for e in batch])))
-                if len(pending) > _BATCHES_AT_ONCE:
+                pending.append((batch, encoder.submit([entry.document for entry in batch])))
+                if len(pending) > BATCHES_AT_ONCE:
                     self._store(splits, *pending.popleft())
             while pending:
                 self._store(splits, *pending.popleft())
@@ -217,33 +214,6 @@ class _Job:
         if batch:
             yield batch
 
-    def _encode(self, documents: list[Document]) -> Encoded:
-        if len(documents[-1].pieces) > 1:
-            # Only the last can overfill a batch. It is done in steps, to bound memory.
-            step = max(1, _BATCH_CHARS // len(documents[-1].pieces[0]))
-            last = documents[-1].pieces
-            groups = [last[at : at + step] for at in range(0, len(last), step)]
-            groups[0] = [piece for each in documents[:-1] for piece in each.pieces] + groups[0]
-        else:
-            groups = [[piece for each in documents for piece in each.pieces]]
-        ids, counts = map(np.concatenate, zip(*map(self.tokenizer.encode, groups), strict=True))
-
-        dropped = np.array([count for each in documents for count in each.dropped])
-        if dropped.any():
-            runs = np.column_stack([dropped, counts - dropped]).ravel()
-            ids = ids[np.tile([False, True], len(counts)).repeat(runs)]
-        last_pieces = np.cumsum([len(each.pieces) for each in documents]) - 1
-        lengths = np.diff(np.cumsum(counts - dropped)[last_pieces], prepend=0)
-
-        ids = ids.astype(self.settings.dtype, copy=False)
-        if (eos_id := self.settings.eos_id) is not None:
-            wanted = np.array([each.ends_text for each in documents])
-            ids, lengths = _with_separator(ids, lengths, eos_id, wanted, at_end=True)
-        if (bos_id := self.settings.bos_id) is not None:
-            wanted = np.array([each.starts_text for each in documents])
-            ids, lengths = _with_separator(ids, lengths, bos_id, wanted, at_end=False)
-        return ids, lengths
-
     def _store(self, splits: list[_Split], batch: list[_Entry], encoded: Future[Encoded]) -> None:
         ids, lengths = encoded.result()
         for split in splits:
@@ -272,21 +242,6 @@ class _Job:
         for split in reversed(splits):
             job = {"identity": self._identity, "checksum": split.checksum}
             split.draft.save(job | {"finished_with": self._versions})
-
-
-def _with_separator(
-    ids: NDArray[Any], lengths: NDArray[np.int64], id: int, wanted: NDArray[np.bool_], at_end: bool
-) -> Encoded:
-    """Put `id` at one edge of each wanted document, unless it is there already.
-
-    >>> _with_separator(np.array([5, 0, 6]), np.array([2, 1]), 0, np.array([True, True]), True)
-    (array([5, 0, 6, 0]), array([2, 2]))
-    """
-    edges = np.cumsum(lengths) - (0 if at_end else lengths)
-    present = lengths > 0
-    present[present] = ids[edges[present] - at_end] == id
-    missing = wanted & ~present
-    return np.insert(ids, edges[missing], id), lengths + missing
 
 
 def _scrambled(checksum: int) -> int:

@@ -12,7 +12,7 @@ import tokenizers
 import zstandard
 
 import streamtok as st
-from streamtok.tokenizing import cutting, job, sources
+from streamtok.tokenizing import cutting, encoder, job, sources
 from streamtok.writer.draft import Draft
 from tests.cli.running import error_of, run, run_json
 from tests.writer.helpers import contents, documents_of
@@ -162,11 +162,12 @@ def test_a_huge_text_becomes_several_documents_with_the_ids_of_the_whole(
 ):
     monkeypatch.setattr(cutting, "PIECE_CHARS", 1500)
     monkeypatch.setattr(cutting, "MAX_DOCUMENT_PIECES", 5)
-    monkeypatch.setattr(job, "_BATCH_CHARS", 4000)
+    monkeypatch.setattr(encoder, "STEP_CHARS", 2000)
     command = tokenize("a.txt", prose(5000).encode())
     run(*command, "--tokenizer", tmp_path / "model", "--bos-id", 0, "--eos-id", 1)
     corpus = st.open_corpus(tmp_path / "out")
     assert corpus.num_documents > 2
+    assert (corpus.bos_id, corpus.eos_id) == (0, 1)
     assert corpus.read(0, len(corpus)).tolist() == [0, *small_tokenizer.encode(prose(5000)).ids, 1]
 
 

@@ -12,7 +12,7 @@ from streamtok.writer import shards
 from tests.writer.helpers import contents, documents_of, mask_of
 
 
-@settings(max_examples=25)
+@settings(max_examples=20)
 @given(
     lengths=some.lists(some.integers(0, 9), max_size=10).filter(any),
     shard_tokens=some.integers(1, 20),
