@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamtok.corpus.boundaries import count_documents, end_chunks
-from streamtok.corpus.indexes import start_reads
+from streamtok.corpus.indexes import mark_starts
 from streamtok.corpus.tables import files_digest
 from streamtok.errors import DataError
 from streamtok.formats import Shard
@@ -138,9 +138,13 @@ class Corpus:
     def _has_indexed_shards(self) -> bool:
         return any(shard.reads_index for shard in self.shards)
 
+    @cached_property
+    def _has_remote_index(self) -> bool:
+        return any(shard.documents is not None and "://" in shard.url for shard in self.shards)
+
     def reads_index(self, channels: Iterable[Channel]) -> bool:
-        """Whether `reads` may itself have to wait for storage, for these channels."""
-        return self._has_indexed_shards or (self.has_index and "starts" in channels)
+        """Whether `reads` may itself wait so long for storage that calls should overlap."""
+        return self._has_indexed_shards or (self._has_remote_index and "starts" in channels)
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         """Return tokens `start` to `stop`, in the corpus's dtype, whichever shards hold them."""
@@ -179,7 +183,7 @@ class Corpus:
                 elif channel == "mask":
                     reads += await shard.mask_reads(session, offset, part)
                 else:
-                    reads += await start_reads(shard, session, offset, part)
+                    await mark_starts(shard, session, offset, part)
             index, at = index + 1, until
         return reads
 

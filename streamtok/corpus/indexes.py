@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from itertools import count
 from weakref import WeakKeyDictionary
 
 import anyio
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from streamtok.formats import Shard
 from streamtok.order import Indices
-from streamtok.storage import Read, Session
+from streamtok.storage import Session
 
 INSIDE, STARTS, UNINDEXED = range(3)
 """What the `"starts"` channel says of a token."""
@@ -29,27 +30,20 @@ class _Page:
 _pages: WeakKeyDictionary[Session, OrderedDict[tuple[Shard, int], _Page]] = WeakKeyDictionary()
 
 
-async def start_reads(
-    shard: Shard, session: Session, start: int, out: NDArray[np.uint8]
-) -> list[Read]:
-    """Return the reads that fill `out` with the `"starts"` channel, from token `start` on."""
+async def mark_starts(shard: Shard, session: Session, start: int, out: NDArray[np.uint8]) -> None:
+    """Fill `out` with the `"starts"` channel, from token `start` on. A thread would cost more."""
     if shard.documents is None:
-        return [Read.computed(lambda: out.fill(UNINDEXED))]
-    found = [np.zeros(1 if start == 0 else 0, np.int64)]
-    number = await count_ends(shard, session, start - 1) // _PAGE_DOCUMENTS
-    while True:
+        out.fill(UNINDEXED)
+        return
+    out.fill(INSIDE)
+    if start == 0:
+        out[0] = STARTS
+    for number in count(await count_ends(shard, session, start - 1) // _PAGE_DOCUMENTS):
         ends = await _page(shard, session, number)
         first, stop = ends.searchsorted((start, start + len(out)))
-        found.append(ends[first:stop])
+        out[ends[first:stop] - start] = STARTS
         if stop < len(ends):
-            break
-        number += 1
-
-    def fill() -> None:
-        out.fill(INSIDE)
-        out[np.concatenate(found) - start] = STARTS
-
-    return [Read.computed(fill)]
+            return
 
 
 async def count_ends(shard: Shard, session: Session, token: int) -> int:
