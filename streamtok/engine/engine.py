@@ -12,6 +12,7 @@ import anyio
 from anyio.abc import TaskGroup
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
+from streamtok.batch import HostBatch
 from streamtok.concurrency import Budget, Failure, LoopThread, map_in_order, root_cause
 from streamtok.engine.batching import Cutter, Parcel, assemble
 from streamtok.engine.fetch import PIECES_AT_ONCE, fetch
@@ -29,10 +30,9 @@ _ARRIVALS_WAITING = 256
 
 
 class _Ready(NamedTuple):
-    step: int
-    batch: Any
-    num_tokens: int
-    on_taken: Callable[[], None] | None
+    batches: deque[tuple[int, Any]]
+    """Steps and their host batches or, if they were transferred, their sizes and device batches."""
+    on_taken: Callable[[], None]
 
 
 class Engine:
@@ -47,8 +47,7 @@ class Engine:
         self._prefetch = Budget(self._sizes.prefetch)
         self._pool: Pool | None = None
         self._queues: dict[str, MemoryObjectReceiveStream[Any]] = {}
-        self._handoff: Handoff[list[_Ready] | Failure] = Handoff()
-        self._in_hand: deque[_Ready] = deque()
+        self._handoff: Handoff[_Ready | Failure] = Handoff()
         self.thread = LoopThread(self._main, name="streamtok")
         self.thread.start()
 
@@ -60,7 +59,7 @@ class Engine:
 
     @property
     def is_ready(self) -> bool:
-        return bool(self._in_hand) or self._handoff.is_ready
+        return self._handoff.is_ready
 
     def wait(self) -> None:
         with self._meter.waiting():
@@ -72,17 +71,18 @@ class Engine:
 
     def take(self) -> tuple[int, Any]:
         """Return the next step and its batch, once `is_ready`, or raise what stopped it."""
-        if not self._in_hand:
-            if not self._handoff.items:
-                raise RuntimeError("The pipeline's thread has stopped, as it does at exit.")
-            arrived = self._handoff.items.popleft()
-            if isinstance(arrived, Failure):
-                raise arrived.error
-            self._in_hand.extend(arrived)
-        step, batch, num_tokens, on_taken = self._in_hand.popleft()
-        if on_taken is not None:
-            self.thread.call_soon(on_taken)
-        batch = self._output.hand_over(batch if self._transfers else self._output.prepare(batch))
+        if not self._handoff.items:
+            raise RuntimeError("The pipeline's thread has stopped, as it does at exit.")
+        ready = self._handoff.items[0]
+        if isinstance(ready, Failure):
+            self._handoff.items.popleft()
+            raise ready.error
+        step, batch = ready.batches.popleft()
+        if not ready.batches:
+            self._handoff.items.popleft()
+            self.thread.call_soon(ready.on_taken)
+        num_tokens, prepared = batch if self._transfers else self._prepare(batch)
+        batch = self._output.hand_over(prepared)
         self._meter.batches += 1
         self._meter.tokens += num_tokens
         return step, batch
@@ -97,11 +97,15 @@ class Engine:
         waiting = [item for item in list(self._handoff.items) if not isinstance(item, Failure)]
         queues = list(self._queues.items())
         depths = {name: stream.statistics().current_buffer_used for name, stream in queues}
-        return depths | {"ready": len(self._in_hand) + sum(map(len, waiting))}
+        return depths | {"ready": sum(len(ready.batches) for ready in waiting)}
 
     def pool_bytes(self) -> int:
         pool = self._pool
         return 0 if pool is None else pool.used_bytes
+
+    def _prepare(self, batch: HostBatch) -> tuple[int, Any]:
+        prepared = self._output.prepare(batch)
+        return batch.num_tokens, prepared
 
     # The private thread's side
 
@@ -149,30 +153,27 @@ class Engine:
 
     async def _deliver(self, parcels: MemoryObjectReceiveStream[Parcel | Failure]) -> None:
         on_device = Budget(self.job.buffering.device_prefetch)
+
+        def release_one() -> None:
+            on_device.release(1)
+            self._prefetch.release(1)
+
         # One thread, because a device and a stream are current per thread. It starts on first use.
         with ThreadPoolExecutor(1, "streamtok-transfer") as executor:
             async for parcel in parcels:
                 if isinstance(parcel, Failure):
                     self._handoff.put(parcel)
                     return
-                pairs = zip(parcel.steps, parcel.batches, strict=True)
-                ready = [_Ready(step, batch, batch.num_tokens, None) for step, batch in pairs]
-                if self._transfers:
-                    for item in ready:
-                        await self._transfer(item, executor, on_device)
-                else:
-                    release = partial(self._prefetch.release, len(ready))
-                    self._handoff.put([*ready[:-1], ready[-1]._replace(on_taken=release)])
-
-    async def _transfer(self, item: _Ready, executor: ThreadPoolExecutor, places: Budget) -> None:
-        def release() -> None:
-            places.release(1)
-            self._prefetch.release(1)
-
-        await places.acquire(1)
-        with self._meter.working("transfer"):
-            batch = await asyncio.wrap_future(executor.submit(self._output.prepare, item.batch))
-        self._handoff.put([item._replace(batch=batch, on_taken=release)])
+                batches = deque(zip(parcel.steps, parcel.batches, strict=True))
+                if not self._transfers:
+                    release = partial(self._prefetch.release, len(batches))
+                    self._handoff.put(_Ready(batches, release))
+                    continue
+                for step, batch in batches:
+                    await on_device.acquire(1)
+                    with self._meter.working("transfer"):
+                        prepared = await asyncio.wrap_future(executor.submit(self._prepare, batch))
+                    self._handoff.put(_Ready(deque([(step, prepared)]), release_one))
 
 
 class _Wiring(ExitStack):

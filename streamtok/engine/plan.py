@@ -19,7 +19,8 @@ from streamtok.storage import Session
 
 _FIRST_PLAN_ROWS = 256
 _MOST_EPOCHS_PER_PLAN = 32
-_PIECE_TOKENS = 2 << 20
+_FIRST_PIECE_TOKENS = 512 << 10
+_MOST_PIECE_TOKENS = 8 << 20
 _PIECE_EXTENTS = 256
 
 
@@ -146,19 +147,22 @@ async def plan_stage(
 
 
 def _pieces(job: Job, pool: Pool, lineup: Lineup, rows: Indices, spans: Spans) -> list[Piece]:
+    # Small beside the pool, so that several can be on their way.
+    most_tokens = max(1, min(_MOST_PIECE_TOKENS, pool.capacity // 16))
     pieces = []
     for plan in make_plans(job, pool, lineup, rows, spans):
-        lengths = plan.extents.lengths
-        # Pieces are also kept small beside the pool, so that several can be on their way.
-        piece_tokens = max(1, min(_PIECE_TOKENS, pool.capacity // 16))
-        costs = np.maximum(lengths, piece_tokens // _PIECE_EXTENTS)
-        numbers = (np.cumsum(costs) - costs) // piece_tokens
-        edges = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(lengths)]
-        for start, stop in pairwise(edges):
-            is_last = stop == len(lengths)
-            ready_rows = len(plan.fetched.rows) if is_last else plan.extents.first_rows[stop]
-            mark = plan.needed_from[-1] if is_last else plan.marks[stop - 1] + lengths[stop - 1]
-            pieces.append(Piece(plan, slice(start, stop), int(ready_rows), int(mark), is_last))
+        marks, stop_marks, start = plan.marks, plan.marks + plan.extents.lengths, 0
+        while start < len(marks):
+            # They start small, so that the first batch is early, and grow to need fewer hops.
+            size = min(max(marks[start] // 4, _FIRST_PIECE_TOKENS), most_tokens)
+            stop = min(int(np.searchsorted(marks, marks[start] + size)), start + _PIECE_EXTENTS)
+            if stop == len(marks):
+                break
+            ready_rows, mark = int(plan.extents.first_rows[stop]), int(stop_marks[stop - 1])
+            pieces.append(Piece(plan, slice(start, stop), ready_rows, mark, is_last=False))
+            start = stop
+        num_rows, mark = len(plan.fetched.rows), int(plan.needed_from[-1])
+        pieces.append(Piece(plan, slice(start, None), num_rows, mark, is_last=True))
     return pieces
 
 

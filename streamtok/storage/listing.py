@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any, Literal
 
 import anyio
@@ -15,6 +16,7 @@ from streamtok.errors import StorageError
 from streamtok.storage.files import DEFAULT_PATIENCE_S, DeniedError, File, Store, split_url
 from streamtok.storage.session import Session
 
+_MATCHES_AT_ONCE = 32
 _GLOB = re.compile(r"[*?\[]")
 
 
@@ -71,7 +73,7 @@ class Listing:
             self._stores[protocol] = Store(protocol, self._options, self._patience_s)
         return self._stores[protocol], path
 
-    async def match(self, source: str | os.PathLike[str]) -> Match:
+    async def match(self, source: str | os.PathLike[str], *, among_many: bool = False) -> Match:
         """Find what `source` names, which may be nothing. A real name wins over a pattern."""
         store, path = self.parse(source)
         folder, _, name = path.rpartition("/")
@@ -83,7 +85,9 @@ class Listing:
             return Match("file", store, path, file.folder, [file])
         pattern = _GLOB.search(path)
         if "*" not in path:
-            if name and "/" in path and (file := await self.find(store, folder, name)):
+            # One listing serves many sources, but the parent of a single one may be vast.
+            find = self.find if among_many else self._stat
+            if name and "/" in path and (file := await find(store, folder, name)):
                 return Match("file", store, path, folder, [file])
             root = path.rstrip("/")
             files = await self._walk(store, root)
@@ -102,7 +106,8 @@ class Listing:
         return Match("glob", store, path, root, _in_natural_order(files))
 
     async def match_all(self, sources: list[str | os.PathLike[str]]) -> list[Match]:
-        return await map_concurrently(self.match, sources, at_once=32)
+        match = partial(self.match, among_many=len(sources) > _MATCHES_AT_ONCE)
+        return await map_concurrently(match, sources, at_once=_MATCHES_AT_ONCE)
 
     async def find(self, store: Store, folder: str, name: str, query: str = "") -> File | None:
         """Return the file called `name` in `folder`, if there is one."""
@@ -111,10 +116,7 @@ class Listing:
             return files.get(name)
         if (store, folder, name) in self._named:
             return self._named[store, folder, name]
-        try:
-            return await (await self.session.backend(store)).stat(f"{folder}/{name}{query}")
-        except DeniedError:
-            return None  # What a store that may not be listed says of a missing file.
+        return await self._stat(store, folder, name + query)
 
     async def beside(self, file: File, name: str) -> File | None:
         """Return the sidecar called `name` in the same folder as `file`, if there is one."""
@@ -131,6 +133,12 @@ class Listing:
                     files = await (await self.session.backend(store)).list(folder, recursive=False)
                     self._folders[key] = None if files is None else {f.name: f for f in files}
         return self._folders[key]
+
+    async def _stat(self, store: Store, folder: str, name: str) -> File | None:
+        try:
+            return await (await self.session.backend(store)).stat(f"{folder}/{name}")
+        except DeniedError:
+            return None  # What a store that may not be listed says of a missing file.
 
     async def _walk(self, store: Store, root: str, prefix: str = "") -> list[File]:
         backend = await self.session.backend(store)

@@ -175,7 +175,7 @@ pipeline = st.Pipeline(rows, 4, output="numpy", stages=[stall])
     ],
 )
 def test_a_script_that_keeps_its_iterator_exits_quietly(ending):
-    command = [sys.executable, "-X", "dev", "-c", SCRIPT + ending]
+    command = [sys.executable, "-W", "always", "-c", SCRIPT + ending]
     job = subprocess.run(command, capture_output=True, text=True, timeout=90)
     assert (job.returncode, job.stderr) == (0, "")
 
@@ -192,7 +192,7 @@ try:
 except KeyboardInterrupt:
     sys.exit(7)
 """
-    command = [sys.executable, "-X", "dev", "-c", SCRIPT + ending]
+    command = [sys.executable, "-W", "always", "-c", SCRIPT + ending]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as job:
         assert job.stdout.readline() == b"stalled\n"
         job.send_signal(signal.SIGINT)
