@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -39,6 +38,7 @@ def open_corpus(
     vocab_size: int | None = None,
     column: str | None = None,
     mask: str | Literal[False] | None = None,
+    document_index: bool = True,
     storage_options: Mapping[str, Any] | None = None,
     cache_dir: Location | None = None,
     patience_s: float = DEFAULT_PATIENCE_S,
@@ -58,6 +58,8 @@ def open_corpus(
         vocab_size: Makes any id outside the vocabulary an error naming its shard and offset.
         column: Which column of a table holds the tokens. By default `input_ids`, then `tokens`.
         mask: Which column says what to train on, or `False` to ignore any stored mask.
+        document_index: Whether to take document boundaries from the files, where they have them.
+            Pass `False` if their rows are packed windows, to use `eos_id` or `bos_id` instead.
         storage_options: Passed to the fsspec filesystem: credentials, an endpoint and so on.
         cache_dir: Where to keep document boundaries, and decoded copies of compressed files.
         patience_s: How long to keep retrying a remote read before it becomes an error.
@@ -84,10 +86,14 @@ def open_corpus(
             shards = [_array_shard(source, options.dtype, split)]
         else:
             listing = Listing(session, storage_options, patience_s)
-            matches = await for_each(partial(_match, listing, cache), _locations(source))
+            locations = _locations(source)
+            found = list(zip(locations, await listing.match_all(locations), strict=True))
+            matches = await for_each(lambda pair: _refined(listing, cache, *pair), found)
             files = select_files(matches, split)
             _check_count(len(files) // 4)  # Up to three sidecars each; refuse before reading any.
             shards = await open_shards(files, Probe(listing, matches, options))
+        if not document_index:
+            shards = [replace(shard, documents=None) for shard in shards]
         corpus = _join(shards)
         eos, bos = _stored_ids(shards) if eos_id is None and bos_id is None else (eos_id, bos_id)
         corpus = replace(corpus, eos_id=eos, bos_id=bos, vocab_size=vocab_size)
@@ -141,8 +147,9 @@ def _locations(source: Location | Iterable[Location]) -> list[Location]:
     return locations
 
 
-async def _match(listing: Listing, cache_dir: Path | None, location: Location) -> Match:
-    match = await listing.match(location)
+async def _refined(
+    listing: Listing, cache_dir: Path | None, location: Location, match: Match
+) -> Match:
     # Megatron's tools name a pair of files by their common prefix.
     if not match.files and match.kind != "glob":
         index = await listing.match(f"{os.fspath(location)}.idx")

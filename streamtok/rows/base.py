@@ -221,3 +221,9 @@ class RowSlice(Rows):
 
     def identity(self) -> dict[str, Any]:
         return self.whole.identity() | {"row_slice": [self.start, self.stop]}
+
+    def differences(self, saved: dict[str, Any], position: int) -> list[str]:
+        saved = dict(saved)
+        was, now = saved.pop("row_slice", None), [self.start, self.stop]
+        moved = [] if was == now else [f"row_slice was {was} and is now {now}"]
+        return self.whole.differences(saved, position) + moved

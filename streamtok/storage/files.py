@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -80,20 +81,22 @@ class File:
     size: int
     version: str
     """Changes when the content does: an ETag, a generation, or an inode and a time."""
+    folder: str = field(init=False, compare=False)
+    name: str = field(init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        # Worked out once, since every format asks for them, of up to a million files.
+        path = self.path.partition("?")[0] if self.store.is_http else self.path
+        folder, _, name = path.rpartition("/")
+        object.__setattr__(self, "folder", sys.intern(folder))
+        object.__setattr__(self, "name", name)
+
+    def __hash__(self) -> int:
+        return hash(self.path)
 
     @property
     def url(self) -> str:
         return self.store.url(self.path)
-
-    @property
-    def name(self) -> str:
-        path = self.path.partition("?")[0] if self.store.is_http else self.path
-        return path.rpartition("/")[2]
-
-    @property
-    def folder(self) -> str:
-        path = self.path.partition("?")[0] if self.store.is_http else self.path
-        return path.rpartition("/")[0]
 
     def check_unchanged(self, size: int | None, version: str) -> None:
         """Raise if the file's present size or version, where the store gives them, are new."""

@@ -17,6 +17,7 @@ from streamtok.storage.files import DEFAULT_PATIENCE_S, DeniedError, File, Store
 from streamtok.storage.session import Session
 
 _MATCHES_AT_ONCE = 32
+_DIGITS = re.compile(r"([0-9]+)")
 _GLOB = re.compile(r"[*?\[]")
 
 
@@ -39,14 +40,15 @@ class Match:
         return file.name if self.kind == "file" else file.path[len(self.root) + 1 :]
 
 
-def natural_key(path: str) -> tuple[list[list[str | int]], str]:
+def natural_key(path: str) -> tuple[list[str | int], str]:
     """Sort runs of digits as numbers, one folder level at a time.
 
-    >>> sorted(["train_10", "train_2"], key=natural_key)
-    ['train_2', 'train_10']
+    >>> sorted(["train_10", "train_2", "a-b/0", "a/1"], key=natural_key)
+    ['a/1', 'a-b/0', 'train_2', 'train_10']
     """
-    levels = (enumerate(re.split(r"([0-9]+)", name)) for name in path.split("/"))
-    return [[int(part) if i % 2 else part for i, part in parts] for parts in levels], path
+    parts: list[Any] = _DIGITS.split(path.replace("/", "\0"))
+    parts[1::2] = map(int, parts[1::2])
+    return parts, path
 
 
 class Listing:

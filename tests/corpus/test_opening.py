@@ -192,3 +192,10 @@ def test_remote_raw_shards_take_a_request_each_all_at_once(tmp_path, s3, monkeyp
     # The heads, and then the fingerprint's 32 samples.
     assert [count for count in rounds if count] == [60, 32]
     assert sessions.pop().traffic.requests <= 60 + 32 + 8
+
+
+def test_rows_that_were_packed_already_can_be_split_at_their_separators(tmp_path):
+    st.write(tmp_path, [[5, 2, 6, 7], [2, 8, 9, 2]], dtype="uint16")
+    assert st.open_corpus(tmp_path, eos_id=2).document_lengths().tolist() == [4, 4]
+    unpacked = st.open_corpus(tmp_path, eos_id=2, document_index=False)
+    assert unpacked.document_lengths().tolist() == [2, 3, 3]
