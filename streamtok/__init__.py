@@ -1,15 +1,26 @@
 """Stream token shards from disk or object storage into language-model training.
 
 A **corpus** holds tokens, **rows** are a view of it, and a **pipeline** delivers batches of rows.
-The names in `__all__` are the public API. Everything else is private and free to move.
+The names in `__all__`, and the trainer glue in `streamtok.integrations`, are the public API.
+Everything else is private and free to move.
 """
 
 from streamtok.corpus import Corpus, open_corpus, synthetic
 from streamtok.engine import Stats
 from streamtok.errors import CheckpointError, DataError, StorageError, StreamtokError, UsageError
+from streamtok.integrations.distributed import data_ranks
+from streamtok.masks import attention_mask, flex_mask, varlen
 from streamtok.order import Lanes
 from streamtok.pipeline import Pipeline
+from streamtok.pipeline.unseen import unseen
 from streamtok.rows import Rows, windows
+from streamtok.rows.collate import pad_collate
+from streamtok.rows.documents import documents
+from streamtok.rows.mixture import mix
+from streamtok.rows.packed import packed
+from streamtok.rows.records import records
+from streamtok.stages import split_batch
+from streamtok.writer import write
 
 __version__ = "0.1.0"
 
@@ -24,30 +35,19 @@ __all__ = [
     "StorageError",
     "StreamtokError",
     "UsageError",
+    "attention_mask",
+    "data_ranks",
+    "documents",
+    "flex_mask",
+    "mix",
     "open_corpus",
+    "packed",
+    "pad_collate",
+    "records",
+    "split_batch",
     "synthetic",
+    "unseen",
+    "varlen",
     "windows",
+    "write",
 ]
-
-_PENDING = {
-    "documents": "rows.documents",
-    "packed": "rows.packed",
-    "varlen": "masks",
-    "attention_mask": "masks",
-    "flex_mask": "masks",
-    "records": "rows.records",
-    "pad_collate": "rows.collate",
-    "split_batch": "stages",
-    "write": "writer",
-    "mix": "rows.mixture",
-    "unseen": "pipeline.unseen",
-    "data_ranks": "integrations.distributed",
-}
-
-
-def __getattr__(name: str) -> object:
-    import importlib
-
-    if name not in _PENDING:
-        raise AttributeError(name)
-    return getattr(importlib.import_module(f"streamtok.{_PENDING[name]}"), name)
