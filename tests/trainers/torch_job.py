@@ -67,7 +67,7 @@ def meshes():
         "two": st.data_ranks(deep, "dp_shard", "dp_replicate"),
         "refusals": [],
     }
-    for arguments in (flat,), (flat, "data"), (dist.new_group([]),):
+    for arguments in (flat,), (flat, "data"), (dist.new_group([3]),):
         try:
             st.data_ranks(*arguments)
         except (ValueError, TypeError) as error:
