@@ -29,6 +29,14 @@ test: $(VENV)/installed-dev
 test-slow: $(VENV)/installed-dev
 	$(BIN)/pytest -m slow
 
+# Our own dependencies at their lower bounds; the tools that test them at their newest.
+test-lowest: $(VENV)/installed-dev
+	$(BIN)/uv pip compile --quiet --no-deps --resolution lowest-direct --extra all pyproject.toml \
+		--output-file .venv/lowest.txt --upgrade
+	$(BIN)/uv venv --clear --python $(PYTHON) .venv-lowest
+	$(BIN)/uv pip install --quiet --python .venv-lowest --constraint .venv/lowest.txt --editable '.[dev]'
+	.venv-lowest/bin/pytest $(ARGS)
+
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
