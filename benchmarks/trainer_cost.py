@@ -28,7 +28,7 @@ from tests.support.s3_server import S3Server
 
 SEQ_LEN, STEP_S, LATENCY_S = 2048, 0.01, 0.03
 BATCH_SIZE, WORLD_SIZE = 8, 8
-STALLED = 0.002
+READS_PER_STALL = 500
 ROUND_ROWS = 768 * 64
 ROUND_STEPS = ROUND_ROWS // (BATCH_SIZE * WORLD_SIZE)
 BASELINE_STEPS, TAIL_STEPS = 250, 50
@@ -103,7 +103,9 @@ def slowdown(url: str, pairs: int) -> dict[str, Any]:
 
 def waiting(url: str, proxy: FaultProxy, rounds: int) -> dict[str, Any]:
     """Time every `next` around a step that sleeps, as a thread waiting for a GPU does."""
-    proxy.set(stall=STALLED, only="(?i)range: *bytes=")
+    # Evenly spaced, as a random 0.2% of a few hundred reads is often none.
+    half = ["ok"] * (READS_PER_STALL // 2)
+    proxy.set(script=[*half, "stall", *half[1:]] * rounds, only="(?i)range: *bytes=")
     before, waits = proxy.counts(), []
     batches, started = stream(url, BATCH_SIZE, WORLD_SIZE), time.perf_counter()
     for _ in range(rounds * ROUND_STEPS):
@@ -114,7 +116,7 @@ def waiting(url: str, proxy: FaultProxy, rounds: int) -> dict[str, Any]:
     elapsed_s = time.perf_counter() - started
     batches.close()
     counts = proxy.counts() - before
-    proxy.set(stall=0)
+    proxy.set()  # Clears the script.
     return {
         "steps": len(waits),
         "first_batch_s": waits[0],

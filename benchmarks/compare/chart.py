@@ -26,6 +26,7 @@ def draw(result: dict[str, Any], path: Path) -> None:
         f"Millions of tokens a second, over one shuffled epoch of {result['tokens'] / 1e6:,.0f}M "
         f"tokens in batches of {BATCH_SIZE} x {SEQ_LEN:,}",
         fontweight="bold",
+        fontsize=11,
     )
     figure.supxlabel(
         f"Start-up included; {result['hardware']['cores']} cores. Lines span the rounds, and each "

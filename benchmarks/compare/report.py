@@ -94,7 +94,7 @@ def targets(settings: dict[str, dict[str, Entry]]) -> list[dict[str, Any]]:
 
 
 def _setting_table(entries: dict[str, Entry], is_remote: bool) -> str:
-    head = ["Loader", "M tokens/s", "streamtok is faster by", "CPU s per 1G tokens", "Memory, MiB"]
+    head = ["Loader", "M tokens/s", "streamtok ÷ this", "CPU s per 1G tokens", "Memory, MiB"]
     head += ["Converted + cache, MiB", "First batch, s", "Resume, s"]
     head += ["Bytes fetched per byte used"] * is_remote + ["Set-up"]
     rows = []
