@@ -9,8 +9,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from benchmarks.compare import runner
 from benchmarks.compare.contenders import CONTENDERS
-from benchmarks.compare.runner import PEERS_PYTHON
 
 
 def hardware() -> dict[str, Any]:
@@ -28,9 +28,9 @@ def versions(names: list[str]) -> dict[str, str]:
     found = {"Python": platform.python_version()}
     found |= {name: version(name) for name in ("streamtok", "torch", "numpy")}
     packages = {CONTENDERS[name].package for name in names} - {None}
-    if packages and PEERS_PYTHON.exists():
+    if packages and runner.PEERS_PYTHON.exists():
         command = [
-            PEERS_PYTHON,
+            runner.PEERS_PYTHON,
             "-m",
             "pip",
             "list",
