@@ -14,7 +14,7 @@ from streamtok.concurrency import in_thread, map_concurrently
 from streamtok.corpus import Corpus
 from streamtok.errors import DataError
 from streamtok.formats import Shard
-from streamtok.formats.manifest import WrittenShard
+from streamtok.formats.readers.manifest import WrittenShard
 from streamtok.limits import checked_int
 from streamtok.progress import progress
 from streamtok.storage import File, Session, with_session

@@ -1,6 +1,9 @@
 """Decides which format each file is in, and opens it as that."""
 
-from streamtok.formats import (
+from streamtok.formats import raw
+from streamtok.formats.agreement import agreed_shards
+from streamtok.formats.base import Claim, Format, Probe
+from streamtok.formats.readers import (
     arrow,
     datatrove,
     litdata,
@@ -11,10 +14,7 @@ from streamtok.formats import (
     megatron,
     npy,
     olmo,
-    raw,
 )
-from streamtok.formats.agreement import agreed_shards
-from streamtok.formats.base import Claim, Format, Probe
 from streamtok.formats.shard import Shard
 from streamtok.storage import File
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import streamtok as st
-from streamtok.formats import decoding
+from streamtok.formats.support import decoding
 from tests.formats import writers as w
 from tests.formats.checks import assert_holds, assert_refused
 from tests.support.http_server import HttpServer

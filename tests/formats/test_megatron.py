@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import streamtok as st
-from streamtok.formats import megatron
+from streamtok.formats.readers import megatron
 from streamtok.storage import Session, with_session
 from tests.formats import writers as w
 from tests.formats.checks import assert_holds, assert_refused

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import streamtok as st
-from streamtok.formats import tables
+from streamtok.formats.support import offsets
 from streamtok.storage import with_session
 from tests.formats import writers as w
 from tests.formats.checks import assert_holds, assert_refused, tokens_of
@@ -116,13 +116,13 @@ def test_merged_mds_is_read_once_in_the_outer_order(tmp_path, keep_inner):
 
 
 def test_mds_tables_are_bounded_and_stay_out_of_pickles(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "MAX_KEPT_BYTES", 100_000)
+    monkeypatch.setattr(offsets, "MAX_KEPT_BYTES", 100_000)
     docs = list(np.arange(4000, dtype=np.int32).reshape(-1, 2))
     corpus = st.open_corpus(mds(tmp_path, [docs] * 8))
 
     async def read_all(session):
         tokens = await corpus.fetch(session, 0, corpus.num_tokens)
-        return tokens, sum(table.nbytes for table in tables._kept[session].tables.values())
+        return tokens, sum(table.nbytes for table in offsets._kept[session].tables.values())
 
     tokens, kept_bytes = with_session(read_all)
     np.testing.assert_array_equal(tokens, w.joined(docs * 8))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import streamtok as st
-from streamtok.formats import olmo
+from streamtok.formats.readers import olmo
 from tests.formats import writers as w
 from tests.formats.checks import assert_holds, assert_refused, tokens_of
 

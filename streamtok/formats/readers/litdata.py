@@ -13,13 +13,13 @@ import numpy as np
 
 from streamtok.errors import DataError
 from streamtok.formats.base import Claim, Probe, contiguous, damaged, read_array
-from streamtok.formats.columns import Documents
-from streamtok.formats.decoding import Pending, Source, decoded
-from streamtok.formats.listed import Entry, claim_listed, whole_number
-from streamtok.formats.samples import Column, Container, read_lists, split
-from streamtok.formats.scattered import open_scattered
 from streamtok.formats.shard import Shard, StoredArray
-from streamtok.formats.tables import StoredEnds
+from streamtok.formats.support.columns import Documents
+from streamtok.formats.support.decoding import Pending, Source, decoded
+from streamtok.formats.support.listed import Entry, claim_listed, whole_number
+from streamtok.formats.support.offsets import StoredEnds
+from streamtok.formats.support.samples import Column, Container, read_lists, split
+from streamtok.formats.support.scattered import open_scattered
 from streamtok.storage import File
 
 _TENSORS = {

@@ -9,10 +9,10 @@ import numpy as np
 
 from streamtok.errors import DataError, name_some
 from streamtok.formats.base import Claim, Probe, damaged
-from streamtok.formats.columns import Columns, Documents, Lists
-from streamtok.formats.decoding import Pending, Source, decoded, require, resolve
-from streamtok.formats.listed import Entry, claim_listed
 from streamtok.formats.shard import OpenOptions
+from streamtok.formats.support.columns import Columns, Documents, Lists
+from streamtok.formats.support.decoding import Pending, Source, decoded, require, resolve
+from streamtok.formats.support.listed import Entry, claim_listed
 from streamtok.storage import File
 
 _log = logging.getLogger("streamtok")

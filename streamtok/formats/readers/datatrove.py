@@ -14,7 +14,7 @@ from streamtok.formats.base import (
 )
 from streamtok.formats.raw import dtype_of_width, open_raw
 from streamtok.formats.shard import Shard, StoredArray
-from streamtok.formats.tables import StoredEnds
+from streamtok.formats.support.offsets import StoredEnds
 from streamtok.storage import File
 
 _SIDECARS = (".ds.index", ".ds.loss", ".ds.metadata")

@@ -11,7 +11,7 @@ import numpy as np
 
 from streamtok.errors import name_some
 from streamtok.formats.base import Claim, Probe, check_size, contiguous, damaged
-from streamtok.formats.megatron import token_dtype
+from streamtok.formats.readers.megatron import token_dtype
 from streamtok.formats.shard import ContiguousShard, StoredArray
 from streamtok.storage import File
 

@@ -18,10 +18,10 @@ from numpy.typing import NDArray
 
 from streamtok.errors import DataError
 from streamtok.formats.base import Probe, damaged, read_array
-from streamtok.formats.decoding import Pending, Source, cache_file
-from streamtok.formats.samples import Column, Container, locate, split
 from streamtok.formats.shard import Shard
-from streamtok.formats.tables import table
+from streamtok.formats.support.decoding import Pending, Source, cache_file
+from streamtok.formats.support.offsets import table
+from streamtok.formats.support.samples import Column, Container, locate, split
 from streamtok.storage import File, Read, Session
 
 _GAP_BYTES = 1 << 16

@@ -23,9 +23,9 @@ from streamtok.cache import cached
 from streamtok.concurrency import in_thread, map_concurrently
 from streamtok.errors import DataError, StorageError, StreamtokError, printable
 from streamtok.formats.base import HEAD_BYTES, Probe, contiguous, damaged
-from streamtok.formats.columns import Documents
 from streamtok.formats.shard import Shard, StoredArray
-from streamtok.formats.tables import StoredEnds
+from streamtok.formats.support.columns import Documents
+from streamtok.formats.support.offsets import StoredEnds
 from streamtok.progress import progress
 from streamtok.storage import File, Session
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from streamtok.errors import DataError, printable
 from streamtok.formats.base import Claim, Probe, damaged, for_each
-from streamtok.formats.decoding import Pending, resolve
 from streamtok.formats.shard import Shard
+from streamtok.formats.support.decoding import Pending, resolve
 from streamtok.storage import File, Store
 
 _log = logging.getLogger("streamtok")

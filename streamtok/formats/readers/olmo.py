@@ -19,11 +19,11 @@ from numpy.typing import NDArray
 
 from streamtok.concurrency import in_thread
 from streamtok.errors import DataError
-from streamtok.formats import npy
 from streamtok.formats.base import Claim, Probe, check_size, contiguous, damaged, for_each
 from streamtok.formats.raw import check_not_narrower, dtype_of_width, open_raw
+from streamtok.formats.readers import npy
 from streamtok.formats.shard import ContiguousShard, StoredArray
-from streamtok.formats.tables import table
+from streamtok.formats.support.offsets import table
 from streamtok.storage import File, Session, with_session
 
 _log = logging.getLogger("streamtok")

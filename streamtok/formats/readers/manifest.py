@@ -19,7 +19,7 @@ from streamtok.formats.layout import (
     is_shard_file,
     shard_file,
 )
-from streamtok.formats.megatron import MegatronIndex
+from streamtok.formats.readers.megatron import MegatronIndex
 from streamtok.formats.shard import ContiguousShard, StoredArray
 from streamtok.limits import MAX_MANIFEST_BYTES
 from streamtok.storage import File, Store

@@ -1,0 +1,1 @@
+"""What several readers are built from: shard lists, columns, sample containers and the cache."""
