@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import streamtok as st
 
-VOCAB_SIZE, SEQ_LEN, STEPS = 64, 32, 100
+VOCAB_SIZE, SEQ_LEN, STEPS, LEARNING_RATE = 64, 32, 100, 200
 BAD_SHARD, BAD_TOKENS = "web/train_1.bin", range(4000, 4090)
 
 
@@ -26,14 +26,13 @@ def write_data(folder: Path) -> None:
 
 def train(model: torch.nn.Module, pipeline: st.Pipeline, stop: int) -> dict[int, torch.Tensor]:
     """Train up to a step, and return the loss of each row in each step."""
-    optimizer, losses = torch.optim.SGD(model.parameters(), lr=200), {}
-    step = pipeline.step
+    losses, step = {}, pipeline.step
     for batch in pipeline:
         logits = model(batch["inputs"]).transpose(1, 2)
         row_losses = F.cross_entropy(logits, batch["targets"], reduction="none").mean(dim=1)
-        optimizer.zero_grad()
+        model.zero_grad()
         row_losses.mean().backward()
-        optimizer.step()
+        model.weight.data -= LEARNING_RATE * model.weight.grad
         losses[step], step = row_losses.detach(), pipeline.step
         if step >= stop:
             break

@@ -1,6 +1,6 @@
 """The dry run: what a token budget draws from each source, and what that costs a rank."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -40,7 +40,7 @@ class Plan:
         tokens: The tokens in those steps. Padding counts where rows have a fixed width.
         sources: What each source gives. Rows that are not a mixture are named `"corpus"`.
         memory_bytes: The most that a rank holds in fetched tokens and waiting batches.
-        bytes_per_step: What a rank fetches for a step, on average over the start of the run.
+        bytes_per_step: What a rank fetches for a step, averaged over a thousand rows or more.
         reads_per_step: In how many reads.
         bytes_per_s: The bandwidth that a rank needs, if `tokens_per_s` was given.
         warnings: Heavy repetition, unused sources and wasteful fetching.
@@ -118,11 +118,13 @@ def plan(job: Job, tokens: float, tokens_per_s: float | None) -> Plan:
 async def _fetching(job: Job, session: Session) -> tuple[float, float, float]:
     """Plan reads as the engine would. Return bytes and reads per row, and bytes per byte used."""
     sizes, corpora = job.sizes(), job.rows.corpora
-    schedule = Schedule(job, sizes.plan_rows)
+    pace = job.timeline.paces[-1]
+    stop_step = None if pace.epoch_end == "cross" else job.timeline.epoch_stop(pace.step)
+    schedule = Schedule(replace(job, first_step=pace.step, stop_step=stop_step), sizes.plan_rows)
     pool = Pool(sizes.pool_tokens, sizes.pool_dtype, ())
     token_bytes = np.array([corpus.dtype.itemsize + corpus.has_mask for corpus in corpora])
     num_rows = fetched = used = reads = 0
-    while num_rows < _SAMPLED_ROWS:
+    while num_rows < _SAMPLED_ROWS and not schedule.is_done:
         lineup = schedule.take()
         rows = job.order.rows_at(lineup.positions)
         spans = await job.rows.spans(session, rows)
@@ -131,7 +133,7 @@ async def _fetching(job: Job, session: Session) -> tuple[float, float, float]:
             reads += len(part.extents.lengths)
         used += int(spans.lengths @ token_bytes[spans.corpus])
         num_rows += len(rows)
-    return fetched / num_rows, reads / num_rows, fetched / used
+    return fetched / max(1, num_rows), reads / max(1, num_rows), fetched / max(1, used)
 
 
 def _warnings(job: Job, sources: dict[str, SourcePlan], waste: float) -> list[str]:

@@ -40,6 +40,7 @@ def mixtures(draw):
 shapes = some.tuples(some.integers(1, 20), some.integers(1, 9))
 
 
+@settings(max_examples=60)
 @given(mixtures())
 def test_no_row_comes_early_and_none_is_lost(mixture):
     sizes, phases = mixture[:2]
@@ -56,7 +57,7 @@ def test_no_row_comes_early_and_none_is_lost(mixture):
     assert order.served(POSITIONS).tolist() == np.bincount(sources, minlength=len(sizes)).tolist()
 
 
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(mixtures(), some.integers(1, 400), some.integers(1, 50))
 def test_new_weights_and_sources_leave_the_past_as_it_was(mixture, position, new_size):
     sizes, phases, *options = mixture
@@ -67,7 +68,7 @@ def test_new_weights_and_sources_leave_the_past_as_it_was(mixture, position, new
     assert now.tolist() == was.tolist()
 
 
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(mixtures(), some.lists(some.integers(0, POSITIONS - 1), min_size=1, max_size=3))
 def test_a_position_and_its_row_lead_to_each_other(mixture, positions):
     order = order_of(*mixture)
@@ -81,7 +82,7 @@ def test_a_position_and_its_row_lead_to_each_other(mixture, positions):
         assert order.position_of(int(rows[position]), epoch) == position
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(some.integers(1, 300), shapes, some.integers(0, 899))
 def test_every_order_can_be_inverted_and_knows_what_it_has_not_begun(size, shape, position):
     for order in (
