@@ -1,5 +1,6 @@
 """Host batches: what rows hand to outputs. They stay compact until an output expands them."""
 
+import sys
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
@@ -102,6 +103,11 @@ class FinishedBatch:
 
     def expand(self, arrays: Arrays) -> Any:
         return map_leaves(arrays.place, self.tree)
+
+
+def is_tensor(leaf: Any) -> bool:
+    """Whether `leaf` is a torch tensor, without importing torch to find out."""
+    return isinstance(leaf, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:

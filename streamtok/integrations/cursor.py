@@ -17,7 +17,7 @@ def is_endless(pipeline: Pipeline) -> bool:
 
 
 def keeps_short_batches(pipeline: Pipeline) -> bool:
-    return _timeline(pipeline).paces[-1].epoch_end == "keep" and not pipeline._pads
+    return pipeline.last_batch == "keep" and not is_endless(pipeline)
 
 
 def has_skips(pipeline: Pipeline) -> bool:

@@ -95,6 +95,13 @@ class Timeline:
             paces.append(Pace(step, position, step_rows, epoch_end))
         return self if tuple(paces) == self.paces else replace(self, paces=tuple(paces))
 
+    def scaled(self, old_world_size: int, world_size: int) -> "Timeline":
+        """Return the timeline, less its skips, that the same batch sizes give on other ranks."""
+        timeline = Timeline(self.num_rows, self.paces[:1])
+        for step, _, step_rows, epoch_end in self.paces:
+            timeline = timeline.resized(step, step_rows // old_world_size * world_size, epoch_end)
+        return timeline
+
     def skipping(self, ranges: Iterable[range]) -> "Timeline":
         """Return a timeline without the steps in `ranges`, and every other step unchanged."""
         return self.without((self.position(own.start), self.position(own.stop)) for own in ranges)

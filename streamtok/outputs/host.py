@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from streamtok.batch import is_tensor
+
 MIN_POOLED_BYTES = 64 << 10  # Below this, malloc is quicker than looking for a buffer.
 MAX_POOL_BYTES = 128 << 20
 MAX_POOL_BUFFERS = 48
@@ -84,11 +86,6 @@ class BufferPool:
 def is_numeric(leaf: Any) -> bool:
     """Whether `leaf` is a NumPy array of numbers or booleans."""
     return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
-
-
-def is_tensor(leaf: Any) -> bool:
-    """Whether `leaf` is a torch tensor, without importing torch to find out."""
-    return isinstance(leaf, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def plain(array: NDArray[Any]) -> NDArray[Any]:

@@ -14,9 +14,8 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from numpy.typing import NDArray
 
-from streamtok.batch import HostBatch, map_leaves
+from streamtok.batch import HostBatch, is_tensor, map_leaves
 from streamtok.errors import DataError
-from streamtok.outputs.host import is_tensor
 
 
 class JaxOutput:

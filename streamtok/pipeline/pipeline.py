@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, NoReturn, Self
 
 from streamtok.batch import Stage
 from streamtok.engine import Buffering, Engine, Job, Stats
@@ -86,7 +86,7 @@ class Pipeline:
         self._seed = checked_int("seed", seed, -(1 << 64), 1 << 64)
         self._order = rows.order(self._shuffle, self._seed)
         self._repeats = repeat or rows.endless
-        self._pads = last_batch == "pad"
+        self._last_batch = last_batch
         self._epoch_end: EpochEnd = (
             "cross" if self._repeats else "drop" if last_batch == "drop" else "keep"
         )
@@ -135,6 +135,12 @@ class Pipeline:
         pace = self._timeline_ahead().paces[-1]
         return max(1, pace.steps_in(len(self._rows)))
 
+    def __getitem__(self, index: object) -> NoReturn:
+        raise TypeError(
+            "A Pipeline cannot be indexed, and needs no DataLoader around it: iterate it directly. "
+            "To go to a step, call seek."
+        )
+
     def close(self) -> None:
         """End the running loop, if any, and wait for its threads. A new loop may follow."""
         self._cursor.close()
@@ -161,14 +167,22 @@ class Pipeline:
 
     @property
     def rows(self) -> Rows:
+        """The rows that it delivers."""
         return self._rows
 
     @property
+    def last_batch(self) -> Literal["drop", "keep", "pad"]:
+        """What becomes of an epoch's last, short step."""
+        return self._last_batch
+
+    @property
     def rank(self) -> int:
+        """This process's data-parallel rank."""
         return self._current_ranks().rank
 
     @property
     def world_size(self) -> int:
+        """The number of data-parallel ranks."""
         return self._current_ranks().world_size
 
     @property
@@ -179,6 +193,7 @@ class Pipeline:
     @property
     def position(self) -> int:
         """Where the next batch starts in the order, in rows over all ranks and epochs."""
+        self._current_ranks()
         return self._cursor.timeline.position(self._cursor.step)
 
     @property
@@ -201,6 +216,7 @@ class Pipeline:
 
     def seek(self, step: int) -> None:
         """Make `step` the next one. The steps passed over are not read."""
+        self._current_ranks()
         self._cursor.move(self._cursor.timeline, self._checked_step(step))
 
     def skip(self, steps: Iterable[int]) -> None:
@@ -235,7 +251,6 @@ class Pipeline:
                 f"The state is from another run: {'; '.join(differences)}. Resuming would repeat "
                 "or lose rows. Build the pipeline as it was, or start without the state."
             )
-        self._current_ranks()
         timeline = self._resized(replace(saved.timeline, num_rows=len(self._rows)), saved.step)
         if self._is_fresh:
             timeline = timeline.skipping(self._skipped_steps)
@@ -284,6 +299,7 @@ class Pipeline:
     # Wiring
 
     def _state(self) -> state.State:
+        self._current_ranks()
         shuffle: Any = self._shuffle
         if isinstance(shuffle, Lanes):
             block_rows = shuffle.block_rows or self._rows.block_rows
@@ -313,13 +329,12 @@ class Pipeline:
             if ranks != self._ranks and origin == "torch.distributed":
                 self._check_fit(self._batch_size, ranks)
                 _log.warning("Now rank %d of %d, from %s.", ranks.rank, ranks.world_size, origin)
-                self._ranks = ranks
-                timeline = self._timeline_ahead()
-                if self._is_fresh:
-                    timeline = replace(self._cursor.timeline, skips=())
-                    timeline = self._resized(timeline, self._cursor.step)
-                    timeline = timeline.skipping(self._skipped_steps)
-                self._cursor.retime(timeline)
+                before, self._ranks = self._ranks, ranks
+                if self._is_fresh:  # Any steps named so far were meant at the real world size.
+                    timeline = self._cursor.timeline.scaled(before.world_size, ranks.world_size)
+                    self._cursor.retime(timeline.skipping(self._skipped_steps))
+                else:
+                    self._cursor.retime(self._timeline_ahead())
         return self._ranks
 
     def _resized(self, timeline: Timeline, step: int) -> Timeline:
@@ -355,7 +370,7 @@ class Pipeline:
             batch_size=self._batch_size,
             first_step=first_step,
             stop_step=stop_step,
-            pads=self._pads,
+            pads=self._last_batch == "pad",
             seed=self._seed,
             stages=self._stages,
             buffering=self._buffering,

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from streamtok.batch import is_tensor
 from streamtok.errors import DataError
 from streamtok.limits import MAX_POSITION, MAX_SEQ_LEN, checked_int
 
@@ -156,7 +157,3 @@ def _as_numbers(value: Any) -> Any:
     except ValueError:  # Ragged inside.
         return None
     return array if array.dtype.kind in "biufc" else None
-
-
-def is_tensor(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))

@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 
-from streamtok.batch import Arrays, FinishedBatch, HostBatch
+from streamtok.batch import Arrays, FinishedBatch, HostBatch, is_tensor
 from streamtok.corpus import Corpus
 from streamtok.errors import DataError
 from streamtok.limits import checked_int
 from streamtok.order import Indices
 from streamtok.rows.base import Cuts, Rows
-from streamtok.rows.collate import IGNORED_LABEL, Collate, is_tensor, stack
+from streamtok.rows.collate import IGNORED_LABEL, Collate, stack
 from streamtok.rows.spans import Fetched, Spans
 from streamtok.storage import Session
 

@@ -51,22 +51,23 @@ class Session:
 
     async def fill(self, reads: Sequence[Read]) -> None:
         """Carry out reads from any mix of stores, concurrently."""
-        by_store: defaultdict[Store | None, list[Read]] = defaultdict(list)
+        # By backend, not by store, or each source of a mixture would cost a thread hop of its own.
+        groups: defaultdict[Backend | None, list[Read]] = defaultdict(list)
         for read in reads:
             if read.file is not None and read.buffer.nbytes:
                 _check_range(read.file, read.offset, read.offset + read.buffer.nbytes)
-                by_store[read.file.store].append(read)
+                groups[await self.backend(read.file.store)].append(read)
             elif read.decode is not None:
-                by_store[None].append(read)
+                groups[None].append(read)
 
-        async def fill_from(store: Store | None) -> None:
-            group = by_store[store]
-            if store is None:
+        async def fill_from(backend: Backend | None) -> None:
+            group = groups[backend]
+            if backend is None:
                 await in_thread(lambda: [read.decode() for read in group if read.decode])
             else:
-                await (await self.backend(store)).fill(group)
+                await backend.fill(group)
 
-        await map_concurrently(fill_from, by_store, at_once=len(by_store))
+        await map_concurrently(fill_from, groups, at_once=len(groups))
 
     async def _share_or_connect(self, store: Store) -> Backend:
         # Corpora opened one by one with the same settings share one connection pool.
