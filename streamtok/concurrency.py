@@ -39,6 +39,7 @@ class LoopThread:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._scope: anyio.CancelScope | None = None
         self._stopping = False
+        self._started: Future[None] = Future()
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, args=(main,), name=name, daemon=True)
 
@@ -48,8 +49,13 @@ class LoopThread:
         return self._pid != os.getpid()
 
     def start(self) -> None:
-        _running.add(self)
-        self._thread.start()
+        """Start, or raise what kept the loop from starting, such as a lack of descriptors."""
+        try:
+            self._thread.start()
+            self._started.result()
+        except BaseException:
+            self.stop()
+            raise
 
     def call_soon(self, callback: Callable[[], object]) -> None:
         """Run `callback` on the loop, if that is still running. Safe from any thread."""
@@ -75,11 +81,18 @@ class LoopThread:
             _workers.set(workers)
             self._loop = asyncio.get_running_loop()
             with anyio.CancelScope() as self._scope:
+                self._started.set_result(None)
                 if not self._stopping:
                     await main()
 
+        _running.add(self)
         try:
-            asyncio.run(root())
+            with asyncio.Runner() as runner:
+                runner.run(root())
+        except BaseException as error:
+            if self._started.done():
+                raise
+            self._started.set_exception(error)
         finally:
             deadline = time.monotonic() + _WORKER_GRACE_S
             for worker in list(workers):

@@ -17,15 +17,13 @@ from streamtok.errors import DataError
 from streamtok.formats import OpenOptions, Probe, Shard, open_shards
 from streamtok.formats.base import for_each
 from streamtok.formats.memory import ArrayShard, SyntheticShard
-from streamtok.formats.raw import check_not_narrower, check_width
+from streamtok.formats.raw import check_not_narrower, check_width, checked_dtype
 from streamtok.limits import MAX_SHARDS, MAX_TOKENS, checked_int
 from streamtok.storage import Listing, Match, Session, with_session
 from streamtok.storage.files import DEFAULT_PATIENCE_S
 from streamtok.storage.listing import natural_key
 
 Location: TypeAlias = str | os.PathLike[str]
-
-_DTYPES = ("uint8", "uint16", "uint32", "int32", "int64")
 
 
 def open_corpus(
@@ -75,7 +73,8 @@ def open_corpus(
     if not (mask is None or mask is False or (isinstance(mask, str) and mask)):
         raise ValueError(f"mask must be a column's name, or False for none, not {mask!r}.")
     cache = None if cache_dir is None else Path(cache_dir).expanduser().absolute()
-    options = OpenOptions(_token_dtype(dtype), column, mask, cache, check_dtype)
+    given_dtype = None if dtype is None else checked_dtype(dtype)
+    options = OpenOptions(given_dtype, column, mask, cache, check_dtype)
     vocab_size = None if vocab_size is None else checked_int("vocab_size", vocab_size, 1)
     highest_id = (vocab_size or 1 << 62) - 1
     eos_id = None if eos_id is None else checked_int("eos_id", eos_id, 0, highest_id)
@@ -116,18 +115,6 @@ def synthetic(num_tokens: int, *, vocab_size: int, seed: int = 0) -> Corpus:
     )
     corpus = replace(_join([shard]), vocab_size=vocab_size)
     return with_session(lambda session: _sampled(corpus, session, check_dtype=False))
-
-
-def _token_dtype(dtype: DTypeLike | None) -> np.dtype[Any] | None:
-    if dtype is None:
-        return None
-    try:
-        parsed = np.dtype(dtype)
-    except TypeError:
-        parsed = None
-    if parsed is None or parsed.name not in _DTYPES or not parsed.isnative:
-        raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}.")
-    return parsed
 
 
 def _locations(source: Location | Iterable[Location]) -> list[Location]:

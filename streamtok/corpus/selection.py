@@ -1,28 +1,31 @@
 """Chooses which of the files that a source names are shards of the wanted split."""
 
 import logging
+import os
 import re
+from collections import defaultdict
 from dataclasses import replace
 from functools import lru_cache
 from itertools import compress
-from pathlib import PurePosixPath
 
 from streamtok.errors import DataError, name_some
 from streamtok.storage import File, Match
 
 _log = logging.getLogger("streamtok")
 
+_TRAINING = ("train", "training")
 _VALIDATION = ("val", "valid", "validation")
 _HELD_OUT = (*_VALIDATION, "test")
-_SPLITS = ("train", *_HELD_OUT)
+_SPLITS = (*_TRAINING, *_HELD_OUT)
 _STRAY_SUFFIXES = re.compile(
     r"\.(md|rst|txt|html|pdf|png|jpe?g|jsonl?|ya?ml|toml|ini|cfg|[ct]sv|log|out|err|py|pyc|ipynb|sh"
     r"|pkl|pickle|model|vocab|tiktoken|lock|md5|sha1|sha256|crc)$|~$"
     r"|\.(txt|jsonl?|log)\.(gz|zstd?|bz2|xz)$|\.log\.\d+$",
     re.IGNORECASE,
 )
+_DOCUMENT_NAMES = re.compile(r"(README|LICEN[CS]E|NOTICE|Makefile)(\..*)?", re.IGNORECASE)
 _STRAY_NAMES = re.compile(
-    r"(README|LICEN[CS]E|NOTICE|Makefile|Thumbs\.db|_SUCCESS|(MD5|SHA\d+)SUMS)(\..*)?"
+    r"(Thumbs\.db|_SUCCESS|(MD5|SHA\d+)SUMS)(\..*)?"
     # Megatron and GPT-NeoX keep their shuffled orders beside the data, as arrays of integers.
     r"|.*(_(doc|sample|shuffle)_idx|-(document|sample|shuffle|dataset|dataset_sample)_index)\.npy",
     re.IGNORECASE,
@@ -46,9 +49,14 @@ def select_files(matches: list[Match], split: str | None) -> list[File]:
         for match in kept:
             _refuse_mixed_splits(match)
     else:
-        wanted = set(_of_split([(match, file) for match in kept for file in match.files], split))
+        wanted = _of_split(kept, split)
         kept = [replace(match, files=[f for f in match.files if f in wanted]) for match in kept]
     files = [file for match in kept for file in _without_doubtful(match)]
+    _check_repeats(files)
+    return files
+
+
+def _check_repeats(files: list[File]) -> None:
     seen: set[tuple[str, str]] = set()
     for file in files:
         if (key := (file.store.protocol, file.path)) in seen:
@@ -57,7 +65,14 @@ def select_files(matches: list[Match], split: str | None) -> list[File]:
                 "Name it once, or use st.mix to give it more weight."
             )
         seen.add(key)
-    return files
+    # Only a warning: people link a shard twice on purpose, and some mounts reuse inodes.
+    firsts: dict[tuple[str, int], File] = {}
+    for file in files:
+        if file.store.is_local and file.size:
+            first = firsts.setdefault((file.version, file.size), file)
+            if first is not file:
+                _log.warning("%s and %s are one file, which is read twice.", first.url, file.url)
+                return
 
 
 def _asks_for(match: Match, names: re.Pattern[str]) -> bool:
@@ -69,19 +84,23 @@ def _without_strays(match: Match) -> list[File]:
     if match.kind == "file" and match.files:
         return match.files
     is_asked_for = _asks_for(match, _STRAY_SUFFIXES)
+    documents = {file for file in match.files if _DOCUMENT_NAMES.fullmatch(file.name)}
+    if documents:
+        # A corpus of code has a makefile.bin beside its python.bin.
+        suffixes = {_suffix(file.name) for file in match.files if file not in documents} - {""}
+        documents = {f for f in documents if _suffix(f.name) not in (".bin", ".idx", *suffixes)}
     files, ignored = [], []
     for file in match.files:
         path, name = match.relative(file), file.name
-        if _STRAY_PARTS.search(path) or (
-            not is_asked_for and (_STRAY_SUFFIXES.search(name) or _STRAY_NAMES.fullmatch(name))
-        ):
+        is_stray = file in documents or _STRAY_SUFFIXES.search(name) or _STRAY_NAMES.fullmatch(name)
+        if _STRAY_PARTS.search(path) or (is_stray and not is_asked_for):
             ignored.append(path)
         else:
             files.append(file)
     if not files and ignored:
         raise DataError(
             f"{match.url} holds no token files, only {name_some(ignored)}. If those are shards, "
-            f"name them or use a pattern such as *{PurePosixPath(ignored[0]).suffix}."
+            f"name them or use a pattern such as *{_suffix(ignored[0])}."
         )
     if not files:
         raise DataError(
@@ -91,6 +110,10 @@ def _without_strays(match: Match) -> list[File]:
     if ignored:
         _log.debug("Not reading as shards, in %s: %s", match.url, name_some(ignored))
     return files
+
+
+def _suffix(path: str) -> str:
+    return os.path.splitext(path)[1]
 
 
 def _without_doubtful(match: Match) -> list[File]:
@@ -112,12 +135,12 @@ def _without_doubtful(match: Match) -> list[File]:
     if not dropped:
         return match.files
     files = [file for file in match.files if file not in dropped]
-    paths, suffixes = {file.path for file in files}, {PurePosixPath(f.name).suffix for f in files}
+    paths, suffixes = {file.path for file in files}, {_suffix(f.name) for f in files}
     for file in unfinished:
         final = _UNFINISHED.sub("", file.path)
         # aria2 downloads under the final name, and keeps this file beside it until it is done.
         is_done = final in paths and not file.name.endswith(".aria2")
-        if not files or (not is_done and PurePosixPath(final).suffix in suffixes - {""}):
+        if not files or (not is_done and _suffix(final) in suffixes - {""}):
             raise DataError(
                 f"{file.url} looks like a shard that is still being copied or written. Wait for "
                 "it or remove it, or choose the files with a pattern or a list."
@@ -151,7 +174,7 @@ def _refuse_mixed_splits(match: Match) -> None:
         return
     names = {path: _deciding_name(path) for path in paths}
     held_out = [path for path in paths if _has_word(names[path], _HELD_OUT)]
-    train = [path for path in paths if _has_word(names[path], ("train",))]
+    train = [path for path in paths if _has_word(names[path], _TRAINING)]
     if held_out and train and set(held_out) != set(train):
         raise DataError(
             f"{match.url} mixes training files ({name_some(train)}) with held-out ones "
@@ -159,27 +182,48 @@ def _refuse_mixed_splits(match: Match) -> None:
         )
 
 
-def _of_split(found: list[tuple[Match, File]], split: str) -> list[File]:
-    paths = [match.relative(file) for match, file in found]
+def _of_split(matches: list[Match], split: str) -> set[File]:
+    """Choose in each source by itself, or one that names its splits another way would be lost."""
+    # Files that were named one by one count as their folder.
+    sources: defaultdict[tuple[str, str], dict[File, str]] = defaultdict(dict)
+    for match in matches:
+        paths = sources[match.store.url(match.root), match.root.rpartition("/")[2]]
+        paths.update((file, match.relative(file)) for file in match.files)
+    chosen = {source: _having_word(paths, source[1], split) for source, paths in sources.items()}
+    if not any(chosen.values()):
+        every = [path for paths in sources.values() for path in paths.values()]
+        raise DataError(
+            f"No file or subfolder has the word {split!r} in its name. There are "
+            f"{name_some(every)}. Pass a word from these as split, or leave it out."
+        )
+    for (url, folder), paths in sources.items():
+        is_left_out = split.lower() in _SPLITS and not chosen[url, folder]
+        if is_left_out and not _has_word("/".join([folder, *paths.values()]), _SPLITS):
+            raise DataError(
+                f"{url} names no split, so split={split!r} would leave all of it out. Remove it "
+                "from the list, or choose the files with patterns and pass no split."
+            )
+    return {file for files in chosen.values() for file in files}
+
+
+def _spellings(split: str) -> tuple[str, ...]:
+    return next((same for same in (_TRAINING, _VALIDATION) if split.lower() in same), (split,))
+
+
+def _having_word(paths: dict[File, str], folder: str, split: str) -> list[File]:
     # Failing all else, the folder that the user named may itself be the split.
-    in_root = [f"{m.root.rpartition('/')[2]}/{p}" for (m, _), p in zip(found, paths, strict=True)]
-    spellings = [(split,), _VALIDATION] if split.lower() in _VALIDATION else [(split,)]
-    for names in (paths, in_root):
-        for words in spellings:
-            chosen = [index for index, name in enumerate(names) if _has_word(name, words)]
-            if chosen:
-                _refuse_ambiguous([names[index] for index in chosen], words)
-                return [found[index][1] for index in chosen]
-    raise DataError(
-        f"No file or subfolder has the word {split!r} in its name. There are {name_some(paths)}. "
-        "Pass a word from these as split, or leave it out."
-    )
+    for names in (paths, {file: f"{folder}/{path}" for file, path in paths.items()}):
+        for words in ((split,), _spellings(split)):
+            if chosen := [file for file, name in names.items() if _has_word(name, words)]:
+                _refuse_ambiguous([names[file] for file in chosen], split, words)
+                return chosen
+    return []
 
 
-def _refuse_ambiguous(paths: list[str], words: tuple[str, ...]) -> None:
-    if words[0].lower() not in _SPLITS:
+def _refuse_ambiguous(paths: list[str], split: str, words: tuple[str, ...]) -> None:
+    if split.lower() not in _SPLITS:
         return
-    others = tuple(word for word in _SPLITS if word not in (*words, words[0].lower()))
+    others = tuple(word for word in _SPLITS if word not in _spellings(split.lower()))
     rivals = [path for path in paths if _has_word(_deciding_name(path), others)]
     # A word in every name, as in test_data_train_0.bin, is a prefix and tells no files apart.
     in_prefix = len(rivals) == len(paths) and all(
@@ -187,6 +231,6 @@ def _refuse_ambiguous(paths: list[str], words: tuple[str, ...]) -> None:
     )
     if rivals and not in_prefix:
         raise DataError(
-            f"split={words[0]!r} is ambiguous: the path of {name_some(rivals)} names another split "
+            f"split={split!r} is ambiguous: the path of {name_some(rivals)} names another split "
             "too. Choose the files with a pattern or a list instead."
         )

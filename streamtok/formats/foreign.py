@@ -24,6 +24,8 @@ _KINDS = {
 }
 _ANY_KIND = re.compile(b"|".join(b"(%s)" % pattern for pattern in _KINDS), re.DOTALL)
 _CONTROL = re.compile(rb"[\0-\x08\x0e-\x1a\x1c-\x1f\x7f]")
+_SURELY_TEXT_BYTES = 64
+_TWO_WORDS = re.compile(rb"[A-Za-z]{3} [A-Za-z]{3}")
 
 
 def describe(head: bytes) -> str | None:
@@ -50,3 +52,13 @@ def is_text(head: bytes) -> bool:
         return False
     text = head.decode(errors="replace")
     return text.count("\ufffd") <= len(text) // 10 and (len(set(text)) > 2 and len(text) > 3)
+
+
+def is_surely_text(head: bytes) -> bool:
+    """Whether it is too much like text to be tokens by chance, even in a file of a few bytes.
+
+    >>> is_surely_text(b"404: Not Found"), is_surely_text(b"hBPF8J")
+    (True, False)
+    """
+    is_long = len(head) >= _SURELY_TEXT_BYTES and len(head.split()) > 4
+    return is_text(head) and (is_long or bool(_TWO_WORDS.search(head)))

@@ -4,15 +4,17 @@ Any file could be one, so this format comes last, and refuses what is plainly so
 """
 
 import logging
+import re
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from streamtok.errors import DataError
 from streamtok.formats import foreign
 from streamtok.formats.base import Claim, Probe, contiguous
+from streamtok.formats.layout import DTYPES
 from streamtok.formats.shard import ContiguousShard, OpenOptions, StoredArray
 from streamtok.storage import File
 
@@ -20,15 +22,31 @@ _log = logging.getLogger("streamtok")
 
 _TOKEN_SUFFIXES = (".bin", ".npy", ".tokens", ".tok", ".raw", ".dat")
 _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt")
-_SURELY_TEXT_BYTES = 64
+_DIGITS = re.compile("[0-9]+")
 _OVERRIDE = "If it really is raw tokens, pass check_dtype=False."
 
 
+def checked_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+    """Parse a `dtype` argument, which must be a type that tokens are stored in."""
+    try:
+        parsed = np.dtype(dtype)
+    except TypeError:
+        parsed = None
+    if parsed is None or parsed.name not in DTYPES or not parsed.isnative:
+        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}.")
+    return parsed
+
+
 async def claim(files: list[File], probe: Probe) -> Claim:
+    heads = {file: await probe.head(file) for file in files}
+    notes = {file for file, head in heads.items() if _is_note(file, head, probe)}
+    if notes:
+        # Named like a shard, it is a failed download or a few tokens that happen to spell letters.
+        series = {_series(file) for file in files if file.size and file not in notes}
+        notes = {file for file in notes if _series(file) not in series}
     claimed: Claim = {}
-    for file in files:
-        head = await probe.head(file)
-        if _is_note(file, head, probe):
+    for file, head in heads.items():
+        if file in notes:
             _log.warning("Ignoring %s, which holds text and not tokens.", file.url)
             claimed[file] = []
         else:
@@ -76,9 +94,12 @@ def check_width(url: str, sample: NDArray[Any]) -> None:
     if len(sample) < 32 or sample.itemsize == 8 or sample.item(1) >= ceiling:
         return
     lows, highs = sample[0::2], sample[1::2]
-    if highs.max() >= ceiling:
+    # Common ids are below 4 * 65,536. In a list of numbers every second token is small too, but
+    # it is a comma or a line end.
+    if highs.max() >= ceiling or highs.min() >= 4:
         return
-    varied = len(np.unique(lows)) >= max(8, 4 * len(np.unique(highs)))
+    is_dense = not highs.any() and 2 * np.count_nonzero(lows) > len(lows)
+    varied = len(np.unique(lows)) >= (3 if is_dense else max(8, 4 * len(np.unique(highs))))
     if varied and lows.max() > highs.max():
         raise DataError(
             f"{url} was opened as {sample.dtype.name}, but every second token is at most "
@@ -106,13 +127,17 @@ def _is_note(file: File, head: bytes, probe: Probe) -> bool:
     return probe.options.dtype != np.uint8 and foreign.describe(head) is None
 
 
+def _series(file: File) -> str:
+    """Return what the names of numbered shards have in common."""
+    return _DIGITS.sub("0", file.name)
+
+
 def _refuse_foreign(file: File, head: bytes, dtype: np.dtype[Any] | None) -> None:
     kind = foreign.describe(head)
     if head[:2] in (b"\x80\2", b"\x80\3") and file.name.endswith(_CHECKPOINT_SUFFIXES):
         kind = "a pickle. Leave it out with a pattern or a list."
     is_wide = dtype is not None and dtype.itemsize > 1
-    is_long = len(head) >= _SURELY_TEXT_BYTES
-    if not kind and is_wide and is_long and foreign.is_text(head) and len(head.split()) > 4:
+    if not kind and is_wide and foreign.is_surely_text(head):
         kind = f"text, starting {head[:40]!r}. Download it again, or run `streamtok tokenize`."
     if kind:
         raise DataError(f"{file.url} is {kind} {_OVERRIDE}")

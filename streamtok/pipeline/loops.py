@@ -28,27 +28,30 @@ class Cursor:
     """An epoch that a loop has delivered from, and that a new loop therefore leaves behind."""
     meter: Meter = field(default_factory=Meter)
     loop: "Loop | None" = None
+    """A finalizer may clear it at any moment, so read it once."""
     last_thread: LoopThread | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"meter": Meter(), "loop": None, "last_thread": None}
+        # A copy made inside a loop has that loop's epoch to finish.
+        unfinished = {} if self.loop is None else {"begun_epoch": None}
+        return vars(self) | {"meter": Meter(), "loop": None, "last_thread": None} | unfinished
 
     def move(self, timeline: Timeline, step: int) -> None:
         """Go elsewhere. The next batch comes from there, whichever iterator asks for it."""
-        if self.loop is not None:
-            self.loop.epoch = None
-            self.loop.release()
+        if (loop := self.loop) is not None:
+            loop.epoch = None
+            loop.release()
         self.timeline, self.step, self.begun_epoch = timeline, step, None
 
     def retime(self, timeline: Timeline) -> None:
         """Change the steps ahead. A running loop drops what it has fetched, and goes on."""
         self.timeline = timeline
-        if self.loop is not None:
-            self.loop.stop_engine()
+        if (loop := self.loop) is not None:
+            loop.stop_engine()
 
     def close(self) -> None:
-        if self.loop is not None:
-            self.loop.finish()
+        if (loop := self.loop) is not None:
+            loop.finish()
         self.join()
 
     def join(self) -> None:

@@ -96,16 +96,15 @@ class Listing:
             if files or pattern is None:
                 return Match("folder", store, path, root, _in_natural_order(files))
         assert pattern is not None
-        root, slash, prefix = path[: pattern.start()].rpartition("/")
-        if not slash:
+        if "/" not in path[: pattern.start()]:
             raise ValueError(f"{store.url(path)} has a pattern in its bucket. Name the bucket.")
-        levels = path[len(root) + 1 :].rstrip("/").split("/")
-        files = [
-            file
-            for file in await self._walk(store, root, prefix)
-            if _matches(file.path[len(root) + 1 :].split("/"), levels)
-        ]
-        return Match("glob", store, path, root, _in_natural_order(files))
+        # In run[1]/*.bin, the brackets may be part of a folder's name.
+        last = _GLOB.search(path, path.partition("*")[0].rfind("/"))
+        if last and last.start() > pattern.start():
+            literal = await self._glob(store, path, last.start())
+            if literal.files:
+                return literal
+        return await self._glob(store, path, pattern.start())
 
     async def match_all(self, sources: list[str | os.PathLike[str]]) -> list[Match]:
         match = partial(self.match, among_many=len(sources) > _MATCHES_AT_ONCE)
@@ -135,6 +134,16 @@ class Listing:
                     files = await (await self.session.backend(store)).list(folder, recursive=False)
                     self._folders[key] = None if files is None else {f.name: f for f in files}
         return self._folders[key]
+
+    async def _glob(self, store: Store, path: str, pattern_start: int) -> Match:
+        root, _, prefix = path[:pattern_start].rpartition("/")
+        levels = path[len(root) + 1 :].rstrip("/").split("/")
+        files = [
+            file
+            for file in await self._walk(store, root, prefix)
+            if _matches(file.path[len(root) + 1 :].split("/"), levels)
+        ]
+        return Match("glob", store, path, root, _in_natural_order(files))
 
     async def _stat(self, store: Store, folder: str, name: str) -> File | None:
         try:

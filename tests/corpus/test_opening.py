@@ -129,6 +129,7 @@ def test_an_array_must_be_flat_integers_that_fit():
         ("int64", "uint16", 50_257),
         ("int64", "int32", 128_000),
         ("uint16", "uint8", 65),
+        ("int32", "uint16", 4),
     ],
 )
 def test_wide_tokens_opened_as_narrow_ones_are_caught(tmp_path, stored, opened, vocab_size):
@@ -150,6 +151,12 @@ def test_one_wide_shard_among_many_or_one_that_starts_with_zeros_is_caught(tmp_p
 @pytest.mark.parametrize("pattern", [[0], [7], [0x4141], [0x2020], [500, 0], range(20), range(65)])
 def test_constant_data_and_small_vocabularies_pass(tmp_path, pattern):
     tokens = np.resize(np.array(pattern, np.uint16), 2000)
+    assert_holds(w.raw(tmp_path / "a.bin", [tokens]), [tokens], indexed=False, dtype="uint16")
+
+
+def test_a_long_list_of_numbers_is_not_taken_for_wider_tokens(tmp_path):
+    tokens = np.random.default_rng(0).integers(50_257, size=20_000, dtype=np.uint16)
+    tokens[1:2000:2] = 11  # GPT-2's comma.
     assert_holds(w.raw(tmp_path / "a.bin", [tokens]), [tokens], indexed=False, dtype="uint16")
 
 

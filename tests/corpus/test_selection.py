@@ -192,3 +192,58 @@ def test_a_shard_cut_to_nothing_is_refused_but_a_marker_is_ignored(tmp_path):
     assert chosen(tmp_path) == ["a.bin"]
     (tmp_path / "b.bin").touch()
     assert_refused(tmp_path, r"b\.bin .* it is empty")
+
+
+@pytest.mark.parametrize("suffix", ["bin", "u16"])
+@pytest.mark.parametrize("name", ["license", "makefile", "readme"])
+def test_a_shard_named_after_a_kind_of_document_is_read(tmp_path, name, suffix):
+    names = [f"c.{suffix}", f"{name}.{suffix}"]
+    make(tmp_path, *names, "LICENSE.MIT", "Makefile")
+    assert chosen(tmp_path) == chosen(tmp_path, f"*.{suffix}") == names
+
+
+@pytest.mark.parametrize("name", ["part-{}", "train_{}.u16"])
+def test_a_file_named_like_the_shards_is_never_taken_for_a_note(tmp_path, name):
+    make(tmp_path, name.format(9))
+    spells_letters = [np.array([17_000, 18_000, 19_000], np.uint16)]
+    w.raw(tmp_path / name.format(10), spells_letters)
+    assert_holds(tmp_path, DOCS + spells_letters, indexed=False, dtype="uint16")
+    (tmp_path / name.format(10)).write_text(NOTES, "utf-8")
+    assert_refused(tmp_path, "Download it again", dtype="uint16")
+
+
+@pytest.mark.parametrize("reply", ["404: Not Found", "Entry not found\n"])
+def test_a_short_reply_saved_by_a_failed_download_is_refused(tmp_path, reply):
+    (make(tmp_path, "a.bin") / "b.bin").write_text(reply)
+    assert_refused(tmp_path, "Download it again", dtype="uint16")
+
+
+def test_split_loses_no_source_of_a_list(tmp_path):
+    make(tmp_path, "web/train.bin", "web/val.bin", "code/train/0.bin", "code/val/0.bin", "x/0.bin")
+    wanted = [str(tmp_path / name) for name in ("web/train.bin", "code/train/0.bin")]
+    folders = [tmp_path / name for name in ("web", "code/train", "code/val")]
+    for source in (folders, [file for folder in folders for file in folder.iterdir()]):
+        corpus = st.open_corpus(source, dtype="uint16", split="train")
+        assert [shard.url for shard in corpus.shards] == wanted
+    assert_refused([*folders, tmp_path / "x"], "x names no split", dtype="uint16", split="train")
+
+
+def test_each_split_has_its_usual_spellings(tmp_path):
+    make(tmp_path, "training/0.bin", "val/validation_0.bin")
+    assert_refused(tmp_path, "mixes training files", dtype="uint16")
+    assert chosen(tmp_path, split="train") == ["training/0.bin"]
+    assert chosen(tmp_path, split="val") == ["val/validation_0.bin"]
+
+
+def test_a_pattern_works_in_a_folder_with_brackets_in_its_name(tmp_path):
+    make(tmp_path, "run[1]/a.bin", "run1/a.bin", "run2/a.bin")
+    assert chosen(tmp_path, "run[1]/*.bin") == ["run[1]/a.bin"]
+    assert chosen(tmp_path, "run[12]/*.bin") == ["run1/a.bin", "run2/a.bin"]
+
+
+def test_a_shard_reached_twice_through_a_link_is_pointed_out(tmp_path, caplog):
+    assert len(chosen(make(tmp_path, "v2/a.bin", "v2/b.bin"))) == 2
+    assert not caplog.text
+    (tmp_path / "latest").symlink_to("v2")
+    assert len(chosen(tmp_path)) == 4
+    assert "are one file" in caplog.text

@@ -200,6 +200,32 @@ except KeyboardInterrupt:
     assert job.returncode == 7
 
 
+def test_running_out_of_descriptors_is_an_error_and_not_a_hang():
+    ending = """
+import errno, os, resource
+pipeline = st.Pipeline(rows, 4, output="numpy")
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+hoard = []
+try:
+    while True:
+        hoard.append(os.dup(1))
+except OSError:
+    pass
+for attempt in (lambda: next(iter(pipeline)), lambda: rows.corpus.read(0, 9)):
+    try:
+        attempt()
+    except OSError as error:
+        print(errno.errorcode[error.errno])
+for descriptor in hoard:
+    os.close(descriptor)
+next(iter(pipeline))
+print(pipeline.step)
+"""
+    command = [sys.executable, "-c", SCRIPT + ending]
+    job = subprocess.run(command, capture_output=True, text=True, timeout=20)
+    assert job.stdout.split() == ["EMFILE", "EMFILE", "1"]
+
+
 def test_importing_streamtok_imports_nothing_heavy():
     heavy = "{'torch', 's3fs', 'jax', 'pyarrow', 'aiohttp', 'transformers'}"
     code = f"import streamtok, sys; print({heavy} & set(sys.modules))"

@@ -214,6 +214,13 @@ def test_corpora_rows_and_pipelines_pickle(tmp_path):
     assert take(pickle.loads(pickle.dumps(own)), 3) == take(batches, 3)
 
 
+def test_a_pipeline_pickled_inside_a_loop_goes_on_with_that_epoch():
+    own = pipeline(ROWS, 4)
+    batches = iter(own)
+    take(batches, 2)
+    assert take(pickle.loads(pickle.dumps(own))) == take(batches)
+
+
 TRAINER = """
 import json, os, random, signal, sys
 import streamtok as st
