@@ -105,13 +105,20 @@ class MixtureOrder:
         return min([stop, *self._starts[phase + 1 : phase + 2]])
 
     def rows_at(self, positions: Indices) -> Indices:
-        phases = np.searchsorted(self._starts, positions, side="right") - 1
         rows = np.empty_like(positions)
-        for phase, here in groups_of(phases):
+        for phase, here in self._by_phase(positions):
             sources, servings, rounds = self._servings_at(phase, positions[here])
             places = self._original(phase, sources, self._places(sources, servings, rounds))
             rows[here] = self._first_rows[sources] + self._rows_in(sources, places)
         return rows
+
+    def epochs_at(self, positions: Indices) -> Indices:
+        """Return which epoch of its own source the row at each position is from."""
+        epochs = np.empty_like(positions)
+        for phase, here in self._by_phase(positions):
+            sources, servings, _ = self._servings_at(phase, positions[here])
+            epochs[here] = servings // self._sizes[sources]
+        return epochs
 
     def served(self, position: int) -> Indices:
         """Return how many rows each source has served before a position."""
@@ -158,6 +165,9 @@ class MixtureOrder:
 
     def _phase_at(self, position: int) -> int:
         return bisect_right(self._starts, position) - 1
+
+    def _by_phase(self, positions: Indices) -> list[tuple[int, Indices | slice]]:
+        return groups_of(np.searchsorted(self._starts, positions, side="right") - 1)
 
     def _slots(self, phase: int, rounds: int) -> Indices:
         # Counting on from `start` varies the rounding, so short phases don't starve rare sources.

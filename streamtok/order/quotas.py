@@ -4,8 +4,10 @@ Changing any result here changes the checkpoint format.
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from fractions import Fraction
+from itertools import accumulate
 
 import numpy as np
 
@@ -25,6 +27,11 @@ def whole_weights(weights: Sequence[Fraction]) -> list[int]:
     >>> whole_weights([Fraction(0.7), Fraction(0.3), Fraction(0)])
     [7, 3, 0]
     """
+    # Rounding may land on a simple ratio. Weights copied from a state must give themselves again.
+    return _rounded([Fraction(count) for count in _rounded(weights)])
+
+
+def _rounded(weights: Sequence[Fraction]) -> list[int]:
     largest = max(weights)
     ratios = [weight / largest for weight in weights]
     scale = 1
@@ -42,16 +49,23 @@ def whole_weights(weights: Sequence[Fraction]) -> list[int]:
 def quota(slots: int, weights: Sequence[int]) -> list[int]:
     """Divide slots among sources, such that one more slot takes none away from any of them.
 
-    Each source in turn takes its rounded share of what the earlier ones left.
+    The sources are halved by weight, again and again, and each half takes its rounded share. Were
+    they to take their shares in turn, the rounding of many small ones would add up in the last.
 
     >>> quota(9, [7, 0, 3]), quota(10, [7, 0, 3])
     ([6, 0, 3], [7, 0, 3])
     """
-    counts, total = [], sum(weights)
-    for weight in weights:
-        count = (2 * slots * weight + total) // (2 * total) if weight else 0
-        counts.append(count)
-        slots, total = slots - count, total - weight
+    used = [source for source, weight in enumerate(weights) if weight]
+    edges = [0, *accumulate(weights[source] for source in used)]
+    counts, groups = [0] * len(weights), [(0, len(used), slots)]
+    for first, stop, own in groups:
+        if stop - first == 1:
+            counts[used[first]] = own
+        else:
+            total = edges[stop] - edges[first]
+            middle = bisect_left(edges, edges[first] + total // 2, first + 1, stop - 1)
+            left = (2 * own * (edges[middle] - edges[first]) + total) // (2 * total)
+            groups += (first, middle, left), (middle, stop, own - left)
     return counts
 
 

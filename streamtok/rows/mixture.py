@@ -17,7 +17,6 @@ from streamtok.rows.spans import Fetched, Spans
 from streamtok.storage import Session
 
 MAX_SOURCES = 10_000
-_MAX_BLOCK_ROWS = 64
 
 
 def mix(
@@ -128,7 +127,7 @@ class Mixture(Rows):
     @property
     def block_rows(self) -> int:
         # Nothing here may depend on the sources, or adding one would change the past.
-        return min(_MAX_BLOCK_ROWS, default_block_rows(self.seq_len))
+        return default_block_rows(self.seq_len)
 
     def order(self, shuffle: Shuffle, seed: int) -> MixtureOrder:
         if shuffle == "shards":
@@ -190,7 +189,7 @@ class Mixture(Rows):
                 f"the run drew on {name_some(gone)}, which the mixture now lacks (keep the same "
                 f"names, and to stop using a source give it weight 0 from position {position} on)"
             ]
-        found = past_differences(schedule, self.schedule, position)
+        found = past_differences(schedule, self.schedule, position, current)
         for name in sorted(current.keys() & (used or schedule[0].keys())):
             changes = current[name].differences(saved["shared"] | lines[name][1], position)
             found += [f"in the source {name!r}, {change}" for change in changes]

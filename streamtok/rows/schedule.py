@@ -84,7 +84,9 @@ def before(schedule: Schedule, position: int) -> Schedule:
     return {start: weights for start, weights in schedule.items() if start < position}
 
 
-def past_differences(saved: Schedule, current: Schedule, position: int) -> list[str]:
+def past_differences(
+    saved: Schedule, current: Schedule, position: int, sources: Collection[str]
+) -> list[str]:
     """Say how two schedules differ before a position, and how to write the change from there."""
     was, now = before(saved, position), before(current, position)
     if was == now:
@@ -94,6 +96,9 @@ def past_differences(saved: Schedule, current: Schedule, position: int) -> list[
     names = sorted(name for name in old | new if old.get(name) != new.get(name))
     ahead = {start: weights for start, weights in current.items() if start >= position}
     meant = was | {position: now[max(now)]} | ahead
+    meant[position] = meant[position] | dict.fromkeys(
+        sorted(set(sources).difference(*meant.values())), 0
+    )
     return [
         f"the weights of {name_some(names)} differ from position {first} on, and the run is "
         f"already at {position} (to change them from there, keep every source and pass "

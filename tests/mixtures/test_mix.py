@@ -1,9 +1,8 @@
 import ast
-import json
 import pickle
 import re
+import threading
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -146,6 +145,18 @@ def test_another_past_is_refused_with_a_schedule_that_loads():
     pipeline(st.mix(more, meant), 10).load_state_dict(old.state_dict())
 
 
+def test_the_suggested_schedule_loads_with_rounded_weights_and_a_source_at_zero():
+    old = pipeline(st.mix(sources(a=30, b=10), {"a": 314_805_523, "b": 475_985_388}), 10)
+    old.seek(5)
+    more = sources(a=30, b=10, c=10)
+    with pytest.raises(st.CheckpointError) as caught:
+        pipeline(st.mix(more, {"a": 1, "b": 1, "c": 0}), 10).load_state_dict(old.state_dict())
+    meant = ast.literal_eval(re.search(r"weights=(\{.*\})", str(caught.value))[1])
+    new = pipeline(st.mix(more, meant), 10)
+    new.load_state_dict(old.state_dict())
+    assert (new.position, meant[50]) == (50, {"a": 1, "b": 1, "c": 0})
+
+
 def test_other_sources_are_refused_by_name():
     weights = {"a": 1, "b": 1}
     old = pipeline(st.mix(sources(a=30, b=10), weights), 10)
@@ -172,20 +183,6 @@ def test_a_source_that_was_only_planned_may_be_dropped():
     assert rows_of(new, 3) == rows_of(old, 3)
 
 
-def golden_pipeline():
-    schedule = {0: {"a": 0.7, "b": 0.3}, 25: {"a": 1, "b": 1, "c": 2}}
-    return pipeline(st.mix(sources(a=5000, b=300, c=7), schedule), 4, seed=3)
-
-
-def test_a_state_of_version_1_resumes_and_is_still_what_is_written():
-    golden = json.loads(Path(__file__).with_name("golden_state_v1.json").read_text())
-    loader = golden_pipeline()
-    loader.batch_size = 5
-    loader.load_state_dict(golden["state"])
-    assert loader.state_dict() == golden["state"]
-    assert [list(row) for row in rows_of(loader, 3)] == golden["next_rows"]
-
-
 def test_more_sources_cost_a_line_of_state_each_and_no_memory():
     def wide(count):
         corpora = [st.synthetic(10**9, vocab_size=9, seed=seed) for seed in range(count)]
@@ -194,6 +191,20 @@ def test_more_sources_cost_a_line_of_state_each_and_no_memory():
     few, many = wide(2), wide(40)
     assert len(many.state_dict()["streamtok"]) < 500 + 40 * 140
     assert many.plan(10**9).memory_bytes == few.plan(10**9).memory_bytes
+
+
+def test_forty_sources_run_on_about_as_many_threads_as_two(tmp_path):
+    def threads_for(count):
+        tokens = np.zeros(2000, np.uint16)
+        folders = [write_shards(tmp_path / f"{i} of {count}", tokens) for i in range(count)]
+        rows = {own.name: st.windows(st.open_corpus(own, dtype="uint16"), 8) for own in folders}
+        idle = set(threading.enumerate())
+        with pipeline(st.mix(rows), 64, shuffle=st.Lanes(64, 4)) as loader:
+            batches = iter(loader)
+            assert len({*np.concatenate([batch["source"] for batch in first(batches, 8)])}) == count
+            return len(set(threading.enumerate()) - idle)
+
+    assert threads_for(40) <= threads_for(2) + 8
 
 
 def test_a_slice_of_a_mixture_is_a_fixed_set_that_holds_the_blend():

@@ -80,6 +80,7 @@ def test_a_position_and_its_row_lead_to_each_other(mixture, positions):
             int((sources[:position] == sources[position]).sum()) // mixture[0][sources[position]]
         )
         assert order.position_of(int(rows[position]), epoch) == position
+        assert order.epochs_at(np.array([position])).tolist() == [epoch]
 
 
 @settings(max_examples=15)
@@ -112,6 +113,17 @@ def test_a_million_rows_hold_each_share_within_two_thousandths(count):
     assert np.abs(shares - weights / weights.sum()).max() < 0.002
 
 
+@pytest.mark.parametrize("count", [200, 2000])
+@pytest.mark.parametrize("large", [0, 77, -1])
+def test_many_equal_sources_do_not_round_together_at_the_cost_of_a_large_one(count, large):
+    weights = np.ones(count, int)
+    weights[large] = count
+    order, shares = order_of([10**6] * count, {0: weights.tolist()}), weights / weights.sum()
+    assert np.abs(order.served(10**6) / 10**6 - shares).max() < 0.0002
+    for start in range(0, 10 * order.round_rows, order.round_rows):
+        assert np.abs(order.served(start + 768) - order.served(start) - 768 * shares).max() < 3
+
+
 @pytest.mark.parametrize("weights", [(1, 1), (3, 1), (7, 2, 1)])
 def test_global_batches_hold_the_blend_and_no_rank_is_tied_to_a_source(weights):
     sizes, share = [10**6] * len(weights), weights[0] / sum(weights)
@@ -142,6 +154,14 @@ def test_one_more_slot_goes_to_exactly_one_source(weights, slots):
     assert sorted(after - before for before, after in pairs) == [0] * (len(weights) - 1) + [1]
 
 
+@given(some.lists(some.integers(1, 10**9), min_size=1, max_size=40), some.integers(0))
+def test_a_quota_is_within_two_slots_and_ignores_sources_at_zero(weights, slots):
+    counts = quota(slots, weights)
+    for count, weight in zip(counts, weights, strict=True):
+        assert abs(count - Fraction(slots * weight, sum(weights))) < 2
+    assert quota(slots, [own for weight in weights for own in (0, weight)])[1::2] == counts
+
+
 @given(some.lists(some.integers(1, 10**4), min_size=1, max_size=30))
 def test_weights_do_not_depend_on_their_scale(counts):
     shares = [Fraction(count / sum(counts)) for count in counts]
@@ -160,6 +180,23 @@ GOLDEN = {
 def test_the_order_is_pinned(seed, lanes, block_rows):
     """Checkpoints depend on these. A change needs a new state version."""
     assert pinned(seed, lanes, block_rows) == GOLDEN[seed, lanes, block_rows]
+
+
+def test_quotas_and_rounded_weights_are_pinned():
+    assert quota(768, [5, 0, 1, 1, 40, 1, 7, 7, 3, 90, 1]) == [
+        24,
+        0,
+        5,
+        5,
+        197,
+        5,
+        34,
+        35,
+        15,
+        443,
+        5,
+    ]
+    assert whole_weights([Fraction(n**0.5) for n in (2, 3, 1e-30)]) == [816496581, 10**9, 1]
 
 
 def pinned(seed, lanes, block_rows):
