@@ -94,7 +94,8 @@ class PiecedCorpus(Corpus):
         sample = hashlib.blake2b(ascii(named).encode(), digest_size=8).hexdigest()
         plain = replace(
             whole,
-            shards=tuple(shards),
+            # Cached scans and plans tell equally long shards apart by their signatures.
+            shards=tuple(replace(shard, signature=nth) for nth, shard in enumerate(shards)),
             num_tokens=num_tokens,
             first_token=0,
             fingerprint=data | {"num_tokens": num_tokens, "sample": sample},

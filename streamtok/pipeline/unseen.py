@@ -28,7 +28,8 @@ class Unseen:
     Attributes:
         corpora: What is left of each source. One with nothing left is absent.
         lost_tokens: For every source, the tokens that are neither trained on nor left: the rest
-            of the blocks that were begun, and the edges of the others.
+            of the blocks that were begun, and the edges of the others. Skipped steps that the run
+            had passed count as trained on.
     """
 
     corpora: dict[str, Corpus]
@@ -102,6 +103,8 @@ def unseen(rows: Rows, state_dict: Mapping[str, Any]) -> Unseen:
         {name: lost_tokens[name] for name in given},
     )
     _report(found, position)
+    if any(start >= position for start, _ in saved.timeline.skips):
+        _log.warning("The run was yet to skip some steps. Their rows may be among what is left.")
     return found
 
 

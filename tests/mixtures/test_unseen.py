@@ -150,3 +150,26 @@ def test_what_cannot_be_done_safely_is_refused():
         st.unseen(twice.rows, twice.state_dict())
     halves = pipeline(st.mix({"x": rows[:500], "y": rows[500:]}), 10, shuffle=FEW)
     assert list(st.unseen(halves.rows, halves.state_dict()).corpora) == ["x", "y"]
+
+
+def test_equally_long_slices_of_what_is_left_do_not_share_cached_documents(tmp_path):
+    tokens = np.random.default_rng(0).integers(0, 9, 4001, dtype=np.uint16)
+    folder = write_shards(tmp_path / "data", tokens, range(500, 4000, 500))
+    corpus = st.open_corpus(folder, dtype="uint16", eos_id=0, cache_dir=tmp_path / "cache")
+    old = pipeline(st.windows(corpus, 4), 125, shuffle="shards")
+    old.seek(1)
+    left = st.unseen(old.rows, old.state_dict()).corpus
+    for start in left.shard_starts[:3]:
+        part = left[start : start + 400]
+        in_memory = st.open_corpus(part.read(0, 400), eos_id=0)
+        assert part.document_lengths().tolist() == in_memory.document_lengths().tolist()
+
+
+def test_skips_that_do_not_carry_over_are_reported(caplog):
+    old = pipeline(MIXED["a"], 4, shuffle=FEW)
+    old.skip([3])
+    for step, is_ahead in ((2, True), (3, False)):
+        caplog.clear()
+        old.seek(step)
+        st.unseen(old.rows, old.state_dict())
+        assert ("yet to skip" in caplog.text) == is_ahead
