@@ -10,6 +10,7 @@ from streamtok.engine.plan import Schedule, make_plans
 from streamtok.engine.pool import Pool
 from streamtok.errors import name_some, printable
 from streamtok.limits import MAX_TOKENS, checked_int
+from streamtok.order import Indices, Timeline
 from streamtok.order.mixture import MixtureOrder
 from streamtok.rows.documents import Documents
 from streamtok.rows.mixture import Mixture
@@ -94,7 +95,8 @@ def plan(job: Job, tokens: float, tokens_per_s: float | None) -> Plan:
     counts = {"corpus": (total, len(rows))}
     if isinstance(rows, Mixture):
         assert isinstance(job.order, MixtureOrder)
-        pairs = zip(job.order.served(total).tolist(), map(len, rows.sources.rows), strict=True)
+        drawn = _drawn(job.order, job.timeline, total).tolist()
+        pairs = zip(drawn, map(len, rows.sources.rows), strict=True)
         by_name = dict(zip(rows.sources.names, pairs, strict=True))
         counts = {name: by_name[name] for name in rows.sources.given}
     sources = {
@@ -113,6 +115,16 @@ def plan(job: Job, tokens: float, tokens_per_s: float | None) -> Plan:
         bytes_per_s=tokens_per_s and bytes_per_step * tokens_per_s / (columns * step_rows),
         warnings=_warnings(job, sources, waste),
     )
+
+
+def _drawn(order: MixtureOrder, timeline: Timeline, num_rows: int) -> Indices:
+    """Count each source's rows among the first that are not skipped."""
+    stop, skipped = num_rows, []
+    for skip_start, skip_stop in timeline.skips:
+        if skip_start < stop:
+            stop += skip_stop - skip_start
+            skipped.append(order.served(skip_stop) - order.served(skip_start))
+    return order.served(stop) - sum(skipped)
 
 
 async def _fetching(job: Job, session: Session) -> tuple[float, float, float]:

@@ -25,6 +25,15 @@ def test_the_plan_counts_exactly_what_the_run_delivers_and_warns():
     assert all(warning in str(plan) for warning in plan.warnings)
 
 
+def test_skipped_steps_are_no_part_of_the_budget():
+    schedule = {0: {"a": 3, "b": 1}, 333: {"b": 1}, 700: {"a": 1, "b": 1}}
+    loader = pipeline(st.mix(sources(a=900, b=900), schedule), 10)
+    loader.skip([*range(5, 30), 60, 76, 900])
+    plan = loader.plan(50 * 10 * 4)
+    counts = Counter(source for source, _ in rows_of(loader, 50))
+    assert {name: own.rows for name, own in plan.sources.items()} == counts
+
+
 @pytest.mark.parametrize(("world_size", "is_wasteful"), [(1, False), (4, False), (23, True)])
 def test_the_plan_predicts_what_a_rank_fetches(tmp_path, world_size, is_wasteful):
     folder = write_shards(tmp_path, np.zeros(8 * 64 * 46 * 512 + 1, np.uint16))
