@@ -61,8 +61,8 @@ def main(folder: Path) -> None:
     nearby = tokens.read(start, start + 9 * SEQ_LEN).astype(int)
     noise = start + np.flatnonzero(np.diff(nearby) % VOCAB_SIZE != 1)
     print(f"The noise runs from token {noise[0] + 1} to token {noise[-1]}.")
-    sightings = [s for token in noise for s in pipeline.find(token, shard=origin.shard)]
-    steps = sorted({sighting.step for sighting in sightings})
+    found = [pipeline.find(token, shard=origin.shard, epoch=origin.epoch) for token in noise]
+    steps = sorted({sighting.step for sightings in found for sighting in sightings})
 
     model, state = checkpoint
     pipeline.load_state_dict(state)

@@ -36,13 +36,15 @@ def show(
     decoder = load_tokenizer(tokenizer) if tokenizer else None
     pipeline = open_target(target, corpus, rows, run)
     ranks = range(pipeline.world_size) if rank is None else [rank]
-    found = (row for own in ranks for row in _rows_of(pipeline, step, own, decoder))
+    found = [row for own in ranks for row in _rows_of(pipeline, step, own, decoder)]
     if as_json:
-        print_json({"step": step, "rows": list(found)})
+        print_json({"step": step, "world_size": pipeline.world_size, "rows": found})
         return
+    print_text(f"step {step}, at world size {pipeline.world_size}")
     for row in found:
         source = "" if row["source"] is None else f" of {row['source']}"
-        print_text(f"rank {row['rank']}, row {row['row']}: number {row['source_row']}{source}")
+        origin = f"number {row['source_row']}{source}, in epoch {row['epoch']}"
+        print_text(f"rank {row['rank']}, row {row['row']}: {origin}")
         for span in row["spans"]:
             print_text("  {num_tokens:,} tokens at {token_offset} in {shard}".format_map(span))
             print_text(
@@ -80,6 +82,7 @@ def _rows_of(
             "row": row,
             "source": origin.source,
             "source_row": origin.row,
+            "epoch": origin.epoch,
             "shard": origin.shard,
             "token_offset": origin.token_offset,
             "spans": spans,

@@ -14,6 +14,7 @@ from streamtok.engine import Job
 from streamtok.errors import name_some
 from streamtok.limits import MAX_POSITION, checked_int
 from streamtok.order import NO_POSITION, Indices, Ranks
+from streamtok.order.mixture import MixtureOrder
 from streamtok.pipeline.pieces import from_stored, stored_corpus, stored_runs
 from streamtok.rows import Rows
 from streamtok.rows.mixture import Mixture, MixtureSlice
@@ -37,6 +38,7 @@ class Origin:
     Attributes:
         source: Its source's name in a mixture, and otherwise None.
         row: Its number among the rows of that source.
+        epoch: Which pass over those rows this is, as `find` takes it.
         shard: The path or URL of the shard that it starts in. None for records.
         token_offset: Where it starts in that shard, in tokens. None for records.
         spans: All its tokens, in order: several if it is packed, or crosses a shard's edge.
@@ -44,6 +46,7 @@ class Origin:
 
     source: str | None
     row: int
+    epoch: int
     shard: str | None
     token_offset: int | None
     spans: tuple[Span, ...]
@@ -76,7 +79,10 @@ def locate(job: Job, step: int) -> list[Origin]:
             "it on a pipeline without that skip."
         )
     positions = job.timeline.share(step, 1, job.ranks, job.order.lanes).positions[0]
-    rows = job.order.rows_at(positions[positions != NO_POSITION])
+    positions = positions[positions != NO_POSITION]
+    rows, epochs = job.order.rows_at(positions), positions // len(job.rows)
+    if isinstance(job.order, MixtureOrder):
+        epochs = job.order.epochs_at(positions)
     spans = with_session(partial(job.rows.spans, rows=rows))
     corpora = job.rows.corpora
     found: list[list[Span]] = [[] for _ in rows]
@@ -85,10 +91,12 @@ def locate(job: Job, step: int) -> list[Origin]:
         runs = stored_runs(corpora[corpus], start, stop)
         found[owner] += [Span(shard.url, offset, length) for shard, offset, length in runs]
     return [
-        Origin(source, row, own[0].shard, own[0].token_offset, tuple(own))
+        Origin(source, row, epoch, own[0].shard, own[0].token_offset, tuple(own))
         if own
-        else Origin(source, row, None, None, ())
-        for (source, row), own in zip(_in_sources(job.rows, rows), found, strict=True)
+        else Origin(source, row, epoch, None, None, ())
+        for (source, row), epoch, own in zip(
+            _in_sources(job.rows, rows), epochs.tolist(), found, strict=True
+        )
     ]
 
 

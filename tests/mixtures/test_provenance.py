@@ -70,6 +70,17 @@ def test_find_knows_of_epochs_dropped_rows_skips_and_a_changed_batch_size(last_b
             assert found == ([delivered[epoch, token]] if (epoch, token) in delivered else [])
 
 
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_an_origins_epoch_leads_back_to_its_step(is_mixed):
+    rows = st.mix(sources(a=7, b=99), {"a": 1, "b": 1}) if is_mixed else counting_rows(7)
+    loader = pipeline(rows, 4, repeat=True)
+    origins = loader.locate(30)
+    assert max(origin.epoch for origin in origins) > 7
+    for row, origin in enumerate(origins):
+        (found,) = loader.find(origin.token_offset + 1, source=origin.source, epoch=origin.epoch)
+        assert (found.step, found.row) == (30, row)
+
+
 def test_find_says_when_a_token_is_never_reached_and_refuses_what_is_unclear(kinds):
     stopped = st.mix(sources(a=99, b=99), {0: {"a": 1, "b": 1}, 10: {"b": 1}})
     assert pipeline(stopped, 4).find(5, source="a", epoch=1) == []
