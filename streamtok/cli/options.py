@@ -49,6 +49,9 @@ class CorpusOptions:
     column: Annotated[str | None, Option(help="The column of a table that holds tokens.")] = None
     mask: Annotated[str | None, Option(help="The column that says what to train on.")] = None
     no_mask: Annotated[bool, Option("--no-mask", help="Ignore any stored mask.")] = False
+    document_index: Annotated[
+        bool, Option(help="Take documents from the files. Turn off if rows are packed windows.")
+    ] = True
     check_dtype: Annotated[bool, Option(help="Refuse files that look wider than --dtype.")] = True
     cache_dir: Annotated[str | None, Option(help="For boundaries and decoded copies.")] = None
     storage_options: StorageOptions = None
@@ -65,6 +68,7 @@ class CorpusOptions:
             vocab_size=self.vocab_size,
             column=self.column,
             mask=False if self.no_mask else self.mask,
+            document_index=self.document_index,
             storage_options=parse_storage_options(self.storage_options),
             cache_dir=self.cache_dir,
             check_dtype=self.check_dtype,
@@ -74,7 +78,7 @@ class CorpusOptions:
 def parse_storage_options(text: str | None) -> dict[str, Any]:
     try:
         options = json.loads(text or "{}")
-    except ValueError:
+    except (ValueError, RecursionError):
         options = None
     if not isinstance(options, dict):  # Not quoted, as it may hold a secret.
         raise ValueError("""--storage-options must be a JSON object, such as '{"anon": true}'.""")

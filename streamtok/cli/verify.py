@@ -12,7 +12,7 @@ from streamtok.cli.options import AsJson, CorpusOptions, Sources
 from streamtok.cli.output import FAILED, print_fields, print_json, print_text
 from streamtok.concurrency import in_thread, map_concurrently
 from streamtok.corpus import Corpus
-from streamtok.errors import DataError
+from streamtok.errors import DataError, StreamtokError
 from streamtok.formats import Shard
 from streamtok.formats.readers.manifest import WrittenShard
 from streamtok.limits import checked_int
@@ -29,7 +29,7 @@ def verify(sources: Sources, options: CorpusOptions, as_json: AsJson = False) ->
     # Opened without the vocabulary, so that every bad shard is reported and not just the first.
     try:
         corpus = replace(options, vocab_size=None).open(sources)
-    except DataError as error:
+    except StreamtokError as error:
         if as_json:
             print_json({"ok": False, "problems": [str(error)]})
         raise

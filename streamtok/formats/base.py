@@ -58,13 +58,17 @@ class Probe:
         heads = await self.session.read_many([(f, 0, min(f.size, HEAD_BYTES)) for f in files])
         self._heads = {(f.store, f.path): bytes(h) for f, h in zip(files, heads, strict=True)}
 
-    async def json(self, file: File) -> Any:
-        """Return the content of a JSON file."""
+    async def manifest(self, file: File) -> bytes:
+        """Return the whole of a file that describes others, unless it is too large to be one."""
         if file.size > MAX_MANIFEST_BYTES:
             raise damaged(file, f"it is over the limit of {MAX_MANIFEST_BYTES:,} bytes")
+        return bytes(await self.session.read(file, 0, file.size))
+
+    async def json(self, file: File) -> Any:
+        """Return the content of a JSON file."""
         try:
             if file not in self._parsed:
-                self._parsed[file] = json.loads(await self.session.read(file, 0, file.size))
+                self._parsed[file] = json.loads(await self.manifest(file))
             return self._parsed[file]
         except (ValueError, RecursionError) as error:
             raise damaged(file, f"it is not JSON ({error})") from error

@@ -29,7 +29,7 @@ _FORMATS = {
     "parquet": "parquet",
 }
 _SUFFIXES = re.compile(r"(?:\.(?P<format>\w+))??(?:\.(?P<compression>gz|zst|zstd))?$")
-_NOT_DATA = re.compile(r"(README|LICEN[CS]E|NOTICE|_SUCCESS)(\..*)?", re.IGNORECASE)
+_NOT_DATA = re.compile(r"(README|LICEN[CS]E|NOTICE|_SUCCESS)(\.(md|txt|rst))?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,9 @@ _READ_AHEAD_BYTES = 64 << 20
 def refuse_own_folder(corpus: Corpus, destination: Folder) -> None:
     resolve = os.path.realpath if destination.store.is_local else str
     folders = {shard.url.rpartition("/")[0] for shard in corpus.shards if "/" in shard.url}
-    if resolve(destination.url()) in map(resolve, folders):
+    # Folders are read recursively, so one further up would hold the tokens twice too.
+    inside = f"{resolve(destination.url())}/"
+    if any(f"{resolve(folder)}/".startswith(inside) for folder in folders):
         raise ValueError(
             f"{destination.url()} holds the corpus that is being copied, which would be replaced "
             "or else be there twice. Write to another folder."

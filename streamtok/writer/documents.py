@@ -15,6 +15,11 @@ _BATCH_DOCUMENTS = 4096
 
 def flat_tokens(documents: Any) -> NDArray[Any] | None:
     """Return `documents` as an array if it is one run of tokens, and otherwise None."""
+    if _is_tokens_and_mask(documents):
+        raise TypeError(
+            "documents looks like one (tokens, mask) tuple, whose mask would be stored as tokens. "
+            "Pass [(tokens, mask)], or a list if these are two documents."
+        )
     if isinstance(documents, list | tuple | range):
         is_flat = len(documents) > 0 and isinstance(documents[0], int | float | np.number)
     else:
@@ -43,6 +48,16 @@ def batches(
         num_tokens += len(tokens)
     if held:
         yield _joined(held)
+
+
+def _is_tokens_and_mask(documents: Any) -> bool:
+    if not isinstance(documents, tuple) or len(documents) != 2:
+        return False
+    try:
+        tokens, mask = map(np.asarray, documents)
+    except ValueError:  # Rows of unequal length.
+        return False
+    return mask.ndim == 1 and mask.shape == tokens.shape and bool(np.isin(mask, (0, 1)).all())
 
 
 def _checked(document: Any, label: str) -> Piece:

@@ -4,16 +4,15 @@ import contextlib
 import errno
 import fcntl
 import os
-import queue
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
 import aiofiles
+from anyio.from_thread import start_blocking_portal
 
-from streamtok.concurrency import LoopThread, in_thread
 from streamtok.errors import StorageError, printable
 from streamtok.storage import File, Session, Store, open_filesystem, with_session
 from streamtok.storage.files import split_url
@@ -37,9 +36,9 @@ def open_folder(
 
 def safe_reason(error: Exception, store: Store) -> str:
     """Describe another library's exception without the credentials that it may quote."""
-    from streamtok.storage.remote.failures import _redact  # It imports aiohttp.
+    from streamtok.storage.remote.failures import redact  # It imports aiohttp.
 
-    return _redact(f"{type(error).__name__}: {error}".rstrip(":. "), store)
+    return redact(f"{type(error).__name__}: {error}".rstrip(":. "), store)
 
 
 class Folder(ABC):
@@ -118,19 +117,30 @@ class LocalFolder(Folder):
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[Append]:
         path = Path(self.path, name)
-        with self._reporting(name):
-            path.parent.mkdir(exist_ok=True)
-        file = _BackgroundFile(path)
-
-        def append(data: bytes | None) -> None:
+        with start_blocking_portal() as portal:
             with self._reporting(name):
-                file.send(data)
+                path.parent.mkdir(exist_ok=True)
+                file = portal.call(aiofiles.open(path, "wb").__aenter__)
+            last: Future[Any] = portal.start_task_soon(file.flush)
 
-        try:
-            yield append
-            append(None)
-        finally:
-            file.stop()
+            def append(data: bytes) -> None:
+                """Write one piece in the background while the caller prepares the next."""
+                nonlocal last
+                with self._reporting(name):
+                    last.result()
+                last = portal.start_task_soon(file.write, data)
+
+            try:
+                yield append
+                with self._reporting(name):
+                    last.result()
+                    portal.call(file.flush)
+                    # Or a power cut could leave a manifest that describes files of zeros.
+                    os.fsync(file.fileno())
+            finally:
+                wait([last])
+                with contextlib.suppress(OSError):  # Closing would repeat a failed write's error.
+                    portal.call(file.close)
 
     def put(self, name: str, data: bytes) -> None:
         path = Path(self.path, name)
@@ -169,46 +179,6 @@ class LocalFolder(Folder):
                 f"Could not write {self.url(name)}: {printable(str(error.strerror or error))}. "
                 "Check that its disk has room and that this user may write there."
             ) from error
-
-
-class _BackgroundFile:
-    """Writes one piece on a loop thread while the caller prepares the next."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._pieces: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._replies: queue.SimpleQueue[Future[None]] = queue.SimpleQueue()
-        self._thread = LoopThread(self._write, name="streamtok-write")
-        self._thread.start()
-
-    def send(self, piece: bytes | None) -> None:
-        """Hand over a piece once the last is written, or None to wait until all are on disk."""
-        self._replies.get().result()
-        self._pieces.put(piece)
-        if piece is None:
-            self._replies.get().result()
-
-    def stop(self) -> None:
-        self._pieces.put(None)
-        self._thread.join()
-
-    async def _write(self) -> None:
-        ready: Future[None] = Future()
-        ready.set_result(None)
-        try:
-            async with aiofiles.open(self._path, "wb") as file:
-                self._replies.put(ready)
-                while (piece := await in_thread(self._pieces.get)) is not None:
-                    await file.write(piece)
-                    self._replies.put(ready)
-                await file.flush()
-                # Or a power cut could leave a manifest that describes files of zeros.
-                await in_thread(lambda: os.fsync(file.fileno()))
-            self._replies.put(ready)
-        except BaseException as error:
-            failed: Future[None] = Future()
-            failed.set_exception(error)
-            self._replies.put(failed)
 
 
 class RemoteFolder(Folder):

@@ -10,7 +10,8 @@ from numpy.typing import DTypeLike
 
 from streamtok.corpus import Corpus
 from streamtok.errors import DataError
-from streamtok.formats.layout import DTYPES, Manifest
+from streamtok.formats.layout import Manifest
+from streamtok.formats.raw import checked_dtype
 from streamtok.limits import MAX_TOKENS, checked_int
 from streamtok.writer.copying import copy_corpus, refuse_own_folder
 from streamtok.writer.documents import batches, flat_tokens
@@ -72,7 +73,7 @@ def write_to(
     eos_id: int | None,
     overwrite: bool,
 ) -> Manifest:
-    dtype_name = _checked_dtype(dtype)
+    dtype_name = checked_dtype(dtype).name
     shard_tokens = checked_int("shard_tokens", shard_tokens, 1, MAX_TOKENS)
     if eos_id is not None:
         eos_id = checked_int("eos_id", eos_id, 0, int(np.iinfo(dtype_name).max))
@@ -116,13 +117,3 @@ def write_to(
             draft.discard()
             raise
     return draft.manifest
-
-
-def _checked_dtype(dtype: DTypeLike) -> str:
-    try:
-        parsed = np.dtype(dtype)
-    except TypeError:
-        parsed = None
-    if parsed is None or parsed.name not in DTYPES or not parsed.isnative:
-        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}.")
-    return parsed.name

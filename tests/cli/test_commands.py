@@ -112,6 +112,7 @@ def test_convert_refuses_its_own_source_and_existing_data(written, tmp_path):
     before = contents(written)
     for source, out in [(written, written), (written, written / "x"), (written / "*.bin", written)]:
         assert "another folder" in error_of("convert", source, "-o", out, "--overwrite", status=2)
+    assert "another folder" in error_of("convert", written, "-o", tmp_path, status=2)
     copy = shutil.copytree(written, tmp_path / "copy")
     assert "--overwrite" in error_of("convert", copy, "-o", written)
     assert contents(written) == before
@@ -123,3 +124,10 @@ def test_a_round_trip_through_a_bucket_changes_no_byte(written, tmp_path, s3):
     assert run_json("verify", url, *options)["ok"]
     run("convert", url, "-o", tmp_path / "back", "--shard-tokens", 4, *options)
     assert contents(tmp_path / "back") == contents(written)
+
+
+def test_packed_rows_are_split_at_separators_on_request(tmp_path):
+    pq.write_table(pa.table({"tokens": [[5, 2, 6], [7, 2, 8]]}), tmp_path / "a.parquet")
+    options = "--eos-id", 2, "--no-document-index"
+    run("convert", tmp_path / "a.parquet", "-o", tmp_path / "out", *options)
+    assert documents_of(st.open_corpus(tmp_path / "out")) == [[5, 2], [6, 7, 2], [8]]

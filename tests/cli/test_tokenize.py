@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 import tokenizers
 import zstandard
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
 import streamtok as st
 from streamtok.tokenizing import cutting, encoder, job, sources
@@ -57,8 +58,10 @@ def tokenize(tmp_path):
 def gpt2():
     try:
         return tokenizers.Tokenizer.from_pretrained(GPT2)
-    except Exception:
-        pytest.skip(f"{GPT2} cannot be downloaded")
+    except LocalEntryNotFoundError as error:
+        if isinstance(error.__cause__, HfHubHTTPError):  # The Hub was reached, and refused.
+            raise
+        pytest.skip("the Hugging Face Hub cannot be reached")
 
 
 @pytest.fixture
@@ -294,3 +297,11 @@ def test_a_job_from_and_to_a_bucket_survives_being_killed(s3):
     )
     assert "Continuing after" in run(*command).stderr
     assert texts_in(f"{url}/out", storage_options=s3.storage_options) == LINES[:80]
+
+
+def test_data_that_is_named_like_a_licence_is_read(tmp_path):
+    (tmp_path / "in").mkdir()
+    for name in ("a.jsonl", "license.jsonl", "LICENSE.txt"):
+        (tmp_path / "in" / name).write_bytes(jsonl([name]))
+    run("tokenize", tmp_path / "in", "-o", tmp_path / "out", *BYTES)
+    assert texts_in(tmp_path / "out") == ["a.jsonl", "license.jsonl"]

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import streamtok as st
+from tests.cli.running import run_json
 from tests.formats.checks import mask_of, tokens_of
 
 FIXTURES = Path(__file__).resolve().parents[3] / "shared" / "fixtures"
@@ -57,3 +58,22 @@ def test_fixture_gives_its_tokens_documents_and_mask_and_trains(name, store, req
     if whole.has_mask:
         counted = np.concatenate([batch["loss_mask"] for batch in batches]).ravel()
         np.testing.assert_array_equal(counted, mask[1 : len(targets) + 1])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_fixture_is_inspected_verified_and_converted(name, tmp_path):
+    expected = json.loads((FIXTURES / name / "expected.json").read_text())
+    source = [FIXTURES / name / "data", *(f"--{k}={v}" for k, v in expected["needs"].items())]
+    report = run_json("inspect", *source)
+    for key in ("format", "dtype", "num_tokens", "num_documents"):
+        assert report[key] == expected[key]
+    assert run_json("verify", *source)["ok"]
+
+    run_json("convert", *source, "-o", tmp_path / "copy")
+    copy = st.open_corpus(tmp_path / "copy")
+    assert sha256(tokens_of(copy)) == expected["sha256_int64_le"]
+    assert copy.num_documents == expected["num_documents"]
+    if copy.num_documents is not None:
+        assert sha256(copy.document_lengths()) == expected["sha256_document_lengths_int64_le"]
+    if "loss_mask" in expected:
+        assert sha256(mask_of(copy), "u1") == expected["loss_mask"]["sha256_uint8"]

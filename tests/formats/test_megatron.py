@@ -113,3 +113,12 @@ def test_a_large_index_is_read_only_in_the_pieces_asked_for(tmp_path, monkeypatc
     assert isinstance(index, megatron.MegatronIndex)
     assert ends.tolist() == [90_003, 90_006]
     assert sum(index_bytes) < 2048
+
+
+@pytest.mark.parametrize("others", [[], ["d_chat_document"]])
+def test_labels_without_their_tokens_are_not_read_as_tokens(tmp_path, others):
+    docs = w.documents(dtype="int32")
+    w.megatron(tmp_path / "d_label_document", [np.where(doc % 2, doc, -100) for doc in docs])
+    for name in others:
+        w.megatron(tmp_path / name, docs)
+    assert_refused(tmp_path, "labels, not tokens")

@@ -230,3 +230,11 @@ class TestLists:
         write(tmp_path / "train", HALVES[:1])
         write(tmp_path / "val", HALVES[1:])
         assert_holds(tmp_path, HALVES[1], split="val")
+
+
+def test_a_pattern_that_finds_a_merged_index_and_its_parts_is_refused(tmp_path):
+    w.mds(tmp_path / "a", [{"tokens": w.documents()}], {"tokens": "ndarray:uint16"})
+    merged = (tmp_path / "a" / "index.json").read_text().replace('"shard.', '"a/shard.')
+    (tmp_path / "index.json").write_text(merged)
+    assert_refused(tmp_path / "**" / "index.json", "twice")
+    assert_holds(tmp_path, w.documents())

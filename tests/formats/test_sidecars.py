@@ -129,3 +129,17 @@ def test_one_lost_mask_among_several_is_refused(tmp_path):
     assert_refused(tmp_path, r"b\.ds has none")
     both = [tmp_path / "a.ds", tmp_path / "b.ds"]
     assert_holds(both, DOCS + DOCS, mask=np.r_[MASK, np.ones_like(MASK)])
+
+
+def test_a_wrong_dtype_is_refused_even_if_no_csv_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(olmo, "EAGER_BYTES", 0)
+    docs = w.documents(lengths=[10] * 400)
+    w.dolma(tmp_path / "a.npy", docs)
+    assert_refused(tmp_path, "narrower", dtype="uint32")
+    assert_holds(tmp_path, docs, dtype="uint16")
+
+
+def test_labels_saved_as_an_olmo_mask_are_refused(tmp_path):
+    np.save(tmp_path / "input_ids.npy", np.arange(4))
+    np.save(tmp_path / "label_mask.npy", np.array([-100, -100, 2, 3]))
+    assert_refused(tmp_path, "other than 0 and 1")

@@ -149,3 +149,50 @@ def test_what_the_datasets_library_writes(tmp_path):
     assert list(tmp_path.glob("saved/train/cache-*.arrow"))
     assert_holds(tmp_path / "saved", DOCS, mask=w.joined(ODD), split="train")
     assert_holds(tmp_path / "a.parquet", DOCS, mask=w.joined(ODD))
+
+
+def test_the_summaries_of_a_parquet_dataset_are_not_shards(tmp_path):
+    table, footers = pa.table({"input_ids": DOCS}), []
+    pq.write_to_dataset(table, tmp_path, metadata_collector=footers)
+    pq.write_metadata(table.schema, tmp_path / "_common_metadata")
+    pq.write_metadata(table.schema, tmp_path / "_metadata", metadata_collector=footers)
+    assert len(assert_holds(tmp_path, DOCS).shards) == 1
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        pa.array([[-100, 2, 3]], pa.list_view(pa.int32())),
+        pa.FixedShapeTensorArray.from_numpy_ndarray(np.array([[-100, 2, 3]])),
+    ],
+)
+def test_labels_are_found_in_list_views_and_tensors(tmp_path, labels):
+    w.table(tmp_path / "a.arrow", {"input_ids": [[1, 2, 3]], "labels": labels})
+    assert_holds(tmp_path, [np.array([1, 2, 3])], mask=[0, 1, 1])
+
+
+@pytest.mark.parametrize(
+    ("name", "row"), [("labels", b"\0\2"), ("loss_mask", b"\0\1"), ("completion_mask", "[0, 1]")]
+)
+def test_a_mask_that_cannot_be_read_is_not_overlooked(tmp_path, name, row):
+    w.table(tmp_path / "a.parquet", {"input_ids": [[1, 2]], name: [row]})
+    assert_refused(tmp_path, f"Column '{name}'")
+    assert st.open_corpus(tmp_path, mask=False).num_tokens == 2
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("input_ids_chosen", "labels_chosen", "attention_mask_chosen"),
+        ("text_input_ids", "labels", "attention_mask"),
+    ],
+)
+def test_renamed_tokens_keep_their_mask_and_padding(tmp_path, names):
+    rows = [[1, 2, 0]], [[-100, 2, -100]], [[1, 1, 0]]
+    w.table(tmp_path / "a.parquet", dict(zip(names, rows, strict=True)))
+    assert_holds(tmp_path, [np.array([1, 2])], mask=[0, 1], column=names[0])
+
+
+def test_labels_of_input_ids_are_not_applied_to_other_tokens(tmp_path):
+    w.table(tmp_path / "a.parquet", {"input_ids": DOCS, "labels": LABELS, "b_input_ids": DOCS})
+    assert_holds(tmp_path, DOCS, column="b_input_ids")

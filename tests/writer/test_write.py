@@ -1,6 +1,8 @@
 import asyncio
+import os
 import threading
 
+import aiofiles
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -155,3 +157,20 @@ def test_a_folder_that_cannot_be_written_is_a_storage_error(tmp_path, s3):
         with pytest.raises(st.StorageError):
             st.write(folder, [[1]], dtype="uint8", storage_options=s3.storage_options)
     assert [bucket["Name"] for bucket in s3.client.list_buckets()["Buckets"]] == [s3.bucket]
+
+
+def test_a_bare_pair_of_tokens_and_mask_is_not_taken_for_two_documents(tmp_path):
+    with pytest.raises(TypeError, match="stored as tokens"):
+        st.write(tmp_path, ([5, 6, 7], [0, 1, 1]), dtype="uint16")
+    st.write(tmp_path, (([5, 6], [0, 1]), ([7, 8], [1, 1])), dtype="uint16")
+    assert st.open_corpus(tmp_path).read(0, 4).tolist() == [5, 6, 7, 8]
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+@pytest.mark.parametrize("num_tokens", [10, 5_000_000])
+def test_a_full_disk_is_an_error_and_leaves_nothing(tmp_path, monkeypatch, num_tokens):
+    real_open = aiofiles.open
+    monkeypatch.setattr(aiofiles, "open", lambda path, mode: real_open("/dev/full", mode))
+    with pytest.raises(st.StreamtokError, match="No space left"):
+        st.write(tmp_path, np.ones(num_tokens, np.uint8), dtype="uint8")
+    assert list(tmp_path.iterdir()) == []

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from streamtok.errors import DataError, name_some
+from streamtok.errors import DataError, name_some, printable
 from streamtok.formats.base import Claim, Probe, damaged
 from streamtok.formats.shard import OpenOptions
 from streamtok.formats.support.columns import Columns, Documents, Lists
@@ -20,13 +20,17 @@ _log = logging.getLogger("streamtok")
 _STREAM_START = b"\xff\xff\xff\xff"
 _STREAM_END = _STREAM_START + bytes(4)
 _PIECE_VALUES = 1 << 19
+_SUMMARIES = ("_metadata", "_common_metadata")
+"""Dask, Spark and pyarrow write these: Parquet footers with no rows of their own."""
 
 
 async def claim(files: list[File], probe: Probe) -> Claim:
     """Take the tables that no `state.json` lists."""
     kinds = {file: kind for file in files if (kind := _kind(file, await probe.head(file)))}
+    summaries: Claim = {file: [] for file in kinds if file.name in _SUMMARIES}
+    kinds = {file: kind for file, kind in kinds.items() if file not in summaries}
     shards = await resolve([_plan(file, kind, probe) for file, kind in kinds.items()], probe)
-    return {file: [shard] for file, shard in zip(kinds, shards, strict=True)}
+    return summaries | {file: [shard] for file, shard in zip(kinds, shards, strict=True)}
 
 
 async def claim_saved(files: list[File], probe: Probe) -> Claim:
@@ -120,20 +124,29 @@ def _decode(kind: str, options: OpenOptions, source: Source) -> Iterator[Documen
 
 
 def _choose(pa: Any, file: File, schema: Any, options: OpenOptions) -> Columns:
-    kinds = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
-    is_list = {field.name: isinstance(field.type, kinds) for field in schema}
+    elements = {field.name: _element_type(pa, field.type) for field in schema}
+    is_list = {name: kind is not None for name, kind in elements.items()}
     columns = Columns.choose(file.url, is_list, options)
     for name in columns.names:
-        kind = schema.field(name).type.value_type
+        kind = elements[name]
         is_flag = name != columns.tokens and (
             pa.types.is_boolean(kind) or pa.types.is_floating(kind)
         )
         if not (pa.types.is_integer(kind) or is_flag):
             raise DataError(
-                f"Column {name!r} of {file.url} holds lists of {kind}, not of integers. Choose "
-                "other columns with column= and mask=."
+                f"Column {name!r} of {file.url} holds rows of {printable(str(kind))}, not of "
+                "integers. Choose other columns with column= and mask=."
             )
     return columns
+
+
+def _element_type(pa: Any, kind: Any) -> Any:
+    """Return what a column's rows are made of, or None if each is a single value."""
+    kind = getattr(kind, "storage_type", kind)  # Tensor columns are lists underneath.
+    if pa.types.is_nested(kind):
+        return getattr(kind, "value_type", None)
+    # Bytes may be a packed array, which must be refused rather than overlooked.
+    return kind if "binary" in str(kind) else None
 
 
 def _parquet_batches(reader: Any, columns: Columns) -> Iterator[Any]:
@@ -157,6 +170,7 @@ def _parquet_batches(reader: Any, columns: Columns) -> Iterator[Any]:
 def _lists(file: File, batch: Any, name: str) -> Lists:
     """Flatten a column, going by its offsets. A null row is an empty one."""
     column = batch.column(name)
+    column = getattr(column, "storage", column)
     column.validate(full=True)
     values = column.flatten()
     if values.null_count:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from streamtok.errors import DataError, name_some, printable
-from streamtok.formats.base import Claim, Probe, check_size, damaged, for_each
+from streamtok.formats.base import Claim, Probe, check_size, for_each
 from streamtok.formats.layout import (
     INDEX_HEADER_BYTES,
     MANIFEST_SUFFIX,
@@ -21,7 +21,6 @@ from streamtok.formats.layout import (
 )
 from streamtok.formats.readers.megatron import MegatronIndex
 from streamtok.formats.shard import ContiguousShard, StoredArray
-from streamtok.limits import MAX_MANIFEST_BYTES
 from streamtok.storage import File, Store
 
 
@@ -68,9 +67,7 @@ async def _claim_corpus(name: str, chosen: list[File], probe: Probe) -> Claim:
     if file is None:
         await _refuse_leftovers(name, chosen, probe)
         return {}
-    if file.size > MAX_MANIFEST_BYTES:
-        raise damaged(file, f"it is over the limit of {MAX_MANIFEST_BYTES:,} bytes")
-    manifest, _ = Manifest.decode(file.url, bytes(await probe.session.read(file, 0, file.size)))
+    manifest, _ = Manifest.decode(file.url, await probe.manifest(file))
     if manifest.name != name:
         raise DataError(
             f"{file.url} describes files named {printable(repr(manifest.name))}. Give them their "

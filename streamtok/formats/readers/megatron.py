@@ -57,7 +57,13 @@ async def claim(files: list[File], probe: Probe) -> Claim:
                 raise DataError(f"{index.url} is not a Megatron index. Pass {tokens.url} instead.")
             _log.warning("Ignoring %s, which is not a Megatron index.", index.url)
         elif not await _is_label_file(tokens, chosen, probe):
-            shard = await open_megatron(tokens, index, probe, head)
+            shard = await _open(tokens, index, head, probe)
+            if tokens.name.endswith(_LABELS) and shard.dtype.kind == "i":
+                raise DataError(
+                    f"{tokens.url} holds labels, not tokens, and is not named after any file of "
+                    "tokens beside it. NAME_label_document goes with NAME_document or "
+                    "NAME_text_document: copy that here, or rename one of them."
+                )
             claimed[file] = [await _with_labels(shard, probe)]
         else:
             claimed[file] = []
@@ -66,11 +72,8 @@ async def claim(files: list[File], probe: Probe) -> Claim:
     return claimed
 
 
-async def open_megatron(
-    tokens: File, index: File, probe: Probe, index_head: bytes | None = None
-) -> ContiguousShard:
-    """Open a `.bin` and `.idx` pair, having checked that their sizes agree."""
-    head = await probe.head(index) if index_head is None else index_head
+async def _open(tokens: File, index: File, head: bytes, probe: Probe) -> ContiguousShard:
+    """Open a `.bin` and an `.idx` that starts with `head`, having checked that they agree."""
     if head.startswith(MAGIC) and len(head) >= 26:
         stored, layout = await _parse(tokens, index, head, probe.session)
     elif head.startswith(LEGACY_MAGIC) and len(head) >= 48:
@@ -264,7 +267,7 @@ async def _with_labels(shard: ContiguousShard, probe: Probe) -> ContiguousShard:
             continue
         if (index := await probe.beside(tokens, f"{name[:-4]}.idx")) is None:
             raise damaged(file, "its .idx is missing")
-        labels = await open_megatron(file, index, probe)
+        labels = await _open(file, index, await probe.head(index), probe)
         if labels.num_tokens != shard.num_tokens or labels.dtype.kind != "i":
             raise DataError(
                 f"{file.url} should hold a signed label for each of the {shard.num_tokens:,} "

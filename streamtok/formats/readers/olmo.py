@@ -122,20 +122,22 @@ async def _read_some(indexes: dict[File, File], probe: Probe) -> dict[File, tupl
             if index.size > _EMPTY_GZIP_BYTES:
                 known.add(file.folder)
 
-    async def count(file: File) -> tuple[int, int]:
-        ends = await _read_ends(indexes[file], probe.session)
-        return len(ends), int(ends[-1:].sum())
+    totals = await for_each(lambda file: _count(indexes[file], probe.session), chosen)
+    return dict(zip(chosen, totals, strict=True))
 
-    return dict(zip(chosen, await for_each(count, chosen), strict=True))
+
+async def _count(index: File, session: Session) -> tuple[int, int]:
+    ends = await _read_ends(index, session)
+    return len(ends), int(ends[-1:].sum())
 
 
 async def _open(
     file: File, index: File | None, total: tuple[int, int] | None, widths: set[int], probe: Probe
 ) -> ContiguousShard:
     head, options = await probe.head(file), probe.options
-    if index is not None and total is None and options.dtype is None and len(widths) != 1:
-        ends = await _read_ends(index, probe.session)
-        total = len(ends), int(ends[-1:].sum())
+    is_settled = len(widths) == 1 if options.dtype is None else widths <= {options.dtype.itemsize}
+    if index is not None and total is None and not is_settled:
+        total = await _count(index, probe.session)
     if npy.is_npy(head):
         shard = await npy.open_npy(file, head, probe)
     elif index is None or (total is None and options.dtype is not None):
@@ -151,8 +153,6 @@ async def _open(
         if width not in (1, 2, 4, 8) or file.size % width:
             raise damaged(file, f"its {file.size:,} bytes are not the tokens {index.url} lists")
         dtype = dtype_of_width(file, head, width, options)
-        if total is None and options.check_dtype:  # It is only assumed to be like its neighbours.
-            check_not_narrower(file.url, np.frombuffer(head, dtype, len(head) // width))
         shard = contiguous("olmo", StoredArray(file, dtype), file.size // width, head)
     if index is None:
         return shard
@@ -160,6 +160,9 @@ async def _open(
     if total is not None:
         documents.check(total[1])
         documents.count = total[0]
+    elif options.check_dtype and shard.format == "olmo":  # Its dtype is only assumed so far.
+        sample = np.frombuffer(head, shard.tokens.dtype, len(head) // shard.dtype.itemsize)
+        check_not_narrower(file.url, sample)
     return replace(shard, documents=documents)
 
 
@@ -167,6 +170,13 @@ async def _open_mask(file: File, shard: ContiguousShard, probe: Probe) -> Stored
     mask = StoredArray(file, np.dtype(np.uint8))
     if file.size != shard.num_tokens and npy.is_npy(head := await probe.head(file)):
         mask = await npy.stored_array(file, head, probe, kinds="biu")
+        start = head[mask.offset_bytes :]
+        sample = np.frombuffer(start, mask.dtype, len(start) // mask.dtype.itemsize)
+        if not np.isin(sample, (0, 1)).all():
+            raise DataError(
+                f"{file.url} holds values other than 0 and 1, so it is not a mask. For labels, "
+                "save labels != -100 instead, or pass mask=False to train on every token."
+            )
     expected_bytes = mask.offset_bytes + shard.num_tokens * mask.dtype.itemsize
     check_size(file, expected_bytes, f"{shard.url}, read as {shard.dtype},")
     return mask

@@ -1,6 +1,6 @@
 """Which columns of a table hold tokens, loss masks and padding, and how they combine."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -51,16 +51,16 @@ class Columns:
                     f"{argument}=, or run `streamtok tokenize` if it holds only text."
                 )
         assert tokens is not None
-        # The mask of chosen_input_ids is chosen_labels.
-        prefix = tokens.removesuffix("input_ids") if tokens.endswith("input_ids") else ""
-
-        def present(*names: str) -> tuple[str, ...]:
-            return tuple(prefix + n for n in names if prefix + n in lists and prefix + n != tokens)
-
-        masks = (
-            present(*_MASKS) if options.mask is None else (options.mask,) if options.mask else ()
-        )
-        return cls(url, tokens, masks, next(iter(present("attention_mask")), None))
+        masks: tuple[str, ...] = (options.mask,) if options.mask else ()
+        if options.mask is None:
+            found = {role: _companion(tokens, role, is_list) for role in _MASKS}
+            for role, name in found.items():
+                # A single label is a class. The other names can only mean a mask.
+                if name and not is_list[name] and role != "labels":
+                    raise _misfit(url, name, "does not hold a list in each row")
+            masks = tuple(name for name in found.values() if name and is_list[name])
+        attention = _companion(tokens, "attention_mask", is_list)
+        return cls(url, tokens, masks, attention if attention in lists else None)
 
     @property
     def names(self) -> list[str]:
@@ -71,7 +71,13 @@ class Columns:
         tokens, lengths = rows[self.tokens]
         for name in self.names[1:]:
             if not np.array_equal(rows[name].lengths, lengths):
-                raise self._misfit(name, f"has rows of other lengths than {self.tokens!r}")
+                how = f"has rows of other lengths than {self.tokens!r}"
+                if name in self.masks:
+                    raise _misfit(self.url, name, how)
+                raise DataError(
+                    f"Column {name!r} of {self.url} {how}, so its padding is unknown. Remove it, "
+                    "or name the tokens that it belongs to with column=."
+                )
         kept: slice | NDArray[np.bool_] = slice(None)
         if self.attention is not None and not rows[self.attention].values.all():
             kept = rows[self.attention].values != 0
@@ -90,15 +96,30 @@ class Columns:
             return values != 0
         counted = values != np.int64(_IGNORED_LABEL)
         if (counted & (values != tokens)).any():
-            raise self._misfit(
+            raise _misfit(
+                self.url,
                 name,
                 f"is neither a mask of 0 and 1 nor a copy of {self.tokens!r} with -100 where there "
                 "is no loss (labels must not be shifted)",
             )
         return counted
 
-    def _misfit(self, name: str, how: str) -> DataError:
-        return DataError(
-            f"Column {name!r} of {self.url} {how}. Mend or remove it, name another with mask=, or "
-            "pass mask=False to train on every token."
-        )
+
+def _companion(tokens: str, role: str, names: Collection[str]) -> str | None:
+    """Return the column that plays `role` for the column `tokens`, if there is one.
+
+    >>> _companion("chosen_input_ids", "labels", ["labels", "chosen_labels"])
+    'chosen_labels'
+    """
+    choices = [role]
+    if "input_ids" in tokens:
+        # The plain name belongs to the plain input_ids, if the table has that too.
+        choices = [tokens.replace("input_ids", role), *([] if "input_ids" in names else choices)]
+    return next((name for name in choices if name in names and name != tokens), None)
+
+
+def _misfit(url: str, name: str, how: str) -> DataError:
+    return DataError(
+        f"Column {name!r} of {url} {how}. Mend or remove it, name another with mask=, or pass "
+        "mask=False to train on every token."
+    )

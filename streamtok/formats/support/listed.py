@@ -1,10 +1,11 @@
 """Formats whose shards are listed, in order, by a JSON file in their folder or one above it."""
 
 import logging
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, TypeAlias
 
-from streamtok.errors import DataError, printable
+from streamtok.errors import DataError, name_some, printable
 from streamtok.formats.base import Claim, Probe, damaged, for_each
 from streamtok.formats.shard import Shard
 from streamtok.formats.support.decoding import Pending, resolve
@@ -55,6 +56,7 @@ async def claim_listed(files: list[File], probe: Probe, name: str, parse: Parser
             await _find_all(index, entries, probe)
             slots.sort(key=places.__getitem__)
         plan += [(slot, file, entry) for slot, (file, entry) in zip(slots, wanted, strict=True)]
+    _refuse_repeats([file for _, file, _ in plan], name)
     shards = await resolve(await for_each(lambda step: step[2].open(step[1]), plan), probe)
     for (slot, _, _), shard in zip(plan, shards, strict=True):
         claimed[slot].append(shard)
@@ -66,6 +68,15 @@ def whole_number(value: object) -> int:
     if type(value) is not int or not 0 <= value < 1 << 62:
         raise ValueError(f"{value!r:.40} is not a count")
     return value
+
+
+def _refuse_repeats(files: list[File], name: str) -> None:
+    counts = Counter(file.url for file in files)
+    if repeated := [url for url, count in counts.items() if count > 1]:
+        raise DataError(
+            f"More than one {name} lists {name_some(repeated)}, whose tokens would be trained on "
+            f"twice an epoch. Pass the folder, or only its outermost {name}."
+        )
 
 
 async def _find_lists(files: list[File], probe: Probe, name: str) -> list[File]:

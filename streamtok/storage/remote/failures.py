@@ -57,7 +57,7 @@ def diagnose(error: Exception, store: Store, path: str) -> StorageError | Transi
     causes = list(_causes(error))
     reply = next(filter(None, map(as_status, causes)), None)
     status = reply.status if reply else None
-    reason = _redact(_summarise(reply or error), store)
+    reason = redact(_summarise(reply or error), store)
     what = f"Could not read {store.url(path)}: {reason}."
 
     if reply and reply.may_pass:
@@ -111,7 +111,7 @@ def _summarise(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".rstrip(":. ")
 
 
-def _redact(text: str, store: Store) -> str:
+def redact(text: str, store: Store) -> str:
     for secret in sorted(_secrets(store.options), key=len, reverse=True):
         text = text.replace(secret, "***")
     return printable(_SECRET_URL_PARTS.sub("", text)[:300])
