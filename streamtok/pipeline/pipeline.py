@@ -120,6 +120,10 @@ class Pipeline:
             f"rank {self._ranks.rank} of {self._ranks.world_size}, step {self.step})"
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy's meter starts again, so it cannot tell that batches have been delivered.
+        return vars(self) | {"_has_loaded": not self._is_fresh}
+
     # Looping
 
     def __iter__(self) -> BatchIterator:
@@ -159,7 +163,7 @@ class Pipeline:
 
     def stats(self) -> Stats:
         """Report speed, waiting, traffic, queue depths and the bottleneck."""
-        engine = self._cursor.loop.engine if self._cursor.loop else None
+        engine = loop.engine if (loop := self._cursor.loop) else None
         depths = {"fetch": 0, "batch": 0, "ready": 0} | (engine.queue_depths() if engine else {})
         return self._cursor.meter.stats(depths, engine.pool_bytes() if engine else 0)
 
