@@ -147,7 +147,7 @@ def main() -> None:
         metavar=("COUNT", "BLOCK_ROWS"),
         help="also train under these settings of the default shuffle",
     )
-    parser.add_argument("--rounds", type=int, default=4, help="rounds of blocks in the epoch")
+    parser.add_argument("--rounds", type=int, default=16, help="rounds of blocks in the epoch")
     parser.add_argument("--output", type=Path, default=Path("benchmarks/results/shuffle.json"))
     args = parser.parse_args()
     if args.seeds < 2:

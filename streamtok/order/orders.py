@@ -16,7 +16,7 @@ from streamtok.limits import checked_int
 from streamtok.order.permutation import Indices, Keys, derive, key_from, permute, scatter
 
 BLOCK_TOKENS = 128 * 1024
-MAX_DEFAULT_BLOCK_ROWS = 256
+MAX_DEFAULT_BLOCK_ROWS = 64
 _MAX_ROUND_ROWS = 1 << 24
 
 
@@ -30,7 +30,7 @@ class Lanes:
 
     Attributes:
         count: How many blocks are open at once, over all ranks.
-        block_rows: The most rows in a block. By default about 128Ki tokens' worth, up to 256.
+        block_rows: The most rows in a block. By default about 128Ki tokens' worth, up to 64.
     """
 
     count: int = 768

@@ -47,7 +47,7 @@ GOLDEN = {
     "row seeds": (lambda: row_seeds(5, np.arange(100)), "51563f60de89208c"),
     "block rows": (
         lambda: [default_block_rows(n) for n in range(1, 200_000, 13)],
-        "c4bb218a0e9f078d",
+        "54ff23ad97268541",
     ),
     "shares": (
         lambda: [
