@@ -162,7 +162,7 @@ def _candidates(rows: Rows, source: str | None) -> list[_Candidate]:
 def _require_windows(rows: Rows, which: str) -> tuple[Windows, int]:
     whole, start = unsliced(rows)
     if not isinstance(whole, Windows):
-        raise TypeError(f"{which} are not windows, and find works only for windows and mixtures.")
+        raise TypeError(f"{which} are not windows. find works only for windows, mixed or not.")
     return whole, start
 
 
