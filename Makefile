@@ -12,8 +12,7 @@ export PATH := $(CURDIR)/.tools/minio/bin:$(PATH)
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable .
-	$(BIN)/pip install --quiet 'moto[server]'
+	$(BIN)/pip install --quiet --editable . 'moto[server]'
 	touch $@
 
 $(VENV)/installed-dev: $(VENV)/installed

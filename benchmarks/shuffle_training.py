@@ -153,6 +153,7 @@ def main() -> None:
     if args.seeds < 2:
         parser.error("a standard error needs at least 2 seeds")
     torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # Rare n-grams leave tiny moments, which are slow to update.
 
     lanes, block_rows = st.Lanes().count, default_block_rows(SEQ_LEN)
     text, held_out_text, packages = python_source(args.rounds * lanes * block_rows * SEQ_LEN + 1)
