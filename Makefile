@@ -9,8 +9,10 @@ export PATH := $(CURDIR)/.tools/minio/bin:$(PATH)
 
 .PHONY: demo test test-slow test-lowest lint docs bench
 
+# An old pip finds no boto3 that suits both s3fs and moto.
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --upgrade pip
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable . 'moto[server]'
 	touch $@
