@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from streamtok.batch import Batch, Stage
 from streamtok.limits import checked_int
+from streamtok.masks.runs import find_true
 from streamtok.order import Indices
 
 _INT32_MAX = (1 << 31) - 1
@@ -66,7 +67,7 @@ def label_windows(crosses: NDArray[np.bool_]) -> tuple[NDArray[Any], NDArray[Any
     """
     num_rows, width = crosses.shape
     row_starts = np.arange(num_rows) * width
-    after_crossings = np.flatnonzero(crosses) + 1
+    after_crossings = find_true(crosses) + 1
     starts = np.sort(np.r_[row_starts, after_crossings[after_crossings % width > 0]])
     ids = np.arange(1, len(starts) + 1) - starts.searchsorted(row_starts)[starts // width]
     segments, positions = label_runs(ids, np.diff(starts, append=crosses.size))
@@ -81,8 +82,11 @@ def label_runs(ids: Indices, lengths: Indices) -> tuple[NDArray[Any], NDArray[An
     """
     segments = np.repeat(ids.astype(np.min_scalar_type(ids.max(initial=0))), lengths)
     dtype = np.min_scalar_type(lengths.max(initial=0))
-    # Both terms wrap around in so narrow a type, but their difference fits it.
-    columns = np.arange(min(len(segments), np.iinfo(dtype).max + 1), dtype=dtype)
-    positions = np.resize(columns, len(segments))
-    positions -= np.repeat((np.cumsum(lengths) - lengths).astype(dtype), lengths)
+    # A column and its run's start both wrap around in so narrow a type, but their difference fits.
+    positions = np.repeat((lengths - np.cumsum(lengths)).astype(dtype), lengths)
+    columns = np.arange(max(1, min(len(positions), np.iinfo(dtype).max + 1)), dtype=dtype)
+    laps, rest = np.split(positions, [len(positions) - len(positions) % len(columns)])
+    laps = laps.reshape(-1, len(columns))
+    laps += columns
+    rest += columns[: len(rest)]
     return segments, positions

@@ -13,6 +13,7 @@ from streamtok.batch import CompactBatch, HostBatch
 from streamtok.corpus import Channel, Corpus, common_dtype
 from streamtok.corpus.boundaries import crossings
 from streamtok.masks import label_runs
+from streamtok.masks.runs import copy_runs
 from streamtok.order import Indices, default_block_rows
 from streamtok.rows.base import Cuts, Rows
 from streamtok.rows.document_plan import DocumentCounts, DocumentPlan
@@ -102,11 +103,7 @@ class PaddedRows(Rows):
 
         def gather(values: NDArray[Any], filler: int) -> NDArray[Any]:
             out = np.full(lengths.sum(), filler, values.dtype)
-            # Copying between buffers keeps the GIL, which NumPy would hand over for every piece.
-            source, target = values.data, out.data
-            places = (piece_ends + 1 - sizes).tolist(), fetched.addresses.tolist(), sizes.tolist()
-            for column, address, size in zip(*places, strict=True):
-                target[column : column + size] = source[address : address + size]
+            copy_runs(values, fetched.addresses, out, piece_ends + 1 - sizes, sizes)
             return out
 
         segment_ids, position_ids = label_runs(ids, lengths)

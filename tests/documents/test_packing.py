@@ -90,8 +90,11 @@ def test_the_shuffled_order_of_rows_is_pinned(kind, num_rows, first_inputs):
 def test_block_sizes_and_identities_are_pinned():
     corpus = in_memory(reference.counting_documents(np.arange(400) * 7919 % 1500 + 1))
     documents, packed = st.documents(corpus, 2048, pad_id=0), st.packed(corpus, 2048, pad_id=0)
+    long = in_memory(reference.counting_documents([5000] * 12))
 
-    assert (documents.block_rows, packed.block_rows) == (175, 64)
+    assert (documents.block_rows, packed.block_rows) == (64, 64)
+    assert st.documents(long, 16_384, pad_id=0).block_rows == 26
+    assert st.packed(long, 16_384, pad_id=0).block_rows == 8
     assert packed.identity() == {
         "rows": "packed",
         "seq_len": 2048,
