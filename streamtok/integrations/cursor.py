@@ -24,10 +24,13 @@ def has_skips(pipeline: Pipeline) -> bool:
     return bool(_timeline(pipeline).skips)
 
 
-def steps_left_in_epoch(pipeline: Pipeline) -> int:
-    """After a change of size, this is not the epoch's length less the steps taken."""
+def steps_done_in_epoch(pipeline: Pipeline) -> int:
+    """The epoch's length less the steps left. After a change of size, that is not those taken."""
     whole_epoch = len(pipeline)  # First, since it also notices a new process group.
-    return min(whole_epoch, _timeline(pipeline).epoch_stop(pipeline.step) - pipeline.step)
+    timeline, epoch_start = _timeline(pipeline), pipeline.epoch * len(pipeline.rows)
+    if any(start <= epoch_start and pipeline.position <= stop for start, stop in timeline.skips):
+        return 0
+    return max(0, whole_epoch - (timeline.epoch_stop(pipeline.step) - pipeline.step))
 
 
 def check_ranks(pipeline: Pipeline, world_size: int, rank: int | None = None) -> None:
@@ -41,7 +44,12 @@ def check_ranks(pipeline: Pipeline, world_size: int, rank: int | None = None) ->
         )
 
 
-def check_evaluation(pipeline: Pipeline) -> None:
+def check_evaluation(pipeline: Pipeline, training: object = None) -> None:
+    if pipeline is training:
+        raise UsageError(
+            "Evaluating on the training pipeline would move its cursor, so rows would be repeated "
+            "or lost. Evaluate on a second one, such as st.Pipeline(pipeline.rows[:1000], ...)."
+        )
     if is_endless(pipeline):
         raise ValueError(
             "An evaluation pipeline must end, and one that repeats or mixes sources never does. "

@@ -27,8 +27,8 @@ class PipelineDataModule(L.LightningDataModule):
     Args:
         train: A pipeline, or a function of no arguments that builds one. A function is called once
             the processes have started, so it can use `data_ranks`.
-        val: The same, for validation.
-        test: The same, for testing.
+        val: The same, for validation. Or a dict of those by name, such as one for each source.
+        test: As `val`, for testing.
         resume_data: If false, training goes on from where `train` stands, whatever the checkpoint
             says. That is for moving a run to other data.
     """
@@ -37,15 +37,20 @@ class PipelineDataModule(L.LightningDataModule):
         self,
         train: _Source | None = None,
         *,
-        val: _Source | None = None,
-        test: _Source | None = None,
+        val: _Source | Mapping[str, _Source] | None = None,
+        test: _Source | Mapping[str, _Source] | None = None,
         resume_data: bool = True,
     ) -> None:
         super().__init__()
-        self._sources = {"train": train, "val": val, "test": test}
-        for name, source in self._sources.items():
-            if not (source is None or isinstance(source, Pipeline) or callable(source)):
-                raise TypeError(f"{name} must be a Pipeline, not {type(source).__name__}.")
+        self._sources: dict[tuple[str, str | None], _Source] = {}
+        for use, given in ("train", train), ("val", val), ("test", test):
+            if given is None:
+                continue
+            named: Any = given if isinstance(given, Mapping) and use != "train" else {None: given}
+            for name, source in named.items():
+                if not (isinstance(source, Pipeline) or callable(source)):
+                    raise TypeError(f"{use} must be a Pipeline, not {type(source).__name__}.")
+                self._sources[use, name] = source
         self._resume_data = resume_data
         self._training: _Training | None = None
 
@@ -53,7 +58,7 @@ class PipelineDataModule(L.LightningDataModule):
         trainer: Any = self.trainer
         self.teardown(stage)  # Lightning does not, after an exception.
         if stage == "fit":
-            pipeline = self._pipeline("train")
+            pipeline = self._pipelines("train").get(None)
             if pipeline is None:
                 raise ValueError("This PipelineDataModule was given no pipeline to train on.")
             self._training = _Training(pipeline, trainer, resumes=self._resume_data)
@@ -84,15 +89,22 @@ class PipelineDataModule(L.LightningDataModule):
         if self._training is not None and self.trainer and self.trainer.state.fn == "fit":
             self._training.resume(state_dict)
 
-    def _evaluation_batches(self, name: str) -> Any:
-        pipeline = self._pipeline(name)
-        return [] if pipeline is None else _EvaluationBatches(pipeline)
+    def _evaluation_batches(self, use: str) -> Any:
+        loaders = {}
+        for name, pipeline in self._pipelines(use).items():
+            cursor.check_evaluation(pipeline, self._sources.get(("train", None)))
+            loaders[name] = _EvaluationBatches(pipeline)
+        return loaders.get(None, loaders or [])
 
-    def _pipeline(self, name: str) -> Pipeline | None:
-        source = self._sources[name]
-        if source is None:
-            return None
-        pipeline = self._sources[name] = source if isinstance(source, Pipeline) else source()
+    def _pipelines(self, use: str) -> dict[str | None, Pipeline]:
+        return {key[1]: self._built(key) for key in self._sources if key[0] == use}
+
+    def _built(self, key: tuple[str, str | None]) -> Pipeline:
+        source = self._sources[key]
+        pipeline = source if isinstance(source, Pipeline) else source()
+        if not isinstance(pipeline, Pipeline):
+            raise TypeError(f"{key[0]} must return a Pipeline, not {type(pipeline).__name__}.")
+        self._sources[key] = pipeline
         assert self.trainer is not None
         replicas = self.trainer.distributed_sampler_kwargs or {"num_replicas": 1, "rank": 0}
         cursor.check_ranks(pipeline, replicas["num_replicas"], replicas["rank"])
@@ -109,18 +121,23 @@ class _Training(L.Callback):
         self._resumes, self._has_resumed = resumes, False
         self._trainer = trainer
         self._global_step = 0
+        self._epoch_has_ended = False
         step_arguments = inspect.signature(trainer.lightning_module.training_step).parameters
         self._takes_iterator = "dataloader_iter" in step_arguments
         self._fetched: deque[int] = deque()
         """For each batch that Lightning holds and has not finished, the step after it."""
 
     def batches(self) -> Iterator[Batch]:
-        if self._fetched:
+        if self._trainer.overfit_batches:
+            self._rewind(0)
+        elif self._fetched:
             self._rewind(self._next_step)
         while True:
             # Never leave the rest of an epoch behind, wherever Lightning ended its own.
             self.pipeline.seek(self.pipeline.step)
+            epoch = self.pipeline.epoch
             for batch in self.pipeline:
+                self._epoch_has_ended = self.pipeline.epoch != epoch
                 self._fetched.append(self.pipeline.step)
                 yield batch
             if self._shares_epochs():
@@ -142,6 +159,15 @@ class _Training(L.Callback):
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._global_step = trainer.global_step
+
+    def on_train_batch_start(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
+        """Lightning steps and validates by its count of batches, which skips leave short."""
+        if self._epoch_has_ended and self._shares_epochs() and not self._takes_iterator:
+            progress = trainer.fit_loop.epoch_loop.batch_progress
+            missing = int(trainer.num_training_batches) - progress.current.ready
+            for name, count in vars(progress.current).items():
+                setattr(progress.current, name, count + missing)
+            progress.is_last_batch = True
 
     def on_train_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
         if self._takes_iterator:
@@ -188,10 +214,11 @@ class _Training(L.Callback):
             lost = 0 if ended else counts["processed"] % self._trainer.accumulate_grad_batches
             done = counts["processed"] - lost
         else:
-            done = len(self.pipeline) - cursor.steps_left_in_epoch(self.pipeline)
+            done = cursor.steps_done_in_epoch(self.pipeline)
             if ended := ended and done == 0:
                 done = len(self.pipeline)
             else:
+                done -= done % self._trainer.accumulate_grad_batches
                 for tracker in epochs.values():
                     if tracker["processed"] == tracker["started"] and counts["ready"]:
                         tracker["processed"] = tracker["completed"] = tracker["started"] - 1
@@ -223,7 +250,6 @@ class _TrainingBatches:
 
 class _EvaluationBatches:
     def __init__(self, pipeline: Pipeline) -> None:
-        cursor.check_evaluation(pipeline)
         self._pipeline = pipeline
 
     def __iter__(self) -> Iterator[Batch]:

@@ -29,7 +29,7 @@ class Recording(L.LightningModule):
     def on_validation_start(self):
         self.validated.append([])
 
-    def validation_step(self, batch):
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
         self.validated[-1] += setting.numbers(batch["inputs"][batch["loss_mask"][:, 0]])
 
     def configure_optimizers(self):

@@ -199,6 +199,19 @@ def test_a_checkpoint_of_other_data_is_refused_unless_the_user_moves_on_purpose(
     assert moved.rows == setting.plain_run(12, epochs=2, seed=1)[:10]
 
 
+def test_a_run_that_moved_to_other_data_keeps_its_length_when_resumed(hf, tmp_path):
+    saving = {"save_strategy": "steps", "save_steps": 3, "num_train_epochs": 1}
+    hf.Recording(tmp_path, pipeline_of(12), **saving).train()
+    moved = hf.Recording(tmp_path, pipeline_of(12, seed=1), ignore_data_skip=True, **saving)
+    moved.train(str(tmp_path / "checkpoint-3"))
+
+    resumed = hf.Recording(tmp_path, pipeline_of(12, seed=1), num_train_epochs=1)
+    resumed.train(str(tmp_path / "checkpoint-6"))
+
+    assert moved.rows == setting.plain_run(12, seed=1)[:5]
+    assert resumed.rows == moved.rows[3:]
+
+
 def test_a_batch_size_that_contradicts_the_pipelines_is_refused(hf, tmp_path):
     with pytest.raises(ValueError, match="batch_size, 4"):
         hf.Recording(tmp_path, pipeline_of(4), per_device_train_batch_size=2).train()
@@ -217,6 +230,46 @@ def test_every_evaluation_scores_each_target_once(hf, tmp_path):
     assert trainer.predict(evaluations["large"]).metrics["test_loss"] == expected
     with pytest.raises(ValueError, match="must end"):
         trainer.evaluate(pipeline_of(4, repeat=True))
+
+
+def test_an_unusable_evaluation_is_refused_before_the_first_step(hf, tmp_path):
+    train = pipeline_of(12)
+    for evaluation, error, message in [
+        (train, st.UsageError, "training pipeline"),
+        ({"web": pipeline_of(12, repeat=True)}, ValueError, "must end"),
+        (train.rows, TypeError, "takes a Pipeline"),
+    ]:
+        trainer = hf.Recording(tmp_path, train, evaluation=evaluation, eval_strategy="epoch")
+        with pytest.raises(error, match=message):
+            trainer.train()
+    with pytest.raises(st.UsageError, match="training pipeline"):
+        trainer.evaluate(train)
+    with pytest.raises(TypeError, match="takes a Pipeline"):
+        hf.Recording(tmp_path, train.rows).train()
+    assert train.step == 0
+
+
+@pytest.mark.parametrize("skipped", [[1], [0, 3], [6, 7, 8]])
+def test_a_run_with_skips_resumes_from_every_checkpoint_as_if_unbroken(hf, tmp_path, skipped):
+    pipeline, options = pipeline_of(12), {"gradient_accumulation_steps": 3}
+    pipeline.skip(skipped)
+    whole = hf.Recording(tmp_path, pipeline, save_strategy="steps", save_steps=1, **options)
+    whole.train()
+
+    kept = [rows for n, rows in enumerate(setting.plain_run(12, epochs=2)) if n not in skipped]
+    assert sorted(chain(*whole.rows)) == sorted(chain(*kept))
+    for step in range(1, len(whole.rows)):
+        resumed = hf.Recording(tmp_path, pipeline_of(12), **options)
+        resumed.train(str(tmp_path / f"checkpoint-{step}"))
+        assert resumed.rows == whole.rows[step:]
+        assert resumed.losses == pytest.approx(whole.losses)
+
+
+def test_a_transformers_that_lacks_a_hook_for_resuming_is_refused(hf, tmp_path, monkeypatch):
+    monkeypatch.delattr("transformers.Trainer.get_resumed_dataloader")
+
+    with pytest.raises(RuntimeError, match="get_resumed_dataloader"):
+        hf.Recording(tmp_path, pipeline_of(4))
 
 
 def test_records_reach_the_model_as_they_are_collated(hf, tmp_path):

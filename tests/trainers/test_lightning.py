@@ -126,6 +126,51 @@ def test_limited_epochs_go_on_through_the_data_and_resume(lit, tmp_path, repeat)
     assert (whole.rows, resumed.rows) == (stream(4, 20, 12), stream(4, 20, 12)[7:])
 
 
+@pytest.mark.parametrize("skipped", [[1], [0, 3], [7], [6, 7, 8]])
+def test_an_epoch_with_skips_ends_with_a_step_and_a_validation_and_resumes(lit, tmp_path, skipped):
+    from streamtok.integrations.lightning import PipelineDataModule
+
+    def fit(*callbacks, ckpt_path=None):
+        model, pipeline = lit.Recording(), st.Pipeline(setting.counting_rows(), 12)
+        pipeline.skip(skipped)
+        val = st.Pipeline(setting.counting_rows(7), 2, last_batch="pad")
+        trainer = lit.new_trainer(*callbacks, accumulate_grad_batches=3, num_sanity_val_steps=0)
+        trainer.fit(model, PipelineDataModule(pipeline, val=val), ckpt_path=ckpt_path)
+        return model, trainer.global_step
+
+    whole, steps = fit(lit.saver(tmp_path, every_n_train_steps=1))
+
+    plain = setting.plain_run(12, epochs=2)
+    assert whole.rows == [rows for step, rows in enumerate(plain) if step not in skipped]
+    assert len(whole.validated) == 2
+    assert steps == sum(-(-len({*range(n, n + 8)} - {*skipped}) // 3) for n in (0, 8))
+    for step in range(1, steps):
+        resumed, _ = fit(ckpt_path=tmp_path / f"{step}.ckpt")
+        torch.testing.assert_close(resumed.table.weight, whole.table.weight)
+
+
+def test_overfit_batches_gives_the_same_batches_in_each_epoch(lit):
+    model = lit.Recording()
+    lit.new_trainer(overfit_batches=2).fit(model, lit.new_data(12))
+
+    assert model.rows == setting.plain_run(12)[:2] * 2
+
+
+def test_several_validation_pipelines_run_in_turn_and_none_may_be_the_training_one(lit):
+    from streamtok.integrations.lightning import PipelineDataModule
+
+    def padded(count):
+        return st.Pipeline(setting.counting_rows(count), 2, shuffle=False, last_batch="pad")
+
+    model, train = lit.Recording(), padded(8)
+    data = PipelineDataModule(train, val={"web": padded(3), "code": lambda: padded(5)})
+    lit.new_trainer(num_sanity_val_steps=0).fit(model, data)
+
+    assert model.validated == [[*range(3), *range(5)]] * 2
+    with pytest.raises(st.UsageError, match="training pipeline"):
+        lit.new_trainer().fit(lit.Recording(), PipelineDataModule(train, val=train))
+
+
 def test_a_second_fit_goes_on_where_the_first_stopped(lit):
     from streamtok.integrations.lightning import PipelineDataModule
 
