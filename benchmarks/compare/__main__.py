@@ -11,7 +11,7 @@ from typing import Any
 
 from benchmarks.compare import machine, report
 from benchmarks.compare.bench import Bench
-from benchmarks.compare.contenders import CONTENDERS, REMOTE_SETTINGS, SETTINGS
+from benchmarks.compare.contenders import CONTENDERS, REMOTE_SETTINGS, RUN_ORDER, SETTINGS
 from benchmarks.compare.store import KeptBucket, Store
 
 LEAST_TOKENS = 1_000_000
@@ -45,8 +45,7 @@ def _measure(args: argparse.Namespace, result: dict[str, Any]) -> None:
     with contextlib.ExitStack() as stack:
         folder = args.data or stack.enter_context(tempfile.TemporaryDirectory(prefix="st-bench-"))
         store, bucket = Store(Path(folder), args.tokens), None
-        # The local settings come first, so that no server is running beside them.
-        for setting in (setting for setting in SETTINGS if setting in args.settings):
+        for setting in (setting for setting in RUN_ORDER if setting in args.settings):
             if setting in REMOTE_SETTINGS and bucket is None:
                 bucket = stack.enter_context(KeptBucket(store.folder))
                 result["hardware"]["S3 server"] = bucket.kind

@@ -14,6 +14,8 @@ REMOTE_SETTINGS = ("near", "far")
 FAR_LATENCY_S = 0.03
 LENDERS = {"cold": "warm", "near": "far"}
 """Whose choice of set-ups a setting may borrow, to save time."""
+RUN_ORDER = ("warm", "cold", "far", "near")
+"""Local settings come first, with no server beside them, and lenders before borrowers."""
 CORES = min(len(os.sched_getaffinity(0)), 16)
 
 Options = dict[str, Any]
@@ -51,7 +53,7 @@ CONTENDERS = {
         "peer",
         "chunks, then rows within one",
         local=_workers(0, CORES),
-        remote=_workers(0, CORES) + _workers(0, ahead=16),
+        remote=_workers(0, CORES) + _workers(0, CORES, ahead=16),
         package="litdata",
         layout="litdata",
     ),
