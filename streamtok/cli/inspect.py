@@ -8,7 +8,6 @@ from typer import Option
 from streamtok.cli.options import AsJson, CorpusOptions, Sources, TokenizerName
 from streamtok.cli.output import print_fields, print_json, print_table, print_text
 from streamtok.corpus import Corpus
-from streamtok.errors import DataError
 from streamtok.tokenizing.tokenizers import Tokenizer, load_tokenizer
 
 _SAMPLE_TOKENS = 64
@@ -71,16 +70,8 @@ def _summarise_lengths(corpus: Corpus) -> dict[str, Any]:
 
 def _sample(corpus: Corpus, start: int, tokenizer: Tokenizer | None) -> dict[str, Any]:
     ids = corpus.read(start, min(corpus.num_tokens, start + _SAMPLE_TOKENS)).tolist()
-    if tokenizer is None:
-        return {"offset": start, "ids": ids, "text": None}
-    separators = (corpus.eos_id, corpus.bos_id)
-    for id in ids:
-        if id not in separators and not 0 <= id < tokenizer.vocab_size:
-            raise DataError(
-                f"The corpus holds the id {id}, but {tokenizer.name!r} has only "
-                f"{tokenizer.vocab_size:,} tokens. Check --tokenizer and --dtype."
-            )
-    return {"offset": start, "ids": ids, "text": tokenizer.decode(ids)}
+    text = tokenizer and tokenizer.text_of(ids, corpus.eos_id, corpus.bos_id)
+    return {"offset": start, "ids": ids, "text": text}
 
 
 def _print_report(report: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from streamtok.corpus import Corpus, open_corpus
+from streamtok.storage.files import DEFAULT_PATIENCE_S
 
 
 class Dtype(StrEnum):
@@ -54,6 +55,9 @@ class CorpusOptions:
     ] = True
     check_dtype: Annotated[bool, Option(help="Refuse files that look wider than --dtype.")] = True
     cache_dir: Annotated[str | None, Option(help="For boundaries and decoded copies.")] = None
+    patience_s: Annotated[float, Option(help="How long to retry a remote read.")] = (
+        DEFAULT_PATIENCE_S
+    )
     storage_options: StorageOptions = None
 
     def open(self, sources: str | list[str]) -> Corpus:
@@ -71,6 +75,7 @@ class CorpusOptions:
             document_index=self.document_index,
             storage_options=parse_storage_options(self.storage_options),
             cache_dir=self.cache_dir,
+            patience_s=self.patience_s,
             check_dtype=self.check_dtype,
         )
 

@@ -11,7 +11,6 @@ from streamtok.cli.options import AsJson, CorpusOptions, TokenizerName
 from streamtok.cli.output import print_json, print_text
 from streamtok.cli.target import RunOptions, Target, WindowOptions, open_target
 from streamtok.concurrency import map_concurrently
-from streamtok.errors import DataError
 from streamtok.pipeline import Pipeline
 from streamtok.pipeline.provenance import Origin
 from streamtok.rows import Rows
@@ -69,7 +68,9 @@ def _rows_of(
         found, done = [], 0
         for span in origin.spans:
             part = ids[done : (done := done + span.num_tokens)]
-            text = tokenizer and _decoded(tokenizer, part, own)
+            text = tokenizer and tokenizer.text_of(
+                part, own.corpora[0].eos_id, own.corpora[0].bos_id
+            )
             found.append(span._asdict() | {"ids": part, "text": text})
         return found
 
@@ -87,13 +88,3 @@ def _rows_of(
             "token_offset": origin.token_offset,
             "spans": spans,
         }
-
-
-def _decoded(tokenizer: Tokenizer, ids: list[int], rows: Rows) -> str:
-    for id in set(ids) - {rows.corpora[0].eos_id, rows.corpora[0].bos_id}:
-        if not 0 <= id < tokenizer.vocab_size:
-            raise DataError(
-                f"The step holds the id {id}, but {tokenizer.name!r} has only "
-                f"{tokenizer.vocab_size:,} tokens. Check --tokenizer, or leave it out to see ids."
-            )
-    return tokenizer.decode(ids)

@@ -29,6 +29,16 @@ class Tokenizer:
     """Adds no token of its own, and never truncates or pads."""
     decode: Callable[[Sequence[int]], str]
 
+    def text_of(self, ids: Sequence[int], *separators: int | None) -> str:
+        """Decode a corpus's ids. Only its separators may lie outside the vocabulary."""
+        for id in ids:
+            if id not in separators and not 0 <= id < self.vocab_size:
+                raise DataError(
+                    f"The corpus holds the id {id}, but {self.name!r} has only "
+                    f"{self.vocab_size:,} tokens. Check --tokenizer and --dtype."
+                )
+        return self.decode(ids)
+
 
 def load_tokenizer(name: str) -> Tokenizer:
     """Load `bytes`, a `tokenizer.json`, a folder that holds one, or a name on the Hub.

@@ -1,3 +1,4 @@
+import inspect
 import json
 import shutil
 import subprocess
@@ -61,6 +62,14 @@ def test_text_and_file_names_reach_the_terminal_as_plain_text(tmp_path):
     assert shown.count(r"[red]x\x1b[2J") == 2
     assert r"[red]x\x1b[2J" in error_of("inspect", folder / "absent")
     assert run_json("inspect", folder, "--tokenizer", "bytes")["samples"][0]["text"] == HOSTILE
+
+
+def test_every_argument_of_open_corpus_is_an_option(written):
+    names = list(inspect.signature(st.open_corpus).parameters)[1:]
+    options = run("inspect", "--help").stdout
+
+    assert [name for name in names if f"--{name.replace('_', '-')}" not in options] == []
+    assert "patience_s" in error_of("inspect", written, "--patience-s", 0, status=2)
 
 
 def test_misuse_exits_with_2(written):
