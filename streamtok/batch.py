@@ -53,6 +53,8 @@ class CompactBatch:
     """
 
     compact: dict[str, NDArray[Any]]
+    width_varies: bool = False
+    """Whether its rows decide its width, so that another rank's batch may have another."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -87,7 +89,7 @@ class CompactBatch:
                 dtype = np.result_type(array.dtype, np.min_scalar_type(value)) if value else None
                 filler = np.full((missing, *array.shape[1:]), value, dtype or array.dtype)
                 compact[key] = np.concatenate([array, filler])
-        return CompactBatch(compact)
+        return CompactBatch(compact, self.width_varies)
 
 
 @dataclass(slots=True)

@@ -82,11 +82,11 @@ class PaddedRows(Rows):
         counts = np.diff(cuts.edges)
         flat = self._lay_out(fetched, padding=np.repeat(widths, counts) - filled)
         batches: list[HostBatch] = []
-        start = 0
+        start, width_varies = 0, self.width(1) != self.width(self.plan.rules.limit)
         for count, width in zip(counts.tolist(), widths, strict=True):
             own = slice(start, start := start + count * width)
             compact = {key: array[own].reshape(count, width) for key, array in flat.items()}
-            batches.append(cuts.pad(CompactBatch(compact), self.pad_id))
+            batches.append(cuts.pad(CompactBatch(compact, width_varies), self.pad_id))
         return batches
 
     def _lay_out(self, fetched: Fetched, padding: Indices) -> dict[str, NDArray[Any]]:
