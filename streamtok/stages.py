@@ -30,7 +30,7 @@ def _split_batch(batch: Any, *, parts: int) -> Any:
     if isinstance(batch, Mapping) and "cu_seqlens" in batch:
         rest = {key: value for key, value in batch.items() if key != "cu_seqlens"}
         split = _split_batch(rest, parts=parts)
-        part_tokens = batch["inputs"].size // parts
+        part_tokens = int(batch["cu_seqlens"][-1]) // parts
         return split | {"cu_seqlens": _split_offsets(batch["cu_seqlens"], parts, part_tokens)}
 
     row_counts = set()

@@ -73,6 +73,11 @@ def pad_collate(pad_id: int, *, multiple_of: int = 1, key: str = "input_ids") ->
 
 
 def _pad_and_stack(items: list[Any], *, pad_id: int, multiple_of: int, key: str) -> dict[str, Any]:
+    if isinstance(items[0], tuple) and any(hasattr(field, "__len__") for field in items[0]):
+        raise DataError(
+            "pad_collate cannot tell which field of a tuple holds the tokens. Make each item a "
+            f"dict with the tokens under {key!r}, or pass a collate of your own."
+        )
     fields = _fields(items, "item") if isinstance(items[0], Mapping) else {key: items}
     batch, lengths = {}, None
     for field, values in fields.items():

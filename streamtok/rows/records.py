@@ -9,12 +9,13 @@ import sys
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from streamtok.batch import Arrays, FinishedBatch, HostBatch, is_tensor
+from streamtok.batch import Arrays, FinishedBatch, HostBatch, is_tensor, map_leaves
 from streamtok.corpus import Corpus
 from streamtok.errors import DataError
 from streamtok.limits import checked_int
@@ -170,7 +171,9 @@ class _Unread:
         if self.pad_to is None:
             return _emptied(self.records.collate([copy.copy(spare)]), collate_with_copies(1))
         batch = collate_with_copies(self.pad_to - len(items))
-        return _with_filler_marked(batch, len(self.indices), self.pad_to)
+        # The default collate makes lists only of fields, and of things that are not numbers.
+        is_custom = self.records.collate is not stack
+        return _with_filler_marked(batch, len(self.indices), self.pad_to, lists_hold_rows=is_custom)
 
 
 def _read_items(dataset: Any, indices: list[int]) -> list[Any]:
@@ -193,29 +196,45 @@ def _listed(indices: list[int]) -> str:
     return np.array2string(np.array(indices), separator=", ", threshold=64, max_line_width=1000)
 
 
-def _with_filler_marked(batch: Any, real_rows: int, num_rows: int) -> dict[str, Any]:
-    marked = dict(batch) if isinstance(batch, Mapping) else {"data": batch}
-    marked.setdefault("loss_mask", np.ones(num_rows, np.bool_))
-    for key in _FILLER_VALUES.keys() & marked.keys():
-        if len(marked[key]) != num_rows:
+def _with_filler_marked(
+    batch: Any, real_rows: int, num_rows: int, *, lists_hold_rows: bool
+) -> dict[str, Any]:
+    def mark(key: str, values: Any) -> Any:
+        is_rows = lists_hold_rows and isinstance(values, list)
+        if isinstance(values, Mapping | tuple | list) and not is_rows:
+            return map_leaves(lambda leaf: mark(key, leaf) if _has_rows(leaf) else leaf, values)
+        if not (is_rows or _has_rows(values)) or len(values) != num_rows:
             raise DataError(
                 f'last_batch="pad" cannot mark its filler rows, since {key!r} does not have one '
                 'entry per item. Use last_batch="keep" or "drop" with this collate function.'
             )
-        if real_rows < num_rows:
-            marked[key] = _filled(marked[key], real_rows, _FILLER_VALUES[key])
-    return marked
+        if real_rows == num_rows:
+            return values
+        if is_rows:
+            filled = partial(_filled, rows=..., filler=_FILLER_VALUES[key])
+            return values[:real_rows] + map_leaves(filled, values[real_rows:])
+        return _filled(values, slice(real_rows, None), _FILLER_VALUES[key])
+
+    marked = dict(batch) if isinstance(batch, Mapping) else {"data": batch}
+    marked.setdefault("loss_mask", np.ones(num_rows, np.bool_))
+    return marked | {key: mark(key, marked[key]) for key in _FILLER_VALUES if key in marked}
 
 
-def _filled(values: Any, start: int, filler: int) -> Any:
+def _has_rows(leaf: Any) -> bool:
+    return getattr(leaf, "ndim", 0) > 0
+
+
+def _filled(values: Any, rows: Any, filler: int) -> Any:
+    """Return a copy with `filler` in those rows, if it is of a type that can hold that."""
     if is_tensor(values):
         values, holds_negatives = values.clone(), values.is_signed()
-    elif isinstance(values, np.ndarray):
-        values, holds_negatives = values.copy(), values.dtype.kind in "if"
+    elif hasattr(values, "ndim"):
+        values = np.array(values)
+        holds_negatives = values.dtype.kind in "if"
     else:
-        return values
+        return type(values)(filler) if type(values) in (bool, int, float) else values
     if filler >= 0 or holds_negatives:
-        values[start:] = filler
+        values[rows] = filler
     return values
 
 

@@ -123,3 +123,11 @@ def test_varlen_takes_each_plain_window_as_one_segment():
 
     assert batch["cu_seqlens"].dtype == torch.int32
     assert (batch["cu_seqlens"].tolist(), batch["max_seqlen"]) == ([0, 4, 8], 4)
+
+
+def test_varlen_offsets_are_split_whatever_the_tokens_are_called():
+    batch = st.split_batch(2)(
+        st.varlen()({"input_ids": SEGMENTS[::2], "segment_ids": SEGMENTS[::2]})
+    )
+
+    assert batch["cu_seqlens"].tolist() == [[0, 2, 5, 7, 7, 7, 7], [0, 1, 2, 7, 7, 7, 7]]

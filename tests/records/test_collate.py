@@ -73,3 +73,8 @@ def test_a_batch_shares_no_memory_with_its_items():
 def test_items_that_do_not_fit_together_are_refused_by_name(collate, items, message):
     with pytest.raises(st.DataError, match=message):
         collate(items)
+
+
+def test_a_pair_of_sequences_is_not_taken_for_a_sequence_of_two_tokens():
+    with pytest.raises(st.DataError, match="which field of a tuple"):
+        st.pad_collate(0)([([5, 6, 7], [6, 7, 8])] * 2)

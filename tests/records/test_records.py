@@ -183,6 +183,39 @@ def test_pad_clears_the_items_own_loss_mask_and_leaves_the_dataset_alone():
     assert items[0]["loss_mask"].tolist() == [True, False]
 
 
+@pytest.mark.parametrize("container", [list, np.array, torch.tensor])
+def test_pad_marks_filler_in_fields_that_the_collate_leaves_as_lists(container):
+    def collate(items):
+        return {
+            "loss_mask": [container([True] * item) for item in items],
+            "labels": [container([item])[0] for item in items],
+        }
+
+    rows = st.records([1, 2], collate=collate)
+    (batch,) = st.Pipeline(rows, 3, shuffle=False, last_batch="pad")
+
+    assert [list(map(bool, row)) for row in batch["loss_mask"]] == [[1], [1, 1], [0, 0]]
+    assert list(map(int, batch["labels"])) == [1, 2, -100]
+
+
+@pytest.mark.parametrize("container", [tuple, list, lambda fields: dict(enumerate(fields))])
+def test_pad_marks_each_field_of_nested_labels(container):
+    rows = st.records([{"labels": container([np.array(5), np.array(6)])}])
+
+    (batch,) = st.Pipeline(rows, 2, last_batch="pad")
+
+    assert [batch["labels"][field].tolist() for field in (0, 1)] == [[5, -100], [6, -100]]
+
+
+def test_pad_marks_filler_in_jax_arrays():
+    jnp = pytest.importorskip("jax.numpy")
+    rows = st.records([1, 2], collate=lambda items: {"loss_mask": jnp.ones(len(items), bool)})
+
+    (batch,) = st.Pipeline(rows, 3, last_batch="pad", output="jax")
+
+    assert batch["loss_mask"].tolist() == [True, True, False]
+
+
 def test_pad_puts_a_batch_that_is_no_dict_beside_its_mask():
     batches = list(pipeline_of(range(5), 4, last_batch="pad", shuffle=False))
 
