@@ -26,6 +26,7 @@ from streamtok.order.quotas import deal, quota
 
 _LEAST_BLOCKS = 16
 _SWAP_ROUNDS = 20
+_NOT_PLAIN = -1
 
 
 class Phase(NamedTuple):
@@ -51,6 +52,12 @@ class _Round:
 
     def of(self, sources: Indices) -> "_Round":
         return _Round(self.before[sources], self.lanes[sources])
+
+    def nth_lanes(self, dealt: Indices) -> Indices:
+        """Given the source of each lane, return how many lanes of that source come before it."""
+        nth = np.empty_like(dealt)
+        nth[np.argsort(dealt, kind="stable")] = np.arange(len(dealt))
+        return nth - (np.cumsum(self.lanes) - self.lanes)[dealt]
 
 
 @dataclass(frozen=True)
@@ -105,11 +112,18 @@ class MixtureOrder:
         return min([stop, *self._starts[phase + 1 : phase + 2]])
 
     def rows_at(self, positions: Indices) -> Indices:
-        rows = np.empty_like(positions)
+        rows = np.full_like(positions, _NOT_PLAIN)
         for phase, here in self._by_phase(positions):
-            sources, servings, rounds = self._servings_at(phase, positions[here])
-            places = self._original(phase, sources, self._places(sources, servings, rounds))
-            rows[here] = self._first_rows[sources] + self._rows_in(sources, places)
+            own, found = positions[here], rows[here]
+            if self._turns > 1:
+                for number, some in groups_of((own - self._starts[phase]) // self.round_rows):
+                    if len(own[some]) >= self._lane_count:
+                        found[some] = self._plain_rows(phase, number, own[some])
+            if len(rest := np.flatnonzero(found == _NOT_PLAIN)):
+                sources, servings, rounds = self._servings_at(phase, own[rest])
+                places = self._original(phase, sources, self._places(sources, servings, rounds))
+                found[rest] = self._rows_in(sources, places)
+            rows[here] = found
         return rows
 
     def epochs_at(self, positions: Indices) -> Indices:
@@ -188,12 +202,9 @@ class MixtureOrder:
         sources, before, counts, nth = (np.empty_like(positions) for _ in range(4))
         for number, here in groups_of(numbers):
             own, dealt = self._round(phase, number)
-            in_source = np.empty_like(dealt)
-            in_source[np.argsort(dealt, kind="stable")] = np.arange(len(dealt))
-            in_source -= (np.cumsum(own.lanes) - own.lanes)[dealt]
             sources[here] = source = dealt[lanes[here]]
             before[here], counts[here] = own.before[source], own.lanes[source]
-            nth[here] = in_source[lanes[here]]
+            nth[here] = own.nth_lanes(dealt)[lanes[here]]
         servings = (before + turns * counts + nth).astype(np.int64, copy=False)
         return sources, servings, _Round(before, counts)
 
@@ -240,16 +251,47 @@ class MixtureOrder:
         turns, runs = np.divmod(servings - start, own.lanes)
         # Each run is looked up once, however many rows it serves.
         one, of_serving = _distinct(sources, start + runs)
-        start, lanes, runs = start[one], own.lanes[one], runs[one]
-        each, extra = np.divmod(stop[one] - start, lanes)
+        found = self._runs(sources[one], start[one], stop[one], own.lanes[one], runs[one])
+        starts, lengths, keys = found
+        return starts[of_serving] + scatter(turns, lengths[of_serving], keys[of_serving])
+
+    def _runs(
+        self, sources: Indices, start: Indices, stop: Indices, lanes: Indices, runs: Indices
+    ) -> tuple[Indices, Indices, Keys]:
+        """Return the first place, length and key of some of the runs that a stretch is cut into."""
+        each, extra = np.divmod(stop - start, lanes)
         is_long = runs < extra
-        keys = derive(self._keys[sources[one]], 2 * start + 1)
+        keys = derive(self._keys[sources], 2 * start + 1)
         # Runs that are neighbours in the sequence may share a block, so lanes get them shuffled.
         first, count = np.where(is_long, 0, extra), np.where(is_long, extra, lanes - extra)
         runs = first + permute_each(runs - first, count, keys)
         starts, lengths = start + runs * each + np.minimum(runs, extra), each + is_long
-        keys = derive(keys, _SWAP_ROUNDS + runs)
-        return starts[of_serving] + scatter(turns, lengths[of_serving], keys[of_serving])
+        return starts, lengths, derive(keys, _SWAP_ROUNDS + runs)
+
+    def _plain_rows(self, phase: int, number: int, positions: Indices) -> Indices:
+        """A short cut for positions of one round, which works by lane rather than by row.
+
+        Most lanes serve one full run, from two blocks at most. Others give `_NOT_PLAIN`.
+        """
+        whole, sources = self._round(phase, number)
+        own, size = whole.of(sources), self._turns
+        start, stop = self._stretch(self._sizes[sources], own.before, own)
+        is_plain = (stop - start == own.lanes * size) & (self._block_rows[sources] == size)
+        is_plain &= start >= self._cuts[phase].reach[sources]
+        if not is_plain.any():
+            return np.full_like(positions, _NOT_PLAIN)
+        starts, _, keys = self._runs(sources, start, stop, own.lanes, whole.nth_lanes(sources))
+        ends = self._rows_in(np.tile(sources, 2), np.r_[starts, starts + size - 1])
+        firsts, lasts = np.split(ends, 2)
+        in_first_block = size - starts % self._sizes[sources] % size
+        jumps = lasts - (size - 1) - firsts
+
+        since = positions - (self._starts[phase] + number * self.round_rows)
+        turns = since // self._lane_count
+        lanes = since - turns * self._lane_count
+        offsets = scatter(turns, np.full_like(turns, size), keys[lanes])
+        rows = firsts[lanes] + offsets + jumps[lanes] * (offsets >= in_first_block[lanes])
+        return rows if is_plain.all() else np.where(is_plain[lanes], rows, _NOT_PLAIN)
 
     def _original(self, phase: int, sources: Indices, places: Indices) -> Indices:
         """Follow places in a backlog back to where they were before any round was cut."""
@@ -271,7 +313,8 @@ class MixtureOrder:
         block_rows = self._block_rows[sources]
         blocks, offsets = np.divmod(offsets, block_rows)
         one, of_place = _distinct(sources, places - offsets)
-        return self._blocks(sources[one], epochs[one], blocks[one])[of_place] * block_rows + offsets
+        blocks = self._blocks(sources[one], epochs[one], blocks[one])
+        return (self._first_rows[sources[one]] + blocks * block_rows[one])[of_place] + offsets
 
     def _blocks(
         self, sources: Indices, epochs: Indices, nth: Indices, *, inverse: bool = False
@@ -318,9 +361,21 @@ def groups_of(labels: Indices) -> list[tuple[int, Indices | slice]]:
     return [(int(labels[part[0]]), part) for part in parts]
 
 
+def _by_pair(sources: Indices, values: Indices) -> Indices:
+    """Sort by source, then by value. One key sorts several times faster than two.
+
+    >>> _by_pair(np.array([1, 0, 0]), np.array([5, 9, 7])).tolist()
+    [2, 1, 0]
+    """
+    width = int(values.max(initial=0)) + 1
+    if width * (int(sources.max(initial=0)) + 1) >> 63:
+        return np.lexsort((values, sources))
+    return np.argsort(sources * width + values)
+
+
 def _distinct(sources: Indices, values: Indices) -> tuple[Indices, Indices]:
     """Return one index for each distinct pair, and for each pair which of those it equals."""
-    order = np.lexsort((values, sources))
+    order = _by_pair(sources, values)
     opens = np.r_[True, (np.diff(sources[order]) != 0) | (np.diff(values[order]) != 0)]
     which = np.empty_like(order)
     which[order] = np.cumsum(opens) - 1

@@ -78,14 +78,14 @@ class Sources:
 
     async def spans(self, session: Session, rows: Indices) -> Spans:
         sources, rows = self.split(rows)
+        if self._strides.all():
+            return self._window_spans(sources, rows)
 
         async def spans_of(group: tuple[int, Indices | slice]) -> Spans:
             source, here = group
-            if source != _WINDOWS:
-                spans = await self._wholes[source].spans(session, rows[here])
-            else:
-                starts = rows[here] * self._strides[sources[here]]
-                spans = Spans.one_each(starts, np.full(len(starts), self.seq_len + 1))
+            if source == _WINDOWS:
+                return self._window_spans(sources[here], rows[here])
+            spans = await self._wholes[source].spans(session, rows[here])
             return replace(spans, corpus=sources[here][spans.owners])
 
         groups = groups_of(np.where(self._strides[sources] > 0, _WINDOWS, sources))
@@ -95,9 +95,17 @@ class Sources:
         grouped = np.concatenate([here for _, here in groups])
         return _taken(Spans.concatenate(parts), np.argsort(grouped))[0]
 
+    def _window_spans(self, sources: Indices, rows: Indices) -> Spans:
+        starts, lengths = rows * self._strides[sources], np.full(len(rows), self.seq_len + 1)
+        return Spans(np.arange(len(rows) + 1), sources, starts, lengths)
+
     def assemble(self, fetched: Fetched) -> CompactBatch:
         """Make one batch of all the rows, with the keys of every source, whichever are in it."""
-        sources, rows = self.split(fetched.rows)
+        if self._strides.all():  # A window is one span, which names its source without a search.
+            sources = fetched.spans.corpus
+            rows = fetched.rows + self._shifts[sources]
+        else:
+            sources, rows = self.split(fetched.rows)
         labels = {"source": self._labels[sources]}
         if not self._kinds.any():
             return CompactBatch(self._assemble_kind(0, fetched.renumbered(rows)) | labels)

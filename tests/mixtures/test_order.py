@@ -83,6 +83,14 @@ def test_a_position_and_its_row_lead_to_each_other(mixture, positions):
         assert order.epochs_at(np.array([position])).tolist() == [epoch]
 
 
+@pytest.mark.parametrize("lanes", [5, 16])
+def test_rows_do_not_depend_on_how_many_are_asked_for_at_once(lanes):
+    phases = {0: (5, 2, 1, 1), 333: (1, 4, 2, 0)}
+    order = order_of([1000, 131, 97, 9], phases, lanes=lanes, block_rows=6)
+    few_at_a_time = [order.rows_at(part) for part in np.arange(800).reshape(-1, 4)]
+    assert order.rows_at(np.arange(800)).tolist() == np.concatenate(few_at_a_time).tolist()
+
+
 @settings(max_examples=15)
 @given(some.integers(1, 300), shapes, some.integers(0, 899))
 def test_every_order_can_be_inverted_and_knows_what_it_has_not_begun(size, shape, position):
