@@ -13,7 +13,12 @@ Figures are medians, with the range over rounds in brackets. Ratios are taken wi
 A speed marked * met the time cap, and the rest of its epoch is projected at its best pace; its
 memory, cache and traffic are those of the part that ran. Memory is the process tree's peak above
 importing torch, without mapped files. CPU time leaves out the S3 server and the proxy, which share
-the same cores. Resuming starts a new process with an empty cache."""
+the same cores. The proxy adds latency and limits no bandwidth. Resuming starts a new process with
+an empty cache, from half-way through the part that ran.
+
+streamtok runs at its defaults. Each other loader gets the fastest of the set-ups tried, and
+converting to its format is not timed. The DataLoader and the memmap loop map local files, so they
+have no row for S3."""
 
 
 def markdown(result: dict[str, Any]) -> str:
