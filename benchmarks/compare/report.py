@@ -106,10 +106,10 @@ def _setting_table(entries: dict[str, Entry], is_remote: bool) -> str:
     for name in ranked(entries):
         entry, runs = entries[name], entries[name]["runs"]
         ratios = _ratios(entry, "tokens_per_s") if name != "streamtok" else []
+        is_capped = any(run["projected"] for run in runs)
         row = [
             CONTENDERS[name].label,
-            _spread([run["tokens_per_s"] / 1e6 for run in runs])
-            + " *" * any(run["projected"] for run in runs),
+            _spread([run["tokens_per_s"] / 1e6 for run in runs]) + " *" * is_capped,
             _spread(ratios, "x") if ratios else "",
             number(median(entry, "cpu_s_per_billion")),
             f"{median(entry, 'memory_bytes') / MIB:,.0f}",
@@ -119,7 +119,8 @@ def _setting_table(entries: dict[str, Entry], is_remote: bool) -> str:
         ]
         if is_remote:
             shares = [run["fetched_bytes"] / run["tokens_delivered"] / TOKEN_BYTES for run in runs]
-            row.append(f"{statistics.median(shares):.2f}")
+            # A run that was cut short never used what it had read ahead.
+            row.append("≤ " * is_capped + f"{statistics.median(shares):.2f}")
         rows.append([*row, ", ".join(f"{key}={value}" for key, value in entry["options"].items())])
     failures = [
         f"\n\n{CONTENDERS[name].label} did not run: {entry['failed']}"

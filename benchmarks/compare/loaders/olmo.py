@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from olmo_core.data import NumpyFSLDataLoader, NumpyFSLDataset
+from olmo_core.io import _get_s3_client
 
 from benchmarks.compare.job import BATCH_SIZE, ROW_TOKENS, Job
 from benchmarks.compare.loaders import Running, shifted
@@ -32,6 +33,10 @@ def start(job: Job) -> Running:
     if job.state is not None:
         loader.load_state_dict(job.state)
     loader.reshuffle(epoch=1, in_memory=True)
+    if job.is_remote:
+        # Forked workers would share open connections, and get each other's rows. Its trainer
+        # spawns them instead, which would put importing torch on the clock.
+        _get_s3_client("s3").close()
     return Running(shifted(batch["input_ids"] for batch in loader), lambda _: loader.state_dict())
 
 
