@@ -10,10 +10,11 @@ export PATH := $(CURDIR)/.tools/minio/bin:$(PATH)
 .PHONY: demo test test-slow test-lowest lint docs bench
 
 # An old pip finds no boto3 that suits both s3fs and moto.
+# That release of torch has no wheel for later Pythons, which get the newest.
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --upgrade pip
-	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet 'torch==2.13.0; python_version < "3.15"'
 	$(BIN)/pip install --quiet --editable . 'moto[server]'
 	touch $@
 
@@ -36,7 +37,7 @@ test-lowest: $(VENV)/installed-dev
 		--output-file .venv/lowest.txt --upgrade
 	$(BIN)/uv venv --clear --python $(PYTHON) .venv-lowest
 	$(BIN)/uv pip install --quiet --python .venv-lowest --constraint .venv/lowest.txt --editable '.[dev]'
-	.venv-lowest/bin/pytest $(ARGS)
+	.venv-lowest/bin/pytest -m 'not slow' $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
