@@ -156,7 +156,8 @@ def test_a_folder_that_cannot_be_written_is_a_storage_error(tmp_path, s3):
     for folder in (tmp_path / "file" / "out", "s3://no-such-bucket/out"):
         with pytest.raises(st.StorageError):
             st.write(folder, [[1]], dtype="uint8", storage_options=s3.storage_options)
-    assert [bucket["Name"] for bucket in s3.client.list_buckets()["Buckets"]] == [s3.bucket]
+    buckets = [bucket["Name"] for bucket in s3.client.list_buckets()["Buckets"]]
+    assert s3.bucket in buckets and "no-such-bucket" not in buckets
 
 
 def test_a_bare_pair_of_tokens_and_mask_is_not_taken_for_two_documents(tmp_path):
