@@ -10,7 +10,7 @@ export PATH := $(CURDIR)/.tools/minio/bin:$(PATH)
 .PHONY: demo test test-slow test-lowest lint docs bench
 
 # An old pip finds no boto3 that suits both s3fs and moto.
-# That release of torch has no wheel for later Pythons, which get the newest.
+# torch 2.13 has no wheel for Python 3.15, which gets the newest torch instead.
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --upgrade pip
@@ -36,7 +36,8 @@ test-lowest: $(VENV)/installed-dev
 	$(BIN)/uv pip compile --quiet --no-deps --resolution lowest-direct --extra all pyproject.toml \
 		--output-file .venv/lowest.txt --upgrade
 	$(BIN)/uv venv --clear --python $(PYTHON) .venv-lowest
-	$(BIN)/uv pip install --quiet --python .venv-lowest --constraint .venv/lowest.txt --editable '.[dev]'
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv-lowest \
+		--constraint .venv/lowest.txt --editable '.[dev]'
 	.venv-lowest/bin/pytest -m 'not slow' $(ARGS)
 
 lint: $(VENV)/installed-dev

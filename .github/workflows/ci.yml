@@ -13,7 +13,7 @@ jobs:
     runs-on: ubuntu-latest
     strategy:
       matrix:
-        python: ["3.11", "3.13"]
+        python: ["3.11", "3.15"]
     env:
       # The CPU build of torch is several GB smaller.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
