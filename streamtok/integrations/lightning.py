@@ -128,7 +128,7 @@ class _Training(L.Callback):
         """For each batch that Lightning holds and has not finished, the step after it."""
 
     def batches(self) -> Iterator[Batch]:
-        if self._trainer.overfit_batches:
+        if self._trainer.overfit_batches:  # type: ignore[attr-defined]
             self._rewind(0)
         elif self._fetched:
             self._rewind(self._next_step)
