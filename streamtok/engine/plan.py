@@ -154,8 +154,11 @@ def _pieces(job: Job, pool: Pool, lineup: Lineup, rows: Indices, spans: Spans) -
         marks, stop_marks, start = plan.marks, plan.marks + plan.extents.lengths, 0
         while start < len(marks):
             # They start small, so that the first batch is early, and grow to need fewer hops.
-            size = min(max(marks[start] // 4, _FIRST_PIECE_TOKENS), most_tokens)
-            stop = min(int(np.searchsorted(marks, marks[start] + size)), start + _PIECE_EXTENTS)
+            size = max(marks[start] // 4, _FIRST_PIECE_TOKENS)
+            if marks[start] == 0:  # The very first holds just what the first batch needs.
+                size = stop_marks[np.searchsorted(plan.extents.first_rows, job.batch_size) - 1]
+            stop = int(np.searchsorted(marks, marks[start] + min(size, most_tokens)))
+            stop = min(stop, start + _PIECE_EXTENTS)
             if stop == len(marks):
                 break
             ready_rows, mark = int(plan.extents.first_rows[stop]), int(stop_marks[stop - 1])

@@ -6,6 +6,7 @@ import pytest
 import streamtok as st
 from benchmarks.traffic import planned_traffic
 from streamtok.order import Ranks
+from streamtok.storage import Session
 from tests.support.counting import pipeline, take, write_shards
 from tests.support.fault_proxy import FaultProxy
 
@@ -41,3 +42,20 @@ def test_the_plan_fetches_each_byte_about_once_on_any_cluster(world_size):
         num_rows, num_tokens, requests = planned_traffic(rows, Ranks(rank, world_size), 3000)
         assert num_tokens <= 1.05 * 2048 * num_rows
         assert requests <= num_rows / 15
+
+
+def test_no_other_read_competes_with_those_of_the_first_batch(tmp_path, monkeypatch):
+    with open(tmp_path / "train.bin", "wb") as file:
+        file.truncate(2 * 10**8)
+    rows = st.windows(st.open_corpus(tmp_path, dtype="uint16"), 2048)
+    events, fill = [], Session.fill
+
+    async def recorded(session, reads):
+        events.append(len(reads))
+        await fill(session, reads)
+        events.append("done")
+
+    monkeypatch.setattr(Session, "fill", recorded)
+    with st.Pipeline(rows, 8, rank=0, world_size=8, output="numpy") as pipeline:
+        next(iter(pipeline))
+    assert events[:2] == [8, "done"]
