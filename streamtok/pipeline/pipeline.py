@@ -255,6 +255,13 @@ class Pipeline:
                 f"The state is from another run: {'; '.join(differences)}. Resuming would repeat "
                 "or lose rows. Build the pipeline as it was, or start without the state."
             )
+        changed = self._rows.first_change(saved.rows)
+        if changed is not None and any(stop > changed for _, stop in saved.timeline.skips):
+            _log.warning(
+                "The state skips steps after position %d, where the weights now differ, so those "
+                "steps hold other rows. To keep a document out, find it again and skip its step.",
+                changed,
+            )
         timeline = self._resized(replace(saved.timeline, num_rows=len(self._rows)), saved.step)
         if self._is_fresh:
             timeline = timeline.skipping(self._skipped_steps)

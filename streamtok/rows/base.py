@@ -151,6 +151,10 @@ class Rows(ABC):
         """Say why a run on rows with the `saved` identity cannot go on here from `position`."""
         return identity_differences(saved, self.identity())
 
+    def first_change(self, saved: dict[str, Any]) -> int | None:
+        """Return the position from which a run that may go on here is given other rows."""
+        return None
+
 
 def identity_differences(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
     keys = ["rows"] if saved["rows"] != current["rows"] else [*(current | saved)]

@@ -11,7 +11,14 @@ from streamtok.errors import DataError, name_some
 from streamtok.order import Indices, Lanes, Shuffle, default_block_rows
 from streamtok.order.mixture import MixtureOrder, Phase, Source
 from streamtok.rows.base import Cuts, Rows, RowSlice
-from streamtok.rows.schedule import Schedule, Weights, before, checked_schedule, past_differences
+from streamtok.rows.schedule import (
+    Schedule,
+    Weights,
+    before,
+    checked_schedule,
+    first_difference,
+    past_differences,
+)
 from streamtok.rows.sources import Sources, columns_of
 from streamtok.rows.spans import Fetched, Spans
 from streamtok.storage import Session
@@ -172,16 +179,15 @@ class Mixture(Rows):
     def differences(self, saved: dict[str, Any], position: int) -> list[str]:
         return self.blend_differences(saved, position) + _slice_differences(saved, None)
 
+    def first_change(self, saved: dict[str, Any]) -> int | None:
+        return first_difference(_saved_schedule(saved), self.schedule)
+
     def blend_differences(self, saved: dict[str, Any], position: int) -> list[str]:
         if saved["rows"] != "mix":
             return [f"it was on {saved['rows']}, not a mixture (to go on in one, see st.unseen)"]
         if saved["seq_len"] != self.seq_len:
             return [f"seq_len was {saved['seq_len']} and is now {self.seq_len}"]
-        lines = saved["sources"]
-        schedule = {
-            start: {name: line[0][phase] for name, line in lines.items() if line[0][phase]}
-            for phase, start in enumerate(saved["phases"])
-        }
+        lines, schedule = saved["sources"], _saved_schedule(saved)
         current = dict(self.sources.items())
         used = set().union(*before(schedule, position).values())
         if gone := sorted(used - set(current)):
@@ -225,6 +231,13 @@ class MixtureSlice(RowSlice):
     def differences(self, saved: dict[str, Any], position: int) -> list[str]:
         found = self.whole.blend_differences(saved, self.stop)
         return found + _slice_differences(saved, [self.start, self.stop])
+
+
+def _saved_schedule(saved: dict[str, Any]) -> Schedule:
+    return {
+        start: {name: line[0][phase] for name, line in saved["sources"].items() if line[0][phase]}
+        for phase, start in enumerate(saved["phases"])
+    }
 
 
 def _slice_differences(saved: dict[str, Any], current: list[int] | None) -> list[str]:

@@ -84,14 +84,17 @@ def before(schedule: Schedule, position: int) -> Schedule:
     return {start: weights for start, weights in schedule.items() if start < position}
 
 
+def first_difference(one: Schedule, other: Schedule) -> int | None:
+    return min((start for start in one | other if one.get(start) != other.get(start)), default=None)
+
+
 def past_differences(
     saved: Schedule, current: Schedule, position: int, sources: Collection[str]
 ) -> list[str]:
     """Say how two schedules differ before a position, and how to write the change from there."""
     was, now = before(saved, position), before(current, position)
-    if was == now:
+    if (first := first_difference(was, now)) is None:
         return []
-    first = min(start for start in was | now if was.get(start) != now.get(start))
     old, new = (own[max(before(own, first + 1))] for own in (was, now))
     names = sorted(name for name in old | new if old.get(name) != new.get(name))
     ahead = {start: weights for start, weights in current.items() if start >= position}

@@ -107,3 +107,13 @@ def test_bad_steps_are_refused_and_change_nothing(steps, error):
     with pytest.raises(error):
         loader.skip(steps)
     assert loader.state_dict() == pipeline(ROWS, 4).state_dict()
+
+
+@pytest.mark.parametrize(("change", "is_moved"), [(20, True), (23, True), (24, False)])
+def test_new_weights_before_a_skip_are_reported(caplog, change, is_moved):
+    both, even = sources(a=99, b=99), {"a": 1, "b": 1}
+    old = pipeline(st.mix(both, even), 4)
+    old.skip([5])
+    new = pipeline(st.mix(both, {0: even, change: {"a": 1, "b": 9}}), 4)
+    new.load_state_dict(old.state_dict())
+    assert ("hold other rows" in caplog.text) == is_moved
