@@ -19,8 +19,8 @@ import anyio
 
 from streamtok.concurrency import in_thread, root_cause
 from streamtok.storage.files import DeniedError, File, Read, Traffic, is_skipped_folder
+from streamtok.storage.remote.congestion import Congestion
 from streamtok.storage.remote.failures import MissingError, TransientError
-from streamtok.storage.remote.pace import Pace
 from streamtok.storage.remote.retry import DEADLINE_S, Retrier
 
 _PIECE_BYTES = 4 << 20
@@ -53,7 +53,7 @@ class RemoteBackend:
         self._client = client
         self._retrier = retrier
         self._traffic = traffic
-        self._pace = Pace(client.most_at_once)
+        self._congestion = Congestion(client.most_at_once)
         self._turn = asyncio.Lock()
         self._place_freed = asyncio.Event()
 
@@ -89,7 +89,7 @@ class RemoteBackend:
             # The lock queues calls fairly, and is let go once this one's last piece has started.
             async with asyncio.TaskGroup() as tasks, self._turn:
                 for file, offset, buffer in pieces:
-                    while not self._pace.try_start(len(buffer)):
+                    while not self._congestion.try_start(len(buffer)):
                         self._place_freed.clear()
                         await self._place_freed.wait()
                     task = tasks.create_task(self._fill_piece(file, offset, buffer, unread))
@@ -106,7 +106,7 @@ class RemoteBackend:
             await self._client.aclose()
 
     def _free_place(self, size: int, _task: object) -> None:
-        self._pace.finish(size)
+        self._congestion.finish(size)
         self._place_freed.set()
 
     async def _fill_piece(
@@ -117,7 +117,7 @@ class RemoteBackend:
             partial(self._race, file, offset, size),
             file.path,
             size=size,
-            deadline_s=max(DEADLINE_S, 4 * self._pace.overdue_s(size)),
+            deadline_s=max(DEADLINE_S, 4 * self._congestion.overdue_s(size)),
         )
         start = 0
         for chunk in chunks:
@@ -129,13 +129,13 @@ class RemoteBackend:
 
     async def _race(self, file: File, offset: int, size: int) -> Chunks:
         """Request a range, and again if that drags on. Return the first good reply."""
-        pace, started, latency_s = self._pace, time.monotonic(), math.inf
+        congestion, started, latency_s = self._congestion, time.monotonic(), math.inf
         racing = {asyncio.create_task(self._request(file, offset, size))}
         is_overdue = False
         try:
             while True:
                 done, racing = await asyncio.wait(
-                    racing, timeout=pace.overdue_s(size), return_when=asyncio.FIRST_COMPLETED
+                    racing, timeout=congestion.overdue_s(size), return_when=asyncio.FIRST_COMPLETED
                 )
                 for task in done:
                     outcome = task.result()
@@ -149,16 +149,16 @@ class RemoteBackend:
                 # was paused, and the reply is already in the socket.
                 if not is_overdue:
                     is_overdue = True
-                    pace.overdue += 1
-                elif not done and len(racing) < _MOST_RACING and pace.try_hedge(size):
+                    congestion.overdue += 1
+                elif not done and len(racing) < _MOST_RACING and congestion.try_hedge(size):
                     self._traffic.requests += 1
                     self._traffic.hedges += 1
                     racing.add(asyncio.create_task(self._request(file, offset, size)))
         finally:
             for task in racing:
                 task.cancel()
-            pace.overdue -= is_overdue
-            pace.record(size, latency_s)
+            congestion.overdue -= is_overdue
+            congestion.record(size, latency_s)
 
     async def _request(self, file: File, offset: int, size: int) -> Chunks | Exception:
         # Failures are returned, because asyncio would log one that a loser raised, URL and all.

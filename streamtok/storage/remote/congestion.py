@@ -13,7 +13,7 @@ _HEDGE_SHARE = 0.02
 _MOST_HEDGE_CREDIT_BYTES = 16 << 20
 
 
-class Pace:
+class Congestion:
     """Bookkeeping only: it is told what happened and never looks at a clock."""
 
     def __init__(self, most: int) -> None:
