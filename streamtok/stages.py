@@ -16,12 +16,13 @@ def split_batch(parts: int) -> Stage:
 
     That is the layout `jax.pmap` takes, and one that gradient accumulation can loop over.
 
-    >>> split_batch(2)({"inputs": np.arange(8).reshape(4, 2)})["inputs"][1]
-    array([[4, 5],
-           [6, 7]])
-
     Put it last. After `varlen`, each part gets a row of `cu_seqlens` that starts at 0 and repeats
     its last entry to fill the width, and `max_seqlen` remains the longest of the whole batch.
+
+    Examples:
+        >>> split_batch(2)({"inputs": np.arange(8).reshape(4, 2)})["inputs"][1]
+        array([[4, 5],
+               [6, 7]])
     """
     return partial(_split_batch, parts=checked_int("parts", parts, 1, MAX_BATCH_ROWS))
 

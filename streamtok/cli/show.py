@@ -62,7 +62,7 @@ def _rows_of(
 
     async def spans_of(session: Session, origin: Origin) -> list[dict[str, Any]]:
         own, ids = sources[origin.source], []
-        spans = await own.spans(session, np.array([origin.row]))
+        spans = await own.spans(session, np.array([origin.source_row]))
         for start, length in zip(spans.starts.tolist(), spans.lengths.tolist(), strict=True):
             ids += (await own.corpora[0].fetch(session, start, start + length)).tolist()
         found, done = [], 0
@@ -82,7 +82,7 @@ def _rows_of(
             "rank": rank,
             "row": row,
             "source": origin.source,
-            "source_row": origin.row,
+            "source_row": origin.source_row,
             "epoch": origin.epoch,
             "shard": origin.shard,
             "token_offset": origin.token_offset,

@@ -105,7 +105,7 @@ class Job:
             pool_tokens = min(pool_tokens, (limit - queued_bytes) // token_bytes)
         return Sizes(
             prefetch=prefetch,
-            hop_batches=1 if one_at_a_time else max(1, prefetch // 4),
+            hop_batches=1 if one_at_a_time else max(1, prefetch // 3),
             plan_rows=plan_rows,
             planned_rows=2 * round_rows + 3 * plan_rows,
             pool_tokens=pool_tokens,

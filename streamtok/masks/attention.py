@@ -14,16 +14,17 @@ import numpy as np
 def attention_mask(segment_ids: Any, *, dtype: Any = None) -> Any:
     """Return a causal, per-document `[B, 1, T, T]` mask, for a torch, NumPy or JAX array.
 
-    >>> attention_mask(np.array([[1, 1, 2, 0]]))[0, 0].astype(int)
-    array([[1, 0, 0, 0],
-           [1, 1, 0, 0],
-           [0, 0, 1, 0],
-           [0, 0, 0, 1]])
-
     Args:
         segment_ids: A batch's, of shape `[B, T]`.
         dtype: By default the mask is boolean, and true where a token may look. A floating-point
             type gives a mask to add to the scores: 0 there, and the type's lowest value elsewhere.
+
+    Examples:
+        >>> attention_mask(np.array([[1, 1, 2, 0]]))[0, 0].astype(int)
+        array([[1, 0, 0, 0],
+               [1, 1, 0, 0],
+               [0, 0, 1, 0],
+               [0, 0, 0, 1]])
     """
     library = _library_of(segment_ids)
     is_torch = library.__name__ == "torch"

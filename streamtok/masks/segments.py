@@ -21,13 +21,14 @@ def varlen(max_segments: int | None = None) -> Stage:
     size. `max_seqlen` is the longest segment, as an `int`. A row's padding is a segment of its
     own, and a row without `segment_ids` is one segment.
 
-    >>> batch = varlen()({"segment_ids": np.array([[1, 1, 2, 0], [1, 1, 1, 1]])})
-    >>> batch["cu_seqlens"].tolist(), batch["max_seqlen"]
-    ([0, 2, 3, 4, 8], 4)
-
     Args:
         max_segments: Gives `cu_seqlens` the fixed length `max_segments + 1`, by repeating its last
             entry. A batch with more segments is an error.
+
+    Examples:
+        >>> batch = varlen()({"segment_ids": np.array([[1, 1, 2, 0], [1, 1, 1, 1]])})
+        >>> batch["cu_seqlens"].tolist(), batch["max_seqlen"]
+        ([0, 2, 3, 4, 8], 4)
     """
     if max_segments is not None:
         max_segments = checked_int("max_segments", max_segments, 1, _INT32_MAX)

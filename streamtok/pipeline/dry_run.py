@@ -42,7 +42,7 @@ class Plan:
         sources: What each source gives. Rows that are not a mixture are named `"corpus"`.
         memory_bytes: The most that a rank holds in fetched tokens and waiting batches.
         bytes_per_step: What a rank fetches for a step, averaged over a thousand rows or more.
-        reads_per_step: In how many reads.
+        requests_per_step: In how many requests.
         bytes_per_s: The bandwidth that a rank needs, if `tokens_per_s` was given.
         warnings: Heavy repetition, unused sources and wasteful fetching.
     """
@@ -52,7 +52,7 @@ class Plan:
     sources: dict[str, SourcePlan]
     memory_bytes: int
     bytes_per_step: float
-    reads_per_step: float
+    requests_per_step: float
     bytes_per_s: float | None
     warnings: list[str]
 
@@ -72,7 +72,7 @@ class Plan:
                 "",
                 f"A rank holds up to {self.memory_bytes / 2**20:,.0f} MiB.",
                 f"It fetches {self.bytes_per_step / 1e3:,.1f} kB a step, in "
-                f"{self.reads_per_step:,.2f} reads{speed}.",
+                f"{self.requests_per_step:,.2f} requests{speed}.",
                 *(f"Warning: {warning}" for warning in self.warnings),
             ]
         )
@@ -111,7 +111,7 @@ def plan(job: Job, tokens: float, tokens_per_s: float | None) -> Plan:
         sources=sources,
         memory_bytes=job.sizes().memory_bytes,
         bytes_per_step=bytes_per_step,
-        reads_per_step=row_reads * job.batch_size,
+        requests_per_step=row_reads * job.batch_size,
         bytes_per_s=tokens_per_s and bytes_per_step * tokens_per_s / (columns * step_rows),
         warnings=_warnings(job, sources, waste),
     )

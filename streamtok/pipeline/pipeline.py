@@ -142,7 +142,8 @@ class Pipeline:
     def __getitem__(self, index: object) -> NoReturn:
         raise TypeError(
             "A Pipeline cannot be indexed, and needs no DataLoader around it: iterate it directly. "
-            "To go to a step, call seek."
+            "To go to a step, call seek. With Hugging Face, use the Trainer from "
+            "streamtok.integrations.huggingface."
         )
 
     def close(self) -> None:
@@ -391,6 +392,7 @@ class Pipeline:
         return self._job(self._timeline_ahead(), 0, None)
 
     def _launch(self, timeline: Timeline, first_step: int, stop_step: int | None) -> Engine:
+        refuse_dataloader_workers()  # A worker may have inherited an iterator made before it.
         output = open_output(self._output, self._device)
         return Engine(self._job(timeline, first_step, stop_step), output, self._cursor.meter)
 

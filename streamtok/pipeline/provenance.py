@@ -37,7 +37,7 @@ class Origin:
 
     Attributes:
         source: Its source's name in a mixture, and otherwise None.
-        row: Its number among the rows of that source.
+        source_row: Its number among the rows of that source.
         epoch: Which pass over those rows this is, as `find` takes it.
         shard: The path or URL of the shard that it starts in. None for records.
         token_offset: Where it starts in that shard, in tokens. None for records.
@@ -45,7 +45,7 @@ class Origin:
     """
 
     source: str | None
-    row: int
+    source_row: int
     epoch: int
     shard: str | None
     token_offset: int | None

@@ -55,14 +55,15 @@ def pad_collate(pad_id: int, *, multiple_of: int = 1, key: str = "input_ids") ->
     with 0. The batch gains `attention_mask`, true on real tokens, and `position_ids`, unless the
     items bring their own. Both come from lengths, so `pad_id` may also be a real token.
 
-    >>> batch = pad_collate(9)([[5, 6, 7], [8]])
-    >>> batch["input_ids"].tolist(), batch["position_ids"].tolist()
-    ([[5, 6, 7], [8, 9, 9]], [[0, 1, 2], [0, 0, 0]])
-
     Args:
         pad_id: The token to fill up with.
         multiple_of: Round the padded length up to a multiple of this.
         key: The field that holds the tokens.
+
+    Examples:
+        >>> batch = pad_collate(9)([[5, 6, 7], [8]])
+        >>> batch["input_ids"].tolist(), batch["position_ids"].tolist()
+        ([[5, 6, 7], [8, 9, 9]], [[0, 1, 2], [0, 0, 0]])
     """
     return partial(
         _pad_and_stack,

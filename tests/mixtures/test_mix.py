@@ -211,7 +211,7 @@ def test_a_slice_of_a_mixture_is_a_fixed_set_that_holds_the_blend():
     rows = pickle.loads(pickle.dumps(st.mix(sources(a=500, b=500), {"a": 3, "b": 1})[:64]))
     expected = [("a", row) for row in range(48)] + [("b", row) for row in range(16)]
     loader = pipeline(rows, 8)
-    origins = [(origin.source, origin.row) for origin in loader.locate(0)]
+    origins = [(origin.source, origin.source_row) for origin in loader.locate(0)]
     found = rows_of(loader, 99)
     assert (sorted(found), found[:8]) == (expected, origins)
     pipeline(rows, 8).load_state_dict(loader.state_dict())
@@ -289,7 +289,7 @@ def test_unlike_sources_give_the_rows_they_give_alone_under_one_set_of_keys(
     for step, batch in list(enumerate(batches))[::3]:
         origins = loader.locate(step)
         assert [list(chosen)[index] for index in batch["source"]] == [o.source for o in origins]
-        assert contents(batch) == [alone[origin.source][origin.row] for origin in origins]
+        assert contents(batch) == [alone[origin.source][origin.source_row] for origin in origins]
     pipeline(st.mix(chosen), 3, shuffle=st.Lanes(16, 3)).load_state_dict(loader.state_dict())
 
 

@@ -64,7 +64,7 @@ def test_find_knows_of_epochs_dropped_rows_skips_and_a_changed_batch_size(last_b
     for epoch in range(2):
         for token in range(2, 92, 4):
             found = [
-                (s.row, [list(range(o.row * 4, o.row * 4 + 4)) for o in loader.locate(s.step)])
+                (s.row, [[o.source_row * 4 + at for at in range(4)] for o in loader.locate(s.step)])
                 for s in loader.find(token, epoch=epoch)
             ]
             assert found == ([delivered[epoch, token]] if (epoch, token) in delivered else [])
@@ -121,7 +121,7 @@ def test_locate_lists_each_document_of_packed_rows(tmp_path):
 def test_records_have_a_row_and_no_shard():
     loader = pipeline(st.records(range(50)), 4)
     origins = loader.locate(0)
-    assert [origin.row for origin in origins] == next(iter(loader)).tolist()
+    assert [origin.source_row for origin in origins] == next(iter(loader)).tolist()
     assert {(origin.shard, origin.token_offset, origin.spans) for origin in origins} == {
         (None, None, ())
     }
@@ -134,4 +134,4 @@ def test_steps_keep_their_rows_after_a_ramp_up():
     rows_of(old, 5)
     new.load_state_dict(old.state_dict())
     for step, expected in ((4, stream[16:20]), (5, stream[20:26])):
-        assert [(origin.source, origin.row) for origin in new.locate(step)] == expected
+        assert [(origin.source, origin.source_row) for origin in new.locate(step)] == expected

@@ -28,6 +28,7 @@ def run_example(pytestconfig):
     return run
 
 
+@pytest.mark.slow
 def test_the_demo_learns_resumes_and_sees_the_same_batches_from_s3(run_example, tmp_path):
     printed = run_example("examples.demo", "--steps", "12", TMPDIR=str(tmp_path))
 
@@ -39,6 +40,7 @@ def test_the_demo_learns_resumes_and_sees_the_same_batches_from_s3(run_example, 
     assert not list(tmp_path.glob("streamtok-*"))
 
 
+@pytest.mark.slow
 def test_the_jax_loop_learns_on_several_devices(run_example):
     pytest.importorskip("jax")
     printed = run_example("examples.jax_loop", JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4")

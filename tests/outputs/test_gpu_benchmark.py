@@ -14,6 +14,7 @@ def test_without_a_gpu_it_says_so_and_succeeds(capsys):
     assert "no CUDA GPU" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_every_loader_is_timed_and_traced(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(gpu, "PROFILED_STEPS", 2)
     sizes = "--tokens 5000 --batch-size 2 --seq-len 8 --vocab-size 16 --width 8 --layers 1"

@@ -49,6 +49,14 @@ def test_dataloader_workers_are_refused_rather_than_each_given_every_row():
         list(DataLoader(Wrapped(), batch_size=None, num_workers=2))
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_so_are_workers_that_inherit_an_iterator():
+    dataset = Wrapped()
+    dataset.pipeline = iter(dataset.pipeline)
+    with pytest.raises(st.UsageError, match="num_workers=0"):
+        list(DataLoader(dataset, batch_size=None, num_workers=2, multiprocessing_context="fork"))
+
+
 def test_a_dataloader_without_workers_passes_the_batches_on():
     batches = DataLoader(Wrapped(), batch_size=None)
 

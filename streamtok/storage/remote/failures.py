@@ -16,7 +16,7 @@ from streamtok.storage.files import DeniedError, Store, changed_error
 
 _PASSING_STATUSES = {408, 425, 429, *range(500, 600)} - {501, 505}
 _PASSING_CODES = {"RequestTimeout", "SlowDown", "Throttling", "ThrottlingException"}
-_MISTAKES = (ValueError, TypeError, LookupError, ImportError, NotImplementedError)
+_MISTAKES = (ValueError, TypeError, AttributeError, LookupError, ImportError, NotImplementedError)
 _WRONG_KIND_OF_PATH = (IsADirectoryError, NotADirectoryError)
 _PUBLIC_OPTIONS = {"endpoint_url", "region_name", "profile", "host", "verify"}
 _SECRET_URL_PARTS = re.compile(r"""(?<=//)[^/\s]*@|\?[^'"\n]+""")
