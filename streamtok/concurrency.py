@@ -15,6 +15,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future
 from contextvars import ContextVar
 from dataclasses import dataclass
+from queue import SimpleQueue
 from typing import TypeVar
 
 import anyio
@@ -139,6 +140,54 @@ async def in_thread(work: Callable[[], T], limiter: anyio.CapacityLimiter | None
         return work()
 
     return await anyio.to_thread.run_sync(tracked, abandon_on_cancel=True, limiter=limiter)
+
+
+class OwnThreads:
+    """Runs blocking work on the same few threads, which start when they are first needed.
+
+    malloc keeps freed memory for each thread apart. Large arrays made on whichever of anyio's
+    threads is idle would soon be held several times over.
+    """
+
+    def __init__(self, most: int, *, name: str) -> None:
+        self._most = most
+        self._name = name
+        self._threads: list[threading.Thread] = []
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._unfinished = 0
+
+    async def run(self, work: Callable[[], T]) -> T:
+        """If cancelled, return at once and let the work run on."""
+        loop, finished = asyncio.get_running_loop(), asyncio.Event()
+        outcome: Future[T] = Future()
+
+        def job() -> None:
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(finished.set)
+
+        self._unfinished += 1
+        if len(self._threads) < min(self._unfinished, self._most):
+            thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+            thread.start()
+            self._threads.append(thread)
+            _workers.get().add(thread)
+        self._jobs.put(job)
+        await finished.wait()
+        self._unfinished -= 1
+        return outcome.result()
+
+    def close(self) -> None:
+        for _ in self._threads:
+            self._jobs.put(None)
+
+    def _serve(self) -> None:
+        while (job := self._jobs.get()) is not None:
+            job()
+            del job  # Or an idle thread would keep the last result alive.
 
 
 def root_cause(error: BaseException) -> BaseException:

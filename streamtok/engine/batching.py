@@ -5,10 +5,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from anyio import CapacityLimiter
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
-from streamtok.concurrency import Budget, Failure, in_thread
+from streamtok.concurrency import Budget, Failure, OwnThreads, in_thread
 from streamtok.engine.fetch import Arrival, BadRow
 from streamtok.engine.job import Job
 from streamtok.engine.plan import Plan
@@ -118,14 +117,12 @@ class Cutter:
         self._row = self._batch = 0
 
 
-async def assemble(
-    job: Job, pool: Pool, meter: Meter, threads: CapacityLimiter, hop: Hop
-) -> Parcel:
+async def assemble(job: Job, pool: Pool, meter: Meter, threads: OwnThreads, hop: Hop) -> Parcel:
     def work() -> list[Any]:
         fetched = hop.parts[0] if len(hop.parts) == 1 else Fetched.concatenate(hop.parts)
         return job.rows.assemble(fetched, Cuts(hop.edges, job.batch_size if job.pads else None))
 
     with meter.working("batch"):
-        batches = await in_thread(work, threads)
+        batches = await threads.run(work)
     pool.end(hop.lease)
     return Parcel(hop.steps, batches, hop.positions)

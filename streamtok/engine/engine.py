@@ -13,7 +13,7 @@ from anyio.abc import TaskGroup
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
 from streamtok.batch import HostBatch
-from streamtok.concurrency import Budget, Failure, LoopThread, map_in_order, root_cause
+from streamtok.concurrency import Budget, Failure, LoopThread, OwnThreads, map_in_order, root_cause
 from streamtok.engine.batching import Cutter, Parcel, assemble
 from streamtok.engine.fetch import PIECES_AT_ONCE, fetch, first_alone
 from streamtok.engine.handoff import Handoff
@@ -138,8 +138,9 @@ class Engine:
                 outbox, hops = wiring.stream(1)
                 cutter = Cutter(pool, planned, self._prefetch, sizes.hop_batches, outbox)
                 tasks.start_soon(cutter.run, arrivals)
-                threads = anyio.CapacityLimiter(job.rows.workers)
-                batch = partial(assemble, job, pool, meter, threads)
+                batchers = OwnThreads(job.rows.workers, name="streamtok-batch")
+                wiring.callback(batchers.close)
+                batch = partial(assemble, job, pool, meter, batchers)
                 parcels = wiring.map(tasks, batch, hops, job.rows.workers, 1)
 
                 if job.stages:

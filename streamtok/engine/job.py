@@ -13,7 +13,7 @@ from streamtok.order import Order, Ranks, Timeline
 from streamtok.rows import Rows
 
 _MIB = 1 << 20
-_QUEUED_BYTES = 32 * _MIB
+_QUEUED_BYTES = 64 * _MIB
 _PLAN_TOKENS = 8 * _MIB
 _PLAN_ROWS = 16_384
 # int64 inputs, targets and positions, int32 segments and a mask.

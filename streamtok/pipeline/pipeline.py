@@ -44,7 +44,7 @@ class Pipeline:
         stages: Functions from a NumPy batch to a batch, plain or `async`, run in order off the
             caller's thread. They also see `row_seeds`, one per row, to make random ones resumable.
         stage_workers: How many batches may be in `stages` at once.
-        prefetch: The most batches made ahead of the loop. By default about 32 MiB of them.
+        prefetch: The most batches made ahead of the loop. By default 64 MiB of them, up to 256.
         device_prefetch: How many of those are copied to the device ahead. With 0, each is copied
             on the caller's thread as it is delivered.
         memory_bytes: A bound on the tokens and batches held on the host. If it is less than the
