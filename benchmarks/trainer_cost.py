@@ -15,10 +15,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from benchmarks.compare import machine, processes
@@ -36,13 +37,12 @@ MIB = 1 << 20
 Batch = dict[str, torch.Tensor]
 
 
-def stream(source: str, batch_size: int, world_size: int) -> Generator[Batch, None, None]:
-    """Yield rank 0's batches without end. Nothing is opened until the first is asked for."""
+def endless(source: str, batch_size: int, world_size: int) -> Any:
+    """Return rank 0's pipeline."""
     import streamtok as st  # Not above, so that the memory figure can include importing it.
 
     rows = st.windows(st.open_corpus(source, dtype="uint16"), SEQ_LEN)
-    with st.Pipeline(rows, batch_size, repeat=True, rank=0, world_size=world_size) as pipeline:
-        yield from pipeline
+    return st.Pipeline(rows, batch_size, repeat=True, rank=0, world_size=world_size)
 
 
 def launch_bound_step() -> Callable[[Batch], None]:
@@ -69,7 +69,7 @@ def slowdown(url: str, pairs: int) -> dict[str, Any]:
     with some steps on the held batch, during which the reads it set off finish: what they cost is
     charged to streaming, and the next baseline starts beside an idle loader.
     """
-    step, batches = launch_bound_step(), stream(url, BATCH_SIZE, WORLD_SIZE)
+    step, batches = launch_bound_step(), iter(endless(url, BATCH_SIZE, WORLD_SIZE))
     held = next(batches)
 
     def spell(streamed_steps: int, held_steps: int) -> tuple[float, float]:
@@ -101,28 +101,47 @@ def slowdown(url: str, pairs: int) -> dict[str, Any]:
     }
 
 
+def timed_steps(batches: Iterator[Batch], count: int) -> tuple[list[float], float]:
+    """Return the time in each `next`, and in all. A step sleeps, as if waiting for a GPU."""
+    started, in_next = time.perf_counter(), []
+    for _ in range(count):
+        asked = time.perf_counter()
+        next(batches)
+        in_next.append(time.perf_counter() - asked)
+        time.sleep(STEP_S)
+    return in_next, time.perf_counter() - started
+
+
+def widened_from_memory() -> Iterator[Batch]:
+    """The least that `next` can do if it makes the tensors: a core that has slept is slow at it."""
+    rows = np.zeros((BATCH_SIZE, SEQ_LEN + 1), np.uint16)
+    while True:
+        pair = {"inputs": rows[:, :-1], "targets": rows[:, 1:]}
+        yield {key: torch.from_numpy(half.astype(np.int64)) for key, half in pair.items()}
+
+
 def waiting(url: str, proxy: FaultProxy, rounds: int) -> dict[str, Any]:
-    """Time every `next` around a step that sleeps, as a thread waiting for a GPU does."""
+    """Measure the time with no batch ready, and all the time in `next`, which also widens one."""
     # Evenly spaced, as a random 0.2% of a few hundred reads is often none.
     half = ["ok"] * (READS_PER_STALL // 2)
     proxy.set(script=[*half, "stall", *half[1:]] * rounds, only="(?i)range: *bytes=")
-    before, waits = proxy.counts(), []
-    batches, started = stream(url, BATCH_SIZE, WORLD_SIZE), time.perf_counter()
-    for _ in range(rounds * ROUND_STEPS):
-        asked = time.perf_counter()
-        next(batches)
-        waits.append(time.perf_counter() - asked)
+    before, started = proxy.counts(), time.perf_counter()
+    with endless(url, BATCH_SIZE, WORLD_SIZE) as pipeline:
+        next(batches := iter(pipeline))
+        first_batch_s, first_wait_s = time.perf_counter() - started, pipeline.stats().wait_s
         time.sleep(STEP_S)
-    elapsed_s = time.perf_counter() - started
-    batches.close()
+        in_next, elapsed_s = timed_steps(batches, rounds * ROUND_STEPS)
+        starved_s = pipeline.stats().wait_s - first_wait_s
     counts = proxy.counts() - before
     proxy.set()  # Clears the script.
+    in_floor, floor_s = timed_steps(widened_from_memory(), BASELINE_STEPS)
     return {
-        "steps": len(waits),
-        "first_batch_s": waits[0],
-        "share_after_first": sum(waits[1:]) / (elapsed_s - waits[0]),
-        "share_with_first": sum(waits) / elapsed_s,
-        "longest_after_first_s": max(waits[1:]),
+        "steps": len(in_next),
+        "first_batch_s": first_batch_s,
+        "share_with_no_batch": starved_s / elapsed_s,
+        "share_in_next": sum(in_next) / elapsed_s,
+        "share_in_next_from_memory": sum(in_floor) / floor_s,
+        "longest_s": max(in_next),
         "requests": counts["requests"],
         "stalls": counts["stall"],
     }
@@ -142,7 +161,7 @@ def own_peak_bytes(folder: str) -> int:
     """Return the kernel's peak for this process over four rounds, less what it holds now."""
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = processes.peak_resident_bytes(os.getpid())
-    for step, _ in enumerate(itertools.islice(stream(folder, 32, 1), 4 * ROUND_ROWS // 32)):
+    for step, _ in enumerate(itertools.islice(endless(folder, 32, 1), 4 * ROUND_ROWS // 32)):
         if step % 1000 == 0:
             time.sleep(0.3)  # Lets every queue fill, as it does behind a real step.
     return processes.peak_resident_bytes(os.getpid()) - before
@@ -162,10 +181,11 @@ def report(result: dict[str, Any]) -> str:
         )
     if found := result.get("waiting"):
         lines.append(
-            f"Waiting over {found['steps']:,} steps (target: under 1%): "
-            f"{found['share_after_first']:.2%} after the first batch, "
-            f"{found['share_with_first']:.2%} with its {found['first_batch_s']:.2f} s. The longest "
-            f"later wait is {found['longest_after_first_s'] * 1e3:.0f} ms. "
+            f"Over {found['steps']:,} steps after a first batch at {found['first_batch_s']:.2f} s "
+            f"(target: waits under 1%): no batch was ready for {found['share_with_no_batch']:.2%} "
+            f"of the time, and the loop was in next for {found['share_in_next']:.2%}, against "
+            f"{found['share_in_next_from_memory']:.2%} for only widening a batch held in memory. "
+            f"The longest wait is {found['longest_s'] * 1e3:.0f} ms. "
             f"{found['stalls']} of {found['requests']:,} requests stalled."
         )
     if found := result.get("memory"):
