@@ -17,7 +17,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -35,6 +35,12 @@ ROUND_STEPS = ROUND_ROWS // (BATCH_SIZE * WORLD_SIZE)
 BASELINE_STEPS, TAIL_STEPS = 250, 50
 MIB = 1 << 20
 Batch = dict[str, torch.Tensor]
+
+
+class Spell(NamedTuple):
+    seconds: float
+    step_cpu_s: float
+    others_cpu_s: float
 
 
 def endless(source: str, batch_size: int, world_size: int) -> Any:
@@ -68,18 +74,23 @@ def slowdown(url: str, pairs: int) -> dict[str, Any]:
     A streaming spell is a whole round of blocks, as reads come in bursts once a round. It ends
     with some steps on the held batch, during which the reads it set off finish: what they cost is
     charged to streaming, and the next baseline starts beside an idle loader.
+
+    A shared machine's speed drifts by more than the target. So there is a second figure, the time
+    for which the step was not running. Drift cancels out of it, but it misses a colder cache.
     """
     step, batches = launch_bound_step(), iter(endless(url, BATCH_SIZE, WORLD_SIZE))
     held = next(batches)
 
-    def spell(streamed_steps: int, held_steps: int) -> tuple[float, float]:
-        """Return the seconds taken, and the CPU seconds of all other threads."""
+    def spell(streamed_steps: int, held_steps: int) -> Spell:
         source = itertools.chain(itertools.islice(batches, streamed_steps), [held] * held_steps)
         started, others_before = time.perf_counter(), time.process_time() - time.thread_time()
+        step_cpu_s = 0.0
         for batch in source:
+            step_cpu_s -= time.thread_time()
             step(batch)
-        elapsed_s = time.perf_counter() - started
-        return elapsed_s, time.process_time() - time.thread_time() - others_before
+            step_cpu_s += time.thread_time()
+        others_cpu_s = time.process_time() - time.thread_time() - others_before
+        return Spell(time.perf_counter() - started, step_cpu_s, others_cpu_s)
 
     spell(0, 200)  # The buffers fill.
     baselines, spells = [spell(0, BASELINE_STEPS)], []
@@ -87,17 +98,22 @@ def slowdown(url: str, pairs: int) -> dict[str, Any]:
         spells.append(spell(ROUND_STEPS, TAIL_STEPS))
         baselines.append(spell(0, BASELINE_STEPS))
     batches.close()
-    steps_s = [seconds / BASELINE_STEPS for seconds, _ in baselines]
+    steps_s = [baseline.seconds / BASELINE_STEPS for baseline in baselines]
+    idle_stretch = statistics.median(b.seconds / b.step_cpu_s for b in baselines)
     around = map(statistics.mean, itertools.pairwise(steps_s))
     return {
         "step_s": statistics.median(steps_s),
         "slowdowns": [
-            (seconds / step_s - TAIL_STEPS) / ROUND_STEPS - 1
-            for (seconds, _), step_s in zip(spells, around, strict=True)
+            (own.seconds / step_s - TAIL_STEPS) / ROUND_STEPS - 1
+            for own, step_s in zip(spells, around, strict=True)
+        ],
+        "not_running": [
+            (own.seconds / own.step_cpu_s - idle_stretch) * (1 + TAIL_STEPS / ROUND_STEPS)
+            for own in spells
         ],
         "baseline_noise": statistics.stdev(steps_s) / statistics.mean(steps_s),
-        "loader_cpu_s_per_step": statistics.mean(cpu_s for _, cpu_s in spells) / ROUND_STEPS,
-        "idle_cpu_s_per_step": statistics.mean(cpu_s for _, cpu_s in baselines) / BASELINE_STEPS,
+        "loader_cpu_s_per_step": statistics.mean(s.others_cpu_s for s in spells) / ROUND_STEPS,
+        "idle_cpu_s_per_step": statistics.mean(b.others_cpu_s for b in baselines) / BASELINE_STEPS,
     }
 
 
@@ -170,14 +186,16 @@ def own_peak_bytes(folder: str) -> int:
 def report(result: dict[str, Any]) -> str:
     lines = []
     if found := result.get("slowdown"):
-        each = found["slowdowns"]
+        each, lost = found["slowdowns"], found["not_running"]
         error = statistics.stdev(each) / math.sqrt(len(each))
         lines.append(
             f"Launch-bound {found['step_s'] * 1e3:.1f} ms step (target: under 3% slower): "
             f"{statistics.mean(each):+.1%} ± {error:.1%}, from {min(each):+.1%} to {max(each):+.1%}"
             f" over {len(each)} pairs. The baseline varies by {found['baseline_noise']:.1%}. The "
             f"loader's threads use {found['loader_cpu_s_per_step'] * 1e3:.3f} ms of CPU a step "
-            f"({found['idle_cpu_s_per_step'] * 1e3:.3f} in the baseline)."
+            f"({found['idle_cpu_s_per_step'] * 1e3:.3f} in the baseline). Time in next, or without "
+            f"the GIL or a core, adds {statistics.mean(lost):.1%} ({min(lost):.1%} to "
+            f"{max(lost):.1%})."
         )
     if found := result.get("waiting"):
         lines.append(
