@@ -115,8 +115,8 @@ def compare(name: str, folder: Path, raw: Path, rounds: int) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    # A tenth of this must still fill the pipeline's buffers, or memory is bound to grow.
-    parser.add_argument("--tokens", type=int, default=15 * 10**8)
+    # A tenth of this must be two full rounds of blocks, or the buffers are not yet at their size.
+    parser.add_argument("--tokens", type=int, default=2 * 10**9)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
