@@ -97,7 +97,7 @@ class Sources:
 
     def _window_spans(self, sources: Indices, rows: Indices) -> Spans:
         starts, lengths = rows * self._strides[sources], np.full(len(rows), self.seq_len + 1)
-        return Spans(np.arange(len(rows) + 1), sources, starts, lengths)
+        return replace(Spans.one_each(starts, lengths), corpus=sources)
 
     def assemble(self, fetched: Fetched) -> CompactBatch:
         """Make one batch of all the rows, with the keys of every source, whichever are in it."""
