@@ -152,12 +152,16 @@ def test_bad_arguments_are_refused_by_name(tmp_path, bad):
 
 
 def test_a_folder_that_cannot_be_written_is_a_storage_error(tmp_path, s3):
+    def buckets():
+        return [bucket["Name"] for bucket in s3.client.list_buckets()["Buckets"]]
+
+    before = buckets()  # Other tests share the server.
     (tmp_path / "file").touch()
     for folder in (tmp_path / "file" / "out", "s3://no-such-bucket/out"):
         with pytest.raises(st.StorageError):
             st.write(folder, [[1]], dtype="uint8", storage_options=s3.storage_options)
-    buckets = [bucket["Name"] for bucket in s3.client.list_buckets()["Buckets"]]
-    assert s3.bucket in buckets and "no-such-bucket" not in buckets
+    assert buckets() == before
+    assert s3.bucket in before and "no-such-bucket" not in before
 
 
 def test_a_bare_pair_of_tokens_and_mask_is_not_taken_for_two_documents(tmp_path):
