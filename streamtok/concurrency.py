@@ -29,6 +29,7 @@ U = TypeVar("U")
 _WORKER_GRACE_S = 0.5
 _JOIN_TIMEOUT_S = 0.9
 
+_made: "weakref.WeakSet[LoopThread]" = weakref.WeakSet()
 _running: set["LoopThread"] = set()
 _workers: ContextVar["weakref.WeakSet[threading.Thread]"] = ContextVar("streamtok_workers")
 
@@ -41,13 +42,10 @@ class LoopThread:
         self._scope: anyio.CancelScope | None = None
         self._stopping = False
         self._started: Future[None] = Future()
-        self._pid = os.getpid()
-        self._thread = threading.Thread(target=self._run, args=(main,), name=name, daemon=True)
-
-    @property
-    def is_inherited(self) -> bool:
+        self.is_inherited = False
         """Whether this is a copy in a forked child, where the thread does not exist."""
-        return self._pid != os.getpid()
+        _made.add(self)
+        self._thread = threading.Thread(target=self._run, args=(main,), name=name, daemon=True)
 
     def start(self) -> None:
         """Start, or raise what kept the loop from starting, such as a lack of descriptors."""
@@ -99,6 +97,14 @@ class LoopThread:
             for worker in list(workers):
                 worker.join(max(0.0, deadline - time.monotonic()))
             _running.discard(self)
+
+
+def _note_fork() -> None:
+    for loop in _made:
+        loop.is_inherited = True
+
+
+os.register_at_fork(after_in_child=_note_fork)
 
 
 @atexit.register
@@ -240,31 +246,40 @@ async def map_in_order(
     ahead: int,
 ) -> None:
     """Work on up to `ahead` items at once and send the results, or failures, in input order."""
-    slots = anyio.Semaphore(ahead)
 
-    async def run(item: T | Failure, previous_sent: anyio.Event, sent: anyio.Event) -> None:
+    async def outcome_of(item: T | Failure) -> U | Failure:
         try:
-            result = item if isinstance(item, Failure) else await work(item)
+            return item if isinstance(item, Failure) else await work(item)
         except asyncio.CancelledError as error:
             # Swallowing one that `work` raised by itself would lose the item and stall the rest.
             await anyio.lowlevel.checkpoint_if_cancelled()
-            result = Failure(error)
+            return Failure(error)
         except BaseException as error:
-            result = Failure(root_cause(error))
-        await previous_sent.wait()
-        await outbox.send(result)
-        sent.set()
-        # Released only now, so that results waiting their turn count against the bound.
-        slots.release()
+            return Failure(root_cause(error))
 
-    sent = anyio.Event()
-    sent.set()
+    async def work_through() -> None:
+        nonlocal last_sent
+        while True:
+            async with receiving:  # Else a task could wake with its item after a later one has.
+                try:
+                    item = await inbox.receive()
+                except anyio.EndOfStream:
+                    return
+                previous_sent, sent = last_sent, asyncio.Event()
+                last_sent = sent
+            outcome = await outcome_of(item)
+            await previous_sent.wait()
+            await outbox.send(outcome)
+            sent.set()
+            del item, outcome  # Or an idle task would keep them alive.
+
+    # Lasting tasks, since starting one for each item would hold the GIL for longer than the rest.
+    receiving, last_sent = asyncio.Lock(), asyncio.Event()
+    last_sent.set()
     with inbox, outbox:
         async with anyio.create_task_group() as tasks:
-            async for item in inbox:
-                await slots.acquire()
-                previous_sent, sent = sent, anyio.Event()
-                tasks.start_soon(run, item, previous_sent, sent)
+            for _ in range(ahead):
+                tasks.start_soon(work_through)
 
 
 class Budget:
@@ -273,15 +288,14 @@ class Budget:
     def __init__(self, total: int) -> None:
         self.total = total
         self.used = 0
-        self._released: anyio.Event | None = None
+        self._released = asyncio.Event()
 
     async def acquire(self, amount: int) -> None:
         while self.used + amount > self.total:
-            self._released = anyio.Event()
+            self._released.clear()
             await self._released.wait()
         self.used += amount
 
     def release(self, amount: int) -> None:
         self.used -= amount
-        if self._released is not None:
-            self._released.set()
+        self._released.set()

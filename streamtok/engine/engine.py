@@ -54,12 +54,8 @@ class Engine:
     # The training loop's side
 
     @property
-    def is_inherited(self) -> bool:
-        return self.thread.is_inherited
-
-    @property
     def is_ready(self) -> bool:
-        return self._handoff.is_ready
+        return bool(self._handoff.items) or self._handoff.is_closed
 
     def wait(self) -> None:
         with self._meter.waiting():
@@ -89,7 +85,7 @@ class Engine:
 
     def stop(self) -> None:
         """Let go of everything, without waiting. Safe from any thread and from a finalizer."""
-        if not self.is_inherited:
+        if not self.thread.is_inherited:
             self.thread.stop()
             self._handoff.close()
 

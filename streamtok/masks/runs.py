@@ -32,12 +32,12 @@ def copy_runs(
         numbers = np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
         # A run's last chunk overlaps the one before, so that nothing outside the run is touched.
         offsets = np.minimum(numbers * width, lengths[owners] - width)
-        chunks = _chunks(source, width)[starts[owners] + offsets]
-        _chunks(out, width)[places[owners] + offsets] = chunks
+        chunks = runs_from(source, width)[starts[owners] + offsets]
+        runs_from(out, width)[places[owners] + offsets] = chunks
         lengths = lengths * (lengths < width)
 
 
-def _chunks(values: NDArray[Any], width: int) -> NDArray[np.void]:
+def runs_from(values: NDArray[Any], width: int) -> NDArray[np.void]:
     """View the `width` values from each offset on as one item, which NumPy moves in one step."""
     item = np.dtype((np.void, width * values.itemsize))
     return np.ndarray(len(values) - width + 1, item, values, strides=(values.itemsize,))

@@ -50,9 +50,10 @@ class BufferPool:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._buffers = [np.empty(0, np.uint8)]
+        self._buffers: list[NDArray[Any]] = [np.empty(0)]
         # What an unused buffer's count looks like depends on the interpreter, so ask it.
-        self._unused = self._references(0)
+        for buffer in self._buffers:
+            self._unused = sys.getrefcount(buffer)
         self._buffers.clear()
 
     @property
@@ -60,27 +61,24 @@ class BufferPool:
         return sum(buffer.nbytes for buffer in self._buffers)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-        nbytes = math.prod(shape) * dtype.itemsize
-        if not MIN_POOLED_BYTES <= nbytes <= MAX_POOL_BYTES:
-            return np.empty(shape, dtype)
+        size = math.prod(shape)
         with self._lock:
-            return np.ndarray(shape, dtype, self._buffer_for(nbytes))
+            for buffer in self._buffers:
+                if sys.getrefcount(buffer) == self._unused and buffer.dtype is dtype:
+                    if buffer.shape == shape:
+                        return buffer[...]
+                    # Not a much larger one, or a caller who keeps small batches would hold far more.
+                    if size <= buffer.size < 2 * size:
+                        return buffer.reshape(-1)[:size].reshape(shape)
+            return self._add(np.empty(shape, dtype))
 
-    def _buffer_for(self, nbytes: int) -> NDArray[np.uint8]:
-        buffers = self._buffers
-        for index in range(len(buffers)):
-            # Not a much larger one, or a caller who keeps small batches would hold far more.
-            fits = nbytes <= buffers[index].size < 2 * nbytes
-            if fits and self._references(index) == self._unused:
-                return buffers[index]
-        # Forgetting a buffer is always safe: whoever still uses it keeps it alive.
-        while len(buffers) >= MAX_POOL_BUFFERS or self.nbytes + nbytes > MAX_POOL_BYTES:
-            del buffers[0]
-        buffers.append(np.empty(nbytes, np.uint8))
-        return buffers[-1]
-
-    def _references(self, index: int) -> int:
-        return sys.getrefcount(self._buffers[index])
+    def _add(self, buffer: NDArray[Any]) -> NDArray[Any]:
+        if MIN_POOLED_BYTES <= buffer.nbytes <= MAX_POOL_BYTES:
+            self._buffers.append(buffer)
+            # Forgetting a buffer is always safe: whoever still uses it keeps it alive.
+            while len(self._buffers) > MAX_POOL_BUFFERS or self.nbytes > MAX_POOL_BYTES:
+                del self._buffers[0]
+        return buffer[...]
 
 
 def is_numeric(leaf: Any) -> bool:

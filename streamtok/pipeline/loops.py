@@ -120,7 +120,7 @@ class Loop:
     def _running_engine(self) -> Engine | None:
         if self._is_finished:
             return None
-        if self.engine is None or self.engine.is_inherited:
+        if self.engine is None or self.engine.thread.is_inherited:
             self._start_engine()
         return self.engine
 
@@ -146,7 +146,7 @@ class Loop:
         if self._cursor.loop not in (None, self):
             gc.collect()  # The other iterator may be garbage that is caught in a cycle.
         other = self._cursor.loop
-        if other is None or other is self or (other.engine and other.engine.is_inherited):
+        if other is None or other is self or (other.engine and other.engine.thread.is_inherited):
             return
         raise UsageError(
             "Two iterators are using one pipeline at once, and would take each other's batches. "

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from streamtok.corpus import Channel
+from streamtok.masks.runs import runs_from
 from streamtok.order import Indices
 
 
@@ -82,7 +82,7 @@ class Fetched:
         values = self.channels[channel]
         if len(self.addresses) == 0:
             return np.empty((0, length), values.dtype)
-        return sliding_window_view(values, length)[self.addresses]
+        return runs_from(values, length)[self.addresses].view(values.dtype).reshape(-1, length)
 
     def joined(self, channel: Channel) -> NDArray[Any]:
         """Copy all spans into one flat array, back to back."""

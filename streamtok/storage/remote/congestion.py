@@ -1,12 +1,13 @@
 """Learns from a store's latency how many reads to keep in flight, and which ones to hedge.
 
 While more requests at once cost little extra latency, the store and the link have room and the
-limit grows. Once latency doubles, requests are only queueing somewhere, and it shrinks.
+limit grows. Once latency doubles, requests are only queueing somewhere, and it shrinks. In between
+it stays: swings open connections, and leave objects for the trainer's garbage collections.
 """
 
 import math
 
-_FEWEST, _AT_FIRST = 16, 64
+_FEWEST, _AT_FIRST = 16, 32
 _MOST_BYTES_IN_FLIGHT = 64 << 20
 _OVERDUE_AT_FIRST_S, _OVERDUE_SOONEST_S = 0.5, 0.05
 _HEDGE_SHARE = 0.02
@@ -74,7 +75,7 @@ class Congestion:
             self._unloaded_s = median_s
         if median_s >= 2 * self._unloaded_s:
             self.limit = max(self._fewest, self.limit * 3 // 4)
-        elif self._was_full:
+        elif self._was_full and median_s < 1.5 * self._unloaded_s:
             self.limit = min(self._most, self.limit * 3 // 2)
         if answered_s := [latency_s for latency_s in latencies_s if latency_s < math.inf]:
             self._overdue_s = max(_OVERDUE_SOONEST_S, 2 * answered_s[len(answered_s) * 9 // 10])
