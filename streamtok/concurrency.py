@@ -246,6 +246,8 @@ async def map_in_order(
     ahead: int,
 ) -> None:
     """Work on up to `ahead` items at once and send the results, or failures, in input order."""
+    receiving, last_sent = asyncio.Lock(), asyncio.Event()
+    last_sent.set()
 
     async def outcome_of(item: T | Failure) -> U | Failure:
         try:
@@ -273,9 +275,7 @@ async def map_in_order(
             sent.set()
             del item, outcome  # Or an idle task would keep them alive.
 
-    # Lasting tasks, since starting one for each item would hold the GIL for longer than the rest.
-    receiving, last_sent = asyncio.Lock(), asyncio.Event()
-    last_sent.set()
+    # Lasting tasks: starting one for each item would hold the GIL for longer than all the rest.
     with inbox, outbox:
         async with anyio.create_task_group() as tasks:
             for _ in range(ahead):

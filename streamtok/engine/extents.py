@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from streamtok.order import BLOCK_TOKENS, Indices
+from streamtok.order.pairs import argsort_pairs
 from streamtok.rows import Spans
 
 _MAX_EXTENT_TOKENS = 2 * BLOCK_TOKENS
@@ -35,10 +36,7 @@ def cover(spans: Spans, groups: Indices | None) -> Extents:
     """
     if len(spans.starts) == 0:
         return Extents(*[spans.starts] * 5)
-    if spans.corpus.any():
-        order = np.lexsort((spans.starts, spans.corpus))
-    else:
-        order = np.argsort(spans.starts)
+    order = argsort_pairs(spans.corpus, spans.starts)
     corpus, starts, owners = spans.corpus[order], spans.starts[order], spans.owners[order]
     stops = starts + spans.lengths[order]
 

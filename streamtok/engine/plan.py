@@ -20,7 +20,7 @@ from streamtok.storage import Session
 _FIRST_PLAN_ROWS = 256
 _MOST_EPOCHS_PER_PLAN = 32
 _FIRST_PIECE_TOKENS = 512 << 10
-_MOST_PIECE_TOKENS = 8 << 20
+_MOST_PIECE_TOKENS = 16 << 20
 _PIECE_EXTENTS = 256
 
 
@@ -148,7 +148,7 @@ async def plan_stage(
 
 def _pieces(job: Job, pool: Pool, lineup: Lineup, rows: Indices, spans: Spans) -> list[Piece]:
     # Small beside the pool, so that several can be on their way.
-    most_tokens = max(1, min(_MOST_PIECE_TOKENS, pool.capacity // 16))
+    most_tokens = max(1, min(_MOST_PIECE_TOKENS, pool.capacity // 8))
     pieces = []
     for plan in make_plans(job, pool, lineup, rows, spans):
         marks, stop_marks, start = plan.marks, plan.marks + plan.extents.lengths, 0

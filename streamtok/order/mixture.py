@@ -21,6 +21,7 @@ import numpy as np
 
 from streamtok.limits import MAX_POSITION
 from streamtok.order.orders import Blocks
+from streamtok.order.pairs import argsort_pairs
 from streamtok.order.permutation import Indices, Keys, derive, key_from, scatter
 from streamtok.order.quotas import deal, quota
 
@@ -361,21 +362,9 @@ def groups_of(labels: Indices) -> list[tuple[int, Indices | slice]]:
     return [(int(labels[part[0]]), part) for part in parts]
 
 
-def _by_pair(sources: Indices, values: Indices) -> Indices:
-    """Sort by source, then by value. One key sorts several times faster than two.
-
-    >>> _by_pair(np.array([1, 0, 0]), np.array([5, 9, 7])).tolist()
-    [2, 1, 0]
-    """
-    width = int(values.max(initial=0)) + 1
-    if width * (int(sources.max(initial=0)) + 1) >> 63:
-        return np.lexsort((values, sources))
-    return np.argsort(sources * width + values)
-
-
 def _distinct(sources: Indices, values: Indices) -> tuple[Indices, Indices]:
     """Return one index for each distinct pair, and for each pair which of those it equals."""
-    order = _by_pair(sources, values)
+    order = argsort_pairs(sources, values)
     opens = np.r_[True, (np.diff(sources[order]) != 0) | (np.diff(values[order]) != 0)]
     which = np.empty_like(order)
     which[order] = np.cumsum(opens) - 1

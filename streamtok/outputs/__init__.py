@@ -9,7 +9,14 @@ from typing import Any
 from streamtok.outputs.base import DirectOutput, Output
 from streamtok.outputs.host import NumpyArrays
 
-__all__ = ["NumpyArrays", "Output", "check_output_ranks", "open_output", "output_ranks"]
+__all__ = [
+    "NumpyArrays",
+    "Output",
+    "check_output_ranks",
+    "check_short_batches",
+    "open_output",
+    "output_ranks",
+]
 
 
 def open_output(kind: str, device: Any) -> Output:
@@ -53,6 +60,14 @@ def check_output_ranks(kind: str, device: Any, rank: int, world_size: int) -> No
         from streamtok.outputs.to_jax import check_ranks
 
         check_ranks(device, rank, world_size)
+
+
+def check_short_batches(kind: str, device: Any) -> None:
+    """Refuse an output that joins the ranks' batches, and so needs them to have one size."""
+    if kind == "jax":
+        from streamtok.outputs import to_jax
+
+        to_jax.check_short_batches(device)
 
 
 def _require_jax() -> None:

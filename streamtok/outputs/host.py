@@ -67,7 +67,7 @@ class BufferPool:
                 if sys.getrefcount(buffer) == self._unused and buffer.dtype is dtype:
                     if buffer.shape == shape:
                         return buffer[...]
-                    # Not a much larger one, or a caller who keeps small batches would hold far more.
+                    # Not a much larger one, or keeping small batches would hold far more.
                     if size <= buffer.size < 2 * size:
                         return buffer.reshape(-1)[:size].reshape(shape)
             return self._add(np.empty(shape, dtype))

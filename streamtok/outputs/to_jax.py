@@ -29,15 +29,18 @@ class JaxOutput:
         self._world_size = _row_groups(device)[1] if isinstance(device, Sharding) else 1
         # `jax.default_device` holds for one thread only, and batches are put from another.
         self._default_device = jax.config.jax_default_device  # type: ignore[attr-defined]
-        self._most_rows = 0
 
     @property
     def transfers(self) -> bool:
         return True
 
     def prepare(self, batch: HostBatch) -> Any:
-        if self._world_size > 1 and isinstance(batch, CompactBatch):
-            self._require_common_shape(batch)
+        # JAX trusts all processes to state one global shape, and hangs later if they do not.
+        if self._world_size > 1 and isinstance(batch, CompactBatch) and batch.width_varies:
+            raise ValueError(
+                "documents pads each rank's batch to its own longest row, so the processes' "
+                "batches cannot be joined into one JAX array. Set multiple_of to max_len."
+            )
         host = batch.expand(_FreshArrays())
         with jax.default_device(self._default_device):
             if not isinstance(host, Mapping):
@@ -46,20 +49,6 @@ class JaxOutput:
 
     def hand_over(self, prepared: Any) -> Any:
         return prepared
-
-    def _require_common_shape(self, batch: CompactBatch) -> None:
-        """JAX trusts all processes to state one global shape, and hangs later if they do not."""
-        if batch.width_varies:
-            raise ValueError(
-                "documents pads each rank's batch to its own longest row, so the processes' "
-                "batches cannot be joined into one JAX array. Set multiple_of to max_len."
-            )
-        self._most_rows = max(self._most_rows, batch.shape[0])
-        if batch.shape[0] < self._most_rows:
-            raise ValueError(
-                "A short last batch may differ in size between the processes, so it cannot be "
-                "part of one JAX array. Use last_batch='drop' or 'pad'."
-            )
 
     def _put(self, key: Any, leaf: Any) -> Any:
         if not _holds_numbers(leaf):
@@ -110,6 +99,14 @@ def check_ranks(device: Any, rank: int, world_size: int) -> None:
                 f"rank {rank} of {world_size} it would lose or repeat rows. "
                 "Leave out rank and world_size."
             )
+
+
+def check_short_batches(device: Any) -> None:
+    if isinstance(device, Sharding) and _row_groups(device)[1] > 1:
+        raise ValueError(
+            "A short last batch may differ in size between the processes, so it cannot be part "
+            "of one JAX array. Use last_batch='drop' or 'pad'."
+        )
 
 
 def _row_groups(sharding: Sharding) -> tuple[int, int]:

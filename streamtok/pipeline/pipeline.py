@@ -11,7 +11,7 @@ from streamtok.engine import Buffering, Engine, Job, Stats
 from streamtok.errors import CheckpointError, DataError
 from streamtok.limits import MAX_BATCH_ROWS, MAX_POSITION, checked_int
 from streamtok.order import EpochEnd, Lanes, Pace, Ranks, Shuffle, Timeline
-from streamtok.outputs import check_output_ranks, open_output
+from streamtok.outputs import check_output_ranks, check_short_batches, open_output
 from streamtok.pipeline import dry_run, provenance, skips, state
 from streamtok.pipeline.loops import BatchIterator, Cursor, Loop
 from streamtok.pipeline.ranks import checked_ranks, detect_ranks, refuse_dataloader_workers
@@ -92,6 +92,8 @@ class Pipeline:
         )
         self._output, self._device = output, device
         open_output(output, device)
+        if last_batch == "keep" and not self._repeats:
+            check_short_batches(output, device)
         self._stages = _checked_stages(stages)
         self._buffering = Buffering(
             None if prefetch is None else checked_int("prefetch", prefetch, 1),

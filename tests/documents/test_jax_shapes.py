@@ -30,6 +30,9 @@ def test_rows_of_one_width_are_joined(first_of_two, make_rows, documents):
     assert [batch["inputs"] for batch in delivered] == [(8, 16), (8, 16)]
 
 
-def test_a_short_last_batch_is_refused(first_of_two, make_rows, documents):
+@pytest.mark.parametrize("num_rows", [3, 11])
+def test_a_short_last_batch_is_refused_before_any_step(first_of_two, documents, num_rows):
+    rows = st.windows(in_memory(documents), 16)[:num_rows]
+
     with pytest.raises(ValueError, match="short last batch"):
-        batches(make_rows(in_memory(documents))[:11], 4, last_batch="keep", **first_of_two)
+        st.Pipeline(rows, 4, last_batch="keep", **first_of_two)
