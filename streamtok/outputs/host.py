@@ -52,8 +52,7 @@ class BufferPool:
         self._lock = threading.Lock()
         self._buffers: list[NDArray[Any]] = [np.empty(0)]
         # What an unused buffer's count looks like depends on the interpreter, so ask it.
-        for buffer in self._buffers:
-            self._unused = sys.getrefcount(buffer)
+        self._unused = self._references(0)
         self._buffers.clear()
 
     @property
@@ -61,16 +60,23 @@ class BufferPool:
         return sum(buffer.nbytes for buffer in self._buffers)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-        size = math.prod(shape)
         with self._lock:
-            for buffer in self._buffers:
-                if sys.getrefcount(buffer) == self._unused and buffer.dtype is dtype:
-                    if buffer.shape == shape:
-                        return buffer[...]
-                    # Not a much larger one, or keeping small batches would hold far more.
-                    if size <= buffer.size < 2 * size:
-                        return buffer.reshape(-1)[:size].reshape(shape)
+            for index in range(len(self._buffers)):
+                if self._references(index) != self._unused:
+                    continue
+                buffer = self._buffers[index]
+                if buffer.dtype != dtype:
+                    continue
+                if buffer.shape == shape:
+                    return buffer[...]
+                # Not a much larger one, or a caller who keeps small batches would hold far more.
+                if (size := math.prod(shape)) <= buffer.size < 2 * size:
+                    return buffer.reshape(-1)[:size].reshape(shape)
             return self._add(np.empty(shape, dtype))
+
+    def _references(self, index: int) -> int:
+        # From one place, and through no variable: a debugger may hold on to those.
+        return sys.getrefcount(self._buffers[index])
 
     def _add(self, buffer: NDArray[Any]) -> NDArray[Any]:
         if MIN_POOLED_BYTES <= buffer.nbytes <= MAX_POOL_BYTES:

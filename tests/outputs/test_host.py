@@ -184,3 +184,20 @@ def test_numpy_output_imports_no_framework(pytestconfig):
         "assert not {'torch', 'jax'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, cwd=pytestconfig.rootpath)
+
+
+def test_a_pool_made_under_a_debugger_does_not_hand_out_a_kept_array():
+    seen, tracer_before = [], sys.gettrace()
+
+    def debugger(frame, event, argument):
+        seen.extend(frame.f_locals.values())
+        return debugger
+
+    sys.settrace(debugger)
+    try:
+        pool = host.BufferPool()
+    finally:
+        sys.settrace(tracer_before)
+    kept, fresh = (pool.empty((8, 1024), np.dtype(np.int64)) for _ in range(2))
+
+    assert not np.shares_memory(kept, fresh)

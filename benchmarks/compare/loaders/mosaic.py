@@ -47,6 +47,9 @@ def start(job: Job) -> Running:
         num_canonical_nodes=1,
         predownload=job.options.get("ahead"),
     )
+    # Forked workers would share the socket that fetched the index, and one could hang on it.
+    for stream in dataset.streams:
+        stream._downloader.clean_up()
     if job.state is not None:
         dataset.load_state_dict(job.state)
     loader = streaming.StreamingDataLoader(
