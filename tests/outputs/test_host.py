@@ -187,11 +187,10 @@ def test_numpy_output_imports_no_framework(pytestconfig):
 
 
 def test_a_pool_made_under_a_debugger_does_not_hand_out_a_kept_array():
-    seen, tracer_before = [], sys.gettrace()
+    tracer_before = sys.gettrace()
 
     def debugger(frame, event, argument):
-        seen.extend(frame.f_locals.values())
-        return debugger
+        return debugger if frame.f_locals is not None else None  # Looking takes a copy.
 
     sys.settrace(debugger)
     try:
