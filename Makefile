@@ -51,4 +51,4 @@ docs: $(VENV)/installed-dev
 
 bench: $(VENV)/installed-dev
 	bash benchmarks/compare/install.sh
-	$(BIN)/python -m benchmarks.compare $(ARGS)
+	$(BIN)/python -m benchmarks.compare --chart docs/assets/throughput.svg $(ARGS)

@@ -70,8 +70,11 @@ def main(argv: list[str] | None = None) -> None:
         step = training_step(model, job)
 
         rounds = [
-            {name: measure(job, loader, step, args.steps) for name, loader in LOADERS.items()}
-            for _ in range(args.rounds)
+            {
+                name: measure(job, LOADERS[name], step, args.steps)
+                for name in (reversed(LOADERS) if number % 2 else LOADERS)
+            }
+            for number in range(args.rounds)
         ]
         traces = args.traces or Path(tempfile.mkdtemp(prefix="streamtok-traces-"))
         traces.mkdir(parents=True, exist_ok=True)
@@ -155,6 +158,7 @@ def training_step(model: TinyGPT, job: Job) -> Step:
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+        loss.item()  # Else the host would run ahead, and its waits would cost the GPU nothing.
 
     return step
 
@@ -232,6 +236,9 @@ def report(
             cells += [f"{copied.own_stream_share:.0%}", f"{copied.overlapped_share:.0%}"]
         table.add_row(name, *cells)
     Console().print(table)
+    print("The DataLoader is used as is usual: its loop copies on the compute stream.")
+    if job.on_gpu and copies["streamtok"] is None:
+        print("The profiler recorded no copies or no kernels. Check that CUPTI is installed.")
 
 
 if __name__ == "__main__":

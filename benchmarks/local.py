@@ -5,8 +5,11 @@ Each contender makes the same number of int64 torch batches, with its start-up i
 
 import argparse
 import statistics
+import threading
 import time
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Generator
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +19,13 @@ import streamtok as st
 from benchmarks.data import random_shards, warm
 
 BATCH_SIZE, SEQ_LEN = 32, 2048
-Pairs = Iterator[tuple[torch.Tensor, torch.Tensor]]
+Pairs = Generator[tuple[torch.Tensor, torch.Tensor], None, None]
+WORK = {
+    "MainThread": "widening and handing over",
+    "streamtok-batch": "gathering",
+    "AnyIO worker thread": "reading and planning",
+    "streamtok": "the event loop",
+}
 
 
 def streamtok_epoch(path: Path, num_batches: int) -> Pairs:
@@ -58,6 +67,18 @@ def tokens_per_s(pairs: Pairs, num_batches: int) -> float:
     return count * BATCH_SIZE * SEQ_LEN / (time.perf_counter() - started)
 
 
+def cpu_s_by_thread(path: Path, num_batches: int) -> Counter[str]:
+    """Read each thread's clock just before an epoch's last batch ends them."""
+    pairs, started_s = streamtok_epoch(path, num_batches), time.thread_time()
+    deque(islice(pairs, num_batches - 1), maxlen=1)
+    seconds = Counter({WORK["MainThread"]: -started_s})
+    for thread in threading.enumerate():
+        clock = time.pthread_getcpuclockid(thread.ident)
+        seconds[WORK.get(thread.name, thread.name)] += time.clock_gettime(clock)
+    pairs.close()
+    return seconds
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=10**9)
@@ -65,18 +86,22 @@ def main() -> None:
     arguments = parser.parse_args()
     num_batches = (arguments.tokens - 1) // SEQ_LEN // BATCH_SIZE
     speeds: dict[str, list[float]] = {}
+    profiles = []
     with random_shards(arguments.tokens, 1) as folder:
         for _ in range(arguments.rounds):
             for contender in (memmap_loop, streamtok_epoch, floor):
                 warm(folder)
                 speed = tokens_per_s(contender(folder / "train_0.bin", num_batches), num_batches)
                 speeds.setdefault(contender.__name__, []).append(speed)
+            profiles.append(cpu_s_by_thread(folder / "train_0.bin", num_batches))
     for name, own in speeds.items():
         ratios = [mine / loop for mine, loop in zip(own, speeds["memmap_loop"], strict=True)]
         print(
             f"{name:16} {statistics.median(own) / 1e6:6.0f} M tokens/s  "
             f"{statistics.median(ratios):5.1f}x the loop ({min(ratios):.1f} to {max(ratios):.1f})"
         )
+    for work in profiles[0]:
+        print(f"{statistics.median(own[work] for own in profiles):5.2f} CPU s an epoch: {work}")
 
 
 if __name__ == "__main__":

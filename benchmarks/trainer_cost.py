@@ -60,11 +60,11 @@ def launch_bound_step() -> Callable[[Batch], None]:
             value = value.neg()
 
     batch, timings = {"inputs": torch.zeros(BATCH_SIZE, SEQ_LEN, dtype=torch.int64)}, []
-    for _ in range(30):
+    for _ in range(200):
         started = time.perf_counter()
         step(batch, 5000)
         timings.append(time.perf_counter() - started)
-    calls = round(5000 * STEP_S / min(timings))
+    calls = round(5000 * STEP_S / statistics.median(timings))
     return lambda batch: step(batch, calls)
 
 
@@ -163,21 +163,25 @@ def waiting(url: str, proxy: FaultProxy, rounds: int) -> dict[str, Any]:
     }
 
 
-def memory_bytes(num_tokens: int) -> int:
-    """Measure in a new process, over sparse files of 100M tokens each."""
+def memory_bytes(source: str) -> int:
+    command = [sys.executable, "-m", "benchmarks.trainer_cost", "--memory-of", source]
+    return int(subprocess.check_output(command))
+
+
+def local_memory_bytes(num_tokens: int) -> int:
+    """Measure over sparse files of 100M tokens each."""
     with tempfile.TemporaryDirectory(prefix="streamtok-bench-") as folder:
         for number, start in enumerate(range(0, num_tokens, 10**8)):
             with open(Path(folder, f"train_{number}.bin"), "wb") as file:
                 file.truncate(2 * min(10**8, num_tokens - start))
-        command = [sys.executable, "-m", "benchmarks.trainer_cost", "--memory-of", folder]
-        return int(subprocess.check_output(command))
+        return memory_bytes(folder)
 
 
-def own_peak_bytes(folder: str) -> int:
+def own_peak_bytes(source: str) -> int:
     """Return the kernel's peak for this process over four rounds, less what it holds now."""
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = processes.peak_resident_bytes(os.getpid())
-    for step, _ in enumerate(itertools.islice(endless(folder, 32, 1), 4 * ROUND_ROWS // 32)):
+    for step, _ in enumerate(itertools.islice(endless(source, 32, 1), 4 * ROUND_ROWS // 32)):
         if step % 1000 == 0:
             time.sleep(0.3)  # Lets every queue fill, as it does behind a real step.
     return processes.peak_resident_bytes(os.getpid()) - before
@@ -207,8 +211,8 @@ def report(result: dict[str, Any]) -> str:
             f"{found['stalls']} of {found['requests']:,} requests stalled."
         )
     if found := result.get("memory"):
-        sizes = [f"{size / MIB:.0f} MiB at {int(n):,} tokens" for n, size in found.items()]
-        lines.append(f"Memory above torch (target: under 400 MiB at both): {', '.join(sizes)}.")
+        sizes = [f"{size / MIB:.0f} MiB {where}" for where, size in found.items()]
+        lines.append(f"Memory above torch (target: under 400 MiB): {', '.join(sizes)}.")
     return "\n".join(lines)
 
 
@@ -217,8 +221,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--pairs", type=int, default=6, help="at least 2")
-    parser.add_argument("--rounds", type=int, default=5, help="rounds of blocks to time waits over")
-    parser.add_argument("--output", type=Path, help="a JSON file to write")
+    parser.add_argument("--rounds", type=int, default=16, help="rounds of blocks to time waits in")
+    parser.add_argument("--output", type=Path, default=Path("benchmarks/results/trainer_cost.json"))
     parser.add_argument("--memory-of", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.memory_of:
@@ -229,23 +233,25 @@ def main() -> None:
 
     torch.set_num_threads(1)
     result: dict[str, Any] = {"hardware": machine.hardware()}
-    if "memory" in args.parts:
-        result["memory"] = {size: memory_bytes(size) for size in (10**9, 10**10)}
-    if {"slowdown", "waiting"} & set(args.parts):
-        for name in ("streamtok", "s3fs"):  # Imports stay outside the clock.
-            importlib.import_module(name)
-        # Two whole rounds, so that blocks are full size. Later rounds are of later epochs.
-        with S3Server() as s3, random_shards(2 * ROUND_ROWS * SEQ_LEN + 1, 8) as folder:
-            url, result["hardware"]["S3 server"] = s3.upload(folder), s3.kind
-            with FaultProxy(s3.endpoint, latency_s=LATENCY_S) as proxy:
-                os.environ.update(s3.environment, AWS_ENDPOINT_URL=proxy.endpoint)
-                if "waiting" in args.parts:
-                    result["waiting"] = waiting(url, proxy, args.rounds)
-                if "slowdown" in args.parts:
-                    result["slowdown"] = slowdown(url, args.pairs)
+    for name in ("streamtok", "s3fs"):  # Imports stay outside the clock.
+        importlib.import_module(name)
+    # Two whole rounds, so that blocks are full size. Later rounds are of later epochs.
+    with S3Server() as s3, random_shards(2 * ROUND_ROWS * SEQ_LEN + 1, 8) as folder:
+        url, result["hardware"]["S3 server"] = s3.upload(folder), s3.kind
+        with FaultProxy(s3.endpoint, latency_s=LATENCY_S) as proxy:
+            os.environ.update(s3.environment, AWS_ENDPOINT_URL=proxy.endpoint)
+            if "memory" in args.parts:
+                result["memory"] = {
+                    "for 1G local tokens": local_memory_bytes(10**9),
+                    "for 10G": local_memory_bytes(10**10),
+                    "from the bucket": memory_bytes(url),
+                }
+            if "waiting" in args.parts:
+                result["waiting"] = waiting(url, proxy, args.rounds)
+            if "slowdown" in args.parts:
+                result["slowdown"] = slowdown(url, args.pairs)
     print(report(result))
-    if args.output:
-        args.output.write_text(json.dumps(result, indent=1) + "\n")
+    args.output.write_text(json.dumps(result, indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -244,8 +244,12 @@ async def map_in_order(
     outbox: MemoryObjectSendStream[U | Failure],
     *,
     ahead: int,
+    isolated: bool = False,
 ) -> None:
-    """Work on up to `ahead` items at once and send the results, or failures, in input order."""
+    """Work on up to `ahead` items at once and send the results, or failures, in input order.
+
+    Users' code is `isolated`: it gets a task and a context for each item.
+    """
     receiving, last_sent = asyncio.Lock(), asyncio.Event()
     last_sent.set()
 
@@ -269,7 +273,9 @@ async def map_in_order(
                     return
                 previous_sent, sent = last_sent, asyncio.Event()
                 last_sent = sent
-            outcome = await outcome_of(item)
+            outcome = await (
+                asyncio.create_task(outcome_of(item)) if isolated else outcome_of(item)
+            )
             await previous_sent.wait()
             await outbox.send(outcome)
             sent.set()

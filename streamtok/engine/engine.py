@@ -143,7 +143,7 @@ class Engine:
                     workers = job.buffering.stage_workers
                     threads = anyio.CapacityLimiter(workers)
                     staged = partial(run_stages, job, NumpyArrays(), meter, threads)
-                    parcels = wiring.map(tasks, staged, parcels, workers, 1)
+                    parcels = wiring.map(tasks, staged, parcels, workers, 1, isolated=True)
 
                 await self._deliver(parcels)
                 tasks.cancel_scope.cancel()
@@ -189,7 +189,9 @@ class _Wiring(ExitStack):
         inbox: MemoryObjectReceiveStream[Any],
         ahead: int,
         size: int,
+        *,
+        isolated: bool = False,
     ) -> MemoryObjectReceiveStream[Any]:
         outbox, results = self.stream(size)
-        tasks.start_soon(partial(map_in_order, work, inbox, outbox, ahead=ahead))
+        tasks.start_soon(partial(map_in_order, work, inbox, outbox, ahead=ahead, isolated=isolated))
         return results

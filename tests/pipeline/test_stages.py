@@ -1,6 +1,7 @@
 """User stages, backpressure, memory bounds and statistics."""
 
 import asyncio
+import contextvars
 import re
 import threading
 import time
@@ -34,6 +35,19 @@ def test_stages_of_every_kind_run_in_order_off_the_callers_thread():
     assert {batch["trail"] for batch in batches} == {"babb"}
     assert threading.get_ident() not in {batch["thread"] for batch in batches}
     assert "row_seeds" not in batches[0]
+
+
+def test_an_async_stage_leaves_nothing_behind_for_the_next_batch():
+    calls, tasks = contextvars.ContextVar("calls", default=0), []
+
+    async def stage(batch):
+        for earlier in tasks:
+            earlier.cancel()
+        tasks.append(asyncio.current_task())
+        calls.set(calls.get() + 1)
+        return batch | {"calls": calls.get()}
+
+    assert [batch["calls"] for batch in pipeline(ROWS, 4, stages=[stage])] == [1] * len(EPOCH)
 
 
 def test_stage_workers_overlap_and_keep_the_order():

@@ -3,6 +3,8 @@
 import math
 import random
 
+import pytest
+
 from streamtok.storage.remote.congestion import Congestion
 
 SIZE = 256 << 10
@@ -36,6 +38,13 @@ def test_an_outage_slows_requests_and_a_slower_store_afterwards_gets_them_back()
     limits(congestion, lambda _: 0.01)
     assert limits(congestion, lambda _: math.inf)[-1] == 16
     assert limits(congestion, lambda _: 0.1)[-1] == 256
+
+
+@pytest.mark.parametrize("later_s", [0.04, 0.05, 0.059, 0.07, 1.0])
+def test_a_store_that_slows_down_of_itself_still_gets_the_most_requests(later_s):
+    congestion = Congestion(256)
+    limits(congestion, lambda _: 0.03, rounds=1)
+    assert limits(congestion, lambda _: later_s, rounds=120)[-1] == 256
 
 
 def test_hedges_add_at_most_two_per_cent_however_many_are_wanted():

@@ -2,7 +2,7 @@
 
 While more requests at once cost little extra latency, the store and the link have room and the
 limit grows. Once latency doubles, requests are only queueing somewhere, and it shrinks. In between
-it stays: swings open connections, and leave objects for the trainer's garbage collections.
+it creeps up: swings open connections, and leave objects for the trainer's garbage collections.
 """
 
 import math
@@ -75,8 +75,9 @@ class Congestion:
             self._unloaded_s = median_s
         if median_s >= 2 * self._unloaded_s:
             self.limit = max(self._fewest, self.limit * 3 // 4)
-        elif self._was_full and median_s < 1.5 * self._unloaded_s:
-            self.limit = min(self._most, self.limit * 3 // 2)
+        elif self._was_full:
+            step = self.limit // 2 if median_s < 1.5 * self._unloaded_s else 2
+            self.limit = min(self._most, self.limit + step)
         if answered_s := [latency_s for latency_s in latencies_s if latency_s < math.inf]:
             self._overdue_s = max(_OVERDUE_SOONEST_S, 2 * answered_s[len(answered_s) * 9 // 10])
             self._usual_bytes = self._round_bytes // len(latencies_s)
