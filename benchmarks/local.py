@@ -8,7 +8,7 @@ import statistics
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Generator
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -19,7 +19,7 @@ import streamtok as st
 from benchmarks.data import random_shards, warm
 
 BATCH_SIZE, SEQ_LEN = 32, 2048
-Pairs = Generator[tuple[torch.Tensor, torch.Tensor], None, None]
+Pairs = Iterator[tuple[torch.Tensor, torch.Tensor]]
 WORK = {
     "MainThread": "widening and handing over",
     "streamtok-batch": "gathering",
@@ -68,14 +68,15 @@ def tokens_per_s(pairs: Pairs, num_batches: int) -> float:
 
 
 def cpu_s_by_thread(path: Path, num_batches: int) -> Counter[str]:
-    """Read each thread's clock just before an epoch's last batch ends them."""
-    pairs, started_s = streamtok_epoch(path, num_batches), time.thread_time()
-    deque(islice(pairs, num_batches - 1), maxlen=1)
-    seconds = Counter({WORK["MainThread"]: -started_s})
-    for thread in threading.enumerate():
-        clock = time.pthread_getcpuclockid(thread.ident)
-        seconds[WORK.get(thread.name, thread.name)] += time.clock_gettime(clock)
-    pairs.close()
+    """Read each thread's own clock after an epoch of an endless loop, which keeps them alive."""
+    seconds = Counter({WORK["MainThread"]: -time.thread_time()})
+    rows = st.windows(st.open_corpus(path, dtype="uint16"), SEQ_LEN)
+    with st.Pipeline(rows, BATCH_SIZE, repeat=True) as pipeline:
+        batches = iter(pipeline)
+        deque(islice(batches, num_batches), maxlen=1)
+        for thread in threading.enumerate():
+            clock = time.pthread_getcpuclockid(thread.ident)
+            seconds[WORK.get(thread.name, thread.name)] += time.clock_gettime(clock)
     return seconds
 
 

@@ -273,13 +273,12 @@ async def map_in_order(
                     return
                 previous_sent, sent = last_sent, asyncio.Event()
                 last_sent = sent
-            outcome = await (
-                asyncio.create_task(outcome_of(item)) if isolated else outcome_of(item)
-            )
+            working = outcome_of(item)
+            outcome = await (asyncio.create_task(working) if isolated else working)
             await previous_sent.wait()
             await outbox.send(outcome)
             sent.set()
-            del item, outcome  # Or an idle task would keep them alive.
+            del item, working, outcome  # Or an idle task would keep them alive.
 
     # Lasting tasks: starting one for each item would hold the GIL for longer than all the rest.
     with inbox, outbox:

@@ -2,7 +2,7 @@
 
 While more requests at once cost little extra latency, the store and the link have room and the
 limit grows. Once latency doubles, requests are only queueing somewhere, and it shrinks. In between
-it creeps up: swings open connections, and leave objects for the trainer's garbage collections.
+it only creeps up: wide swings open connections, and make Python collect garbage more often.
 """
 
 import math
