@@ -15,7 +15,7 @@ from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStre
 from streamtok.batch import HostBatch
 from streamtok.concurrency import Budget, Failure, LoopThread, OwnThreads, map_in_order, root_cause
 from streamtok.engine.batching import Cutter, Parcel, assemble
-from streamtok.engine.fetch import PIECES_AT_ONCE, fetch, first_alone
+from streamtok.engine.fetch import PIECES_AT_ONCE, fetch
 from streamtok.engine.handoff import Handoff
 from streamtok.engine.job import Job
 from streamtok.engine.plan import Schedule, plan_stage
@@ -127,7 +127,7 @@ class Engine:
                 schedule, planned = Schedule(job, sizes.plan_rows), Budget(sizes.planned_rows)
                 tasks.start_soon(plan_stage, job, schedule, pool, planned, session, meter, outbox)
 
-                work = first_alone(partial(fetch, job.rows.corpora, pool, session, meter))
+                work = partial(fetch, job.rows.corpora, pool, session, meter)
                 arrivals = wiring.map(tasks, work, pieces, PIECES_AT_ONCE, _ARRIVALS_WAITING)
                 self._queues = {"fetch": pieces, "batch": arrivals}
 

@@ -1,11 +1,9 @@
 """The fetch stage: reads pieces into the pool, and looks for ids outside the vocabulary."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
 
-import anyio
 import numpy as np
 
 from streamtok.concurrency import in_thread, map_concurrently
@@ -30,26 +28,6 @@ class Arrival:
     piece: Piece
     bad_row: BadRow | None
     """The first row of the plan that holds an impossible id from this piece."""
-
-
-Fetch: TypeAlias = Callable[[Piece], Awaitable[Arrival]]
-
-
-def first_alone(work: Fetch) -> Fetch:
-    """Hold other pieces back until the first has come, or they would delay the first batch."""
-    first_came: anyio.Event | None = None
-
-    async def in_turn(piece: Piece) -> Arrival:
-        nonlocal first_came
-        if first_came is not None:
-            await first_came.wait()
-            return await work(piece)
-        first_came = anyio.Event()
-        arrival = await work(piece)
-        first_came.set()
-        return arrival
-
-    return in_turn
 
 
 async def fetch(
