@@ -1,5 +1,7 @@
 """An epoch from a real S3 server, with its traffic counted at a proxy."""
 
+import asyncio
+
 import numpy as np
 import pytest
 
@@ -44,18 +46,17 @@ def test_the_plan_fetches_each_byte_about_once_on_any_cluster(world_size):
         assert requests <= num_rows / 15
 
 
-def test_no_other_read_competes_with_those_of_the_first_batch(tmp_path, monkeypatch):
+def test_the_first_batch_waits_for_its_own_reads_only(tmp_path, monkeypatch):
     with open(tmp_path / "train.bin", "wb") as file:
         file.truncate(2 * 10**8)
     rows = st.windows(st.open_corpus(tmp_path, dtype="uint16"), 2048)
-    events, fill = [], Session.fill
+    counts, fill = [], Session.fill
 
-    async def recorded(session, reads):
-        events.append(len(reads))
-        await fill(session, reads)
-        events.append("done")
+    async def stall_after_the_first(session, reads):
+        counts.append(len(reads))
+        await (fill(session, reads) if len(counts) == 1 else asyncio.sleep(20))
 
-    monkeypatch.setattr(Session, "fill", recorded)
+    monkeypatch.setattr(Session, "fill", stall_after_the_first)
     with st.Pipeline(rows, 8, rank=0, world_size=8, output="numpy") as pipeline:
         next(iter(pipeline))
-    assert events[:2] == [8, "done"]
+        assert pipeline.stats().requests == counts[0] == 8
