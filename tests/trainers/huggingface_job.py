@@ -107,9 +107,8 @@ def main():
             results["refusals"].append(str(error))
     results |= with_accelerate(folder, 4, resume=world_size == 3)
     setting.report(torch.distributed.get_rank(), results)
-    torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    setting.leave_group()

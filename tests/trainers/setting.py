@@ -1,5 +1,6 @@
 """The data and the launcher that the trainer tests share. A row's first token tells its number."""
 
+import gc
 import json
 import os
 import subprocess
@@ -7,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import torch
 
 import streamtok as st
 from tests.support.s3_server import reserve_port
@@ -83,3 +85,10 @@ def job_arguments():
 def report(rank, results):
     folder, world_size = job_arguments()
     (folder / f"{rank}-of-{world_size}.json").write_text(json.dumps(results))
+
+
+def leave_group():
+    """Free the models first: torch can deadlock if one holds the last reference to a Gloo group."""
+    gc.collect()
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()

@@ -86,9 +86,8 @@ def main():
     results = meshes() if world_size == 4 else train_or_resume(folder, early)
     sought.seek(3)
     setting.report(rank, results | {"sought": [setting.numbers(next(iter(sought))["inputs"])]})
-    dist.barrier()
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    setting.leave_group()
