@@ -53,7 +53,9 @@ class CorpusOptions:
     document_index: Annotated[
         bool, Option(help="Take documents from the files. Turn off if rows are packed windows.")
     ] = True
-    check_dtype: Annotated[bool, Option(help="Refuse files that look wider than --dtype.")] = True
+    check_dtype: Annotated[
+        bool, Option(help="Refuse raw files that look wider than --dtype, or not like tokens.")
+    ] = True
     cache_dir: Annotated[str | None, Option(help="For boundaries and decoded copies.")] = None
     patience_s: Annotated[float, Option(help="How long to retry a remote read.")] = (
         DEFAULT_PATIENCE_S

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from streamtok.errors import DataError, name_some
 from streamtok.formats.base import Claim, Probe, damaged
+from streamtok.formats.raw import refuse_odd_suffixes
 from streamtok.formats.shard import OpenOptions, Shard
 from streamtok.storage import File
 
@@ -17,13 +18,13 @@ def agreed_shards(claimed: Claim, probe: Probe) -> list[Shard]:
     for match in probe.matches:
         if match.kind != "file":
             found = {file: shards[0] for file in match.files if (shards := claimed.get(file))}
-            markers |= _check_source(found)
+            markers |= _check_source(found, probe.options)
     shards = [shard for file, own in claimed.items() if file not in markers for shard in own]
     _check_arguments([shard for shard in shards if shard.num_tokens], probe.options)
     return shards
 
 
-def _check_source(found: dict[File, Shard]) -> set[File]:
+def _check_source(found: dict[File, Shard], options: OpenOptions) -> set[File]:
     """Check the files of one folder or pattern, and return those that are mere markers."""
     headerless = {file: s for file, s in found.items() if s.dtype_is_given and not s.documents}
     described = {file: s for file, s in found.items() if not s.dtype_is_given or s.documents}
@@ -36,6 +37,8 @@ def _check_source(found: dict[File, Shard]) -> set[File]:
         _check_folder(kinds)
     if not described:
         _check_headerless(headerless)
+        if options.check_dtype:
+            refuse_odd_suffixes([file for file in headerless if file.size])
         return set()
     suffixes = {_suffix(file) for file in described}
     formats = {shard.format for shard in described.values()}

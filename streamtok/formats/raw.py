@@ -4,14 +4,16 @@ Any file could be one, so this format comes last, and refuses what is plainly so
 """
 
 import logging
+import os
 import re
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from streamtok.errors import DataError
+from streamtok.errors import DataError, name_some
 from streamtok.formats import foreign
 from streamtok.formats.base import Claim, Probe, contiguous
 from streamtok.formats.layout import DTYPES
@@ -116,6 +118,22 @@ def check_not_narrower(url: str, sample: NDArray[Any]) -> None:
             f"{url} was opened as {sample.dtype.name}, but then holds ids such as "
             f"{sample.max():,}, as happens when the real tokens are narrower. Open it with the "
             "dtype it was written with, or check_dtype=False if the data really looks like this."
+        )
+
+
+def refuse_odd_suffixes(files: list[File]) -> None:
+    """Refuse raw files that are not named alike: offsets or weights would pass for tokens."""
+    kinds: defaultdict[str, list[File]] = defaultdict(list)
+    for file in files:
+        suffix = os.path.splitext(_series(file))[1].lower()
+        kinds["tokens" if suffix in _TOKEN_SUFFIXES else suffix].append(file)
+    if len(kinds) > 1:
+        usual = kinds.pop(max(kinds, key=lambda kind: (kind == "tokens", len(kinds[kind]))))
+        odd = [file.url for own in kinds.values() for file in own]
+        raise DataError(
+            f"{name_some(odd)} may not be tokens: the suffix differs from that of {usual[0].url}, "
+            "and nothing in a raw file says what it holds. Choose the shards with a pattern or a "
+            "list, or pass check_dtype=False to read them all."
         )
 
 

@@ -42,9 +42,36 @@ def archive(kind):
     return buffer.getvalue()
 
 
-def test_folders_are_searched_recursively_in_natural_order_for_any_suffix(tmp_path):
-    names = ["2/a.tok", "10/a", "s_2.bin", "s_10.npy", "s_11.u16", "s_12.pt"]
+@pytest.mark.parametrize("suffix", [".bin", ".npy", ".u16", ".pt", ""])
+def test_folders_are_searched_recursively_in_natural_order_for_any_suffix(tmp_path, suffix):
+    names = [stem + suffix for stem in ("2/a", "10/a", "s_2", "s_10")]
     assert chosen(make(tmp_path, *names)) == names
+
+
+@pytest.mark.parametrize(
+    "names", [["a.bin", "b.npy", "c.tok", "d.BIN"], ["s.9", "s.10"], ["s.part1", "s.part2"]]
+)
+def test_suffixes_that_all_mean_tokens_or_differ_by_a_number_go_together(tmp_path, names):
+    assert chosen(make(tmp_path, *names)) == names
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["a.bin", "offsets.u64"],
+        ["a.bin", "core"],
+        ["a.bin", "extra/weights.f16"],
+        ["a.u16", "b.u16", "lengths.i32"],
+    ],
+)
+def test_an_unknown_binary_among_raw_shards_is_not_read_as_one(tmp_path, names):
+    make(tmp_path, *names)
+    for source in (tmp_path, tmp_path / "**" / "*"):
+        assert_refused(source, f"{names[-1]} may not be tokens.*{names[0]}", dtype="uint16")
+    assert chosen(tmp_path, "*" + names[0][1:]) == names[:-1]
+    assert chosen(tmp_path, check_dtype=False) == names
+    listed = st.open_corpus([tmp_path / name for name in names], dtype="uint16")
+    assert len(listed.shards) == len(names)
 
 
 @pytest.mark.parametrize(
