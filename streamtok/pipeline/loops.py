@@ -67,12 +67,14 @@ class Loop:
         cursor: Cursor,
         timeline_ahead: Callable[[], Timeline],
         launch: Callable[[Timeline, int, int | None], Engine],
+        follow_ranks: Callable[[], None],
         *,
         repeats: bool,
     ) -> None:
         self._cursor = cursor
         self._timeline_ahead = timeline_ahead
         self._launch = launch
+        self._follow_ranks = follow_ranks
         self._repeats = repeats
         self._is_finished = False
         self.engine: Engine | None = None
@@ -120,6 +122,7 @@ class Loop:
     def _running_engine(self) -> Engine | None:
         if self._is_finished:
             return None
+        self._follow_ranks()
         if self.engine is None or self.engine.thread.is_inherited:
             self._start_engine()
         return self.engine

@@ -14,7 +14,12 @@ from streamtok.order import EpochEnd, Lanes, Pace, Ranks, Shuffle, Timeline
 from streamtok.outputs import check_output_ranks, check_short_batches, open_output
 from streamtok.pipeline import dry_run, provenance, skips, state
 from streamtok.pipeline.loops import BatchIterator, Cursor, Loop
-from streamtok.pipeline.ranks import checked_ranks, detect_ranks, refuse_dataloader_workers
+from streamtok.pipeline.ranks import (
+    checked_ranks,
+    detect_ranks,
+    group_ranks,
+    refuse_dataloader_workers,
+)
 from streamtok.rows import Rows
 
 _log = logging.getLogger("streamtok")
@@ -130,8 +135,8 @@ class Pipeline:
 
     def __iter__(self) -> BatchIterator:
         refuse_dataloader_workers()
-        loop = Loop(self._cursor, self._timeline_ahead, self._launch, repeats=self._repeats)
-        return BatchIterator(loop)
+        wiring = self._timeline_ahead, self._launch, self._follow_group
+        return BatchIterator(Loop(self._cursor, *wiring, repeats=self._repeats))
 
     def __aiter__(self) -> BatchIterator:
         return self.__iter__()
@@ -350,6 +355,11 @@ class Pipeline:
                 else:
                     self._cursor.retime(self._timeline_ahead())
         return self._ranks
+
+    def _follow_group(self) -> None:
+        """Notice a process group that began during a loop. Cheap enough to ask at every batch."""
+        if self._detects_ranks and group_ranks() not in (None, self._ranks):
+            self._current_ranks()
 
     def _resized(self, timeline: Timeline, step: int) -> Timeline:
         step_rows = self._batch_size * self._ranks.world_size

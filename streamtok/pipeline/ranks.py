@@ -25,10 +25,8 @@ def detect_ranks(output: str, device: Any) -> tuple[Ranks, str]:
     """Return the ranks, and where they came from."""
     if (from_sharding := output_ranks(output, device)) is not None:
         return checked_ranks(*from_sharding), "the JAX sharding"
-    # A program that has not imported torch.distributed has not initialised it.
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is not None and distributed.is_available() and distributed.is_initialized():
-        return Ranks(distributed.get_rank(), distributed.get_world_size()), "torch.distributed"
+    if (from_group := group_ranks()) is not None:
+        return from_group, "torch.distributed"
     rank, world_size = (_from_environment(name) for name in ("RANK", "WORLD_SIZE"))
     if not rank and world_size in (None, 1):
         return Ranks(0, 1), "the default"
@@ -42,6 +40,15 @@ def detect_ranks(output: str, device: Any) -> tuple[Ranks, str]:
             "give PipelineDataModule a function that builds it."
         )
     return checked_ranks(rank, world_size), "RANK and WORLD_SIZE"
+
+
+def group_ranks() -> Ranks | None:
+    """Return the ranks of torch's default process group, if there is one."""
+    # A program that has not imported torch.distributed has not initialised it.
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        return Ranks(distributed.get_rank(), distributed.get_world_size())
+    return None
 
 
 def refuse_dataloader_workers() -> None:

@@ -35,6 +35,14 @@ def test_a_pipeline_built_before_the_process_group_seeks_in_steps_of_all_ranks(r
     assert setting.joined(runs[0]["sought"]) == setting.plain_run(12)[3:4]
 
 
+def test_a_loop_begun_before_the_process_group_shares_out_the_rest_of_its_epoch(runs):
+    order = [row for (row,) in setting.plain_run(1)]
+    peeked = 12 // len(runs[0]["begun"])
+
+    expected = [sorted(order[start : start + 12]) for start in range(peeked, 96 - 11, 12)]
+    assert setting.joined(runs[0]["begun"]) == expected
+
+
 def test_tensor_parallel_peers_get_the_same_batches_and_the_others_disjoint_ones(meshes):
     rows = meshes["rows"]
 

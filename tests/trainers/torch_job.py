@@ -79,11 +79,13 @@ def main():
     folder, world_size = setting.job_arguments()
     # As under torch.multiprocessing.spawn, nothing tells the rank until the group exists.
     rank, _ = int(os.environ.pop("RANK")), os.environ.pop("WORLD_SIZE")
-    early, sought = (
-        st.Pipeline(setting.counting_rows(), GLOBAL_BATCH // world_size) for _ in range(2)
+    early, sought, peeked = (
+        st.Pipeline(setting.counting_rows(), GLOBAL_BATCH // world_size) for _ in range(3)
     )
+    next(begun := iter(peeked))
     dist.init_process_group("gloo", rank=rank, world_size=world_size)
     results = meshes() if world_size == 4 else train_or_resume(folder, early)
+    results["begun"] = [setting.numbers(batch["inputs"]) for batch in begun]
     sought.seek(3)
     setting.report(rank, results | {"sought": [setting.numbers(next(iter(sought))["inputs"])]})
 
