@@ -6,6 +6,7 @@ torchrun --nproc-per-node 3 -m examples.ddp_checkpoint --checkpoint /tmp/run --s
 """
 
 import argparse
+import gc
 from itertools import islice
 from pathlib import Path
 
@@ -62,4 +63,5 @@ if __name__ == "__main__":
     else:
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     main(**vars(parser.parse_args()))
+    gc.collect()  # torch can hang at exit if the model outlives its Gloo group.
     dist.destroy_process_group()
