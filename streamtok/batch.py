@@ -31,6 +31,9 @@ class Arrays(Protocol):
     def widen(self, uploaded: Any, dtype: np.dtype[Any]) -> Any:
         """Copy an uploaded array, or a slice of one, to a contiguous array of the caller's own."""
 
+    def widen_pair(self, tokens: Any, dtype: np.dtype[Any]) -> tuple[Any, Any]:
+        """Widen uploaded tokens twice: without their last column, and without their first."""
+
     def place(self, leaf: Any) -> Any:
         """Deliver a finished array as it is. Anything but an array of numbers passes through."""
 
@@ -73,8 +76,7 @@ class CompactBatch:
         for key, compact in self.compact.items():
             uploaded = arrays.upload(compact)
             if key == "tokens":
-                batch["inputs"] = arrays.widen(uploaded[:, :-1], _INT64)
-                batch["targets"] = arrays.widen(uploaded[:, 1:], _INT64)
+                batch["inputs"], batch["targets"] = arrays.widen_pair(uploaded, _INT64)
             else:
                 batch[key] = arrays.widen(uploaded, DELIVERED_DTYPES[key])
         return batch

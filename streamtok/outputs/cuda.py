@@ -88,6 +88,9 @@ class _GpuArrays:
     def widen(self, uploaded: Any, dtype: np.dtype[Any]) -> Any:
         return self._deliver(self._gpu.copy(uploaded, _torch_dtype(dtype)))
 
+    def widen_pair(self, tokens: Any, dtype: np.dtype[Any]) -> tuple[Any, Any]:
+        return self.widen(tokens[:, :-1], dtype), self.widen(tokens[:, 1:], dtype)
+
     def place(self, leaf: Any) -> Any:
         if is_numeric(leaf):
             return self._deliver(self.upload(leaf))

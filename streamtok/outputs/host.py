@@ -32,6 +32,16 @@ class NumpyArrays:
         wide[...] = uploaded
         return wide
 
+    def widen_pair(
+        self, tokens: NDArray[Any], dtype: np.dtype[Any]
+    ) -> tuple[NDArray[Any], NDArray[Any]]:
+        # In one copy, because each lets go of the GIL, and getting it back can take longer.
+        tokens = np.ascontiguousarray(tokens)
+        (num_rows, length), size = tokens.shape, tokens.itemsize
+        shape, strides = (2, num_rows, length - 1), (size, length * size, size)
+        wide = self.widen(np.ndarray(shape, tokens.dtype, tokens, 0, strides), dtype)
+        return wide[0], wide[1]
+
     def place(self, leaf: Any) -> Any:
         if is_tensor(leaf):
             leaf = leaf.numpy(force=True)

@@ -154,6 +154,9 @@ class _FreshArrays:
                     )
         return np.array(uploaded, dtype, order="C")
 
+    def widen_pair(self, tokens: NDArray[Any], dtype: np.dtype[Any]) -> tuple[Any, Any]:
+        return self.widen(tokens[:, :-1], dtype), self.widen(tokens[:, 1:], dtype)
+
     def place(self, leaf: Any) -> Any:
         if is_tensor(leaf):
             leaf = leaf.numpy(force=True)

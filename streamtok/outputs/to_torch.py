@@ -55,6 +55,12 @@ class CpuTensors:
     def widen(self, uploaded: NDArray[Any], dtype: np.dtype[Any]) -> torch.Tensor:
         return torch.from_numpy(self._host.widen(uploaded, dtype))
 
+    def widen_pair(
+        self, tokens: NDArray[Any], dtype: np.dtype[Any]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        inputs, targets = self._host.widen_pair(tokens, dtype)
+        return torch.from_numpy(inputs), torch.from_numpy(targets)
+
     def place(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
             return leaf.cpu().contiguous()
@@ -70,6 +76,12 @@ class MovedTensors(CpuTensors):
 
     def widen(self, uploaded: NDArray[Any], dtype: np.dtype[Any]) -> torch.Tensor:
         return super().widen(uploaded, dtype).to(self._device)
+
+    def widen_pair(
+        self, tokens: NDArray[Any], dtype: np.dtype[Any]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        inputs, targets = super().widen_pair(tokens, dtype)
+        return inputs.to(self._device), targets.to(self._device)
 
     def place(self, leaf: Any) -> Any:
         if is_numeric(leaf):

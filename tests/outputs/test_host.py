@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from streamtok.batch import FinishedBatch
+from streamtok.batch import CompactBatch, FinishedBatch
 from streamtok.outputs import NumpyArrays, host, open_output, output_ranks
 from tests.outputs.batches import (
     AWKWARD_ARRAYS,
@@ -51,6 +51,16 @@ def test_the_largest_id_of_each_stored_dtype_survives(output, dtype):
     assert as_lists(deliver(output, compact)) == expected(compact)
 
 
+@pytest.mark.parametrize(
+    "part", [np.s_[:1], np.s_[::-1], np.s_[::2], np.s_[:, :5], np.s_[:, :2], np.s_[:, ::2]]
+)
+def test_tokens_that_are_a_read_only_view_give_the_same_pairs(output, part):
+    tokens = counting_batch(0).compact["tokens"]
+    tokens.flags.writeable = False
+    compact = CompactBatch({"tokens": tokens[part]})
+    assert as_lists(deliver(output, compact)) == expected(compact)
+
+
 def test_an_empty_batch_keeps_its_columns(output):
     assert tuple(deliver(output, counting_batch(0, rows=0))["targets"].shape) == (0, 8)
 
@@ -77,9 +87,10 @@ def test_no_array_shares_memory_with_another_or_with_what_was_fetched(output):
         ("torch", lambda tensor: tensor.share_memory_()),
     ],
 )
-def test_whatever_the_caller_keeps_of_a_batch_never_changes(kind, keep):
+@pytest.mark.parametrize("key", ["inputs", "targets"])
+def test_whatever_the_caller_keeps_of_a_batch_never_changes(kind, keep, key):
     output = open_output(kind, None)
-    kept = keep(deliver(output, counting_batch(0, **POOLED))["inputs"])
+    kept = keep(deliver(output, counting_batch(0, **POOLED))[key])
     before = kept.tolist()
     for step in range(1, 5):
         deliver(output, counting_batch(step, **POOLED))
