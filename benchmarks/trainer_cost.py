@@ -129,7 +129,7 @@ def timed_steps(batches: Iterator[Batch], count: int) -> tuple[list[float], floa
 
 
 def widened_from_memory() -> Iterator[Batch]:
-    """The least that `next` can do if it makes the tensors: a core that has slept is slow at it."""
+    """A `next` that only makes the tensors: a core that has slept is slow even at that."""
     rows = np.zeros((BATCH_SIZE, SEQ_LEN + 1), np.uint16)
     while True:
         pair = {"inputs": rows[:, :-1], "targets": rows[:, 1:]}
