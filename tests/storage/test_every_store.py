@@ -126,3 +126,18 @@ def test_the_plain_filesystem_writes_and_may_be_collected_on_any_loop(s3, caplog
 def test_a_url_that_cannot_work_says_why(source, error, words):
     with pytest.raises(error, match=words):
         match(source)
+
+
+@pytest.mark.parametrize("place", ["s3", "http", "memory"], indirect=True)
+def test_views_hold_their_ranges_and_cannot_be_written_to(place):
+    data = DATA * 90
+    place.put("a.bin", data)
+    file = open_file(f"{place.url}/a.bin", place.options)
+    ranges = [(5, 70_000), (9, 9), (1, len(data)), (0, 1)]
+
+    async def work(session):
+        return await (await session.backend(file.store)).view([(file, *r) for r in ranges])
+
+    views = with_session(work)
+    assert [bytes(view) for view in views] == [data[start:stop] for start, stop in ranges]
+    assert all(view.readonly for view in views)

@@ -28,6 +28,7 @@ _MOST_RACING = 3
 _CLOSE_TIMEOUT_S = 0.5
 
 Chunks = list[bytes]
+Views = list[memoryview]
 
 
 class Client(Protocol):
@@ -76,28 +77,39 @@ class RemoteBackend:
             if not any(map(is_skipped_folder, file.path[len(folder) + 1 :].split("/")[:-1]))
         ]
 
-    async def fill(self, reads: Sequence[Read]) -> None:
-        pieces = [
-            (file, offset + start, buffer[start : start + _PIECE_BYTES])
-            for file, offset, view, _ in reads
-            if file is not None and (buffer := view.cast("B"))
-            for start in range(0, len(buffer), _PIECE_BYTES)
+    async def view(self, ranges: Sequence[tuple[File, int, int]]) -> Views:
+        """Return the bytes of each `(file, start, stop)`, read-only."""
+        parts = [
+            (file, offset, min(_PIECE_BYTES, stop - offset))
+            for file, start, stop in ranges
+            for offset in range(start, stop, _PIECE_BYTES)
         ]
-        unread = Counter(id(file) for file, _, _ in pieces)
+        unread = Counter(id(file) for file, _, _ in parts)
+        started = []
         failure = None
         try:
-            # The lock queues calls fairly, and is let go once this one's last piece has started.
+            # The lock queues calls fairly, and is let go once this one's last part has started.
             async with asyncio.TaskGroup() as tasks, self._turn:
-                for file, offset, buffer in pieces:
-                    while not self._congestion.try_start(len(buffer)):
+                for file, offset, size in parts:
+                    while not self._congestion.try_start(size):
                         self._place_freed.clear()
                         await self._place_freed.wait()
-                    task = tasks.create_task(self._fill_piece(file, offset, buffer, unread))
-                    task.add_done_callback(partial(self._free_place, len(buffer)))
+                    started.append(tasks.create_task(self._fetch(file, offset, size, unread)))
+                    started[-1].add_done_callback(partial(self._free_place, size))
         except BaseExceptionGroup as group:
             failure = root_cause(group)
         if failure is not None:
             raise failure
+        fetched = (task.result() for task in started)
+        return [
+            memoryview(b"".join(c for _ in range(start, stop, _PIECE_BYTES) for c in next(fetched)))
+            for _, start, stop in ranges
+        ]
+
+    async def fill(self, reads: Sequence[Read]) -> None:
+        ranges = [(r.file, r.offset, r.offset + r.buffer.nbytes) for r in reads if r.file]
+        for read, data in zip(reads, await self.view(ranges), strict=True):
+            read.buffer.cast("B")[:] = data
         if decoders := [read.decode for read in reads if read.decode is not None]:
             await in_thread(lambda: [decode() for decode in decoders])
 
@@ -109,23 +121,17 @@ class RemoteBackend:
         self._congestion.finish(size)
         self._place_freed.set()
 
-    async def _fill_piece(
-        self, file: File, offset: int, buffer: memoryview, unread: Counter[int]
-    ) -> None:
-        size = len(buffer)
+    async def _fetch(self, file: File, offset: int, size: int, unread: Counter[int]) -> Chunks:
         chunks = await self._retrier.run(
             partial(self._race, file, offset, size),
             file.path,
             size=size,
             deadline_s=max(DEADLINE_S, 4 * self._congestion.overdue_s(size)),
         )
-        start = 0
-        for chunk in chunks:
-            buffer[start : start + len(chunk)] = chunk
-            start += len(chunk)
         unread[id(file)] -= 1
         if not unread[id(file)] and not self._client.pins(file):
             await self._retrier.run(partial(self._confirm, file), file.path)
+        return chunks
 
     async def _race(self, file: File, offset: int, size: int) -> Chunks:
         """Request a range, and again if that drags on. Return the first good reply."""
