@@ -8,22 +8,20 @@ import logging
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamtok.concurrency import in_thread, map_concurrently
 from streamtok.corpus.indexes import STARTS, UNINDEXED, count_ends
+from streamtok.corpus.space import TokenSpace
 from streamtok.corpus.tables import Tables, build_once, write_in_thread
 from streamtok.errors import DataError
 from streamtok.formats import DocumentIndex, Shard
 from streamtok.order import Indices
 from streamtok.progress import progress
 from streamtok.storage import Session
-
-if TYPE_CHECKING:
-    from streamtok.corpus.corpus import Corpus
 
 EndsReader: TypeAlias = Callable[[Session, int, int], Awaitable[Indices]]
 Chunk: TypeAlias = Callable[[Session], Awaitable[Indices]]
@@ -45,7 +43,7 @@ class _Run(NamedTuple):
     shift: int
 
 
-def require_boundaries(corpus: "Corpus") -> None:
+def require_boundaries(corpus: TokenSpace) -> None:
     if corpus.eos_id is None and corpus.bos_id is None:
         for shard in corpus.shards:
             if shard.num_tokens and shard.documents is None:
@@ -56,7 +54,7 @@ def require_boundaries(corpus: "Corpus") -> None:
 
 
 def crossings(
-    corpus: "Corpus",
+    corpus: TokenSpace,
     inputs: NDArray[Any],
     targets: NDArray[Any],
     starts: tuple[NDArray[np.uint8], NDArray[np.uint8]] | None = None,
@@ -79,11 +77,11 @@ def crossings(
     return np.where(starts[1] == UNINDEXED, crosses | (starts[0] != UNINDEXED), starts[1] == STARTS)
 
 
-async def count_documents(corpus: "Corpus", session: Session) -> int:
+async def count_documents(corpus: TokenSpace, session: Session) -> int:
     return sum(run.stop - run.first for run in await _runs(corpus, session))
 
 
-async def end_chunks(corpus: "Corpus", session: Session) -> list[Chunk]:
+async def end_chunks(corpus: TokenSpace, session: Session) -> list[Chunk]:
     """Scan if need be, then return readers that give all the document ends when called in turn."""
     chunks: list[list[_Run]] = []
     room = 0
@@ -106,7 +104,7 @@ async def _read_chunk(runs: list[_Run], num_tokens: int, session: Session) -> In
     return np.minimum(ends, num_tokens)  # A slice may end inside a document.
 
 
-async def _runs(corpus: "Corpus", session: Session) -> list[_Run]:
+async def _runs(corpus: TokenSpace, session: Session) -> list[_Run]:
     require_boundaries(corpus)
     runs = []
     for is_indexed, group in groupby(_placed(corpus), lambda item: item[0].documents is not None):
@@ -119,7 +117,7 @@ async def _runs(corpus: "Corpus", session: Session) -> list[_Run]:
     return runs
 
 
-def _placed(corpus: "Corpus") -> Iterator[tuple[Shard, int]]:
+def _placed(corpus: TokenSpace) -> Iterator[tuple[Shard, int]]:
     """Yield the shards that can hold documents, each with where it starts."""
     for shard, start in zip(corpus.shards, corpus.shard_starts, strict=False):
         may_hold_empty_ones = corpus.is_fully_indexed and shard.documents is not None
@@ -127,7 +125,7 @@ def _placed(corpus: "Corpus") -> Iterator[tuple[Shard, int]]:
             yield shard, start
 
 
-async def _indexed_run(corpus: "Corpus", session: Session, shard: Shard, start: int) -> _Run:
+async def _indexed_run(corpus: TokenSpace, session: Session, shard: Shard, start: int) -> _Run:
     index: DocumentIndex | None = shard.documents
     assert index is not None
     first, stop = 0, index.num_documents
@@ -139,7 +137,7 @@ async def _indexed_run(corpus: "Corpus", session: Session, shard: Shard, start: 
     return _Run(index.ends, first, stop, start)
 
 
-async def _scanned_run(corpus: "Corpus", session: Session, start: int) -> _Run:
+async def _scanned_run(corpus: TokenSpace, session: Session, start: int) -> _Run:
     key = corpus.cache_key and (_SCAN_VERSION, corpus.cache_key)
     tables = await build_once(corpus.cache_dir, "ends", key, partial(_scan, corpus, session))
 
@@ -157,7 +155,7 @@ async def _scanned_run(corpus: "Corpus", session: Session, start: int) -> _Run:
     return _Run(read, 0, count, start)
 
 
-async def _scan(corpus: "Corpus", session: Session, tables: Tables) -> None:
+async def _scan(corpus: TokenSpace, session: Session, tables: Tables) -> None:
     def record(start: int, tokens: NDArray[Any]) -> None:
         found = np.flatnonzero(crossings(corpus, tokens[:-1], tokens[1:]))
         tables.append("ends", start + 1 + found)

@@ -1,38 +1,17 @@
-"""A corpus: one token space over shards in a fixed order."""
+"""A corpus: a token space, and the documents in it."""
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
 from functools import cached_property, partial
-from itertools import accumulate
-from pathlib import Path
-from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamtok.corpus.boundaries import count_documents, end_chunks
-from streamtok.corpus.indexes import mark_starts
-from streamtok.corpus.tables import files_digest
-from streamtok.errors import DataError
-from streamtok.formats import Shard
-from streamtok.limits import checked_int
-from streamtok.storage import Read, Session, with_session
-
-Channel: TypeAlias = Literal["tokens", "mask", "starts"]
-"""Something a corpus has one of for each token. `"starts"` comes from a document index."""
-
-_READ_TOKENS = 1 << 20
+from streamtok.corpus.space import TokenSpace
+from streamtok.storage import with_session
 
 
-def common_dtype(dtypes: Iterable[np.dtype[Any]]) -> np.dtype[Any]:
-    """Return the narrowest integer type that holds all of these."""
-    dtype = np.result_type(*set(dtypes))
-    return dtype if dtype.kind in "iu" else np.dtype(np.int64)
-
-
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Corpus:
+class Corpus(TokenSpace):
     """Tokens in shards, wherever those lie. Get one from `open_corpus` or `synthetic`.
 
     A corpus holds no tokens, connections or threads, and pickles. `corpus[a:b]` is a corpus of
@@ -43,64 +22,6 @@ class Corpus:
         num_tokens: How many tokens there are.
         dtype: The type that they are stored in.
     """
-
-    shards: tuple[Shard, ...]
-    num_tokens: int
-    dtype: np.dtype[Any]
-    eos_id: int | None = None
-    bos_id: int | None = None
-    vocab_size: int | None = None
-    cache_dir: Path | None = None
-    fingerprint: dict[str, Any] = field(default_factory=dict)
-    first_token: int = 0
-    """Where in its first shard a slice of a corpus starts."""
-
-    def __len__(self) -> int:
-        return self.num_tokens
-
-    def __repr__(self) -> str:
-        return f"Corpus({self.num_tokens:,} {self.dtype} tokens in {len(self.shards):,} shards)"
-
-    def __getitem__(self, tokens: slice) -> "Corpus":
-        if not isinstance(tokens, slice) or tokens.step not in (None, 1):
-            raise TypeError(
-                "A corpus takes a slice with no step, such as corpus[:1000]. For the tokens "
-                "themselves use corpus.read(start, stop)."
-            )
-        kept = range(self.num_tokens)[tokens]
-        if len(kept) == self.num_tokens:
-            return self
-        first = min(bisect_right(self.shard_starts, kept.start), len(self.shards)) - 1
-        stop = max(first + 1, bisect_left(self.shard_starts, kept.start + len(kept)))
-        earlier_start = self.fingerprint.get("slice", [0])[0]
-        start = earlier_start + kept.start
-        return replace(
-            self,
-            shards=self.shards[first:stop],
-            num_tokens=len(kept),
-            first_token=kept.start - self.shard_starts[first],
-            fingerprint=self.fingerprint | {"slice": [start, start + len(kept)]},
-        )
-
-    @cached_property
-    def shard_starts(self) -> list[int]:
-        """Where each shard starts, then where the last ends. In a slice these may lie outside."""
-        sizes = (shard.num_tokens for shard in self.shards)
-        return list(accumulate(sizes, initial=-self.first_token))
-
-    @cached_property
-    def has_mask(self) -> bool:
-        """Whether the files say which tokens to train on."""
-        return any(shard.has_mask for shard in self.shards)
-
-    @cached_property
-    def has_index(self) -> bool:
-        """Whether any of the files record where their documents end."""
-        return any(shard.num_tokens and shard.documents is not None for shard in self.shards)
-
-    @cached_property
-    def is_fully_indexed(self) -> bool:
-        return all(shard.documents is not None for shard in self.shards if shard.num_tokens)
 
     @cached_property
     def num_documents(self) -> int | None:
@@ -126,84 +47,3 @@ class Corpus:
         """Yield the offsets at which documents end, in order, in arrays of at most 2 MiB."""
         for chunk in with_session(partial(end_chunks, self)):
             yield with_session(chunk)
-
-    @cached_property
-    def cache_key(self) -> str | None:
-        """Text that changes whenever the tokens or documents do, or None if nothing is sure to."""
-        files = files_digest(self.shards)
-        view = (self.first_token, self.num_tokens, self.eos_id, self.bos_id)
-        return files and repr((files, view, self.fingerprint["sample"]))
-
-    @cached_property
-    def _has_indexed_shards(self) -> bool:
-        return any(shard.reads_index for shard in self.shards)
-
-    @cached_property
-    def _has_remote_index(self) -> bool:
-        return any(shard.documents is not None and "://" in shard.url for shard in self.shards)
-
-    def reads_index(self, channels: Iterable[Channel]) -> bool:
-        """Whether `reads` may itself wait so long for storage that calls should overlap."""
-        return self._has_indexed_shards or (self._has_remote_index and "starts" in channels)
-
-    def read(self, start: int, stop: int) -> NDArray[Any]:
-        """Return tokens `start` to `stop`, in the corpus's dtype, whichever shards hold them."""
-        start = checked_int("start", start, 0, self.num_tokens)
-        stop = checked_int("stop", stop, start, self.num_tokens)
-        return with_session(lambda session: self.fetch(session, start, stop))
-
-    async def fetch(
-        self, session: Session, start: int, stop: int, channel: Channel = "tokens"
-    ) -> NDArray[Any]:
-        """Like `read`, for code that has a session."""
-        out = np.empty(stop - start, self.dtype if channel == "tokens" else np.uint8)
-        reads: list[Read] = []
-        for done in range(0, len(out), _READ_TOKENS):
-            piece = out[done : done + _READ_TOKENS]
-            reads += await self.reads(session, channel, start + done, piece)
-        await session.fill(reads)
-        if channel == "tokens" and len(impossible := self.impossible_ids(out)):
-            raise self.impossible_id_error(start + int(impossible[0]), int(out[impossible[0]]))
-        return out
-
-    async def reads(
-        self, session: Session, channel: Channel, start: int, out: NDArray[Any]
-    ) -> list[Read]:
-        """Return the reads that fill `out` with one channel, from token `start` on."""
-        starts, stop = self.shard_starts, start + len(out)
-        assert 0 <= start <= stop <= self.num_tokens
-        reads: list[Read] = []
-        index, at = bisect_right(starts, start) - 1, start
-        while at < stop:
-            shard, until = self.shards[index], min(stop, starts[index + 1])
-            if until > at:
-                offset, part = at - starts[index], out[at - start : until - start]
-                if channel == "tokens":
-                    reads += await shard.token_reads(session, offset, part)
-                elif channel == "mask":
-                    reads += await shard.mask_reads(session, offset, part)
-                else:
-                    await mark_starts(shard, session, offset, part)
-            index, at = index + 1, until
-        return reads
-
-    def origin(self, token: int) -> tuple[Shard, int]:
-        """Return the shard that holds a token, and the token's offset in it."""
-        index = bisect_right(self.shard_starts, token) - 1
-        return self.shards[index], token - self.shard_starts[index]
-
-    def impossible_ids(self, tokens: NDArray[Any]) -> NDArray[np.intp]:
-        """Return the indices of the ids outside the vocabulary, if its size is known."""
-        if self.vocab_size is None or len(tokens) == 0:
-            return np.empty(0, np.intp)
-        if tokens.max() < self.vocab_size and (tokens.dtype.kind == "u" or tokens.min() >= 0):
-            return np.empty(0, np.intp)
-        return np.flatnonzero((tokens < 0) | (tokens >= self.vocab_size))
-
-    def impossible_id_error(self, token: int, token_id: int) -> DataError:
-        shard, offset = self.origin(token)
-        return DataError(
-            f"{shard.url} holds the id {token_id} at token offset {offset}, outside "
-            f"vocab_size={self.vocab_size}. Check that it was written as {shard.dtype}, and with "
-            "the tokenizer you expect."
-        )

@@ -9,33 +9,12 @@ import hashlib
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
-from streamtok.concurrency import map_concurrently
-from streamtok.corpus.corpus import Corpus
-from streamtok.storage import Session
-
-_SAMPLES = 32
-_SAMPLE_TOKENS = 512
+from streamtok.corpus.space import TokenSpace
 
 
-async def take_samples(corpus: Corpus, session: Session) -> dict[int, NDArray[Any]]:
-    """Read short runs of tokens, evenly spread from the first to the last, by their offset."""
-    size = corpus.num_tokens
-    length = min(size, _SAMPLE_TOKENS)
-    starts = sorted({(size - length) * i // (_SAMPLES - 1) for i in range(_SAMPLES)})
-    samples = {start: np.empty(length, corpus.dtype) for start in starts}
-    reads = await map_concurrently(
-        lambda start: corpus.reads(session, "tokens", start, samples[start]),
-        starts,
-        at_once=_SAMPLES,
-    )
-    await session.fill([read for group in reads for read in group])
-    return samples
-
-
-def fingerprint(corpus: Corpus, samples: Iterable[NDArray[Any]]) -> dict[str, Any]:
+def fingerprint(corpus: TokenSpace, samples: Iterable[NDArray[Any]]) -> dict[str, Any]:
     layout = [(shard.format, shard.dtype.name, shard.num_tokens) for shard in corpus.shards]
     return {
         "num_tokens": corpus.num_tokens,

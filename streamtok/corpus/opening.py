@@ -6,13 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
+import anyio
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from streamtok.cache import entry_pattern
-from streamtok.corpus.corpus import Corpus, common_dtype
-from streamtok.corpus.fingerprint import fingerprint, take_samples
+from streamtok.corpus.corpus import Corpus
+from streamtok.corpus.fingerprint import fingerprint
+from streamtok.corpus.sampling import Sampler
 from streamtok.corpus.selection import select_files
+from streamtok.corpus.space import common_dtype
 from streamtok.errors import DataError
 from streamtok.formats import OpenOptions, Probe, Shard, open_shards
 from streamtok.formats.base import for_each
@@ -81,6 +84,7 @@ def open_corpus(
     bos_id = None if bos_id is None else checked_int("bos_id", bos_id, 0, highest_id)
 
     async def open_it(session: Session) -> Corpus:
+        sampler = Sampler(session)
         if isinstance(source, np.ndarray):
             shards = [_array_shard(source, options.dtype, split)]
         else:
@@ -90,13 +94,15 @@ def open_corpus(
             matches = await for_each(lambda pair: _refined(listing, cache, *pair), found)
             files = select_files(matches, split)
             _check_count(len(files) // 4)  # Up to three sidecars each; refuse before reading any.
-            shards = await open_shards(files, Probe(listing, matches, options))
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(sampler.read_ahead, files)
+                shards = await open_shards(files, Probe(listing, matches, options))
         if not document_index:
             shards = [replace(shard, documents=None) for shard in shards]
         corpus = _join(shards)
         eos, bos = _stored_ids(shards) if eos_id is None and bos_id is None else (eos_id, bos_id)
         corpus = replace(corpus, eos_id=eos, bos_id=bos, vocab_size=vocab_size)
-        return await _sampled(replace(corpus, cache_dir=cache), session, check_dtype)
+        return await _sampled(replace(corpus, cache_dir=cache), sampler, check_dtype)
 
     return with_session(open_it)
 
@@ -114,7 +120,7 @@ def synthetic(num_tokens: int, *, vocab_size: int, seed: int = 0) -> Corpus:
         seed=checked_int("seed", seed, -(1 << 64), 1 << 64),
     )
     corpus = replace(_join([shard]), vocab_size=vocab_size)
-    return with_session(lambda session: _sampled(corpus, session, check_dtype=False))
+    return with_session(lambda session: _sampled(corpus, Sampler(session), check_dtype=False))
 
 
 def _locations(source: Location | Iterable[Location]) -> list[Location]:
@@ -189,12 +195,12 @@ def _join(shards: list[Shard]) -> Corpus:
     return Corpus(shards=tuple(shards), num_tokens=num_tokens, dtype=dtype)
 
 
-async def _sampled(corpus: Corpus, session: Session, check_dtype: bool) -> Corpus:
+async def _sampled(corpus: Corpus, sampler: Sampler, check_dtype: bool) -> Corpus:
     """Refuse a corpus whose sample shows it is being misread; otherwise give it a fingerprint."""
     for name, token_id in (("eos_id", corpus.eos_id), ("bos_id", corpus.bos_id)):
         if token_id is not None and token_id > np.iinfo(corpus.dtype).max:
             raise DataError(f"{name}={token_id} cannot occur in {corpus.dtype} tokens.")
-    samples = await take_samples(corpus, session)
+    samples = await sampler.take(corpus)
     for start, sample in samples.items():
         shard, offset = corpus.origin(start)
         if check_dtype and shard.dtype_is_given:

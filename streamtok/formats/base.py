@@ -108,7 +108,7 @@ def check_rising(file: File, offsets: NDArray[np.int64], low: int, high: int) ->
 def contiguous(
     format: str, tokens: StoredArray, num_tokens: int, head: bytes, **fields: Any
 ) -> ContiguousShard:
-    """Describe a file whose tokens lie in one piece. `head` is some bytes that identify it."""
+    """Describe a file whose tokens lie back to back. `head` is some bytes that identify it."""
     return ContiguousShard(
         url=tokens.file.url,
         format=format,

@@ -99,7 +99,7 @@ def test_megatrons_cached_orders_are_not_tokens(tmp_path):
     assert_holds(tmp_path, DOCS)
 
 
-def test_a_large_index_is_read_only_in_the_pieces_asked_for(tmp_path, monkeypatch):
+def test_a_large_index_is_read_only_in_the_parts_asked_for(tmp_path, monkeypatch):
     w.megatron(tmp_path / "a", list(np.ones((50_000, 3), np.uint16)))
     index_bytes, fill = [], Session.fill
 

@@ -19,7 +19,7 @@ _log = logging.getLogger("streamtok")
 
 _STREAM_START = b"\xff\xff\xff\xff"
 _STREAM_END = _STREAM_START + bytes(4)
-_PIECE_VALUES = 1 << 19
+_VALUES_AT_ONCE = 1 << 19
 _SUMMARIES = ("_metadata", "_common_metadata")
 """Dask, Spark and pyarrow write these: Parquet footers with no rows of their own."""
 
@@ -154,7 +154,7 @@ def _parquet_batches(reader: Any, columns: Columns) -> Iterator[Any]:
     for number in range(reader.num_row_groups):
         group = reader.metadata.row_group(number)
         values = max(group.column(leaf).num_values for leaf in range(group.num_columns))
-        rows = max(1, _PIECE_VALUES * group.num_rows // max(1, values))
+        rows = max(1, _VALUES_AT_ONCE * group.num_rows // max(1, values))
         seen = 0
         for batch in reader.iter_batches(min(rows, 1 << 16), [number], columns.names, False):
             seen += batch.num_rows

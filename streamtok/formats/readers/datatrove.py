@@ -4,13 +4,13 @@ import numpy as np
 
 from streamtok.errors import DataError
 from streamtok.formats.base import (
+    HEAD_BYTES,
     Claim,
     Probe,
     check_size,
     contiguous,
     damaged,
     for_each,
-    read_array,
 )
 from streamtok.formats.raw import dtype_of_width, open_raw
 from streamtok.formats.shard import Shard, StoredArray
@@ -40,16 +40,18 @@ async def claim(files: list[File], probe: Probe) -> Claim:
 
 async def _open(file: File, probe: Probe) -> Shard:
     index, loss, metadata = [await probe.beside(file, file.name[:-3] + s) for s in _SIDECARS]
-    width, counts = None, {}
-    if metadata is not None:
-        width, counts[metadata] = _parse_metadata(metadata, await probe.head(metadata))
+    wanted = {f: (f, 0, min(f.size, HEAD_BYTES)) for f in (file, metadata) if f is not None}
     if index is not None:
         if index.size % 8:
             raise damaged(index, "its size is not a multiple of 8")
-        size = min(index.size, 8)
-        last = await read_array(probe.session, index, "<i8", index.size - size, size // 8)
-        counts[index] = int(last.sum())
-    head = await probe.head(file)
+        wanted[index] = (index, max(0, index.size - 8), index.size)
+    fetched = await probe.session.read_many([*wanted.values()])
+    data = dict(zip(wanted, map(bytes, fetched), strict=True))
+    head, width, counts = data[file], None, {}
+    if metadata is not None:
+        width, counts[metadata] = _parse_metadata(metadata, data[metadata])
+    if index is not None:
+        counts[index] = int.from_bytes(data[index], "little", signed=True)
     for sidecar, count in counts.items():
         width = width or (file.size // count if count else 2)
         check_size(file, count * (width if width in (2, 4) else 2), sidecar.url)

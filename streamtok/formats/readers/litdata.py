@@ -1,6 +1,6 @@
 """LitData: chunks of one-dimensional integer arrays, listed by `index.json`.
 
-With `TokensLoader` a chunk's tokens lie in one piece. Without it, each item starts with its size.
+With `TokensLoader` a chunk's tokens lie back to back. Without it, each item starts with its size.
 """
 
 import re

@@ -51,13 +51,13 @@ async def claim(files: list[File], probe: Probe) -> Claim:
         if index is None:
             return
         claimed[index] = []
-        head = await probe.head(index)
+        head, tokens_head = await for_each(probe.head, [index, tokens])
         if not any(head[: len(magic)] == magic[: len(head)] for magic in (MAGIC, LEGACY_MAGIC)):
             if file is index:
                 raise DataError(f"{index.url} is not a Megatron index. Pass {tokens.url} instead.")
             _log.warning("Ignoring %s, which is not a Megatron index.", index.url)
         elif not await _is_label_file(tokens, chosen, probe):
-            shard = await _open(tokens, index, head, probe)
+            shard = await _open(tokens, index, head, tokens_head, probe)
             if tokens.name.endswith(_LABELS) and shard.dtype.kind == "i":
                 raise DataError(
                     f"{tokens.url} holds labels, not tokens, and is not named after any file of "
@@ -72,7 +72,9 @@ async def claim(files: list[File], probe: Probe) -> Claim:
     return claimed
 
 
-async def _open(tokens: File, index: File, head: bytes, probe: Probe) -> ContiguousShard:
+async def _open(
+    tokens: File, index: File, head: bytes, tokens_head: bytes, probe: Probe
+) -> ContiguousShard:
     """Open a `.bin` and an `.idx` that starts with `head`, having checked that they agree."""
     if head.startswith(MAGIC) and len(head) >= 26:
         stored, layout = await _parse(tokens, index, head, probe.session)
@@ -81,9 +83,7 @@ async def _open(tokens: File, index: File, head: bytes, probe: Probe) -> Contigu
     else:
         raise damaged(index, "it does not start with a whole Megatron header")
     documents = await _checked(layout, tokens, probe.session)
-    return contiguous(
-        "megatron", stored, layout.num_tokens, await probe.head(tokens), documents=documents
-    )
+    return contiguous("megatron", stored, layout.num_tokens, tokens_head, documents=documents)
 
 
 @dataclass(frozen=True, slots=True)
@@ -267,7 +267,7 @@ async def _with_labels(shard: ContiguousShard, probe: Probe) -> ContiguousShard:
             continue
         if (index := await probe.beside(tokens, f"{name[:-4]}.idx")) is None:
             raise damaged(file, "its .idx is missing")
-        labels = await _open(file, index, await probe.head(index), probe)
+        labels = await _open(file, index, await probe.head(index), b"", probe)
         if labels.num_tokens != shard.num_tokens or labels.dtype.kind != "i":
             raise DataError(
                 f"{file.url} should hold a signed label for each of the {shard.num_tokens:,} "

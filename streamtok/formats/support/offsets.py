@@ -60,7 +60,7 @@ class StoredEnds:
     unit: int = 1
 
     async def ends(self, session: Session, first: int, stop: int) -> NDArray[np.int64]:
-        # One more is read, so that pieces are checked against each other.
+        # One more is read, so that neighbouring ranges are checked against each other.
         start = max(first - 1, 0)
         at = self.offset_bytes + start * np.dtype(self.dtype).itemsize
         stored = await read_array(session, self.file, self.dtype, at, stop - start)

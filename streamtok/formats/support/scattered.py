@@ -168,11 +168,11 @@ def _scan(
             raise ValueError(f"it holds both {dtype} and {found}")
         return offset + place.start + at, (place.stop - place.start - at) // dtype.itemsize
 
-    pieces = (
+    found = (
         np.array([*map(find, offsets.tolist(), split(offsets, data))], np.int64)
         for offsets, data in container.pieces(source)
     )
-    starts, counts = np.concatenate([*source.guard(pieces), [[container.file.size, 0]]]).T
+    starts, counts = np.concatenate([*source.guard(found), [[container.file.size, 0]]]).T
     places = np.stack([starts, np.cumsum(counts) - counts])
     (folder / "places").write_bytes(places.astype("<i8").tobytes())
 
