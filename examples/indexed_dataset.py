@@ -35,7 +35,7 @@ def main() -> None:
         optimizer.zero_grad()
 
     right = seen = 0
-    for batch in st.Pipeline(rows[400:], batch_size=16, shuffle=False, last_batch="pad"):
+    for batch in st.Pipeline(rows[400:], batch_size=16, evaluation=True):
         is_real = batch["loss_mask"]
         right += (logits_of(batch).argmax(1) == batch["label"])[is_real].sum().item()
         seen += is_real.sum().item()

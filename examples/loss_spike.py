@@ -26,15 +26,15 @@ def write_data(folder: Path) -> None:
 
 def train(model: torch.nn.Module, pipeline: st.Pipeline, stop: int) -> dict[int, torch.Tensor]:
     """Train up to a step, and return the loss of each row in each step."""
-    losses, step = {}, pipeline.step
+    losses = {}
     for batch in pipeline:
         logits = model(batch["inputs"]).transpose(1, 2)
         row_losses = F.cross_entropy(logits, batch["targets"], reduction="none").mean(dim=1)
         model.zero_grad()
         row_losses.mean().backward()
         model.weight.data -= LEARNING_RATE * model.weight.grad
-        losses[step], step = row_losses.detach(), pipeline.step
-        if step >= stop:
+        losses[pipeline.step - 1] = row_losses.detach()
+        if pipeline.step >= stop:
             break
     return losses
 

@@ -51,7 +51,7 @@ def main() -> None:
 
         total, count = 0.0, 0
         with torch.no_grad():
-            for batch in st.Pipeline(rows[-20:], 8, shuffle=False, last_batch="pad"):
+            for batch in st.Pipeline(rows[-20:], 8, evaluation=True):
                 targets = int(batch["loss_mask"].sum())
                 total, count = total + loss_of(model, batch).item() * targets, count + targets
         print(f"Held-out loss {total / count:.2f} over {count} targets.")

@@ -17,18 +17,22 @@ def main(folder: Path) -> None:
     walk(12_000).tofile(folder / "tokens.bin")
     corpus = st.open_corpus(folder / "tokens.bin", dtype="uint16")
     train = st.Pipeline(st.windows(corpus[:-1_000], 32), batch_size=16)
-    validation = st.Pipeline(st.windows(corpus[-1_000:], 32), batch_size=8, shuffle=False)
+    validation = st.Pipeline(st.windows(corpus[-1_000:], 32), batch_size=8, evaluation=True)
 
     model = TinyGPT(VOCAB_SIZE, 32, layers=1)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
-    for epoch in range(2):
+    for epoch in range(train.epoch, 2):  # After load_state_dict, only the epochs that are left.
         for batch in train:
             next_token_loss(model(batch["inputs"]), batch["targets"]).backward()
             optimizer.step()
             optimizer.zero_grad()
+        total = count = 0
         with torch.no_grad():
-            losses = [next_token_loss(model(b["inputs"]), b["targets"]) for b in validation]
-        print(f"epoch {epoch}  validation loss {sum(losses) / len(losses):.2f}")
+            for batch in validation:
+                counted = batch["loss_mask"]  # False in the rows that fill up the last batch.
+                loss = next_token_loss(model(batch["inputs"]), batch["targets"], counted)
+                total, count = total + loss * counted.sum(), count + counted.sum()
+        print(f"epoch {epoch}  validation loss {total / count:.2f}")
 
 
 if __name__ == "__main__":

@@ -70,7 +70,7 @@ def scatter(turns: Indices, sizes: Indices, keys: Keys) -> Indices:
     """Return which row of a block of `sizes` rows is served at each turn: keyed bit reversal.
 
     Even turns get one half of the block and odd turns the other, and so on within each half. So
-    when 2, 4 or 8 ranks take turns at a block, each needs one contiguous piece of it.
+    when 2, 4 or 8 ranks take turns at a block, each needs one contiguous part of it.
 
     >>> scatter(np.arange(6), np.full(6, 6), np.zeros(6, np.uint64)).tolist()
     [0, 3, 2, 5, 1, 4]

@@ -40,7 +40,7 @@ def share(starts: Indices, sizes: Indices, width: int, ranks: Ranks, lanes: int)
 
     spare = lanes % world_size
     ranks_per_block = world_size // math.gcd(lanes, world_size)
-    # A power of two of ranks taking turns at a block get a contiguous piece each: see `scatter`.
+    # A power of two of ranks taking turns at a block get a contiguous part each: see `scatter`.
     if ranks_per_block.bit_count() == 1 or spare == lanes:
         turns = (rank - starts) % world_size + world_size * columns
         return np.where(turns < sizes, starts + turns, NO_POSITION)

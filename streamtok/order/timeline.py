@@ -7,10 +7,11 @@ the next `step_rows` of those that remain. It bears the number of the grid cell 
 skipping whole steps changes no other, and a skip made at one step size holds at any other.
 """
 
-from bisect import bisect_right
-from collections.abc import Iterable
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -22,6 +23,7 @@ EpochEnd: TypeAlias = Literal["cross", "drop", "keep"]
 """What a step does at an epoch's end: run on into the next, vanish if short, or stay short."""
 
 _NEVER = 1 << 62
+_MOST_TAILS = 64
 
 
 class Pace(NamedTuple):
@@ -72,18 +74,22 @@ class Timeline:
 
     def step_at(self, position: int) -> int | None:
         """Return the step that holds a position, or None if it is skipped or dropped."""
-        stop = 1
-        while self.position(stop) <= position:
-            stop *= 2
-        step = bisect_right(range(stop), position, key=self.position) - 1
+        step = self._first_step_from(position + 1) - 1
         if step < 0 or position not in self.share(step, 1, Ranks(0, 1), 0).positions:
             return None
         return step
 
     def epoch_stop(self, step: int) -> int:
-        """Return the first step that starts in a later epoch than `step`, in the last pace."""
+        """Return the first step that starts in a later epoch than `step`."""
         next_epoch = (self.position(step) // self.num_rows + 1) * self.num_rows
-        return self.next_step(self._cell_at(self.paces[-1], next_epoch))
+        pace = self._pace_before(next_epoch)
+        return self.next_step(min(self._cell_at(pace, next_epoch), self.pace_of(pace.step)[1]))
+
+    def pace_of(self, step: int) -> tuple[Pace, int]:
+        """Return the pace that `step` follows, and the step at which the next takes over."""
+        index = bisect_right(self.paces, step, key=lambda pace: pace.step)
+        stop_step = self.paces[index].step if index < len(self.paces) else _NEVER
+        return self.paces[index - 1], stop_step
 
     def resized(self, step: int, step_rows: int, epoch_end: EpochEnd) -> "Timeline":
         """Return a timeline with the same past, whose steps from `step` on have a new size."""
@@ -91,20 +97,42 @@ class Timeline:
         paces = [pace for pace in self.paces if pace.step <= step]
         if paces[-1].step == step:  # A size at which nothing was delivered leaves no trace.
             position = paces.pop().position
-        if not paces or paces[-1][2:] != (step_rows, epoch_end):
-            paces.append(Pace(step, position, step_rows, epoch_end))
-        return self if tuple(paces) == self.paces else replace(self, paces=tuple(paces))
+        resized = replace(self, paces=(*paces, Pace(step, position, step_rows, epoch_end)))
+        if paces and paces[-1][2:] == (step_rows, epoch_end):
+            unchanged = replace(self, paces=tuple(paces))
+            if unchanged.position(step) == resized.position(step):
+                return unchanged
+        return resized
 
-    def scaled(self, old_world_size: int, world_size: int) -> "Timeline":
-        """Return the timeline, less its skips, that the same batch sizes give on other ranks."""
-        timeline = Timeline(self.num_rows, self.paces[:1])
-        for step, _, step_rows, epoch_end in self.paces:
-            timeline = timeline.resized(step, step_rows // old_world_size * world_size, epoch_end)
-        return timeline
+    def following(self, step: int, sizes: Mapping[int, int], epoch_end: EpochEnd) -> "Timeline":
+        """Like `resized`, for sizes that are listed in order, each by the first step to have it.
+
+        >>> Timeline(99, (Pace(0, 0, 4, "drop"),)).following(0, {0: 4, 5: 6}, "drop").position(6)
+        26
+        """
+        step = self.next_step(step)
+        size = next(size for first, size in reversed(list(sizes.items())) if first <= step)
+        later = [(first, size, epoch_end) for first, size in sizes.items() if first > step]
+        laid_out = [(pace.step, *pace[2:]) for pace in self.paces if pace.step > step]
+        fits = self.pace_of(step)[0][2:] == (size, epoch_end) and laid_out == later
+        if fits and self._last_jump <= step:
+            return self
+        paces = list(self.resized(step, size, epoch_end).paces)
+        for first, size, _ in later:
+            paces.append(Pace(first, self._handover(paces[-1], first), size, epoch_end))
+        return replace(self, paces=tuple(paces))
+
+    def starting_at(self, position: int) -> tuple["Timeline", int]:
+        """Return a timeline in which a step starts at `position`, and that step."""
+        step = self._first_step_from(position)
+        if np.ptp(self._close_up(np.array([position, self.position(step)]))) == 0:
+            return self, step
+        paces = [pace for pace in self.paces if pace.step < step]
+        return replace(self, paces=(*paces, Pace(step, position, *paces[-1][2:]))), step
 
     def skipping(self, ranges: Iterable[range]) -> "Timeline":
         """Return a timeline without the steps in `ranges`, and every other step unchanged."""
-        return self.without((self.position(own.start), self.position(own.stop)) for own in ranges)
+        return self.without(held for steps in ranges for held in self._held_by(steps))
 
     def without(self, added: Iterable[tuple[int, int]]) -> "Timeline":
         """Return a timeline that also leaves out these ranges of positions."""
@@ -121,7 +149,7 @@ class Timeline:
     def share(self, step: int, most_steps: int, ranks: Ranks, lanes: int) -> Share:
         """Return a rank's positions in one or more steps, from `next_step(step)` on."""
         step = self.next_step(step)
-        pace, stop_step = self._pace_of(step)
+        pace, stop_step = self.pace_of(step)
         steps = np.arange(step, min(step + most_steps, stop_step))
         starts, sizes, exists = self._resolve(pace, steps)
         steps, starts, sizes = steps[exists], starts[exists], sizes[exists]
@@ -131,15 +159,51 @@ class Timeline:
             positions = np.where(positions == NO_POSITION, NO_POSITION, self._reopen(closed_up))
         return Share(steps, positions)
 
-    def _pace_of(self, step: int) -> tuple[Pace, int]:
-        """Return the pace that `step` follows, and the step at which the next takes over."""
-        index = bisect_right(self.paces, step, key=lambda pace: pace.step)
-        stop_step = self.paces[index].step if index < len(self.paces) else _NEVER
-        return self.paces[index - 1], stop_step
+    def _pace_before(self, position: int) -> Pace:
+        return next(pace for pace in reversed(self.paces) if pace.position < position)
+
+    def _first_step_from(self, position: int) -> int:
+        stop = 1
+        while self.position(stop) < position:
+            stop *= 2
+        return bisect_left(range(stop), position, key=self.position)
+
+    @cached_property
+    def _last_jump(self) -> int:
+        """The last step that `starting_at` made begin inside the one before it, or 0."""
+        for earlier, pace in reversed(list(pairwise(self.paces))):
+            edges = self._close_up(np.array([pace.position, self._handover(earlier, pace.step)]))
+            if edges[0] < edges[1]:
+                return pace.step
+        return 0
+
+    def _held_by(self, steps: range) -> Iterator[tuple[int, int]]:
+        """Yield the positions of some steps. Dropped rows are in none, but may be at another size.
+
+        So that a range costs the same whatever its length, only the first epochs are told apart.
+        """
+        start, stop = self.position(steps.start), self.position(steps.stop)
+        ends = range(start - start % self.num_rows + self.num_rows, stop + 1, self.num_rows)
+        for end in ends[:_MOST_TAILS]:
+            if (pace := self._pace_before(end)).epoch_end == "drop":
+                edges = self._close_up(np.array([max(pace.position, end - self.num_rows), end]))
+                if dropped := np.diff(edges)[0] % pace.step_rows:
+                    yield start, int(self._reopen(edges[1:] - dropped)[0])
+                    start = end
+        yield start, stop
+
+    def _handover(self, pace: Pace, step: int) -> int:
+        """Return where a pace leaves off if another takes over at `step`, skipped or not."""
+        steps = np.array([step])
+        cell, start = int(self._cell_starts(pace, steps)[0]), int(self._resolve(pace, steps)[0][0])
+        if np.ptp(self._close_up(np.array([cell, start]))) == 0:
+            return cell
+        epoch_end = cell - cell % self.num_rows + self.num_rows
+        return start if pace.epoch_end == "cross" else min(start, epoch_end)
 
     def _find(self, step: int) -> tuple[int, int]:
         while True:
-            pace, stop_step = self._pace_of(step)
+            pace, stop_step = self.pace_of(step)
             starts, _, exists = self._resolve(pace, np.array([step]))
             if exists[0]:
                 return step, int(starts[0])

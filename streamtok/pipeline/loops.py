@@ -7,9 +7,7 @@ An engine lives only while a loop needs it. Nothing but the user refers to the i
 import asyncio
 import gc
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias
 
 from streamtok.batch import Batch
 from streamtok.concurrency import LoopThread
@@ -17,40 +15,65 @@ from streamtok.engine import Engine, Meter
 from streamtok.errors import UsageError
 from streamtok.order import Timeline
 
+Extent: TypeAlias = Literal["endless", "rest of epoch", "whole epoch"]
+"""What one loop delivers."""
 
-@dataclass
-class Cursor:
-    """Where a pipeline stands, and which loop, if any, is moving it."""
+
+class Cursor(NamedTuple):
+    """Where a pipeline stands. `step` comes just after the last one delivered, even if skipped."""
 
     timeline: Timeline
-    step: int = 0
-    begun_epoch: int | None = None
-    """An epoch that a loop has delivered from, and that a new loop therefore leaves behind."""
-    meter: Meter = field(default_factory=Meter)
-    loop: "Loop | None" = None
-    """A finalizer may clear it at any moment, so read it once."""
-    last_thread: LoopThread | None = None
+    step: int
 
-    def __getstate__(self) -> dict[str, Any]:
-        # A copy made inside a loop has that loop's epoch to finish.
-        unfinished = {} if self.loop is None else {"begun_epoch": None}
-        return vars(self) | {"meter": Meter(), "loop": None, "last_thread": None} | unfinished
+    @property
+    def next_step(self) -> int:
+        return self.timeline.next_step(self.step)
 
-    def move(self, timeline: Timeline, step: int) -> None:
+    @property
+    def position(self) -> int:
+        return self.timeline.position(self.step)
+
+    @property
+    def epoch(self) -> int:
+        return self.position // self.timeline.num_rows
+
+
+class Wiring(Protocol):
+    """What a loop needs of its pipeline."""
+
+    def _ahead(self, cursor: Cursor | None = None) -> Cursor: ...
+    def _launch(self, cursor: Cursor, stop_step: int | None, meter: Meter) -> Engine: ...
+    def _follow_group(self) -> None: ...
+
+
+class Loops:
+    """Holds a pipeline's cursor, and knows which loop, if any, is moving it."""
+
+    def __init__(self, cursor: Cursor) -> None:
+        self.cursor = cursor
+        self.meter = Meter()
+        self.running: Loop | None = None
+        """A finalizer may clear it at any moment, so read it once."""
+        self.last_thread: LoopThread | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Loops, (self.cursor,)
+
+    def move(self, cursor: Cursor) -> None:
         """Go elsewhere. The next batch comes from there, whichever iterator asks for it."""
-        if (loop := self.loop) is not None:
-            loop.epoch = None
+        if (loop := self.running) is not None:
+            loop.epoch, loop.step = None, cursor.step
             loop.release()
-        self.timeline, self.step, self.begun_epoch = timeline, step, None
+        self.cursor = cursor
 
     def retime(self, timeline: Timeline) -> None:
         """Change the steps ahead. A running loop drops what it has fetched, and goes on."""
-        self.timeline = timeline
-        if (loop := self.loop) is not None:
+        self.cursor = self.cursor._replace(timeline=timeline)
+        if (loop := self.running) is not None:
             loop.stop_engine()
 
     def close(self) -> None:
-        if (loop := self.loop) is not None:
+        if (loop := self.running) is not None:
             loop.finish()
         self.join()
 
@@ -60,26 +83,18 @@ class Cursor:
 
 
 class Loop:
-    """One pass of `for` or `async for`."""
+    """One pass of `for` or `async for`. It runs an engine for each batch size that it meets."""
 
-    def __init__(
-        self,
-        cursor: Cursor,
-        timeline_ahead: Callable[[], Timeline],
-        launch: Callable[[Timeline, int, int | None], Engine],
-        follow_ranks: Callable[[], None],
-        *,
-        repeats: bool,
-    ) -> None:
-        self._cursor = cursor
-        self._timeline_ahead = timeline_ahead
-        self._launch = launch
-        self._follow_ranks = follow_ranks
-        self._repeats = repeats
+    def __init__(self, loops: Loops, pipeline: Wiring, extent: Extent) -> None:
+        self._loops = loops
+        self._pipeline = pipeline
+        self._extent = extent
         self._is_finished = False
         self.engine: Engine | None = None
         self.epoch: int | None = None
         """The epoch that this loop has delivered from, and will end with."""
+        self.step = 0
+        """How far this loop has come. One over a whole epoch goes by this, not by the cursor."""
 
     def next(self) -> Batch:
         while (engine := self._running_engine()) is not None:
@@ -90,7 +105,7 @@ class Loop:
             except BaseException:
                 self.release()
                 raise
-        self._cursor.join()
+        self._loops.join()
         raise StopIteration
 
     async def next_async(self) -> Batch:
@@ -100,7 +115,7 @@ class Loop:
             if engine.is_ready:
                 return self._take(engine)
             await engine.wait_async()
-        self._cursor.join()
+        self._loops.join()
         raise StopAsyncIteration
 
     def stop_engine(self) -> None:
@@ -111,9 +126,9 @@ class Loop:
     def release(self) -> None:
         """Stop fetching, and let another loop have the cursor. Asking for a batch takes it back."""
         self.stop_engine()
-        if self._cursor.loop is self:
-            self._cursor.loop = None
-            self._cursor.meter.stop_clock()
+        if self._loops.running is self:
+            self._loops.running = None
+            self._loops.meter.stop_clock()
 
     def finish(self) -> None:
         self._is_finished = True
@@ -122,61 +137,72 @@ class Loop:
     def _running_engine(self) -> Engine | None:
         if self._is_finished:
             return None
-        self._follow_ranks()
+        self._pipeline._follow_group()
         if self.engine is None or self.engine.thread.is_inherited:
             self._start_engine()
         return self.engine
 
     def _start_engine(self) -> None:
-        cursor = self._cursor
-        self._refuse_second_loop()
-        timeline = self._timeline_ahead()
-        step, stop_step = timeline.next_step(cursor.step), None
-        if not self._repeats:
-            epoch = timeline.position(step) // timeline.num_rows
-            if self.epoch is None and epoch == cursor.begun_epoch:
-                step = timeline.epoch_stop(step)
-            elif self.epoch not in (None, epoch):
+        loops = self._loops
+        self._take_over()
+        cursor, stop_step = self._pipeline._ahead(), None
+        if self._extent != "endless":
+            first_epoch = 0 if self._extent == "whole epoch" else None
+            if (first_epoch if self.epoch is None else self.epoch) not in (None, cursor.epoch):
                 return self.finish()
-            stop_step = timeline.epoch_stop(step)
-        cursor.join()
-        self.engine = self._launch(timeline, step, stop_step)
-        cursor.loop, cursor.last_thread = self, self.engine.thread
-        cursor.meter.start_clock()
+            stop_step = cursor.timeline.epoch_stop(cursor.step)
+        loops.join()
+        self.engine = self._pipeline._launch(cursor, stop_step, loops.meter)
+        loops.running, loops.last_thread = self, self.engine.thread
+        loops.meter.start_clock()
         return None
 
-    def _refuse_second_loop(self) -> None:
-        if self._cursor.loop not in (None, self):
+    def _take_over(self) -> None:
+        loops = self._loops
+        if self._extent == "whole epoch":
+            if (other := loops.running) is not None and other is not self:
+                other.release()
+            loops.cursor = loops.cursor._replace(step=self.step)
+        if loops.running not in (None, self):
             gc.collect()  # The other iterator may be garbage that is caught in a cycle.
-        other = self._cursor.loop
+        other = loops.running
         if other is None or other is self or (other.engine and other.engine.thread.is_inherited):
             return
         raise UsageError(
             "Two iterators are using one pipeline at once, and would take each other's batches. "
-            "Finish, close or delete the first one, or build a second Pipeline on the same rows."
+            "Finish, close or delete the first one, or build a second Pipeline on the same rows. "
+            "To look at the next batch, call pipeline.peek()."
         )
 
     def _take(self, engine: Engine) -> Batch:
-        cursor, job = self._cursor, engine.job
+        loops, job = self._loops, engine.job
         try:
-            step, batch = engine.take()
+            step, batch = take(engine)
         except KeyboardInterrupt:
             self.release()
             raise
-        except BaseException as error:
-            cursor.move(job.timeline, max(cursor.step, job.first_step))
-            if isinstance(error, StopIteration | StopAsyncIteration):
-                raise RuntimeError("A stage or dataset raised StopIteration.") from error
+        except BaseException:
+            loops.move(Cursor(job.timeline, job.timeline.next_step(loops.cursor.step)))
             raise
         # Only now, so that an iterator that delivered nothing changes nothing.
-        cursor.timeline, cursor.step = job.timeline, step + 1
+        self.step = step + 1
+        loops.cursor = cursor = Cursor(job.timeline, step + 1)
         if job.stop_step is not None:
-            if self.epoch is None:
-                self.epoch = job.timeline.position(step) // job.timeline.num_rows
-                cursor.begun_epoch = self.epoch
-            if job.timeline.next_step(step + 1) >= job.stop_step:
-                self.finish()
+            if self.epoch is None and self._extent != "endless":
+                self.epoch = Cursor(job.timeline, step).epoch
+            if cursor.next_step >= job.stop_step:
+                self.stop_engine()
+                if self.epoch not in (None, cursor.epoch):
+                    self.finish()
         return batch
+
+
+def take(engine: Engine) -> tuple[int, Batch]:
+    """Return the step and batch that an engine has ready."""
+    try:
+        return engine.take()
+    except (StopIteration, StopAsyncIteration) as error:
+        raise RuntimeError("A stage or dataset raised StopIteration.") from error
 
 
 class BatchIterator:

@@ -6,14 +6,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Literal, NoReturn, Self
 
-from streamtok.batch import Stage
-from streamtok.engine import Buffering, Engine, Job, Stats
-from streamtok.errors import CheckpointError, DataError
-from streamtok.limits import MAX_BATCH_ROWS, MAX_POSITION, checked_int
-from streamtok.order import EpochEnd, Lanes, Pace, Ranks, Shuffle, Timeline
+from streamtok.batch import Batch, Stage
+from streamtok.engine import Buffering, Engine, Job, Meter, Stats
+from streamtok.errors import CheckpointError, DataError, UsageError
+from streamtok.limits import MAX_POSITION, checked_int
+from streamtok.order import EpochEnd, FileOrder, Lanes, Pace, Ranks, Shuffle, Timeline
 from streamtok.outputs import check_output_ranks, check_short_batches, open_output
 from streamtok.pipeline import dry_run, provenance, skips, state
-from streamtok.pipeline.loops import BatchIterator, Cursor, Loop
+from streamtok.pipeline.batch_sizes import BatchSizes, checked_size, times
+from streamtok.pipeline.loops import BatchIterator, Cursor, Extent, Loop, Loops, take
 from streamtok.pipeline.ranks import (
     checked_ranks,
     detect_ranks,
@@ -32,13 +33,15 @@ class Pipeline:
 
     Args:
         rows: What to train on, such as `windows(corpus, 2048)`.
-        batch_size: Rows per batch on this rank.
+        batch_size: Rows per batch on this rank, or a schedule of them: `{first step: size}`.
         shuffle: `True`, or `Lanes` with settings, mixes well and reads in large blocks. `"exact"`
             is a full permutation, at one read per row. `"shards"` permutes only the shards.
             `False` keeps the stored order.
         seed: Picks the order. It must be the same on every rank.
-        repeat: If true, a loop is endless and batches run across epoch ends. Otherwise a loop is
-            one epoch, and a new loop starts the next.
+        repeat: If true, a loop is endless and batches run across epoch ends. Otherwise a loop ends
+            with its epoch. Either way, a new loop goes on where the last one stopped.
+        evaluation: If true, every loop gives each row once, in stored order, from the start. The
+            last batch is padded, unless `last_batch` is `"keep"`.
         last_batch: What becomes of an epoch's last, short step: `"drop"` it, `"keep"` it (even
             empty on some ranks), or `"pad"` it with rows whose `loss_mask` is false.
         rank: This process's data-parallel rank. By default from a JAX sharding,
@@ -59,11 +62,12 @@ class Pipeline:
     def __init__(
         self,
         rows: Rows,
-        batch_size: int,
+        batch_size: int | Mapping[int, int],
         *,
         shuffle: bool | Literal["exact", "shards"] | Lanes = True,
         seed: int = 0,
         repeat: bool = False,
+        evaluation: bool = False,
         last_batch: Literal["drop", "keep", "pad"] = "drop",
         rank: int | None = None,
         world_size: int | None = None,
@@ -82,22 +86,30 @@ class Pipeline:
             )
         if last_batch not in ("drop", "keep", "pad"):
             raise ValueError(f'last_batch must be "drop", "keep" or "pad", not {last_batch!r}.')
-        if not isinstance(repeat, bool):
-            raise TypeError(f"repeat must be True or False, not {repeat!r}.")
+        for name, flag in ("repeat", repeat), ("evaluation", evaluation):
+            if not isinstance(flag, bool):
+                raise TypeError(f"{name} must be True or False, not {flag!r}.")
+        if evaluation:
+            if repeat or not isinstance(shuffle, bool):
+                raise ValueError(
+                    "evaluation=True gives each row once, in stored order. Leave out "
+                    f"{'repeat' if repeat else 'shuffle'}."
+                )
+            shuffle, last_batch = False, "keep" if last_batch == "keep" else "pad"
         if len(rows) == 0:
             raise DataError("There are no rows, so an epoch would be empty. Check the slice.")
         self._rows = rows
         self._shuffle = _checked_shuffle(shuffle)
         self._seed = checked_int("seed", seed, -(1 << 64), 1 << 64)
-        self._order = rows.order(self._shuffle, self._seed)
-        self._repeats = repeat or rows.endless
+        self._order = FileOrder(len(rows)) if evaluation else rows.order(self._shuffle, self._seed)
         self._last_batch = last_batch
-        self._epoch_end: EpochEnd = (
-            "cross" if self._repeats else "drop" if last_batch == "drop" else "keep"
-        )
+        self._extent: Extent = "whole epoch" if evaluation else "rest of epoch"
+        self._epoch_end: EpochEnd = "drop" if last_batch == "drop" else "keep"
+        if repeat or (rows.endless and not evaluation):
+            self._extent, self._epoch_end = "endless", "cross"
         self._output, self._device = output, device
         open_output(output, device)
-        if last_batch == "keep" and not self._repeats:
+        if last_batch == "keep" and self._extent != "endless":
             check_short_batches(output, device)
         self._stages = _checked_stages(stages)
         self._buffering = Buffering(
@@ -114,37 +126,54 @@ class Pipeline:
             check_output_ranks(output, device, self._ranks.rank, self._ranks.world_size)
         _log.info("Rank %d of %d, from %s.", self._ranks.rank, self._ranks.world_size, origin)
 
-        self._batch_size = checked_int("batch_size", batch_size, 1, MAX_BATCH_ROWS)
-        step_rows = self._batch_size * self._ranks.world_size
-        self._cursor = Cursor(Timeline(len(rows), (Pace(0, 0, step_rows, self._epoch_end),)))
-        self._has_loaded = False
+        self._sizes = BatchSizes.of(batch_size)
+        self._check_fit(self._sizes, self._ranks)
+        self._loops = Loops(Cursor(self._new_timeline(), 0))
+        self._is_placed = False
         self._skipped_steps: list[range] = []
-        self._check_fit(self._batch_size, self._ranks)
 
     def __repr__(self) -> str:
         return (
-            f"Pipeline({len(self._rows):,} rows, batch_size={self._batch_size}, "
+            f"Pipeline({len(self._rows):,} rows, batch_size={self.batch_size}, "
             f"rank {self._ranks.rank} of {self._ranks.world_size}, step {self.step})"
         )
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy's meter starts again, so it cannot tell that batches have been delivered.
-        return vars(self) | {"_has_loaded": not self._is_fresh}
+        return vars(self) | {"_is_placed": not self._is_fresh}
 
     # Looping
 
     def __iter__(self) -> BatchIterator:
         refuse_dataloader_workers()
-        wiring = self._timeline_ahead, self._launch, self._follow_group
-        return BatchIterator(Loop(self._cursor, *wiring, repeats=self._repeats))
+        self._loops.cursor = self._next_cursor()
+        return BatchIterator(Loop(self._loops, self, self._extent))
 
     def __aiter__(self) -> BatchIterator:
         return self.__iter__()
 
+    def peek(self) -> Batch:
+        """Return the next batch, and leave it the next. A running loop is not disturbed."""
+        cursor = self._ahead(self._next_cursor())
+        engine = self._launch(cursor, cursor.next_step + 1, Meter())
+        try:
+            while not engine.is_ready:
+                engine.wait()
+            batch = take(engine)[1]
+        finally:
+            engine.stop()
+        engine.thread.join()
+        return batch
+
     def __len__(self) -> int:
-        """The number of batches in a whole epoch."""
-        pace = self._timeline_ahead().paces[-1]
-        return max(1, pace.steps_in(len(self._rows)))
+        """The number of batches in a whole epoch. If their size changes, in the present epoch."""
+        start = 0 if self.evaluation else self.epoch * len(self._rows)
+        self._current_ranks()
+        timeline = self._new_timeline()
+        if len(timeline.paces) == 1 or self._extent == "endless":
+            return max(1, timeline.pace_of(self.step)[0].steps_in(len(self._rows)))
+        _, first = timeline.starting_at(start)
+        return timeline.epoch_stop(first) - first
 
     def __getitem__(self, index: object) -> NoReturn:
         raise TypeError(
@@ -155,7 +184,7 @@ class Pipeline:
 
     def close(self) -> None:
         """End the running loop, if any, and wait for its threads. A new loop may follow."""
-        self._cursor.close()
+        self._loops.close()
 
     def __enter__(self) -> Self:
         return self
@@ -171,9 +200,9 @@ class Pipeline:
 
     def stats(self) -> Stats:
         """Report speed, waiting, traffic, queue depths and the bottleneck."""
-        engine = loop.engine if (loop := self._cursor.loop) else None
+        engine = loop.engine if (loop := self._loops.running) else None
         depths = {"fetch": 0, "batch": 0, "ready": 0} | (engine.queue_depths() if engine else {})
-        return self._cursor.meter.stats(depths, engine.pool_bytes() if engine else 0)
+        return self._loops.meter.stats(depths, engine.pool_bytes() if engine else 0)
 
     # The cursor
 
@@ -188,6 +217,11 @@ class Pipeline:
         return self._last_batch
 
     @property
+    def evaluation(self) -> bool:
+        """Whether every loop gives all rows, from the start."""
+        return self._extent == "whole epoch"
+
+    @property
     def rank(self) -> int:
         """This process's data-parallel rank."""
         return self._current_ranks().rank
@@ -199,14 +233,17 @@ class Pipeline:
 
     @property
     def step(self) -> int:
-        """The number of the next batch, counted from 0 across epochs."""
-        return self._cursor.timeline.next_step(self._cursor.step)
+        """The step that the run has reached, counted from 0 across epochs.
+
+        In a loop, the batch in hand is `step - 1`. The next is `step`, unless that is skipped.
+        """
+        return self._cursor.step or self._cursor.next_step
 
     @property
     def position(self) -> int:
         """Where the next batch starts in the order, in rows over all ranks and epochs."""
         self._current_ranks()
-        return self._cursor.timeline.position(self._cursor.step)
+        return self._cursor.position
 
     @property
     def epoch(self) -> int:
@@ -215,21 +252,41 @@ class Pipeline:
 
     @property
     def batch_size(self) -> int:
-        """Rows per batch on this rank. It may be set between batches, on every rank alike."""
-        return self._batch_size
+        """Rows in this rank's next batch. It may be set between batches, on every rank alike."""
+        return self._sizes.at(self._cursor.next_step)
 
     @batch_size.setter
     def batch_size(self, batch_size: int) -> None:
-        batch_size = checked_int("batch_size", batch_size, 1, MAX_BATCH_ROWS)
-        if batch_size != self._batch_size:
-            self._check_fit(batch_size, self._current_ranks())
-            self._batch_size = batch_size
-            self._cursor.retime(self._timeline_ahead())
+        if checked_size(batch_size) != self.batch_size:
+            step = self._cursor.next_step if self._cursor.step and not self.evaluation else 0
+            sizes = self._sizes.assigning(step, checked_size(batch_size))
+            self._check_fit(BatchSizes.of(batch_size), self._current_ranks())
+            self._sizes = sizes
+            self._loops.retime(self._ahead().timeline)
 
-    def seek(self, step: int) -> None:
-        """Make `step` the next one. The steps passed over are not read."""
+    def seek(self, step: int | None = None, *, position: int | None = None) -> None:
+        """Make `step` the next one, or start the next one at `position`. Nothing is read.
+
+        A position counts rows over all ranks and epochs, and may lie inside a step.
+        """
+        if (step is None) == (position is None):
+            raise TypeError("seek takes a step or a position: seek(7) or seek(position=224).")
+        if self.evaluation and (step or position):
+            raise UsageError(
+                "With evaluation=True every loop starts at step 0, so there is nowhere to seek to. "
+                "To evaluate on some of the rows, build the pipeline on a slice of them."
+            )
         self._current_ranks()
-        self._cursor.move(self._cursor.timeline, self._checked_step(step))
+        timeline = self._cursor.timeline
+        if position is not None:
+            position = checked_int("position", position, 0, MAX_POSITION // 4)
+            timeline, step = self._ahead().timeline.starting_at(position)
+            self._is_placed = True
+        assert step is not None
+        step = timeline.next_step(self._checked_step(step))
+        self._sizes = self._sizes_from(step)
+        cursor = Cursor(timeline, step)
+        self._loops.move(cursor if position is None else self._ahead(cursor))
 
     def skip(self, steps: Iterable[int]) -> None:
         """Leave out these steps, and change no other. Call it on every rank alike.
@@ -237,17 +294,22 @@ class Pipeline:
         It is their rows that stay out: in checkpoints, at another batch or world size, and after
         loading an older state.
         """
-        timeline = self._timeline_ahead()
+        timeline = self._ahead().timeline
         if ranges := skips.checked_ranges(steps, self._last_step):
             self._skipped_steps += ranges
-            self._cursor.retime(timeline.skipping(ranges))
+            self._loops.retime(timeline.skipping(ranges))
 
     def state_dict(self) -> dict[str, str]:
         """Return a small state, equal on every rank, that counts the rows delivered so far."""
         return state.encode(self._state())
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, Any], *, forget_skips: bool = False) -> None:
         """Go on from a saved state, at this pipeline's batch size and world size.
+
+        Args:
+            state_dict: What `state_dict` returned.
+            forget_skips: If true, the skips that lie past a change of a mixture's weights are
+                dropped. Those steps hold other rows now, so such a state is otherwise refused.
 
         Raises:
             CheckpointError: If it is damaged, or from other data, rows, seed or shuffle.
@@ -263,20 +325,22 @@ class Pipeline:
                 f"The state is from another run: {'; '.join(differences)}. Resuming would repeat "
                 "or lose rows. Build the pipeline as it was, or start without the state."
             )
-        changed = self._rows.first_change(saved.rows)
-        if changed is not None and any(stop > changed for _, stop in saved.timeline.skips):
-            _log.warning(
-                "The state skips steps after position %d, where the weights now differ, so those "
-                "steps hold other rows. To keep a document out, find it again and skip its step.",
-                changed,
-            )
-        timeline = self._resized(replace(saved.timeline, num_rows=len(self._rows)), saved.step)
+        timeline = replace(saved.timeline, num_rows=len(self._rows))
+        timeline = skips.before_change(timeline, self._rows.first_change(saved.rows), forget_skips)
+        step = 0 if self.evaluation else saved.step
+        sizes = self._sizes_from(step)
+        if saved.batch_sizes is not None:
+            sizes = sizes.resuming(*saved.batch_sizes, self._ranks.world_size)
+        if sizes.schedule != self._sizes.schedule:
+            self._check_fit(sizes, self._ranks)
+        self._sizes = sizes
+        timeline = self._ahead(Cursor(timeline, step)).timeline
         if self._is_fresh:
             timeline = timeline.skipping(self._skipped_steps)
         else:
-            timeline = skips.with_skips_of(self._cursor.timeline, timeline, saved.step)
-        self._has_loaded = True
-        self._cursor.move(timeline, saved.step)
+            timeline = skips.with_skips_of(self._cursor.timeline, timeline, step)
+        self._is_placed = True
+        self._loops.move(Cursor(timeline, step))
 
     # Looking, without reading tokens
 
@@ -325,9 +389,18 @@ class Pipeline:
             shuffle = {"lanes": shuffle.count, "block_rows": block_rows}
         elif shuffle == "shards":
             shuffle = {"shards": state.checksum(self._rows.shard_edges().tolist())}
-        return state.State(
-            self.step, self._cursor.timeline, self._seed, shuffle, self._rows.identity()
-        )
+        sizes = (self._sizes, self._ranks.world_size) if self._sizes.assigned else None
+        timeline, rows = self._cursor.timeline, self._rows.identity()
+        return state.State(self.step, timeline, self._seed, shuffle, rows, sizes)
+
+    @property
+    def _cursor(self) -> Cursor:
+        return self._loops.cursor
+
+    def _next_cursor(self) -> Cursor:
+        self._current_ranks()
+        starts_over = self.evaluation and self._loops.running is None
+        return self._cursor._replace(step=0) if starts_over else self._cursor
 
     @property
     def _last_step(self) -> int:
@@ -339,21 +412,20 @@ class Pipeline:
     @property
     def _is_fresh(self) -> bool:
         """Until a batch or a state comes, it is not settled which rows a skipped step holds."""
-        return not (self._has_loaded or self._cursor.meter.batches)
+        return not (self._is_placed or self._loops.meter.batches)
 
     def _current_ranks(self) -> Ranks:
         """Look again, as the pipeline may have been built before `init_process_group`."""
         if self._detects_ranks:
             ranks, origin = detect_ranks(self._output, self._device)
             if ranks != self._ranks and origin == "torch.distributed":
-                self._check_fit(self._batch_size, ranks)
+                self._check_fit(self._sizes, ranks)
                 _log.warning("Now rank %d of %d, from %s.", ranks.rank, ranks.world_size, origin)
-                before, self._ranks = self._ranks, ranks
+                self._ranks = ranks
                 if self._is_fresh:  # Any steps named so far were meant at the real world size.
-                    timeline = self._cursor.timeline.scaled(before.world_size, ranks.world_size)
-                    self._cursor.retime(timeline.skipping(self._skipped_steps))
+                    self._loops.retime(self._new_timeline().skipping(self._skipped_steps))
                 else:
-                    self._cursor.retime(self._timeline_ahead())
+                    self._loops.retime(self._ahead().timeline)
         return self._ranks
 
     def _follow_group(self) -> None:
@@ -361,37 +433,53 @@ class Pipeline:
         if self._detects_ranks and group_ranks() not in (None, self._ranks):
             self._current_ranks()
 
-    def _resized(self, timeline: Timeline, step: int) -> Timeline:
-        step_rows = self._batch_size * self._ranks.world_size
-        return timeline.resized(step, step_rows, self._epoch_end)
+    def _new_timeline(self) -> Timeline:
+        sizes = times(self._sizes.schedule, self._ranks.world_size)
+        timeline = Timeline(len(self._rows), (Pace(0, 0, sizes[0], self._epoch_end),))
+        return timeline.following(0, sizes, self._epoch_end)
 
-    def _timeline_ahead(self) -> Timeline:
-        """After seeking back past a change of size, the steps ahead are not those of before."""
-        self._current_ranks()
-        return self._resized(self._cursor.timeline, self._cursor.step)
+    def _ahead(self, cursor: Cursor | None = None) -> Cursor:
+        """Return a cursor whose steps to come have this pipeline's sizes. Its past stays."""
+        sizes = times(self._sizes.schedule, self._current_ranks().world_size)
+        timeline, step = cursor or self._cursor
+        return Cursor(timeline.following(step, sizes, self._epoch_end), step)
 
-    def _check_fit(self, batch_size: int, ranks: Ranks) -> None:
-        if self._epoch_end == "drop" and len(self._rows) < batch_size * ranks.world_size:
+    def _sizes_from(self, step: int) -> BatchSizes:
+        """A size that has just been set is meant for the next batch, wherever the cursor goes."""
+        just_set = self._sizes.assigned.get(self._cursor.next_step)
+        if just_set is None or step >= self._cursor.step:
+            return self._sizes
+        return self._sizes.assigning(step, just_set)
+
+    def _check_fit(self, sizes: BatchSizes, ranks: Ranks) -> None:
+        batch_size = max(sizes.schedule.values())
+        step_rows = batch_size * ranks.world_size
+        if self._epoch_end == "drop" and len(self._rows) < step_rows:
             raise DataError(
                 f"An epoch would be empty: there are {len(self._rows):,} rows, and one step needs "
                 f"batch_size={batch_size} on each of {ranks.world_size} ranks. Use a smaller "
                 'batch_size or more data, or last_batch="keep" or "pad".'
             )
-        job = self._job(self._cursor.timeline, 0, None)
-        if not replace(job, batch_size=batch_size, ranks=ranks).sizes().holds_a_round:
+        timeline = Timeline(len(self._rows), (Pace(0, 0, step_rows, self._epoch_end),))
+        job = replace(self._job(timeline, batch_size, 0, None), ranks=ranks)
+        if not job.sizes().holds_a_round:
+            enough = replace(job, buffering=replace(job.buffering, memory_bytes=None))
             _log.warning(
-                "memory_bytes=%s cannot hold the shuffle's open blocks, so rows will be read a few "
-                "at a time. Allow more, or pass shuffle=st.Lanes(...) with fewer lanes.",
-                self._buffering.memory_bytes,
+                "memory_bytes is %.3g MiB, so rows will be read a few at a time, which is slow. "
+                "%d MiB would avoid that, and so would fewer lanes: shuffle=st.Lanes(count).",
+                (self._buffering.memory_bytes or 0) / 2**20,
+                -(-enough.sizes().memory_bytes // 2**20),
             )
 
-    def _job(self, timeline: Timeline, first_step: int, stop_step: int | None) -> Job:
+    def _job(
+        self, timeline: Timeline, batch_size: int, first_step: int, stop_step: int | None
+    ) -> Job:
         return Job(
             rows=self._rows,
             order=self._order,
             timeline=timeline,
             ranks=self._ranks,
-            batch_size=self._batch_size,
+            batch_size=batch_size,
             first_step=first_step,
             stop_step=stop_step,
             pads=self._last_batch == "pad",
@@ -401,12 +489,18 @@ class Pipeline:
         )
 
     def _whole_run(self) -> Job:
-        return self._job(self._timeline_ahead(), 0, None)
+        timeline = self._ahead().timeline
+        return self._job(timeline, timeline.paces[-1].step_rows // self._ranks.world_size, 0, None)
 
-    def _launch(self, timeline: Timeline, first_step: int, stop_step: int | None) -> Engine:
+    def _launch(self, cursor: Cursor, stop_step: int | None, meter: Meter) -> Engine:
+        """Start an engine, which runs up to `stop_step` or the next change of batch size."""
         refuse_dataloader_workers()  # A worker may have inherited an iterator made before it.
-        output = open_output(self._output, self._device)
-        return Engine(self._job(timeline, first_step, stop_step), output, self._cursor.meter)
+        timeline, step = cursor.timeline, cursor.next_step
+        pace, next_change = timeline.pace_of(step)
+        if pace != timeline.paces[-1]:
+            stop_step = min(next_change, stop_step or next_change)
+        job = self._job(timeline, pace.step_rows // self._ranks.world_size, step, stop_step)
+        return Engine(job, open_output(self._output, self._device), meter)
 
 
 def _checked_shuffle(shuffle: object) -> Shuffle:

@@ -15,7 +15,7 @@ from streamtok.errors import name_some
 from streamtok.limits import MAX_POSITION, checked_int
 from streamtok.order import NO_POSITION, Indices, Ranks
 from streamtok.order.mixture import MixtureOrder
-from streamtok.pipeline.pieces import from_stored, stored_corpus, stored_runs
+from streamtok.pipeline.stitched import from_stored, stored_corpus, stored_runs
 from streamtok.rows import Rows
 from streamtok.rows.mixture import Mixture, MixtureSlice
 from streamtok.rows.sources import unsliced

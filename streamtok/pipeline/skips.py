@@ -1,8 +1,10 @@
 """Skipped steps: reading the user's list, and keeping it through a `load_state_dict`."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import islice
 
+from streamtok.errors import CheckpointError
 from streamtok.limits import checked_int
 from streamtok.order import Timeline
 
@@ -34,6 +36,21 @@ def checked_ranges(steps: Iterable[int], last_step: int) -> list[range]:
             f"The limit is {MAX_RANGES:,}."
         )
     return ranges
+
+
+def before_change(timeline: Timeline, changed: int | None, forget: bool) -> Timeline:
+    """Return a saved timeline for rows that are in another order from position `changed` on."""
+    if changed is None or not timeline.skips or timeline.skips[-1][1] <= changed:
+        return timeline
+    if not forget:
+        raise CheckpointError(
+            f"The state skips steps up to position {timeline.skips[-1][1]}, and the mixture now "
+            f"differs from position {changed} on, so the skipped rows would come back in other "
+            f"steps. Start the new weights at position {timeline.skips[-1][1]} or later. Or load "
+            "with forget_skips=True, then find those rows again and skip their new steps."
+        )
+    kept = [(start, min(stop, changed)) for start, stop in timeline.skips]
+    return replace(timeline, skips=()).without(kept)
 
 
 def with_skips_of(earlier: Timeline, loaded: Timeline, step: int) -> Timeline:

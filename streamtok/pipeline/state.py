@@ -13,9 +13,10 @@ from typing import Any, get_args
 from streamtok.errors import CheckpointError
 from streamtok.limits import MAX_POSITION, MAX_STATE_BYTES
 from streamtok.order import EpochEnd, Pace, Timeline
+from streamtok.pipeline.batch_sizes import BatchSizes, checked_size
 
 KEY = "streamtok"
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,9 @@ class State:
     shuffle: Any
     rows: dict[str, Any]
     """The identity of the rows."""
+    batch_sizes: tuple[BatchSizes, int] | None = None
+    """With the world size that they are for. Only if `batch_size` was set during the run."""
+    version: int = VERSION
 
     @property
     def position(self) -> int:
@@ -34,7 +38,7 @@ class State:
 
 def encode(state: State) -> dict[str, str]:
     fields = {
-        "version": VERSION,
+        "version": state.version,
         "step": state.step,
         "position": state.position,
         "num_rows": state.timeline.num_rows,
@@ -44,6 +48,9 @@ def encode(state: State) -> dict[str, str]:
         "shuffle": state.shuffle,
         "rows": state.rows,
     }
+    if state.batch_sizes is not None:
+        sizes, world_size = state.batch_sizes
+        fields["batch_sizes"] = [[*sizes.given.items()], [*sizes.assigned.items()], world_size]
     return {KEY: _compact(fields | {"checksum": checksum(fields)})}
 
 
@@ -84,7 +91,13 @@ def _state_of(fields: dict[str, Any]) -> State:
         and all(earlier < later for earlier, later in pairwise(edges))
     )
     timeline = Timeline(fields["num_rows"], paces, skips)
-    state = State(fields["step"], timeline, fields["seed"], fields["shuffle"], fields["rows"])
+    sizes = None
+    if "batch_sizes" in fields:
+        given, assigned, world_size = fields["batch_sizes"]
+        checked = {int(step): checked_size(size) for step, size in assigned}
+        sizes = BatchSizes(dict(given), checked), world_size
+    settings = fields["seed"], fields["shuffle"], fields["rows"]
+    state = State(fields["step"], timeline, *settings, sizes, fields["version"])
     if not sound or state.position != fields["position"]:
         raise _damaged("its steps and positions do not agree")
     return state

@@ -11,7 +11,7 @@ from streamtok.errors import CheckpointError, DataError, name_some
 from streamtok.order import Lanes, Shuffle
 from streamtok.order.orders import Blocks, SingleOrder
 from streamtok.pipeline import state
-from streamtok.pipeline.pieces import PiecedCorpus, Pieces, stored_corpus
+from streamtok.pipeline.stitched import StitchedCorpus, Stretches, stored_corpus
 from streamtok.rows import Rows
 from streamtok.rows.mixture import Mixture
 from streamtok.rows.sources import unsliced
@@ -126,19 +126,19 @@ def _joined(
     # A window shares this many tokens with the one before it, which may have been trained on.
     overlap = windows.seq_len + 1 - windows.stride
     shards = [
-        Pieces(
+        Stretches(
             url="<unseen>",
             format="unseen",
             dtype=windows.corpus.dtype,
-            num_tokens=len(blocks.numbers) * piece_tokens,
+            num_tokens=len(blocks.numbers) * stretch_tokens,
             whole=windows.corpus,
             blocks=blocks,
             stride=windows.stride,
             offset=first_row * windows.stride + max(0, overlap),
-            piece_tokens=piece_tokens,
+            stretch_tokens=stretch_tokens,
         )
         for blocks in unbegun
-        if (piece_tokens := blocks.rows * windows.stride - abs(overlap)) > 0 and blocks.numbers
+        if (stretch_tokens := blocks.rows * windows.stride - abs(overlap)) > 0 and blocks.numbers
     ]
     if not shards:
         return None
@@ -146,7 +146,7 @@ def _joined(
         ((start, stop),) = shards[0].runs(0, shards[0].num_tokens)
         return windows.corpus[start:stop]
     numbers = [(shard.blocks.numbers.start, shard.blocks.numbers.stop) for shard in shards]
-    return PiecedCorpus.of(shards, (recipe, numbers))
+    return StitchedCorpus.of(shards, (recipe, numbers))
 
 
 def _refuse_overlaps(sources: dict[str, Rows]) -> None:

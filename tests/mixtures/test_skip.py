@@ -109,11 +109,42 @@ def test_bad_steps_are_refused_and_change_nothing(steps, error):
     assert loader.state_dict() == pipeline(ROWS, 4).state_dict()
 
 
-@pytest.mark.parametrize(("change", "is_moved"), [(20, True), (23, True), (24, False)])
-def test_new_weights_before_a_skip_are_reported(caplog, change, is_moved):
+def test_the_batch_in_hand_is_always_the_step_before():
+    loader = pipeline(ROWS, 4)
+    loader.skip([2, 3])
+    assert [loader.step - 1 for _, _batch in zip(range(4), loader, strict=False)] == [0, 1, 4, 5]
+
+
+def test_a_failed_batch_after_a_skip_is_the_step():
+    loader = pipeline(ROWS, 4, stages=[lambda batch: 1 / (take([batch]) != [STEPS[4]]) and batch])
+    loader.skip([2, 3])
+    with pytest.raises(ZeroDivisionError):
+        take(loader)
+    assert loader.step == 4
+
+
+@pytest.mark.parametrize("steps", [[11], range(10, 14), range(11, 25)])
+def test_rows_that_an_epoch_drops_are_not_skipped_with_its_last_step(steps):
+    rows = ROWS[:100]
+    stream = list(itertools.chain(*take(pipeline(rows, 100, repeat=True), 3)))
+    starts = [step // 12 * 100 + step % 12 * 8 for step in steps]
+    left_out = {start + nth for start in starts for nth in range(8)}
+    old, new = pipeline(rows, 8), pipeline(rows, 4)
+    old.skip(steps)
+    new.load_state_dict(old.state_dict())
+    found = list(itertools.chain(*take(new), *take(new), *take(new)))
+    assert found == [row for position, row in enumerate(stream) if position not in left_out]
+
+
+@pytest.mark.parametrize("change", [8, 20, 23, 24])
+def test_new_weights_never_bring_skipped_rows_back_unasked(change):
     both, even = sources(a=99, b=99), {"a": 1, "b": 1}
     old = pipeline(st.mix(both, even), 4)
-    old.skip([5])
-    new = pipeline(st.mix(both, {0: even, change: {"a": 1, "b": 9}}), 4)
-    new.load_state_dict(old.state_dict())
-    assert ("hold other rows" in caplog.text) == is_moved
+    old.skip([1, 5])
+    rows = st.mix(both, {0: even, change: {"a": 1, "b": 9}})
+    new, stream = pipeline(rows, 4), rows_of(pipeline(rows, 4), 12)
+    if change < 24:
+        with pytest.raises(st.CheckpointError, match="position 24 or later"):
+            new.load_state_dict(old.state_dict())
+    new.load_state_dict(old.state_dict(), forget_skips=change < 24)
+    assert rows_of(new, 8) == (stream[:4] + stream[8:20] + stream[max(20, change) :])[:32]

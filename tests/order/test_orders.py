@@ -82,7 +82,7 @@ def test_every_index_is_equally_likely_to_go_anywhere(size):
 
 
 @given(size=integers(1, 300), key=integers(0, 2**64 - 1), ranks_log2=integers(0, 4))
-def test_ranks_taking_turns_at_a_block_each_get_one_piece(size, key, ranks_log2):
+def test_ranks_taking_turns_at_a_block_each_get_one_run(size, key, ranks_log2):
     rows = scatter(np.arange(size), np.full(size, size), np.full(size, key, np.uint64))
     assert sorted(rows) == list(range(size))
     for rank in range(min(size, 2**ranks_log2)):

@@ -91,17 +91,6 @@ def test_a_state_saved_on_an_epochs_last_batch_gives_all_of_the_next():
     assert np.ravel(take(resumed(own.state_dict(), 8))).tolist() == STREAM[100:196]
 
 
-def test_a_new_loop_starts_the_next_epoch_unless_told_where():
-    own = pipeline(ROWS, 10)
-    assert take(own, 2) == [STREAM[:10], STREAM[10:20]]
-    iter(own)
-    assert own.step == 2
-    assert take(own, 1) == [STREAM[100:110]]
-    assert own.step == 11
-    own.seek(0)
-    assert take(own, 2) == [STREAM[:10], STREAM[10:20]]
-
-
 def test_a_new_loop_continues_when_repeating():
     own = pipeline(ROWS, 7, repeat=True)
     assert np.ravel(take(own, 10) + take(own, 10)).tolist() == STREAM[:140]

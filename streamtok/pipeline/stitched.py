@@ -1,4 +1,4 @@
-"""A corpus made of pieces of another. Unless they are few, where they lie is computed."""
+"""A corpus made of stretches of another. Unless they are few, where they lie is computed."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,14 +21,14 @@ _MOST_LISTED = 1 << 13
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Pieces(Shard):
-    """Equally long pieces, back to back. One starts at `first_row * stride + offset` in `whole`."""
+class Stretches(Shard):
+    """Equally long stretches of `whole`. One starts there at `first_row * stride + offset`."""
 
     whole: Corpus
     blocks: Blocks
     stride: int
     offset: int
-    piece_tokens: int
+    stretch_tokens: int
 
     @property
     def has_mask(self) -> bool:
@@ -44,19 +44,19 @@ class Pieces(Shard):
 
     def runs(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
         """Yield the start and stop in `whole` of each part of these tokens."""
-        first = start // self.piece_tokens
-        origins = self._starts(first, -(-stop // self.piece_tokens)).tolist()
+        first = start // self.stretch_tokens
+        origins = self._starts(first, -(-stop // self.stretch_tokens)).tolist()
         for number, origin in enumerate(origins, first):
-            at = number * self.piece_tokens
-            yield origin + max(0, start - at), origin + min(self.piece_tokens, stop - at)
+            at = number * self.stretch_tokens
+            yield origin + max(0, start - at), origin + min(self.stretch_tokens, stop - at)
 
     def offset_of(self, token: int) -> int | None:
-        """Search the pieces for a token of `whole`."""
+        """Search the stretches for a token of `whole`."""
         count = len(self.blocks.numbers)
         for first in range(0, count, _SEARCHED_AT_ONCE):
             offsets = token - self._starts(first, min(count, first + _SEARCHED_AT_ONCE))
-            for nth in np.flatnonzero((offsets >= 0) & (offsets < self.piece_tokens)):
-                return int((first + nth) * self.piece_tokens + offsets[nth])
+            for nth in np.flatnonzero((offsets >= 0) & (offsets < self.stretch_tokens)):
+                return int((first + nth) * self.stretch_tokens + offsets[nth])
         return None
 
     def _starts(self, first: int, stop: int) -> Indices:
@@ -82,12 +82,12 @@ class Pieces(Shard):
         return reads
 
 
-class PiecedCorpus(Corpus):
-    """Its shards are all `Pieces`."""
+class StitchedCorpus(Corpus):
+    """Its shards are all `Stretches`."""
 
     @classmethod
-    def of(cls, shards: Sequence[Pieces], recipe: object) -> Corpus:
-        """Join pieces of one corpus. `recipe` is all else that decided which tokens they hold."""
+    def of(cls, shards: Sequence[Stretches], recipe: object) -> Corpus:
+        """Join stretches of one corpus. `recipe` is all else that decided their tokens."""
         whole, num_tokens = shards[0].whole, sum(shard.num_tokens for shard in shards)
         data = dict(whole.fingerprint)
         named = (data["num_tokens"], data["sample"], tuple(data.pop("slice", ())), recipe)
@@ -103,16 +103,16 @@ class PiecedCorpus(Corpus):
         return cls(**vars(plain))
 
     def reads_index(self, channels: Iterable[Channel]) -> bool:
-        return self._pieces_at(0)[0].whole.reads_index(set(channels) - {"starts"})
+        return self._stretches_at(0)[0].whole.reads_index(set(channels) - {"starts"})
 
     def impossible_id_error(self, token: int, token_id: int) -> DataError:
-        pieces, offset = self._pieces_at(token)
-        ((origin, _),) = pieces.runs(offset, offset + 1)
-        return pieces.whole.impossible_id_error(origin, token_id)
+        stretches, offset = self._stretches_at(token)
+        ((origin, _),) = stretches.runs(offset, offset + 1)
+        return stretches.whole.impossible_id_error(origin, token_id)
 
-    def _pieces_at(self, token: int) -> tuple[Pieces, int]:
+    def _stretches_at(self, token: int) -> tuple[Stretches, int]:
         shard, offset = self.origin(token)
-        assert isinstance(shard, Pieces)
+        assert isinstance(shard, Stretches)
         return shard, offset
 
 
@@ -121,7 +121,7 @@ def stored_runs(corpus: Corpus, start: int, stop: int) -> Iterator[tuple[Shard, 
     while start < stop:
         shard, offset = corpus.origin(start)
         length = min(stop - start, shard.num_tokens - offset)
-        if isinstance(shard, Pieces):
+        if isinstance(shard, Stretches):
             for run in shard.runs(offset, offset + length):
                 yield from stored_runs(shard.whole, *run)
         else:
@@ -132,16 +132,16 @@ def stored_runs(corpus: Corpus, start: int, stop: int) -> Iterator[tuple[Shard, 
 def stored_corpus(corpus: Corpus) -> Corpus:
     """Return the corpus whose shards are the files behind this one."""
     shard = corpus.shards[0]
-    return stored_corpus(shard.whole) if isinstance(shard, Pieces) else corpus
+    return stored_corpus(shard.whole) if isinstance(shard, Stretches) else corpus
 
 
 def from_stored(corpus: Corpus, token: int) -> int | None:
     """Return where a token of `stored_corpus(corpus)` is in `corpus`, if it is there at all."""
     found: int | None = token
-    if isinstance(first := corpus.shards[0], Pieces):
+    if isinstance(first := corpus.shards[0], Stretches):
         inner, found = from_stored(first.whole, token), None
         for shard, start in zip(corpus.shards, corpus.shard_starts, strict=False):
-            assert isinstance(shard, Pieces)
+            assert isinstance(shard, Stretches)
             if inner is not None and (offset := shard.offset_of(inner)) is not None:
                 found = start + offset
     return found if found is not None and 0 <= found < corpus.num_tokens else None

@@ -1,0 +1,216 @@
+"""A loop goes on from the cursor, so a resumed run equals an unbroken one however it was looped."""
+
+import pickle
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis.strategies import booleans, dictionaries, integers, lists, sampled_from, sets
+
+import streamtok as st
+from tests.mixtures.helpers import sources
+from tests.support.counting import counting_rows, pipeline, row_numbers, take
+
+ROWS = counting_rows(100)
+STREAM = np.ravel(take(pipeline(ROWS, 100, repeat=True), 9)).tolist()
+
+
+def flat(batches):
+    return [row for batch in batches for row in batch]
+
+
+def resumed(saved, batch_size, **options):
+    fresh = pipeline(ROWS, batch_size, **options)
+    fresh.load_state_dict(saved.state_dict())
+    return fresh
+
+
+def test_a_look_at_one_batch_after_resuming_loses_no_other():
+    old = pipeline(ROWS, 10)
+    old.seek(6)
+    new = resumed(old, 10)
+    assert row_numbers(next(iter(new))) == STREAM[60:70]
+    assert flat(take(new)) == STREAM[70:100]
+    assert flat(take(new)) == STREAM[100:200]
+
+
+def test_short_loops_add_up_to_an_epoch():
+    own = pipeline(ROWS, 5)
+    assert flat(flat(take(own, 2) for _ in range(10))) == STREAM[:100]
+    assert list(range(own.epoch, 1)) == []
+
+
+def test_peeking_changes_nothing_before_inside_or_after_a_loop():
+    own, seen = pipeline(ROWS, 10), []
+    own.skip([0, 4])
+    peeked = [row_numbers(own.peek())]
+    for batch in own:
+        seen.append(row_numbers(batch))
+        state = own.state_dict()
+        peeked.append(row_numbers(own.peek()))
+        assert own.state_dict() == state
+    assert flat(seen) == STREAM[10:40] + STREAM[50:100]
+    assert peeked == [*seen, STREAM[100:110]]
+    assert own.stats().batches == 8
+
+
+def test_peek_raises_what_the_batch_would():
+    with pytest.raises(ZeroDivisionError):
+        pipeline(ROWS, 10, stages=[lambda _: 1 / 0]).peek()
+
+
+def real_rows(batches):
+    return flat(batch["inputs"][batch["loss_mask"].any(axis=1), 0] // 4 for batch in batches)
+
+
+def test_every_evaluation_gives_each_row_once_from_the_start():
+    own = pipeline(ROWS, 8, evaluation=True)
+    kept = iter(own)
+    assert take(kept, 2) == [list(range(8)), list(range(8, 16))]
+    assert row_numbers(own.peek()) == list(range(16, 24))
+    for _ in range(2):
+        assert real_rows(own) == list(range(100))
+        assert row_numbers(own.peek()) == list(range(8))
+        take(own, 3)
+    assert real_rows(kept) == list(range(16, 100))
+    assert real_rows(resumed(own, 8, evaluation=True)) == list(range(100))
+    assert len(own) == 13
+
+
+def test_ranks_share_an_evaluation_of_a_mixture():
+    rows = st.mix(sources(a=10, b=3), {"a": 1, "b": 9})
+    ranks = [list(pipeline(rows, 2, evaluation=True, rank=r, world_size=3)) for r in range(3)]
+    assert [len(batches) for batches in ranks] == [3, 3, 3]
+    assert sorted(real_rows(flat(ranks))) == [*range(10), 2_500_000, 2_500_001, 2_500_002]
+
+
+@pytest.mark.parametrize("options", [{"repeat": True}, {"shuffle": "exact"}])
+def test_evaluation_refuses_options_that_contradict_it(options):
+    with pytest.raises(ValueError, match=f"Leave out {next(iter(options))}"):
+        pipeline(ROWS, 8, evaluation=True, **options)
+
+
+def test_an_evaluation_seeks_only_to_its_start():
+    own = pipeline(ROWS, 8, evaluation=True, shuffle=False, last_batch="keep")
+    own.seek(0)
+    with pytest.raises(st.UsageError, match="slice"):
+        own.seek(3)
+    assert take(own)[-1] == [96, 97, 98, 99]
+
+
+@pytest.mark.parametrize("position", [0, 3, 24, 26, 99, 250])
+@pytest.mark.parametrize("batch_size", [4, {0: 2, 5: 4, 9: 3}])
+def test_a_run_starts_at_any_position_and_resumes_from_there(position, batch_size):
+    own = pipeline(ROWS, batch_size, repeat=True)
+    own.seek(position=position)
+    assert own.position == position
+    copy = resumed(resumed(own, 7, repeat=True), batch_size, repeat=True)
+    for loader in own, copy:
+        rows = flat(take(loader, 12))
+        assert rows == STREAM[position : position + len(rows)]
+    own.seek(0)
+    assert flat(take(own, 30))[:60] == STREAM[:60]
+
+
+def test_a_position_on_a_steps_edge_is_that_step():
+    own, other = pipeline(ROWS, 4, rank=1, world_size=2), pipeline(ROWS, 4, rank=1, world_size=2)
+    own.seek(position=108)
+    other.seek(13)
+    assert own.state_dict() == other.state_dict()
+    for arguments in {}, {"step": 1, "position": 8}:
+        with pytest.raises(TypeError, match="a step or a position"):
+            own.seek(**arguments)
+
+
+def plain_steps(sizes, repeat, last_batch, count):
+    steps, position = [], 0
+    while len(steps) < count:
+        size = sizes[max(step for step in sizes if step <= len(steps))]
+        left = size if repeat else 100 - position % 100
+        if left >= size or last_batch == "keep":
+            steps.append(STREAM[position : position + min(size, left)])
+        position += min(size, left)
+    return steps
+
+
+@settings(max_examples=40)
+@given(
+    later=dictionaries(integers(1, 20), integers(5, 30), max_size=3),
+    repeat=booleans(),
+    last_batch=sampled_from(["drop", "keep"]),
+    skipped=sets(integers(0, 20), max_size=8),
+    stops=lists(integers(1, 6), min_size=3, max_size=3),
+)
+def test_a_schedule_of_batch_sizes_holds_through_skips_and_resumes(
+    later, repeat, last_batch, skipped, stops
+):
+    sizes, options = {0: 12} | later, {"repeat": repeat, "last_batch": last_batch}
+    own, seen = pipeline(ROWS, sizes, **options), {}
+    own.skip(skipped)
+    for count in stops:
+        for _, batch in zip(range(count), own, strict=False):
+            seen[own.step - 1] = row_numbers(batch)
+        own = resumed(own, sizes, **options)
+    plain = enumerate(plain_steps(sizes, repeat, last_batch, max(seen) + 1))
+    assert seen == {step: rows for step, rows in plain if step not in skipped}
+
+
+def test_one_loop_runs_through_a_schedule_and_len_counts_its_batches():
+    own = pipeline(ROWS, {0: 4, 5: 6})
+    assert (len(own), own.batch_size) == (18, 4)
+    assert [len(rows) for rows in take(own)] == [4] * 5 + [6] * 13
+    assert (len(own), own.batch_size, own.epoch) == (16, 6, 1)
+
+
+def test_a_schedule_goes_on_at_another_world_size():
+    old = pipeline(ROWS, {0: 4, 5: 6})
+    take(old, 3)
+    ranks = [take(resumed(old, {0: 2, 5: 3}, rank=rank, world_size=2), 4) for rank in range(2)]
+    assert [sorted(flat(step)) for step in zip(*ranks, strict=True)] == [
+        sorted(rows) for rows in take(old, 4)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "world_size", "expected"),
+    [(4, 1, 6), (4, 2, 6), (2, 2, 3), (6, 1, 6), (5, 1, 5)],
+)
+def test_a_size_that_was_set_survives_a_resume_unless_another_is_given(
+    batch_size, world_size, expected
+):
+    old = pipeline(ROWS, 4, repeat=True)
+    for _, _batch in zip(range(7), old, strict=False):
+        if old.step == 5:
+            old.batch_size = 6
+    new = resumed(old, batch_size, repeat=True, rank=0, world_size=world_size)
+    assert (new.position, len(new.peek()["inputs"])) == (32, expected)
+    assert pickle.loads(pickle.dumps(new)).batch_size == expected
+
+
+def test_rolling_back_repeats_a_ramp_but_a_size_just_set_is_used_at_once():
+    own = pipeline(ROWS, 4)
+    take(own, 3)
+    checkpoint = own.state_dict()
+    first = take(own, 2)
+    own.batch_size = 6
+    first += take(own, 2)
+    own.load_state_dict(checkpoint)
+    assert take(own, 4) == first
+    own.batch_size = 2
+    own.load_state_dict(checkpoint)
+    assert take(own, 1) == [STREAM[12:14]]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "error"),
+    [
+        ({}, ValueError),
+        ({5: 4}, ValueError),
+        ({0: 4, 5: 0}, ValueError),
+        ({0: 4, "5": 6}, TypeError),
+        ({0: 4, 5: 101}, st.DataError),
+    ],
+)
+def test_a_schedule_that_cannot_work_is_refused_at_once(sizes, error):
+    with pytest.raises(error, match="batch_size"):
+        pipeline(ROWS, sizes)
