@@ -16,7 +16,7 @@ settings.load_profile("streamtok")
 def _isolated_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, reserve_port() as nowhere:
         for name in list(os.environ):
-            is_rank = name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")
+            is_rank = name.startswith(("RANK", "LOCAL_RANK", "WORLD_SIZE", "SLURM_", "OMPI", "PMI"))
             if is_rank or name.startswith(("AWS_", "FSSPEC_")) or name.lower().endswith("_proxy"):
                 patch.delenv(name)
         for name, value in ENVIRONMENT.items():

@@ -44,6 +44,7 @@ class Wiring(Protocol):
     def _ahead(self, cursor: Cursor | None = None) -> Cursor: ...
     def _launch(self, cursor: Cursor, stop_step: int | None, meter: Meter) -> Engine: ...
     def _follow_group(self) -> None: ...
+    def _meet_peers(self, cursor: Cursor) -> None: ...
 
 
 class Loops:
@@ -151,6 +152,7 @@ class Loop:
             if (first_epoch if self.epoch is None else self.epoch) not in (None, cursor.epoch):
                 return self.finish()
             stop_step = cursor.timeline.epoch_stop(cursor.step)
+        self._pipeline._meet_peers(cursor)
         loops.join()
         self.engine = self._pipeline._launch(cursor, stop_step, loops.meter)
         loops.running, loops.last_thread = self, self.engine.thread

@@ -12,10 +12,12 @@ from streamtok.errors import CheckpointError, DataError, UsageError
 from streamtok.limits import MAX_POSITION, checked_int
 from streamtok.order import EpochEnd, FileOrder, Lanes, Pace, Ranks, Shuffle, Timeline
 from streamtok.outputs import check_output_ranks, check_short_batches, open_output
-from streamtok.pipeline import dry_run, provenance, skips, state
+from streamtok.pipeline import dry_run, peers, provenance, skips, state
 from streamtok.pipeline.batch_sizes import BatchSizes, checked_size, times
 from streamtok.pipeline.loops import BatchIterator, Cursor, Extent, Loop, Loops, take
 from streamtok.pipeline.ranks import (
+    GROUP,
+    LAUNCHERS,
     checked_ranks,
     detect_ranks,
     group_ranks,
@@ -45,7 +47,7 @@ class Pipeline:
         last_batch: What becomes of an epoch's last, short step: `"drop"` it, `"keep"` it (even
             empty on some ranks), or `"pad"` it with rows whose `loss_mask` is false.
         rank: This process's data-parallel rank. By default from a JAX sharding,
-            `torch.distributed` or `RANK`, in that order, and otherwise 0.
+            `torch.distributed`, `RANK`, or mpirun or srun, in that order, and otherwise 0.
         world_size: The number of data-parallel ranks, by default from the same place.
         output: `"torch"`, `"numpy"` or `"jax"`.
         device: A torch device, or a JAX device or `Sharding`.
@@ -124,7 +126,11 @@ class Pipeline:
         else:
             self._ranks, origin = checked_ranks(rank, world_size), "the arguments"
             check_output_ranks(output, device, self._ranks.rank, self._ranks.world_size)
-        _log.info("Rank %d of %d, from %s.", self._ranks.rank, self._ranks.world_size, origin)
+        _announce(self._ranks, origin)
+        if origin == GROUP:
+            peers.refuse_model_parallelism()
+        self._has_met_peers = False
+        self._disagreement: str | None = None
 
         self._sizes = BatchSizes.of(batch_size)
         self._check_fit(self._sizes, self._ranks)
@@ -155,6 +161,7 @@ class Pipeline:
     def peek(self) -> Batch:
         """Return the next batch, and leave it the next. A running loop is not disturbed."""
         cursor = self._ahead(self._next_cursor())
+        self._check_layout()
         engine = self._launch(cursor, cursor.next_step + 1, Meter())
         try:
             while not engine.is_ready:
@@ -339,7 +346,7 @@ class Pipeline:
             timeline = timeline.skipping(self._skipped_steps)
         else:
             timeline = skips.with_skips_of(self._cursor.timeline, timeline, step)
-        self._is_placed = True
+        self._is_placed, self._disagreement = True, None
         self._loops.move(Cursor(timeline, step))
 
     # Looking, without reading tokens
@@ -418,10 +425,10 @@ class Pipeline:
         """Look again, as the pipeline may have been built before `init_process_group`."""
         if self._detects_ranks:
             ranks, origin = detect_ranks(self._output, self._device)
-            if ranks != self._ranks and origin == "torch.distributed":
+            if ranks != self._ranks and origin == GROUP:
                 self._check_fit(self._sizes, ranks)
                 _log.warning("Now rank %d of %d, from %s.", ranks.rank, ranks.world_size, origin)
-                self._ranks = ranks
+                self._ranks, self._has_met_peers = ranks, False
                 if self._is_fresh:  # Any steps named so far were meant at the real world size.
                     self._loops.retime(self._new_timeline().skipping(self._skipped_steps))
                 else:
@@ -432,6 +439,32 @@ class Pipeline:
         """Notice a process group that began during a loop. Cheap enough to ask at every batch."""
         if self._detects_ranks and group_ranks() not in (None, self._ranks):
             self._current_ranks()
+
+    def _check_layout(self) -> None:
+        """Look again, as the mesh may have been made after the pipeline."""
+        is_due = self._detects_ranks and not self._has_met_peers
+        if is_due and detect_ranks(self._output, self._device)[1] == GROUP:
+            peers.refuse_model_parallelism()
+
+    def _meet_peers(self, cursor: Cursor) -> None:
+        """Compare with the other ranks at the first batch. Later, each may loop in its own way."""
+        if not self._has_met_peers and group_ranks() is not None:
+            self._check_layout()
+            own, timeline = self._state(), cursor.timeline
+            paces = timeline.paces[timeline.paces.index(timeline.pace_of(cursor.next_step)[0]) :]
+            settings = {
+                "seed": own.seed,
+                "shuffle": own.shuffle,
+                "position": cursor.position,
+                "batch_size": [pace.step_rows // self._ranks.world_size for pace in paces],
+                "what a step does at an epoch's end": self._epoch_end,
+                "the checksum of the skips": state.checksum(timeline.skips),
+            }
+            rows = [own.rows, self.evaluation]
+            self._disagreement = peers.disagreement(rows, self._ranks, settings)
+            self._has_met_peers = True
+        if self._disagreement is not None:
+            raise UsageError(self._disagreement)
 
     def _new_timeline(self) -> Timeline:
         sizes = times(self._sizes.schedule, self._ranks.world_size)
@@ -501,6 +534,19 @@ class Pipeline:
             stop_step = min(next_change, stop_step or next_change)
         job = self._job(timeline, pace.step_rows // self._ranks.world_size, step, stop_step)
         return Engine(job, open_output(self._output, self._device), meter)
+
+
+def _announce(ranks: Ranks, origin: str) -> None:
+    if origin in LAUNCHERS:
+        _log.warning(
+            "This is rank %d of %d, as %s says, so it gets only its share of the rows. If the "
+            "tasks are separate runs, as in a sweep, pass rank=0, world_size=1 to the Pipeline.",
+            ranks.rank,
+            ranks.world_size,
+            origin,
+        )
+    else:
+        _log.info("Rank %d of %d, from %s.", ranks.rank, ranks.world_size, origin)
 
 
 def _checked_shuffle(shuffle: object) -> Shuffle:

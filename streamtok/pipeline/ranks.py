@@ -9,6 +9,12 @@ from streamtok.limits import MAX_WORLD_SIZE, checked_int
 from streamtok.order import Ranks
 from streamtok.outputs import output_ranks
 
+GROUP = "torch.distributed"
+LAUNCHERS = ("mpirun", "srun")
+_MPI_PREFIXES = ("OMPI_COMM_WORLD", "MV2_COMM_WORLD", "PMI")
+# From here up, Slurm's step ids mean a batch script or an interactive shell.
+_SPECIAL_STEPS = 0xFFFFFFF0
+
 
 def checked_ranks(rank: int | None, world_size: int | None) -> Ranks:
     if world_size == 1 and rank is None:
@@ -26,8 +32,12 @@ def detect_ranks(output: str, device: Any) -> tuple[Ranks, str]:
     if (from_sharding := output_ranks(output, device)) is not None:
         return checked_ranks(*from_sharding), "the JAX sharding"
     if (from_group := group_ranks()) is not None:
-        return from_group, "torch.distributed"
+        return from_group, GROUP
     rank, world_size = (_from_environment(name) for name in ("RANK", "WORLD_SIZE"))
+    if None in (rank, world_size) and (launched := _launcher_ranks()) is not None:
+        own = launched[0]
+        if own.world_size > 1 and rank in (None, own.rank) and world_size in (None, own.world_size):
+            return launched
     if not rank and world_size in (None, 1):
         return Ranks(0, 1), "the default"
     # Lightning's launcher sets no RANK. On the first node, the local rank is the same thing.
@@ -40,6 +50,22 @@ def detect_ranks(output: str, device: Any) -> tuple[Ranks, str]:
             "give PipelineDataModule a function that builds it."
         )
     return checked_ranks(rank, world_size), "RANK and WORLD_SIZE"
+
+
+def _launcher_ranks() -> tuple[Ranks, str] | None:
+    # MPI first: it may use srun to start one helper on each node, whose variables its tasks get.
+    for prefix in _MPI_PREFIXES:
+        rank, size = _from_environment(f"{prefix}_RANK"), _from_environment(f"{prefix}_SIZE")
+        if rank is not None and size is not None:
+            return checked_ranks(rank, size), "mpirun"
+    rank, step = _from_environment("SLURM_PROCID"), _from_environment("SLURM_STEP_ID")
+    size = _from_environment("SLURM_STEP_NUM_TASKS")
+    # A batch script and a shell are task 0 of SLURM_NTASKS too, though no other task is running.
+    is_task = (size is not None) if step is None else step < _SPECIAL_STEPS
+    if rank is None or not (rank or is_task) or "SLURM_PTY_PORT" in os.environ:
+        return None
+    size = size or _from_environment("SLURM_NTASKS")
+    return None if size is None else (checked_ranks(rank, size), "srun")
 
 
 def group_ranks() -> Ranks | None:
