@@ -1,7 +1,5 @@
 """What is in the batches, against a slow and plainly right reference."""
 
-import time
-
 import numpy as np
 import pytest
 import torch
@@ -157,16 +155,13 @@ def test_slices_of_a_corpus_and_of_rows_hold_only_their_tokens(tmp_path):
 
 @pytest.mark.parametrize("memory_bytes", [130_000, 400_000])
 @pytest.mark.parametrize("shuffle", [Lanes(48, 16), Lanes(4, 50), False, "exact"])
-def test_the_pool_is_not_written_over_while_a_slow_gather_reads_it(
-    monkeypatch, shuffle, memory_bytes
-):
-    rows = counting_rows(4000, 64)
-    assemble = type(rows).assemble
-    monkeypatch.setattr(
-        type(rows), "assemble", lambda *given: time.sleep(0.002) or assemble(*given)
-    )
+@pytest.mark.parametrize("in_files", [False, True])
+def test_little_memory_changes_no_batch(tmp_path, in_files, shuffle, memory_bytes):
+    rows = counting_rows(4000, 64, tmp_path if in_files else None)
     own = pipeline(rows, 50, shuffle=shuffle, memory_bytes=memory_bytes, prefetch=4)
-    assert sorted(np.ravel(take(own))) == list(range(4000))
+    batches = take(own)
+    assert batches == take(pipeline(rows, 50, shuffle=shuffle))
+    assert sorted(np.ravel(batches)) == list(range(4000))
 
 
 def test_synthetic_tokens_are_seeded_and_within_the_vocabulary():

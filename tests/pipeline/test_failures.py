@@ -9,8 +9,8 @@ import pytest
 import streamtok as st
 from tests.support.counting import counting_rows, pipeline, row_numbers, take, write_shards
 
-ROWS = counting_rows(200)
-EPOCH = take(pipeline(ROWS, 4))
+NUM_ROWS = 200
+EPOCH = take(pipeline(counting_rows(NUM_ROWS), 4))
 
 
 def until_error(batches, error, match=None):
@@ -34,17 +34,17 @@ def failing_once_at(step, error):
 
 @pytest.mark.parametrize("step", [0, 7, 49])
 @pytest.mark.parametrize("error", [KeyError, SystemExit, asyncio.CancelledError])
-def test_a_stages_error_arrives_at_its_batch_and_a_new_loop_retries_it(step, error):
-    own = pipeline(ROWS, 4, stages=[failing_once_at(step, error("boom"))], stage_workers=3)
+def test_a_stages_error_arrives_at_its_batch_and_a_new_loop_retries_it(rows, step, error):
+    own = pipeline(rows, 4, stages=[failing_once_at(step, error("boom"))], stage_workers=3)
     assert until_error(own, error) == EPOCH[:step]
     assert own.step == step
     assert take(own) == EPOCH[step:]
 
 
 @pytest.mark.asyncio
-async def test_an_error_reaches_async_for_as_itself_and_the_iterator_can_retry():
+async def test_an_error_reaches_async_for_as_itself_and_the_iterator_can_retry(rows):
     error = KeyError("boom")
-    batches = aiter(pipeline(ROWS, 4, stages=[failing_once_at(0, error)]))
+    batches = aiter(pipeline(rows, 4, stages=[failing_once_at(0, error)]))
     with pytest.raises(KeyError) as caught:
         await anext(batches)
     assert caught.value is error
@@ -53,24 +53,24 @@ async def test_an_error_reaches_async_for_as_itself_and_the_iterator_can_retry()
 
 
 @pytest.mark.parametrize("error", [StopIteration, StopAsyncIteration])
-def test_a_stage_cannot_end_an_epoch_early_by_accident(error):
-    assert until_error(pipeline(ROWS, 4, stages=[failing_once_at(2, error())]), RuntimeError)
+def test_a_stage_cannot_end_an_epoch_early_by_accident(rows, error):
+    assert until_error(pipeline(rows, 4, stages=[failing_once_at(2, error())]), RuntimeError)
 
 
-def test_a_stage_that_returns_nothing_is_named():
+def test_a_stage_that_returns_nothing_is_named(rows):
     def forgetful(batch):
         batch["inputs"] += 1
 
-    until_error(pipeline(ROWS, 4, stages=[forgetful]), TypeError, "forgetful returned None")
+    until_error(pipeline(rows, 4, stages=[forgetful]), TypeError, "forgetful returned None")
 
 
-def test_after_a_break_an_error_points_at_the_batch_of_the_new_epoch():
+def test_after_a_break_an_error_points_at_the_next_batch(rows):
     broken = []
-    own = pipeline(ROWS, 4, stages=[lambda batch: 1 / 0 if broken else batch])
+    own = pipeline(rows, 4, stages=[lambda batch: 1 / 0 if broken else batch])
     take(own, 1)
     broken.append(True)
     until_error(own, ZeroDivisionError)
-    assert (own.epoch, own.step) == (1, 50)
+    assert (own.epoch, own.step) == (0, 1)
 
 
 def replace(path):

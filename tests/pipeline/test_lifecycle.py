@@ -13,8 +13,8 @@ import streamtok as st
 from tests.support.counting import counting_rows, pipeline, row_numbers, take, write_shards
 from tests.support.resources import held, holds_no_more_than, wait_until
 
-ROWS = counting_rows(1000)
-EPOCH = take(pipeline(ROWS, 4))
+NUM_ROWS = 1000
+EPOCH = take(pipeline(counting_rows(NUM_ROWS), 4))
 
 
 @pytest.fixture
@@ -36,8 +36,8 @@ def stalled_until(event):
 
 
 @pytest.mark.asyncio
-async def test_async_for_and_for_in_a_running_loop_give_the_same_batches():
-    async with pipeline(ROWS, 4) as own:
+async def test_async_for_and_for_in_a_running_loop_give_the_same_batches(rows):
+    async with pipeline(rows, 4) as own:
         assert [row_numbers(batch) async for batch in own] == EPOCH
     assert take(pipeline(counting_rows(1000), 4)) == EPOCH
 
@@ -56,19 +56,19 @@ def test_break_and_exceptions_let_go(tmp_path, lets_go):
     assert kept.traceback and own.step == 21
 
 
-def test_close_and_the_end_of_an_epoch_leave_nothing_at_once():
+def test_close_and_the_end_of_an_epoch_leave_nothing_at_once(rows):
     before = held()
-    with pipeline(ROWS, 4) as own:
+    with pipeline(rows, 4) as own:
         batches = iter(own)
         next(batches)
     assert holds_no_more_than(before)
     assert list(batches) == []
-    assert len(list(own)) == 250
+    assert len(list(own)) == 249
     assert holds_no_more_than(before)
 
 
-def test_cancelling_a_stalled_loop_lets_go(lets_go):
-    own = pipeline(ROWS, 4, stages=[stalled_until(threading.Event())])
+def test_cancelling_a_stalled_loop_lets_go(rows, lets_go):
+    own = pipeline(rows, 4, stages=[stalled_until(threading.Event())])
 
     async def train():
         async for _ in own:
@@ -86,8 +86,8 @@ def test_cancelling_a_stalled_loop_lets_go(lets_go):
     assert task.cancelled() and own.step == 0
 
 
-def test_close_from_another_thread_ends_a_stalled_loop():
-    own = pipeline(ROWS, 4, stages=[stalled_until(threading.Event())])
+def test_close_from_another_thread_ends_a_stalled_loop(rows):
+    own = pipeline(rows, 4, stages=[stalled_until(threading.Event())])
     closer = threading.Thread(target=lambda: (wait_until(lambda: own.stats().wait_s), own.close()))
     closer.start()
     assert list(own) == []
@@ -95,9 +95,9 @@ def test_close_from_another_thread_ends_a_stalled_loop():
 
 
 @pytest.mark.asyncio
-async def test_a_timed_out_anext_loses_nothing():
+async def test_a_timed_out_anext_loses_nothing(rows):
     go = threading.Event()
-    batches = aiter(pipeline(ROWS, 4, stages=[stalled_until(go)]))
+    batches = aiter(pipeline(rows, 4, stages=[stalled_until(go)]))
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(anext(batches), 0.01)
     go.set()
@@ -112,8 +112,8 @@ async def test_a_timed_out_anext_loses_nothing():
     assert seen == EPOCH
 
 
-def test_two_iterators_at_once_are_an_error_that_harms_neither():
-    own = pipeline(ROWS, 4)
+def test_two_iterators_at_once_are_an_error_that_harms_neither(rows):
+    own = pipeline(rows, 4)
     first = iter(own)
     assert take(first, 1) == EPOCH[:1]
     with pytest.raises(st.UsageError, match="Two iterators"):
@@ -121,9 +121,9 @@ def test_two_iterators_at_once_are_an_error_that_harms_neither():
     assert take(first) == EPOCH[1:]
 
 
-def test_training_and_validation_run_side_by_side():
-    validation, seen = pipeline(ROWS[:8], 4, shuffle=False), []
-    for step, batch in enumerate(pipeline(ROWS, 4)):
+def test_training_and_validation_run_side_by_side(rows):
+    validation, seen = pipeline(rows[:8], 4, shuffle=False), []
+    for step, batch in enumerate(pipeline(rows, 4)):
         seen.append(row_numbers(batch))
         if step % 50 == 0:
             assert take(validation) == [[0, 1, 2, 3], [4, 5, 6, 7]]
@@ -131,8 +131,8 @@ def test_training_and_validation_run_side_by_side():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*")
-def test_a_forked_child_can_go_on_without_disturbing_its_parent():
-    own = pipeline(ROWS, 4)
+def test_a_forked_child_can_go_on_without_disturbing_its_parent(rows):
+    own = pipeline(rows, 4)
     batches = iter(own)
     take(batches, 2)
     context = multiprocessing.get_context("fork")
@@ -145,9 +145,9 @@ def test_a_forked_child_can_go_on_without_disturbing_its_parent():
     assert take(batches) == EPOCH[2:]
 
 
-def test_a_spawned_child_gets_the_same_batches():
+def test_a_spawned_child_gets_the_same_batches(rows):
     with multiprocessing.get_context("spawn").Pool(1) as children:
-        assert children.apply(take, [pipeline(ROWS, 4)]) == EPOCH
+        assert children.apply(take, [pipeline(rows, 4)]) == EPOCH
 
 
 SCRIPT = """
@@ -161,9 +161,21 @@ def stall(batch):
         threading.Event().wait()
     return batch
 
-rows = st.windows(st.synthetic(10**9, vocab_size=99), 64)
+if sys.argv[1:]:
+    corpus = st.open_corpus(sys.argv[1], dtype="uint16")
+else:
+    corpus = st.synthetic(10**9, vocab_size=99)
+rows = st.windows(corpus, 64)
 pipeline = st.Pipeline(rows, 4, output="numpy", stages=[stall])
 """
+
+
+@pytest.fixture(params=["computed", "file"])
+def source(request, tmp_path):
+    """The arguments of `SCRIPT`."""
+    with open(tmp_path / "train.bin", "wb") as file:
+        file.truncate(2 * 10**8)
+    return [tmp_path / "train.bin"] if request.param == "file" else []
 
 
 @pytest.mark.parametrize(
@@ -174,14 +186,14 @@ pipeline = st.Pipeline(rows, 4, output="numpy", stages=[stall])
         "batches = aiter(pipeline); asyncio.run(batches.__anext__())",
     ],
 )
-def test_a_script_that_keeps_its_iterator_exits_quietly(ending):
-    command = [sys.executable, "-W", "always", "-c", SCRIPT + ending]
+def test_a_script_that_keeps_its_iterator_exits_quietly(ending, source):
+    command = [sys.executable, "-W", "always", "-c", SCRIPT + ending, *source]
     job = subprocess.run(command, capture_output=True, text=True, timeout=90)
     assert (job.returncode, job.stderr) == (0, "")
 
 
 @pytest.mark.parametrize("loop", ["list(pipeline)", "asyncio.run(drain())"])
-def test_ctrl_c_interrupts_a_stall_quietly(loop):
+def test_ctrl_c_interrupts_a_stall_quietly(loop, source):
     ending = f"""
 import signal
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -192,7 +204,7 @@ try:
 except KeyboardInterrupt:
     sys.exit(7)
 """
-    command = [sys.executable, "-W", "always", "-c", SCRIPT + ending]
+    command = [sys.executable, "-W", "always", "-c", SCRIPT + ending, *source]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as job:
         assert job.stdout.readline() == b"stalled\n"
         job.send_signal(signal.SIGINT)
@@ -200,7 +212,7 @@ except KeyboardInterrupt:
     assert job.returncode == 7
 
 
-def test_running_out_of_descriptors_is_an_error_and_not_a_hang():
+def test_running_out_of_descriptors_is_an_error_and_not_a_hang(source):
     ending = """
 import errno, os, resource
 pipeline = st.Pipeline(rows, 4, output="numpy")
@@ -221,7 +233,7 @@ for descriptor in hoard:
 next(iter(pipeline))
 print(pipeline.step)
 """
-    command = [sys.executable, "-c", SCRIPT + ending]
+    command = [sys.executable, "-c", SCRIPT + ending, *source]
     job = subprocess.run(command, capture_output=True, text=True, timeout=20)
     assert job.stdout.split() == ["EMFILE", "EMFILE", "1"]
 

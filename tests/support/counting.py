@@ -15,8 +15,12 @@ def write_shards(folder, tokens, cuts=(), name="train"):
     return folder
 
 
-def counting_rows(num_rows, seq_len=4):
-    return st.windows(st.open_corpus(np.arange(num_rows * seq_len + 1, dtype=np.uint32)), seq_len)
+def counting_rows(num_rows, seq_len=4, folder=None):
+    """Return windows over an array or, given a folder, over three files there."""
+    tokens = np.arange(num_rows * seq_len + 1, dtype=np.uint32)
+    if folder is not None:
+        tokens = write_shards(folder, tokens, [len(tokens) // 7, len(tokens) // 2])
+    return st.windows(st.open_corpus(tokens, dtype="uint32"), seq_len)
 
 
 def pipeline(rows, batch_size, **options):
