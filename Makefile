@@ -4,14 +4,19 @@ BIN := $(VENV)/bin
 
 # No test, demo or benchmark may look for a cloud's metadata service.
 export AWS_EC2_METADATA_DISABLED := true
-# .ci/run puts MinIO here. Without it, moto's S3 server is used.
-export PATH := $(CURDIR)/.tools/minio/bin:$(PATH)
+# .ci/run puts these here. Without MinIO, moto's S3 server is used.
+export PATH := $(CURDIR)/.tools/minio/bin:$(CURDIR)/.tools/nginx/bin:$(PATH)
 
-.PHONY: demo test test-slow test-lowest lint docs bench
+C_SOURCES := $(wildcard streamtok/core/*.c)
+C_FILES := $(C_SOURCES) $(wildcard streamtok/core/*.h)
+STRICT_CC = $(CC) -shared -fPIC -Wall -Wextra -Werror -DPy_LIMITED_API=0x030B0000 $(C_SOURCES) \
+	-I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
+
+.PHONY: demo test test-sanitized test-slow test-lowest lint docs bench
 
 # An old pip finds no boto3 that suits both s3fs and moto.
 # torch 2.13 has no wheel for Python 3.15, which gets the newest torch instead.
-$(VENV)/installed: pyproject.toml
+$(VENV)/installed: pyproject.toml $(C_FILES)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --upgrade pip
 	$(BIN)/pip install --quiet 'torch==2.13.0; python_version < "3.15"'
@@ -31,6 +36,16 @@ test: $(VENV)/installed-dev
 test-slow: $(VENV)/installed-dev
 	$(BIN)/pytest -m slow
 
+# The core's tests, on a copy of the package that is built with AddressSanitizer and UBSan.
+test-sanitized: $(VENV)/installed-dev
+	rm -rf build/sanitized && mkdir -p build/sanitized/tests
+	cp -R streamtok build/sanitized && cp -R tests/core build/sanitized/tests
+	$(STRICT_CC) -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all \
+		-o build/sanitized/streamtok/core/_native.abi3.so
+	cd build/sanitized && touch pytest.ini && PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so)" \
+		$(CURDIR)/$(BIN)/python -m pytest --capture=sys tests/core/test_assemble.py
+
 # Our own dependencies at their lower bounds; the tools that test them at their newest.
 test-lowest: $(VENV)/installed-dev
 	$(BIN)/uv pip compile --quiet --no-deps --resolution lowest-direct --extra all pyproject.toml \
@@ -43,6 +58,8 @@ test-lowest: $(VENV)/installed-dev
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+	$(STRICT_CC) -O3 -o /dev/null
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

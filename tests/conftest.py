@@ -22,6 +22,7 @@ def _isolated_environment(tmp_path_factory):
         for name, value in ENVIRONMENT.items():
             patch.setenv(name, value)
         patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{nowhere.getsockname()[1]}")
+        patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
 

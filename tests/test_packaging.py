@@ -33,7 +33,7 @@ def run(*command, **options):
 def sources(tmp_path_factory):
     folder = tmp_path_factory.mktemp("release")
     copy = folder / "repository"
-    shutil.copytree(ROOT / "streamtok", copy / "streamtok")
+    shutil.copytree(ROOT / "streamtok", copy / "streamtok", ignore=shutil.ignore_patterns("*.so"))
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, copy)
     git = ["git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
@@ -41,7 +41,7 @@ def sources(tmp_path_factory):
         run(*git, *arguments)
     run(sys.executable, "-m", "build", "--outdir", folder, copy)
     (wheel,), (sdist,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
-    assert wheel.name == f"streamtok-{st.__version__}-py3-none-any.whl"
+    assert wheel.name.startswith(f"streamtok-{st.__version__}-cp311-abi3-")
     return {"wheel": wheel, "sdist": sdist, "git": f"git+{copy.as_uri()}"}
 
 
