@@ -136,6 +136,7 @@ class Pipeline:
         self._check_fit(self._sizes, self._ranks)
         self._loops = Loops(Cursor(self._new_timeline(), 0))
         self._is_placed = False
+        self._placed_step = 0  # Where seek or a state last put it: a trainer's run starts there.
         self._skipped_steps: list[range] = []
 
     def __repr__(self) -> str:
@@ -171,6 +172,22 @@ class Pipeline:
             engine.stop()
         engine.thread.join()
         return batch
+
+    def for_evaluation(self, last_batch: Literal["keep", "pad"] = "pad") -> "Pipeline":
+        """Return a new pipeline with these rows and settings, and `evaluation=True`."""
+        return Pipeline(
+            self.rows,
+            next(reversed(self._sizes.schedule.values())),
+            seed=self._seed,
+            evaluation=True,
+            last_batch=last_batch,
+            rank=None if self._detects_ranks else self.rank,
+            world_size=None if self._detects_ranks else self.world_size,
+            output=self._output,
+            device=self._device,
+            stages=self._stages,
+            **vars(self._buffering),
+        )
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch. If their size changes, in the present epoch."""
@@ -222,6 +239,11 @@ class Pipeline:
     def last_batch(self) -> Literal["drop", "keep", "pad"]:
         """What becomes of an epoch's last, short step."""
         return self._last_batch
+
+    @property
+    def seed(self) -> int:
+        """What picks the order."""
+        return self._seed
 
     @property
     def evaluation(self) -> bool:
@@ -292,7 +314,7 @@ class Pipeline:
         assert step is not None
         step = timeline.next_step(self._checked_step(step))
         self._sizes = self._sizes_from(step)
-        cursor = Cursor(timeline, step)
+        cursor, self._placed_step = Cursor(timeline, step), step
         self._loops.move(cursor if position is None else self._ahead(cursor))
 
     def skip(self, steps: Iterable[int]) -> None:
@@ -346,7 +368,7 @@ class Pipeline:
             timeline = timeline.skipping(self._skipped_steps)
         else:
             timeline = skips.with_skips_of(self._cursor.timeline, timeline, step)
-        self._is_placed, self._disagreement = True, None
+        self._is_placed, self._placed_step, self._disagreement = True, step, None
         self._loops.move(Cursor(timeline, step))
 
     # Looking, without reading tokens

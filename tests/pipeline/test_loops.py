@@ -90,6 +90,13 @@ def test_evaluation_refuses_options_that_contradict_it(options):
         pipeline(ROWS, 8, evaluation=True, **options)
 
 
+def test_a_copy_for_evaluation_keeps_the_settings_and_leaves_the_cursor_alone():
+    own = pipeline(ROWS, {0: 2, 3: 8}, repeat=True, rank=1, world_size=2, stages=[dict])
+    own.seek(5)
+    batches = take(own.for_evaluation("keep"))
+    assert (batches[0], batches[-1], own.step) == (list(range(8, 16)), [98, 99], 5)
+
+
 def test_an_evaluation_seeks_only_to_its_start():
     own = pipeline(ROWS, 8, evaluation=True, shuffle=False, last_batch="keep")
     own.seek(0)
