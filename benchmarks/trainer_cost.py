@@ -1,7 +1,7 @@
 """What streaming costs the training process: its speed, its time spent waiting, and its memory.
 
-The S3 server and the proxy that adds 30 ms run on this machine, so on few cores they compete with
-the step as a real bucket would not. The CPU time of the loader's own threads is shown beside it.
+The bucket, which is 30 ms away, runs on this machine, so on few cores it competes with the step as
+a real one would not. The CPU time of the loader's own threads is shown beside it.
 """
 
 import argparse
@@ -19,15 +19,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from benchmarks.compare import machine, processes
+from benchmarks.compare import bucket, machine, processes
+from benchmarks.compare.settings import FAR_DELAY_S
 from benchmarks.data import random_shards
 from tests.support.fault_proxy import FaultProxy
-from tests.support.s3_server import S3Server
 
-SEQ_LEN, STEP_S, LATENCY_S = 2048, 0.01, 0.03
+SEQ_LEN, STEP_S = 2048, 0.01
 BATCH_SIZE, WORLD_SIZE = 8, 8
 READS_PER_STALL = 500
 ROUND_ROWS = 768 * 64
@@ -43,11 +42,11 @@ class Spell(NamedTuple):
     others_cpu_s: float
 
 
-def endless(source: str, batch_size: int, world_size: int) -> Any:
+def endless(source: str, batch_size: int, world_size: int, **options: Any) -> Any:
     """Return rank 0's pipeline."""
     import streamtok as st  # Not above, so that the memory figure can include importing it.
 
-    rows = st.windows(st.open_corpus(source, dtype="uint16"), SEQ_LEN)
+    rows = st.windows(st.open_corpus(source, dtype="uint16", **options), SEQ_LEN)
     return st.Pipeline(rows, batch_size, repeat=True, rank=0, world_size=world_size)
 
 
@@ -75,7 +74,7 @@ def slowdown(url: str, pairs: int) -> dict[str, Any]:
     with some steps on the held batch, during which the reads it set off finish: what they cost is
     charged to streaming, and the next baseline starts beside an idle loader.
 
-    A shared machine's speed drifts by more than the target. So there is a second figure, the time
+    A shared machine's speed drifts by more than the cost. So there is a second figure, the time
     for which the step was not running. Drift cancels out of it, but it misses a colder cache.
     """
     step, batches = launch_bound_step(), iter(endless(url, BATCH_SIZE, WORLD_SIZE))
@@ -128,47 +127,41 @@ def timed_steps(batches: Iterator[Batch], count: int) -> tuple[list[float], floa
     return in_next, time.perf_counter() - started
 
 
-def widened_from_memory() -> Iterator[Batch]:
-    """A `next` that only makes the tensors: a core that has slept is slow even at that."""
-    rows = np.zeros((BATCH_SIZE, SEQ_LEN + 1), np.uint16)
-    while True:
-        pair = {"inputs": rows[:, :-1], "targets": rows[:, 1:]}
-        yield {key: torch.from_numpy(half.astype(np.int64)) for key, half in pair.items()}
-
-
-def waiting(url: str, proxy: FaultProxy, rounds: int) -> dict[str, Any]:
-    """Measure the time with no batch ready, and all the time in `next`, which also widens one."""
-    # Evenly spaced, as a random 0.2% of a few hundred reads is often none.
-    half = ["ok"] * (READS_PER_STALL // 2)
-    proxy.set(script=[*half, "stall", *half[1:]] * rounds, only="(?i)range: *bytes=")
-    before, started = proxy.counts(), time.perf_counter()
-    with endless(url, BATCH_SIZE, WORLD_SIZE) as pipeline:
+def waiting(url: str, rounds: int, **options: Any) -> dict[str, Any]:
+    """Measure the time with no batch ready, and all the time in `next`."""
+    started = time.perf_counter()
+    with endless(url, BATCH_SIZE, WORLD_SIZE, **options) as pipeline:
         next(batches := iter(pipeline))
         first_batch_s, first_wait_s = time.perf_counter() - started, pipeline.stats().wait_s
         time.sleep(STEP_S)
         in_next, elapsed_s = timed_steps(batches, rounds * ROUND_STEPS)
         starved_s = pipeline.stats().wait_s - first_wait_s
-    counts = proxy.counts() - before
-    proxy.set()  # Clears the script.
-    in_floor, floor_s = timed_steps(widened_from_memory(), BASELINE_STEPS)
     return {
         "steps": len(in_next),
         "first_batch_s": first_batch_s,
         "share_with_no_batch": starved_s / elapsed_s,
         "share_in_next": sum(in_next) / elapsed_s,
-        "share_in_next_from_memory": sum(in_floor) / floor_s,
         "longest_s": max(in_next),
-        "requests": counts["requests"],
-        "stalls": counts["stall"],
     }
 
 
-def memory_bytes(source: str) -> int:
+def waiting_through_stalls(server: bucket.Bucket, rounds: int) -> dict[str, Any]:
+    """The same behind a proxy, which never answers one read in `READS_PER_STALL`."""
+    # Evenly spaced, as a random 0.2% of a few hundred reads is often none.
+    half = ["ok"] * (READS_PER_STALL // 2)
+    with FaultProxy(server.endpoint) as proxy:
+        proxy.set(script=[*half, "stall", *half[1:]] * rounds, only="(?i)range: *bytes=")
+        options = server.storage_options | {"endpoint_url": proxy.endpoint}
+        found, counts = waiting(server.url, rounds, storage_options=options), proxy.counts()
+    return found | {"requests": counts["requests"], "stalls": counts["stall"]}
+
+
+def memory_bytes(source: str) -> dict[str, int]:
     command = [sys.executable, "-m", "benchmarks.trainer_cost", "--memory-of", source]
-    return int(subprocess.check_output(command))
+    return json.loads(subprocess.check_output(command))
 
 
-def local_memory_bytes(num_tokens: int) -> int:
+def local_memory_bytes(num_tokens: int) -> dict[str, int]:
     """Measure over sparse files of 100M tokens each."""
     with tempfile.TemporaryDirectory(prefix="streamtok-bench-") as folder:
         for number, start in enumerate(range(0, num_tokens, 10**8)):
@@ -177,14 +170,23 @@ def local_memory_bytes(num_tokens: int) -> int:
         return memory_bytes(folder)
 
 
-def own_peak_bytes(source: str) -> int:
-    """Return the kernel's peak for this process over four rounds, less what it holds now."""
+def own_peak_bytes(source: str) -> dict[str, int]:
+    """Return this process's peaks over four rounds, less what it holds now.
+
+    Resident memory also counts the pages of mapped files, which the kernel can drop.
+    """
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = processes.peak_resident_bytes(os.getpid())
+    pid = os.getpid()
+    resident, private = processes.peak_resident_bytes(pid), [processes.memory_bytes([pid])]
     for step, _ in enumerate(itertools.islice(endless(source, 32, 1), 4 * ROUND_ROWS // 32)):
         if step % 1000 == 0:
             time.sleep(0.3)  # Lets every queue fill, as it does behind a real step.
-    return processes.peak_resident_bytes(os.getpid()) - before
+        if step % 10 == 0:
+            private.append(processes.memory_bytes([pid]))
+    return {
+        "private": max(private) - private[0],
+        "resident": processes.peak_resident_bytes(pid) - resident,
+    }
 
 
 def report(result: dict[str, Any]) -> str:
@@ -193,7 +195,7 @@ def report(result: dict[str, Any]) -> str:
         each, lost = found["slowdowns"], found["not_running"]
         error = statistics.stdev(each) / math.sqrt(len(each))
         lines.append(
-            f"Launch-bound {found['step_s'] * 1e3:.1f} ms step (target: under 3% slower): "
+            f"Launch-bound {found['step_s'] * 1e3:.1f} ms step, slower by "
             f"{statistics.mean(each):+.1%} ± {error:.1%}, from {min(each):+.1%} to {max(each):+.1%}"
             f" over {len(each)} pairs. The baseline varies by {found['baseline_noise']:.1%}. The "
             f"loader's threads use {found['loader_cpu_s_per_step'] * 1e3:.3f} ms of CPU a step "
@@ -201,55 +203,62 @@ def report(result: dict[str, Any]) -> str:
             f"the GIL or a core, adds {statistics.mean(lost):.1%} ({min(lost):.1%} to "
             f"{max(lost):.1%})."
         )
-    if found := result.get("waiting"):
+    for found in filter(None, map(result.get, ("waiting", "stalls"))):
         lines.append(
-            f"Over {found['steps']:,} steps after a first batch at {found['first_batch_s']:.2f} s "
-            f"(target: waits under 1%): no batch was ready for {found['share_with_no_batch']:.2%} "
-            f"of the time, and the loop was in next for {found['share_in_next']:.2%}, against "
-            f"{found['share_in_next_from_memory']:.2%} for only widening a batch held in memory. "
-            f"The longest wait is {found['longest_s'] * 1e3:.0f} ms. "
-            f"{found['stalls']} of {found['requests']:,} requests stalled."
+            f"Over {found['steps']:,} steps after a first batch at {found['first_batch_s']:.2f} s, "
+            f"no batch was ready for {found['share_with_no_batch']:.2%} of the time, and the loop "
+            f"was in next for {found['share_in_next']:.2%}. The longest wait is "
+            f"{found['longest_s'] * 1e3:.1f} ms."
         )
+        if "stalls" in found:
+            lines[-1] += f" {found['stalls']} of {found['requests']:,} requests stalled."
     if found := result.get("memory"):
-        sizes = [f"{size / MIB:.0f} MiB {where}" for where, size in found.items()]
-        lines.append(f"Memory above torch (target: under 400 MiB): {', '.join(sizes)}.")
+        sizes = [
+            f"{size['private'] / MIB:.0f} ({size['resident'] / MIB:.0f}) MiB {where}"
+            for where, size in found.items()
+        ]
+        lines.append(f"Private (and resident) memory above torch: {', '.join(sizes)}.")
     return "\n".join(lines)
 
 
 def main() -> None:
-    parts = ["slowdown", "waiting", "memory"]
+    parts = ["slowdown", "waiting", "stalls", "memory"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--pairs", type=int, default=6, help="at least 2")
-    parser.add_argument("--rounds", type=int, default=16, help="rounds of blocks to time waits in")
+    parser.add_argument("--rounds", type=int, default=3, help="rounds of blocks to time waits in")
     parser.add_argument("--output", type=Path, default=Path("benchmarks/results/trainer_cost.json"))
     parser.add_argument("--memory-of", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.memory_of:
-        print(own_peak_bytes(args.memory_of))
+        print(json.dumps(own_peak_bytes(args.memory_of)))
         return
     if args.pairs < 2 or args.rounds < 1:
         parser.error("--pairs is at least 2 and --rounds at least 1")
 
     torch.set_num_threads(1)
-    result: dict[str, Any] = {"hardware": machine.hardware()}
-    for name in ("streamtok", "s3fs"):  # Imports stay outside the clock.
+    result: dict[str, Any] = {"hardware": machine.hardware() | {"S3 server": bucket.version()}}
+    loader = importlib.import_module("benchmarks.compare.loaders.streamtok")
+    for name in loader.REMOTE_IMPORTS:  # Imports stay outside the clock.
         importlib.import_module(name)
     # Two whole rounds, so that blocks are full size. Later rounds are of later epochs.
-    with S3Server() as s3, random_shards(2 * ROUND_ROWS * SEQ_LEN + 1, 8) as folder:
-        url, result["hardware"]["S3 server"] = s3.upload(folder), s3.kind
-        with FaultProxy(s3.endpoint, latency_s=LATENCY_S) as proxy:
-            os.environ.update(s3.environment, AWS_ENDPOINT_URL=proxy.endpoint)
-            if "memory" in args.parts:
-                result["memory"] = {
-                    "for 1G local tokens": local_memory_bytes(10**9),
-                    "for 10G": local_memory_bytes(10**10),
-                    "from the bucket": memory_bytes(url),
-                }
-            if "waiting" in args.parts:
-                result["waiting"] = waiting(url, proxy, args.rounds)
-            if "slowdown" in args.parts:
-                result["slowdown"] = slowdown(url, args.pairs)
+    with (
+        random_shards(2 * ROUND_ROWS * SEQ_LEN + 1, 8) as folder,
+        bucket.Bucket(folder, delay_s=FAR_DELAY_S) as server,
+    ):
+        os.environ.update(server.environment)
+        if "memory" in args.parts:
+            result["memory"] = {
+                "for 1G local tokens": local_memory_bytes(10**9),
+                "for 10G": local_memory_bytes(10**10),
+                "from the bucket": memory_bytes(server.url),
+            }
+        if "waiting" in args.parts:
+            result["waiting"] = waiting(server.url, args.rounds)
+        if "stalls" in args.parts:
+            result["stalls"] = waiting_through_stalls(server, args.rounds)
+        if "slowdown" in args.parts:
+            result["slowdown"] = slowdown(server.url, args.pairs)
     print(report(result))
     args.output.write_text(json.dumps(result, indent=1) + "\n")
 

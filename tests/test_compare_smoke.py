@@ -1,15 +1,19 @@
 """The comparison benchmark runs, and its figures mean what they say. No peer is needed."""
 
 import json
+import shutil
 import sys
 
+import numpy as np
 import pytest
 import torch
 
-from benchmarks.compare import runner
+from benchmarks.compare import report, runner
 from benchmarks.compare.__main__ import main
+from benchmarks.compare.bench import _is_rival
 from benchmarks.compare.figures import figures
 from benchmarks.compare.job import BATCH_SIZE, BATCH_TOKENS, SEQ_LEN
+from benchmarks.compare.store import Store
 from benchmarks.compare.worker import checked
 
 pytestmark = [
@@ -19,25 +23,60 @@ pytestmark = [
 TOKENS = 2_000_000
 
 
-def test_settings_are_measured_merged_and_reported(tmp_path, monkeypatch):
-    monkeypatch.setattr(runner, "PEERS_PYTHON", tmp_path / "absent")
+def measured(tmp_path, arguments):
     output = tmp_path / "result.json"
-    common = f"--tokens {TOKENS} --rounds 1".split()
-    common += ["--data", str(tmp_path / "data"), "--output", str(output)]
+    common = ["--tokens", str(TOKENS), "--rounds", "1", "--output", str(output)]
+    main([*common, "--data", str(tmp_path / "data"), *arguments.split()])
+    return json.loads(output.read_text())["settings"], output.with_suffix(".md").read_text()
 
-    main([*common, "--settings", "warm", "--contenders", "memmap", "grain", "--no-resume"])
-    main([*common, "--settings", "far", "--contenders", "streamtok", "--merge"])
 
-    result = json.loads(output.read_text())
-    warm, far = result["settings"]["warm"], result["settings"]["far"]["streamtok"]
-    ours, loop = warm["streamtok"]["runs"][0], warm["memmap"]["runs"][0]
-    for run in (ours, loop, far["runs"][0]):
+def test_local_settings_are_measured_merged_and_reported(tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "PEERS_PYTHON", tmp_path / "absent")
+    tree = tmp_path / "tree"
+    (tree / "streamtok").mkdir(parents=True)
+    (tree / "streamtok/__init__.py").write_text("raise ImportError('from the other tree')")
+
+    measured(tmp_path, f"--settings warm --contenders floor grain --earlier {tree}")
+    settings, text = measured(tmp_path, "--settings large --contenders streamtok --merge")
+
+    ours, floor = (settings["warm"][name]["runs"][0] for name in ("streamtok", "floor"))
+    for run in (ours, floor):
         assert run["tokens_delivered"] == TOKENS // BATCH_TOKENS * BATCH_TOKENS
-    assert result["targets"][0]["measured"] == ours["tokens_per_s"] / loop["tokens_per_s"]
-    assert far["runs"][0]["fetched_bytes"] >= 2 * far["runs"][0]["tokens_delivered"]
-    assert far["runs"][0]["cache_bytes"] == 0
-    assert far["resume"]["same_batch"]
-    assert "Grain did not run: not installed" in output.with_suffix(".md").read_text()
+    (large,) = settings["large"]["streamtok"]["runs"]
+    assert large["tokens_delivered"] == 10 * TOKENS // BATCH_TOKENS * BATCH_TOKENS
+    assert f"| {report.number(ours['tokens_per_s'] / floor['tokens_per_s'])}x |" in text
+    assert "Grain did not run: not installed" in text
+    assert "earlier streamtok did not run: ImportError: from the other tree" in text
+
+
+@pytest.mark.skipif(not shutil.which("nginx"), reason="needs nginx")
+def test_the_bucket_is_read_resumed_and_waited_for(tmp_path):
+    settings, _ = measured(tmp_path, "--settings far step --contenders streamtok")
+
+    (far,), (step,) = (settings[name]["streamtok"]["runs"] for name in ("far", "step"))
+    assert far["tokens_delivered"] == TOKENS // BATCH_TOKENS * BATCH_TOKENS
+    assert far["fetched_bytes"] >= 2 * far["tokens_delivered"]
+    assert far["cache_bytes"] == 0
+    assert far["resumed_exactly"]
+    slept_s = 0.01 * (step["tokens_delivered"] // BATCH_TOKENS - 1)
+    assert 0 < step["share_in_next"] < 1 - slept_s / step["seconds_measured"]
+
+
+def test_only_rows_of_the_corpus_pass(tmp_path):
+    store = Store(tmp_path, TOKENS)
+    first, second = (np.fromfile(store.layout("raw") / f"train_{n}.bin", np.uint16) for n in (0, 1))
+
+    assert store.holds(first[7 : 7 + SEQ_LEN].tolist())
+    assert store.holds([*first[-5:], *second[: SEQ_LEN - 5]])
+    assert not store.holds(first[: 2 * SEQ_LEN : 2].tolist())
+
+
+def test_later_rounds_keep_the_peers_that_could_be_the_fastest():
+    speeds = {"streamtok": 1, "floor": 900, "litdata": 100, "datatrove": 70, "mosaic": 20}
+
+    rivals = [name for name in speeds if _is_rival(name, speeds)]
+
+    assert rivals == ["streamtok", "litdata", "datatrove"]
 
 
 def test_a_capped_run_pays_its_start_up_once_over_the_whole_epoch():

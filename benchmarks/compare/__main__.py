@@ -6,13 +6,15 @@ import json
 import signal
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.compare import machine, report
+from benchmarks.compare import bucket, machine, report
 from benchmarks.compare.bench import Bench
-from benchmarks.compare.contenders import CONTENDERS, REMOTE_SETTINGS, RUN_ORDER, SETTINGS
-from benchmarks.compare.store import KeptBucket, Store
+from benchmarks.compare.contenders import CONTENDERS
+from benchmarks.compare.settings import SETTINGS, Setting
+from benchmarks.compare.store import Store
 
 LEAST_TOKENS = 1_000_000
 
@@ -23,7 +25,7 @@ def main(argv: list[str] | None = None) -> None:
         result = json.loads(args.output.read_text())
     else:
         result = {"tokens": args.tokens, "hardware": machine.hardware()}
-        result |= {"versions": {}, "settings": {}}
+        result |= {"versions": {}, "limits": {}, "settings": {}}
     if not args.report_only:
         if result["tokens"] != args.tokens or not _same_machine(result):
             sys.exit(f"{args.output} is from another size or machine, so nothing can be merged in.")
@@ -40,32 +42,46 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def _measure(args: argparse.Namespace, result: dict[str, Any]) -> None:
-    names = [name for name in CONTENDERS if name == "streamtok" or name in args.contenders]
-    result["versions"] |= machine.versions(names)
     with contextlib.ExitStack() as stack:
         folder = args.data or stack.enter_context(tempfile.TemporaryDirectory(prefix="st-bench-"))
-        store, bucket = Store(Path(folder), args.tokens), None
-        for setting in (setting for setting in RUN_ORDER if setting in args.settings):
-            if setting in REMOTE_SETTINGS and bucket is None:
-                bucket = stack.enter_context(KeptBucket(store.folder))
-                result["hardware"]["S3 server"] = bucket.kind
-            bench = Bench(store, setting, bucket)
-            entries = bench.prepare(
-                names, trial_s=args.trial, retune=args.retune, borrow=args.borrow
-            )
+        store = Store(Path(folder), args.tokens)
+        for setting in (
+            _adjusted(SETTINGS[name], args) for name in SETTINGS if name in args.settings
+        ):
+            entries = _run(args, store, setting)
             if args.prepare_only:
                 continue
-            bench.run(entries, rounds=args.rounds, cap_s=args.cap, resume=not args.no_resume)
-            kept = result["settings"].setdefault(setting, {})
-            for name, entry in entries.items():
-                if name in kept and name not in args.contenders:
-                    continue  # streamtok ran only for the ratios.
-                if args.no_resume and "resume" in kept.get(name, {}):
-                    entry["resume"] = kept[name]["resume"]
-                kept[name] = entry
-            result["targets"] = report.targets(result["settings"])
+            kept = result["settings"].setdefault(setting.name, {})
+            if "streamtok" in kept and args.contenders and "streamtok" not in args.contenders:
+                del entries["streamtok"]  # It ran only for the ratios.
+            kept |= entries
+            result["limits"][setting.name] = [setting.cap_s, setting.patience_s]
+            result["versions"] |= machine.versions(list(entries))
+            if setting.is_remote:
+                result["hardware"]["S3 server"] = bucket.version()
             args.output.parent.mkdir(parents=True, exist_ok=True)
             args.output.write_text(json.dumps(result, indent=1) + "\n")
+
+
+def _run(args: argparse.Namespace, store: Store, setting: Setting) -> dict[str, Any]:
+    if args.contenders:
+        asked = {"streamtok", "earlier", *args.contenders}
+    else:
+        asked = set(filter(setting.invites, CONTENDERS))
+    names = [name for name in CONTENDERS if name in asked and (args.earlier or name != "earlier")]
+    with contextlib.ExitStack() as stack:
+        server = None
+        if setting.is_remote:
+            server = stack.enter_context(bucket.Bucket(store.folder, delay_s=setting.delay_s))
+        bench = Bench(store, setting, server, args.earlier and args.earlier.resolve())
+        entries = bench.prepare(names, retune=args.retune)
+        if not args.prepare_only:
+            bench.run(entries, resume=setting.name == "far" and not args.no_resume)
+    return entries
+
+
+def _adjusted(setting: Setting, args: argparse.Namespace) -> Setting:
+    return replace(setting, rounds=args.rounds or setting.rounds, cap_s=args.cap or setting.cap_s)
 
 
 def _same_machine(result: dict[str, Any]) -> bool:
@@ -78,19 +94,17 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     add(
         "--contenders",
         nargs="+",
-        choices=CONTENDERS,
-        default=list(CONTENDERS),
+        choices=[name for name in CONTENDERS if name != "earlier"],
         help="streamtok always runs, as ratios are taken within a round",
     )
     add("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
-    add("--tokens", type=int, default=10**9, help="all layouts take 16 bytes of disk a token")
-    add("--rounds", type=int, default=3)
-    add("--cap", type=float, default=30, help="seconds a run may go on after start-up")
-    add("--trial", type=float, default=4, help="the cap while choosing a loader's set-up")
+    add("--tokens", type=int, default=10**9, help="all layouts take 8 bytes of disk a token")
+    add("--earlier", type=Path, help="also run the streamtok of this source tree")
+    add("--rounds", type=int, help="in place of each setting's own number")
+    add("--cap", type=float, help="seconds after which a slow run is stopped, likewise")
     add("--retune", action="store_true", help="try the set-ups again, adding to earlier trials")
-    add("--borrow", action="store_true", help="cold and near may use warm's and far's set-ups")
-    add("--no-resume", action="store_true", help="don't time resuming; merging keeps older times")
-    add("--data", type=Path, help="keep tokens, conversions, bucket and set-ups in this folder")
+    add("--no-resume", action="store_true", help="don't time resuming")
+    add("--data", type=Path, help="keep tokens, conversions and set-ups in this folder")
     add("--prepare-only", action="store_true", help="fill --data and stop")
     add("--output", type=Path, default=Path("benchmarks/results/compare.json"))
     add("--merge", action="store_true", help="keep the entries of --output that are not run again")
@@ -103,10 +117,12 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
         help="files to draw, such as docs/assets/throughput.svg",
     )
     args = parser.parse_args(argv)
-    if args.tokens < LEAST_TOKENS or min(args.rounds, args.cap, args.trial) <= 0:
-        parser.error(
-            f"--tokens is at least {LEAST_TOKENS}; --rounds, --cap and --trial are positive"
-        )
+    if args.tokens < LEAST_TOKENS:
+        parser.error(f"--tokens is at least {LEAST_TOKENS}")
+    if any(value is not None and value <= 0 for value in (args.rounds, args.cap)):
+        parser.error("--rounds and --cap are positive")
+    if args.earlier and not (args.earlier / "streamtok/__init__.py").is_file():
+        parser.error(f"--earlier names a source tree, and {args.earlier} has no streamtok package")
     if (args.merge or args.report_only) and not args.output.exists():
         parser.error(f"there is no result at {args.output} yet")
     if args.prepare_only and not args.data:

@@ -2,77 +2,90 @@
 
 import contextlib
 import os
+import zlib
 from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from benchmarks.compare import runner
-from benchmarks.compare.contenders import CONTENDERS, FAR_LATENCY_S, LENDERS, Options
-from benchmarks.compare.figures import figures
+from benchmarks.compare.bucket import Bucket
+from benchmarks.compare.contenders import CONTENDERS, USABLE_TOKENS_PER_S, Options
+from benchmarks.compare.figures import PAIRED, figures
 from benchmarks.compare.job import Job
 from benchmarks.compare.runner import RunFailed
-from benchmarks.compare.store import KeptBucket, Store, evict
+from benchmarks.compare.settings import Setting
+from benchmarks.compare.store import Store, evict
 from benchmarks.data import warm
-from tests.support.fault_proxy import FaultProxy
 
 Entry = dict[str, Any]
 """One contender in one setting: its `runs` and what goes with them, or why it `failed`."""
+RIVAL_SHARE = 2 / 3
+"""A peer with this much of the fastest peer's speed in the first round runs in every round."""
 
 
 class Bench:
-    """Both bucket settings go through a proxy, which counts bytes and limits no bandwidth."""
+    def __init__(
+        self, store: Store, setting: Setting, bucket: Bucket | None, earlier: Path | None
+    ) -> None:
+        self._store, self._setting, self._bucket, self._earlier = store, setting, bucket, earlier
 
-    def __init__(self, store: Store, setting: str, bucket: KeptBucket | None) -> None:
-        self._store, self._setting, self._bucket = store, setting, bucket
-
-    def prepare(
-        self, names: list[str], *, trial_s: float, retune: bool, borrow: bool
-    ) -> dict[str, Entry]:
-        """Convert, upload and choose set-ups. What an earlier invocation did is not done again."""
+    def prepare(self, names: list[str], *, retune: bool) -> dict[str, Entry]:
+        """Convert and choose set-ups. What an earlier invocation did is not done again."""
         entries: dict[str, Entry] = {}
         for name in names:
             if CONTENDERS[name].set_ups(self._setting):
                 entries[name] = {}
                 with self._noting_failure(name, entries[name]):
-                    entries[name] |= self._prepare(name, trial_s, retune, borrow)
+                    entries[name] |= self._prepare(name, retune)
         return entries
 
-    def run(self, entries: dict[str, Entry], *, rounds: int, cap_s: float, resume: bool) -> None:
+    def run(self, entries: dict[str, Entry], *, resume: bool) -> None:
         """Add `runs` to each entry. Each run holds streamtok's figures from the same round."""
-        names = list(entries)
-        for number in range(rounds):
-            runs = {}
+        names, speeds, checkpoints = list(entries), {}, {}
+        for number in range(self._setting.rounds):
+            runs: dict[str, Entry] = {}
             for name in names[::-1] if number % 2 else names:
-                entry = entries[name]
+                entry, run = entries[name], {}
                 if "failed" in entry:
                     continue
                 with self._noting_failure(name, entry):
-                    runs[name], readings = self._timed(name, entry["options"], cap_s)
-                    entry.setdefault("runs", []).append(runs[name])
-                    if resume and number == 0 and readings.get("state") is not None:
-                        entry["resume"] = self._resume(name, entry["options"], readings)
-            if ours := runs.get("streamtok"):
-                paired = {key: ours[key] for key in ("tokens_per_s", "first_batch_s")}
-                for run in runs.values():
-                    run["streamtok"] = paired
+                    job = self._job(name, entry["options"])
+                    if number == 0:
+                        run, checkpoints[name] = self._timed(name, replace(job, saves=resume))
+                        speeds[name] = run["tokens_per_s"]
+                    elif _is_rival(name, speeds):
+                        run, _ = self._timed(name, job)
+                    if resume and (number == 0 or speeds[name] >= USABLE_TOKENS_PER_S):
+                        run = run or {"first_batch_s": self._first_batch(name, job)["first"][1]}
+                        run |= self._resume(name, job, checkpoints[name])
+                    if run:
+                        entry.setdefault("runs", []).append(runs.setdefault(name, run))
+            ours = {key: value for key, value in runs.get("streamtok", {}).items() if key in PAIRED}
+            for run in runs.values():
+                run["streamtok"] = ours
 
-    def _prepare(self, name: str, trial_s: float, retune: bool, borrow: bool) -> Entry:
-        contender = CONTENDERS[name]
+    def _prepare(self, name: str, retune: bool) -> Entry:
+        contender, setting = CONTENDERS[name], self._setting
         layout = self._store.layout(contender.layout)
-        if self._bucket:
-            self._bucket.mirror(layout)
-        set_ups, note = contender.set_ups(self._setting), f"trials-{self._setting}-{name}"
-        trials, tried_in = self._store.recall(note) or [], self._setting
-        lender = LENDERS.get(self._setting) if borrow and not trials else None
-        if lender and (lent := self._store.recall(f"trials-{lender}-{name}")):
-            trials, tried_in = lent, lender
-        elif len(set_ups) > 1 and (retune or not trials):
-            kept = {str(trial["options"]): trial["tokens_per_s"] for trial in trials}
-            trials = [self._trial(name, each, trial_s, kept.get(str(each), [])) for each in set_ups]
-            if not any(trial["tokens_per_s"] for trial in trials):
+        set_ups, note = contender.set_ups(setting), f"trials-{setting.name}-{name}"
+        trials, tried_in = self._store.recall(note) or [], setting.name
+        if not (trials or retune) and (
+            lent := self._store.recall(f"trials-{setting.lender}-{name}")
+        ):
+            trials, tried_in = lent, setting.lender
+        elif len(set_ups) > 1:
+            kept = {str(trial["options"]): trial for trial in trials}
+            trials = [kept.get(str(each), {"options": each, "scores": []}) for each in set_ups]
+            for trial in trials:
+                if retune or not (trial["scores"] or "failed" in trial):
+                    self._try(name, trial)
+                    self._store.remember(note, trials)
+            if not any(trial["scores"] for trial in trials):
+                self._store.remember(note, [])
                 raise RunFailed(trials[0]["failed"])
-            self._store.remember(note, trials)
         # Other work on the machine only ever slows a trial, so its best showing is the truest.
-        best = max(trials, key=lambda trial: max(trial["tokens_per_s"], default=0), default=None)
+        best = max(trials, key=lambda trial: max(trial["scores"], default=0), default=None)
         is_raw = contender.layout == "raw"
         return {
             "options": best["options"] if best else set_ups[0],
@@ -81,51 +94,72 @@ class Bench:
             "converted_bytes": 0 if is_raw else runner.disk_bytes(layout, contender.extra_files),
         }
 
-    def _trial(self, name: str, options: Options, cap_s: float, earlier: list[float]) -> Entry:
-        trial = {"options": options, "tokens_per_s": earlier}
+    def _try(self, name: str, trial: Entry) -> None:
+        """Add a score: the speed or, behind a step, the share of the time left to the step."""
         with self._noting_failure(name, trial):
-            earlier.append(self._timed(name, options, cap_s)[0]["tokens_per_s"])
-        return trial
+            run, _ = self._timed(name, self._job(name, trial["options"]))
+            score = 1 - run["share_in_next"] if self._setting.step_s else run["tokens_per_s"]
+            trial["scores"].append(score)
 
-    def _timed(self, name: str, options: Options, cap_s: float) -> tuple[Entry, Entry]:
-        load = os.getloadavg()[0]
-        job, readings = self._measure(name, options, cap_s, None)
-        note = f"checked-{self._setting}-{name}"
-        if not self._store.recall(note):
-            if not self._store.holds(readings["first_row"]):
-                raise RunFailed("it delivered a row that is not in the corpus")
-            self._store.remember(note, True)
-        run = figures(readings, job.epoch_batches)
-        run |= {"fetched_bytes": readings["fetched_bytes"], "load_average": load}
-        print(
-            f"{self._setting:5}{name:11}{run['tokens_per_s'] / 1e6:8.1f} M tokens/s"
-            f"{'*' if run['projected'] else ' '} {run['cpu_s_per_billion']:7.1f} CPU s/G  "
-            f"first batch {run['first_batch_s']:5.2f} s  {options or ''}",
-            flush=True,
+    def _job(self, name: str, options: Options) -> Job:
+        contender, setting = CONTENDERS[name], self._setting
+        layout = self._store.layout(contender.layout, setting.copies)
+        return Job(
+            contender.module or name,
+            f"{self._bucket.url}/{layout.name}" if self._bucket else str(layout),
+            self._store.shard_tokens * setting.copies,
+            options,
+            cap_s=setting.cap_s,
+            patience_s=setting.patience_s if contender.is_capped else None,
+            step_s=setting.step_s,
+            tree=str(self._earlier) if name == "earlier" else None,
         )
-        return run, readings
 
-    def _resume(self, name: str, options: Options, earlier: Entry) -> Entry:
-        """Time the first batch after a state from half-way through a run, with an empty cache."""
-        resumed: Entry = {"step": earlier["halfway"][0]}
-        with self._noting_failure(name, resumed):
-            _, readings = self._measure(name, options, 0, earlier["state"])
-            resumed["seconds"] = readings["first"][1]
-            resumed["same_batch"] = readings["first_digest"] == earlier["next_digest"]
-        return resumed
+    def _timed(self, name: str, job: Job) -> tuple[Entry, Entry | None]:
+        """Return a run's figures, and its checkpoint if it saved one."""
+        load = os.getloadavg()[0]
+        readings = self._measure(name, job)
+        # Where a capped run ends differs from run to run, and searching for a new row is slow.
+        for row in readings["rows"][: 1 if CONTENDERS[name].is_capped else 2]:
+            note = f"checked-{zlib.crc32(str(row).encode())}"
+            if not self._store.recall(note):
+                if not self._store.holds(row):
+                    raise RunFailed("it delivered a row that is not in the corpus")
+                self._store.remember(note, True)
+        run = figures(readings, job.epoch_batches) | {"load_average": load}
+        self._say(
+            name,
+            f"{run['tokens_per_s'] / 1e6:7.1f} M tokens/s{'*' if run['projected'] else ' '} "
+            f"{run['cpu_s_per_billion']:7.2f} CPU s/G {run['memory_bytes'] >> 20:5} MiB  "
+            f"first batch {run['first_batch_s']:.3f} s  "
+            + (f"in next {run['share_in_next']:.2%}  " if job.step_s else "")
+            + str(job.options or ""),
+        )
+        return run, readings.get("checkpoint")
 
-    def _measure(self, name: str, options: Options, cap_s: float, state: Any) -> tuple[Job, Entry]:
+    def _resume(self, name: str, job: Job, checkpoint: Entry) -> Entry:
+        """Time the first batch after a state from the middle of a run, with an empty cache."""
+        readings = self._first_batch(name, replace(job, state=checkpoint["state"]))
+        self._say(name, f"resumed at step {checkpoint['step']} in {readings['first'][1]:.3f} s")
+        is_exact = readings["first_digest"] == checkpoint["next_digest"]
+        return {"resume_s": readings["first"][1], "resumed_exactly": is_exact}
+
+    def _first_batch(self, name: str, job: Job) -> Entry:
+        return self._measure(name, replace(job, cap_s=0))
+
+    def _measure(self, name: str, job: Job) -> Entry:
         layout = self._store.layout(CONTENDERS[name].layout)
-        source = self._bucket.mirror(layout) if self._bucket else str(layout)
-        job = Job(name, source, "", self._store.shard_tokens, cap_s, options, state)
+        (evict if self._setting.name == "cold" else warm)(layout)
         if self._bucket is None:
-            (evict if self._setting == "cold" else warm)(layout)
-            return job, runner.measure(job, None) | {"fetched_bytes": None}
-        warm(self._bucket.files_of(layout))
-        latency_s = FAR_LATENCY_S if self._setting == "far" else 0
-        with FaultProxy(self._bucket.endpoint, latency_s=latency_s) as proxy:
-            readings = runner.measure(job, proxy.endpoint)
-            return job, readings | {"fetched_bytes": proxy.counts()["body_bytes"]}
+            return runner.measure(job, None)
+        counts, cpu_s = self._bucket.counts(), self._bucket.cpu_s()
+        readings = runner.measure(job, self._bucket.endpoint)
+        served = self._bucket.counts() - counts
+        return readings | {
+            "fetched_bytes": served["body_bytes"],
+            "requests": served["requests"],
+            "server_cpu_s": self._bucket.cpu_s() - cpu_s,
+        }
 
     @contextlib.contextmanager
     def _noting_failure(self, name: str, entry: Entry) -> Iterator[None]:
@@ -133,4 +167,14 @@ class Bench:
             yield
         except RunFailed as failure:
             entry["failed"] = str(failure)
-            print(f"{self._setting:5}{name:11}failed: {failure}", flush=True)
+            self._say(name, f"failed: {failure}")
+
+    def _say(self, name: str, text: str) -> None:
+        print(f"{self._setting.name:6}{name:11}{text}", flush=True)
+
+
+def _is_rival(name: str, speeds: dict[str, float]) -> bool:
+    if not CONTENDERS[name].is_capped:
+        return True
+    peers = {each: speed for each, speed in speeds.items() if CONTENDERS[each].role == "peer"}
+    return name in peers and peers[name] >= RIVAL_SHARE * max(peers.values())

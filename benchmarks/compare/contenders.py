@@ -1,21 +1,13 @@
-"""Who takes part, where the data lies, and which set-ups are tried."""
+"""Who takes part, and which set-ups are tried."""
 
 import os
 from dataclasses import dataclass
 from typing import Any, Literal
 
-SETTINGS = {
-    "warm": "Local, warm page cache",
-    "cold": "Local, cold page cache",
-    "near": "S3 on loopback",
-    "far": "S3 behind 30 ms",
-}
-REMOTE_SETTINGS = ("near", "far")
-FAR_LATENCY_S = 0.03
-LENDERS = {"cold": "warm", "near": "far"}
-"""Whose choice of set-ups a setting may borrow, to save time."""
-RUN_ORDER = ("warm", "cold", "far", "near")
-"""Local settings come first, with no server beside them, and lenders before borrowers."""
+from benchmarks.compare.settings import Setting
+
+USABLE_TOKENS_PER_S = 10e6
+"""A loader that is slower from a bucket has its start-up timed only once."""
 CORES = min(len(os.sched_getaffinity(0)), 16)
 
 Options = dict[str, Any]
@@ -24,7 +16,7 @@ Options = dict[str, Any]
 @dataclass(frozen=True)
 class Contender:
     label: str
-    role: Literal["ours", "peer", "baseline", "floor"]
+    role: Literal["ours", "earlier", "peer", "baseline", "floor"]
     order: str
     """How well it shuffles, as speed means little without that."""
     local: tuple[Options, ...] = ({},)
@@ -35,26 +27,46 @@ class Contender:
     """Anything else is written by its module's `convert`."""
     extra_files: str = "*"
     """The files of its layout that a user would need beside the raw tokens."""
+    module: str | None = None
+    """Its module in `loaders`, if that has another name."""
+    is_capped: bool = True
+    """If not, it runs to the end in every round."""
 
-    def set_ups(self, setting: str) -> tuple[Options, ...]:
-        if self.role == "floor" and setting != "warm":
+    def set_ups(self, setting: Setting) -> tuple[Options, ...]:
+        if self.role == "floor" and setting.name != "warm":
             return ()
-        return self.remote if setting in REMOTE_SETTINGS else self.local
+        if self.layout != "raw" and setting.copies > 1:
+            return ()
+        return self.remote if setting.is_remote else self.local
 
 
 def _workers(*counts: int, **options: Any) -> tuple[Options, ...]:
     return tuple({"workers": count, **options} for count in counts)
 
 
+_LANES = "rows of 768 random blocks"
+_ZEPHON = ({"runner": "inline"}, {"runner": "threads"}, {"runner": "inline", "subprocess": True})
 CONTENDERS = {
-    "streamtok": Contender("streamtok", "ours", "rows of 768 random blocks", remote=({},)),
+    "streamtok": Contender("streamtok", "ours", _LANES, remote=({},), is_capped=False),
+    "earlier": Contender(
+        "earlier streamtok", "earlier", _LANES, remote=({},), module="streamtok", is_capped=False
+    ),
     "litdata": Contender(
         "LitData",
         "peer",
         "chunks, then rows within one",
         local=_workers(0, CORES),
-        remote=_workers(0, CORES) + _workers(0, CORES, ahead=16),
+        remote=_workers(0, CORES) + _workers(0, CORES, ahead=8) + _workers(0, ahead=16),
         package="litdata",
+        layout="litdata",
+    ),
+    "zephon": Contender(
+        "Zephon",
+        "peer",
+        "shards, then rows within one",
+        local=_ZEPHON,
+        remote=(*_ZEPHON, {"runner": "threads", "ahead": 8192}),
+        package="zephon",
         layout="litdata",
     ),
     "mosaic": Contender(
@@ -100,7 +112,9 @@ CONTENDERS = {
         remote=_workers(0, CORES, threads=32),
         package="ai2-olmo-core",
     ),
-    "dataloader": Contender("torch DataLoader", "peer", "all rows", local=_workers(0, CORES)),
+    "dataloader": Contender(
+        "torch DataLoader", "peer", "all rows", local=_workers(0, CORES), is_capped=False
+    ),
     "memmap": Contender("memmap loop", "baseline", "random offsets, no epochs"),
-    "floor": Contender("floor", "floor", "reads nothing"),
+    "floor": Contender("floor", "floor", "nothing: one thread widens one batch, over and over"),
 }

@@ -4,6 +4,24 @@ from typing import Any
 
 from benchmarks.compare.job import BATCH_TOKENS
 
+PAIRED = (
+    "tokens_per_s",
+    "cpu_s_per_billion",
+    "memory_bytes",
+    "first_batch_s",
+    "resume_s",
+    "share_in_next",
+)
+"""The figures that are compared with streamtok's from the same round."""
+_PASSED_ON = (
+    "cache_bytes",
+    "import_s",
+    "share_in_next",
+    "fetched_bytes",
+    "requests",
+    "server_cpu_s",
+)
+
 
 def figures(readings: dict[str, Any], epoch_batches: int) -> dict[str, Any]:
     """Speed and CPU time are for a whole epoch, start-up included.
@@ -15,7 +33,8 @@ def figures(readings: dict[str, Any], epoch_batches: int) -> dict[str, Any]:
     delivered = batches
     if not readings["finished"]:
         marks = [readings["started"]]
-        if batches - readings["halfway"][0] >= 256:  # Fewer may only have been waiting in a queue.
+        # Fewer batches may only have been waiting in a queue.
+        if "halfway" in readings and batches - readings["halfway"][0] >= 256:
             marks.append(readings["halfway"])
         paces = [
             ((elapsed_s - since_s) / (batches - count), (cpu_s - cpu_before_s) / (batches - count))
@@ -29,8 +48,7 @@ def figures(readings: dict[str, Any], epoch_batches: int) -> dict[str, Any]:
         "cpu_s_per_billion": cpu_s * 1e9 / (batches * BATCH_TOKENS),
         "first_batch_s": readings["first"][1],
         "memory_bytes": max(0, readings["peak_bytes"] - readings["torch_bytes"]),
-        "cache_bytes": readings["cache_bytes"],
         "projected": not readings["finished"],
         "tokens_delivered": delivered * BATCH_TOKENS,
         "seconds_measured": readings["last"][1],
-    }
+    } | {key: readings[key] for key in _PASSED_ON if key in readings}

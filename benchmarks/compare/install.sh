@@ -11,4 +11,5 @@ install() { .venv-peers/bin/python -m pip install --quiet "$@"; }
 install torch==2.13.0
 install torch==2.13.0 --requirement benchmarks/compare/dependencies.txt
 # Without their own lists, which would bring torchvision, transformers and three clouds' SDKs.
-install --no-deps --requirement benchmarks/compare/peers.txt
+# Megatron-core asks for Python 3.12, but its data sets build and run on 3.11 too.
+install --no-deps --ignore-requires-python --requirement benchmarks/compare/peers.txt

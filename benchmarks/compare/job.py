@@ -9,6 +9,8 @@ ROW_TOKENS = SEQ_LEN + 1
 TOKEN_BYTES = 2
 START_UP_BATCHES = 8
 """The time cap runs from here, by when a loader's workers have all begun to deliver."""
+MOST_STEPS = 1700
+"""Ends a run behind a step. By then streamtok has changed all its open blocks, at step 1,536."""
 
 
 @dataclass(frozen=True)
@@ -17,14 +19,22 @@ class Job:
     """The name of a module in `loaders`."""
     source: str
     """A folder or an `s3://` prefix that holds the loader's layout."""
-    scratch: str
-    """An empty folder, for caches."""
     shard_tokens: list[int]
-    cap_s: float
-    """How long to go on after start-up. With 0, only the first batch is taken."""
     options: dict[str, Any] = field(default_factory=dict)
+    cap_s: float = 0
+    """How long a slow run goes on after start-up. With 0, only the first batch is taken."""
+    patience_s: float | None = None
+    """A run is slow if its epoch would take longer than this. With none, no run is."""
+    step_s: float = 0
+    """How long the loop sleeps after each batch, as if it waited for a GPU."""
+    saves: bool = False
+    """Whether to save a state in the middle of the run."""
     state: Any = None
     """A state to resume from, as an earlier run saved it."""
+    tree: str | None = None
+    """The source tree to import streamtok from, if not this one."""
+    scratch: str = ""
+    """An empty folder, for caches."""
 
     @property
     def is_remote(self) -> bool:

@@ -22,7 +22,7 @@ from tests.support.s3_server import ENVIRONMENT
 
 ROOT = Path(__file__).resolve().parents[2]
 PEERS_PYTHON = ROOT / ".venv-peers/bin/python"
-START_UP_LIMIT_S = 120
+TIME_LIMIT_S = 300
 _RUN_FOLDER_NAME = f"st-{secrets.token_hex(4)}"
 _OFFLINE = {"LITDATA_DISABLE_VERSION_CHECK": "1", "HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
 
@@ -34,16 +34,16 @@ class RunFailed(Exception):
 def measure(job: Job, endpoint: str | None) -> dict[str, Any]:
     """Return the worker's readings, with `peak_bytes` of memory and `cache_bytes` on disk."""
     with _run_folder() as folder:
-        output, deadline = folder / "readings", time.monotonic() + START_UP_LIMIT_S + job.cap_s
+        output, deadline = folder / "readings", time.monotonic() + TIME_LIMIT_S + job.cap_s
         peak_bytes = cache_bytes = 0
         with _worker("measure", job, folder, output, endpoint) as worker:
             while not output.exists() and worker.poll() is None:
                 if time.monotonic() > deadline:
-                    raise RunFailed(f"no result within {START_UP_LIMIT_S + job.cap_s:g} s")
+                    raise RunFailed(f"no result within {TIME_LIMIT_S + job.cap_s:g} s")
                 pids = processes.tree(worker.pid)
                 peak_bytes = max(peak_bytes, processes.memory_bytes(pids))
                 cache_bytes = max(cache_bytes, disk_bytes(folder / "scratch"))
-                time.sleep(0.1 if len(pids) == 1 else 0.5)
+                time.sleep(0.05 if len(pids) == 1 else 0.5)
             if not output.exists():
                 raise RunFailed(_last_error(folder))
             cache_bytes = max(cache_bytes, disk_bytes(folder / "scratch"))

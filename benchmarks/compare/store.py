@@ -1,18 +1,17 @@
-"""The tokens in each loader's layout, on disk and in a bucket, kept between invocations."""
+"""The tokens in each loader's layout, kept between invocations."""
 
 import json
 import mmap
 import os
 import shutil
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from benchmarks.compare import runner
 from benchmarks.compare.job import TOKEN_BYTES, Job
 from benchmarks.data import random_shards
-from tests.support.s3_server import BUCKET, S3Server, reserve_port
 
 NUM_SHARDS = 10
 
@@ -31,23 +30,30 @@ class Store:
         self._shards = [raw / f"train_{number}.bin" for number in range(NUM_SHARDS)]
         self.shard_tokens = [shard.stat().st_size // TOKEN_BYTES for shard in self._shards]
 
-    def layout(self, name: str) -> Path:
-        """Return the folder of a layout, converting the raw tokens if need be."""
-        if not (self.folder / name).exists():
-            print(f"Converting for {name}", flush=True)
+    def layout(self, name: str, copies: int = 1) -> Path:
+        """Return the folder of a layout, converting the raw tokens if need be.
+
+        With `copies`, it holds that many hard links to each raw shard.
+        """
+        folder = self.folder / (name if copies == 1 else f"{name}-x{copies}")
+        if not folder.exists():
             unfinished = self._unfinished()
             unfinished.mkdir()
-            job = Job(name, str(self.folder / "raw"), "", self.shard_tokens, 0)
-            runner.convert(job, unfinished)
-            unfinished.rename(self.folder / name)
-        return self.folder / name
+            if copies == 1:
+                print(f"Converting for {name}", flush=True)
+                runner.convert(Job(name, str(self.folder / "raw"), self.shard_tokens), unfinished)
+            else:
+                for number, shard in enumerate(self._shards * copies):
+                    (unfinished / f"train_{number}.bin").hardlink_to(shard)
+            unfinished.rename(folder)
+        return folder
 
     def holds(self, row: list[int]) -> bool:
-        """Say whether the start of a row is somewhere in the raw tokens."""
-        wanted = np.array(row[:64], np.uint16).tobytes()
+        """Say whether a row is in the raw tokens. It may span two shards, so one half will do."""
+        halves = [half.tobytes() for half in np.split(np.array(row, np.uint16), 2)]
         for shard in self._shards:
             with shard.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
-                if data.find(wanted) >= 0:
+                if any(data.find(half) >= 0 for half in halves):
                     return True
         return False
 
@@ -69,45 +75,3 @@ def evict(folder: Path) -> None:
         with path.open("rb") as file:
             os.fdatasync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-class KeptBucket(S3Server):
-    """A server whose objects outlive it, as uploading takes longer than most runs."""
-
-    def __init__(self, folder: Path) -> None:
-        super().__init__()
-        self._folder = folder / self.kind
-
-    def __enter__(self) -> Self:
-        (self._folder / "data").mkdir(parents=True, exist_ok=True)
-        self._holder = reserve_port()
-        self.port = self._holder.getsockname()[1]
-        self.endpoint = f"http://127.0.0.1:{self.port}"
-        try:
-            self.start()
-            self.client = self._connect("s3")
-            if not self.client.list_buckets()["Buckets"]:
-                self.client.create_bucket(Bucket=BUCKET)
-        except BaseException:
-            self._end_process()
-            raise
-        return self
-
-    def _clean_up(self) -> None:
-        self._end_process()
-
-    def mirror(self, layout: Path) -> str:
-        """Upload whatever the bucket lacks of a layout, and return its URL."""
-        pages = self.client.get_paginator("list_objects_v2").paginate(
-            Bucket=BUCKET, Prefix=f"{layout.name}/"
-        )
-        held = {entry["Key"] for page in pages for entry in page.get("Contents", [])}
-        for path in filter(Path.is_file, layout.iterdir()):
-            if (key := f"{layout.name}/{path.name}") not in held:
-                with path.open("rb") as body:
-                    self.put(f"s3://{BUCKET}/{key}", body)
-        return f"s3://{BUCKET}/{layout.name}"
-
-    def files_of(self, layout: Path) -> Path:
-        """Return where MinIO keeps a layout's objects."""
-        return self._folder / "data" / BUCKET / layout.name

@@ -1,33 +1,43 @@
 """One timed run, or one conversion, in a process of its own."""
 
 import atexit
+import gc
 import importlib
 import itertools
 import json
+import math
 import os
 import socket
 import sys
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from benchmarks.compare import processes
-from benchmarks.compare.job import BATCH_SIZE, SEQ_LEN, START_UP_BATCHES, Job
+from benchmarks.compare.job import BATCH_SIZE, MOST_STEPS, SEQ_LEN, START_UP_BATCHES, Job
+from benchmarks.compare.loaders import Pairs, Running
+
+Readings = dict[str, Any]
+Mark = Callable[[int], list[float]]
 
 
-def measure(job: Job) -> dict[str, Any]:
+def measure(job: Job) -> Readings:
     """Return raw readings. Each mark is [batches, seconds, CPU seconds] since the clock started."""
     import torch
 
     torch.set_num_threads(1)  # As torchrun does.
+    torch.manual_seed(0)
     # Once a large block has been freed, as in any trainer, malloc reuses pages for new batches.
     torch.empty(1 << 24, dtype=torch.uint8)
     pid = os.getpid()
-    readings: dict[str, Any] = {"torch_bytes": processes.memory_bytes([pid])}
+    readings: Readings = {"torch_bytes": processes.memory_bytes([pid])}
+    importing = time.perf_counter()
     loader = _import_loader(job)
+    readings["import_s"] = time.perf_counter() - importing
+    gc.collect()  # Or a full collection that the imports have made due falls on some loaders.
     cpu_before, started = processes.cpu_s(pid), time.perf_counter()
 
     def mark(count: int) -> list[float]:
@@ -39,33 +49,57 @@ def measure(job: Job) -> dict[str, Any]:
     readings["first"] = mark(1)
     if not torch.equal(inputs[:, 1:], targets[:, :-1]):
         raise ValueError("The targets are not the inputs shifted by one token.")
-    readings |= {"first_digest": _digest(inputs), "first_row": inputs[0].tolist()}
-
-    count, finished = 1, False
-    if job.cap_s:
-        count += sum(1 for _ in itertools.islice(pairs, START_UP_BATCHES - 1))
-        readings["started"] = mark(count)
-    halfway_at = time.perf_counter() + job.cap_s / 2
-    stop_at, halfway_count = halfway_at + job.cap_s / 2, job.epoch_batches // 2
-    while job.cap_s and not finished:
-        now = time.perf_counter()
-        if "halfway" not in readings and (count >= halfway_count or now > halfway_at):
-            readings["halfway"] = mark(count)
-            readings["state"] = running.state(count) if running.state else None
-            readings["next_digest"] = _digest(next(pairs)[0])
-            count += 1
-        elif now > stop_at:
-            break
-        elif next(pairs, None) is None:
-            finished = True
-        else:
-            count += 1
-    readings |= {"last": mark(count), "finished": finished}
-    # Loaders differ in what they drop at the end of a file or a worker's share.
-    if finished and not 0.99 * job.epoch_batches - 8 <= count <= job.epoch_batches:
-        raise ValueError(f"The epoch had {count} batches, not about {job.epoch_batches}.")
-    readings["running"] = running  # Its clean-up must not start before the readings are out.
+    readings |= {"first_digest": _digest(inputs), "rows": [inputs[0].tolist()]}
+    del inputs, targets
+    if job.cap_s and job.step_s:
+        readings |= _behind_a_step(job, running.pairs, mark)
+    elif job.cap_s:
+        readings |= _flat_out(job, running, pairs, mark)
+        readings["rows"].append(readings.pop("last_pair")[1][-1].tolist())
+    readings["running"] = running, pairs  # Clean-up must not start before the readings are out.
     return readings
+
+
+def _flat_out(job: Job, running: Running, pairs: Pairs, mark: Mark) -> Readings:
+    count = 1 + sum(1 for _ in itertools.islice(pairs, START_UP_BATCHES - 1))
+    readings: Readings = {"started": mark(count), "finished": False}
+    started, batches = time.perf_counter(), job.epoch_batches
+    patience_s = math.inf if job.patience_s is None else job.patience_s
+    for pair in pairs:
+        count += 1
+        elapsed_s = time.perf_counter() - started
+        is_slow = elapsed_s * batches > patience_s * count
+        if "halfway" not in readings:
+            if count >= batches // 2 or (is_slow and elapsed_s > job.cap_s / 2):
+                readings["halfway"] = mark(count)
+                if job.saves:
+                    state, pair = running.state(count), next(pairs)
+                    digest = _digest(pair[0])
+                    readings["checkpoint"] = {"step": count, "state": state, "next_digest": digest}
+                    count += 1
+        elif is_slow and elapsed_s > job.cap_s:
+            break
+    else:
+        readings["finished"] = True
+        # Loaders differ in what they drop at the end of a file or a worker's share.
+        if not 0.99 * batches - 8 <= count <= batches:
+            raise ValueError(f"The epoch had {count} batches, not about {batches}.")
+    return readings | {"last": mark(count), "last_pair": pair}
+
+
+def _behind_a_step(job: Job, pairs: Pairs, mark: Mark) -> Readings:
+    """Add up all the time in `next` after the first batch, freeing the last batch included."""
+    first, started, in_next_s, count = mark(1), time.perf_counter(), 0.0, 1
+    stop_at = math.inf if job.patience_s is None else started + job.cap_s
+    most = min(MOST_STEPS, job.epoch_batches * 9 // 10)
+    while count < most and time.perf_counter() < stop_at:
+        time.sleep(job.step_s)
+        asked = time.perf_counter()
+        _pair = next(pairs)
+        in_next_s += time.perf_counter() - asked
+        count += 1
+    share = in_next_s / (time.perf_counter() - started)
+    return {"started": first, "last": mark(count), "finished": False, "share_in_next": share}
 
 
 def checked(pairs: Iterator[Any]) -> Iterator[Any]:
@@ -84,6 +118,8 @@ def _digest(tensor: Any) -> int:
 
 
 def _import_loader(job: Job) -> ModuleType:
+    if job.tree:
+        sys.path.insert(0, job.tree)
     loader = importlib.import_module(f"benchmarks.compare.loaders.{job.loader}")
     if job.is_remote:
         for name in loader.REMOTE_IMPORTS:

@@ -3,11 +3,17 @@
 Each shard is one document, so a row is one read. Real documents would be slower.
 """
 
+# ruff: noqa: E402
+import typing
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
+import typing_extensions
+
+typing.override = typing_extensions.override  # All that it lacks under Python 3.11.
+
 from megatron.core.datasets import helpers  # noqa: F401  Otherwise imported on the clock.
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
