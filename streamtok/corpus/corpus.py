@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamtok.corpus.boundaries import count_documents, end_chunks
+from streamtok.corpus.columns import read_column
 from streamtok.corpus.space import TokenSpace
 from streamtok.storage import with_session
 
@@ -42,6 +44,10 @@ class Corpus(TokenSpace):
         `eos_id` and `bos_id`, once: the result is cached.
         """
         return np.diff(np.concatenate([[0], *self.document_ends()]))
+
+    def column(self, name: str) -> NDArray[Any]:
+        """Return a field that was kept when the corpus was written: a value for each document."""
+        return read_column(self, name)
 
     def document_ends(self) -> Iterator[NDArray[np.int64]]:
         """Yield the offsets at which documents end, in order, in arrays of at most 2 MiB."""

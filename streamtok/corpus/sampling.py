@@ -23,7 +23,17 @@ _SAMPLES = 32
 _SAMPLE_TOKENS = 512
 
 _GUESS_BYTES = 12 << 10  # A sample of the widest tokens, and as much on each side for headers.
-_SIDECARS = (".idx", ".mask", ".index", ".loss", ".metadata", ".csv.gz", ".json")
+_SIDECARS = (
+    ".idx",
+    ".mask",
+    ".columns",
+    ".crc",
+    ".index",
+    ".loss",
+    ".metadata",
+    ".csv.gz",
+    ".json",
+)
 _NOT_BACK_TO_BACK = (".parquet", ".arrow", ".mds", ".zstd")
 
 

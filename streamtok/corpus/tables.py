@@ -20,6 +20,7 @@ from streamtok.concurrency import in_thread
 from streamtok.errors import StorageError, printable
 from streamtok.formats import Shard
 from streamtok.formats.memory import ArrayShard
+from streamtok.formats.readers.manifest import CheckedShard
 from streamtok.order import Indices
 from streamtok.storage import File
 
@@ -111,6 +112,9 @@ def files_digest(shards: Iterable[Shard]) -> str | None:
     """Hash what changes whenever these shards' files do, or return None if nothing is sure to."""
     digest = hashlib.blake2b(digest_size=16)
     for shard in shards:
+        if isinstance(shard, CheckedShard):  # Its reads are checked against these.
+            digest.update(repr(([*shard.checksums.values()], shard.documents is None)).encode())
+            continue
         files = [] if isinstance(shard, ArrayShard) else _files_of(shard)
         if shard.num_tokens and not (files and all(file.version for file in files)):
             return None

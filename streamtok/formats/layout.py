@@ -3,14 +3,19 @@
 train_00000.bin         little-endian tokens and nothing else
 train_00000.idx         a Megatron index, one sequence per document
 train_00000.mask        if there are masks: a byte per token, 1 to train on it
-train.streamtok.json    the manifest, written last
-train.unfinished        present from the start of a write until the manifest is there
+train_00000.columns     if fields were kept: a JSON array on a line for each
+train_00000.crc         a checksum for each 4 KiB of those files, in that order
+train.streamtok.json    the manifest
+train.unfinished        present from the start of a first write until the manifest is there
+train.swapping          present while new files are being put in place
+
+Version 1 had no columns, no `.crc` and no pairs.
 """
 
 import hashlib
 import json
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
 import numpy as np
@@ -18,14 +23,30 @@ import numpy as np
 from streamtok.errors import DataError
 from streamtok.limits import MAX_SHARDS, MAX_TOKENS
 
-VERSION = 1
+VERSION = 2
 DTYPES = ("uint8", "uint16", "uint32", "int32", "int64")
 MANIFEST_SUFFIX = ".streamtok.json"
 UNFINISHED_SUFFIX = ".unfinished"
-SHARD_FILE = re.compile(r"(?P<name>.+)_(?P<number>[0-9]{5,})\.(?P<kind>bin|idx|mask)")
+SWAPPING_SUFFIX = ".swapping"
+SHARD_KINDS = ("bin", "idx", "mask", "columns", "crc")
+SHARD_FILE = re.compile(rf"(?P<name>.+)_(?P<number>[0-9]{{5,}})\.(?P<kind>{'|'.join(SHARD_KINDS)})")
+SPAN_BYTES = 4096
 INDEX_HEADER_BYTES = 34
 MAX_SEQUENCE_TOKENS = (1 << 31) - 1
 """An index stores lengths as int32."""
+
+
+class NewerManifestError(DataError):
+    pass
+
+
+def count_spans(num_bytes: int) -> int:
+    return -(-num_bytes // SPAN_BYTES)
+
+
+def checksum_key(sha256: str) -> int:
+    """Return what the checksums of a file's spans are XORed with."""
+    return int(sha256[:8], 16)
 
 
 def shard_file(name: str, number: int, kind: str) -> str:
@@ -47,16 +68,25 @@ class ShardRecord:
     num_documents: int | None
     files: dict[str, dict[str, Any]]
     """The `bytes` and `sha256` of each of the shard's files, by name."""
+    num_trained: int | None = None
+    """How many tokens its mask marks, if it has one."""
+    columns: list[dict[str, Any]] = field(default_factory=list)
+    """The `name`, `bytes` and `kinds` of value of each line in its file of columns."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
+    version: int = VERSION
     name: str
     dtype: str
     eos_id: int | None = None
     bos_id: int | None = None
     tokenizer: dict[str, Any] | None = None
     """The `name`, `vocab_size` and `sha256` of the tokenizer, if we ran it."""
+    pairs: bool = False
+    """Whether documents 2i and 2i + 1 are the chosen and the rejected side of a pair."""
+    companions: dict[str, str] = field(default_factory=dict)
+    """The `checksum` of each other split that was written along with this one, by name."""
     shards: tuple[ShardRecord, ...] = ()
 
     @property
@@ -71,44 +101,51 @@ class Manifest:
     def files(self) -> dict[str, dict[str, Any]]:
         return {name: file for shard in self.shards for name, file in shard.files.items()}
 
-    def encode(self, **extra: Any) -> bytes:
-        fields = {"format": "streamtok", "version": VERSION, **asdict(self), **extra}
-        return json.dumps(fields | {"sha256": _digest(fields)}, indent=1).encode() + b"\n"
+    @property
+    def file_name(self) -> str:
+        return self.name + MANIFEST_SUFFIX
+
+    @property
+    def checksum(self) -> str:
+        return _digest({"format": "streamtok", **asdict(self)})
+
+    def encode(self) -> bytes:
+        stored = {"format": "streamtok", **asdict(self), "sha256": self.checksum}
+        return json.dumps(stored, indent=1).encode() + b"\n"
 
     @classmethod
-    def decode(cls, url: str, data: bytes) -> tuple[Self, dict[str, Any]]:
-        """Return the manifest, and all its fields. Those that this version lacks are ignored."""
+    def decode(cls, url: str, data: bytes) -> Self:
+        """Read a manifest. Fields that this version lacks are ignored."""
         try:
-            fields = json.loads(data)
-            _require(fields["format"] == "streamtok" and _is_count(fields["version"], 1))
-            if fields["version"] > VERSION:
-                raise DataError(
-                    f"{url} has manifest version {fields['version']}, and this streamtok reads up "
+            stored = json.loads(data)
+            _require(stored["format"] == "streamtok" and _is_count(stored["version"], 1))
+            if stored["version"] > VERSION:
+                raise NewerManifestError(
+                    f"{url} has manifest version {stored['version']}, and this streamtok reads up "
                     f"to version {VERSION}. Upgrade streamtok."
                 )
-            _require(fields.pop("sha256") == _digest(fields))
-            manifest = cls(
-                **{key: fields[key] for key in ("name", "dtype", "eos_id", "bos_id", "tokenizer")},
-                shards=tuple(
-                    ShardRecord(shard["num_tokens"], shard["num_documents"], shard["files"])
-                    for shard in fields["shards"]
-                ),
-            )
+            _require(stored.pop("sha256") == _digest(stored))
+            shards = tuple(ShardRecord(**_known(ShardRecord, own)) for own in stored["shards"])
+            manifest = cls(**_known(cls, stored | {"shards": shards}))
             manifest._check()
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
             raise DataError(
                 f"{url} is damaged or was edited: it is not a manifest that matches its own "
                 "checksum. Copy it again, or write the corpus again."
             ) from None
-        return manifest, fields
+        return manifest
 
     def _check(self) -> None:
         _require(self.dtype in DTYPES and len(self.shards) <= MAX_SHARDS)
         _require(all(id is None or _is_count(id, 0, 1 << 63) for id in (self.eos_id, self.bos_id)))
         _require(self.tokenizer is None or _is_count(self.tokenizer["vocab_size"], 1))
+        _require(not any("/" in name for name in (self.name, *self.companions)))
         for number, shard in enumerate(self.shards):
-            _require(_is_count(shard.num_tokens, 1))
+            # A part of a job may hold nothing but empty documents.
+            _require(_is_count(shard.num_tokens, shard.num_documents is None))
             _require(shard.num_documents is None or _is_count(shard.num_documents, 1))
+            _require(shard.num_trained is None or _is_count(shard.num_trained, 0, shard.num_tokens))
+            _require(not self.pairs or (shard.num_documents or 1) % 2 == 0)
             sequences = shard.num_documents or -(-shard.num_tokens // MAX_SEQUENCE_TOKENS)
             sizes = {
                 "bin": shard.num_tokens * np.dtype(self.dtype).itemsize,
@@ -116,13 +153,22 @@ class Manifest:
             }
             if shard_file(self.name, number, "mask") in shard.files:
                 sizes["mask"] = shard.num_tokens
+            if shard.columns:
+                _require(all(column["name"] and column["kinds"] for column in shard.columns))
+                sizes["columns"] = sum(column["bytes"] for column in shard.columns)
+            if self.version > 1:
+                sizes["crc"] = 4 * sum(map(count_spans, sizes.values()))
             expected = {shard_file(self.name, number, kind): size for kind, size in sizes.items()}
             _require(expected == {name: file["bytes"] for name, file in shard.files.items()})
             _require(all(re.fullmatch("[0-9a-f]{64}", f["sha256"]) for f in shard.files.values()))
 
 
-def _digest(fields: dict[str, Any]) -> str:
-    canonical = json.dumps(fields, sort_keys=True, separators=(",", ":"))
+def _known(kind: Any, stored: dict[str, Any]) -> dict[str, Any]:
+    return {own.name: stored[own.name] for own in fields(kind) if own.name in stored}
+
+
+def _digest(stored: dict[str, Any]) -> str:
+    canonical = json.dumps(stored, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(canonical.encode()).hexdigest()
 
 

@@ -11,7 +11,7 @@ import zlib
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
@@ -24,9 +24,9 @@ from streamtok.tokenizing.cutting import Document, documents_of
 from streamtok.tokenizing.encoder import BATCHES_AT_ONCE, STEP_CHARS, Encoder
 from streamtok.tokenizing.sources import Input, read_texts
 from streamtok.tokenizing.tokenizers import Encoded, Tokenizer
-from streamtok.writer.draft import Draft, open_draft
 from streamtok.writer.folders import Folder
-from streamtok.writer.shards import ShardWriter, reader_of
+from streamtok.writer.jobs import EmptySplitError, begin
+from streamtok.writer.shards import ShardWriter
 
 _log = logging.getLogger("streamtok")
 
@@ -49,11 +49,11 @@ class Settings:
     val_fraction: float
 
 
-class OtherJobError(DataError):
-    def __init__(self, folder: Folder, difference: str) -> None:
+class _ChangedError(DataError):
+    def __init__(self, folder: Folder) -> None:
         super().__init__(
-            f"{folder.url()} holds an interrupted job, which cannot continue because {difference}. "
-            "Run it as it was, or start again with --overwrite."
+            f"{folder.url()} holds an interrupted job, which cannot continue because text that it "
+            "has already tokenized has changed. Run it as it was, or start again with --overwrite."
         )
 
 
@@ -64,7 +64,7 @@ def tokenize(
     job = _Job(inputs, folder, tokenizer, settings, overwrite)
     try:
         return job.run(may_continue=True)
-    except OtherJobError:
+    except _ChangedError:
         if not overwrite:
             raise
     return job.run(may_continue=False)
@@ -73,11 +73,10 @@ def tokenize(
 class _Split:
     """One corpus that the job writes, and how far through its documents the reading is."""
 
-    def __init__(self, draft: Draft, shards: ShardWriter) -> None:
-        self.draft = draft
+    def __init__(self, shards: ShardWriter, stored_checksum: int | None) -> None:
         self.shards = shards
-        self.num_stored = draft.manifest.num_documents or 0
-        self.stored_checksum = (draft.job or {}).get("checksum")
+        self.num_stored = shards.num_stored
+        self.stored_checksum = stored_checksum
         self.num_read = 0
         self.checksum = 0
 
@@ -98,26 +97,33 @@ class _Job:
 
     def run(self, *, may_continue: bool) -> list[Manifest]:
         names = [self.settings.name] + [self.settings.val_name] * (self.settings.val_fraction > 0)
-        self._identity = asdict(self.settings) | {
+        identity = asdict(self.settings) | {
             "tokenizer": self.tokenizer.sha256,
-            "inputs": _digest([(each.file.url, each.format) for each in self.inputs]),
+            "input files": _digest([(each.file.url, each.format) for each in self.inputs]),
         }
-        self._versions = _digest([(each.file.size, each.file.version) for each in self.inputs])
-        with ExitStack() as stack:
-            drafts = [stack.enter_context(open_draft(self.folder, self._blank(n))) for n in names]
-            if may_continue:
-                for draft in drafts:
-                    self._refuse_other_job(draft)
-            if may_continue and (drafts[0].job or {}).get("finished_with"):
-                drafts = [draft for draft in drafts if draft.job]  # The others are published.
-                for draft in drafts:
-                    draft.resume()
-            else:
-                self._fill(drafts, may_continue)
-            # The training corpus comes last, so that the job is unfinished for as long as it is.
-            for draft in reversed(drafts):
-                draft.publish()
-        return [draft.manifest for draft in drafts]
+        blanks = [self._blank(name) for name in names]
+        size = self.settings.shard_tokens
+        with begin(
+            self.folder, blanks, shard_tokens=size, overwrite=self.overwrite, settings=identity
+        ) as job:
+            if job.published is None:
+                with job.part() as self._part:
+                    if not may_continue:
+                        self._part.restart()
+                    self._fill()
+            try:
+                published = job.publish()
+            except EmptySplitError as error:
+                if error.names == names:
+                    raise DataError(
+                        "The input files hold no text, so there is nothing to write."
+                    ) from None
+                raise DataError(
+                    "With so few documents, --val-fraction leaves one split empty. Change it, make "
+                    "each line a document with --per-line, or hold out corpus[-n:] instead."
+                ) from None
+        assert published is not None
+        return published.manifests
 
     def _blank(self, name: str) -> Manifest:
         return Manifest(
@@ -128,44 +134,14 @@ class _Job:
             tokenizer={k: getattr(self.tokenizer, k) for k in ("name", "vocab_size", "sha256")},
         )
 
-    def _refuse_other_job(self, draft: Draft) -> None:
-        if draft.job is None:
-            return
-        for key, value in self._identity.items():
-            if (was := draft.job["identity"].get(key)) != value:
-                difference = {
-                    "inputs": "its input files were others",
-                    "tokenizer": "it had another tokenizer",
-                }.get(key, f"its --{key.replace('_', '-')} was {was!r}, not {value!r}")
-                raise OtherJobError(self.folder, difference)
-        if draft.job.get("finished_with") not in (None, self._versions):
-            raise OtherJobError(self.folder, "its input files have changed")
-
-    def _fill(self, drafts: list[Draft], may_continue: bool) -> None:
-        for draft in drafts if not self.overwrite else ():
-            draft.refuse_existing()
-        for draft in drafts:
-            if may_continue and draft.job:
-                draft.resume()
-                done = f"{draft.manifest.num_tokens:,} tokens of {draft.manifest.name!r}"
-                _log.warning("Continuing after the %s that are stored.", done)
-            else:
-                draft.begin()
-        try:
-            with ExitStack() as stack:
-                splits = [
-                    _Split(
-                        draft, stack.enter_context(ShardWriter(draft, self.settings.shard_tokens))
-                    )
-                    for draft in drafts
-                ]
-                self._stream(splits)
-                self._finish(splits)
-        except BaseException:
-            if not any(draft.job for draft in drafts):  # There is nothing to continue from.
-                for draft in drafts:
-                    draft.discard()
-            raise
+    def _fill(self) -> None:
+        part = self._part
+        if part.state:
+            _log.warning("Continuing after the tokens that are stored.")
+        checksums = part.state or [None] * len(part.splits)
+        splits = [_Split(*both) for both in zip(part.splits.values(), checksums, strict=True)]
+        self._stream(splits)
+        part.finish([split.checksum for split in splits])
 
     def _stream(self, splits: list[_Split]) -> None:
         pending: deque[tuple[list[_Entry], Future[Encoded]]] = deque()
@@ -188,7 +164,7 @@ class _Job:
 
     def _batches(self, splits: list[_Split]) -> Generator[list[_Entry], None, None]:
         """Yield the documents that are not stored yet, having checked those that are."""
-        changed = OtherJobError(self.folder, "text that it has already tokenized has changed")
+        changed = _ChangedError(self.folder)
         held_out_below = self.settings.val_fraction * (1 << 32)
         batch: list[_Entry] = []
         num_chars = 0
@@ -218,30 +194,13 @@ class _Job:
         ids, lengths = encoded.result()
         for split in splits:
             own = np.array([entry.split is split for entry in batch])
-            num_shards, first = len(split.draft.manifest.shards), split.shards.num_documents
-            split.shards.add_documents(lengths[own], reader_of(ids[own.repeat(lengths)]))
-            if len(split.draft.manifest.shards) > num_shards:
+            num_shards, first = len(split.shards.shards), split.shards.num_documents
+            split.shards.add(ids[own.repeat(lengths)], lengths[own])
+            if len(split.shards.shards) > num_shards:
                 # A shard is completed by the first document that does not fit in it.
-                unstored = np.flatnonzero(own)[(split.draft.manifest.num_documents or 0) - first]
-                checksum = batch[unstored].checksum_before
-                split.draft.save({"identity": self._identity, "checksum": checksum})
-
-    def _finish(self, splits: list[_Split]) -> None:
-        for split in splits:
-            split.shards.finish()
-        if not all(split.draft.manifest.shards for split in splits):
-            count = sum(split.num_read for split in splits)
-            for split in splits:
-                split.draft.discard()
-            if not any(split.draft.manifest.shards for split in splits):
-                raise DataError("The input files hold no text, so there is nothing to write.")
-            raise DataError(
-                f"With only {count:,} documents, --val-fraction leaves one split empty. Change it, "
-                "make each line a document with --per-line, or hold out corpus[-n:] instead."
-            )
-        for split in reversed(splits):
-            job = {"identity": self._identity, "checksum": split.checksum}
-            split.draft.save(job | {"finished_with": self._versions})
+                unstored = np.flatnonzero(own)[split.shards.num_stored - first]
+                split.stored_checksum = batch[unstored].checksum_before
+                self._part.save([each.stored_checksum for each in splits])
 
 
 def _scrambled(checksum: int) -> int:

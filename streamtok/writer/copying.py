@@ -1,17 +1,20 @@
 """Copies a corpus token for token, with its documents and its mask."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamtok.corpus import Corpus
+from streamtok.corpus.columns import column_chunks, column_names
+from streamtok.formats.layout import Manifest
 from streamtok.progress import progress
 from streamtok.storage import Session, with_session
 from streamtok.writer.folders import Folder
-from streamtok.writer.shards import Piece, Reader, ShardWriter
+from streamtok.writer.shards import Columns, Piece, Reader, ShardWriter
 
 _READ_AHEAD_BYTES = 64 << 20
 
@@ -28,15 +31,42 @@ def refuse_own_folder(corpus: Corpus, destination: Folder) -> None:
         )
 
 
-def copy_corpus(corpus: Corpus, shards: ShardWriter) -> None:
+def described_like(corpus: Corpus, manifest: Manifest) -> Manifest:
+    """Add what is known of a corpus to the manifest of its copy."""
+    first, *others = [getattr(shard, "tokenizer", None) for shard in corpus.shards]
+    is_whole = "slice" not in corpus.fingerprint and corpus.has_mask and corpus.has_index
+    are_pairs = is_whole and all(getattr(shard, "pairs", False) for shard in corpus.shards)
+    return replace(
+        manifest,
+        eos_id=corpus.eos_id,
+        bos_id=corpus.bos_id,
+        tokenizer=first if all(other == first for other in others) else None,
+        pairs=manifest.pairs or are_pairs,
+    )
+
+
+def copy_corpus(corpus: Corpus, shards: ShardWriter, keep: Sequence[str] | None) -> None:
+    """Copy the columns to `keep`, or by default all of them."""
+    names = column_names(corpus) if keep is None else keep
+    chunks = column_chunks(corpus, names, as_stored=True)
+    held = {name: np.empty(0, object) for name in names}
+
+    def next_values(count: int) -> Columns:
+        while names and len(held[names[0]]) < count:
+            held.update({n: np.concatenate([held[n], more]) for n, more in next(chunks).items()})
+        taken = {name: values[:count] for name, values in held.items()}
+        held.update({name: values[count:] for name, values in held.items()})
+        return taken
+
     with progress(f"Copying {corpus.num_tokens:,} tokens", corpus.num_tokens) as advance:
         source = _ReadAhead(corpus, advance)
-        if not corpus.has_index and corpus.eos_id is None and corpus.bos_id is None:
+        if not (names or corpus.has_index) and corpus.eos_id is None and corpus.bos_id is None:
             shards.add_tokens(corpus.num_tokens, source.reader_from(0))
             return
         start = 0
         for ends in corpus.document_ends():
-            shards.add_documents(np.diff(ends, prepend=start), source.reader_from(start))
+            lengths = np.diff(ends, prepend=start)
+            shards.add_documents(lengths, source.reader_from(start), next_values(len(ends)))
             start = int(ends[-1])
 
 
@@ -48,7 +78,7 @@ class _ReadAhead:
         self._advance = advance
         self._start = 0
         self._tokens: NDArray[Any] = np.empty(0)
-        self._mask: NDArray[Any] | None = None
+        self._mask: NDArray[Any] | None = np.empty(0) if corpus.has_mask else None
 
     def reader_from(self, origin: int) -> Reader:
         return lambda start, stop: self._read(origin + start, origin + stop)

@@ -1,16 +1,22 @@
 """Checks the documents that a user passes to `write`, and gathers them into batches."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamtok.corpus import common_dtype
 from streamtok.errors import DataError
-from streamtok.writer.shards import PIECE_TOKENS, Piece, Reader, reader_of
+from streamtok.formats.support.columns import Documents
+from streamtok.writer.shards import PIECE_TOKENS, Columns, Piece
 
 _BATCH_DOCUMENTS = 4096
+
+
+class Batch(NamedTuple):
+    documents: Documents
+    columns: Columns
 
 
 def flat_tokens(documents: Any) -> NDArray[Any] | None:
@@ -24,30 +30,52 @@ def flat_tokens(documents: Any) -> NDArray[Any] | None:
         is_flat = len(documents) > 0 and isinstance(documents[0], int | float | np.number)
     else:
         is_flat = getattr(documents, "ndim", None) == 1 and documents.dtype != object
-    return _as_ids(documents, "The array") if is_flat else None
+    return as_ids(documents, "The array") if is_flat else None
 
 
-def batches(
-    documents: Iterable[Any], eos_id: int | None
-) -> Iterator[tuple[NDArray[np.int64], Reader]]:
-    """Yield the lengths and the tokens of many documents at a time."""
+def sequence_batches(documents: Iterable[Any], together: int) -> Iterator[Batch]:
+    """Gather ids, or tuples of ids and a mask, into batches of a multiple of `together`."""
     held: list[Piece] = []
     num_tokens, has_masks = 0, None
     for number, document in enumerate(documents):
-        tokens, mask = _ended(*_checked(document, f"Document {number:,}"), eos_id)
+        tokens, mask = _checked(document, f"Document {number:,}")
         has_masks = mask is not None if has_masks is None else has_masks
         if has_masks != (mask is not None):
             raise DataError(
                 f"Document {number:,} has {'no' if has_masks else 'a'} mask, unlike those before "
                 "it. Give every document a mask, or none."
             )
-        if held and (num_tokens + len(tokens) > PIECE_TOKENS or len(held) == _BATCH_DOCUMENTS):
+        if is_full(len(held), num_tokens + len(tokens), together):
             yield _joined(held)
             held, num_tokens = [], 0
         held.append((tokens, mask))
         num_tokens += len(tokens)
     if held:
         yield _joined(held)
+
+
+def is_full(num_held: int, num_tokens: int, together: int) -> bool:
+    is_large = num_tokens > PIECE_TOKENS or num_held >= _BATCH_DOCUMENTS
+    return is_large and num_held > 0 and num_held % together == 0
+
+
+def ended(documents: Documents, eos_id: int | None) -> Documents:
+    """Append `eos_id` where it is lacking, masked like the token before it.
+
+    >>> ended(Documents(np.array([5, 0, 6]), np.array([2, 0, 1])), 0)[:2]
+    (array([5, 0, 0, 6, 0]), array([2, 1, 2]))
+    """
+    if eos_id is None:
+        return documents
+    tokens, lengths, mask = documents
+    ends, filled = np.cumsum(lengths), lengths > 0
+    lacking, trained = np.ones(len(lengths), bool), np.zeros(len(lengths), bool)
+    lacking[filled] = tokens[ends[filled] - 1] != eos_id
+    if mask is not None:
+        trained[filled] = mask[ends[filled] - 1]
+        mask = np.insert(mask, ends[lacking], trained[lacking])
+    wide = tokens.astype(common_dtype([tokens.dtype, np.min_scalar_type(eos_id)]), copy=False)
+    return Documents(np.insert(wide, ends[lacking], eos_id), lengths + lacking, mask)
 
 
 def _is_tokens_and_mask(documents: Any) -> bool:
@@ -65,7 +93,7 @@ def _checked(document: Any, label: str) -> Piece:
     if isinstance(document, tuple) and len(document) == 2 and np.ndim(document[0]) > 0:
         document, mask = document
     # Copied, because a generator may fill the same buffer again.
-    tokens = _as_ids(document, label).copy()
+    tokens = as_ids(document, label).copy()
     if mask is None:
         return tokens, None
     mask = np.asarray(mask)
@@ -83,13 +111,11 @@ def _checked(document: Any, label: str) -> Piece:
     return tokens, trained
 
 
-def _as_ids(values: Any, label: str) -> NDArray[Any]:
+def as_ids(values: Any, label: str) -> NDArray[Any]:
     if isinstance(values, str | bytes):
         raise TypeError(f"{label} is text. Pass its token ids, or use `streamtok tokenize`.")
     if isinstance(values, Mapping):
-        raise TypeError(
-            f'{label} is a dict. Pass its ids, such as row["input_ids"], or a (tokens, mask) tuple.'
-        )
+        raise TypeError(f"{label} is a dict, unlike those before it. Make all of them dicts.")
     try:
         ids = np.asarray(values)
     except ValueError:  # Rows of unequal length.
@@ -106,24 +132,18 @@ def _as_ids(values: Any, label: str) -> NDArray[Any]:
     return ids
 
 
-def _ended(tokens: NDArray[Any], mask: NDArray[Any] | None, eos_id: int | None) -> Piece:
-    if eos_id is None or (len(tokens) and int(tokens[-1]) == eos_id):
-        return tokens, mask
-    if mask is not None:
-        mask = np.append(mask, len(mask) > 0 and mask[-1])
-    return _concatenated([tokens, np.array([eos_id], np.min_scalar_type(eos_id))]), mask
-
-
-def _joined(documents: list[Piece]) -> tuple[NDArray[np.int64], Reader]:
+def _joined(documents: list[Piece]) -> Batch:
     lengths = np.array([len(tokens) for tokens, _ in documents], np.int64)
     masks = [mask for _, mask in documents if mask is not None]
-    tokens = _concatenated([tokens for tokens, _ in documents])
-    return lengths, reader_of(tokens, np.concatenate(masks) if masks else None)
+    tokens = concatenated([tokens for tokens, _ in documents])
+    return Batch(Documents(tokens, lengths, np.concatenate(masks) if masks else None), {})
 
 
-def _concatenated(arrays: list[NDArray[Any]]) -> NDArray[Any]:
+def concatenated(arrays: list[NDArray[Any]]) -> NDArray[Any]:
     if len(arrays) == 1:
         return arrays[0]
+    if any(array.dtype.kind not in "iu" for array in arrays):
+        return np.concatenate(arrays)
     # NumPy would join uint64 and a signed type as floats.
     dtype = common_dtype(array.dtype for array in arrays)
     return np.concatenate(arrays, dtype=dtype, casting="unsafe")

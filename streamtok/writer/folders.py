@@ -4,9 +4,11 @@ import contextlib
 import errno
 import fcntl
 import os
+import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +16,20 @@ import aiofiles
 from anyio.from_thread import start_blocking_portal
 
 from streamtok.errors import StorageError, printable
-from streamtok.storage import File, Session, Store, open_filesystem, with_session
+from streamtok.storage import Store, open_filesystem
 from streamtok.storage.files import split_url
 
 Append = Callable[[bytes], None]
+
+_CALLS_AT_ONCE = 32
+
+
+class OtherWriterError(StorageError):
+    def __init__(self, folder: "Folder", name: str) -> None:
+        super().__init__(
+            f"Another writer is writing {name!r} in {folder.url()}, or has just done so. Write "
+            "from one rank only, or give each writer a name of its own."
+        )
 
 
 def open_folder(
@@ -51,25 +63,29 @@ class Folder(ABC):
     def url(self, name: str = "") -> str:
         return self.store.url(f"{self.path}/{name}".removesuffix("/"))
 
-    def files(self, subfolder: str = "") -> dict[str, File]:
-        async def listed(session: Session) -> list[File] | None:
-            backend = await session.backend(self.store)
-            return await backend.list(f"{self.path}/{subfolder}".removesuffix("/"), recursive=False)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.store, self.path)
 
-        files = with_session(listed)
-        if files is None:
-            raise StorageError(
-                f"{self.url(subfolder)} cannot be listed, so a write might replace what is there. "
-                "Check the right to list it, and that it holds no broken links."
-            )
-        return {file.name: file for file in files}
+    def locked(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """Refuse a second writer of `name` at once, if the store can. Nothing else relies on it."""
+        return contextlib.nullcontext()
 
-    def read(self, file: File) -> bytes:
-        return bytes(with_session(lambda session: session.read(file, 0, file.size)))
+    def move_all(self, moves: Mapping[str, str]) -> None:
+        self._for_each(lambda old_name: self.move(old_name, moves[old_name]), moves)
+
+    def remove_all(self, names: Iterable[str]) -> None:
+        self._for_each(self.remove, names)
+
+    def remove_if_empty(self, subfolder: str) -> None:  # noqa: B027
+        """Buckets have no folders."""
 
     @abstractmethod
-    def locked(self, name: str) -> contextlib.AbstractContextManager[None]:
-        """Keep other writers of the corpus `name` out, if the store is able to."""
+    def files(self, subfolder: str = "") -> dict[str, int]:
+        """Return the size of each file."""
+
+    @abstractmethod
+    def read(self, name: str) -> bytes | None:
+        """Return a small file, or None if it is not there."""
 
     @abstractmethod
     def create(self, name: str) -> contextlib.AbstractContextManager[Append]:
@@ -80,14 +96,20 @@ class Folder(ABC):
         """Store a small file, which appears whole or not at all."""
 
     @abstractmethod
-    def move(self, old_name: str, new_name: str) -> None: ...
+    def put_first(self, name: str, data: bytes) -> bytes | None:
+        """Like `put`, unless there is such a file. Return what the file then holds."""
+
+    @abstractmethod
+    def move(self, old_name: str, new_name: str) -> None:
+        """Rename a file, if it is there."""
 
     @abstractmethod
     def remove(self, name: str) -> None:
         """Delete a file, if it is there."""
 
-    @abstractmethod
-    def remove_subfolder(self, name: str) -> None: ...
+    def _for_each(self, work: Callable[[str], None], names: Iterable[str]) -> None:
+        for name in names:
+            work(name)
 
 
 class LocalFolder(Folder):
@@ -105,14 +127,25 @@ class LocalFolder(Folder):
             except OSError as error:  # Some cluster filesystems have no locks at all.
                 taken = error.errno in (errno.EAGAIN, errno.EACCES, errno.ENOENT)
             if taken:
-                raise StorageError(
-                    f"Another writer is writing {name!r} in {self.url()}. Write from one rank "
-                    "only, or give each writer a name of its own."
-                )
+                raise OtherWriterError(self, name)
             try:
                 yield
             finally:
                 path.unlink(missing_ok=True)
+
+    def files(self, subfolder: str = "") -> dict[str, int]:
+        sizes = {}
+        with self._reporting(subfolder), contextlib.suppress(FileNotFoundError):
+            for entry in [*os.scandir(Path(self.path, subfolder))]:
+                with contextlib.suppress(FileNotFoundError):  # Other writers' files come and go.
+                    if not entry.is_dir():
+                        sizes[entry.name] = entry.stat(follow_symlinks=False).st_size
+        return sizes
+
+    def read(self, name: str) -> bytes | None:
+        with self._reporting(name), contextlib.suppress(FileNotFoundError):
+            return Path(self.path, name).read_bytes()
+        return None
 
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[Append]:
@@ -143,32 +176,46 @@ class LocalFolder(Folder):
                     portal.call(file.close)
 
     def put(self, name: str, data: bytes) -> None:
+        with self._stored_aside(name, data) as aside:
+            aside.replace(Path(self.path, name))
+
+    def put_first(self, name: str, data: bytes) -> bytes | None:
         path = Path(self.path, name)
-        draft = path.with_name(f".{path.name}.draft")
-        with self._reporting(name):
-            path.parent.mkdir(exist_ok=True)
+        with self._stored_aside(name, data) as aside, contextlib.suppress(FileExistsError):
             try:
-                with draft.open("wb") as file:
+                os.link(aside, path)
+            except OSError:  # Mounted buckets and exFAT have no links.
+                with path.open("xb") as file:
                     file.write(data)
-                    file.flush()
-                    os.fsync(file.fileno())
-                draft.replace(path)
-            finally:
-                draft.unlink(missing_ok=True)
+        return self.read(name)
 
     def move(self, old_name: str, new_name: str) -> None:
-        with self._reporting(new_name):
+        with self._reporting(new_name), contextlib.suppress(FileNotFoundError):
             os.replace(Path(self.path, old_name), Path(self.path, new_name))
 
     def remove(self, name: str) -> None:
         with self._reporting(name):
             Path(self.path, name).unlink(missing_ok=True)
 
-    def remove_subfolder(self, name: str) -> None:
-        for leftover in self.files(name):
-            self.remove(f"{name}/{leftover}")
+    def remove_if_empty(self, subfolder: str) -> None:
         with contextlib.suppress(OSError):
-            os.rmdir(Path(self.path, name))
+            os.rmdir(Path(self.path, subfolder))
+
+    @contextlib.contextmanager
+    def _stored_aside(self, name: str, data: bytes) -> Iterator[Path]:
+        # Not in the subfolder, which another writer may be emptying.
+        aside = Path(self.path, f".{secrets.token_hex(8)}.draft")
+        with self._reporting(name):
+            aside.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                with aside.open("wb") as file:
+                    file.write(data)
+                    file.flush()
+                    os.fsync(file.fileno())
+                Path(self.path, name).parent.mkdir(exist_ok=True)
+                yield aside
+            finally:
+                aside.unlink(missing_ok=True)
 
     @contextlib.contextmanager
     def _reporting(self, name: str) -> Iterator[None]:
@@ -182,11 +229,23 @@ class LocalFolder(Folder):
 
 
 class RemoteFolder(Folder):
-    @contextlib.contextmanager
-    def locked(self, name: str) -> Iterator[None]:
-        with self._reporting(""):
-            self._filesystem = open_filesystem(self.store)
-        yield  # Object stores have no lock that a killed holder gives up.
+    @cached_property
+    def _filesystem(self) -> Any:
+        return open_filesystem(self.store)
+
+    def files(self, subfolder: str = "") -> dict[str, int]:
+        entries = []
+        with self._reporting(subfolder), contextlib.suppress(FileNotFoundError):
+            self._filesystem.invalidate_cache()
+            entries = self._filesystem.ls(self._address(subfolder).rstrip("/"), detail=True)
+            self._filesystem.invalidate_cache()  # Or a later call would trust this listing.
+        files = [entry for entry in entries if entry["type"] != "directory"]
+        return {file["name"].rpartition("/")[2]: file["size"] for file in files}
+
+    def read(self, name: str) -> bytes | None:
+        with self._reporting(name), contextlib.suppress(FileNotFoundError):
+            return self._filesystem.cat_file(self._address(name))
+        return None
 
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[Append]:
@@ -213,18 +272,38 @@ class RemoteFolder(Folder):
             self._make_parent(name)
             self._filesystem.pipe_file(self._address(name), data)
 
+    def put_first(self, name: str, data: bytes) -> bytes | None:
+        with self._reporting(name):
+            self._make_parent(name)
+            try:
+                self._filesystem.pipe_file(self._address(name), data, mode="create")
+            except Exception as error:
+                # Stores word a failed condition in many ways, and a few have no conditions.
+                code = getattr(error, "errno", None)
+                if (found := self.read(name)) is not None:
+                    return found
+                if code == errno.ENOSYS:
+                    self.put(name, data)
+                elif code != errno.EINVAL and not isinstance(error, FileExistsError):
+                    raise
+        return self.read(name)
+
     def move(self, old_name: str, new_name: str) -> None:
-        with self._reporting(new_name):
-            self._filesystem.cp_file(self._address(old_name), self._address(new_name))
+        with self._reporting(new_name), contextlib.suppress(FileNotFoundError):
+            # The `mv` of a bucket would list it first, and copy all the same.
+            rename = (
+                self._filesystem.cp_file if self._filesystem.async_impl else self._filesystem.mv
+            )
+            rename(self._address(old_name), self._address(new_name))
         self.remove(old_name)
 
     def remove(self, name: str) -> None:
         with self._reporting(name), contextlib.suppress(FileNotFoundError):
             self._filesystem.rm_file(self._address(name))
 
-    def remove_subfolder(self, name: str) -> None:
-        for leftover in self.files(name):
-            self.remove(f"{name}/{leftover}")
+    def _for_each(self, work: Callable[[str], None], names: Iterable[str]) -> None:
+        with ThreadPoolExecutor(_CALLS_AT_ONCE if self._filesystem.async_impl else 1) as threads:
+            list(threads.map(work, names))
 
     def _address(self, name: str) -> str:
         return self._filesystem._strip_protocol(f"{self.store.protocol}://{self.path}/{name}")

@@ -1,22 +1,24 @@
 """`st.write`: documents, a flat array or a whole corpus, to shards in a folder."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from itertools import chain, islice
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from streamtok.corpus import Corpus
-from streamtok.errors import DataError
+from streamtok.formats import OpenOptions
 from streamtok.formats.layout import Manifest
 from streamtok.formats.raw import checked_dtype
 from streamtok.limits import MAX_TOKENS, checked_int
-from streamtok.writer.copying import copy_corpus, refuse_own_folder
-from streamtok.writer.documents import batches, flat_tokens
-from streamtok.writer.draft import open_draft
+from streamtok.writer.copying import copy_corpus, described_like, refuse_own_folder
+from streamtok.writer.documents import ended, flat_tokens, sequence_batches
 from streamtok.writer.folders import Folder, open_folder
+from streamtok.writer.jobs import begin
+from streamtok.writer.records import record_batches
 from streamtok.writer.shards import ShardWriter, reader_of
 
 DEFAULT_SHARD_TOKENS = 1 << 28
@@ -30,6 +32,10 @@ def write(
     shard_tokens: int = DEFAULT_SHARD_TOKENS,
     name: str = "train",
     eos_id: int | None = None,
+    keep: Iterable[str] | None = None,
+    column: str | None = None,
+    mask: str | Literal[False] | None = None,
+    pairs: bool = False,
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> None:
@@ -39,16 +45,22 @@ def write(
 
     Args:
         folder: A local path or an fsspec URL.
-        documents: An iterable of documents, each a sequence of ids or a `(tokens, mask)` tuple
-            whose mask is true where a token is trained on. It is read once, on the calling
-            thread. Or one flat array, which is stored with no document boundaries. Or a corpus,
-            which is copied token for token with its documents and mask.
+        documents: An iterable of documents, each a sequence of ids, a `(tokens, mask)` tuple
+            whose mask is true where a token is trained on, or a dict such as `{"input_ids": ...,
+            "labels": ...}`. It is read once, on the calling thread. Or a `datasets.Dataset`. Or
+            one flat array, which is stored with no document boundaries. Or a corpus, which is
+            copied token for token with its documents, mask and columns.
         dtype: uint8, uint16, uint32, int32 or int64. An id that does not fit is an error.
         shard_tokens: The most tokens in a shard. Documents are never split, so a longer one gets
             a shard of its own.
         name: Starts the name of each file, so that "train" and "val" can share a folder.
         eos_id: Appended to each document that does not already end with it, and recorded for
             `open_corpus`. For a flat array or a corpus it is only recorded.
+        keep: Keys of the dicts to store for each document, for `corpus.column`.
+        column: The key that holds the tokens. By default `input_ids`, then `tokens`.
+        mask: The key that says what to train on, or `False` for none. By default it is known by
+            its name, as in a table that `open_corpus` reads.
+        pairs: Whether the documents are preference pairs, for `st.pairs`: chosen, then rejected.
         overwrite: Whether to replace a corpus of this name, once the new one is complete.
         storage_options: Passed to the fsspec filesystem: credentials, an endpoint and so on.
     """
@@ -60,6 +72,9 @@ def write(
         name=name,
         eos_id=eos_id,
         overwrite=overwrite,
+        keep=keep,
+        options=OpenOptions(column=column, mask=mask),
+        pairs=pairs,
     )
 
 
@@ -72,6 +87,9 @@ def write_to(
     name: str,
     eos_id: int | None,
     overwrite: bool,
+    keep: Iterable[str] | None = None,
+    options: OpenOptions = OpenOptions(),  # noqa: B008
+    pairs: bool = False,
 ) -> Manifest:
     dtype_name = checked_dtype(dtype).name
     shard_tokens = checked_int("shard_tokens", shard_tokens, 1, MAX_TOKENS)
@@ -79,41 +97,56 @@ def write_to(
         eos_id = checked_int("eos_id", eos_id, 0, int(np.iinfo(dtype_name).max))
     if isinstance(documents, str | bytes | os.PathLike | Mapping):
         raise TypeError(
-            "documents must be an iterable of token sequences, or an array, not "
-            f"{type(documents).__name__}."
+            "documents must be an iterable of token sequences or of dicts, or an array, not "
+            f"{type(documents).__name__}. Of a DatasetDict, pass one split."
         )
-    manifest = Manifest(name=name, dtype=dtype_name, eos_id=eos_id)
+    if keep is not None:
+        keep = [keep] if isinstance(keep, str) else [*dict.fromkeys(keep)]
+        if not all(isinstance(key, str) and key for key in keep):
+            raise ValueError(f'keep must be a list of keys, such as ["id"], not {keep!r}.')
+    manifest = Manifest(name=name, dtype=dtype_name, eos_id=eos_id, pairs=bool(pairs))
     if isinstance(documents, Corpus):
+        _refuse_keys(options, None)
         refuse_own_folder(documents, destination)
         documents = documents if eos_id is None else replace(documents, eos_id=eos_id)
-        manifest = replace(manifest, eos_id=documents.eos_id, bos_id=documents.bos_id)
+        manifest = described_like(documents, manifest)
 
-    with open_draft(destination, manifest) as draft:
-        if not overwrite:
-            draft.refuse_existing()
-            if draft.job is not None:
-                raise DataError(
-                    f"{destination.url()} holds an interrupted `streamtok tokenize` job named "
-                    f"{name!r}. Run that again to continue it, or pass overwrite=True."
-                )
-        try:
-            draft.begin()
-            with ShardWriter(draft, shard_tokens) as shards:
-                if isinstance(documents, Corpus):
-                    copy_corpus(documents, shards)
-                elif (flat := flat_tokens(documents)) is not None:
-                    shards.add_tokens(len(flat), reader_of(flat))
-                else:
-                    for lengths, read in batches(documents, eos_id):
-                        shards.add_documents(lengths, read)
-                shards.finish()
-            if not draft.manifest.shards:
-                raise DataError(
-                    "There are no tokens to write. If documents is a generator, check that "
-                    "nothing has used it up."
-                )
-            draft.publish()
-        except BaseException:
-            draft.discard()
-            raise
-    return draft.manifest
+    with begin(destination, [manifest], shard_tokens=shard_tokens, overwrite=overwrite) as job:
+        with job.part() as part:
+            if isinstance(documents, Corpus):
+                copy_corpus(documents, part.splits[name], keep)
+            else:
+                _add(documents, part.splits[name], manifest, options, keep or [])
+            part.finish()
+        published = job.publish()
+    assert published is not None
+    return published.manifests[0]
+
+
+def _add(
+    documents: Iterable[Any],
+    shards: ShardWriter,
+    manifest: Manifest,
+    options: OpenOptions,
+    keep: Sequence[str],
+) -> None:
+    if (flat := flat_tokens(documents)) is not None:
+        _refuse_keys(options, keep)
+        shards.add_tokens(len(flat), reader_of(flat))
+        return
+    together = 2 if manifest.pairs else 1
+    rest = iter(documents)
+    first = [*islice(rest, 1)]
+    if not first or isinstance(first[0], Mapping):
+        batches = record_batches(chain(first, rest), options, keep, together)
+    else:
+        _refuse_keys(options, keep)
+        batches = sequence_batches(chain(first, rest), together)
+    for batch in batches:
+        tokens, lengths, mask = ended(batch.documents, manifest.eos_id)
+        shards.add(tokens, lengths, mask, batch.columns)
+
+
+def _refuse_keys(options: OpenOptions, keep: Sequence[str] | None) -> None:
+    if keep or options.column or options.mask is not None:
+        raise ValueError("keep, column and mask name keys, but the documents are not dicts.")

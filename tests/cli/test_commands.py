@@ -78,7 +78,7 @@ def test_misuse_exits_with_2(written):
 
 
 def test_verify_notices_a_flipped_bit_in_any_file_and_names_the_file(written):
-    assert run_json("verify", written)["num_checksums"] == 9
+    assert run_json("verify", written)["num_checksums"] == 12
     for name, data in contents(written).items():
         for at in (0, len(data) - 1):
             (written / name).write_bytes(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])

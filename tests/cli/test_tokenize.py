@@ -14,7 +14,8 @@ from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
 import streamtok as st
 from streamtok.tokenizing import cutting, encoder, job, sources
-from streamtok.writer.draft import Draft
+from streamtok.writer.jobs import Job, Part
+from streamtok.writer.shards import ShardWriter
 from tests.cli.running import error_of, run, run_json
 from tests.writer.helpers import contents, documents_of
 
@@ -222,7 +223,8 @@ def interrupt(monkeypatch):
     """Run a command in small batches, and press Ctrl-C at one call of a method of its drafts."""
 
     def run_until(command, method, call):
-        calls, real = iter(range(1, 1000)), getattr(Draft, method)
+        owner = {"close_shard": ShardWriter, "save": Part, "publish": Job}[method]
+        calls, real = iter(range(1, 1000)), getattr(owner, method)
 
         def mortal(*arguments):
             if next(calls) == call:
@@ -231,14 +233,14 @@ def interrupt(monkeypatch):
 
         with monkeypatch.context() as patch:
             patch.setattr(job, "_BATCH_CHARS", 500)
-            patch.setattr(Draft, method, mortal)
+            patch.setattr(owner, method, mortal)
             run(*command, status=130)
 
     return run_until
 
 
 @pytest.mark.parametrize(
-    "moment", [("add", 1), ("add", 5), ("save", 6), ("save", 10), ("publish", 1), ("publish", 2)]
+    "moment", [("close_shard", 1), ("close_shard", 5), ("save", 4), ("publish", 1)]
 )
 def test_a_continued_job_writes_what_an_unbroken_one_does(tokenize, tmp_path, interrupt, moment):
     command = (*tokenize("a.jsonl", jsonl(LINES)), *JOB)
@@ -253,7 +255,7 @@ def test_a_continued_job_writes_what_an_unbroken_one_does(tokenize, tmp_path, in
 
 def test_a_job_does_not_continue_with_other_inputs_or_settings(tokenize, tmp_path, interrupt):
     command = (*tokenize("a.jsonl", jsonl(LINES)), *JOB)
-    interrupt(command, "add", 5)
+    interrupt(command, "close_shard", 5)
     assert "--eos-id was None, not 0" in error_of(*command, "--eos-id", 0)
     assert "input files" in error_of(*tokenize("b.jsonl", jsonl(LINES)), *JOB)
     with pytest.raises(st.DataError, match="interrupted `streamtok tokenize`"):
@@ -269,7 +271,7 @@ def test_mending_a_bad_line_does_not_cost_the_work_before_it(tokenize, tmp_path,
     monkeypatch.setattr(job, "_BATCH_CHARS", 500)
     options = (*BYTES, "--shard-tokens", 200)
     assert "line 121" in error_of(*tokenize("a.jsonl", jsonl(LINES) + b"{"), *options)
-    written_at = (tmp_path / "out" / "train_00000.bin").stat().st_mtime_ns
+    written_at = next(tmp_path.glob("out/.*/*train_00000.bin")).stat().st_mtime_ns
     run(*tokenize("a.jsonl", jsonl(LINES)), *options)
     assert (tmp_path / "out" / "train_00000.bin").stat().st_mtime_ns == written_at
     assert texts_in(tmp_path / "out") == LINES
@@ -279,9 +281,9 @@ KILLED_JOB = """
 import os
 from streamtok.cli import main
 from streamtok.tokenizing import job
-from streamtok.writer.draft import Draft
-job._BATCH_CHARS, add = 500, Draft.add
-Draft.add = lambda d, shard: os.kill(os.getpid(), 9) if d.manifest.shards[2:] else add(d, shard)
+from streamtok.writer.shards import ShardWriter
+job._BATCH_CHARS, close = 500, ShardWriter.close_shard
+ShardWriter.close_shard = lambda own: os.kill(os.getpid(), 9) if own.shards[2:] else close(own)
 main()
 """
 

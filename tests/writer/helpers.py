@@ -1,6 +1,10 @@
+import itertools
+
 import numpy as np
 
+import streamtok as st
 from streamtok.storage import with_session
+from streamtok.writer import folders
 
 
 def documents_of(corpus):
@@ -16,3 +20,53 @@ def contents(folder):
     """Every file below a folder, hidden ones included."""
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def seen(source, **options):
+    """The documents that a reader gets, or None if it is refused."""
+    try:
+        return documents_of(st.open_corpus(source, dtype="uint16", **options))
+    except st.DataError:
+        return None
+
+
+def names_in(folder, options):
+    destination = folders.open_folder(folder, options.get("storage_options"))
+    return sorted([*destination.files(), *destination.files(".train.drafts")])
+
+
+class Killed(BaseException):
+    pass
+
+
+def before_each_step(act, patch):
+    """Call `act` with a rising number before each change that is made to a local folder."""
+    steps = itertools.count()
+
+    def watched(real):
+        def method(*arguments):
+            act(next(steps))
+            return real(*arguments)
+
+        return method
+
+    for name in {"create", "put", "put_first", "move", "remove"} & {*vars(folders.LocalFolder)}:
+        patch.setattr(folders.LocalFolder, name, watched(getattr(folders.LocalFolder, name)))
+
+
+def kill_at(step, patch):
+    """From that step on nothing more happens to the folder, not even cleaning up."""
+
+    def act(now):
+        if now >= step:
+            raise Killed
+
+    before_each_step(act, patch)
+
+
+def interrupt_at(step, patch):
+    def act(now):
+        if now == step:
+            raise KeyboardInterrupt
+
+    before_each_step(act, patch)

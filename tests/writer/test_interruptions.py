@@ -9,26 +9,19 @@ import numpy as np
 import pytest
 
 import streamtok as st
-from streamtok.writer import folders
-from tests.writer.helpers import contents, documents_of
+from tests.writer.helpers import (
+    Killed,
+    contents,
+    documents_of,
+    interrupt_at,
+    kill_at,
+    names_in,
+    seen,
+)
 
 OLD = [[1, 2], [3, 4], [5, 6]]
 NEW = [[7, 8], [9]]
 SMALL = {"dtype": "uint16", "shard_tokens": 2}
-
-
-@pytest.fixture(params=["local", "s3"])
-def place(request, tmp_path):
-    """A folder, and the options that reach it."""
-    if request.param == "local":
-        return str(tmp_path), {}
-    s3 = request.getfixturevalue("s3")
-    return s3.new_prefix(), {"storage_options": s3.storage_options}
-
-
-def names_in(folder, options):
-    destination = folders.open_folder(folder, options.get("storage_options"))
-    return sorted([*destination.files(), *destination.files(".train.new")])
 
 
 def failing(error):
@@ -50,14 +43,31 @@ def test_existing_data_is_replaced_only_on_request_and_only_by_a_whole_corpus(pl
 
     st.write(folder, NEW, overwrite=True, **SMALL, **options)
     assert documents_of(st.open_corpus(folder, **options)) == NEW
-    assert names_in(folder, options) == before[:-2]
+    assert names_in(folder, options) == before[:-3]
 
 
-def test_another_tools_files_are_not_overwritten(tmp_path):
-    (tmp_path / "train_00000.bin").write_bytes(b"theirs")
-    with pytest.raises(st.DataError, match="already holds"):
+@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize("old", [None, OLD])
+def test_a_file_that_no_manifest_lists_is_never_replaced_or_removed(tmp_path, old, overwrite):
+    if old:
+        st.write(tmp_path, old, **SMALL)
+    for name in ("train_20240101.bin", "train_00003.bin" if old else "train_00000.bin"):
+        (tmp_path / name).write_bytes(b"theirs")
+        before = contents(tmp_path)
+        with pytest.raises(st.DataError, match=f"already holds {name}.*no manifest lists"):
+            st.write(tmp_path, NEW, overwrite=overwrite, **SMALL)
+        assert contents(tmp_path) == before
+        (tmp_path / name).unlink()
+
+
+def test_overwriting_spares_other_names_and_mends_a_damaged_manifest(tmp_path):
+    st.write(tmp_path, OLD, **SMALL)
+    st.write(tmp_path, [[0]], name="train_20240101", **SMALL)
+    (tmp_path / "train.streamtok.json").write_text("{")
+    with pytest.raises(st.DataError, match="overwrite=True"):
         st.write(tmp_path, NEW, **SMALL)
-    assert contents(tmp_path) == {"train_00000.bin": b"theirs"}
+    st.write(tmp_path, NEW, overwrite=True, **SMALL)
+    assert documents_of(st.open_corpus(tmp_path)) == [*NEW, [0]]
 
 
 def test_ctrl_c_leaves_nothing(place):
@@ -91,52 +101,32 @@ def test_a_killed_write_never_opens_and_can_be_redone(place, s3):
     folder, options = place
     command = [sys.executable, "-c", KILLED_WRITE, folder]
     assert subprocess.run(command, env=os.environ | s3.environment).returncode == -signal.SIGKILL
-    assert "train_00000.idx" in names_in(folder, options)
-    for source in ("", "/*.bin", "/train_00000.bin", "/train_00000"):
-        with pytest.raises(st.DataError, match="interrupted"):
-            st.open_corpus(folder + source, dtype="uint8", **options)
+    assert any(name.endswith("train_00000.idx") for name in names_in(folder, options))
+    st.write(folder, [[2]], dtype="uint8", name="web", **options)
+    with pytest.raises(st.DataError, match="interrupted"):
+        st.open_corpus(folder, **options)
+    with pytest.raises(st.DataError, match="No file matches"):
+        st.open_corpus(f"{folder}/train*.bin", dtype="uint8", **options)
     st.write(folder, [[1]], dtype="uint8", **options)
-    assert documents_of(st.open_corpus(folder, **options)) == [[1]]
+    assert documents_of(st.open_corpus(folder, **options)) == [[1], [2]]
+    assert len(names_in(folder, options)) == 8
 
 
-class Killed(BaseException):
-    pass
-
-
-def kill_at(step, patch):
-    """From that step on nothing more happens to the folder, not even cleaning up."""
-    steps = itertools.count()
-
-    def mortal(real):
-        def method(*arguments):
-            if next(steps) >= step:
-                raise Killed
-            return real(*arguments)
-
-        return method
-
-    for name in ("create", "put", "move", "remove"):
-        patch.setattr(folders.LocalFolder, name, mortal(getattr(folders.LocalFolder, name)))
-
-
+@pytest.mark.parametrize("stop", [kill_at, interrupt_at])
 @pytest.mark.parametrize("old", [None, OLD])
-def test_stopping_at_any_step_shows_old_data_new_data_or_an_error_and_loses_neither(tmp_path, old):
-    def seen(source):
-        try:
-            return documents_of(st.open_corpus(source, dtype="uint16"))
-        except st.DataError:
-            return None
-
+def test_stopping_at_any_step_shows_old_data_new_data_or_an_error_and_loses_neither(
+    tmp_path, old, stop
+):
     for step in itertools.count():
         folder = tmp_path / str(step)
         if old:
             st.write(folder, old, **SMALL)
         with pytest.MonkeyPatch.context() as patch:
-            kill_at(step, patch)
+            stop(step, patch)
             try:
                 st.write(folder, NEW, overwrite=True, **SMALL)
                 break
-            except Killed:
+            except (Killed, KeyboardInterrupt):
                 pass
         assert seen(folder) == seen(folder / "*.bin") in (old, NEW, None)
         try:
@@ -146,14 +136,3 @@ def test_stopping_at_any_step_shows_old_data_new_data_or_an_error_and_loses_neit
         else:
             assert (old, seen(folder)) == (None, [[0]])
     assert step > 5
-
-
-def test_a_second_writer_of_the_same_name_is_refused_and_harms_nothing(tmp_path):
-    def documents():
-        yield [1]
-        with pytest.raises(st.StorageError, match="Another writer"):
-            st.write(tmp_path, NEW, overwrite=True, **SMALL)
-        yield [2]
-
-    st.write(tmp_path, documents(), **SMALL)
-    assert documents_of(st.open_corpus(tmp_path)) == [[1], [2]]

@@ -12,25 +12,58 @@ import pytest
 import streamtok as st
 from tests.writer.helpers import contents, documents_of, mask_of
 
-GOLDEN = Path(__file__).parent / "golden"
+GOLDEN_1, GOLDEN = (Path(__file__).parent / f"golden_{version}" for version in (1, 2))
 DOCUMENTS = [([1, 2, 3], [0, 1, 1]), ([], []), ([50_000, 9], [0, 1]), ([4] * 7, [1] * 7)]
 
 
-@pytest.fixture
-def folder(tmp_path):
-    return shutil.copytree(GOLDEN, tmp_path / "corpus")
+IDS, SCORES = ["a", "é\n", None, "d"], [1, 2.5, None, 4]
+
+
+@pytest.fixture(params=[GOLDEN_1, GOLDEN], ids=["version 1", "version 2"])
+def folder(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "corpus")
 
 
 def test_we_still_write_the_golden_files_byte_for_byte(tmp_path):
-    st.write(tmp_path, DOCUMENTS, dtype="uint16", shard_tokens=7, eos_id=9)
+    records = [
+        {"tokens": tokens, "loss_mask": mask, "id": id, "score": score}
+        for (tokens, mask), id, score in zip(DOCUMENTS, IDS, SCORES, strict=True)
+    ]
+    st.write(tmp_path, records, dtype="uint16", shard_tokens=7, eos_id=9, keep=["id", "score"])
     assert contents(tmp_path) == contents(GOLDEN)
 
 
-def test_we_still_read_the_golden_files():
-    corpus = st.open_corpus(GOLDEN)
+def test_we_still_read_the_golden_files(folder):
+    corpus = st.open_corpus(folder)
     assert documents_of(corpus) == [[1, 2, 3, 9], [9], [50_000, 9], [4] * 7 + [9]]
     assert mask_of(corpus) == [0, 1, 1, 1, 0, 0, 1] + [1] * 8
     assert (corpus.dtype, corpus.eos_id) == ("uint16", 9)
+
+
+def test_we_still_read_the_golden_columns():
+    corpus = st.open_corpus(GOLDEN)
+    assert corpus.column("id").tolist() == IDS
+    np.testing.assert_array_equal(corpus.column("score"), [1, 2.5, np.nan, 4])
+
+
+def crc32c(data):
+    value = 0xFFFFFFFF
+    for byte in data:
+        value ^= byte
+        for _ in range(8):
+            value = value >> 1 ^ 0x82F63B78 * (value & 1)
+    return value ^ 0xFFFFFFFF
+
+
+def test_the_checksums_are_what_the_docs_say(tmp_path):
+    records = [{"tokens": range(3000), "loss_mask": [1] * 3000, "id": 1}] * 2
+    st.write(tmp_path, records, dtype="uint16", keep=["id"])
+    expected = []
+    for kind in ("bin", "idx", "mask", "columns"):
+        data = (tmp_path / f"train_00000.{kind}").read_bytes()
+        key = int(hashlib.sha256(data).hexdigest()[:8], 16)
+        expected += [crc32c(data[at : at + 4096]) ^ key for at in range(0, len(data), 4096)]
+    assert np.fromfile(tmp_path / "train_00000.crc", "<u4").tolist() == expected
 
 
 def test_the_golden_files_are_what_the_docs_say():
@@ -39,6 +72,7 @@ def test_the_golden_files_are_what_the_docs_say():
     assert files["train_00000.idx"] == struct.pack(
         "<9sQBQQ3i3q4q", b"MMIDIDX\0\0", 1, 8, 3, 4, *(4, 1, 2), *(0, 8, 10), *range(4)
     )
+    assert files["train_00000.columns"] == b'["a","\\u00e9\\n",null]\n[1,2.5,null]\n'
     manifest = json.loads(files.pop("train.streamtok.json"))
     listed = {name: file for shard in manifest["shards"] for name, file in shard["files"].items()}
     assert listed == {
@@ -80,7 +114,7 @@ def remove(pattern):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (edit_manifest('"version": 1', '"version": 2'), "manifest version 2.*Upgrade"),
+        (edit_manifest('"version": ', '"version": 9'), "manifest version 9.*Upgrade"),
         (edit_manifest('"eos_id": 9', '"eos_id": 8'), "damaged or was edited"),
         (edit_manifest("}", ""), "damaged or was edited"),
         (remove("train_00001.*"), "train_00001.bin, which is missing"),

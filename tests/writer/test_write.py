@@ -130,7 +130,7 @@ def test_a_corpus_is_copied_with_its_documents_and_mask_but_never_onto_itself(tm
         ([[2], ([1], [1])], st.DataError, "Document 1 has a mask"),
         ([[], []], st.DataError, "no tokens"),
         (["some text"], TypeError, "is text"),
-        ([{"input_ids": [1]}], TypeError, "is a dict"),
+        ([[1], {"input_ids": [1]}], TypeError, "is a dict"),
         ([[[1, 2], [3, 4]]], TypeError, "one dimension"),
         (iter([1, 2]), TypeError, "flat array"),
         ("train.bin", TypeError, "iterable of token sequences"),

@@ -3,25 +3,36 @@
 Shards are trusted only if their manifest is there and the folder agrees with it.
 """
 
+import contextlib
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from streamtok.errors import DataError, name_some, printable
-from streamtok.formats.base import Claim, Probe, check_size, for_each
+from streamtok.formats.base import Claim, Probe, check_rising, check_size, for_each
 from streamtok.formats.layout import (
     INDEX_HEADER_BYTES,
     MANIFEST_SUFFIX,
     SHARD_FILE,
+    SHARD_KINDS,
+    SWAPPING_SUFFIX,
     UNFINISHED_SUFFIX,
     Manifest,
+    checksum_key,
+    count_spans,
     is_shard_file,
     shard_file,
 )
 from streamtok.formats.readers.megatron import MegatronIndex
-from streamtok.formats.shard import ContiguousShard, StoredArray
-from streamtok.storage import File, Store
+from streamtok.formats.shard import ContiguousShard, DocumentIndex, StoredArray
+from streamtok.formats.support.checksums import SpanChecksums
+from streamtok.formats.support.kept import KeptColumn
+from streamtok.storage import File, Read, Session, Store
+from streamtok.storage.files import DeniedError
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -29,6 +40,48 @@ class WrittenShard(ContiguousShard):
     checksums: dict[File, str]
     """The SHA-256 that each of its files was written with."""
     tokenizer: dict[str, object] | None = None
+    pairs: bool = False
+    """Whether documents 2i and 2i + 1 are the chosen and the rejected side of a pair."""
+    num_trained: int | None = None
+    """How many tokens its mask marks, where the manifest says."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class CheckedShard(WrittenShard):
+    """A shard whose every read is checked, so that its files may be touched or copied again."""
+
+    token_checksums: SpanChecksums
+    mask_checksums: SpanChecksums | None
+    columns: dict[str, KeptColumn]
+    reads_index: ClassVar[bool] = True
+
+    async def token_reads(self, session: Session, start: int, out: NDArray[Any]) -> Sequence[Read]:
+        return await self.token_checksums.reads_into(session, self.tokens.dtype, start, out)
+
+    async def mask_reads(
+        self, session: Session, start: int, out: NDArray[np.uint8]
+    ) -> Sequence[Read]:
+        if self.mask is None or self.mask_checksums is None:
+            return await super().mask_reads(session, start, out)
+        return await self.mask_checksums.reads_into(session, out.dtype, start, out)
+
+
+@dataclass(frozen=True, slots=True)
+class _CheckedIndex:
+    """Our Megatron index, of which it is enough to read where the documents start."""
+
+    checksums: SpanChecksums
+    num_documents: int
+    num_tokens: int
+    token_bytes: int
+
+    async def ends(self, session: Session, first: int, stop: int) -> NDArray[np.int64]:
+        at = INDEX_HEADER_BYTES + 4 * self.num_documents
+        last = min(stop + 1, self.num_documents)
+        data = await self.checksums.read(session, at + 8 * min(first + 1, last), at + 8 * last)
+        ends = np.append(np.frombuffer(data, "<i8") // self.token_bytes, self.num_tokens)
+        check_rising(self.checksums.file, ends, 0, self.num_tokens)
+        return ends[: stop - first]
 
 
 async def claim(files: list[File], probe: Probe) -> Claim:
@@ -36,13 +89,13 @@ async def claim(files: list[File], probe: Probe) -> Claim:
     for file in files:
         if name := _corpus_name(file.name):
             groups[file.store, file.folder, name].append(file)
-    await _refuse_manifests_without_shards(probe)
     claims = await for_each(lambda key: _claim_corpus(key[2], groups[key], probe), groups)
+    await _refuse_manifests_without_shards(probe)
     return {file: shards for taken in claims for file, shards in taken.items()}
 
 
 def _corpus_name(file_name: str) -> str | None:
-    for suffix in (MANIFEST_SUFFIX, UNFINISHED_SUFFIX):
+    for suffix in (MANIFEST_SUFFIX, UNFINISHED_SUFFIX, SWAPPING_SUFFIX):
         if file_name.endswith(suffix):
             return file_name.removesuffix(suffix)
     parts = SHARD_FILE.fullmatch(file_name)
@@ -64,10 +117,13 @@ async def _refuse_manifests_without_shards(probe: Probe) -> None:
 
 async def _claim_corpus(name: str, chosen: list[File], probe: Probe) -> Claim:
     file = await probe.beside(chosen[0], name + MANIFEST_SUFFIX)
+    # A store that may not be listed says the same of a missing file as of a forbidden one.
+    with contextlib.suppress(DeniedError):
+        _refuse_marked(await probe.beside(chosen[0], name + SWAPPING_SUFFIX))
     if file is None:
         await _refuse_leftovers(name, chosen, probe)
         return {}
-    manifest, _ = Manifest.decode(file.url, await probe.manifest(file))
+    manifest = Manifest.decode(file.url, await probe.manifest(file))
     if manifest.name != name:
         raise DataError(
             f"{file.url} describes files named {printable(repr(manifest.name))}. Give them their "
@@ -89,12 +145,16 @@ async def _claim_corpus(name: str, chosen: list[File], probe: Probe) -> Claim:
     return claimed
 
 
-async def _refuse_leftovers(name: str, chosen: list[File], probe: Probe) -> None:
-    if marker := await probe.beside(chosen[0], name + UNFINISHED_SUFFIX):
+def _refuse_marked(marker: File | None) -> None:
+    if marker is not None:
         raise DataError(
             f"{marker.url} marks a write that was interrupted or is still running, so the corpus "
             "is incomplete. Wait for it, or run the same write again."
         )
+
+
+async def _refuse_leftovers(name: str, chosen: list[File], probe: Probe) -> None:
+    _refuse_marked(await probe.beside(chosen[0], name + UNFINISHED_SUFFIX))
     tokens = next((file for file in chosen if file.name.endswith(".bin")), None)
     if tokens and (mask := await probe.beside(tokens, tokens.name.removesuffix("bin") + "mask")):
         raise DataError(
@@ -129,37 +189,60 @@ def _checked(member: File | None, name: str, manifest_file: File, size: int) -> 
 
 async def _open_shard(file: File, manifest: Manifest, number: int, probe: Probe) -> WrittenShard:
     record = manifest.shards[number]
-    members = {
-        name: _checked(await probe.beside(file, name), name, file, expected["bytes"])
-        for name, expected in record.files.items()
+    members: dict[str, File] = {}
+    for kind in SHARD_KINDS:
+        if stored := record.files.get(name := shard_file(manifest.name, number, kind)):
+            member = _checked(await probe.beside(file, name), name, file, stored["bytes"])
+            members[kind] = member if manifest.version == 1 else replace(member, version="")
+    checksums = {member: record.files[member.name]["sha256"] for member in members.values()}
+    dtype, count = np.dtype(manifest.dtype), record.num_documents
+    use_mask = "mask" in members and probe.options.mask is not False
+    common: dict[str, Any] = {
+        "url": members["bin"].url,
+        "format": "streamtok",
+        "dtype": dtype,
+        "num_tokens": record.num_tokens,
+        "signature": int(checksums[members["bin"]][:8], 16),
+        "eos_id": manifest.eos_id,
+        "bos_id": manifest.bos_id,
+        "tokenizer": manifest.tokenizer,
+        "pairs": manifest.pairs,
+        "tokens": StoredArray(members["bin"], dtype.newbyteorder("<")),
+        "mask": StoredArray(members["mask"], np.dtype(np.uint8)) if use_mask else None,
+        "num_trained": record.num_trained if use_mask else None,
+        "checksums": checksums,
     }
-    tokens, index = (members[shard_file(manifest.name, number, kind)] for kind in ("bin", "idx"))
-    mask = members.get(shard_file(manifest.name, number, "mask"))
-    dtype = np.dtype(manifest.dtype)
-    documents = None
-    if record.num_documents is not None:
-        documents = MegatronIndex(
-            file=index,
-            num_tokens=record.num_tokens,
-            num_sequences=record.num_documents,
-            num_documents=record.num_documents,
-            token_bytes=dtype.itemsize,
-            lengths_at=INDEX_HEADER_BYTES,
-            starts_at=INDEX_HEADER_BYTES + 4 * record.num_documents,
-            documents_at=None,
+    index: DocumentIndex | None = None
+    if manifest.version == 1:
+        if count:
+            index = MegatronIndex(
+                file=members["idx"],
+                num_tokens=record.num_tokens,
+                num_sequences=count,
+                num_documents=count,
+                token_bytes=dtype.itemsize,
+                lengths_at=INDEX_HEADER_BYTES,
+                starts_at=INDEX_HEADER_BYTES + 4 * count,
+                documents_at=None,
+            )
+        return WrittenShard(documents=index, **common)
+
+    table, spans, at = members.pop("crc"), {}, 0
+    for kind, member in members.items():
+        spans[kind] = SpanChecksums(member, table, at, checksum_key(checksums[member]))
+        at += 4 * count_spans(member.size)
+    columns, at = {}, 0
+    for column in record.columns:
+        start, at = at, at + column["bytes"]
+        columns[column["name"]] = KeptColumn(
+            spans["columns"], start, at, frozenset(column["kinds"])
         )
-    use_mask = probe.options.mask is not False
-    return WrittenShard(
-        url=tokens.url,
-        format="streamtok",
-        dtype=dtype,
-        num_tokens=record.num_tokens,
-        signature=int(record.files[tokens.name]["sha256"][:8], 16),
-        documents=documents,
-        eos_id=manifest.eos_id,
-        bos_id=manifest.bos_id,
-        tokenizer=manifest.tokenizer,
-        tokens=StoredArray(tokens, dtype.newbyteorder("<")),
-        mask=StoredArray(mask, np.dtype(np.uint8)) if mask and use_mask else None,
-        checksums={members[name]: expected["sha256"] for name, expected in record.files.items()},
+    if count:
+        index = _CheckedIndex(spans["idx"], count, record.num_tokens, dtype.itemsize)
+    return CheckedShard(
+        documents=index,
+        token_checksums=spans["bin"],
+        mask_checksums=spans["mask"] if use_mask else None,
+        columns=columns,
+        **common,
     )

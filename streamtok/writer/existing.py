@@ -1,0 +1,74 @@
+"""What a write would replace. Only files that a manifest lists are ever replaced or removed."""
+
+from dataclasses import dataclass
+from itertools import count, takewhile
+
+from streamtok.errors import DataError, name_some
+from streamtok.formats.layout import (
+    MANIFEST_SUFFIX,
+    SHARD_KINDS,
+    UNFINISHED_SUFFIX,
+    Manifest,
+    NewerManifestError,
+    is_shard_file,
+    shard_file,
+)
+from streamtok.writer.folders import Folder
+
+
+@dataclass(frozen=True)
+class Existing:
+    files: list[str]
+    """The corpus's files, with its manifest last. Empty if there is no such corpus."""
+    data: bytes | None
+    """Its manifest as stored."""
+    manifest: Manifest | None
+
+
+def find_existing(folder: Folder, name: str, listed: dict[str, int]) -> Existing:
+    """Describe the corpus of this name, given the folder's files. Refuse any that is in the way."""
+    manifest_file = name + MANIFEST_SUFFIX
+    data = folder.read(manifest_file) if manifest_file in listed else None
+    manifest = None if data is None else _decoded(folder.url(manifest_file), data)
+    own: list[str] = []
+    if manifest and manifest.name == name:
+        own = [*manifest.files]
+    # A damaged manifest still shows whose shards these are. So does a marker that has content,
+    # which version 1 kept while it wrote shards in place.
+    elif data is not None or listed.get(name + UNFINISHED_SUFFIX):
+        numbers = takewhile(lambda number: shard_file(name, number, "bin") in listed, count())
+        own = [shard_file(name, number, kind) for number in numbers for kind in SHARD_KINDS]
+    if others := sorted({file for file in listed if is_shard_file(file, name)} - set(own)):
+        raise DataError(
+            f"{folder.url()} already holds {name_some(others, 3)}, which would pass for part of "
+            f"{name!r} but which no manifest lists. Choose another folder or name, or move that "
+            "away: overwriting replaces only what streamtok wrote."
+        )
+    return Existing([file for file in (*own, manifest_file) if file in listed], data, manifest)
+
+
+def left_behind(folder: Folder, first: Manifest, names: list[str]) -> list[str]:
+    """Return the splits that were written along with `first`, and that `names` do not replace."""
+    found = []
+    for name in [*first.companions] if first.version > 1 else ["val"] * bool(first.tokenizer):
+        data = None if name in names else folder.read(name + MANIFEST_SUFFIX)
+        if data is None or (other := _decoded(folder.url(name + MANIFEST_SUFFIX), data)) is None:
+            continue
+        if first.companions.get(name) == other.checksum:
+            found.append(name)
+        elif first.version == other.version == 1 and first.tokenizer == other.tokenizer:
+            raise DataError(
+                f"{folder.url()} also holds {name!r}, whose files do not say whether it was held "
+                f"out from the old {first.name!r}. If so, the new one would contain it. Write "
+                "both again, or move it away during this write."
+            )
+    return found
+
+
+def _decoded(url: str, data: bytes) -> Manifest | None:
+    try:
+        return Manifest.decode(url, data)
+    except NewerManifestError:
+        raise
+    except DataError:
+        return None

@@ -1,0 +1,78 @@
+"""Turns dicts into documents, by the rules that `open_corpus` has for a table's columns."""
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamtok.errors import DataError, name_some
+from streamtok.formats import OpenOptions
+from streamtok.formats.support.columns import Columns, Lists
+from streamtok.writer.documents import Batch, as_ids, concatenated, is_full
+
+_SOURCE = "the records"
+
+
+def record_batches(
+    records: Iterable[Any], options: OpenOptions, keep: Sequence[str], together: int
+) -> Iterator[Batch]:
+    """Gather dicts into batches of a multiple of `together`, with the fields to `keep`."""
+    columns, keys = None, None
+    held: list[tuple[dict[str, NDArray[Any]], list[Any]]] = []
+    num_tokens = 0
+    for number, record in enumerate(records):
+        label = f"Record {number:,}"
+        if not isinstance(record, Mapping):
+            raise TypeError(f"{label} is not a dict, unlike those before it.")
+        if columns is None or {*record} != keys:
+            keys = {*record}
+            own = Columns.choose(_SOURCE, {k: _is_list(record[k]) for k in record}, options)
+            if own != (columns := columns or own):
+                raise DataError(
+                    f"{label} has {name_some(own.names)}, but those before it have "
+                    f"{name_some(columns.names)}. Give every record the same."
+                )
+            _require(keep, keys, label)
+        rows = {name: _row(record[name], name, columns, label) for name in columns.names}
+        if is_full(len(held), num_tokens + len(rows[columns.tokens]), together):
+            yield _joined(held, columns, keep)
+            held, num_tokens = [], 0
+        # Copied, because a generator may fill the same objects again.
+        held.append((rows, [copy.deepcopy(record[name]) for name in keep]))
+        num_tokens += len(rows[columns.tokens])
+    if columns:
+        yield _joined(held, columns, keep)
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+
+
+def _require(keep: Sequence[str], keys: Iterable[str], label: str) -> None:
+    if missing := [name for name in keep if name not in keys]:
+        raise DataError(
+            f"{label} has no {name_some(missing)} to keep. It has {name_some([*keys], 20)}. Where "
+            "a value is unknown, set it to None."
+        )
+
+
+def _row(values: Any, name: str, columns: Columns, label: str) -> NDArray[Any]:
+    if name == columns.tokens:
+        return as_ids(values, f"{name!r} in {label.lower()}").copy()
+    row = np.asarray(values).copy()
+    if row.ndim != 1 or row.dtype.kind not in "biuf":
+        raise DataError(f"{name!r} in {label.lower()} is not a list of numbers.")
+    return row if len(row) else np.empty(0, np.uint8)
+
+
+def _joined(
+    held: list[tuple[dict[str, NDArray[Any]], list[Any]]], columns: Columns, keep: Sequence[str]
+) -> Batch:
+    lists = {}
+    for name in columns.names:
+        rows = [own[name] for own, _ in held]
+        lists[name] = Lists(concatenated(rows), np.array([*map(len, rows)], np.int64))
+    kept = {name: [values[place] for _, values in held] for place, name in enumerate(keep)}
+    return Batch(columns.combine(lists), kept)

@@ -1,0 +1,132 @@
+"""Several splits, several parts, and running a job again."""
+
+import itertools
+import pickle
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import streamtok as st
+from streamtok.formats.layout import Manifest
+from streamtok.writer.folders import open_folder
+from streamtok.writer.jobs import EmptySplitError, OtherJobError, begin
+from tests.writer.helpers import Killed, contents, kill_at, names_in, seen
+
+
+def job_of(folder, names, *, storage_options=None, overwrite=False, seed=0, num_parts=1):
+    return begin(
+        open_folder(folder, storage_options),
+        [Manifest(name=name, dtype="uint16") for name in names],
+        shard_tokens=2,
+        overwrite=overwrite,
+        settings={"seed": seed},
+        num_parts=num_parts,
+    )
+
+
+def fill(job, number, splits):
+    with job.part(number) as part:
+        if not part.is_done:
+            for name, documents in splits.items():
+                writer = part.splits[name]
+                for document in documents[writer.num_documents :]:
+                    writer.add(np.array(document, int), np.array([len(document)]))
+                    part.save("going")
+            part.finish(number)
+
+
+def run(folder, splits, number=0, **options):
+    with job_of(folder, splits, **options) as job:
+        fill(job, number, splits)
+        return job.publish()
+
+
+def test_parts_open_only_when_all_are_done_and_in_their_own_order(place):
+    folder, options = place
+    parts = [[[1, 2], [3]], [], [[]], [[4]]]
+    for number in (3, 0, 2, 3):
+        assert run(folder, {"train": parts[number]}, number, num_parts=4, **options) is None
+        assert seen(folder, **options) is None
+    assert run(folder, {"train": parts[1]}, 1, num_parts=4, **options).states == [0, 1, 2, 3]
+    assert seen(folder, **options) == [[1, 2], [3], [], [4]]
+    assert len(names_in(folder, options)) == 1 + 4 * 3
+
+
+def test_of_parts_that_finish_together_one_publishes(place):
+    folder, options = place
+    with job_of(folder, ["train"], num_parts=4, **options) as job, ThreadPoolExecutor(4) as workers:
+        jobs = [pickle.loads(pickle.dumps(job)) if not options else job for _ in range(4)]
+        list(workers.map(lambda n: fill(jobs[n], n, {"train": [[n]]}), range(4)))
+        published = [*workers.map(lambda own: own.publish(), jobs)]
+    assert sum(map(bool, published)) == 1
+    assert seen(folder, **options) == [[0], [1], [2], [3]]
+
+
+@pytest.mark.parametrize("new", [{"train": [[3, 4], [5]], "val": [[6]]}, {"train": [[3]]}])
+def test_splits_change_together_wherever_a_job_is_killed_and_it_can_be_run_again(tmp_path, new):
+    old = {"train": [[1]], "val": [[2]]}
+    run(tmp_path / "unbroken", new, seed=1)
+    for step in itertools.count():
+        folder = tmp_path / str(step)
+        run(folder, old)
+        with pytest.MonkeyPatch.context() as patch:
+            kill_at(step, patch)
+            try:
+                run(folder, new, seed=1, overwrite=True)
+                break
+            except Killed:
+                pass
+        now = {name: own for name in old if (own := seen(folder, split=name))}
+        assert any(all(both.get(n) == own for n, own in now.items()) for both in (old, new))
+        run(folder, new, seed=1, overwrite=True)
+        assert contents(folder) == contents(tmp_path / "unbroken"), step
+
+
+def test_only_splits_that_belong_to_the_replaced_data_go_with_it(tmp_path):
+    run(tmp_path, {"train": [[1]], "val": [[2]], "test": [[3]]})
+    st.write(tmp_path, [[4]], dtype="uint16", name="test", overwrite=True)
+    assert run(tmp_path, {"train": [[5]]}, overwrite=True).removed == ["val"]
+    assert [seen(tmp_path, split=name) for name in ("train", "val", "test")] == [[[5]], None, [[4]]]
+
+
+def test_replacing_a_later_split_spares_the_first(tmp_path):
+    run(tmp_path, {"train": [[1]], "val": [[2]]})
+    run(tmp_path, {"val": [[3]]}, overwrite=True)
+    assert [seen(tmp_path, split=name) for name in ("train", "val")] == [[[1]], [[3]]]
+
+
+def test_a_corpus_of_version_1_can_be_replaced(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "golden_1", tmp_path / "old")
+    run(folder, {"train": [[1]]}, overwrite=True)
+    assert (seen(folder), len(contents(folder))) == ([[1]], 4)
+
+
+def test_another_jobs_saved_work_is_dropped_only_on_request(tmp_path):
+    with pytest.raises(Killed), job_of(tmp_path, ["train", "val"]) as job, job.part() as part:
+        part.splits["train"].add(np.arange(4), np.array([2, 2]))
+        part.save("half")
+        raise Killed
+    with job_of(tmp_path, ["train", "val"]) as job, job.part() as part:
+        assert (part.state, part.splits["train"].num_documents) == ("half", 1)
+    with pytest.raises(OtherJobError, match="--seed was 0, not 1"):
+        run(tmp_path, {"train": [[7]]}, seed=1)
+    run(tmp_path, {"train": [[7]]}, seed=1, overwrite=True)
+    assert (seen(tmp_path), len(contents(tmp_path))) == ([[7]], 4)
+
+
+def test_a_part_whose_shard_was_lost_is_done_again(tmp_path):
+    run(tmp_path, {"train": [[1]]}, 0, num_parts=2)
+    next(tmp_path.glob(".*/*.bin")).unlink()
+    with pytest.raises(st.DataError, match="is missing"):
+        run(tmp_path, {"train": [[2]]}, 1, num_parts=2)
+    run(tmp_path, {"train": [[1]]}, 0, num_parts=2)
+    assert seen(tmp_path) == [[1], [2]]
+
+
+def test_an_empty_split_leaves_nothing(tmp_path):
+    with pytest.raises(EmptySplitError, match="val"):
+        run(tmp_path, {"train": [[1]], "val": []})
+    assert contents(tmp_path) == {}
