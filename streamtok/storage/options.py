@@ -57,10 +57,11 @@ def options_for(store: Store) -> dict[str, Any]:
     >>> options_for(Store("s3", options)), options_for(Store("https", options))
     ({'anon': True}, {'headers': {'X-Key': 'k'}})
     """
-    import fsspec
-
-    protocols = {store.protocol, *fsspec.available_protocols(), *fsspec.registry}
-    sections = {n: v for n, v in store.options.items() if n in protocols and isinstance(v, Mapping)}
+    sections = {
+        name: value
+        for name, value in store.options.items()
+        if isinstance(value, Mapping) and (name == store.protocol or _is_protocol(name))
+    }
     options = {name: value for name, value in store.options.items() if name not in sections}
     for protocol in next((same for same in _ALIASES if store.protocol in same), {store.protocol}):
         options |= sections.get(protocol, {})
@@ -70,3 +71,11 @@ def options_for(store: Store) -> dict[str, Any]:
     if store.is_s3:
         return {name: value for name, value in options.items() if name not in _HTTP_OPTIONS}
     return options
+
+
+def _is_protocol(name: str) -> bool:
+    if name in ("client_kwargs", "config_kwargs", "headers"):  # Spares most programs the import.
+        return False
+    import fsspec
+
+    return name in fsspec.available_protocols() or name in fsspec.registry

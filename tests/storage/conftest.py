@@ -6,7 +6,7 @@ from typing import Any
 import fsspec
 import pytest
 
-from tests.storage.helpers import DATA, FakeAsyncFileSystem
+from tests.storage.helpers import DATA, THROUGH_BOTOCORE, FakeAsyncFileSystem
 from tests.support.fault_proxy import FaultProxy
 from tests.support.http_server import HttpServer
 
@@ -83,7 +83,7 @@ def place(request, tmp_path):
     else:
         s3 = request.getfixturevalue("s3")
         url = s3.new_prefix()
-        options = s3.storage_options | {"requester_pays": request.param != "s3"}
+        options = s3.storage_options | ({} if request.param == "s3" else THROUGH_BOTOCORE)
         yield Place(
             url,
             lambda n, data: s3.put(f"{url}/{n}", data),

@@ -12,6 +12,8 @@ from fsspec.asyn import AsyncFileSystem
 from streamtok.storage import Listing, Traffic, with_session
 
 DATA = random.Random(0).randbytes(100_000)
+THROUGH_BOTOCORE = {"version_aware": True}
+"""A setting that only s3fs knows, so that it makes the requests."""
 
 
 def match(source, options=None, patience_s=20):

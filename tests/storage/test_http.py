@@ -1,12 +1,14 @@
 import base64
 import os
+import ssl
 
+import aiohttp
 import pytest
 
 from streamtok.errors import StorageError
 from streamtok.storage import Listing, with_session
 from tests.storage.helpers import DATA, everything_shown, match, open_file, read, read_in_pieces
-from tests.support.http_server import HttpServer
+from tests.support.http_server import HttpServer, self_signed
 
 SIGNATURE = "sig=Top%2fSecret%3D"
 
@@ -128,3 +130,48 @@ def test_sidecars_are_sought_with_the_token_of_their_file_or_their_own(web, tmp_
         return [await listing.beside(found.files[0], f"a.{n}") for n in ("idx", "mask", "private")]
 
     assert [file and file.name for file in with_session(look)] == ["a.idx", "a.mask", None]
+
+
+def test_where_a_redirect_led_is_used_until_it_expires(web, tmp_path):
+    token = ["first"]
+    empty = {"Content-Length": 0}
+    web.tamper = lambda asked, *reply: reply if token[0] in asked.path else (403, empty, b"")
+
+    def redirect(*_):
+        return 302, empty | {"Location": f"{web.endpoint}/a.bin?{token[0]}"}, b""
+
+    async def work(session):
+        (file,) = (await Listing(session).match(f"{front.endpoint}/a.bin")).files
+        before = await session.read(file, 0, 5) + await session.read(file, 5, 10)
+        token[0] = "second"
+        return before + await session.read(file, 10, 15) + await session.read(file, 15, 20)
+
+    with HttpServer(tmp_path, tamper=redirect) as front:
+        assert with_session(work) == DATA[:20]
+    assert len(front.requests) == 2 * 2  # Asked again by aiohttp, which follows it.
+
+
+def test_https_checks_the_certificate_unless_told_whom_to_trust(tmp_path, monkeypatch):
+    (tmp_path / "a.bin").write_bytes(DATA)
+    with HttpServer(tmp_path, tls=self_signed(tmp_path / "ca.pem")) as server:
+        url = f"{server.endpoint}/a.bin"
+        with pytest.raises(StorageError, match="SSL_CERT_FILE"):
+            match(url)
+        for trust in (False, ssl.create_default_context(cafile=tmp_path / "ca.pem")):
+            assert read(open_file(url, {"ssl": trust})) == DATA[1_000:3_000]
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+        assert read_in_pieces(open_file(url), 7) == DATA
+
+
+def test_a_login_and_a_proxy_are_taken_from_the_options_or_the_environment(
+    web, tmp_path, monkeypatch
+):
+    url = f"{web.endpoint}/a.bin"
+    with HttpServer(tmp_path) as middle:
+        open_file(url, {"auth": aiohttp.BasicAuth("me", "p@ss/:"), "proxy": middle.endpoint})
+        monkeypatch.setenv("http_proxy", middle.endpoint)
+        open_file(url)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        open_file(url)
+    assert ([path for path, _ in middle.requests], len(web.requests)) == ([url, url], 1)
+    assert middle.requests[0][1]["Authorization"].endswith(base64.b64encode(b"me:p@ss/:").decode())

@@ -1,30 +1,35 @@
-import datetime
-import ipaddress
 import json
 import random
-import ssl
-import time
+import subprocess
+import sys
 
+import botocore.credentials
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from streamtok.errors import StorageError
 from streamtok.storage import File, Listing, Store, Traffic, with_session
-from streamtok.storage.remote import s3 as s3_client
-from tests.storage.helpers import DATA, everything_shown, match, open_file, read, read_in_pieces
-from tests.support.http_server import HttpServer
+from streamtok.storage.remote.aws import account_for
+from tests.storage.helpers import (
+    DATA,
+    THROUGH_BOTOCORE,
+    everything_shown,
+    match,
+    open_file,
+    read,
+    read_in_pieces,
+)
+from tests.support.http_server import HttpServer, self_signed
+from tests.support.s3_server import KEY, SECRET
 
-both_paths = pytest.mark.parametrize("extra", [{}, {"requester_pays": True}], ids=["url", "boto"])
+both_paths = pytest.mark.parametrize("extra", [{}, THROUGH_BOTOCORE], ids=["ours", "boto"])
 
 
-def test_each_range_is_one_request_to_a_presigned_url(proxy, s3_url):
+def test_each_range_is_one_request(proxy, s3_url):
     file, traffic = open_file(s3_url, proxy.options), Traffic()
     before = proxy.counts()
     assert read_in_pieces(file, 40, traffic) == DATA
     counts = proxy.counts() - before
-    assert counts["requests"] == counts["presigned"] == traffic.requests == 40 + traffic.hedges
+    assert counts["requests"] == traffic.requests == 40 + traffic.hedges
 
 
 @both_paths
@@ -122,17 +127,6 @@ def test_a_public_bucket_is_read_without_credentials(s3):
     assert read(file) == DATA[1_000:3_000]
 
 
-def test_a_bucket_that_refuses_presigned_urls_is_not_sent_them_for_every_read(proxy, s3_url):
-    file = open_file(s3_url, proxy.options)
-    proxy.set(only="X-Amz-Signature", forbid=1)
-
-    async def work(session):
-        return [await session.read(file, start, start + 1) for start in range(10)]
-
-    assert b"".join(with_session(work)) == DATA[:10]
-    assert proxy.counts()["presigned"] == 2
-
-
 def stand_in(server, **options):
     """A web server's `a.bin` as an S3 object, for what a loopback S3 server cannot act out."""
     (server.folder / "bucket").mkdir(exist_ok=True)
@@ -141,25 +135,139 @@ def stand_in(server, **options):
     return File(store, "bucket/a.bin", len(DATA), "")
 
 
-def test_a_bucket_in_another_region_is_still_read_by_presigned_url(web):
-    moved = (301, {"x-amz-bucket-region": "eu-west-1", "Content-Length": 0}, b"")
-    web.tamper = lambda request, *reply: reply if "eu-west-1" in request.path else moved
+MOVED = {
+    "a header": (301, {"x-amz-bucket-region": "eu-west-1"}, b""),
+    "the region": (400, {}, b"<Error><Region>eu-west-1</Region></Error>"),
+    "the endpoint": (301, {}, b"<Error><Endpoint>b.s3.eu-west-1.amazonaws.com</Endpoint></Error>"),
+}
+
+
+@pytest.mark.parametrize("named_by", MOVED)
+def test_a_bucket_in_another_region_is_found_once(web, named_by):
+    status, headers, body = MOVED[named_by]
+    moved = status, headers | {"Content-Length": len(body)}, body
+    web.tamper = lambda asked, *reply: reply if "/eu-west-1/" in str(asked.headers) else moved
+    file = stand_in(web)
+    assert read(file) == read(file) == DATA[1_000:3_000]
+    assert ["/eu-west-1/" in str(h) for _, h in web.requests] == [False, False, True, True]
+
+
+def test_a_refusal_that_names_no_region_is_followed_by_a_request_that_does(web):
+    def tamper(asked, *reply):
+        body = MOVED["the region"][2] if "list-type" in asked.path else b""
+        is_right = "/eu-west-1/" in str(asked.headers)
+        return reply if is_right else (400, {"Content-Length": len(body)}, body)
+
+    web.tamper = tamper
     assert read(stand_in(web)) == DATA[1_000:3_000]
-    assert ["X-Amz-Signature" in path for path, _ in web.requests] == [True, True]
 
 
-def test_urls_are_signed_once_and_again_before_they_expire(web, monkeypatch):
-    file, signed, real_url = stand_in(web), [], s3_client.URL
-    monkeypatch.setattr(s3_client, "URL", lambda *a, **k: signed.append(1) or real_url(*a, **k))
+@pytest.mark.parametrize("config", ["", "[default]\noutput = json"], ids=["ours", "boto"])
+@pytest.mark.parametrize(
+    ("bucket", "options", "expected"),
+    [
+        ("data", {}, "https://data.s3.ap-east-1.amazonaws.com"),
+        ("my.data", {}, "https://s3.ap-east-1.amazonaws.com/my.data"),
+        ("data", {"endpoint_url": "https://r2.example:443/"}, "https://r2.example/data"),
+        (
+            "data",
+            {"client_kwargs": {"region_name": "cn-north-1"}},
+            "https://data.s3.cn-north-1.amazonaws.com.cn",
+        ),
+        (
+            "data",
+            {
+                "endpoint_url": "https://cw.example",
+                "config_kwargs": {"s3": {"addressing_style": "virtual"}},
+            },
+            "https://data.cw.example",
+        ),
+    ],
+)
+def test_buckets_are_addressed_in_their_region(
+    tmp_path, monkeypatch, config, bucket, options, expected
+):
+    (tmp_path / "config").write_text(config)
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "ap-east-1")
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    account = account_for(Store("s3", options))
+    account.find_route(bucket)  # Sends nothing.
+    assert account.routes[bucket].origin.url + account.routes[bucket].path == expected
 
-    async def work(session):
-        await session.read_many([(file, 0, 10)] * 5)
-        at_first, later = len(signed), time.time() + 600
-        monkeypatch.setattr(time, "time", lambda: later)
-        await session.read_many([(file, 0, 10)] * 5)
-        return at_first, len(signed)
 
-    assert with_session(work) == (1, 2)
+def test_a_profile_gives_the_keys_and_the_endpoint(s3, s3_url, tmp_path, monkeypatch):
+    keys = f"aws_access_key_id = {KEY}\naws_secret_access_key = {SECRET}"
+    (tmp_path / "config").write_text(f"[profile training]\nendpoint_url = {s3.endpoint}\n{keys}")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "another account's")
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    # Were the profile's endpoint missed, the request would stop at this proxy.
+    monkeypatch.setenv("https_proxy", s3.endpoint)
+    assert read(open_file(s3_url, {"profile": "training"})) == DATA[1_000:3_000]
+
+
+@both_paths
+def test_a_lookup_of_credentials_that_fails_in_mid_run_is_repeated(
+    proxy, s3_url, extra, monkeypatch
+):
+    import aiobotocore.credentials
+
+    misses = []
+
+    def found(kind):
+        return misses.pop() if misses else kind(KEY, SECRET)
+
+    async def found_async(_):
+        return found(aiobotocore.credentials.AioCredentials)
+
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.setattr(
+        "botocore.credentials.CredentialResolver.load_credentials",
+        lambda _: found(botocore.credentials.Credentials),
+    )
+    monkeypatch.setattr(
+        "aiobotocore.credentials.AioCredentialResolver.load_credentials", found_async
+    )
+    file = open_file(s3_url, {"endpoint_url": proxy.endpoint, **extra})
+    misses.append(None)
+    proxy.set(script=["forbid"] * (1 if extra else 2))  # Ours asks again to learn the reason.
+    assert read(file) == DATA[1_000:3_000]
+    assert misses == []
+
+
+def test_a_directory_bucket_is_asked_only_for_whole_folders(web):
+    entries = [
+        f"<Contents><Key>d/{n}.bin</Key><Size>2</Size></Contents>" for n in ("val", "train_0")
+    ]
+    page = (
+        f"<ListBucketResult><IsTruncated>false</IsTruncated>{''.join(entries)}</ListBucketResult>"
+    )
+
+    def tamper(asked, *_):
+        status, body = (200, page) if "prefix=d%2F&" in f"{asked.path}&" else (400, "")
+        return status, {"Content-Length": len(body)}, body.encode()
+
+    web.tamper = tamper
+    found = match("s3://b--use1-az4--x-s3/d/train_*", {"endpoint_url": web.endpoint, "anon": True})
+    assert [file.name for file in found.files] == ["train_0.bin"]
+
+
+def test_odd_names_are_listed_and_signed_as_they_are(s3):
+    url, names = s3.new_prefix(), ["a b+c.bin", "é&<%41>.bin", "x=1/~'(y)!.bin"]
+    for name in names:
+        s3.put(f"{url}/ {name}", name.encode())
+    files = match(f"{url}/ *", s3.storage_options).files
+    assert {read(file, 0, file.size).decode() for file in files} == set(names)
+
+
+def test_plain_keys_need_neither_botocore_nor_fsspec(s3, s3_url):
+    script = (
+        "import sys, streamtok as st;"
+        f"st.open_corpus({s3_url!r}, dtype='uint16', storage_options={s3.storage_options});"
+        "print({'botocore', 'fsspec'} & sys.modules.keys())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 
 def test_requester_pays_and_customer_keys_are_sent(web):
@@ -167,6 +275,8 @@ def test_requester_pays_and_customer_keys_are_sent(web):
     assert read(stand_in(web, requester_pays=True, s3_additional_kwargs=key)) == DATA[1_000:3_000]
     sent = {name.lower() for name in web.requests[0][1]}
     assert {"x-amz-request-payer", "x-amz-server-side-encryption-customer-key"} <= sent
+    assert read(stand_in(web, requester_pays=True)) == DATA[1_000:3_000]
+    assert web.requests[-1][1]["X-Amz-Request-Payer"] == "requester"
 
 
 def test_a_configured_proxy_is_used(web, tmp_path):
@@ -178,17 +288,7 @@ def test_a_configured_proxy_is_used(web, tmp_path):
 
 @both_paths
 def test_certificates_are_checked_against_the_authority_given(tmp_path, extra):
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
-    name, day = x509.Name.from_rfc4514_string("CN=loopback"), datetime.timedelta(1)
-    address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    certificate = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-    certificate = certificate.add_extension(address, critical=False).sign(key, hashes.SHA256())
-    pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
-    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain)
-    (tmp_path / "ca.pem").write_bytes(certificate.public_bytes(pem) + private)
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(tmp_path / "ca.pem")
-
+    tls = self_signed(tmp_path / "ca.pem")
     with HttpServer(tmp_path, tls=tls) as server:
         for verify in (str(tmp_path / "ca.pem"), False):
             file = stand_in(server, client_kwargs={"verify": verify}, **extra)

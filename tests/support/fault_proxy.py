@@ -74,7 +74,7 @@ class FaultProxy:
         self._ask(asdict(self._faults))
 
     def counts(self):
-        """Totals of `requests`, `ranges`, `presigned`, `body_bytes` and each fault by name.
+        """Totals of `requests`, `ranges`, `body_bytes` and each fault by name.
 
         `connections` is how many are open now, and `peak_connections` the most there have been.
         """
@@ -102,7 +102,6 @@ class _Relay:
     def choose_fault(self, head):
         self.counts["requests"] += 1
         self.counts["ranges"] += b"\r\nrange:" in head.lower()
-        self.counts["presigned"] += b"X-Amz-Signature=" in head
         if not re.search(self.faults.only, head.decode("latin-1")):
             return "ok"
         if self.faults.script:

@@ -9,6 +9,7 @@ from streamtok.storage.remote.backend import Client, RemoteBackend
 from streamtok.storage.remote.generic import GenericClient
 from streamtok.storage.remote.http import HttpClient
 from streamtok.storage.remote.retry import Retrier
+from streamtok.storage.remote.s3 import S3Client
 
 __all__ = ["connect"]
 
@@ -20,8 +21,6 @@ async def connect(store: Store, traffic: Traffic) -> Backend:
     if store.is_http:
         client = HttpClient(store)
     elif store.is_s3:
-        from streamtok.storage.remote.s3 import S3Client  # s3fs takes a while to import.
-
         client = S3Client(store, retrier)
     else:
         client = GenericClient(store, retrier)

@@ -1,33 +1,28 @@
 """Schedules reads for any remote client: in order of arrival, many at once, slow ones hedged.
 
-Requests return their bytes and never see the caller's buffer. Only a task that `fill` waits for
-copies into it, so a request that lost a race or was abandoned can do no harm.
-
-Plain asyncio tasks are used here because there are two for each read, and they cost a fraction of
-anyio's. That time holds the GIL, so it is taken from the training loop.
+Plain asyncio tasks are used here, and each goes from one read straight on to the next. Whatever a
+read costs in Python holds the GIL, so it is taken from the training loop.
 """
 
 import asyncio
-import math
-import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol, cast
 
 import anyio
 
-from streamtok.concurrency import in_thread, root_cause
+from streamtok.concurrency import in_thread
 from streamtok.storage.files import DeniedError, File, Read, Traffic, is_skipped_folder
 from streamtok.storage.remote.congestion import Congestion
 from streamtok.storage.remote.failures import MissingError, TransientError
+from streamtok.storage.remote.hedging import Race
 from streamtok.storage.remote.retry import DEADLINE_S, Retrier
 
-_PIECE_BYTES = 4 << 20
-_MOST_RACING = 3
-_CLOSE_TIMEOUT_S = 0.5
+_MOST_REQUEST_BYTES = 4 << 20
+_CLOSE_TIMEOUT_S = 0.4
 
-Chunks = list[bytes]
 Views = list[memoryview]
 
 
@@ -41,12 +36,34 @@ class Client(Protocol):
     async def list(self, folder: str, *, recursive: bool, prefix: str) -> list[File] | None:
         """List as a `Backend` does, sending each of the requests through the `Retrier`."""
 
-    async def read(self, file: File, offset: int, size: int) -> Chunks: ...
+    async def read(self, file: File, offset: int, size: int) -> memoryview: ...
 
     def pins(self, file: File) -> bool:
         """Whether `read` itself refuses a changed file. If not, `stat` is asked afterwards."""
 
     async def aclose(self) -> None: ...
+
+
+@dataclass(eq=False)
+class _Call:
+    """One call of `view`. It is over once every part has come, one has failed, or it was left."""
+
+    num_parts: int
+    unread: Counter[int]
+    """By the `id` of a file."""
+    over: asyncio.Event = field(default_factory=asyncio.Event)
+    fetched: dict[int, memoryview] = field(default_factory=dict)
+    failure: BaseException | None = None
+
+
+class _Part(NamedTuple):
+    """What one request is for."""
+
+    call: _Call
+    number: int
+    file: File
+    offset: int
+    size: int
 
 
 class RemoteBackend:
@@ -55,8 +72,8 @@ class RemoteBackend:
         self._retrier = retrier
         self._traffic = traffic
         self._congestion = Congestion(client.most_at_once)
-        self._turn = asyncio.Lock()
-        self._place_freed = asyncio.Event()
+        self._waiting: deque[_Part] = deque()
+        self._working: dict[asyncio.Task[None], _Part] = {}
 
     async def stat(self, path: str) -> File | None:
         try:
@@ -80,31 +97,30 @@ class RemoteBackend:
     async def view(self, ranges: Sequence[tuple[File, int, int]]) -> Views:
         """Return the bytes of each `(file, start, stop)`, read-only."""
         parts = [
-            (file, offset, min(_PIECE_BYTES, stop - offset))
+            (file, offset, min(_MOST_REQUEST_BYTES, stop - offset))
             for file, start, stop in ranges
-            for offset in range(start, stop, _PIECE_BYTES)
+            for offset in range(start, stop, _MOST_REQUEST_BYTES)
         ]
-        unread = Counter(id(file) for file, _, _ in parts)
-        started = []
-        failure = None
+        call = _Call(len(parts), Counter(id(file) for file, _, _ in parts))
+        self._waiting.extend(_Part(call, number, *part) for number, part in enumerate(parts))
+        self._start_workers()
         try:
-            # The lock queues calls fairly, and is let go once this one's last part has started.
-            async with asyncio.TaskGroup() as tasks, self._turn:
-                for file, offset, size in parts:
-                    while not self._congestion.try_start(size):
-                        self._place_freed.clear()
-                        await self._place_freed.wait()
-                    started.append(tasks.create_task(self._fetch(file, offset, size, unread)))
-                    started[-1].add_done_callback(partial(self._free_place, size))
-        except BaseExceptionGroup as group:
-            failure = root_cause(group)
-        if failure is not None:
-            raise failure
-        fetched = (task.result() for task in started)
-        return [
-            memoryview(b"".join(c for _ in range(start, stop, _PIECE_BYTES) for c in next(fetched)))
-            for _, start, stop in ranges
-        ]
+            if parts:
+                await call.over.wait()
+        finally:
+            call.over.set()
+            if len(call.fetched) < len(parts):
+                for worker, part in self._working.items():
+                    if part.call is call:
+                        worker.cancel()
+        if call.failure is not None:
+            raise call.failure
+        fetched = map(call.fetched.pop, range(len(parts)))
+        views = []
+        for _, start, stop in ranges:
+            own = [next(fetched) for _ in range(start, stop, _MOST_REQUEST_BYTES)]
+            views.append(own[0] if len(own) == 1 else memoryview(b"".join(own)))
+        return views
 
     async def fill(self, reads: Sequence[Read]) -> None:
         ranges = [(r.file, r.offset, r.offset + r.buffer.nbytes) for r in reads if r.file]
@@ -114,71 +130,71 @@ class RemoteBackend:
             await in_thread(lambda: [decode() for decode in decoders])
 
     async def aclose(self) -> None:
+        self._waiting.clear()
+        for worker in self._working:
+            worker.cancel()
+        with anyio.move_on_after(_CLOSE_TIMEOUT_S):
+            await asyncio.gather(*self._working, return_exceptions=True)
         with anyio.move_on_after(_CLOSE_TIMEOUT_S):
             await self._client.aclose()
 
-    def _free_place(self, size: int, _task: object) -> None:
-        self._congestion.finish(size)
-        self._place_freed.set()
+    def _next_part(self) -> _Part | None:
+        """Take the part that has waited longest, and a place for it, if there are both."""
+        while self._waiting and self._waiting[0].call.over.is_set():
+            self._waiting.popleft()
+        if self._waiting and self._congestion.try_start(self._waiting[0].size):
+            return self._waiting.popleft()
+        return None
 
-    async def _fetch(self, file: File, offset: int, size: int, unread: Counter[int]) -> Chunks:
-        chunks = await self._retrier.run(
-            partial(self._race, file, offset, size),
+    def _start_workers(self) -> None:
+        while part := self._next_part():
+            worker = asyncio.create_task(self._work())
+            self._working[worker] = part
+            worker.add_done_callback(self._replace_worker)
+
+    def _replace_worker(self, worker: asyncio.Task[None]) -> None:
+        if part := self._working.pop(worker, None):  # It failed or was cancelled.
+            self._congestion.finish(part.size)
+            failure = asyncio.CancelledError() if worker.cancelled() else worker.exception()
+            if not part.call.over.is_set():
+                part.call.failure = failure
+                part.call.over.set()
+        self._start_workers()
+
+    async def _work(self) -> None:
+        worker = cast(asyncio.Task[None], asyncio.current_task())
+        while True:
+            await self._fetch(self._working[worker])
+            self._congestion.finish(self._working.pop(worker).size)
+            if worker.cancelling() or (part := self._next_part()) is None:
+                return
+            self._working[worker] = part
+            self._start_workers()  # The limit may have risen.
+
+    async def _fetch(self, part: _Part) -> None:
+        call, number, file, offset, size = part
+        request = partial(self._request, file, offset, size)
+        data = await self._retrier.run(
+            lambda: Race(request, size, self._congestion, self._traffic).run(),
             file.path,
             size=size,
             deadline_s=max(DEADLINE_S, 4 * self._congestion.overdue_s(size)),
         )
-        unread[id(file)] -= 1
-        if not unread[id(file)] and not self._client.pins(file):
+        call.unread[id(file)] -= 1
+        if not call.unread[id(file)] and not self._client.pins(file):
             await self._retrier.run(partial(self._confirm, file), file.path)
-        return chunks
+        call.fetched[number] = data
+        if len(call.fetched) == call.num_parts:
+            call.over.set()
 
-    async def _race(self, file: File, offset: int, size: int) -> Chunks:
-        """Request a range, and again if that drags on. Return the first good reply."""
-        congestion, started, latency_s = self._congestion, time.monotonic(), math.inf
-        racing = {asyncio.create_task(self._request(file, offset, size))}
-        is_overdue = False
-        try:
-            while True:
-                done, racing = await asyncio.wait(
-                    racing, timeout=congestion.overdue_s(size), return_when=asyncio.FIRST_COMPLETED
-                )
-                for task in done:
-                    outcome = task.result()
-                    if not isinstance(outcome, Exception):
-                        latency_s = time.monotonic() - started
-                        return outcome
-                if not racing:
-                    assert isinstance(outcome, Exception)
-                    raise outcome
-                # Hedging waits for a second timeout: the first may only mean that this process
-                # was paused, and the reply is already in the socket.
-                if not is_overdue:
-                    is_overdue = True
-                    congestion.overdue += 1
-                elif not done and len(racing) < _MOST_RACING and congestion.try_hedge(size):
-                    self._traffic.requests += 1
-                    self._traffic.hedges += 1
-                    racing.add(asyncio.create_task(self._request(file, offset, size)))
-        finally:
-            for task in racing:
-                task.cancel()
-            congestion.overdue -= is_overdue
-            congestion.record(size, latency_s)
-
-    async def _request(self, file: File, offset: int, size: int) -> Chunks | Exception:
-        # Failures are returned, because asyncio would log one that a loser raised, URL and all.
-        try:
-            chunks = await self._client.read(file, offset, size)
-            received = sum(map(len, chunks))
-            self._traffic.bytes_fetched += received
-            if received == size:
-                return chunks
-            if not self._client.pins(file):
-                await self._confirm(file)
-            return TransientError(f"{received:,} bytes came in place of {size:,}")
-        except Exception as error:
-            return error
+    async def _request(self, file: File, offset: int, size: int) -> memoryview:
+        data = await self._client.read(file, offset, size)
+        self._traffic.bytes_fetched += len(data)
+        if len(data) == size:
+            return data
+        if not self._client.pins(file):
+            await self._confirm(file)
+        raise TransientError(f"{len(data):,} bytes came in place of {size:,}")
 
     async def _confirm(self, file: File) -> None:
         now = await self._client.stat(file.path)

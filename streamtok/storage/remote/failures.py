@@ -6,10 +6,9 @@ to ours. Only a redacted line of text crosses over.
 
 import re
 import ssl
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
-
-import aiohttp
 
 from streamtok.errors import StorageError, printable
 from streamtok.storage.files import DeniedError, Store, changed_error
@@ -30,6 +29,10 @@ _CHECK_ACCESS = (
 
 class MissingError(StorageError):
     """The store says that there is nothing at a path."""
+
+
+class NoCredentialsError(Exception):
+    """S3 needs keys, and none were given or found."""
 
 
 class TransientError(Exception):
@@ -64,6 +67,11 @@ def diagnose(error: Exception, store: Store, path: str) -> StorageError | Transi
         # Not on a 503: MinIO asks for a minute while it starts, and is ready within a second.
         wait = reply.headers.get("retry-after", "") if status == 429 else ""
         return TransientError(reason, float(wait) if wait.isdecimal() else 0.0)
+    if isinstance(error, NoCredentialsError):
+        return StorageError(
+            f"{what} Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE, or pass key "
+            "and secret in storage_options. For a public bucket, pass {'anon': True}."
+        )
     if status in (404, 410) or isinstance(error, FileNotFoundError):
         return MissingError(f"{what} Check the URL, and that it has not been moved or deleted.")
     if status in (412, 416):
@@ -74,7 +82,7 @@ def diagnose(error: Exception, store: Store, path: str) -> StorageError | Transi
         return StorageError(f"{what} Name its authority in SSL_CERT_FILE, or AWS_CA_BUNDLE for S3.")
     if reply:
         return StorageError(f"{what} {_CHECK_ACCESS}")
-    if isinstance(error, (*_MISTAKES, *_WRONG_KIND_OF_PATH, aiohttp.TooManyRedirects)):
+    if isinstance(error, (*_MISTAKES, *_WRONG_KIND_OF_PATH)) or _is(error, "TooManyRedirects"):
         return StorageError(f"{what} Check the URL and storage_options.")
     return TransientError(reason)
 
@@ -88,7 +96,7 @@ def as_status(error: BaseException) -> StatusError | None:
         code = response.get("Error", {}).get("Code") or ""
         status, headers = metadata.get("HTTPStatusCode", 500), metadata.get("HTTPHeaders", {})
         return StatusError(status, headers, "" if code.isdigit() else code)
-    if isinstance(error, aiohttp.ClientResponseError) and error.__cause__ is not None:
+    if _is(error, "ClientResponseError") and error.__cause__ is not None:
         return None  # A garbled reply, which aiohttp reports as status 400.
     for owner, name in ((response, "status_code"), (error, "status"), (error, "code")):
         if isinstance(status := getattr(owner, name, None), int):
@@ -96,17 +104,22 @@ def as_status(error: BaseException) -> StatusError | None:
     return None
 
 
+def _is(error: BaseException, aiohttp_class: str) -> bool:
+    """Tell aiohttp's errors without importing it."""
+    return isinstance(error, getattr(sys.modules.get("aiohttp"), aiohttp_class, ()))
+
+
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
     for _ in range(8):
         if error is None:
             return
         yield error
-        garbled = isinstance(error, aiohttp.ClientResponseError | aiohttp.ClientPayloadError)
+        garbled = _is(error, "ClientResponseError") or _is(error, "ClientPayloadError")
         error = None if garbled else error.__cause__
 
 
 def _summarise(error: Exception) -> str:
-    if isinstance(error, StatusError | TransientError):
+    if isinstance(error, StatusError | TransientError | NoCredentialsError):
         return str(error)
     return f"{type(error).__name__}: {error}".rstrip(":. ")
 

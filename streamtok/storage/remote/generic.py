@@ -19,7 +19,6 @@ import anyio
 from streamtok.concurrency import in_thread, map_concurrently
 from streamtok.storage.files import File, Store, is_skipped_folder
 from streamtok.storage.options import filesystem_class, options_for
-from streamtok.storage.remote.backend import Chunks
 from streamtok.storage.remote.failures import MissingError
 from streamtok.storage.remote.retry import Retrier
 
@@ -69,11 +68,12 @@ class GenericClient:
             level = [entry for listing in listings for entry in listing]
         return files
 
-    async def read(self, file: File, offset: int, size: int) -> Chunks:
+    async def read(self, file: File, offset: int, size: int) -> memoryview:
         extra = {"generation": file.version} if self._takes_generation and file.version else {}
         if self._store.protocol == "hf":
             extra["cache_type"] = "none"  # Or it reads megabytes ahead for each call.
-        return [await self._call("cat_file", file.path, start=offset, end=offset + size, **extra)]
+        data = await self._call("cat_file", file.path, start=offset, end=offset + size, **extra)
+        return memoryview(data).toreadonly()
 
     def pins(self, file: File) -> bool:
         if self._store.protocol == "hf":

@@ -1,42 +1,35 @@
-"""Checked range reads over HTTP, for `http(s)://` files and for S3's presigned URLs."""
+"""Checked range reads over HTTP: the client for `http(s)://`, and checks that S3 shares."""
 
 import logging
 import re
-import resource
-import urllib.request
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import quote
-
-import aiohttp
-from yarl import URL
+from urllib.parse import quote, urlsplit
 
 from streamtok.errors import StorageError
 from streamtok.storage.files import File, Store
 from streamtok.storage.options import options_for
-from streamtok.storage.remote.backend import Chunks
+from streamtok.storage.remote import connections
+from streamtok.storage.remote.connections import Origin, Reply
 from streamtok.storage.remote.failures import StatusError, TransientError
 
-# From a server that ignores Range, every read downloads all that comes before it.
-_LARGEST_WITHOUT_RANGES = 16 << 20
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+|\*)")
+_MOST_SHORTCUTS = 10_000
+_AS_GIVEN = "%/:?#[]@!$&'()*+,;="  # Tidying the escapes of a signed URL would spoil its signature.
 
 _log = logging.getLogger("streamtok")
 
 
 class HttpClient:
     def __init__(self, store: Store) -> None:
-        self.most_at_once = most_connections()
+        self.most_at_once = connections.most_connections()
         self._store = store
-        self._options = options_for(store)
-        self._options_by_host: dict[str, dict[str, Any]] = {}
-        self._session = open_session()
+        self._web = Web(options_for(store))
         self._has_warned = False
 
     async def stat(self, path: str) -> File | None:
         # Not HEAD: many servers refuse it, and a URL signed for GET is not valid for it.
-        async with self._get(path, 0, 1) as reply:
-            status, headers = reply.status, reply.headers
+        status, headers, *_ = await self._web.get(f"{self._store.protocol}://{path}", range(1))
         url = self._store.url(path)
         if status not in (200, 206, 416):
             raise StatusError(status, headers)
@@ -44,7 +37,7 @@ class HttpClient:
             return File(self._store, path, 0, "")
         if headers.get("content-encoding", "identity") != "identity":
             raise StorageError(f"{url} is sent compressed, so it has no ranges. Serve it as it is.")
-        if status == 200 and reply.content_type == "text/html":
+        if status == 200 and "text/html" in headers.get("content-type", ""):
             raise StorageError(
                 f"{url} is a web page, not a data file. Pass the URL that downloads the file; "
                 "folders cannot be listed over HTTP, so pass a list for several."
@@ -63,58 +56,78 @@ class HttpClient:
     async def list(self, folder: str, *, recursive: bool, prefix: str) -> None:
         return None
 
-    async def read(self, file: File, offset: int, size: int) -> Chunks:
-        async with self._get(file.path, offset, size) as reply:
-            skip = check_reply(file, offset, size, reply.status, reply.headers)
-            return await read_body(reply.content, skip, size)
+    async def read(self, file: File, offset: int, size: int) -> memoryview:
+        span = range(offset, offset + size)
+        reply = await self._web.get(f"{self._store.protocol}://{file.path}", span)
+        return checked_range(file, span, reply)
 
     def pins(self, file: File) -> bool:
         return True
 
     async def aclose(self) -> None:
-        await self._session.close()
-
-    def _get(self, path: str, offset: int, size: int) -> Any:
-        # Marked as encoded, since tidying the escapes of a signed URL would spoil its signature.
-        text = quote(f"{self._store.protocol}://{path}", safe="%/:?#[]@!$&'()*+,;=")
-        url = URL(text, encoded=True)
-        host = url.host or ""
-        if host not in self._options_by_host:
-            # aiohttp's own `trust_env` would look this up, in a thread, for every request.
-            proxies = {} if urllib.request.proxy_bypass(host) else urllib.request.getproxies()
-            self._options_by_host[host] = {"proxy": proxies.get(url.scheme), **self._options}
-        options = self._options_by_host[host]
-        headers = {**options.get("headers", {}), "Range": byte_range(offset, size)}
-        return self._session.get(url, **{**options, "headers": headers})
+        await self._web.aclose()
 
 
-def most_connections() -> int:
-    """Leave most of the process's file descriptors to others."""
-    allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return 256 if allowed == resource.RLIM_INFINITY else max(4, min(256, allowed // 4))
+class Web:
+    """Asks for ranges of URLs, with the user's options, following redirects."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._options = options
+        self._pool = connections.Pool()
+        self._origins: dict[tuple[str, str], Origin] = {}
+        self._shortcuts: dict[str, str] = {}
+        given = dict(options.get("headers") or {})
+        self._headers = {name.lower(): str(value) for name, value in given.items()}
+        self._login = {name: options[name] for name in ("auth", "cookies") if options.get(name)}
+
+    async def get(self, url: str, span: range) -> Reply:
+        origin, target = self._split(url)
+        # Where a URL led is used again until that fails: hubs ration their redirects.
+        if shortcut := self._shortcuts.get(url):
+            there, headers = self._split(shortcut), self._headers
+            if there[0] != origin:
+                headers = {k: v for k, v in headers.items() if k not in ("authorization", "cookie")}
+            reply = await self._pool.request("GET", *there, headers, span)
+            if not 300 <= reply.status < 500 or reply.status == 429:
+                return reply
+            self._shortcuts.pop(url, None)
+        login = self._login
+        if "@" in (address := urlsplit(url).netloc):
+            origin = origin._replace(url=f"{url.partition(':')[0]}://{quote(address, _AS_GIVEN)}")
+            login = {"auth": None} | login  # aiohttp takes it from the URL.
+        reply = await self._pool.request(
+            "GET", origin, target, self._headers, span, allow_redirects=True, **login
+        )
+        if reply.moved_to and reply.status == 206 and not login:
+            if len(self._shortcuts) >= _MOST_SHORTCUTS:
+                self._shortcuts.clear()
+            self._shortcuts[url] = reply.moved_to
+        return reply
+
+    async def aclose(self) -> None:
+        await self._pool.aclose()
+
+    def _split(self, url: str) -> tuple[Origin, str]:
+        scheme, login_and_host, path, query, _ = urlsplit(url)
+        host = login_and_host.rpartition("@")[2]
+        if (scheme, host) not in self._origins:
+            if not host:
+                raise ValueError("the URL names no host")
+            root = f"{scheme}://{host if host.isascii() else host.encode('idna').decode()}"
+            tls, proxy = self._options.get("ssl"), self._options.get("proxy")
+            proxy = str(proxy) if proxy else connections.proxy_for(root)
+            self._origins[scheme, host] = Origin(root, True if tls is None else tls, proxy)
+        target = (path or "/") + (f"?{query}" if query else "")
+        return self._origins[scheme, host], quote(target, _AS_GIVEN)
 
 
-def open_session() -> aiohttp.ClientSession:
-    """Open a pool that sets no limits of its own and passes bytes on as they are stored."""
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
-        timeout=aiohttp.ClientTimeout(total=None),
-        headers={"Accept-Encoding": "identity"},
-        cookie_jar=aiohttp.DummyCookieJar(),
-        auto_decompress=False,
-        requote_redirect_url=False,
-        read_bufsize=1 << 20,
-    )
-
-
-def byte_range(offset: int, size: int) -> str:
-    return f"bytes={offset}-{offset + size - 1}"
-
-
-def check_reply(file: File, offset: int, size: int, status: int, headers: Mapping[str, str]) -> int:
-    """Check that a reply holds a range of the file as it was opened. Return where in the body."""
+def checked_range(file: File, span: range, reply: Reply) -> memoryview:
+    """Check that a reply holds a range of the file as it was opened, and return that range."""
+    status, headers, body, _ = reply
     if status not in (200, 206):
         raise StatusError(status, headers)
+    if headers.get("content-encoding", "identity") != "identity" and file.store.is_http:
+        raise TransientError("a range came compressed")
     whole_size = _whole_size(status, headers)
     if status == 200 and whole_size != file.size and "text/html" in headers.get("content-type", ""):
         raise TransientError("a web page came in place of the data")
@@ -123,23 +136,13 @@ def check_reply(file: File, offset: int, size: int, status: int, headers: Mappin
         if whole_size is None:
             raise TransientError("a reply came with neither a range nor a length")
         _check_small(file)
-        return offset
+        return body[span.start : span.stop]
     sent = _CONTENT_RANGE.fullmatch(headers.get("content-range", ""))
-    if not sent or (int(sent[1]), int(sent[2])) != (offset, offset + size - 1):
-        raise TransientError(f"another range came in place of {byte_range(offset, size)}")
-    if int(headers.get("content-length", size)) != size:
+    if not sent or (int(sent[1]), int(sent[2])) != (span[0], span[-1]):
+        raise TransientError(f"another range came in place of {connections.byte_range(span)}")
+    if int(headers.get("content-length", len(span))) != len(span):
         raise TransientError("a reply's length did not match its range")
-    return 0
-
-
-async def read_body(body: aiohttp.StreamReader, skip: int, size: int) -> Chunks:
-    """Return the `size` bytes after the first `skip`, or fewer if the body ends early."""
-    chunks = []
-    position, stop = 0, skip + size
-    while position < stop and (chunk := await body.read(stop - position)):
-        chunks.append(chunk[max(0, skip - position) :])
-        position += len(chunk)
-    return chunks
+    return body
 
 
 def _version(headers: Mapping[str, str]) -> str:
@@ -153,7 +156,7 @@ def _whole_size(status: int, headers: Mapping[str, str]) -> int | None:
 
 
 def _check_small(file: File) -> None:
-    if file.size > _LARGEST_WITHOUT_RANGES:
+    if file.size > connections.LARGEST_WITHOUT_RANGES:
         raise StorageError(
             f"The server of {file.url} ignores Range, so each read would download up to all "
             f"{file.size:,} bytes. Download the file first, or use a server that supports ranges."

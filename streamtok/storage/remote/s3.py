@@ -1,261 +1,213 @@
-"""S3. s3fs turns options into a botocore client, which finds credentials, lists and signs.
-
-Ranges are fetched from presigned URLs with aiohttp, for a fraction of botocore's CPU time. When
-the settings rule that out, or the store refuses such a URL, the read goes through botocore.
-"""
+"""S3: requests that we sign ourselves, or through s3fs where the settings are unusual."""
 
 import asyncio
-import contextlib
-import math
-import os
-import ssl
-import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import re
+from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Protocol
+from urllib.parse import quote, unquote_plus, urlencode
+from xml.etree import ElementTree
 
-import s3fs
-from aiobotocore.session import AioSession
-from botocore import exceptions as boto
-from botocore.httpsession import get_cert_path
-from botocore.loaders import create_loader
-from botocore.utils import get_environ_proxies
-from yarl import URL
-
-from streamtok.errors import StorageError
+from streamtok.concurrency import in_thread
 from streamtok.storage.files import File, Store
-from streamtok.storage.options import options_for
 from streamtok.storage.remote import http
-from streamtok.storage.remote.backend import Chunks
-from streamtok.storage.remote.failures import StatusError, TransientError, as_status
+from streamtok.storage.remote.aws import Account, Keys, Page, Route, account_for, signed_headers
+from streamtok.storage.remote.connections import Pool, Reply, most_connections
+from streamtok.storage.remote.failures import StatusError, TransientError
 from streamtok.storage.remote.retry import Retrier
 
-# botocore renews credentials at least ten minutes before they expire, so a URL that is used for
-# five never outlives the ones that signed it. It is valid for longer, to allow for clock skew.
-_SIGN_EVERY_S, _URL_LIFE_S = 300, 3600
-_MOST_SIGNED_URLS = 10_000
-_REFUSED_FOR_S = 60
-_UNAUTHORISED = (400, 401, 403)
-# Shared, because parsing these is most of the time that making a client takes.
-_SERVICE_MODELS = create_loader(os.environ.get("AWS_DATA_PATH"))
-_BROKEN_LINKS = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError)
+_DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")
+# These have endpoints and signatures of their own.
+_UNUSUAL_BUCKETS = (*_DIRECTORY_BUCKETS, "--op-s3", "--ol-s3", ".mrap")
+_BUCKET = re.compile(r"[\w.-]+", re.ASCII)
+_CODE = re.compile(r"<Code>(\w{1,64})</Code>")
+_REGION = re.compile(r"<Region>([^<]+)</Region>|<Endpoint>[^<]*\bs3[.-]([a-z0-9-]+)\.amazonaws\.")
 
 
-@dataclass(repr=False, eq=False)
-class _Connection:
-    """A botocore client, with the credentials that were in force when it was made."""
+class Requests(Protocol):
+    """Single requests, which raise unless they succeed."""
 
-    fs: Any
-    client: Any
-    can_presign: bool = False
-    tls: ssl.SSLContext | bool = True
-    signed: dict[str, URL] = field(default_factory=dict)
-    signed_since: float = -math.inf
+    async def head(self, bucket: str, key: str) -> Mapping[str, str]: ...
 
-    def arguments(self, operation: str, **given: Any) -> dict[str, Any]:
-        """Add the user's standing arguments, such as requester-pays or an SSE-C key."""
-        known = self.client.meta.service_model.operation_model(operation).input_shape.members
-        standing = {**self.fs.s3_additional_kwargs, **self.fs.req_kw}
-        return {name: value for name, value in standing.items() if name in known} | given
+    async def page(self, bucket: str, query: Mapping[str, str]) -> Page: ...
+
+    async def get(self, bucket: str, key: str, headers: dict[str, str], span: range) -> Reply: ...
+
+    async def aclose(self) -> None: ...
 
 
 class S3Client:
     def __init__(self, store: Store, retrier: Retrier) -> None:
-        self.most_at_once = http.most_connections()
+        self.most_at_once = most_connections()
         self._store = store
         self._retrier = retrier
-        self._session = http.open_session()
-        self._connecting = asyncio.Lock()
-        self._connections: dict[str | None, _Connection] = {}
-        self._retired: dict[str | None, _Connection] = {}
-        self._regions: dict[str, str] = {}
-        self._refused_until: dict[str, float] = {}
+        self._account = account_for(store)
+        self._signed = SignedRequests(self._account)
+        self._botocore: Requests | None = None
 
     async def stat(self, path: str) -> File | None:
         bucket, _, key = path.partition("/")
         if not key:
             return None
-        with self._explained(path):
-            s3 = await self._connection(bucket)
-            head = await s3.client.head_object(**s3.arguments("HeadObject", Bucket=bucket, Key=key))
-        return File(self._store, path, head["ContentLength"], head.get("ETag", "").strip('"'))
+        headers = await self._requests(bucket).head(bucket, key)
+        self._account.has_worked = True
+        if not headers.get("content-length", "").isdecimal():
+            raise TransientError("a reply came without the object's size")
+        size, etag = int(headers["content-length"]), headers.get("etag", "")
+        return File(self._store, path, size, etag.strip('"'))
 
     async def list(self, folder: str, *, recursive: bool, prefix: str) -> list[File]:
         bucket, _, start = f"{folder}/{prefix}".partition("/")
-        query = {"Bucket": bucket, "Prefix": start} | ({} if recursive else {"Delimiter": "/"})
+        # A directory bucket takes only a prefix that is a whole folder.
+        asked = start[: start.rfind("/") + 1] if bucket.endswith(_DIRECTORY_BUCKETS) else start
+        query = {"prefix": asked} | ({} if recursive else {"delimiter": "/"})
         files = []
         while True:
-            page = await self._retrier.run(partial(self._list_page, folder, query), folder)
+            page = await self._retrier.run(partial(self._page, bucket, query), folder)
             files += [
-                File(self._store, f"{bucket}/{o['Key']}", o["Size"], o.get("ETag", "").strip('"'))
-                for o in page.get("Contents", [])
-                if not o["Key"].endswith("/")  # A marker that stands for a folder.
+                File(self._store, f"{bucket}/{key}", size, etag.strip('"'))
+                for key, size, etag in page.objects
+                if key.startswith(start) and not key.endswith("/")  # That stands for a folder.
             ]
-            if not page["IsTruncated"]:
+            if not page.is_truncated:
                 return files
-            query["ContinuationToken"] = page["NextContinuationToken"]
+            query["continuation-token"] = page.next_token or ""
 
-    async def read(self, file: File, offset: int, size: int) -> Chunks:
-        bucket = file.path.partition("/")[0]
-        with self._explained(file.path, has_worked=True):
-            s3 = await self._connection(bucket)
-            try:
-                return await self._read(s3, file, offset, size)
-            except boto.ClientError as error:
-                if not (reply := as_status(error)) or reply.status not in _UNAUTHORISED:
-                    raise
-            # botocore reads a credentials file only once, and it may have been rewritten since.
-            return await self._read(await self._connection(bucket, stale=s3), file, offset, size)
+    async def read(self, file: File, offset: int, size: int) -> memoryview:
+        bucket, _, key = file.path.partition("/")
+        span, headers = range(offset, offset + size), {}
+        if file.version and not self._account.options.get("local_expiry_check"):
+            headers["if-match"] = f'"{file.version}"'
+        reply = await self._requests(bucket).get(bucket, key, headers, span)
+        self._account.has_worked = True
+        return http.checked_range(file, span, reply)
 
     def pins(self, file: File) -> bool:
         return True
 
     async def aclose(self) -> None:
-        await self._session.close()
-        for s3 in (*self._connections.values(), *self._retired.values()):
-            await s3.client.close()
+        await self._signed.aclose()
+        if self._botocore is not None:
+            await self._botocore.aclose()
 
-    async def _list_page(self, folder: str, query: dict[str, str]) -> Any:
-        with self._explained(folder):
-            s3 = await self._connection(query["Bucket"])
-            page = await s3.client.list_objects_v2(**s3.arguments("ListObjectsV2", **query))
-        # botocore parses an empty or foreign reply as a listing with nothing in it.
-        if "IsTruncated" not in page or (
-            page["IsTruncated"] and "NextContinuationToken" not in page
-        ):
+    async def _page(self, bucket: str, query: Mapping[str, str]) -> Page:
+        page = await self._requests(bucket).page(bucket, query)
+        # An empty or foreign reply would pass for a listing with nothing in it.
+        if page.is_truncated is None or (page.is_truncated and not page.next_token):
             raise TransientError("a page of the listing was incomplete")
+        self._account.has_worked = True
         return page
 
-    async def _read(self, s3: _Connection, file: File, offset: int, size: int) -> Chunks:
-        bucket = file.path.partition("/")[0]
-        if not s3.can_presign or time.monotonic() < self._refused_until.get(bucket, 0):
-            return await self._read_by_botocore(s3, file, offset, size)
-        for _ in range(2):  # A second time with a new signature.
-            try:
-                return await self._read_presigned(s3, file, offset, size)
-            except StatusError as reply:
-                if reply.may_pass or reply.status in (404, 412, 416):
-                    raise
-                s3.signed.pop(file.path, None)
-                region = reply.headers.get("x-amz-bucket-region")
-            if region and region != s3.client.meta.region_name:
-                self._regions[bucket] = region
-                s3 = await self._connection(bucket)
-        chunks = await self._read_by_botocore(s3, file, offset, size)
-        self._refused_until[bucket] = time.monotonic() + _REFUSED_FOR_S
-        return chunks
+    def _requests(self, bucket: str) -> Requests:
+        if self._account.is_ordinary and not bucket.endswith(_UNUSUAL_BUCKETS):
+            return self._signed
+        if self._botocore is None:
+            from streamtok.storage.remote.s3_botocore import BotocoreRequests  # A slow import.
 
-    async def _read_presigned(self, s3: _Connection, file: File, offset: int, size: int) -> Chunks:
-        now = time.time()  # Unlike the monotonic clock, it runs on while the machine sleeps.
-        if now - s3.signed_since > _SIGN_EVERY_S or len(s3.signed) > _MOST_SIGNED_URLS:
-            s3.signed, s3.signed_since = {}, now
-        if (url := s3.signed.get(file.path)) is None:
-            bucket, _, key = file.path.partition("/")
-            address = {"Bucket": bucket, "Key": key}
-            text = await s3.client.generate_presigned_url("get_object", address, _URL_LIFE_S)
-            url = s3.signed[file.path] = URL(text, encoded=True)
-        headers = {"Range": http.byte_range(offset, size)}
-        if file.version and not s3.fs.local_expiry_check:
-            headers["If-Match"] = f'"{file.version}"'
-        async with self._session.get(
-            url, headers=headers, ssl=s3.tls, allow_redirects=False
-        ) as reply:
-            if reply.status >= 300:
-                await reply.content.read(1 << 16)  # Draining it lets the connection be reused.
-            skip = http.check_reply(file, offset, size, reply.status, reply.headers)
-            return await http.read_body(reply.content, skip, size)
-
-    async def _read_by_botocore(
-        self, s3: _Connection, file: File, offset: int, size: int
-    ) -> Chunks:
-        bucket, _, key = file.path.partition("/")
-        request = s3.arguments("GetObject", Bucket=bucket, Key=key)
-        if file.version and not s3.fs.local_expiry_check:
-            request["IfMatch"] = f'"{file.version}"'
-        reply = await s3.client.get_object(**request, Range=http.byte_range(offset, size))
-        metadata = reply["ResponseMetadata"]
-        async with reply["Body"]:
-            status, headers = metadata["HTTPStatusCode"], metadata["HTTPHeaders"]
-            skip = http.check_reply(file, offset, size, status, headers)
-            return await http.read_body(reply["Body"], skip, size)
-
-    async def _connection(self, bucket: str, stale: _Connection | None = None) -> _Connection:
-        region = self._regions.get(bucket)
-        if self._connections.get(region) in (None, stale):
-            async with self._connecting:
-                if (old := self._connections.get(region)) in (None, stale):
-                    self._connections[region] = await _connect(self._store, region)
-                    if old is not None:  # Reads may be using it still, so it is closed next time.
-                        older, self._retired[region] = self._retired.get(region), old
-                        if older is not None:
-                            await older.client.close()
-        return self._connections[region]
-
-    @contextlib.contextmanager
-    def _explained(self, path: str, *, has_worked: bool = False) -> Iterator[None]:
-        """Recast botocore's own errors as ones that `diagnose` knows."""
-        try:
-            yield
-        except boto.SSLError as error:
-            raise error from error.kwargs.get("error")
-        except _BROKEN_LINKS:
-            raise
-        except (boto.CredentialRetrievalError, boto.MetadataRetrievalError) as error:
-            # Its text is whatever a credential process or service printed, so it is left out.
-            reason = f"the credentials could not be fetched ({type(error).__name__})"
-            raise (TransientError if has_worked else ValueError)(reason) from None
-        except (boto.NoCredentialsError, boto.PartialCredentialsError):
-            raise StorageError(
-                f"Could not read {self._store.url(path)}: no credentials were found. Set "
-                "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE, or pass key and "
-                "secret in storage_options. For a public bucket, pass {'anon': True}."
-            ) from None
-        except boto.BotoCoreError as error:
-            raise ValueError(str(error)) from None
+            self._botocore = BotocoreRequests(self._account)
+        return self._botocore
 
 
-async def _connect(store: Store, region: str | None) -> _Connection:
-    options = options_for(store)
-    config = {"max_pool_connections": 2 * http.most_connections()}
-    config |= options.get("config_kwargs") or {}
-    client_kwargs = (options.get("client_kwargs") or {}) | (
-        {"region_name": region} if region else {}
+class SignedRequests:
+    def __init__(self, account: Account) -> None:
+        self._account = account
+        self._pool = Pool()
+        self._looking_up = asyncio.Lock()
+
+    async def head(self, bucket: str, key: str) -> Mapping[str, str]:
+        return (await self._send("HEAD", bucket, f"/{quote(key)}", {}, None)).headers
+
+    async def page(self, bucket: str, query: Mapping[str, str]) -> Page:
+        # Names are asked for URL-encoded, since XML cannot hold every character that they can.
+        fields = sorted({**query, "list-type": "2", "encoding-type": "url"}.items())
+        target = f"?{urlencode(fields, quote_via=quote)}"
+        return _parse_page((await self._send("GET", bucket, target, {}, None)).body)
+
+    async def get(self, bucket: str, key: str, headers: dict[str, str], span: range) -> Reply:
+        return await self._send("GET", bucket, f"/{quote(key)}", headers, span)
+
+    async def aclose(self) -> None:
+        await self._pool.aclose()
+
+    async def _send(
+        self, method: str, bucket: str, target: str, headers: dict[str, str], span: range | None
+    ) -> Reply:
+        account = self._account
+        if account.needs_keys or bucket not in account.routes:
+            await self._look_up(bucket)
+        # A refusal is followed up only if the bucket's region or the keys turn out to be others.
+        for _ in range(3):
+            route, keys = account.routes[bucket], account.keys
+            reply = await self._ask(route, keys, method, target, headers, span)
+            if reply.status < 300:
+                return reply
+            code = _CODE.search(str(reply.body, "latin-1"))
+            failure = StatusError(reply.status, reply.headers, code[1] if code else "")
+            if failure.may_pass or reply.status not in (301, 302, 307, 400, 401, 403):
+                break
+            await self._reconsider(bucket, route, keys, reply)
+            if (account.routes[bucket], account.keys) == (route, keys):
+                break
+        raise failure
+
+    async def _ask(
+        self,
+        route: Route,
+        keys: Keys | None,
+        method: str,
+        target: str,
+        headers: dict[str, str],
+        span: range | None,
+    ) -> Reply:
+        target = route.path + target
+        target = target if target.startswith("/") else f"/{target}"
+        pays = bool(self._account.options.get("requester_pays"))
+        headers = headers | signed_headers(keys, route, method, target, pays)
+        return await self._pool.request(method, route.origin, target, headers, span)
+
+    async def _look_up(self, bucket: str) -> None:
+        if not _BUCKET.fullmatch(bucket):
+            raise ValueError("a bucket's name may hold only letters, digits, '.', '-' and '_'")
+        async with self._looking_up:
+            if bucket not in self._account.routes:
+                await in_thread(partial(self._account.find_route, bucket))
+            if self._account.needs_keys:
+                await in_thread(self._account.renew)
+
+    async def _reconsider(self, bucket: str, route: Route, keys: Keys | None, reply: Reply) -> None:
+        account, region = self._account, _region(reply)
+        if region is None and (reply.status < 400 or (reply.status == 400 and not reply.body)):
+            # A refusal to list says more, as one of HEAD has no body.
+            target = "?list-type=2&max-keys=0"
+            region = _region(await self._ask(route, keys, "GET", target, {}, None))
+        async with self._looking_up:  # Of many reads refused together, only the first looks.
+            if region not in (None, route.region):
+                if account.routes[bucket] is route:
+                    await in_thread(partial(account.find_route, bucket, region))
+            elif keys is not None and account.keys is keys:
+                await in_thread(partial(account.renew, from_scratch=True))
+
+
+def _region(reply: Reply) -> str | None:
+    said = _REGION.search(str(reply.body, "latin-1"))
+    region = reply.headers.get("x-amz-bucket-region") or (said and (said[1] or said[2]))
+    return region if region and re.fullmatch(r"[A-Za-z0-9_-]+", region) else None
+
+
+def _parse_page(body: memoryview) -> Page:
+    try:
+        page = ElementTree.fromstring(body)
+    except ElementTree.ParseError:
+        return Page([], None, None)
+    space = page.tag[: page.tag.find("}") + 1]
+    is_encoded = page.findtext(f"{space}EncodingType") == "url"
+    objects = []
+    for entry in page.iterfind(f"{space}Contents"):
+        key, size, etag = (entry.findtext(space + tag, "") for tag in ("Key", "Size", "ETag"))
+        if not key or not size.isdecimal():
+            return Page([], None, None)
+        objects.append((unquote_plus(key) if is_encoded else key, int(size), etag))
+    is_truncated = {"true": True, "false": False}.get(
+        page.findtext(f"{space}IsTruncated", "").lower()
     )
-    options |= {
-        # botocore's retries would multiply with ours.
-        "config_kwargs": config | {"retries": {"total_max_attempts": 1, "mode": "standard"}},
-        "client_kwargs": client_kwargs,
-        "cache_regions": False,
-        "asynchronous": True,
-        "skip_instance_cache": True,
-    }
-    fs = s3fs.S3FileSystem(**options)
-    if fs.session is None:
-        fs.session = AioSession(**fs.kwargs)
-        fs.session.register_component("data_loader", _SERVICE_MODELS)
-    client = await fs.set_session()
-    client.meta.events.register("choose-signer.s3.GetObject", _presign_with_v4)
-    s3 = _Connection(fs, client)
-    s3.can_presign = not (
-        s3.arguments("GetObject")
-        or client.meta.config.client_cert
-        or client.meta.config.proxies
-        or get_environ_proxies(client.meta.endpoint_url).keys() & {"http", "https"}
-    )
-    if s3.can_presign and client.meta.endpoint_url.startswith("https:"):
-        s3.tls = _tls_like_botocore(fs)
-    return s3
-
-
-def _tls_like_botocore(fs: Any) -> ssl.SSLContext | bool:
-    verify = fs.client_kwargs.get("verify")
-    if verify is None:
-        bundle = fs.session.get_config_variable("ca_bundle")
-        verify = bundle or os.environ.get("REQUESTS_CA_BUNDLE", True)
-    return bool(verify) and ssl.create_default_context(cafile=get_cert_path(verify))
-
-
-def _presign_with_v4(signature_version: object, **_: object) -> str | None:
-    # Left alone, botocore presigns with version 2 in older regions, which newer buckets refuse.
-    return "s3v4-query" if signature_version in ("s3v4-query", "v4-query") else None
+    return Page(objects, is_truncated, page.findtext(f"{space}NextContinuationToken"))

@@ -1,0 +1,172 @@
+"""Single HTTP requests: plain ranges on our own connections, and the rest through aiohttp."""
+
+import asyncio
+import functools
+import os
+import resource
+import ssl
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from streamtok.storage.remote.failures import StatusError
+from streamtok.storage.remote.ranges import RangeServer
+
+# From a server that ignores Range, every read downloads all that comes before it.
+LARGEST_WITHOUT_RANGES = 16 << 20
+_MOST_PAGE_BYTES = 64 << 20
+_MOST_ERROR_BYTES = 64 << 10
+_ODD_FOR_S = 60
+_STANDING = {"user-agent": "streamtok", "accept-encoding": "identity"}
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    """By lower-case name."""
+    body: memoryview
+    moved_to: str | None = None
+    """Where redirects led, if any were followed."""
+
+
+class Origin(NamedTuple):
+    """Where a connection goes, and how."""
+
+    url: str
+    """The scheme, the host and perhaps a port."""
+    tls: ssl.SSLContext | str | bool = True
+    """A file or folder of authorities to trust, True for the system's, or False to check none."""
+    proxy: str | None = None
+
+
+class Pool:
+    """Keeps connections open between requests. It sets no limits and no deadlines."""
+
+    def __init__(self) -> None:
+        self._servers: dict[Origin, RangeServer] = {}
+        self._odd_until: dict[Origin, float] = {}
+        self._session: Any = None
+
+    async def request(
+        self,
+        method: str,
+        origin: Origin,
+        target: str,
+        headers: Mapping[str, str],
+        span: range | None = None,
+        **for_aiohttp: Any,
+    ) -> Reply:
+        """Ask for `target`, a path and a query, or for the bytes of it in `span`."""
+        headers = {**_STANDING, **headers}
+        if span is not None:
+            headers["range"] = byte_range(span)
+            is_plain = not origin.proxy and for_aiohttp.keys() <= {"allow_redirects"}
+            if is_plain and time.monotonic() >= self._odd_until.get(origin, 0):
+                if origin not in self._servers:
+                    self._servers[origin] = RangeServer(origin.url, _tls_context(origin))
+                status, said, body = await self._servers[origin].get(target, headers, span)
+                if body is not None:
+                    return Reply(status, said, body)
+                if StatusError(status, said).may_pass:  # A busy store is not asked twice.
+                    return Reply(status, said, memoryview(b""))
+                if status < 300:
+                    self._odd_until[origin] = time.monotonic() + _ODD_FOR_S
+        return await self._by_aiohttp(method, origin, target, headers, span, for_aiohttp)
+
+    async def aclose(self) -> None:
+        for server in self._servers.values():
+            server.close()
+        await asyncio.sleep(0)  # Sockets close on the loop's next turn.
+        if self._session is not None:
+            await self._session.close()
+
+    async def _by_aiohttp(
+        self,
+        method: str,
+        origin: Origin,
+        target: str,
+        headers: Mapping[str, str],
+        span: range | None,
+        options: dict[str, Any],
+    ) -> Reply:
+        import aiohttp  # Slow to import, and a loop over plain ranges never needs it.
+        from yarl import URL
+
+        self._session = self._session or aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(total=None),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            requote_redirect_url=False,
+            read_bufsize=1 << 20,
+        )
+        async with self._session.request(
+            method,
+            URL(origin.url + target, encoded=True),
+            headers={name.title(): value for name, value in headers.items()},
+            proxy=origin.proxy,
+            ssl=_tls_context(origin) or origin.tls is not False,
+            **{"allow_redirects": False} | options,
+        ) as reply:
+            said = {name.lower(): value for name, value in reply.headers.items()}
+            body = await read_body(reply.content, reply.status, span)
+            return Reply(reply.status, said, body, str(reply.url) if reply.history else None)
+
+
+def byte_range(span: range) -> str:
+    return f"bytes={span[0]}-{span[-1]}"
+
+
+async def read_body(stream: Any, status: int, span: range | None) -> memoryview:
+    """Read as much of a body as can be of use."""
+    if status >= 300 or span is None:
+        room = _MOST_ERROR_BYTES if status >= 300 else _MOST_PAGE_BYTES
+    else:
+        room = min(span.stop, LARGEST_WITHOUT_RANGES) if status == 200 else len(span)
+    chunks = []
+    while room and (chunk := await stream.read(room)):
+        chunks.append(chunk)
+        room -= len(chunk)
+    return memoryview(b"".join(chunks))
+
+
+def most_connections() -> int:
+    """Leave most of the process's file descriptors to others."""
+    allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return 256 if allowed == resource.RLIM_INFINITY else max(4, min(256, allowed // 4))
+
+
+def proxy_for(url: str) -> str | None:
+    """Return the proxy that the environment names for `url`, if any."""
+    import urllib.request  # Slow to import, and needed only once for each host.
+
+    parts = urlsplit(url)
+    proxy = urllib.request.getproxies().get(parts.scheme)
+    if not proxy or urllib.request.proxy_bypass(parts.netloc):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _tls_context(origin: Origin) -> ssl.SSLContext | None:
+    if not origin.url.startswith("https:"):
+        return None
+    if isinstance(origin.tls, ssl.SSLContext):
+        return origin.tls
+    return _shared_tls_context(origin.tls, os.getenv("SSL_CERT_FILE"), os.getenv("SSL_CERT_DIR"))
+
+
+@functools.lru_cache(maxsize=8)  # Loading the authorities takes tens of milliseconds.
+def _shared_tls_context(trust: str | bool, *_environment: str | None) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if trust is True:
+        context.load_default_certs()
+    elif trust is False:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    else:
+        path = os.path.expanduser(trust)
+        try:
+            context.load_verify_locations(*((None, path) if os.path.isdir(path) else (path, None)))
+        except OSError as error:
+            raise ValueError(f"no certificates could be read from {path} ({error})") from None
+    return context

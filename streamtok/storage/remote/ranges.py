@@ -1,0 +1,200 @@
+"""The plain case of HTTP: a range is asked for, and a 206 brings exactly that range.
+
+Its body is received straight into the buffer that is handed on. General clients, native ones
+included, copy a body two or three times, which was most of the CPU time of a loop over a bucket.
+Of any other reply only the head is read, and its connection is closed.
+"""
+
+import asyncio
+import functools
+import re
+import socket
+import ssl
+import time
+import weakref
+from collections import deque
+from collections.abc import Mapping
+from typing import Any, NamedTuple, cast
+from urllib.parse import urlsplit
+
+import aiohappyeyeballs
+import numpy as np
+
+from streamtok.concurrency import in_thread
+from streamtok.storage.remote.failures import TransientError
+
+_MOST_HEAD_BYTES = 16 << 10
+_MOST_SPARE_BUFFERS, _SPARE_BYTES = 64, range(64 << 10, (1 << 20) + 1)
+_IDLE_S = 15.0  # Firewalls forget a quiet connection without telling either end.
+_ADDRESS_LIFE_S = 10.0
+_AS_STORED = ("identity", "", "aws-chunked")  # Some uploads to S3 leave the last two.
+_STATUS_LINE = re.compile(r"HTTP/1\.1 ([0-9]{3})\b")
+
+
+class Answer(NamedTuple):
+    status: int
+    """Zero if the head could not be understood."""
+    headers: Mapping[str, str]
+    body: memoryview | None
+    """None unless the reply is plainly the range."""
+
+
+class RangeServer:
+    """Connections to one server, kept open between requests. It sets no limits or deadlines."""
+
+    def __init__(self, url: str, tls: ssl.SSLContext | None) -> None:
+        self._url = urlsplit(url)
+        self._tls = tls
+        self._idle: list[_Connection] = []
+        self._buffers = _Buffers()
+        self._addresses: list[Any] = []
+        self._resolve_at = 0.0
+        self._resolving = asyncio.Lock()
+
+    async def get(self, target: str, headers: Mapping[str, str], span: range) -> Answer:
+        fields = {"host": self._url.netloc, **headers}
+        lines = [
+            f"GET {target} HTTP/1.1",
+            *[f"{k.title()}: {v}" for k, v in fields.items()],
+            "\r\n",
+        ]
+        head = "\r\n".join(lines)
+        if not head.count("\r") == head.count("\n") == len(lines):
+            raise ValueError("a header or a key holds a line break")
+        connection = self._take_idle() or await self._connect()
+        try:
+            answer = await connection.ask(head.encode(), span)
+        except BaseException:
+            connection.transport.abort()  # The rest of this reply would pass for the next.
+            raise
+        if answer.body is None or "close" in answer.headers.get("connection", "").lower():
+            connection.transport.abort()
+        else:
+            connection.used_at = time.monotonic()
+            self._idle.append(connection)
+        return answer
+
+    def close(self) -> None:
+        self._buffers.close()
+        while self._idle:
+            self._idle.pop().transport.abort()
+
+    def _take_idle(self) -> "_Connection | None":
+        while self._idle:
+            connection = self._idle.pop()
+            is_recent = time.monotonic() - connection.used_at < _IDLE_S
+            if is_recent and not connection.transport.is_closing():
+                return connection
+            connection.transport.abort()
+        return None
+
+    async def _connect(self) -> "_Connection":
+        host, port = self._url.hostname, self._url.port or (443 if self._tls else 80)
+        async with self._resolving:  # One lookup serves a burst of new connections.
+            if time.monotonic() >= self._resolve_at:
+                look_up = functools.partial(socket.getaddrinfo, host, port, type=socket.SOCK_STREAM)
+                self._addresses = await in_thread(look_up)
+                self._resolve_at = time.monotonic() + _ADDRESS_LIFE_S
+        # Rotated, to spread connections over a store's servers.
+        self._addresses = self._addresses[1:] + self._addresses[:1]
+        link = await aiohappyeyeballs.start_connection(self._addresses, happy_eyeballs_delay=0.25)
+        _, connection = await asyncio.get_running_loop().create_connection(
+            lambda: _Connection(self._buffers),
+            sock=link,
+            ssl=self._tls,
+            server_hostname=host if self._tls else None,
+        )
+        return connection
+
+
+class _Buffers:
+    """Uses memory again once nothing refers to it: fresh pages cost as much as receiving does."""
+
+    def __init__(self) -> None:
+        self._spare: deque[Any] = deque(maxlen=_MOST_SPARE_BUFFERS)
+
+    def take(self, size: int) -> memoryview:
+        if size not in _SPARE_BYTES:
+            return np.empty(size, np.uint8).data
+        memory = self._spare.pop() if self._spare else None
+        if memory is None or not size <= len(memory) <= size + size // 8:
+            memory = np.empty(size + size // 16, np.uint8)  # Blocks differ a little in size.
+        loan = memory[:size]  # Every view of the result keeps this array alive.
+        weakref.finalize(loan, self._spare.append, memory).atexit = False
+        return loan.data
+
+    def close(self) -> None:
+        self._spare.clear()
+
+
+class _Connection(asyncio.BufferedProtocol):
+    """Carries one request at a time. Bytes go to `_head` until that is whole, then to the body."""
+
+    transport: asyncio.Transport
+    used_at = 0.0
+
+    def __init__(self, buffers: _Buffers) -> None:
+        self._buffers = buffers
+        self._head = bytearray(_MOST_HEAD_BYTES)
+        self._filled = 0
+        self._span = range(0)
+        self._headers: dict[str, str] = {}
+        self._body: memoryview | None = None
+        self._answer: asyncio.Future[Answer | Exception] | None = None
+
+    async def ask(self, request: bytes, span: range) -> Answer:
+        self._span, self._answer = span, asyncio.get_running_loop().create_future()
+        self.transport.write(request)
+        outcome = await self._answer
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._finish(exc or TransientError("the connection closed before the reply was complete"))
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return (self._body or memoryview(self._head))[self._filled :]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        if self._answer is None:  # Nothing was asked, so the next reply could not be trusted.
+            self.transport.abort()
+            return
+        self._filled += nbytes
+        if self._body is None:
+            if (end := self._head.find(b"\r\n\r\n", 0, self._filled)) >= 0:
+                self._start_body(end)
+            elif self._filled == len(self._head):
+                self._finish(Answer(0, {}, None))
+        if self._body is not None and self._filled == len(self._body):
+            self._finish(Answer(206, self._headers, self._body.toreadonly()))
+
+    def _start_body(self, head_end: int) -> None:
+        first, *lines = self._head[:head_end].decode("latin-1").split("\r\n")
+        status = int(found[1]) if (found := _STATUS_LINE.match(first)) else 0
+        headers = self._headers = {}
+        for line in lines:
+            name, _, value = line.partition(":")
+            name, value = name.lower(), value.strip()
+            headers[name] = f"{headers[name]}, {value}" if name in headers else value
+        early, span = memoryview(self._head)[head_end + 4 : self._filled], self._span
+        if (
+            status == 206
+            and headers.get("content-range", "").startswith(f"bytes {span[0]}-{span[-1]}/")
+            and headers.get("content-length") == str(len(span))
+            and "transfer-encoding" not in headers
+            and headers.get("content-encoding", "identity") in _AS_STORED
+            and len(early) <= len(span)
+        ):
+            self._body = self._buffers.take(len(span))
+            self._body[: len(early)], self._filled = early, len(early)
+        else:
+            self._finish(Answer(status, headers, None))
+
+    def _finish(self, outcome: Answer | Exception) -> None:
+        if self._answer is not None and not self._answer.done():
+            self._answer.set_result(outcome)
+        self._answer, self._body, self._filled = None, None, 0
