@@ -10,9 +10,8 @@ import numpy as np
 
 import streamtok as st
 from benchmarks.data import random_shards
-from streamtok.engine import Buffering, Job
-from streamtok.engine.plan import Schedule, make_plans
-from streamtok.engine.pool import Pool
+from streamtok.engine import Buffering, Job, Meter
+from streamtok.engine.plan import plans
 from streamtok.order import Pace, Ranks, Timeline
 from streamtok.storage import with_session
 from tests.support.fault_proxy import FaultProxy
@@ -60,17 +59,13 @@ def planned_traffic(rows: st.Rows, ranks: Ranks, num_rows: int) -> tuple[int, in
     timeline = Timeline(len(rows), (Pace(0, 0, 4 * ranks.world_size, "drop"),))
     order, buffering = rows.order(st.Lanes(), 0), Buffering(None, 0, None, 1)
     job = Job(rows, order, timeline, ranks, 4, 0, None, False, 0, (), buffering)
-    sizes = job.sizes()
-    schedule, pool = Schedule(job, sizes.plan_rows), Pool(sizes.pool_tokens, sizes.pool_dtype, ())
     totals = np.zeros(3, np.int64)
 
     async def plan_ahead(session: object) -> None:
-        while totals[0] < num_rows:
-            lineup = schedule.take()
-            numbers = order.rows_at(lineup.positions)
-            for plan in make_plans(job, pool, lineup, numbers, await rows.spans(session, numbers)):
-                lengths = plan.extents.lengths
-                totals[:] += len(plan.fetched.rows), lengths.sum(), len(lengths)
+        async for plan in plans(job, job.sizes(), session, Meter()):
+            totals[:] += plan.num_rows, plan.places[:, 3].sum(), len(plan.places)
+            if totals[0] >= num_rows:
+                break
 
     with_session(plan_ahead)
     return tuple(totals.tolist())

@@ -1,4 +1,4 @@
-"""Host batches: what rows hand to outputs. They stay compact until an output expands them."""
+"""Host batches: what the engine hands to outputs. Those for a device stay narrow until there."""
 
 import sys
 from collections.abc import Awaitable, Callable, Mapping
@@ -25,17 +25,21 @@ DELIVERED_DTYPES: dict[str, np.dtype[Any]] = {
 class Arrays(Protocol):
     """How one kind of output makes its arrays."""
 
+    def adopt(self, wide: NDArray[Any]) -> Any:
+        """Deliver an array that the engine wrote, and that nothing else refers to."""
+
+    def place(self, leaf: Any) -> Any:
+        """Deliver a user's array as it is. Anything but an array of numbers passes through."""
+
+
+class DeviceArrays(Protocol):
+    """How an output that copies to a device widens its arrays."""
+
     def upload(self, compact: NDArray[Any]) -> Any:
         """Move an array to where it will be widened. The result can be sliced, and no more."""
 
     def widen(self, uploaded: Any, dtype: np.dtype[Any]) -> Any:
         """Copy an uploaded array, or a slice of one, to a contiguous array of the caller's own."""
-
-    def widen_pair(self, tokens: Any, dtype: np.dtype[Any]) -> tuple[Any, Any]:
-        """Widen uploaded tokens twice: without their last column, and without their first."""
-
-    def place(self, leaf: Any) -> Any:
-        """Deliver a finished array as it is. Anything but an array of numbers passes through."""
 
 
 class HostBatch(Protocol):
@@ -43,13 +47,27 @@ class HostBatch(Protocol):
     def num_tokens(self) -> int:
         """How many (input, target) columns the batch holds, padding included."""
 
-    def expand(self, arrays: Arrays) -> Any:
+    def expand(self, arrays: Any) -> Any:
         """Make the batch that the user sees."""
 
 
 @dataclass(slots=True)
+class WideBatch:
+    """Arrays in their `DELIVERED_DTYPES`, for the host."""
+
+    wide: dict[str, NDArray[Any]]
+
+    @property
+    def num_tokens(self) -> int:
+        return self.wide["inputs"].size
+
+    def expand(self, arrays: Arrays) -> Batch:
+        return dict(zip(self.wide, map(arrays.adopt, self.wide.values()), strict=True))
+
+
+@dataclass(slots=True)
 class CompactBatch:
-    """Arrays in narrow dtypes, possibly views of larger ones.
+    """Arrays in narrow dtypes, for a device.
 
     `tokens`, of shape `[B, T + 1]`, stands for both `inputs` and `targets`. Rows that are not one
     run of tokens give those two keys instead. The others are keys of `DELIVERED_DTYPES`.
@@ -60,38 +78,20 @@ class CompactBatch:
     """Whether its rows decide its width, so that another rank's batch may have another."""
 
     @property
-    def shape(self) -> tuple[int, int]:
-        tokens = self.compact.get("tokens")
-        if tokens is None:
-            return self.compact["inputs"].shape[0], self.compact["inputs"].shape[1]
-        return tokens.shape[0], tokens.shape[1] - 1
-
-    @property
     def num_tokens(self) -> int:
-        num_rows, columns = self.shape
-        return num_rows * columns
+        tokens = self.compact.get("tokens")
+        return (self.compact["inputs"] if tokens is None else tokens[:, 1:]).size
 
-    def expand(self, arrays: Arrays) -> Batch:
+    def expand(self, arrays: DeviceArrays) -> Batch:
         batch = {}
         for key, compact in self.compact.items():
             uploaded = arrays.upload(compact)
             if key == "tokens":
-                batch["inputs"], batch["targets"] = arrays.widen_pair(uploaded, _INT64)
+                batch["inputs"] = arrays.widen(uploaded[:, :-1], _INT64)
+                batch["targets"] = arrays.widen(uploaded[:, 1:], _INT64)
             else:
                 batch[key] = arrays.widen(uploaded, DELIVERED_DTYPES[key])
         return batch
-
-    def padded(self, num_rows: int, *, pad_id: int = 0) -> "CompactBatch":
-        """Give the batch a `loss_mask`, and fill it up with rows that count for nothing."""
-        compact = dict(self.compact)
-        compact.setdefault("loss_mask", np.ones(self.shape, np.bool_))
-        if missing := num_rows - self.shape[0]:
-            for key, array in compact.items():
-                value = pad_id if key in ("tokens", "inputs", "targets") else 0
-                dtype = np.result_type(array.dtype, np.min_scalar_type(value)) if value else None
-                filler = np.full((missing, *array.shape[1:]), value, dtype or array.dtype)
-                compact[key] = np.concatenate([array, filler])
-        return CompactBatch(compact, self.width_varies)
 
 
 @dataclass(slots=True)

@@ -1,4 +1,4 @@
-"""Event loops on private threads, and the ordered, bounded maps that run on them.
+"""Event loops on private threads, their worker threads, and stages joined by bounded queues.
 
 Every thread started here ends when its owner stops it, or at interpreter exit. Errors come out as
 themselves, never inside an `ExceptionGroup`.
@@ -11,27 +11,31 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Awaitable, Callable, Iterable
+from collections import deque
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from concurrent.futures import Future
-from contextvars import ContextVar
-from dataclasses import dataclass
+from contextlib import AbstractAsyncContextManager
+from contextvars import ContextVar, copy_context
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import Any, Generic, Self, TypeAlias, TypeVar, cast
 
 import anyio
-import anyio.to_thread
-from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
+from anyio.abc import TaskGroup
 
 T = TypeVar("T")
 U = TypeVar("U")
+Work: TypeAlias = Callable[[], Awaitable[T]]
+# A result or an error. Futures refuse some errors, and mistake others for their own cancellation.
+_Outcome: TypeAlias = "asyncio.Future[tuple[Any, BaseException | None]]"
 
 # A call stuck in the kernel or in user code cannot be interrupted, so it is left behind.
 _WORKER_GRACE_S = 0.5
 _JOIN_TIMEOUT_S = 0.9
+_MOST_THREADS = 40
 
 _made: "weakref.WeakSet[LoopThread]" = weakref.WeakSet()
 _running: set["LoopThread"] = set()
-_workers: ContextVar["weakref.WeakSet[threading.Thread]"] = ContextVar("streamtok_workers")
+_workers: ContextVar["_Workers"] = ContextVar("streamtok_workers")
 
 
 class LoopThread:
@@ -74,7 +78,7 @@ class LoopThread:
             self._thread.join(_JOIN_TIMEOUT_S)
 
     def _run(self, main: Callable[[], Awaitable[object]]) -> None:
-        workers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        workers = _Workers()
 
         async def root() -> None:
             _workers.set(workers)
@@ -93,9 +97,7 @@ class LoopThread:
                 raise
             self._started.set_exception(error)
         finally:
-            deadline = time.monotonic() + _WORKER_GRACE_S
-            for worker in list(workers):
-                worker.join(max(0.0, deadline - time.monotonic()))
+            workers.close(_WORKER_GRACE_S)
             _running.discard(self)
 
 
@@ -136,64 +138,71 @@ def run_blocking(main: Callable[[], Awaitable[T]]) -> T:
         thread.join()
 
 
-async def in_thread(work: Callable[[], T], limiter: anyio.CapacityLimiter | None = None) -> T:
+async def in_thread(
+    work: Callable[[], T], limiter: AbstractAsyncContextManager[Any] | None = None
+) -> T:
     """Run blocking `work` on a worker thread. If cancelled, return at once and let it run on."""
+    await anyio.lowlevel.checkpoint_if_cancelled()
     workers = _workers.get(None)
+    if workers is None or workers.is_closed:  # On somebody else's loop.
+        with contextlib.closing(_Workers()) as workers:
+            async with limiter or workers.limiter:
+                return _unwrap(await workers.start(work))
+    async with limiter or workers.limiter:
+        return _unwrap(await workers.start(work))
 
-    def tracked() -> T:
-        if workers is not None:
-            workers.add(threading.current_thread())
-        return work()
 
-    return await anyio.to_thread.run_sync(tracked, abandon_on_cancel=True, limiter=limiter)
+class _Workers:
+    """One loop's threads. The last to finish goes next, since malloc keeps memory for each."""
 
+    def __init__(self) -> None:
+        self.limiter = asyncio.Semaphore(_MOST_THREADS)
+        self.is_closed = False
+        self._threads: dict[threading.Thread, SimpleQueue[Any]] = {}
+        self._idle: list[SimpleQueue[Any]] = []
 
-class OwnThreads:
-    """Runs blocking work on the same few threads, which start when they are first needed.
-
-    malloc keeps freed memory for each thread apart. Large arrays made on whichever of anyio's
-    threads is idle would soon be held several times over.
-    """
-
-    def __init__(self, most: int, *, name: str) -> None:
-        self._most = most
-        self._name = name
-        self._threads: list[threading.Thread] = []
-        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._unfinished = 0
-
-    async def run(self, work: Callable[[], T]) -> T:
-        """If cancelled, return at once and let the work run on."""
-        loop, finished = asyncio.get_running_loop(), asyncio.Event()
-        outcome: Future[T] = Future()
-
-        def job() -> None:
-            try:
-                outcome.set_result(work())
-            except BaseException as error:
-                outcome.set_exception(error)
-            with contextlib.suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(finished.set)
-
-        self._unfinished += 1
-        if len(self._threads) < min(self._unfinished, self._most):
-            thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+    def start(self, work: Callable[[], object]) -> _Outcome:
+        outcome = asyncio.get_running_loop().create_future()
+        if self._idle:
+            jobs = self._idle.pop()
+        else:
+            jobs = SimpleQueue()
+            thread = threading.Thread(None, self._serve, "streamtok-worker", (jobs,), daemon=True)
             thread.start()
-            self._threads.append(thread)
-            _workers.get().add(thread)
-        self._jobs.put(job)
-        await finished.wait()
-        self._unfinished -= 1
-        return outcome.result()
+            self._threads[thread] = jobs
+        jobs.put((copy_context(), work, outcome))
+        return outcome
 
-    def close(self) -> None:
-        for _ in self._threads:
-            self._jobs.put(None)
+    def close(self, grace_s: float = 0.0) -> None:
+        self.is_closed, deadline = True, time.monotonic() + grace_s
+        for jobs in self._threads.values():
+            jobs.put(None)
+        for thread in self._threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
 
-    def _serve(self) -> None:
-        while (job := self._jobs.get()) is not None:
-            job()
-            del job  # Or an idle thread would keep the last result alive.
+    def _serve(self, jobs: SimpleQueue[Any]) -> None:
+        while (job := jobs.get()) is not None:
+            context, work, outcome = job
+            result: tuple[Any, BaseException | None]
+            try:
+                result = context.run(work), None
+            except BaseException as error:
+                result = None, error
+            self._idle.append(jobs)
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                outcome.get_loop().call_soon_threadsafe(resolve, outcome, result)
+            del job, context, work, outcome, result  # Or an idle thread would keep them alive.
+
+
+def resolve(future: "asyncio.Future[T]", result: T) -> None:
+    if not future.done():
+        future.set_result(result)
+
+
+def _unwrap(outcome: tuple[T, BaseException | None]) -> T:
+    if outcome[1] is not None:
+        raise outcome[1]
+    return outcome[0]
 
 
 def root_cause(error: BaseException) -> BaseException:
@@ -231,60 +240,62 @@ async def map_concurrently(
     return [results[index] for index in range(len(pending))]
 
 
-@dataclass(frozen=True)
-class Failure:
-    """An error travelling down a stream in place of an item, so that earlier items still arrive."""
+class Ahead(Generic[T]):
+    """A bounded queue: it starts the work that a stage yields, and gives the results in order.
 
-    error: BaseException
-
-
-async def map_in_order(
-    work: Callable[[T], Awaitable[U]],
-    inbox: MemoryObjectReceiveStream[T | Failure],
-    outbox: MemoryObjectSendStream[U | Failure],
-    *,
-    ahead: int,
-    isolated: bool = False,
-) -> None:
-    """Work on up to `ahead` items at once and send the results, or failures, in input order.
-
-    Users' code is `isolated`: it gets a task and a context for each item.
+    At most `size` are started and not yet taken. An error takes the place of its result, so all
+    earlier ones still arrive. Each work gets a task, and so a context, of its own.
     """
-    receiving, last_sent = asyncio.Lock(), asyncio.Event()
-    last_sent.set()
 
-    async def outcome_of(item: T | Failure) -> U | Failure:
-        try:
-            return item if isinstance(item, Failure) else await work(item)
-        except asyncio.CancelledError as error:
-            # Swallowing one that `work` raised by itself would lose the item and stall the rest.
-            await anyio.lowlevel.checkpoint_if_cancelled()
-            return Failure(error)
-        except BaseException as error:
-            return Failure(root_cause(error))
+    def __init__(self, tasks: TaskGroup, stage: AsyncGenerator[Work[T], None], size: int) -> None:
+        self._tasks = tasks
+        self._room = Budget(size)
+        self._next = asyncio.get_running_loop().create_future()
+        self._outcomes: deque[_Outcome] = deque([self._next])
+        tasks.start_soon(self._start_all, stage)
 
-    async def work_through() -> None:
-        nonlocal last_sent
-        while True:
-            async with receiving:  # Else a task could wake with its item after a later one has.
-                try:
-                    item = await inbox.receive()
-                except anyio.EndOfStream:
-                    return
-                previous_sent, sent = last_sent, asyncio.Event()
-                last_sent = sent
-            working = outcome_of(item)
-            outcome = await (asyncio.create_task(working) if isolated else working)
-            await previous_sent.wait()
-            await outbox.send(outcome)
-            sent.set()
-            del item, working, outcome  # Or an idle task would keep them alive.
+    @property
+    def num_done(self) -> int:
+        return sum(outcome.done() for outcome in list(self._outcomes))
 
-    # Lasting tasks: starting one for each item would hold the GIL for longer than all the rest.
-    with inbox, outbox:
-        async with anyio.create_task_group() as tasks:
-            for _ in range(ahead):
-                tasks.start_soon(work_through)
+    @property
+    def num_running(self) -> int:
+        return max(0, len(self._outcomes) - 1 - self.num_done)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        outcome = await self._outcomes[0]
+        self._outcomes.popleft()
+        self._room.release(1)
+        return cast(T, _unwrap(outcome))
+
+    async def _start_all(self, stage: AsyncGenerator[Work[T], None]) -> None:
+        async def start_each() -> None:
+            async with contextlib.aclosing(stage):
+                async for work in stage:
+                    await self._room.acquire(1)
+                    self._tasks.start_soon(_settle, self._next, work)
+                    self._next = self._next.get_loop().create_future()
+                    self._outcomes.append(self._next)
+                    del work
+
+        ended = self._next.get_loop().create_future()
+        await _settle(ended, start_each)
+        resolve(self._next, (None, ended.result()[1] or StopAsyncIteration()))
+
+
+async def _settle(outcome: _Outcome, work: Work[Any]) -> None:
+    try:
+        resolve(outcome, (await work(), None))
+    except BaseException as error:
+        # Go on only if the work raised it by itself, as users' code may do with any error.
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        if isinstance(error, StopAsyncIteration):  # It would pass for the end of the queue.
+            cause, error = error, RuntimeError("A stage or dataset raised StopIteration.")
+            error.__cause__ = cause
+        resolve(outcome, (None, root_cause(error)))
 
 
 class Budget:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamtok.concurrency import in_thread, map_concurrently
-from streamtok.corpus.indexes import STARTS, UNINDEXED, count_ends
+from streamtok.corpus.indexes import count_ends
 from streamtok.corpus.space import TokenSpace
 from streamtok.corpus.tables import Tables, build_once, write_in_thread
 from streamtok.errors import DataError
@@ -53,18 +53,8 @@ def require_boundaries(corpus: TokenSpace) -> None:
                 )
 
 
-def crossings(
-    corpus: TokenSpace,
-    inputs: NDArray[Any],
-    targets: NDArray[Any],
-    starts: tuple[NDArray[np.uint8], NDArray[np.uint8]] | None = None,
-) -> NDArray[np.bool_]:
-    """Say which targets begin a new document.
-
-    `starts` is that channel for the inputs and for the targets, if the corpus has an index.
-    """
-    if starts is not None and corpus.is_fully_indexed:
-        return starts[1] == STARTS
+def crossings(corpus: TokenSpace, inputs: NDArray[Any], targets: NDArray[Any]) -> NDArray[np.bool_]:
+    """Say which targets begin a new document, going by the separators."""
     if corpus.bos_id is None:
         crosses = inputs == corpus.eos_id
     else:
@@ -72,9 +62,7 @@ def crossings(
         # One id in both roles is a first token, which makes it a last target as well.
         if corpus.eos_id not in (None, corpus.bos_id):
             crosses |= inputs == corpus.eos_id
-    if starts is None:
-        return crosses
-    return np.where(starts[1] == UNINDEXED, crosses | (starts[0] != UNINDEXED), starts[1] == STARTS)
+    return crosses
 
 
 async def count_documents(corpus: TokenSpace, session: Session) -> int:

@@ -7,14 +7,10 @@ from weakref import WeakKeyDictionary
 
 import anyio
 import numpy as np
-from numpy.typing import NDArray
 
 from streamtok.formats import Shard
 from streamtok.order import Indices
 from streamtok.storage import Session
-
-INSIDE, STARTS, UNINDEXED = range(3)
-"""What the `"starts"` channel says of a token."""
 
 _PAGE_DOCUMENTS = 4096
 _MOST_PAGES = 512  # 16 MiB.
@@ -30,20 +26,16 @@ class _Page:
 _pages: WeakKeyDictionary[Session, OrderedDict[tuple[Shard, int], _Page]] = WeakKeyDictionary()
 
 
-async def mark_starts(shard: Shard, session: Session, start: int, out: NDArray[np.uint8]) -> None:
-    """Fill `out` with the `"starts"` channel, from token `start` on. A thread would cost more."""
-    if shard.documents is None:
-        out.fill(UNINDEXED)
-        return
-    out.fill(INSIDE)
-    if start == 0:
-        out[0] = STARTS
+async def starts_between(shard: Shard, session: Session, start: int, stop: int) -> Indices:
+    """Return which of an indexed shard's tokens start a document, counting from `start`."""
+    found = [np.zeros(int(start == 0), np.int64)]
     for number in count(await count_ends(shard, session, start - 1) // _PAGE_DOCUMENTS):
         ends = await _page(shard, session, number)
-        first, stop = ends.searchsorted((start, start + len(out)))
-        out[ends[first:stop] - start] = STARTS
-        if stop < len(ends):
-            return
+        first, last = ends.searchsorted((start, stop))
+        found.append(ends[first:last] - start)
+        if last < len(ends):
+            break
+    return np.concatenate(found)
 
 
 async def count_ends(shard: Shard, session: Session, token: int) -> int:

@@ -11,15 +11,14 @@ from typing import Any, Literal, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from streamtok.corpus.indexes import mark_starts
 from streamtok.corpus.tables import files_digest
 from streamtok.errors import DataError
 from streamtok.formats import Shard
 from streamtok.limits import checked_int
 from streamtok.storage import Read, Session, with_session
 
-Channel: TypeAlias = Literal["tokens", "mask", "starts"]
-"""Something a corpus has one of for each token. `"starts"` comes from a document index."""
+Channel: TypeAlias = Literal["tokens", "mask"]
+"""Something a corpus has one of for each token."""
 
 _READ_TOKENS = 1 << 20
 
@@ -99,18 +98,6 @@ class TokenSpace:
         view = (self.first_token, self.num_tokens, self.eos_id, self.bos_id)
         return files and repr((files, view, self.fingerprint["sample"]))
 
-    @cached_property
-    def _has_indexed_shards(self) -> bool:
-        return any(shard.reads_index for shard in self.shards)
-
-    @cached_property
-    def _has_remote_index(self) -> bool:
-        return any(shard.documents is not None and "://" in shard.url for shard in self.shards)
-
-    def reads_index(self, channels: Iterable[Channel]) -> bool:
-        """Whether `reads` may itself wait so long for storage that calls should overlap."""
-        return self._has_indexed_shards or (self._has_remote_index and "starts" in channels)
-
     def read(self, start: int, stop: int) -> NDArray[Any]:
         """Return tokens `start` to `stop`, in the corpus's dtype, whichever shards hold them."""
         start = checked_int("start", start, 0, self.num_tokens)
@@ -145,10 +132,8 @@ class TokenSpace:
                 offset, part = at - starts[index], out[at - start : until - start]
                 if channel == "tokens":
                     reads += await shard.token_reads(session, offset, part)
-                elif channel == "mask":
-                    reads += await shard.mask_reads(session, offset, part)
                 else:
-                    await mark_starts(shard, session, offset, part)
+                    reads += await shard.mask_reads(session, offset, part)
             index, at = index + 1, until
         return reads
 

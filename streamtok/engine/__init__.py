@@ -1,9 +1,9 @@
 """The I/O: concurrent stages that decide how soon a batch arrives, never what is in it.
 
-    plan -> fetch -> batch -> user stages -> transfer -> handoff
+    plan -> blocks -> batches -> user stages -> transfer -> handoff
 
-They run on one private event loop, joined by bounded streams. A failure travels down the same
-streams as the data, so every batch before it is still delivered.
+Each stage is an async generator on one private event loop, and bounded queues join them. An error
+travels down the same queues as the data, so every batch before it is still delivered.
 """
 
 from streamtok.engine.engine import Engine

@@ -6,6 +6,8 @@ import threading
 from collections import deque
 from typing import Generic, TypeVar
 
+from streamtok.concurrency import resolve
+
 T = TypeVar("T")
 
 
@@ -53,9 +55,4 @@ class Handoff(Generic[T]):
             self._changed.notify_all()
         for waiter in list(self._waiters):
             with contextlib.suppress(RuntimeError):  # Its loop has closed.
-                waiter.get_loop().call_soon_threadsafe(_resolve, waiter)
-
-
-def _resolve(waiter: "asyncio.Future[None]") -> None:
-    if not waiter.done():
-        waiter.set_result(None)
+                waiter.get_loop().call_soon_threadsafe(resolve, waiter, None)

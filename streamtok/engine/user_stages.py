@@ -1,37 +1,47 @@
 """Runs the user's stages on a batch: plain functions on a thread, `async` ones on the loop."""
 
+import asyncio
 import inspect
 from collections import deque
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import AsyncGenerator, AsyncIterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
-from anyio import CapacityLimiter
 
 from streamtok.batch import FinishedBatch, Stage
-from streamtok.concurrency import in_thread
-from streamtok.engine.batching import Parcel
+from streamtok.concurrency import Work, in_thread
+from streamtok.engine.batches import Parcel
 from streamtok.engine.job import Job
 from streamtok.engine.stats import Meter
-from streamtok.order import row_seeds
+from streamtok.order import NO_POSITION, row_seeds
 from streamtok.outputs import NumpyArrays
 
 
-async def run_stages(
-    job: Job, arrays: NumpyArrays, meter: Meter, threads: CapacityLimiter, parcel: Parcel
-) -> Parcel:
+async def staged_parcels(
+    job: Job, parcels: AsyncIterable[Parcel], meter: Meter
+) -> AsyncGenerator[Work[Parcel], None]:
+    threads = asyncio.Semaphore(job.buffering.stage_workers)
+    async for parcel in parcels:
+        if parcel.error is not None:
+            raise parcel.error
+        if parcel.batches:
+            yield partial(_run_stages, job, meter, threads, parcel)
+
+
+async def _run_stages(job: Job, meter: Meter, threads: asyncio.Semaphore, parcel: Parcel) -> Parcel:
     (host_batch,) = parcel.batches
     stages = deque(job.stages)
     batch: Any = None
     stage: Stage | None = None
 
     def expand() -> Any:
-        expanded = host_batch.expand(arrays)
+        expanded = host_batch.expand(NumpyArrays())
         if not isinstance(expanded, Mapping):
             return expanded
-        seeds = np.zeros(job.batch_size if job.pads else len(parcel.positions), np.int64)
-        seeds[: len(parcel.positions)] = row_seeds(job.seed, parcel.positions)
+        positions = parcel.positions[parcel.positions != NO_POSITION]
+        seeds = np.zeros(job.batch_size if job.pads else len(positions), np.int64)
+        seeds[: len(positions)] = row_seeds(job.seed, positions)
         return {**expanded, "row_seeds": seeds}
 
     def run_plain_stages() -> Any:
@@ -58,7 +68,7 @@ async def run_stages(
             raise
     if isinstance(batch, Mapping):
         batch = {key: value for key, value in batch.items() if key != "row_seeds"}
-    return replace(parcel, batches=[FinishedBatch(batch)])
+    return parcel._replace(batches=[FinishedBatch(batch)])
 
 
 def _is_async(stage: Stage) -> bool:

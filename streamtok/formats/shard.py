@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from streamtok.core import Problem, Samples
+from streamtok.errors import DataError
 from streamtok.storage import File, Read, Session
 
 
@@ -25,7 +27,7 @@ class OpenOptions:
 
 
 class DocumentIndex(Protocol):
-    """A shard's stored document boundaries, read a piece at a time."""
+    """A shard's stored document boundaries, read a few at a time."""
 
     @property
     def num_documents(self) -> int: ...
@@ -36,6 +38,25 @@ class DocumentIndex(Protocol):
         Ends never decrease, an empty document repeats the one before, and the shard's last end
         is its `num_tokens`. An index that says otherwise raises `DataError`.
         """
+
+
+class Stored(NamedTuple):
+    """Bytes of a file. The other fields are those of `core.Values`."""
+
+    file: File
+    start: int
+    stop: int
+    skip: int = 0
+    sums: Any = None
+    sum_bytes: int = 0
+
+
+class InPlace(NamedTuple):
+    """Where some tokens can be used as they are stored, with no copy or decoding."""
+
+    tokens: Stored
+    mask: Stored | None = None
+    samples: Samples | None = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -56,8 +77,6 @@ class Shard(ABC):
     """The ids that end and start its documents, where the files say: the corpus's defaults."""
     dtype_is_given: bool = False
     """Whether its dtype rests on the user's word, since the files do not record it."""
-    reads_index: ClassVar[bool] = False
-    """Whether working out its reads may itself take a read."""
 
     @property
     def has_mask(self) -> bool:
@@ -76,6 +95,14 @@ class Shard(ABC):
         """Return the reads that fill `out` with a byte per token: not 0 if it is trained on."""
         return [Read.computed(partial(out.fill, 1))]
 
+    async def in_place(self, session: Session, start: int, stop: int) -> InPlace | None:
+        """Return None if these tokens can only be had through `token_reads`."""
+        return None
+
+    def damage(self, problem: Problem, token: int) -> DataError:
+        """Word what the core found wrong with bytes from `in_place`."""
+        return DataError(f"{self.url} is damaged near token {token:,}. Copy it again.")
+
     def __repr__(self) -> str:
         return f"Shard({self.url!r}, {self.format}, {self.num_tokens:,} {self.dtype} tokens)"
 
@@ -89,6 +116,10 @@ class StoredArray:
     """As stored, byte order included."""
     offset_bytes: int = 0
 
+    def between(self, start: int, stop: int) -> Stored:
+        size = self.dtype.itemsize
+        return Stored(self.file, self.offset_bytes + start * size, self.offset_bytes + stop * size)
+
     def read_into(self, start: int, out: NDArray[Any]) -> Read:
         """Read values from `start` straight into `out`, or through a copy if its dtype differs."""
         offset = self.offset_bytes + start * self.dtype.itemsize
@@ -101,7 +132,7 @@ class StoredArray:
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class ContiguousShard(Shard):
-    """A shard whose tokens, and mask if it has one, each lie in one piece."""
+    """A shard whose tokens, and mask if it has one, each lie side by side."""
 
     tokens: StoredArray
     mask: StoredArray | None = None
@@ -119,3 +150,10 @@ class ContiguousShard(Shard):
         if self.mask is None:
             return await super().mask_reads(session, start, out)
         return [self.mask.read_into(start, out)]
+
+    async def in_place(self, session: Session, start: int, stop: int) -> InPlace | None:
+        if self.tokens.dtype != self.dtype or (self.mask and self.mask.dtype.itemsize > 1):
+            return None
+        return InPlace(
+            self.tokens.between(start, stop), self.mask and self.mask.between(start, stop)
+        )

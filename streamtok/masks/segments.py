@@ -1,15 +1,11 @@
 """Segments: the runs of columns that belong to one document. NumPy, so no device ever waits."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from streamtok.batch import Batch, Stage
 from streamtok.limits import checked_int
-from streamtok.masks.runs import find_true
-from streamtok.order import Indices
 
 _INT32_MAX = (1 << 31) - 1
 
@@ -57,37 +53,3 @@ def _varlen(batch: Batch, *, max_segments: int | None) -> Batch:
     offsets = np.full((max_segments or len(starts)) + 1, rows.size, np.int32)
     offsets[: len(starts)] = starts
     return batch | {"cu_seqlens": offsets, "max_seqlen": int(np.diff(offsets).max(initial=0))}
-
-
-def label_windows(crosses: NDArray[np.bool_]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Return segment and position ids for rows, given which of their targets begin a document.
-
-    >>> segments, positions = label_windows(np.array([[0, 1, 0, 0, 1]], bool))
-    >>> segments.tolist(), positions.tolist()
-    ([[1, 1, 2, 2, 2]], [[0, 1, 0, 1, 2]])
-    """
-    num_rows, width = crosses.shape
-    row_starts = np.arange(num_rows) * width
-    after_crossings = find_true(crosses) + 1
-    starts = np.sort(np.r_[row_starts, after_crossings[after_crossings % width > 0]])
-    ids = np.arange(1, len(starts) + 1) - starts.searchsorted(row_starts)[starts // width]
-    segments, positions = label_runs(ids, np.diff(starts, append=crosses.size))
-    return segments.reshape(crosses.shape), positions.reshape(crosses.shape)
-
-
-def label_runs(ids: Indices, lengths: Indices) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Return, in narrow dtypes, each column's run id and its position in its run.
-
-    >>> [labels.tolist() for labels in label_runs(np.array([1, 2]), np.array([2, 3]))]
-    [[1, 1, 2, 2, 2], [0, 1, 0, 1, 2]]
-    """
-    segments = np.repeat(ids.astype(np.min_scalar_type(ids.max(initial=0))), lengths)
-    dtype = np.min_scalar_type(lengths.max(initial=0))
-    # A column and its run's start both wrap around in so narrow a type, but their difference fits.
-    positions = np.repeat((lengths - np.cumsum(lengths)).astype(dtype), lengths)
-    columns = np.arange(max(1, min(len(positions), np.iinfo(dtype).max + 1)), dtype=dtype)
-    laps, rest = np.split(positions, [len(positions) - len(positions) % len(columns)])
-    laps = laps.reshape(-1, len(columns))
-    laps += columns
-    rest += columns[: len(rest)]
-    return segments, positions

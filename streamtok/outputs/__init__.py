@@ -12,6 +12,7 @@ from streamtok.outputs.host import NumpyArrays
 __all__ = [
     "NumpyArrays",
     "Output",
+    "check_output",
     "check_output_ranks",
     "check_short_batches",
     "open_output",
@@ -41,6 +42,16 @@ def open_output(kind: str, device: Any) -> Output:
 
         return JaxOutput(device)
     raise ValueError(f"output must be 'torch', 'numpy' or 'jax', not {kind!r}.")
+
+
+def check_output(kind: str, device: Any) -> None:
+    """Refuse what `open_output` would, without starting CUDA."""
+    if kind == "torch":
+        from streamtok.outputs.to_torch import check_torch
+
+        check_torch(device)
+    else:
+        open_output(kind, device)
 
 
 def output_ranks(kind: str, device: Any) -> tuple[int, int] | None:

@@ -1,9 +1,11 @@
 """What the engine needs of an output."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol, TypeAlias
 
 from streamtok.batch import Arrays, HostBatch
+
+Thread: TypeAlias = Literal["worker", "transfer", "delivery"]
 
 
 class Output(Protocol):
@@ -13,11 +15,11 @@ class Output(Protocol):
     """
 
     @property
-    def transfers(self) -> bool:
-        """Whether `prepare` copies to a device, and so should run ahead on the transfer thread."""
+    def prepares_on(self) -> Thread:
+        """Where `prepare` runs. An output with a transfer thread is given compact batches."""
 
     def prepare(self, batch: HostBatch) -> Any:
-        """Expand a batch. Calls come in order, all from one thread."""
+        """Expand a batch. Unless on workers, calls come in order, all from one thread."""
 
     def hand_over(self, prepared: Any) -> Any:
         """Finish on the consumer's thread, at the moment the batch is delivered."""
@@ -25,13 +27,10 @@ class Output(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class DirectOutput:
-    """An output with nothing to overlap: each batch is expanded as it is delivered."""
+    """An output with nothing to overlap: it only wraps or moves finished arrays."""
 
     arrays: Arrays
-
-    @property
-    def transfers(self) -> bool:
-        return False
+    prepares_on: Thread = "worker"
 
     def prepare(self, batch: HostBatch) -> Any:
         return batch.expand(self.arrays)

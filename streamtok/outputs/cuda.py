@@ -17,6 +17,7 @@ import torch
 from numpy.typing import NDArray
 
 from streamtok.batch import HostBatch
+from streamtok.outputs.base import Thread
 from streamtok.outputs.host import is_numeric
 
 
@@ -52,12 +53,10 @@ class InFlight:
 
 
 class CudaOutput:
+    prepares_on: Thread = "transfer"
+
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-
-    @property
-    def transfers(self) -> bool:
-        return True
 
     def prepare(self, batch: HostBatch) -> InFlight:
         arrays = _GpuArrays(self._gpu)
@@ -88,9 +87,6 @@ class _GpuArrays:
     def widen(self, uploaded: Any, dtype: np.dtype[Any]) -> Any:
         return self._deliver(self._gpu.copy(uploaded, _torch_dtype(dtype)))
 
-    def widen_pair(self, tokens: Any, dtype: np.dtype[Any]) -> tuple[Any, Any]:
-        return self.widen(tokens[:, :-1], dtype), self.widen(tokens[:, 1:], dtype)
-
     def place(self, leaf: Any) -> Any:
         if is_numeric(leaf):
             return self._deliver(self.upload(leaf))
@@ -109,22 +105,28 @@ def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
     return torch.from_numpy(np.empty(0, dtype.newbyteorder("="))).dtype
 
 
+def check_gpu(device: torch.device) -> None:
+    """Counting, unlike `is_available`, does not start CUDA, which would not survive a fork."""
+    count = torch.cuda.device_count()
+    if count == 0:
+        raise ValueError(
+            f"device='{device}' needs CUDA, but this torch ({torch.__version__}) finds no GPU. "
+            "Check the driver and that torch was built for CUDA, or pass device='cpu'."
+        )
+    if (device.index or 0) >= count:
+        raise ValueError(
+            f"device='{device}' does not exist: this process sees {count} GPU(s). Check "
+            "CUDA_VISIBLE_DEVICES and LOCAL_RANK."
+        )
+
+
 class TorchGpu:
     """One CUDA device, through `torch.cuda` alone: its events do not mix with `torch.Event`."""
 
     def __init__(self, device: torch.device) -> None:
-        if not torch.cuda.is_available():
-            raise ValueError(
-                f"device='{device}' needs CUDA, but this torch ({torch.__version__}) finds no GPU. "
-                "Check the driver and that torch was built for CUDA, or pass device='cpu'."
-            )
+        check_gpu(device)
         # The current device belongs to a thread, so settle what "cuda" means on the caller's.
         index = torch.cuda.current_device() if device.index is None else device.index
-        if index >= torch.cuda.device_count():
-            raise ValueError(
-                f"device='{device}' does not exist: this process sees "
-                f"{torch.cuda.device_count()} GPU(s). Check CUDA_VISIBLE_DEVICES and LOCAL_RANK."
-            )
         self._device = torch.device("cuda", index)
 
     @contextmanager

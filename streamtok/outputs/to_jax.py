@@ -16,9 +16,12 @@ from numpy.typing import NDArray
 
 from streamtok.batch import CompactBatch, HostBatch, is_tensor, map_leaves
 from streamtok.errors import DataError
+from streamtok.outputs.base import Thread
 
 
 class JaxOutput:
+    prepares_on: Thread = "transfer"
+
     def __init__(self, device: Any) -> None:
         if not (device is None or isinstance(device, jax.Device | Sharding)):
             raise TypeError(
@@ -29,10 +32,6 @@ class JaxOutput:
         self._world_size = _row_groups(device)[1] if isinstance(device, Sharding) else 1
         # `jax.default_device` holds for one thread only, and batches are put from another.
         self._default_device = jax.config.jax_default_device  # type: ignore[attr-defined]
-
-    @property
-    def transfers(self) -> bool:
-        return True
 
     def prepare(self, batch: HostBatch) -> Any:
         # JAX trusts all processes to state one global shape, and hangs later if they do not.
@@ -153,9 +152,6 @@ class _FreshArrays:
                         "jax.config.update('jax_enable_x64', True) or use output='numpy'."
                     )
         return np.array(uploaded, dtype, order="C")
-
-    def widen_pair(self, tokens: NDArray[Any], dtype: np.dtype[Any]) -> tuple[Any, Any]:
-        return self.widen(tokens[:, :-1], dtype), self.widen(tokens[:, 1:], dtype)
 
     def place(self, leaf: Any) -> Any:
         if is_tensor(leaf):

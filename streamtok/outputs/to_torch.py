@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from streamtok.outputs.base import DirectOutput, Output
-from streamtok.outputs.cuda import CudaOutput, TorchGpu
-from streamtok.outputs.host import NumpyArrays, is_numeric, plain
+from streamtok.outputs.cuda import CudaOutput, TorchGpu, check_gpu
+from streamtok.outputs.host import is_numeric, plain
 
 
 def open_torch(device: Any) -> Output:
@@ -26,7 +25,14 @@ def open_torch(device: Any) -> Output:
             "Install a build that supports it, or pass device='cpu'."
         ) from error
     # Not every backend may be called from a second thread, so these copy at delivery.
-    return DirectOutput(MovedTensors(target))
+    return DirectOutput(MovedTensors(target), prepares_on="delivery")
+
+
+def check_torch(device: Any) -> None:
+    if (target := _parse_device(device)).type == "cuda":
+        check_gpu(target)
+    else:
+        open_torch(device)
 
 
 def _parse_device(device: Any) -> torch.device:
@@ -44,22 +50,10 @@ def _parse_device(device: Any) -> torch.device:
 
 
 class CpuTensors:
-    """Tensors over NumPy's arrays: NumPy widens without waking torch's thread pool."""
+    """Tensors over NumPy's arrays."""
 
-    def __init__(self) -> None:
-        self._host = NumpyArrays()
-
-    def upload(self, compact: NDArray[Any]) -> NDArray[Any]:
-        return compact
-
-    def widen(self, uploaded: NDArray[Any], dtype: np.dtype[Any]) -> torch.Tensor:
-        return torch.from_numpy(self._host.widen(uploaded, dtype))
-
-    def widen_pair(
-        self, tokens: NDArray[Any], dtype: np.dtype[Any]
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        inputs, targets = self._host.widen_pair(tokens, dtype)
-        return torch.from_numpy(inputs), torch.from_numpy(targets)
+    def adopt(self, wide: NDArray[Any]) -> torch.Tensor:
+        return torch.from_numpy(wide)
 
     def place(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
@@ -71,17 +65,10 @@ class MovedTensors(CpuTensors):
     """Tensors widened on the CPU, since few backends have narrow unsigned types, then moved."""
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__()
         self._device = device
 
-    def widen(self, uploaded: NDArray[Any], dtype: np.dtype[Any]) -> torch.Tensor:
-        return super().widen(uploaded, dtype).to(self._device)
-
-    def widen_pair(
-        self, tokens: NDArray[Any], dtype: np.dtype[Any]
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        inputs, targets = super().widen_pair(tokens, dtype)
-        return inputs.to(self._device), targets.to(self._device)
+    def adopt(self, wide: NDArray[Any]) -> torch.Tensor:
+        return super().adopt(wide).to(self._device)
 
     def place(self, leaf: Any) -> Any:
         if is_numeric(leaf):

@@ -5,9 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from streamtok.engine import Job
-from streamtok.engine.plan import Schedule, make_plans
-from streamtok.engine.pool import Pool
+from streamtok.engine import Job, Meter
+from streamtok.engine.plan import plans
 from streamtok.errors import name_some, printable
 from streamtok.limits import MAX_TOKENS, checked_int
 from streamtok.order import Indices, Timeline
@@ -129,22 +128,17 @@ def _drawn(order: MixtureOrder, timeline: Timeline, num_rows: int) -> Indices:
 
 async def _fetching(job: Job, session: Session) -> tuple[float, float, float]:
     """Plan reads as the engine would. Return bytes and reads per row, and bytes per byte used."""
-    sizes, corpora = job.sizes(), job.rows.corpora
     pace = job.timeline.paces[-1]
     stop_step = None if pace.epoch_end == "cross" else job.timeline.epoch_stop(pace.step)
-    schedule = Schedule(replace(job, first_step=pace.step, stop_step=stop_step), sizes.plan_rows)
-    pool = Pool(sizes.pool_tokens, sizes.pool_dtype, ())
-    token_bytes = np.array([corpus.dtype.itemsize + corpus.has_mask for corpus in corpora])
+    job = replace(job, first_step=pace.step, stop_step=stop_step)
+    token_bytes = np.array([corpus.dtype.itemsize + corpus.has_mask for corpus in job.rows.corpora])
     num_rows = fetched = used = reads = 0
-    while num_rows < _SAMPLED_ROWS and not schedule.is_done:
-        lineup = schedule.take()
-        rows = job.order.rows_at(lineup.positions)
-        spans = await job.rows.spans(session, rows)
-        for part in make_plans(job, pool, lineup, rows, spans):
-            fetched += int(part.extents.lengths @ token_bytes[part.extents.corpus])
-            reads += len(part.extents.lengths)
-        used += int(spans.lengths @ token_bytes[spans.corpus])
-        num_rows += len(rows)
+    async for part in plans(job, job.sizes(), session, Meter()):
+        fetched += int(part.places[:, 3] @ token_bytes[part.places[:, 0]])
+        used += int(part.runs[:, 2] @ token_bytes[part.runs[:, 3]])
+        reads, num_rows = reads + len(part.places), num_rows + part.num_rows
+        if num_rows >= _SAMPLED_ROWS:
+            break
     return fetched / max(1, num_rows), reads / max(1, num_rows), fetched / max(1, used)
 
 

@@ -11,7 +11,7 @@ from streamtok.engine import Buffering, Engine, Job, Meter, Stats
 from streamtok.errors import CheckpointError, DataError, UsageError
 from streamtok.limits import MAX_POSITION, checked_int
 from streamtok.order import EpochEnd, FileOrder, Lanes, Pace, Ranks, Shuffle, Timeline
-from streamtok.outputs import check_output_ranks, check_short_batches, open_output
+from streamtok.outputs import check_output, check_output_ranks, check_short_batches, open_output
 from streamtok.pipeline import dry_run, peers, provenance, skips, state
 from streamtok.pipeline.batch_sizes import BatchSizes, checked_size, times
 from streamtok.pipeline.loops import BatchIterator, Cursor, Extent, Loop, Loops, take
@@ -110,7 +110,7 @@ class Pipeline:
         if repeat or (rows.endless and not evaluation):
             self._extent, self._epoch_end = "endless", "cross"
         self._output, self._device = output, device
-        open_output(output, device)
+        check_output(output, device)
         if last_batch == "keep" and self._extent != "endless":
             check_short_batches(output, device)
         self._stages = _checked_stages(stages)

@@ -1,7 +1,7 @@
 """A corpus made of stretches of another. Unless they are few, where they lie is computed."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -101,9 +101,6 @@ class StitchedCorpus(Corpus):
             fingerprint=data | {"num_tokens": num_tokens, "sample": sample},
         )
         return cls(**vars(plain))
-
-    def reads_index(self, channels: Iterable[Channel]) -> bool:
-        return self._stretches_at(0)[0].whole.reads_index(set(channels) - {"starts"})
 
     def impossible_id_error(self, token: int, token_id: int) -> DataError:
         stretches, offset = self._stretches_at(token)

@@ -1,18 +1,16 @@
-"""The seam between row types and the engine, which never asks which type it has.
+"""The seam between row types and the engine.
 
-Rows turn row numbers into token spans, and fetched spans into batches.
+Rows turn row numbers into spans of tokens, and have a layout that says how to label those.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
 
-from streamtok.batch import CompactBatch, HostBatch
-from streamtok.corpus import Channel, Corpus, data_differences
+from streamtok.corpus import Corpus, data_differences
 from streamtok.order import (
     ExactOrder,
     FileOrder,
@@ -23,29 +21,9 @@ from streamtok.order import (
     ShardOrder,
     Shuffle,
 )
-from streamtok.rows.spans import Fetched, Spans
+from streamtok.rows.layout import Layout
+from streamtok.rows.spans import Spans
 from streamtok.storage import Session
-
-
-@dataclass(frozen=True)
-class Cuts:
-    """How fetched rows divide into batches."""
-
-    edges: list[int]
-    """Batch `i` holds rows `edges[i]` to `edges[i + 1]`, which may be none at all."""
-    pad_to: int | None = None
-    """Under `last_batch="pad"`, how many rows to fill each batch up to."""
-
-    def apply(self, whole: CompactBatch, *, pad_id: int = 0) -> list[HostBatch]:
-        """Cut a batch that holds all the rows."""
-        arrays = whole.compact.items()
-        return [
-            self.pad(CompactBatch({key: array[start:stop] for key, array in arrays}), pad_id)
-            for start, stop in pairwise(self.edges)
-        ]
-
-    def pad(self, batch: CompactBatch, pad_id: int) -> CompactBatch:
-        return batch if self.pad_to is None else batch.padded(self.pad_to, pad_id=pad_id)
 
 
 class Rows(ABC):
@@ -69,18 +47,12 @@ class Rows(ABC):
     def _slice(self, start: int, stop: int) -> "Rows":
         return RowSlice(self, start, stop)
 
-    # What to fetch
+    # What is in them
 
     @property
     @abstractmethod
     def corpora(self) -> Sequence[Corpus]:
         """The corpora that spans point into."""
-
-    @property
-    def channels(self) -> Sequence[Channel]:
-        """What to fetch for each span."""
-        masked = any(corpus.has_mask for corpus in self.corpora)
-        return ("tokens", "mask") if masked else ("tokens",)
 
     @property
     @abstractmethod
@@ -92,31 +64,13 @@ class Rows(ABC):
         """About how many tokens each row adds to a block of its neighbours."""
         return self.max_row_tokens
 
-    @property
-    def row_bytes(self) -> int:
-        """The most memory that one row of a compact batch takes."""
-        token_bytes = max((corpus.dtype.itemsize for corpus in self.corpora), default=0)
-        return self.max_row_tokens * (token_bytes + len(self.channels) - 1)
-
     @abstractmethod
     async def spans(self, session: Session, rows: Indices) -> Spans:
         """Say where these rows lie. This may consult an index, but reads no tokens."""
 
-    # How to make batches
-
     @property
-    def workers(self) -> int:
-        """How many threads may run `assemble` at once."""
-        return 1
-
-    @property
-    def fails_by_batch(self) -> bool:
-        """Whether `assemble` runs user code, and so must be given one batch at a time."""
-        return False
-
     @abstractmethod
-    def assemble(self, fetched: Fetched, cuts: Cuts) -> list[HostBatch]:
-        """Make batches, on a worker thread. They must not be views of the fetched arrays."""
+    def layout(self) -> Layout: ...
 
     # In which order
 
@@ -187,8 +141,8 @@ class RowSlice(Rows):
         return self.whole.corpora
 
     @property
-    def channels(self) -> Sequence[Channel]:
-        return self.whole.channels
+    def layout(self) -> Layout:
+        return self.whole.layout
 
     @property
     def max_row_tokens(self) -> int:
@@ -199,26 +153,11 @@ class RowSlice(Rows):
         return self.whole.mean_row_tokens
 
     @property
-    def row_bytes(self) -> int:
-        return self.whole.row_bytes
-
-    @property
-    def workers(self) -> int:
-        return self.whole.workers
-
-    @property
-    def fails_by_batch(self) -> bool:
-        return self.whole.fails_by_batch
-
-    @property
     def block_rows(self) -> int:
         return self.whole.block_rows
 
     async def spans(self, session: Session, rows: Indices) -> Spans:
         return await self.whole.spans(session, rows + self.start)
-
-    def assemble(self, fetched: Fetched, cuts: Cuts) -> list[HostBatch]:
-        return self.whole.assemble(fetched.renumbered(fetched.rows + self.start), cuts)
 
     def shard_edges(self) -> Indices:
         return np.clip(self.whole.shard_edges(), self.start, self.stop) - self.start

@@ -6,6 +6,7 @@ from typing import Any
 from streamtok.corpus import Corpus
 from streamtok.limits import MAX_SEQ_LEN, checked_int
 from streamtok.rows.document_plan import DocumentPlan, Overflow, Rules, checked_overflow
+from streamtok.rows.layout import Layout
 from streamtok.rows.padded import MAX_PAD_ID, PaddedRows
 
 
@@ -43,8 +44,9 @@ class Documents(PaddedRows):
     max_len: int
     multiple_of: int
 
-    def width(self, longest: int) -> int:
-        return -(-longest // self.multiple_of) * self.multiple_of
+    @property
+    def layout(self) -> Layout:
+        return self._layout(self.max_len, self.multiple_of)
 
     @property
     def max_row_tokens(self) -> int:

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
-from streamtok.batch import HostBatch
-from streamtok.corpus import Channel, Corpus
+from streamtok.corpus import Corpus
 from streamtok.errors import DataError, name_some
 from streamtok.order import Indices, Lanes, Shuffle, default_block_rows
 from streamtok.order.mixture import MixtureOrder, Phase, Source
-from streamtok.rows.base import Cuts, Rows, RowSlice
+from streamtok.rows.base import Rows, RowSlice
+from streamtok.rows.layout import Layout
 from streamtok.rows.schedule import (
     Schedule,
     Weights,
@@ -20,7 +20,7 @@ from streamtok.rows.schedule import (
     past_differences,
 )
 from streamtok.rows.sources import Sources, columns_of
-from streamtok.rows.spans import Fetched, Spans
+from streamtok.rows.spans import Spans
 from streamtok.storage import Session
 
 MAX_SOURCES = 10_000
@@ -109,9 +109,9 @@ class Mixture(Rows):
     def corpora(self) -> Sequence[Corpus]:
         return self.sources.corpora
 
-    @cached_property
-    def channels(self) -> Sequence[Channel]:
-        return tuple(dict.fromkeys(name for rows in self.sources.rows for name in rows.channels))
+    @property
+    def layout(self) -> Layout:
+        return self.sources.layout
 
     @cached_property
     def max_row_tokens(self) -> int:
@@ -121,15 +121,8 @@ class Mixture(Rows):
     def mean_row_tokens(self) -> int:
         return max(rows.mean_row_tokens for rows in self.sources.rows)
 
-    @cached_property
-    def row_bytes(self) -> int:
-        return self.sources.row_bytes
-
     async def spans(self, session: Session, rows: Indices) -> Spans:
         return await self.sources.spans(session, rows)
-
-    def assemble(self, fetched: Fetched, cuts: Cuts) -> list[HostBatch]:
-        return cuts.apply(self.sources.assemble(fetched))
 
     @property
     def block_rows(self) -> int:
@@ -224,9 +217,6 @@ class MixtureSlice(RowSlice):
 
     async def spans(self, session: Session, rows: Indices) -> Spans:
         return await self.whole.spans(session, self.in_whole(rows))
-
-    def assemble(self, fetched: Fetched, cuts: Cuts) -> list[HostBatch]:
-        return self.whole.assemble(fetched.renumbered(self.in_whole(fetched.rows)), cuts)
 
     def differences(self, saved: dict[str, Any], position: int) -> list[str]:
         found = self.whole.blend_differences(saved, self.stop)

@@ -6,6 +6,7 @@ from typing import Any
 from streamtok.corpus import Corpus
 from streamtok.limits import MAX_SEQ_LEN, checked_int
 from streamtok.rows.document_plan import DocumentPlan, Overflow, Rules, checked_overflow
+from streamtok.rows.layout import Layout
 from streamtok.rows.padded import MAX_PAD_ID, PaddedRows
 
 
@@ -50,8 +51,9 @@ class Packed(PaddedRows):
         """The share of all columns that is padding."""
         return 1 - self.counts.pairs / (len(self) * self.seq_len)
 
-    def width(self, longest: int) -> int:
-        return self.seq_len
+    @property
+    def layout(self) -> Layout:
+        return self._layout(self.seq_len, self.seq_len)
 
     @property
     def max_row_tokens(self) -> int:

@@ -1,7 +1,6 @@
 """Records: the items of any indexed dataset, in a pipeline's order.
 
-They lie in no corpus, so the engine has nothing to fetch for them. Items are read where the batch
-is made.
+They lie in no corpus, so there is nothing to plan or fetch: they make their own batches.
 """
 
 import copy
@@ -10,7 +9,6 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -20,9 +18,10 @@ from streamtok.corpus import Corpus
 from streamtok.errors import DataError
 from streamtok.limits import checked_int
 from streamtok.order import Indices
-from streamtok.rows.base import Cuts, Rows
+from streamtok.rows.base import Rows
 from streamtok.rows.collate import IGNORED_LABEL, Collate, stack
-from streamtok.rows.spans import Fetched, Spans
+from streamtok.rows.layout import Layout
+from streamtok.rows.spans import Spans
 from streamtok.storage import Session
 
 _FILLER_VALUES = {"loss_mask": 0, "attention_mask": 0, "segment_ids": 0, "labels": IGNORED_LABEL}
@@ -111,21 +110,17 @@ class Records(Rows):
         return 1
 
     @property
-    def workers(self) -> int:
-        return max(1, self.threads)
-
-    @property
-    def fails_by_batch(self) -> bool:
-        return True
+    def layout(self) -> Layout:
+        raise TypeError("Records are not rows of tokens.")
 
     async def spans(self, session: Session, rows: Indices) -> Spans:
         nothing = np.empty(0, np.int64)
         return Spans(np.zeros(len(rows) + 1, np.int64), nothing, nothing, nothing)
 
-    def assemble(self, fetched: Fetched, cuts: Cuts) -> list[HostBatch]:
-        indices = (fetched.rows + self.indices.start).tolist()
-        unread = [_Unread(self, indices[a:b], cuts.pad_to) for a, b in pairwise(cuts.edges)]
-        return [batch.read() if self.threads else batch for batch in unread]
+    def batch(self, rows: Indices, pad_to: int | None) -> HostBatch:
+        """Read and collate some items or, with no threads, leave that to whoever takes them."""
+        unread = _Unread(self, (rows + self.indices.start).tolist(), pad_to)
+        return unread.read() if self.threads else unread
 
     def identity(self) -> dict[str, Any]:
         return {

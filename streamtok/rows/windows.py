@@ -5,17 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from streamtok.batch import CompactBatch, HostBatch
-from streamtok.corpus import Channel, Corpus
-from streamtok.corpus.boundaries import crossings, require_boundaries
+from streamtok.corpus import Corpus
+from streamtok.corpus.boundaries import require_boundaries
 from streamtok.errors import DataError
 from streamtok.limits import MAX_SEQ_LEN, MAX_TOKENS, checked_int
-from streamtok.masks import label_windows
 from streamtok.order import Indices, default_block_rows
-from streamtok.rows.base import Cuts, Rows
-from streamtok.rows.spans import Fetched, Spans
+from streamtok.rows.base import Rows
+from streamtok.rows.layout import Labelling, Layout
+from streamtok.rows.spans import Spans
 from streamtok.storage import Session
 
 
@@ -64,19 +62,19 @@ class Windows(Rows):
         return (self.corpus,)
 
     @property
-    def channels(self) -> Sequence[Channel]:
-        if self.document_masks and self.corpus.has_index:
-            return (*super().channels, "starts")
-        return super().channels
+    def layout(self) -> Layout:
+        return Layout(
+            columns=self.seq_len,
+            multiple_of=self.seq_len,
+            labellings=[Labelling(finds_documents=self.document_masks)],
+            has_loss_mask=self.document_masks or self.corpus.has_mask,
+            has_segments=self.document_masks,
+            is_one_span=True,
+        )
 
     @property
     def max_row_tokens(self) -> int:
         return self.seq_len + 1
-
-    @property
-    def row_bytes(self) -> int:
-        label_bytes = 1 + 2 * np.min_scalar_type(self.seq_len).itemsize
-        return super().row_bytes + self.document_masks * self.seq_len * label_bytes
 
     @property
     def block_rows(self) -> int:
@@ -88,30 +86,6 @@ class Windows(Rows):
 
     async def spans(self, session: Session, rows: Indices) -> Spans:
         return Spans.one_each(rows * self.stride, np.full(len(rows), self.seq_len + 1))
-
-    def assemble(self, fetched: Fetched, cuts: Cuts) -> list[HostBatch]:
-        compact = {"tokens": fetched.stacked("tokens", self.seq_len + 1)}
-        if "mask" in fetched.channels:
-            compact["loss_mask"] = fetched.stacked("mask", self.seq_len + 1)[:, 1:] != 0
-        if self.document_masks:
-            compact |= self._document_masks(fetched, compact["tokens"], compact.get("loss_mask"))
-        return cuts.apply(CompactBatch(compact))
-
-    def _document_masks(
-        self, fetched: Fetched, tokens: NDArray[Any], stored_mask: NDArray[np.bool_] | None
-    ) -> dict[str, NDArray[Any]]:
-        starts = None
-        if self.corpus.has_index:
-            stacked = fetched.stacked("starts", self.seq_len + 1)
-            starts = stacked[:, :-1], stacked[:, 1:]
-        crosses = crossings(self.corpus, tokens[:, :-1], tokens[:, 1:], starts)
-        segment_ids, position_ids = label_windows(crosses)
-        loss_mask = ~crosses
-        if self.corpus.bos_id is not None:
-            loss_mask |= tokens[:, 1:] == self.corpus.bos_id
-        if stored_mask is not None:
-            loss_mask &= stored_mask
-        return {"loss_mask": loss_mask, "segment_ids": segment_ids, "position_ids": position_ids}
 
     def identity(self) -> dict[str, Any]:
         identity = {

@@ -159,5 +159,8 @@ class Backend(Protocol):
     async def fill(self, reads: Sequence[Read]) -> None:
         """Carry out non-empty reads, concurrently where that helps, and decode them."""
 
+    async def view(self, ranges: Sequence[tuple[File, int, int]]) -> Sequence[Any]:
+        """Return `(file, start, stop)` ranges as `Session.view` does."""
+
     async def aclose(self) -> None:
         """Release connections, promptly."""

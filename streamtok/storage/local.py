@@ -1,30 +1,42 @@
-"""Local files, read with `preadv` in threads, many ranges to a hop.
+"""Local files: mapped where they are on a disk of this machine, and otherwise read with `preadv`.
 
-Not `mmap`: a file that shrinks under a map kills the process. No descriptor outlives a hop, so
-their number is bounded by the threads and every hop notices a file that was replaced or deleted.
+No descriptor outlives a call to a thread, so their number is bounded by the threads, and every call
+notices a file that was replaced or deleted.
 """
 
+import asyncio
+import errno
 import os
 import stat
+import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from typing import Any, TypeVar
 
 import anyio
+import numpy as np
 
 from streamtok.concurrency import in_thread, map_concurrently
+from streamtok.core import is_on_local_disk, map_ranges
 from streamtok.errors import StorageError, printable
 from streamtok.storage.files import File, Read, Store, Traffic, is_skipped_folder
 
+T = TypeVar("T")
+
 _THREADS = 4
 _READS_PER_HOP = 256
+_LEAST_MAPPED_BYTES = 32 << 10  # Less is quicker to copy.
+# What a network mount says while its server restarts, or of a handle that it has forgotten.
+_PASSING_ERRORS = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT)
 
 
 class LocalBackend:
     def __init__(self, store: Store, traffic: Traffic) -> None:
         self._store = store
         self._traffic = traffic
-        self._threads = anyio.CapacityLimiter(_THREADS)
+        self._threads = asyncio.Semaphore(_THREADS)
 
     async def stat(self, path: str) -> File | None:
         try:
@@ -51,14 +63,34 @@ class LocalBackend:
 
     async def fill(self, reads: Sequence[Read]) -> None:
         async def hop(start: int) -> None:
-            await in_thread(partial(_fill, reads[start : start + _READS_PER_HOP]), self._threads)
+            await self._patiently(partial(_fill, reads[start : start + _READS_PER_HOP]))
 
         await map_concurrently(hop, range(0, len(reads), _READS_PER_HOP), at_once=_THREADS)
         self._traffic.requests += len(reads)
         self._traffic.bytes_fetched += sum(read.buffer.nbytes for read in reads)
 
+    async def view(self, ranges: Sequence[tuple[File, int, int]]) -> Sequence[Any]:
+        views = await self._patiently(partial(_view, ranges))
+        self._traffic.requests += len(ranges)
+        self._traffic.bytes_fetched += sum(stop - start for _, start, stop in ranges)
+        return views
+
     async def aclose(self) -> None:
         """Nothing stays open between reads."""
+
+    async def _patiently(self, read: Callable[[], T]) -> T:
+        pause_s, deadline = 0.05, None
+        while True:
+            try:
+                return await in_thread(read, self._threads)
+            except StorageError as error:
+                deadline = deadline or time.monotonic() + self._store.patience_s
+                left_s = deadline - time.monotonic()
+                if getattr(error.__cause__, "errno", None) not in _PASSING_ERRORS or left_s <= 0:
+                    raise
+            self._traffic.retries += 1
+            await anyio.sleep(min(pause_s, left_s))
+            pause_s = min(2 * pause_s, 5.0)
 
     def _walk(
         self, folder: str, prefix: str, recursive: bool, parents: frozenset[tuple[int, int]]
@@ -92,30 +124,62 @@ def _fill(reads: Sequence[Read]) -> None:
     for group in by_file.values():
         file = group[0].file
         assert file is not None
-        try:
-            _fill_from(file, group)
-        except OSError as error:
-            raise _unreadable(file.path, error) from error
-        for read in group:
-            if read.decode is not None:
-                read.decode()
+        with _opened(file) as descriptor:
+            for read in group:
+                _read(file, descriptor, read.offset, read.buffer)
+    # After all the reads, so that trying those again decodes nothing twice.
+    for read in reads:
+        if read.decode is not None:
+            read.decode()
 
 
-def _fill_from(file: File, reads: list[Read]) -> None:
-    descriptor = os.open(file.path, os.O_RDONLY)
+def _view(ranges: Sequence[tuple[File, int, int]]) -> list[Any]:
+    by_file: defaultdict[int, list[int]] = defaultdict(list)
+    for number, (file, _, _) in enumerate(ranges):
+        by_file[id(file)].append(number)
+    views: list[Any] = [None] * len(ranges)
+    for numbers in by_file.values():
+        file = ranges[numbers[0]][0]
+        with _opened(file) as descriptor:
+            large = [n for n in numbers if ranges[n][2] - ranges[n][1] >= _LEAST_MAPPED_BYTES]
+            # A mount's faults would be small reads, and could not be tried again.
+            if large and is_on_local_disk(descriptor):
+                maps = map_ranges(
+                    descriptor, os.fsencode(file.path), [ranges[n][1:] for n in large]
+                )
+                for number, mapped in zip(large, maps or (), strict=False):
+                    views[number] = mapped
+            for number in numbers:
+                if views[number] is None:
+                    _, start, stop = ranges[number]
+                    views[number] = np.empty(stop - start, np.uint8).data
+                    _read(file, descriptor, start, views[number])
+    return views
+
+
+@contextmanager
+def _opened(file: File) -> Iterator[int]:
     try:
-        for _, offset, buffer, _ in reads:
-            while count := os.preadv(descriptor, [buffer], offset):
-                if count == buffer.nbytes:
-                    break
-                offset, buffer = offset + count, buffer[count:]
-            else:
-                raise file.changed(f"it ends before byte {offset:,} of {file.size:,}")
-        # Checked afterwards, so that a write during the reads is caught too.
-        status = os.fstat(descriptor)
-    finally:
-        os.close(descriptor)
+        descriptor = os.open(file.path, os.O_RDONLY)
+        try:
+            yield descriptor
+            # Checked afterwards, so that a write during the reads is caught too.
+            status = os.fstat(descriptor)
+        finally:
+            os.close(descriptor)
+    except StorageError:
+        raise
+    except OSError as error:
+        raise _unreadable(file.path, error) from error
     file.check_unchanged(status.st_size, _version(status))
+
+
+def _read(file: File, descriptor: int, offset: int, buffer: memoryview) -> None:
+    while count := os.preadv(descriptor, [buffer], offset):
+        if count == buffer.nbytes:
+            return
+        offset, buffer = offset + count, buffer[count:]
+    raise file.changed(f"it ends before byte {offset:,} of {file.size:,}")
 
 
 def _unreadable(path: str, error: OSError) -> StorageError:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import anyio
 
@@ -48,6 +48,22 @@ class Session:
         reads = [(file, start, bytearray(stop - start)) for file, start, stop in ranges]
         await self.fill([Read(file, start, memoryview(data)) for file, start, data in reads])
         return [data for _, _, data in reads]
+
+    async def view(self, ranges: Sequence[tuple[File, int, int]]) -> list[Any]:
+        """Return non-empty ranges for a `core.Block`: as buffers or, from a local disk, as maps."""
+        groups: defaultdict[Backend, list[int]] = defaultdict(list)
+        for number, (file, start, stop) in enumerate(ranges):
+            _check_range(file, start, stop)
+            groups[await self.backend(file.store)].append(number)
+        views: list[Any] = [None] * len(ranges)
+
+        async def view_from(backend: Backend) -> None:
+            found = await backend.view([ranges[number] for number in groups[backend]])
+            for number, view in zip(groups[backend], found, strict=True):
+                views[number] = view
+
+        await map_concurrently(view_from, groups, at_once=len(groups))
+        return views
 
     async def fill(self, reads: Sequence[Read]) -> None:
         """Carry out reads from any mix of stores, concurrently."""

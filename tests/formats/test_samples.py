@@ -128,7 +128,6 @@ def test_mds_tables_are_bounded_and_stay_out_of_pickles(tmp_path, monkeypatch):
     np.testing.assert_array_equal(tokens, w.joined(docs * 8))
     assert 0 < kept_bytes <= 100_000
     assert len(pickle.dumps(corpus)) < 10_000
-    assert corpus.reads_index(["tokens"])
 
 
 @pytest.mark.parametrize("dtype", w.LITDATA_ARRAYS)

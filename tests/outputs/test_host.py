@@ -1,26 +1,24 @@
-"""NumPy and torch outputs that copy on the host, and the checks on `output` and `device`."""
+"""NumPy and torch outputs on the host, and the checks on `output` and `device`."""
 
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from itertools import combinations
 
 import numpy as np
 import pytest
 import torch
 
-from streamtok.batch import CompactBatch, FinishedBatch
-from streamtok.outputs import NumpyArrays, host, open_output, output_ranks
-from tests.outputs.batches import (
-    AWKWARD_ARRAYS,
-    NOT_NUMERIC_ARRAYS,
-    as_lists,
-    batch_with_every_key,
-    counting_batch,
-    deliver,
-    expected,
-)
+import streamtok as st
+from streamtok.batch import FinishedBatch
+from streamtok.engine.buffers import Buffers
+from streamtok.outputs import open_output, output_ranks
+from tests.outputs.batches import AWKWARD_ARRAYS, NOT_NUMERIC_ARRAYS, deliver
 
-POOLED = {"rows": 8, "seq_len": 1024, "dtype": "uint32"}
+
+def batch_with_every_key(**options):
+    corpus = st.open_corpus(np.arange(100, dtype=np.uint16) % 7, eos_id=0)
+    rows = st.mix({"only": st.windows(corpus, 8, document_masks=True)})
+    return st.Pipeline(rows, 4, **options).peek()
 
 
 @pytest.fixture(params=["numpy", "torch"])
@@ -28,12 +26,12 @@ def output(request):
     return open_output(request.param, None)
 
 
-def test_each_key_arrives_contiguous_in_its_promised_dtype(output):
-    batch = deliver(output, batch_with_every_key())
+@pytest.mark.parametrize("kind", ["numpy", "torch"])
+def test_each_key_arrives_contiguous_and_apart_in_its_promised_dtype(kind):
+    arrays = {key: np.asarray(array) for key, array in batch_with_every_key(output=kind).items()}
 
-    assert as_lists(batch) == expected(batch_with_every_key())
-    arrays = {key: np.asarray(array) for key, array in batch.items()}
-    assert all(array.flags.c_contiguous for array in arrays.values())
+    assert all(array.flags.c_contiguous and array.flags.writeable for array in arrays.values())
+    assert not any(np.shares_memory(a, b) for a, b in combinations(arrays.values(), 2))
     assert {key: array.dtype.name for key, array in arrays.items()} == {
         "inputs": "int64",
         "targets": "int64",
@@ -45,32 +43,11 @@ def test_each_key_arrives_contiguous_in_its_promised_dtype(output):
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", ">u2", "uint32", "int32", "int64"])
-def test_the_largest_id_of_each_stored_dtype_survives(output, dtype):
-    compact = counting_batch(0, dtype=dtype)
-    compact.compact["tokens"][0, 1] = np.iinfo(dtype).max
-    assert as_lists(deliver(output, compact)) == expected(compact)
-
-
-@pytest.mark.parametrize(
-    "part", [np.s_[:1], np.s_[::-1], np.s_[::2], np.s_[:, :5], np.s_[:, :2], np.s_[:, ::2]]
-)
-def test_tokens_that_are_a_read_only_view_give_the_same_pairs(output, part):
-    tokens = counting_batch(0).compact["tokens"]
-    tokens.flags.writeable = False
-    compact = CompactBatch({"tokens": tokens[part]})
-    assert as_lists(deliver(output, compact)) == expected(compact)
-
-
-def test_an_empty_batch_keeps_its_columns(output):
-    assert tuple(deliver(output, counting_batch(0, rows=0))["targets"].shape) == (0, 8)
-
-
-def test_no_array_shares_memory_with_another_or_with_what_was_fetched(output):
-    compact = batch_with_every_key()
-    compact.compact["tokens"] = compact.compact["tokens"][:1].astype(np.int64)
-    arrays = [*map(np.asarray, deliver(output, compact).values()), *compact.compact.values()]
-
-    assert not any(np.shares_memory(a, b) for i, a in enumerate(arrays) for b in arrays[:i])
+def test_the_largest_id_of_each_stored_dtype_survives(dtype):
+    tokens = np.array([0, np.iinfo(dtype).max, 1], dtype)
+    (batch,) = st.Pipeline(st.windows(st.open_corpus(tokens), 2), 1)
+    assert batch["inputs"].tolist() == [tokens[:2].tolist()]
+    assert batch["targets"].tolist() == [tokens[1:].tolist()]
 
 
 @pytest.mark.parametrize(
@@ -89,41 +66,31 @@ def test_no_array_shares_memory_with_another_or_with_what_was_fetched(output):
 )
 @pytest.mark.parametrize("key", ["inputs", "targets"])
 def test_whatever_the_caller_keeps_of_a_batch_never_changes(kind, keep, key):
-    output = open_output(kind, None)
-    kept = keep(deliver(output, counting_batch(0, **POOLED))[key])
+    rows = st.windows(st.synthetic(200_000, vocab_size=1000), 1024)
+    batches = iter(st.Pipeline(rows, 8, output=kind, prefetch=2))
+    kept = keep(next(batches)[key])
     before = kept.tolist()
-    for step in range(1, 5):
-        deliver(output, counting_batch(step, **POOLED))
+    assert sum(1 for _ in batches) == 23
 
     assert kept.tolist() == before
 
 
 def test_memory_that_nothing_refers_to_is_used_again():
-    pool = host.BufferPool()
-    for _ in range(10):
-        pool.empty((8, 1024), np.dtype(np.int64))
+    buffers, held = Buffers(1 << 30), []
+    kept = buffers.empty((8, 1024), np.dtype(np.int64))
+    for _ in range(100):
+        held = [*held[-3:], buffers.empty((8, 1024), np.dtype(np.int64))]
+        assert not any(np.shares_memory(a, b) for a, b in combinations([kept, *held], 2))
 
-    assert pool.nbytes == 8 * 1024 * 8
+    assert buffers.nbytes <= 7 * kept.nbytes
 
 
 @pytest.mark.parametrize("row_bytes", [64 << 10, 1 << 20])
-def test_the_pool_stays_bounded_while_shapes_change_and_batches_are_kept(row_bytes):
-    pool = host.BufferPool()
-    kept = [pool.empty((1 + step % 7, row_bytes), np.dtype(np.uint8)) for step in range(200)]
+def test_buffers_stay_bounded_while_shapes_change_and_batches_are_kept(row_bytes):
+    buffers = Buffers(20 * row_bytes)
+    kept = [buffers.empty((1 + step % 7, row_bytes), np.dtype(np.uint8)) for step in range(200)]
 
-    assert pool.nbytes <= min(host.MAX_POOL_BYTES, sum(array.nbytes for array in kept) // 3)
-
-
-def test_threads_sharing_one_pool_never_get_the_same_memory():
-    arrays = NumpyArrays()
-
-    def stays_intact(step):
-        compact = counting_batch(step, **POOLED)
-        batches = [compact.expand(arrays) for _ in range(3)]
-        return all((b["inputs"] == compact.compact["tokens"][:, :-1]).all() for b in batches)
-
-    with ThreadPoolExecutor(4) as threads:
-        assert all(threads.map(stays_intact, range(400)))
+    assert 0 < buffers.nbytes <= 20 * row_bytes < sum(array.nbytes for array in kept)
 
 
 @pytest.mark.filterwarnings("error")
@@ -154,7 +121,7 @@ def test_tensors_from_a_collate_function_become_the_chosen_kind(kind, array_type
 
 def test_other_torch_devices_get_every_array():
     output = open_output("torch", "meta")
-    batch = deliver(output, batch_with_every_key())
+    batch = batch_with_every_key(device="meta")
     *placed, count = deliver(output, FinishedBatch([np.ones(2), torch.ones(2), 3]))
 
     assert {tensor.device.type for tensor in [*batch.values(), *placed]} == {"meta"}
@@ -205,7 +172,7 @@ def test_a_pool_made_under_a_debugger_does_not_hand_out_a_kept_array():
 
     sys.settrace(debugger)
     try:
-        pool = host.BufferPool()
+        pool = Buffers(1 << 20)
     finally:
         sys.settrace(tracer_before)
     kept, fresh = (pool.empty((8, 1024), np.dtype(np.int64)) for _ in range(2))

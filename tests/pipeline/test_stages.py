@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import streamtok as st
+import streamtok.core
 from tests.support.counting import counting_rows, pipeline, row_numbers, take, write_shards
 from tests.support.resources import wait_until
 
@@ -74,13 +75,13 @@ def test_row_seeds_follow_the_position_whatever_the_ranks(rows):
 @pytest.mark.parametrize("stages", [[], [lambda batch: batch]])
 @pytest.mark.parametrize("prefetch", [1, 3, 13])
 def test_no_more_batches_are_made_than_prefetch_allows(rows, monkeypatch, stages, prefetch):
-    made, assemble = [], type(rows).assemble
+    made, assemble = [], streamtok.core.assemble
 
-    def counted(rows, fetched, cuts):
-        made.extend(cuts.edges[1:])
-        return assemble(rows, fetched, cuts)
+    def counted(*arguments):
+        made.extend(first_line for first_line, *_ in arguments[-1] if first_line >= 0)
+        return assemble(*arguments)
 
-    monkeypatch.setattr(type(rows), "assemble", counted)
+    monkeypatch.setattr("streamtok.engine.batches.assemble", counted)
     own = pipeline(rows, 4, prefetch=prefetch, stages=stages)
     for taken, _ in enumerate(own, 1):
         wanted = min(50 - taken, prefetch // 2 + 1)

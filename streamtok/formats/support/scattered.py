@@ -5,10 +5,11 @@ container's own offsets. Otherwise one pass over the file finds it, and it is ke
 """
 
 import struct
+import sys
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from streamtok.core import Problem, Samples
 from streamtok.errors import DataError
 from streamtok.formats.base import Probe, damaged, read_array
-from streamtok.formats.shard import Shard
+from streamtok.formats.shard import InPlace, Shard, Stored
 from streamtok.formats.support.decoding import Pending, Source, cache_file
 from streamtok.formats.support.offsets import table
 from streamtok.formats.support.samples import Column, Container, locate, split
@@ -106,7 +108,7 @@ class _Derived:
         starts = offsets[:-1] + self._value_at + prefix_bytes
         return np.stack([np.r_[starts, offsets[-1]], np.r_[0, np.cumsum(counts)]])
 
-    @property
+    @cached_property
     def _value_at(self) -> int:
         before = self.columns[: self.columns.index(self.column)]
         return 4 * (self.column.size is None) + sum(other.size or 0 for other in before)
@@ -115,6 +117,12 @@ class _Derived:
     def header_bytes(self) -> int:
         """At most how far before its tokens a sample starts."""
         return self._value_at + 6
+
+    @cached_property
+    def header(self) -> tuple[int, bool, int]:
+        """What `check` looks at, as the last fields of `core.Samples`."""
+        size_at = self._value_at if self.column.size is None else 0
+        return size_at, bool(self.column.prefix), self.dtype_byte[0] if self.dtype_byte else -1
 
     def check(
         self, data: NDArray[np.uint8], starts: NDArray[np.int64], counts: NDArray[np.int64]
@@ -142,6 +150,7 @@ class _Scanned:
     file: File
     num_samples: int
     header_bytes = 0
+    header = (0, False, -1)
 
     async def load(self, session: Session) -> NDArray[np.int64]:
         numbers = await read_array(session, self.file, "<i8", 0, 2 * (self.num_samples + 1))
@@ -193,7 +202,24 @@ class _Samples:
 class ScatteredShard(Shard):
     file: File
     places: _Derived | _Scanned
-    reads_index = True
+
+    async def in_place(self, session: Session, start: int, stop: int) -> InPlace | None:
+        offsets, edges = await table(session, self.places, self.places.load)
+        first, last = (edges.searchsorted((start, stop - 1), "right") - 1).tolist()
+        size, first_at = self.dtype.itemsize, offsets.item(first)
+        low = first_at + (start - edges.item(first)) * size
+        high = offsets.item(last) + (stop - edges.item(last)) * size
+        # Tokens among much else, such as their text, are worth a copy.
+        if high - low > (stop - start) * size * 5 // 4 + 1024 or sys.byteorder != "little":
+            return None
+        if low - first_at <= _GAP_BYTES:  # Then the first sample's header is checked too.
+            low = max(0, first_at - self.places.header_bytes)
+        own = offsets[first : last + 1].copy(), edges[first : last + 2].copy()
+        samples = Samples(*own, low, start, *self.places.header)
+        return InPlace(Stored(self.file, low, high), None, samples)
+
+    def damage(self, problem: Problem, token: int) -> DataError:
+        return damaged(self.file, f"a sample is not the flat {self.dtype} array expected")
 
     async def token_reads(self, session: Session, start: int, out: NDArray[Any]) -> Sequence[Read]:
         if len(out) == 0:

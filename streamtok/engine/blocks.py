@@ -1,0 +1,127 @@
+"""The fetch stage: loads the plans' blocks, in the order of need and within one limit."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from anyio.abc import TaskGroup
+
+from streamtok.concurrency import Budget, Work, in_thread, map_concurrently
+from streamtok.core import Block, Values, type_of
+from streamtok.corpus.indexes import starts_between
+from streamtok.engine.job import Job
+from streamtok.engine.plan import Plan
+from streamtok.engine.stats import Meter
+from streamtok.formats.shard import InPlace
+from streamtok.storage import Read, Session
+
+GROUPS_AT_ONCE = 16
+_PLANS_AT_ONCE = 4
+_FIRST_GROUP_TOKENS = 512 << 10
+_MOST_GROUP_TOKENS = 16 << 20
+_MOST_GROUP_BLOCKS = 256
+
+
+class Arrival(NamedTuple):
+    plan: Plan
+    ready_rows: int
+    """How many of the plan's rows now have all their blocks."""
+    written: asyncio.Event
+    """To be set once all the plan's rows are written, which frees its blocks."""
+
+
+class Fetcher:
+    def __init__(self, job: Job, most_tokens: int, session: Session, meter: Meter) -> None:
+        self.held = Budget(most_tokens)
+        self._job, self._session, self._meter = job, session, meter
+        self._corpora = job.rows.corpora
+        self._finds_documents = [own.finds_documents for own in job.rows.layout.labellings]
+        self._loaded_tokens = 0
+
+    async def groups(
+        self, plans: AsyncIterator[Plan], tasks: TaskGroup
+    ) -> AsyncGenerator[Work[Arrival], None]:
+        # The limit on tokens would not hold back plans over a small corpus.
+        open_plans = Budget(_PLANS_AT_ONCE)
+
+        async def arrive(numbers: range, arrival: Arrival) -> Arrival:
+            await self.load(arrival.plan, numbers)
+            return arrival
+
+        async def let_go(plan: Plan, written: asyncio.Event) -> None:
+            await written.wait()
+            await in_thread(plan.blocks.clear)
+            self.held.release(int(plan.places[:, 3].sum()))
+            open_plans.release(1)
+
+        async for plan in plans:
+            await open_plans.acquire(1)
+            tasks.start_soon(let_go, plan, written := asyncio.Event())
+            for numbers, num_tokens, ready_rows in self._grouped(plan):
+                await self.held.acquire(num_tokens)
+                yield partial(arrive, numbers, Arrival(plan, ready_rows, written))
+
+    def _grouped(self, plan: Plan) -> Iterator[tuple[range, int, int]]:
+        edges, count = np.r_[0, np.cumsum(plan.places[:, 3])], len(plan.places)
+        first_rows, start = np.r_[plan.places[:, 4], plan.num_rows], 0
+        while True:
+            # They start small, so that the first batches are early, and grow to need fewer hops.
+            size = max(self._loaded_tokens // 4, _FIRST_GROUP_TOKENS)
+            if self._loaded_tokens == 0:
+                size = edges[min(count, first_rows.searchsorted(self._job.batch_size))]
+            size = max(1, min(size, _MOST_GROUP_TOKENS, self.held.total // 8))
+            stop = min(
+                int(edges.searchsorted(edges[start] + size)), start + _MOST_GROUP_BLOCKS, count
+            )
+            self._loaded_tokens += (num_tokens := int(edges[stop] - edges[start]))
+            yield range(start, stop), num_tokens, int(first_rows[stop])
+            if (start := stop) == count:
+                return
+
+    async def load(self, plan: Plan, numbers: Sequence[int], *, copies: bool = False) -> None:
+        """Make some blocks: views of their files if the format allows, and otherwise copies."""
+        session, places = self._session, plan.places[numbers].tolist()
+        shards = [self._corpora[place[0]].shards[place[1]] for place in places]
+        reads: list[Read] = []
+        starts: dict[int, Any] = {}
+
+        async def find(nth: int) -> InPlace | tuple[Values, Values | None]:
+            shard, (_, _, start, length, _) = shards[nth], places[nth]
+            if not copies and (found := await shard.in_place(session, start, start + length)):
+                return found
+            tokens = np.empty(length, shard.dtype)
+            reads.extend(await shard.token_reads(session, start, tokens))
+            if not shard.has_mask:
+                return Values(tokens), None
+            reads.extend(await shard.mask_reads(session, start, mask := np.empty(length, np.uint8)))
+            return Values(tokens), Values(mask)
+
+        async def find_starts(nth: int) -> None:
+            _, _, start, length, _ = places[nth]
+            starts[nth] = await starts_between(shards[nth], session, start, start + length)
+
+        with self._meter.working("fetch"):
+            # Tasks cost more than most shards take to answer, so only remote tables get them.
+            at_once = 16 if any("://" in shard.url for shard in shards) else 1
+            found = await map_concurrently(find, range(len(shards)), at_once=at_once)
+            stored = [part for own in found if isinstance(own, InPlace) for part in own[:2] if part]
+            indexed = [
+                nth
+                for nth, shard in enumerate(shards)
+                if shard.documents is not None and self._finds_documents[places[nth][0]]
+            ]
+            works: list[Work[Any]] = [partial(session.view, [part[:3] for part in stored])]
+            works += [partial(session.fill, reads)] * bool(reads)
+            works += [partial(map_concurrently, find_starts, indexed, at_once=at_once)] * bool(
+                indexed
+            )
+            views, *_ = await map_concurrently(lambda work: work(), works, at_once=len(works))
+        values = (Values(view, *part[3:]) for view, part in zip(views, stored, strict=True))
+        for nth, own in enumerate(found):
+            samples = None
+            if isinstance(own, InPlace):
+                own, samples = (next(values), own.mask and next(values)), own.samples
+            kind, length = type_of(shards[nth].dtype), places[nth][3]
+            plan.blocks[numbers[nth]] = Block(kind, length, *own, starts.get(nth), samples)
