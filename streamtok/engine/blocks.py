@@ -15,6 +15,7 @@ from streamtok.engine.job import Job
 from streamtok.engine.plan import Plan
 from streamtok.engine.stats import Meter
 from streamtok.formats.shard import InPlace
+from streamtok.order import Indices
 from streamtok.storage import Read, Session
 
 GROUPS_AT_ONCE = 16
@@ -85,18 +86,20 @@ class Fetcher:
         session, places = self._session, plan.places[numbers].tolist()
         shards = [self._corpora[place[0]].shards[place[1]] for place in places]
         reads: list[Read] = []
-        starts: dict[int, Any] = {}
+        copied: dict[int, tuple[Values, Values | None]] = {}
+        starts: dict[int, Indices] = {}
 
-        async def find(nth: int) -> InPlace | tuple[Values, Values | None]:
+        async def find(nth: int) -> InPlace | None:
             shard, (_, _, start, length, _) = shards[nth], places[nth]
             if not copies and (found := await shard.in_place(session, start, start + length)):
                 return found
-            tokens = np.empty(length, shard.dtype)
+            tokens, mask = np.empty(length, shard.dtype), None
             reads.extend(await shard.token_reads(session, start, tokens))
-            if not shard.has_mask:
-                return Values(tokens), None
-            reads.extend(await shard.mask_reads(session, start, mask := np.empty(length, np.uint8)))
-            return Values(tokens), Values(mask)
+            if shard.has_mask:
+                mask = Values(np.empty(length, np.uint8))
+                reads.extend(await shard.mask_reads(session, start, mask.data))
+            copied[nth] = Values(tokens), mask
+            return None
 
         async def find_starts(nth: int) -> None:
             _, _, start, length, _ = places[nth]
@@ -106,7 +109,7 @@ class Fetcher:
             # Tasks cost more than most shards take to answer, so only remote tables get them.
             at_once = 16 if any("://" in shard.url for shard in shards) else 1
             found = await map_concurrently(find, range(len(shards)), at_once=at_once)
-            stored = [part for own in found if isinstance(own, InPlace) for part in own[:2] if part]
+            stored = [part for own in found if own for part in own[:2] if part]
             indexed = [
                 nth
                 for nth, shard in enumerate(shards)
@@ -120,8 +123,6 @@ class Fetcher:
             views, *_ = await map_concurrently(lambda work: work(), works, at_once=len(works))
         values = (Values(view, *part[3:]) for view, part in zip(views, stored, strict=True))
         for nth, own in enumerate(found):
-            samples = None
-            if isinstance(own, InPlace):
-                own, samples = (next(values), own.mask and next(values)), own.samples
-            kind, length = type_of(shards[nth].dtype), places[nth][3]
-            plan.blocks[numbers[nth]] = Block(kind, length, *own, starts.get(nth), samples)
+            tokens, mask = (next(values), own.mask and next(values)) if own else copied[nth]
+            kind, length, samples = type_of(shards[nth].dtype), places[nth][3], own and own.samples
+            plan.blocks[numbers[nth]] = Block(kind, length, tokens, mask, starts.get(nth), samples)

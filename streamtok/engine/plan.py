@@ -132,8 +132,8 @@ def _fitted(job: Job, sizes: Sizes, shards: Shards, lineup: Lineup) -> list[Plan
 
     def plan(lineup: Lineup, cover: Cover) -> Plan:
         edges = cover.span_edges[lineup.spans.edges if job.rows.layout.lines == 1 else slice(None)]
-        own = cover.blocks, cover.runs, edges, [None] * len(cover.blocks)
-        return Plan(lineup.batches, lineup.edges.tolist(), len(lineup.positions), *own)
+        batches = lineup.batches, lineup.edges.tolist(), len(lineup.positions)
+        return Plan(*batches, cover.blocks, cover.runs, edges, [None] * len(cover.blocks))
 
     spans, num_rows = lineup.spans, len(lineup.positions)
     # Rows that lie together: those of a lane, or without lanes those of a batch.

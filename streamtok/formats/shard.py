@@ -154,6 +154,5 @@ class ContiguousShard(Shard):
     async def in_place(self, session: Session, start: int, stop: int) -> InPlace | None:
         if self.tokens.dtype != self.dtype or (self.mask and self.mask.dtype.itemsize > 1):
             return None
-        return InPlace(
-            self.tokens.between(start, stop), self.mask and self.mask.between(start, stop)
-        )
+        mask = None if self.mask is None else self.mask.between(start, stop)
+        return InPlace(self.tokens.between(start, stop), mask)

@@ -215,7 +215,7 @@ class ScatteredShard(Shard):
         if low - first_at <= _GAP_BYTES:  # Then the first sample's header is checked too.
             low = max(0, first_at - self.places.header_bytes)
         own = offsets[first : last + 1].copy(), edges[first : last + 2].copy()
-        samples = Samples(*own, low, start, *self.places.header)
+        samples = Samples(own[0], own[1], low, start, *self.places.header)
         return InPlace(Stored(self.file, low, high), None, samples)
 
     def damage(self, problem: Problem, token: int) -> DataError:
