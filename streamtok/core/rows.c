@@ -56,19 +56,20 @@ static uint32_t little_endian(const uint8_t *bytes) {
     return bytes[0] | bytes[1] << 8 | bytes[2] << 16 | (uint32_t)bytes[3] << 24;
 }
 
-static bool is_intact(const Bytes *bytes, int64_t start, int64_t size, bool plain) {
+// Returns how many bytes from `start` come before the first damaged span: `size` if there is none.
+static int64_t count_intact(const Bytes *bytes, int64_t start, int64_t size, bool plain) {
     if (!bytes->sums)
-        return true;
+        return size;
     for (int64_t i = start / bytes->sum_bytes; i * bytes->sum_bytes < start + size; i++) {
         if (atomic_load_explicit(&bytes->is_checked[i], memory_order_relaxed))
             continue;
         int64_t first = i * bytes->sum_bytes, rest = bytes->size - first;
         int64_t length = rest < bytes->sum_bytes ? rest : bytes->sum_bytes;
         if (crc32c(bytes->data + first, length, plain) != little_endian(bytes->sums + 4 * i))
-            return false;
+            return first > start ? first - start : 0;
         atomic_store_explicit(&bytes->is_checked[i], true, memory_order_relaxed);
     }
-    return true;
+    return size;
 }
 
 // The column between two stretches of one span.
@@ -147,10 +148,11 @@ static Fault write_stretch(Pen *pen, const Run *run, int64_t byte, int64_t offse
     const Block *block = run->block;
     const uint8_t *tokens = block->tokens.data + byte;
     int64_t pairs = count - 1;
-    if (!is_intact(&block->tokens, byte, count * loops->size, pen->plain))
-        return (Fault){BAD_TOKEN_SUM, run, offset, 0};
-    if (!is_intact(&block->mask, block->mask.skip + offset, count, pen->plain))
-        return (Fault){BAD_MASK_SUM, run, offset, 0};
+    int64_t intact = count_intact(&block->tokens, byte, count * loops->size, pen->plain);
+    if (intact < count * loops->size)
+        return (Fault){BAD_TOKEN_SUM, run, offset + intact / loops->size, 0};
+    if ((intact = count_intact(&block->mask, block->mask.skip + offset, count, pen->plain)) < count)
+        return (Fault){BAD_MASK_SUM, run, offset + intact, 0};
     if (pen->has_previous)
         write_joint(pen, run, offset, loops->load(tokens));
 

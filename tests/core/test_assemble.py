@@ -153,7 +153,7 @@ def test_a_flipped_bit_fails_the_runs_in_its_span_and_no_others(problem):
         values = [Values(array, 0, span_checksums(array, 16), 16) for array in (tokens, mask)]
         (tokens if problem == Problem.BAD_TOKEN_SUM else mask)[at] ^= 4
         fault = one_line(Block(1, 100, *values, None, None), 20, offset=40)
-        assert fault == ((problem, 0, 40, 0) if 32 <= at < 64 else None)
+        assert fault == ((problem, 0, 40 if at < 48 else 48, 0) if 32 <= at < 64 else None)
 
 
 def test_a_batch_may_be_written_in_parts():

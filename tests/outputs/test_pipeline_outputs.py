@@ -30,6 +30,7 @@ def test_a_cuda_loop_reads_the_right_tokens_only_with_the_whole_protocol(
 ):
     gpu = gpu_type()
     monkeypatch.setattr(to_torch, "TorchGpu", lambda device: gpu)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
 
     assert (gpu.train(pipeline(device="cuda", **options), schedule) == wanted) == is_right
 
@@ -41,6 +42,7 @@ async def test_one_thread_copies_and_it_is_the_callers_only_without_device_prefe
 ):
     gpu = FakeGpu()
     monkeypatch.setattr(to_torch, "TorchGpu", lambda device: gpu)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
     kept = [batch async for batch in pipeline(device="cuda", device_prefetch=device_prefetch)]
 
     assert gpu.train(kept, ("default", "side")) == wanted

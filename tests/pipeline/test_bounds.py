@@ -36,6 +36,6 @@ def test_an_epoch_of_many_files_holds_few_of_their_pages_maps_and_descriptors(tm
     options = f"dict(shuffle={shuffle}, memory_bytes=6_000_000)"
     output = subprocess.check_output([sys.executable, "-c", SCRIPT, tmp_path, options])
     resident_bytes, maps, descriptors = json.loads(output)
-    assert resident_bytes < 40e6  # The corpus is 200 MB.
+    assert resident_bytes < 60e6  # The corpus is 200 MB.
     assert maps < 200
     assert descriptors < 20

@@ -50,13 +50,13 @@ def test_the_first_batch_waits_for_its_own_reads_only(tmp_path, monkeypatch):
     with open(tmp_path / "train.bin", "wb") as file:
         file.truncate(2 * 10**8)
     rows = st.windows(st.open_corpus(tmp_path, dtype="uint16"), 2048)
-    counts, fill = [], Session.fill
+    counts, view = [], Session.view
 
-    async def stall_after_the_first(session, reads):
-        counts.append(len(reads))
-        await (fill(session, reads) if len(counts) == 1 else asyncio.sleep(20))
+    async def stall_after_the_first(session, ranges):
+        counts.append(len(ranges))
+        return await (view(session, ranges) if len(counts) == 1 else asyncio.sleep(20))
 
-    monkeypatch.setattr(Session, "fill", stall_after_the_first)
+    monkeypatch.setattr(Session, "view", stall_after_the_first)
     with st.Pipeline(rows, 8, rank=0, world_size=8, output="numpy") as pipeline:
         next(iter(pipeline))
         assert pipeline.stats().requests == counts[0] == 8

@@ -7,11 +7,12 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from streamtok.core import Problem
 from streamtok.errors import DataError, name_some, printable
 from streamtok.formats.base import Claim, Probe, check_rising, check_size, for_each
 from streamtok.formats.layout import (
@@ -19,6 +20,7 @@ from streamtok.formats.layout import (
     MANIFEST_SUFFIX,
     SHARD_FILE,
     SHARD_KINDS,
+    SPAN_BYTES,
     SWAPPING_SUFFIX,
     UNFINISHED_SUFFIX,
     Manifest,
@@ -28,7 +30,7 @@ from streamtok.formats.layout import (
     shard_file,
 )
 from streamtok.formats.readers.megatron import MegatronIndex
-from streamtok.formats.shard import ContiguousShard, DocumentIndex, StoredArray
+from streamtok.formats.shard import ContiguousShard, DocumentIndex, InPlace, StoredArray
 from streamtok.formats.support.checksums import SpanChecksums
 from streamtok.formats.support.kept import KeptColumn
 from streamtok.storage import File, Read, Session, Store
@@ -53,7 +55,18 @@ class CheckedShard(WrittenShard):
     token_checksums: SpanChecksums
     mask_checksums: SpanChecksums | None
     columns: dict[str, KeptColumn]
-    reads_index: ClassVar[bool] = True
+
+    async def in_place(self, session: Session, start: int, stop: int) -> InPlace | None:
+        if self.tokens.dtype != self.dtype:
+            return None
+        size, masks = self.dtype.itemsize, self.mask_checksums
+        tokens = await self.token_checksums.stored(session, start * size, stop * size)
+        return InPlace(tokens, None if masks is None else await masks.stored(session, start, stop))
+
+    def damage(self, problem: Problem, token: int) -> DataError:
+        if problem == Problem.BAD_MASK_SUM and self.mask_checksums is not None:
+            return self.mask_checksums.mismatch(token // SPAN_BYTES)
+        return self.token_checksums.mismatch(token * self.dtype.itemsize // SPAN_BYTES)
 
     async def token_reads(self, session: Session, start: int, out: NDArray[Any]) -> Sequence[Read]:
         return await self.token_checksums.reads_into(session, self.tokens.dtype, start, out)

@@ -17,10 +17,11 @@ from streamtok.core import span_checksums
 from streamtok.errors import DataError
 from streamtok.formats.base import read_array
 from streamtok.formats.layout import SPAN_BYTES, count_spans
+from streamtok.formats.shard import Stored
 from streamtok.formats.support import offsets
 from streamtok.storage import File, Read, Session
 
-_PAGE_SPANS = 1 << 14
+_PAGE_SPANS = 1 << 12  # Small beside a block, since in a large corpus each needs a page of its own.
 
 
 def checksums_of(data: memoryview) -> NDArray[np.uint32]:
@@ -43,11 +44,18 @@ class SpanChecksums:
 
     async def expected(self, session: Session, first: int, stop: int) -> NDArray[np.uint32]:
         """Return the CRC-32C of spans `first` to `stop`, of which there is at least one."""
-        pieces = []
+        parts = []
         for start in range(first - first % _PAGE_SPANS, stop, _PAGE_SPANS):
             page = await offsets.table(session, (self, start), partial(self._page, start))
-            pieces.append(page[max(0, first - start) : stop - start])
-        return np.concatenate(pieces).astype(np.uint32)
+            parts.append(page[max(0, first - start) : stop - start])
+        return np.concatenate(parts)
+
+    async def stored(self, session: Session, start: int, stop: int) -> Stored:
+        """Widen some bytes to whole spans, and add what the core needs to check those."""
+        first, stop_span = start // SPAN_BYTES, count_spans(stop)
+        sums = await self.expected(session, first, stop_span)
+        origin, end = first * SPAN_BYTES, min(self.file.size, stop_span * SPAN_BYTES)
+        return Stored(self.file, origin, end, start - origin, sums, SPAN_BYTES)
 
     def mismatch(self, span: int) -> DataError:
         start = span * SPAN_BYTES
@@ -79,19 +87,17 @@ class SpanChecksums:
     ) -> list[Read]:
         if start == stop:
             return []
-        first, stop_span = start // SPAN_BYTES, count_spans(stop)
-        expected = await self.expected(session, first, stop_span)
-        origin = first * SPAN_BYTES
-        spans = np.empty(min(self.file.size, stop_span * SPAN_BYTES) - origin, np.uint8).data
+        _, origin, end, _, expected, _ = await self.stored(session, start, stop)
+        spans = np.empty(end - origin, np.uint8).data
 
         def check() -> None:
             if (wrong := checksums_of(spans) != expected).any():
-                raise self.mismatch(first + int(wrong.argmax()))
+                raise self.mismatch(origin // SPAN_BYTES + int(wrong.argmax()))
             deliver(spans[start - origin : stop - origin])
 
         return [Read(self.file, origin, spans, check)]
 
-    async def _page(self, start: int, session: Session) -> NDArray[np.int64]:
+    async def _page(self, start: int, session: Session) -> NDArray[np.uint32]:
         count = min(_PAGE_SPANS, count_spans(self.file.size) - start)
         at = self.offset_bytes + 4 * start
-        return await read_array(session, self.table, "<u4", at, count) ^ self.key
+        return (await read_array(session, self.table, "<u4", at, count) ^ self.key).astype("<u4")

@@ -7,6 +7,7 @@ with the number of shards.
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
+from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import anyio
@@ -22,7 +23,7 @@ _ENTRY_BYTES = 1024  # Roughly what a key and an array cost beyond the array's e
 
 @dataclass
 class _Kept:
-    tables: OrderedDict[Hashable, NDArray[np.int64]] = field(default_factory=OrderedDict)
+    tables: OrderedDict[Hashable, NDArray[Any]] = field(default_factory=OrderedDict)
     loading: WeakValueDictionary[Hashable, anyio.Lock] = field(default_factory=WeakValueDictionary)
     nbytes: int = 0
 
@@ -31,8 +32,8 @@ _kept: WeakKeyDictionary[Session, _Kept] = WeakKeyDictionary()
 
 
 async def table(
-    session: Session, key: Hashable, load: Callable[[Session], Awaitable[NDArray[np.int64]]]
-) -> NDArray[np.int64]:
+    session: Session, key: Hashable, load: Callable[[Session], Awaitable[NDArray[Any]]]
+) -> NDArray[Any]:
     """Return the table for `key`, loading it unless this session used it recently."""
     kept = _kept.get(session) or _kept.setdefault(session, _Kept())
     tables = kept.tables
