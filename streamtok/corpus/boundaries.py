@@ -32,6 +32,7 @@ _CHUNK_DOCUMENTS = 1 << 18
 _SCAN_TOKENS = 16 << 20
 _SCAN_VERSION = 1
 _READS_AT_ONCE = 16
+_LONGEST_BOOK_TOKENS = 1 << 22
 
 
 class _Run(NamedTuple):
@@ -136,11 +137,23 @@ async def _scanned_run(corpus: TokenSpace, session: Session, start: int) -> _Run
     if count == 0 or (await read(session, count - 1, count))[0] != corpus.num_tokens:
         raise tables.damaged("it was cut short")
     if count == 1:
-        _log.warning(
-            "With eos_id=%s and bos_id=%s, all %d tokens are one document. Check those ids.",
-            *(corpus.eos_id, corpus.bos_id, corpus.num_tokens),
-        )
+        await _doubt_separators(corpus, session)
     return _Run(read, 0, count, start)
+
+
+async def _doubt_separators(corpus: TokenSpace, session: Session) -> None:
+    """No separator lies inside these tokens. That is as it should be if one lies at an end."""
+    size = corpus.num_tokens
+    first, last = [(await corpus.fetch(session, at, at + 1))[0] for at in (0, size - 1)]
+    if first == corpus.bos_id or last == corpus.eos_id:
+        return
+    doubt = (
+        f"Neither eos_id={corpus.eos_id} nor bos_id={corpus.bos_id} occurs in {size:,} tokens from "
+        f"{corpus.origin(0)[0].url} on, so they would be one document. Check those ids."
+    )
+    if size > _LONGEST_BOOK_TOKENS and "slice" not in corpus.fingerprint:
+        raise DataError(f"{doubt} If it is one, record that: st.write(folder, [tokens], ...).")
+    _log.warning("%s", doubt)
 
 
 async def _scan(corpus: TokenSpace, session: Session, tables: Tables) -> None:

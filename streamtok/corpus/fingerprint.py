@@ -1,8 +1,16 @@
 """A cheap fingerprint of a corpus's content, so that a checkpoint knows its data after a move.
 
-It has two parts. `sample` hashes ids at fixed token offsets, and so survives re-sharding and a
-change of dtype or format. `heads` covers every shard, but says something only about two corpora
-with the same `layout`.
+Each part says something only where the data is still stored in a like way, and a part that either
+side lacks says nothing. States of version 1 have the first four.
+
+| Part | Hashes | Compared |
+|---|---|---|
+| `num_tokens` | | always |
+| `sample` | ids at fixed token offsets | always |
+| `layout` | each shard's format, dtype and size | never: data may be cut anew |
+| `heads` | some bytes of each shard | under one `layout` |
+| `shards`, `order` | those two, sorted and as they come | `order` under one `shards` |
+| `tokens`, `mask`, `ends` | the checksums that the shards record | under one `layout` |
 """
 
 import hashlib
@@ -12,33 +20,73 @@ from typing import Any
 from numpy.typing import NDArray
 
 from streamtok.corpus.space import TokenSpace
+from streamtok.formats import Shard
+from streamtok.formats.readers.manifest import WrittenShard
+
+_CHECKSUMMED = {"tokens": "tokens", "mask": "loss mask", "ends": "document boundaries"}
 
 
 def fingerprint(corpus: TokenSpace, samples: Iterable[NDArray[Any]]) -> dict[str, Any]:
-    layout = [(shard.format, shard.dtype.name, shard.num_tokens) for shard in corpus.shards]
+    layout = [f"{shard.format} {shard.dtype.name} {shard.num_tokens}" for shard in corpus.shards]
+    filled = [shard for shard in corpus.shards if shard.num_tokens]
+    marks = [f"{shard.num_tokens}:{shard.signature}" for shard in filled]
+    checksums = [*map(_checksums, filled)]
     return {
         "num_tokens": corpus.num_tokens,
         "sample": _digest(b"".join(sample.astype("<i8").tobytes() for sample in samples)),
-        "layout": _digest(" ".join(f"{f} {dtype} {size}" for f, dtype, size in layout).encode()),
-        "heads": _digest(" ".join(str(shard.signature) for shard in corpus.shards).encode()),
+        "layout": _joined(layout),
+        "heads": _joined(str(shard.signature) for shard in corpus.shards),
+        "shards": _joined(sorted(marks)),
+        "order": _joined(marks),
+    } | {
+        part: _joined(own.get(part, "") for own in checksums)
+        for part in _CHECKSUMMED
+        if any(part in own for own in checksums)
     }
 
 
-def data_differences(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
-    """Say how the data that a checkpoint was made on differs from the data at hand."""
-    if saved["num_tokens"] != current["num_tokens"]:
+def data_differences(
+    saved: dict[str, Any], current: dict[str, Any], *, documents: bool = True
+) -> list[str]:
+    """Say how the data that a checkpoint was made on differs from the data at hand.
+
+    `documents` says whether the rows depend on where documents end.
+    """
+
+    def differs(part: str) -> bool:
+        return part in saved and part in current and saved[part] != current[part]
+
+    if differs("num_tokens"):
         return [
             f"the corpus had num_tokens={saved['num_tokens']:,} and now has "
             f"{current['num_tokens']:,}"
         ]
-    if saved["sample"] != current["sample"]:
+    if differs("sample"):
         return ["the corpus has the same size but other content: its data fingerprint differs"]
-    if saved["layout"] == current["layout"] and saved["heads"] != current["heads"]:
-        return ["a shard of the corpus has other content or has changed places with another"]
+    if differs("order") and not differs("shards"):
+        return ["shards of the corpus have changed places"]
+    if not differs("layout"):
+        if differs("heads"):
+            return ["a shard of the corpus has other content or has changed places with another"]
+        for part, name in _CHECKSUMMED.items():
+            if differs(part) and (documents or part != "ends"):
+                return [f"a shard of the corpus has another checksum for its {name}"]
     if saved.get("slice") != current.get("slice"):
         was, now = (identity.get("slice", "all") for identity in (saved, current))
         return [f"the slice of the corpus was {was} and is now {now}"]
     return []
+
+
+def _checksums(shard: Shard) -> dict[str, str]:
+    if not isinstance(shard, WrittenShard):
+        return {}
+    parts = {"tokens": shard.tokens, "mask": shard.mask, "ends": shard.documents}
+    files = {part: getattr(stored, "file", None) for part, stored in parts.items()}
+    return {part: shard.checksums[file] for part, file in files.items() if file is not None}
+
+
+def _joined(words: Iterable[str]) -> str:
+    return _digest(" ".join(words).encode())
 
 
 def _digest(data: bytes) -> str:

@@ -11,16 +11,19 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from streamtok.cache import entry_pattern
+from streamtok.concurrency import in_thread
 from streamtok.corpus.corpus import Corpus
 from streamtok.corpus.fingerprint import fingerprint
 from streamtok.corpus.sampling import Sampler
 from streamtok.corpus.selection import select_files
 from streamtok.corpus.space import common_dtype
+from streamtok.corpus.vocabulary import Record, require_one_vocabulary
 from streamtok.errors import DataError
 from streamtok.formats import OpenOptions, Probe, Shard, open_shards
 from streamtok.formats.base import for_each
 from streamtok.formats.memory import ArrayShard, SyntheticShard
-from streamtok.formats.raw import check_not_narrower, check_width, checked_dtype
+from streamtok.formats.plausibility import check_sample
+from streamtok.formats.raw import checked_dtype
 from streamtok.limits import MAX_SHARDS, MAX_TOKENS, checked_int
 from streamtok.storage import Listing, Match, Session, with_session
 from streamtok.storage.files import DEFAULT_PATIENCE_S
@@ -44,6 +47,7 @@ def open_corpus(
     cache_dir: Location | None = None,
     patience_s: float = DEFAULT_PATIENCE_S,
     check_dtype: bool = True,
+    check_tokenizer: bool = True,
 ) -> Corpus:
     """Open token files where they lie. Only their headers and a small sample are read.
 
@@ -57,6 +61,7 @@ def open_corpus(
         eos_id: The id that ends a document. By default the one that `write` was given, if any.
         bos_id: The id that starts a document.
         vocab_size: Makes any id outside the vocabulary an error naming its shard and offset.
+            By default the size that the shards record, if all do.
         column: Which column of a table holds the tokens. By default `input_ids`, then `tokens`.
         mask: Which column says what to train on, or `False` to ignore any stored mask.
         document_index: Whether to take document boundaries from the files, where they have them.
@@ -64,8 +69,10 @@ def open_corpus(
         storage_options: Passed to the fsspec filesystem: credentials, an endpoint and so on.
         cache_dir: Where to keep document boundaries, and decoded copies of compressed files.
         patience_s: How long to keep retrying a remote read before it becomes an error.
-        check_dtype: Whether to refuse headerless files that look wider than `dtype`, or like
-            something other than tokens.
+        check_dtype: Whether to refuse headerless files that look wider or narrower than `dtype`,
+            or like something other than tokens.
+        check_tokenizer: Whether to refuse to join or mix this corpus with tokens whose recorded
+            tokenizer gives the ids other meanings.
     """
     if not isinstance(patience_s, int | float) or not patience_s > 0:
         raise ValueError(f"patience_s must be a positive number of seconds, not {patience_s!r}.")
@@ -77,8 +84,15 @@ def open_corpus(
         raise ValueError(f"mask must be a column's name, or False for none, not {mask!r}.")
     cache = None if cache_dir is None else Path(cache_dir).expanduser().absolute()
     given_dtype = None if dtype is None else checked_dtype(dtype)
-    options = OpenOptions(given_dtype, column, mask, cache, check_dtype)
     vocab_size = None if vocab_size is None else checked_int("vocab_size", vocab_size, 1)
+    options = OpenOptions(
+        dtype=given_dtype,
+        column=column,
+        mask=mask,
+        cache_dir=cache,
+        check_dtype=check_dtype,
+        vocab_size=vocab_size,
+    )
     highest_id = (vocab_size or 1 << 62) - 1
     eos_id = None if eos_id is None else checked_int("eos_id", eos_id, 0, highest_id)
     bos_id = None if bos_id is None else checked_int("bos_id", bos_id, 0, highest_id)
@@ -101,8 +115,12 @@ def open_corpus(
             shards = [replace(shard, documents=None) for shard in shards]
         corpus = _join(shards)
         eos, bos = _stored_ids(shards) if eos_id is None and bos_id is None else (eos_id, bos_id)
-        corpus = replace(corpus, eos_id=eos, bos_id=bos, vocab_size=vocab_size)
-        return await _sampled(replace(corpus, cache_dir=cache), sampler, check_dtype)
+        size = vocab_size or _stored_vocab_size(shards)
+        corpus = replace(corpus, eos_id=eos, bos_id=bos, vocab_size=size)
+        if check_tokenizer:
+            corpus = replace(corpus, tokenizers=_stored_tokenizers(shards))
+            await in_thread(lambda: require_one_vocabulary(corpus.tokenizers))
+        return await _sampled(replace(corpus, cache_dir=cache), sampler, options)
 
     return with_session(open_it)
 
@@ -120,7 +138,7 @@ def synthetic(num_tokens: int, *, vocab_size: int, seed: int = 0) -> Corpus:
         seed=checked_int("seed", seed, -(1 << 64), 1 << 64),
     )
     corpus = replace(_join([shard]), vocab_size=vocab_size)
-    return with_session(lambda session: _sampled(corpus, Sampler(session), check_dtype=False))
+    return with_session(lambda session: _sampled(corpus, Sampler(session), OpenOptions()))
 
 
 def _locations(source: Location | Iterable[Location]) -> list[Location]:
@@ -160,6 +178,19 @@ def _stored_ids(shards: list[Shard]) -> tuple[int | None, int | None]:
     return stored.pop() if len(stored) == 1 else (None, None)
 
 
+def _stored_vocab_size(shards: list[Shard]) -> int | None:
+    records = [getattr(shard, "tokenizer", None) for shard in shards if shard.num_tokens]
+    return max(record["vocab_size"] for record in filter(None, records)) if all(records) else None
+
+
+def _stored_tokenizers(shards: list[Shard]) -> tuple[tuple[str, Record], ...]:
+    firsts: dict[int, tuple[str, Record]] = {}
+    for shard in shards:
+        if record := getattr(shard, "tokenizer", None):
+            firsts.setdefault(id(record), (shard.url, record))  # A manifest's shards share one.
+    return tuple(firsts.values())
+
+
 def _array_shard(array: NDArray[Any], dtype: np.dtype[Any] | None, split: str | None) -> Shard:
     if array.dtype.kind not in "iu" or array.ndim != 1:
         raise ValueError(
@@ -195,7 +226,7 @@ def _join(shards: list[Shard]) -> Corpus:
     return Corpus(shards=tuple(shards), num_tokens=num_tokens, dtype=dtype)
 
 
-async def _sampled(corpus: Corpus, sampler: Sampler, check_dtype: bool) -> Corpus:
+async def _sampled(corpus: Corpus, sampler: Sampler, options: OpenOptions) -> Corpus:
     """Refuse a corpus whose sample shows it is being misread; otherwise give it a fingerprint."""
     for name, token_id in (("eos_id", corpus.eos_id), ("bos_id", corpus.bos_id)):
         if token_id is not None and token_id > np.iinfo(corpus.dtype).max:
@@ -203,12 +234,9 @@ async def _sampled(corpus: Corpus, sampler: Sampler, check_dtype: bool) -> Corpu
     samples = await sampler.take(corpus)
     for start, sample in samples.items():
         shard, offset = corpus.origin(start)
-        if check_dtype and shard.dtype_is_given:
+        if shard.dtype_is_given:
             in_shard = sample[offset % 2 : shard.num_tokens - offset].astype(shard.dtype)
-            if shard.num_tokens % 2 == 0:
-                check_width(shard.url, in_shard)
-            if shard.format == "mds":
-                check_not_narrower(shard.url, in_shard)
+            check_sample(shard.url, in_shard, shard.num_tokens, options)
     # Mostly impossible ids mean a wrong dtype. A stray one fails only the batch that holds it.
     impossible = {start: corpus.impossible_ids(sample) for start, sample in samples.items()}
     if 2 * sum(map(len, impossible.values())) > sum(map(len, samples.values())):

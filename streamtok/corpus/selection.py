@@ -5,18 +5,15 @@ import os
 import re
 from collections import defaultdict
 from dataclasses import replace
-from functools import lru_cache
 from itertools import compress
 
 from streamtok.errors import DataError, name_some
+from streamtok.formats.splits import SPELLINGS, SPLIT_OF, has_word, splits_in
 from streamtok.storage import File, Match
 
 _log = logging.getLogger("streamtok")
 
-_TRAINING = ("train", "training")
-_VALIDATION = ("val", "valid", "validation")
-_HELD_OUT = (*_VALIDATION, "test")
-_SPLITS = (*_TRAINING, *_HELD_OUT)
+_SHARD_SUFFIXES = (".bin", ".npy", ".tokens", ".tok", ".ds", ".parquet", ".arrow", ".mds")
 _STRAY_SUFFIXES = re.compile(
     r"\.(md|rst|txt|html|pdf|png|jpe?g|jsonl?|ya?ml|toml|ini|cfg|[ct]sv|log|out|err|py|pyc|ipynb|sh"
     r"|pkl|pickle|model|vocab|tiktoken|lock|md5|sha1|sha256|crc)$|~$"
@@ -45,12 +42,12 @@ _OTHER_COLUMNS = re.compile(
 def select_files(matches: list[Match], split: str | None) -> list[File]:
     """Return the candidates for shards. Sidecars stay in, for the formats to claim."""
     kept = [replace(match, files=_without_strays(match)) for match in matches]
-    if split is None:
-        for match in kept:
-            _refuse_mixed_splits(match)
-    else:
+    if split is not None:
         wanted = _of_split(kept, split)
         kept = [replace(match, files=[f for f in match.files if f in wanted]) for match in kept]
+    if split is None or split.lower() not in SPLIT_OF:
+        for match in kept:
+            _refuse_mixed_splits(match)
     files = [file for match in kept for file in _without_doubtful(match)]
     _check_repeats(files)
     return files
@@ -65,14 +62,6 @@ def _check_repeats(files: list[File]) -> None:
                 "Name it once, or use st.mix to give it more weight."
             )
         seen.add(key)
-    # Only a warning: people link a shard twice on purpose, and some mounts reuse inodes.
-    firsts: dict[tuple[str, int], File] = {}
-    for file in files:
-        if file.store.is_local and file.size:
-            first = firsts.setdefault((file.version, file.size), file)
-            if first is not file:
-                _log.warning("%s and %s are one file, which is read twice.", first.url, file.url)
-                return
 
 
 def _asks_for(match: Match, names: re.Pattern[str]) -> bool:
@@ -150,35 +139,30 @@ def _without_doubtful(match: Match) -> list[File]:
     return files
 
 
-@lru_cache(maxsize=32)
-def _any_of(words: tuple[str, ...]) -> re.Pattern[str]:
-    alternatives = "|".join(map(re.escape, words))
-    edge = "[a-z0-9]" if words[0][-1].isdigit() else "[a-z]"
-    return re.compile(rf"(?<![a-z])({alternatives})(?!{edge})", re.IGNORECASE)
-
-
-def _has_word(name: str, words: tuple[str, ...]) -> bool:
-    return bool(_any_of(words).search(name))
-
-
 def _deciding_name(relative_path: str) -> str:
     """The innermost name that speaks of a split: test_run/train.bin is training data."""
     names = reversed(relative_path.split("/"))
-    return next((name for name in names if _has_word(name, _SPLITS)), "")
+    return next((name for name in names if splits_in(name)), "")
 
 
 def _refuse_mixed_splits(match: Match) -> None:
-    paths = [match.relative(file) for file in match.files]
-    text = "/".join(paths).lower()
-    if not any(word in text for word in _HELD_OUT):
+    """Held-out files may be joined only with others of the same split."""
+    if not splits_in("/".join(map(match.relative, match.files))) - {"train"}:
         return
-    names = {path: _deciding_name(path) for path in paths}
-    held_out = [path for path in paths if _has_word(names[path], _HELD_OUT)]
-    train = [path for path in paths if _has_word(names[path], _TRAINING)]
-    if held_out and train and set(held_out) != set(train):
+    named = {file: splits_in(_deciding_name(match.relative(file))) for file in match.files}
+    suffixes = {*_SHARD_SUFFIXES, *(_suffix(file.name) for file in named if named[file])}
+    groups: defaultdict[frozenset[str], list[str]] = defaultdict(list)
+    for file, splits in named.items():
+        if splits or (file.size and _suffix(file.name) in suffixes and file.name[:6] != "cache-"):
+            groups[splits].append(match.relative(file))
+    *others, held_out = sorted(groups, key=lambda splits: ("train" not in splits, len(splits)))
+    if others and held_out - {"train"}:
+        is_named = "train" in others[0]
         raise DataError(
-            f"{match.url} mixes training files ({name_some(train)}) with held-out ones "
-            f'({name_some(held_out)}). Choose with split="train", or the word for the other part.'
+            f"{match.url} mixes {'training' if is_named else 'other'} files "
+            f"({name_some(groups[others[0]])}) with held-out ones ({name_some(groups[held_out])}). "
+            f"Choose with split= and a word from the names you want, or with a pattern. To read "
+            "them all, pass a list of the files."
         )
 
 
@@ -197,8 +181,8 @@ def _of_split(matches: list[Match], split: str) -> set[File]:
             f"{name_some(every)}. Pass a word from these as split, or leave it out."
         )
     for (url, folder), paths in sources.items():
-        is_left_out = split.lower() in _SPLITS and not chosen[url, folder]
-        if is_left_out and not _has_word("/".join([folder, *paths.values()]), _SPLITS):
+        is_left_out = split.lower() in SPLIT_OF and not chosen[url, folder]
+        if is_left_out and not splits_in("/".join([folder, *paths.values()])):
             raise DataError(
                 f"{url} names no split, so split={split!r} would leave all of it out. Remove it "
                 "from the list, or choose the files with patterns and pass no split."
@@ -207,27 +191,27 @@ def _of_split(matches: list[Match], split: str) -> set[File]:
 
 
 def _spellings(split: str) -> tuple[str, ...]:
-    return next((same for same in (_TRAINING, _VALIDATION) if split.lower() in same), (split,))
+    return SPELLINGS.get(SPLIT_OF.get(split.lower(), ""), (split,))
 
 
 def _having_word(paths: dict[File, str], folder: str, split: str) -> list[File]:
     # Failing all else, the folder that the user named may itself be the split.
     for names in (paths, {file: f"{folder}/{path}" for file, path in paths.items()}):
         for words in ((split,), _spellings(split)):
-            if chosen := [file for file, name in names.items() if _has_word(name, words)]:
+            if chosen := [file for file, name in names.items() if has_word(name, words)]:
                 _refuse_ambiguous([names[file] for file in chosen], split, words)
                 return chosen
     return []
 
 
 def _refuse_ambiguous(paths: list[str], split: str, words: tuple[str, ...]) -> None:
-    if split.lower() not in _SPLITS:
+    if split.lower() not in SPLIT_OF:
         return
-    others = tuple(word for word in _SPLITS if word not in _spellings(split.lower()))
-    rivals = [path for path in paths if _has_word(_deciding_name(path), others)]
+    others = tuple(word for word in SPLIT_OF if word not in _spellings(split.lower()))
+    rivals = [path for path in paths if has_word(_deciding_name(path), others)]
     # A word in every name, as in test_data_train_0.bin, is a prefix and tells no files apart.
     in_prefix = len(rivals) == len(paths) and all(
-        _has_word(_deciding_name(path), words) for path in paths
+        has_word(_deciding_name(path), words) for path in paths
     )
     if rivals and not in_prefix:
         raise DataError(

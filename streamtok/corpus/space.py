@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamtok.corpus.tables import files_digest
+from streamtok.corpus.vocabulary import Record
 from streamtok.errors import DataError
 from streamtok.formats import Shard
 from streamtok.limits import checked_int
@@ -41,6 +42,8 @@ class TokenSpace:
     vocab_size: int | None = None
     cache_dir: Path | None = None
     fingerprint: dict[str, Any] = field(default_factory=dict)
+    tokenizers: tuple[tuple[str, Record], ...] = ()
+    """The tokenizers that its manifests record, each with a shard that it made."""
     first_token: int = 0
     """Where in its first shard a slice of a corpus starts."""
 

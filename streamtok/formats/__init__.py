@@ -6,6 +6,7 @@ shards of `shard`, which is all that the layers above see, and `agreement` check
 
 from streamtok.formats.base import Probe
 from streamtok.formats.detect import open_shards
-from streamtok.formats.shard import DocumentIndex, OpenOptions, Shard
+from streamtok.formats.options import OpenOptions
+from streamtok.formats.shard import DocumentIndex, Shard
 
 __all__ = ["DocumentIndex", "OpenOptions", "Probe", "Shard", "open_shards"]

@@ -1,24 +1,42 @@
 """Checks that opened shards agree with each other, and with what the user said about them."""
 
+import os
+import re
 from collections import defaultdict
 
 from streamtok.errors import DataError, name_some
 from streamtok.formats.base import Claim, Probe, damaged
+from streamtok.formats.counts import refuse_lost_shards
+from streamtok.formats.options import OpenOptions
 from streamtok.formats.raw import refuse_odd_suffixes
-from streamtok.formats.shard import OpenOptions, Shard
+from streamtok.formats.shard import Shard
+from streamtok.formats.splits import splits_in
 from streamtok.storage import File
 
 _TABLES = ("mds", "parquet", "arrow")
 _MASKED_BY_SIDECAR = ("olmo", "npy", "datatrove", "megatron", *_TABLES)
+_LISTED = ("streamtok", "mds", "litdata")
+_NOT_TOKENS = re.compile(
+    r"(^|[_.-])(model|weights|optimizer|scheduler|checkpoint|ckpt|embeddings?|tokenizer|vocab"
+    r"|offsets|lengths|lens|sizes|index|indices|idx|masks?|meta|metadata|scores)"
+    r"([_.-]?\d+|[_-]of)*(\.\w+)?$",
+    re.IGNORECASE,
+)
 
 
-def agreed_shards(claimed: Claim, probe: Probe) -> list[Shard]:
+async def agreed_shards(claimed: Claim, probe: Probe) -> list[Shard]:
     """Return the shards in order, without the empty marker files that lay among them."""
     markers: set[File] = set()
     for match in probe.matches:
         if match.kind != "file":
             found = {file: shards[0] for file in match.files if (shards := claimed.get(file))}
             markers |= _check_source(found, probe.options)
+            # Where an index lists the shards, it says which belong.
+            loose = {f: s for f, s in found.items() if s.format not in _LISTED and s.url == f.url}
+            if probe.options.check_dtype:
+                _refuse_strangers([f for f, s in loose.items() if f.size and not s.documents])
+            _refuse_links([file for file, s in found.items() if s.num_tokens and s.url == file.url])
+            await refuse_lost_shards(match, loose, probe)
     shards = [shard for file, own in claimed.items() if file not in markers for shard in own]
     _check_arguments([shard for shard in shards if shard.num_tokens], probe.options)
     return shards
@@ -82,6 +100,40 @@ def _check_headerless(shards: dict[File, Shard]) -> None:
             f"{name_some(unmarked)} may be notes or shards: as uint8, any file can be read. Choose "
             "the shards with a pattern such as *.bin, or a list."
         )
+
+
+def _refuse_strangers(files: list[File]) -> None:
+    """Only its name says what a file with no index holds, and any integers pass for tokens."""
+    odd = [file for file in files if _NOT_TOKENS.search(file.name)]
+    if not odd and any("train" in splits_in(file.name) for file in files):
+        folders = {file.folder for file in files if "train" in splits_in(file.name)}
+        unnumbered = (f for f in files if f.folder in folders and not re.search(r"\d", f.name))
+        odd = [file for file in unnumbered if not splits_in(file.name)]
+    if odd and len(odd) < len(files):
+        usual = min(set(files) - set(odd), key=lambda file: file.path)
+        raise DataError(
+            f"By name, {name_some([file.url for file in odd])} may not belong with {usual.url}, "
+            "and nothing in such files says what they hold. Choose the shards with a pattern, or "
+            "pass a list of the files to read them all."
+        )
+
+
+def _refuse_links(files: list[File]) -> None:
+    firsts: dict[tuple[str, int], File] = {}
+    for file in files:
+        first = firsts.setdefault((file.version, file.size), file)
+        # Some mounts give many files one inode, so it takes a link to be sure.
+        if first is not file and file.store.is_local and _are_linked(first.path, file.path):
+            raise DataError(
+                f"{first.url} and {file.url} are links to one file, whose tokens would be trained "
+                "on twice an epoch. Choose one with a pattern, or pass a list of the files if "
+                "that is meant."
+            )
+
+
+def _are_linked(one: str, other: str) -> bool:
+    is_hard = os.stat(one).st_nlink > 1 and os.path.samefile(one, other)
+    return is_hard or os.path.realpath(one) == os.path.realpath(other)
 
 
 def _check_arguments(shards: list[Shard], options: OpenOptions) -> None:

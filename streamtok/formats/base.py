@@ -15,7 +15,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from streamtok.concurrency import map_concurrently
 from streamtok.errors import DataError
-from streamtok.formats.shard import ContiguousShard, OpenOptions, Shard, StoredArray
+from streamtok.formats.options import OpenOptions
+from streamtok.formats.shard import ContiguousShard, Shard, StoredArray
 from streamtok.limits import MAX_MANIFEST_BYTES
 from streamtok.storage import File, Listing, Match, Session, Store
 

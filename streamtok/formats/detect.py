@@ -43,7 +43,7 @@ async def open_shards(files: list[File], probe: Probe) -> list[Shard]:
         group = left[start : start + _HEADS_AT_ONCE]
         await probe.load_heads(group)
         await _offer(group, _BY_CONTENT, probe, claimed)
-    return agreed_shards({file: own for file in files if (own := claimed[file])}, probe)
+    return await agreed_shards({file: own for file in files if (own := claimed[file])}, probe)
 
 
 async def _offer(

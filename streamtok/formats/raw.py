@@ -11,13 +11,15 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from streamtok.errors import DataError, name_some
 from streamtok.formats import foreign
 from streamtok.formats.base import Claim, Probe, contiguous
 from streamtok.formats.layout import DTYPES
-from streamtok.formats.shard import ContiguousShard, OpenOptions, StoredArray
+from streamtok.formats.options import OpenOptions
+from streamtok.formats.plausibility import check_sample
+from streamtok.formats.shard import ContiguousShard, StoredArray
 from streamtok.storage import File
 
 _log = logging.getLogger("streamtok")
@@ -84,41 +86,9 @@ def dtype_of_width(file: File, head: bytes, width: int, options: OpenOptions) ->
         dtype = options.dtype.newbyteorder("<")
     else:
         dtype = np.dtype("<i8" if width == 8 else f"<u{width}")
-    if options.check_dtype and file.size % (2 * width) == 0:
-        check_width(file.url, np.frombuffer(head, dtype, len(head) // width))
+    sample = np.frombuffer(head, dtype, len(head) // width)
+    check_sample(file.url, sample, file.size // width, options)
     return dtype
-
-
-def check_width(url: str, sample: NDArray[Any]) -> None:
-    """Refuse a sample in which every other token looks like the high half of a wider one."""
-    # Vocabularies stay below 32 * 65,536, so the high half of a 4-byte token is below 32.
-    ceiling = 32 if sample.itemsize == 2 else 1
-    if len(sample) < 32 or sample.itemsize == 8 or sample.item(1) >= ceiling:
-        return
-    lows, highs = sample[0::2], sample[1::2]
-    # Common ids are below 4 * 65,536. In a list of numbers every second token is small too, but
-    # it is a comma or a line end.
-    if highs.max() >= ceiling or highs.min() >= 4:
-        return
-    is_dense = not highs.any() and 2 * np.count_nonzero(lows) > len(lows)
-    varied = len(np.unique(lows)) >= (3 if is_dense else max(8, 4 * len(np.unique(highs))))
-    if varied and lows.max() > highs.max():
-        raise DataError(
-            f"{url} was opened as {sample.dtype.name}, but every second token is at most "
-            f"{highs.max()} (it starts {sample[:8].tolist()}), as happens when the real tokens are "
-            f'wider. Pass the dtype it was written with, probably "uint{16 * sample.itemsize}" or '
-            f'"int{16 * sample.itemsize}", or check_dtype=False if the data really looks like this.'
-        )
-
-
-def check_not_narrower(url: str, sample: NDArray[Any]) -> None:
-    """Refuse a sample that is mostly beyond any vocabulary, as two ids read as one are."""
-    if 2 * np.count_nonzero(sample.astype(np.uint64) >= 1 << 24) > len(sample):
-        raise DataError(
-            f"{url} was opened as {sample.dtype.name}, but then holds ids such as "
-            f"{sample.max():,}, as happens when the real tokens are narrower. Open it with the "
-            "dtype it was written with, or check_dtype=False if the data really looks like this."
-        )
 
 
 def refuse_odd_suffixes(files: list[File]) -> None:

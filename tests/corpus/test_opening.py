@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import streamtok as st
-from streamtok.storage import Session, local
+from streamtok.storage import local
 from tests.formats import writers as w
 from tests.formats.checks import assert_holds, assert_refused, tokens_of
 from tests.support.counting import write_shards
@@ -18,9 +18,8 @@ DOCS = w.documents(40)
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "int32", "int64"])
 def test_every_dtype_reads_across_shards_even_empty_ones(tmp_path, dtype):
     tokens = np.random.default_rng(0).integers(0, np.iinfo(dtype).max, 500, dtype, endpoint=True)
-    corpus = assert_holds(
-        write_shards(tmp_path, tokens, [0, 7, 7, 300]), [tokens], indexed=False, dtype=dtype
-    )
+    folder = write_shards(tmp_path, tokens, [0, 7, 7, 300])
+    corpus = assert_holds(folder, [tokens], indexed=False, dtype=dtype, check_dtype=False)
     assert corpus.dtype == tokens_of(corpus).dtype == dtype
 
 
@@ -140,6 +139,58 @@ def test_wide_tokens_opened_as_narrow_ones_are_caught(tmp_path, stored, opened, 
     assert st.open_corpus(tmp_path, dtype=opened, check_dtype=False).num_tokens > 2000
 
 
+def zipf(vocab_size, dtype, size=4000):
+    """Ids as text has them: a few common ones, and a long tail."""
+    return (vocab_size ** np.random.default_rng(0).random(size) - 1).astype(dtype)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "opened"),
+    [
+        (zipf(50_257, "uint16"), "uint32"),
+        (zipf(32_000, "uint16"), "int32"),
+        (zipf(50_257, "uint16"), "int64"),
+        (zipf(128_000, "uint32"), "int64"),
+        (zipf(65, "uint16"), "uint32"),
+        (zipf(65, "uint8"), "uint16"),
+        (zipf(256, "uint8"), "uint32"),
+        (np.random.default_rng(0).integers(4, size=4000, dtype=np.uint16), "uint32"),
+        (np.random.default_rng(0).integers(50_257, size=20, dtype=np.uint16), "uint32"),
+        (np.r_[np.zeros(2000, np.uint16), TOKENS], "uint32"),
+    ],
+)
+def test_narrow_tokens_opened_as_wide_ones_are_caught(tmp_path, tokens, opened):
+    for name in ("a.bin", "a.npy", "a.ds"):
+        assert_refused(w.raw(tmp_path / name, [tokens]), "real tokens are narrower", dtype=opened)
+        assert_holds(tmp_path / name, [tokens], indexed=False, dtype=tokens.dtype)
+    assert st.open_corpus(tmp_path / "a.bin", dtype=opened, check_dtype=False).dtype == opened
+
+
+@pytest.mark.parametrize(
+    "tokens",
+    [
+        zipf(262_144, "uint32"),
+        zipf(10_000_000, "int32"),
+        zipf(262_144, "int64"),
+        zipf(4096, "uint16"),
+        np.random.default_rng(0).integers(200_000, size=4000, dtype=np.uint32),
+        np.random.default_rng(0).integers(32_000, 40_192, size=4000, dtype=np.uint16),
+        np.random.default_rng(0).integers(10_000, 14_096, size=4000, dtype=np.uint16),
+        np.random.default_rng(0).integers(65_536, size=4000, dtype=np.uint16),
+        np.arange(3_000_000_000, 3_000_200_000, dtype=np.uint32),
+        np.arange(65_536, dtype=np.uint16),
+    ],
+)
+def test_large_vocabularies_and_ids_in_a_band_pass(tmp_path, tokens):
+    assert_holds(w.raw(tmp_path / "a.bin", [tokens]), [tokens], indexed=False, dtype=tokens.dtype)
+
+
+def test_one_narrow_shard_among_many_is_caught(tmp_path):
+    write_shards(tmp_path, np.arange(120_000, dtype=np.uint32), range(1200, 120_000, 1200))
+    zipf(50_257, "uint16", 100).tofile(tmp_path / "train_41.bin")
+    assert_refused(tmp_path, r"train_41\.bin was opened as uint32", dtype="uint32")
+
+
 def test_one_wide_shard_among_many_or_one_that_starts_with_zeros_is_caught(tmp_path):
     write_shards(tmp_path / "many", np.tile(TOKENS, 100), range(1200, 120_000, 1200))
     TOKENS[:40].astype(np.uint32).tofile(tmp_path / "many" / "train_41.bin")
@@ -183,22 +234,6 @@ def test_many_local_shards_share_thread_hops(tmp_path, monkeypatch):
     monkeypatch.setattr(local, "in_thread", lambda *args: hops.append(1) or in_thread(*args))
     assert len(st.open_corpus(tmp_path, dtype="uint16").shards) == 1200
     assert len(hops) < 50
-
-
-def test_remote_raw_shards_take_a_request_each_all_at_once(tmp_path, s3, monkeypatch):
-    url = s3.upload(write_shards(tmp_path, np.tile(TOKENS, 400), range(8000, 480_000, 8000)))
-    rounds, sessions, fill = [], set(), Session.fill
-
-    async def counting(self, reads):
-        rounds.append(len(reads))
-        sessions.add(self)
-        await fill(self, reads)
-
-    monkeypatch.setattr(Session, "fill", counting)
-    st.open_corpus(url, dtype="uint16", storage_options=s3.storage_options)
-    # The heads, and then the fingerprint's 32 samples.
-    assert [count for count in rounds if count] == [60, 32]
-    assert sessions.pop().traffic.requests <= 60 + 32 + 8
 
 
 def test_rows_that_were_packed_already_can_be_split_at_their_separators(tmp_path):

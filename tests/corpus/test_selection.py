@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 import lzma
+import os
 import pickle
 import tarfile
 import zipfile
@@ -268,9 +269,18 @@ def test_a_pattern_works_in_a_folder_with_brackets_in_its_name(tmp_path):
     assert chosen(tmp_path, "run[12]/*.bin") == ["run1/a.bin", "run2/a.bin"]
 
 
-def test_a_shard_reached_twice_through_a_link_is_pointed_out(tmp_path, caplog):
-    assert len(chosen(make(tmp_path, "v2/a.bin", "v2/b.bin"))) == 2
-    assert not caplog.text
-    (tmp_path / "latest").symlink_to("v2")
-    assert len(chosen(tmp_path)) == 4
-    assert "are one file" in caplog.text
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_a_shard_reached_twice_through_a_link_is_refused_unless_listed(tmp_path, link):
+    assert len(chosen(make(tmp_path, "a.bin", "b.bin"))) == 2
+    link(tmp_path / "a.bin", tmp_path / "latest.bin")
+    assert_refused(tmp_path, "links to one file", dtype="uint16")
+    assert len(st.open_corpus(tmp_path.glob("*.bin"), dtype="uint16").shards) == 3
+
+
+def test_a_real_name_with_a_star_in_it_is_that_file_or_folder_alone(tmp_path):
+    make(tmp_path, "a*.bin", "ab.bin", "c[1]*.bin", "run*/a.bin", "run1/a.bin")
+    for name in ("a*.bin", "c[1]*.bin"):
+        assert chosen(tmp_path, name) == [name]
+    for pattern in ("run*", "run*/a.bin", "run*/*.bin"):
+        assert chosen(tmp_path, pattern) == ["run*/a.bin"]
+    assert chosen(tmp_path, "a*") == ["a*.bin", "ab.bin"]

@@ -10,8 +10,12 @@ import streamtok as st
 def write_shards(folder, tokens, cuts=(), name="train"):
     """Write `tokens` as raw shards that end at `cuts`, and return the folder."""
     folder.mkdir(parents=True, exist_ok=True)
-    for number, part in enumerate(np.split(tokens, sorted(cuts))):
-        part.tofile(folder / f"{name}_{number}.bin")
+    number = -1
+    for nth, part in enumerate(np.split(tokens, sorted(cuts))):
+        number += len(part) > 0
+        # An empty file that is numbered like the others would be taken for a lost shard.
+        stem = f"{name}_{number}" if len(part) else f"{name}_{max(0, number)}_empty_{2 * nth}"
+        part.tofile(folder / f"{stem}.bin")
     return folder
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from streamtok.errors import DataError, name_some, printable
 from streamtok.formats.base import Claim, Probe, damaged
-from streamtok.formats.shard import OpenOptions
+from streamtok.formats.options import OpenOptions
 from streamtok.formats.support.columns import Columns, Documents, Lists
 from streamtok.formats.support.decoding import Pending, Source, decoded, require, resolve
 from streamtok.formats.support.listed import Entry, claim_listed

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from streamtok.concurrency import in_thread
 from streamtok.errors import DataError
 from streamtok.formats.base import Claim, Probe, check_size, contiguous, damaged, for_each
-from streamtok.formats.raw import check_not_narrower, dtype_of_width, open_raw
+from streamtok.formats.raw import dtype_of_width, open_raw
 from streamtok.formats.readers import npy
 from streamtok.formats.shard import ContiguousShard, StoredArray
 from streamtok.formats.support.offsets import table
@@ -160,9 +160,6 @@ async def _open(
     if total is not None:
         documents.check(total[1])
         documents.count = total[0]
-    elif options.check_dtype and shard.format == "olmo":  # Its dtype is only assumed so far.
-        sample = np.frombuffer(head, shard.tokens.dtype, len(head) // shard.dtype.itemsize)
-        check_not_narrower(file.url, sample)
     return replace(shard, documents=documents)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamtok.errors import DataError, name_some
-from streamtok.formats.shard import OpenOptions
+from streamtok.formats.options import OpenOptions
 
 _TOKENS = ("input_ids", "tokens")
 _MASKS = ("labels", "completion_mask", "assistant_masks", "loss_mask")

@@ -1,0 +1,17 @@
+"""What the user told `open_corpus` about the files."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpenOptions:
+    dtype: np.dtype[Any] | None = None
+    column: str | None = None
+    mask: str | Literal[False] | None = None
+    cache_dir: Path | None = None
+    check_dtype: bool = True
+    vocab_size: int | None = None

@@ -1,0 +1,75 @@
+"""Corpora are joined only if their recorded tokenizers give the ids the same meanings."""
+
+import hashlib
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import streamtok as st
+from streamtok.corpus.vocabulary import describe_vocabulary
+from streamtok.formats.layout import Manifest
+
+WORDS = [f"w{id}" for id in range(3000)]
+BASE = {3000: "<end>", 3001: "<|reserved_special_token_0|>"}
+
+
+def tokenizer_json(words=WORDS, added=BASE, unigram=False):
+    vocab = [[word, 0.0] for word in words] if unigram else {w: i for i, w in enumerate(words)}
+    tokens = [{"id": id, "content": text} for id, text in added.items()]
+    return json.dumps({"model": {"vocab": vocab}, "added_tokens": tokens}).encode()
+
+
+def written(folder, text, *, described=True, ids=(1, 2, 3, 4, 5)):
+    """Write a corpus whose manifest names this tokenizer, which is kept beside its folder."""
+    st.write(folder, [ids], dtype="uint16")
+    (file := folder.with_suffix(".json")).write_bytes(text)
+    record = {"name": str(file), "vocab_size": 3002, "sha256": hashlib.sha256(text).hexdigest()}
+    record |= {"vocabulary": describe_vocabulary(text)} if described else {}
+    path = folder / "train.streamtok.json"
+    manifest, _ = Manifest.decode(str(path), path.read_bytes())
+    path.write_bytes(replace(manifest, tokenizer=record).encode())
+    return folder
+
+
+@pytest.mark.parametrize("described", [(True, True), (True, False), (False, False)])
+@pytest.mark.parametrize(
+    ("other", "refusal"),
+    [
+        (tokenizer_json(added=BASE | {3001: "<|user|>", 3002: "<|tool|>"}), None),
+        (tokenizer_json(added=BASE | {7: "w7"}), None),
+        (tokenizer_json([*WORDS, "x", "y", "more"], {}), None),
+        (tokenizer_json(unigram=True), None),
+        (tokenizer_json([*WORDS[:-2], *WORDS[:-3:-1]]), "mean different things"),
+        (tokenizer_json(WORDS[:20]), "mean different things"),
+        (tokenizer_json(added={3000: "<pad>"}), "id 3000 means '<end>' in one but '<pad>'"),
+    ],
+    ids=["instruct", "marked", "extended", "unigram", "swapped", "small", "clash"],
+)
+def test_tokenizers_are_compared_by_what_ids_mean(tmp_path, described, other, refusal):
+    written(tmp_path / "data" / "a", tokenizer_json(), described=described[0])
+    written(tmp_path / "data" / "b", other, described=described[1])
+    if refusal:
+        with pytest.raises(st.DataError, match=f"{refusal}.*check_tokenizer=False"):
+            st.open_corpus(tmp_path / "data")
+    assert st.open_corpus(tmp_path / "data", check_tokenizer=not refusal).num_documents == 2
+
+
+def test_early_manifests_agree_by_their_hash_or_else_need_the_files(tmp_path):
+    texts = {"a": tokenizer_json(), "b": tokenizer_json(), "c": tokenizer_json(unigram=True)}
+    a, b, c = (written(tmp_path / name, text, described=False) for name, text in texts.items())
+    for file in tmp_path.glob("*.json"):
+        file.write_bytes(tokenizer_json(added={}))
+    assert st.open_corpus([a, b]).num_documents == 2
+    with pytest.raises(st.DataError, match="not both here"):
+        st.open_corpus([a, c])
+
+
+def test_ids_are_checked_against_a_recorded_size_unasked(tmp_path):
+    folder = written(tmp_path / "a", tokenizer_json(), ids=[1, 2, 3, 3002, 4])
+    with pytest.raises(st.DataError, match="id 3002 at token offset 3"):
+        next(iter(st.Pipeline(st.windows(st.open_corpus(folder), 4), 1, output="numpy")))
+    assert st.open_corpus(folder, vocab_size=3003).read(3, 4) == [3002]
+    np.arange(5000, dtype=np.uint16).tofile(raw := tmp_path / "raw.bin")
+    assert st.open_corpus([folder, raw], dtype="uint16").vocab_size is None
