@@ -66,7 +66,7 @@ def _are_pairs(sample: NDArray[Any]) -> bool:
         # Both bytes of a real id take most values, so only small ones are a sign.
         if halves.max() >= 128 or len(np.unique(lows)) < 4 or len(np.unique(sample)) < 16:
             return False
-        return len(sample) >= 128 and np.isin(highs, lows).mean() > 0.9 and _varies(highs)
+        return len(sample) >= 128 and bool(np.isin(highs, lows).mean() > 0.9) and _varies(highs)
     return _varies(highs)
 
 

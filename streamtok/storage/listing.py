@@ -3,11 +3,11 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import anyio
 
@@ -16,8 +16,12 @@ from streamtok.errors import StorageError
 from streamtok.storage.files import DEFAULT_PATIENCE_S, DeniedError, File, Store, split_url
 from streamtok.storage.session import Session
 
+T = TypeVar("T")
+U = TypeVar("U")
+
 _MATCHES_AT_ONCE = 32
 _DIGITS = re.compile(r"([0-9]+)")
+_SUFFIX = re.compile(r"\.[A-Za-z]+$")
 _GLOB = re.compile(r"[*?\[]")
 
 
@@ -78,7 +82,7 @@ class Listing:
     async def match(self, source: str | os.PathLike[str], *, among_many: bool = False) -> Match:
         """Find what `source` names, which may be nothing. A real name wins over a pattern."""
         store, path = self.parse(source)
-        folder, _, name = path.rpartition("/")
+        folder = path.rpartition("/")[0]
         if store.is_http:
             file = await (await self.session.backend(store)).stat(path)
             if file is None:
@@ -87,14 +91,9 @@ class Listing:
             return Match("file", store, path, file.folder, [file])
         pattern = _GLOB.search(path)
         if "*" not in path:
-            # One listing serves many sources, but the parent of a single one may be vast.
-            find = self.find if among_many else self._stat
-            if name and "/" in path and (file := await find(store, folder, name)):
-                return Match("file", store, path, folder, [file])
-            root = path.rstrip("/")
-            files = await self._walk(store, root)
-            if files or pattern is None:
-                return Match("folder", store, path, root, _in_natural_order(files))
+            match = await self._literal(store, path, among_many)
+            if match.files or pattern is None:
+                return match
         assert pattern is not None
         if "/" not in path[: pattern.start()]:
             raise ValueError(f"{store.url(path)} has a pattern in its bucket. Name the bucket.")
@@ -135,15 +134,43 @@ class Listing:
                     self._folders[key] = None if files is None else {f.name: f for f in files}
         return self._folders[key]
 
+    async def _literal(self, store: Store, path: str, among_many: bool) -> Match:
+        folder, _, name = path.rpartition("/")
+        root, walking = path.rstrip("/"), None
+        if name and "/" in path:
+            # A file's folder is listed anyway, for its sidecars. A folder's parent may be vast.
+            if among_many or (not store.is_local and _SUFFIX.search(name)):
+                file = await self.find(store, folder, name)
+            else:
+                file, walking = await _both(
+                    partial(self._stat, store, folder, name), partial(self._try_walk, store, root)
+                )
+            if file is not None:
+                return Match("file", store, path, folder, [file])
+        files = await self._walk(store, root) if walking is None else walking
+        return Match("folder", store, path, root, _in_natural_order(files))
+
+    async def _try_walk(self, store: Store, root: str) -> list[File] | None:
+        """A file may be readable where nothing can be listed."""
+        try:
+            return await self._walk(store, root)
+        except DeniedError:
+            return None
+
     async def _glob(self, store: Store, path: str, pattern_start: int) -> Match:
         root, _, prefix = path[:pattern_start].rpartition("/")
         levels = path[len(root) + 1 :].rstrip("/").split("/")
-        files = [
-            file
-            for file in await self._walk(store, root, prefix)
-            if _matches(file.path[len(root) + 1 :].split("/"), levels)
-        ]
-        return Match("glob", store, path, root, _in_natural_order(files))
+        walk = partial(self._walk, store, root, prefix)
+        # Sidecars need not start with the prefix, so the folder will be listed whole as well.
+        found = (
+            (await _both(walk, partial(self.folder, store, root)))[0] if prefix else await walk()
+        )
+        while levels and (real := _at_or_below(found, f"{root}/{levels[0]}")):
+            root, found = f"{root}/{levels.pop(0)}", real
+        if not levels and (named := [file for file in found if file.path == root]):
+            return Match("file", store, path, named[0].folder, named)
+        files = [file for file in found if _matches(file.path[len(root) + 1 :].split("/"), levels)]
+        return Match("glob" if levels else "folder", store, path, root, _in_natural_order(files))
 
     async def _stat(self, store: Store, folder: str, name: str) -> File | None:
         try:
@@ -162,6 +189,16 @@ class Listing:
                 whole[store, file.folder][file.name] = file
         self._folders.update(whole)
         return files
+
+
+async def _both(one: Callable[[], Awaitable[T]], other: Callable[[], Awaitable[U]]) -> tuple[T, U]:
+    calls: list[Callable[[], Awaitable[Any]]] = [one, other]
+    first, second = await map_concurrently(lambda call: call(), calls, at_once=2)
+    return first, second
+
+
+def _at_or_below(files: list[File], path: str) -> list[File]:
+    return [file for file in files if file.path == path or file.path.startswith(f"{path}/")]
 
 
 def _in_natural_order(files: list[File]) -> list[File]:

@@ -1,0 +1,66 @@
+"""Opening a bucket waits for few replies in turn, since each is tens of milliseconds away."""
+
+import asyncio
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import streamtok as st
+from streamtok.storage.remote.backend import RemoteBackend
+from tests.formats import writers as w
+
+PARTS = [w.documents(lengths=[50_000 + 999 * n, 7], seed=n) for n in range(5)]
+WRITERS = {
+    "raw": lambda folder, n: w.raw(folder / f"train_{n}.bin", PARTS[n]),
+    "npy": lambda folder, n: w.npy(folder / f"train_{n}.npy", PARTS[n]),
+    "llmc": lambda folder, n: w.llmc(folder / f"train_{n}.bin", PARTS[n]),
+    "datatrove": lambda folder, n: w.datatrove(folder / f"train_{n}.ds", PARTS[n]),
+    "megatron": lambda folder, n: w.megatron(folder / f"train_{n}", PARTS[n]),
+    "streamtok": lambda folder, n: st.write(folder, PARTS[n], dtype="uint16", name=f"train_{n}"),
+}
+
+
+@pytest.fixture
+def trips(monkeypatch):
+    """Count the requests, and the longest chain of calls that each began after the last ended."""
+    counts = Counter()
+
+    def counted(method):
+        async def call(self, *arguments, **options):
+            depth = counts["depth"] + 1
+            counts["requests"] += len(arguments[0]) if method.__name__ == "fill" else 1
+            await asyncio.sleep(0.02)  # Lets all that wait for nothing begin.
+            result = await method(self, *arguments, **options)
+            counts["depth"] = max(counts["depth"], depth)
+            return result
+
+        return call
+
+    for name in ("stat", "list", "fill"):
+        monkeypatch.setattr(RemoteBackend, name, counted(getattr(RemoteBackend, name)))
+    return counts
+
+
+@pytest.mark.parametrize("format", WRITERS)
+def test_opening_takes_a_listing_and_one_round_of_reads(tmp_path, s3, trips, format):
+    for number in range(len(PARTS)):
+        WRITERS[format](tmp_path, number)
+    url, local = s3.upload(tmp_path), st.open_corpus(tmp_path, dtype="uint16")
+    name = local.shards[0].url.rpartition("/")[2]
+    for ending in ("", "/", f"/train_*{name[name.rindex('.') :]}", f"/{name}"):
+        trips.clear()
+        corpus = st.open_corpus(url + ending, dtype="uint16", storage_options=s3.storage_options)
+        # A Megatron index's header says where its two ends are.
+        assert trips["depth"] == (3 if format == "megatron" else 2), ending
+        assert trips["requests"] <= 2 + 32 + 9 * len(PARTS)
+        here = st.open_corpus(f"{tmp_path}{ending}", dtype="uint16")
+        assert corpus.fingerprint == here.fingerprint
+
+
+def test_a_wrong_guess_of_where_the_samples_lie_costs_only_a_round_trip(tmp_path, s3, trips):
+    w.npy(tmp_path / "a.npy", PARTS[0])
+    w.npy(tmp_path / "b.npy", [doc.astype(np.int64) for doc in PARTS[1]])
+    corpus = st.open_corpus(s3.upload(tmp_path), storage_options=s3.storage_options)
+    assert corpus.fingerprint == st.open_corpus(tmp_path).fingerprint
+    assert trips["depth"] == 3
