@@ -16,7 +16,7 @@ def check_sample(url: str, sample: NDArray[Any], num_tokens: int, options: OpenO
     if not options.check_dtype:
         return
     sample = np.ascontiguousarray(sample)
-    opened, bits = f"{url} was opened as {sample.dtype.name}", 8 * sample.itemsize
+    name, bits = sample.dtype.name, 8 * sample.itemsize
     if sample.itemsize > 1 and _are_floats(sample.view("<u2")):
         raise DataError(
             f"{url} holds what look like floating-point numbers, such as a model's weights, and "
@@ -24,16 +24,17 @@ def check_sample(url: str, sample: NDArray[Any], num_tokens: int, options: OpenO
         )
     if num_tokens % 2 == 0 and _are_halves(sample):
         raise DataError(
-            f"{opened}, but every second token is at most {sample[1::2].max()} (it starts "
-            f"{sample[:8].tolist()}), as happens when the real tokens are wider. Pass the dtype it "
-            f'was written with, probably "uint{2 * bits}" or "int{2 * bits}", {_OVERRIDE}'
+            f"{url} was opened as {name}, but every second token is at most {sample[1::2].max()} "
+            f"(it starts {sample[:8].tolist()}), as happens when the real tokens are wider. Pass "
+            f'the dtype it was written with, probably "uint{2 * bits}" or "int{2 * bits}", '
+            + _OVERRIDE
         )
     # A known vocabulary is the better test of large ids.
     if options.vocab_size is None and _are_pairs(sample):
         raise DataError(
-            f"{opened}, but then holds ids such as {sample.max():,} that are two smaller ones side "
-            "by side, as happens when the real tokens are narrower. Pass the dtype it was written "
-            f'with, probably "uint{bits // 2}", {_OVERRIDE}'
+            f"{url}, read as {name}, holds ids such as {sample.max():,} that are two smaller ones "
+            "side by side, as happens when the real tokens are narrower. Pass the dtype it was "
+            f'written with, probably "uint{bits // 2}", {_OVERRIDE}'
         )
 
 
@@ -73,7 +74,8 @@ def _are_pairs(sample: NDArray[Any]) -> bool:
 def _varies(highs: NDArray[Any]) -> bool:
     """Large ids that count up keep their high half from one to the next."""
     highs = highs[highs != 0]
-    return len(np.unique(highs)) >= 3 and 3 * np.count_nonzero(highs[1:] != highs[:-1]) > len(highs)
+    changes = int(np.count_nonzero(highs[1:] != highs[:-1]))
+    return len(np.unique(highs)) >= 3 and 3 * changes > len(highs)
 
 
 def _are_floats(words: NDArray[np.uint16]) -> bool:

@@ -188,7 +188,7 @@ def test_large_vocabularies_and_ids_in_a_band_pass(tmp_path, tokens):
 def test_one_narrow_shard_among_many_is_caught(tmp_path):
     write_shards(tmp_path, np.arange(120_000, dtype=np.uint32), range(1200, 120_000, 1200))
     zipf(50_257, "uint16", 100).tofile(tmp_path / "train_41.bin")
-    assert_refused(tmp_path, r"train_41\.bin was opened as uint32", dtype="uint32")
+    assert_refused(tmp_path, r"train_41\.bin, read as uint32", dtype="uint32")
 
 
 def test_one_wide_shard_among_many_or_one_that_starts_with_zeros_is_caught(tmp_path):
