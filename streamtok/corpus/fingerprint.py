@@ -80,9 +80,9 @@ def data_differences(
 def _checksums(shard: Shard) -> dict[str, str]:
     if not isinstance(shard, WrittenShard):
         return {}
-    parts = {"tokens": shard.tokens, "mask": shard.mask, "ends": shard.documents}
-    files = {part: getattr(stored, "file", None) for part, stored in parts.items()}
-    return {part: shard.checksums[file] for part, file in files.items() if file is not None}
+    used = {"bin": "tokens", "mask": shard.mask and "mask", "idx": shard.documents and "ends"}
+    parts = {used.get(file.name.rpartition(".")[2]): own for file, own in shard.checksums.items()}
+    return {part: checksum for part, checksum in parts.items() if part}
 
 
 def _joined(words: Iterable[str]) -> str:

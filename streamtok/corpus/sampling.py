@@ -7,6 +7,7 @@ asked for the bytes around each likely place while the headers are still on thei
 from bisect import bisect_right
 from collections import defaultdict
 from contextlib import suppress
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -16,6 +17,9 @@ from numpy.typing import NDArray
 from streamtok.concurrency import map_concurrently
 from streamtok.corpus.space import TokenSpace
 from streamtok.errors import StorageError
+from streamtok.formats import Shard
+from streamtok.formats.base import contiguous
+from streamtok.formats.readers.manifest import CheckedShard
 from streamtok.storage import File, Read, Session
 
 # Checkpoints depend on these two.
@@ -40,7 +44,7 @@ _NOT_BACK_TO_BACK = (".parquet", ".arrow", ".mds", ".zstd")
 class Sampler:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._held: defaultdict[File, list[tuple[int, bytearray]]] = defaultdict(list)
+        self._held: defaultdict[str, list[tuple[int, bytearray]]] = defaultdict(list)
 
     async def read_ahead(self, files: list[File]) -> None:
         """Guess that these files are tokens and little else. A wrong guess only costs time."""
@@ -61,10 +65,11 @@ class Sampler:
             with suppress(StorageError):  # If that file is a shard, reading it will fail again.
                 fetched = await self._session.read_many(ranges)
                 for (file, start, _), data in zip(ranges, fetched, strict=True):
-                    self._held[file].append((start, data))
+                    self._held[file.url].append((start, data))
 
     async def take(self, corpus: TokenSpace) -> dict[int, NDArray[Any]]:
         """Return the samples, evenly spread from the first token to the last, by their offset."""
+        corpus = replace(corpus, shards=tuple(map(_unchecked, corpus.shards)))
         length = min(corpus.num_tokens, _SAMPLE_TOKENS)
         samples = {at: np.empty(length, corpus.dtype) for at in _spread(corpus.num_tokens, length)}
         reads = await map_concurrently(
@@ -76,12 +81,19 @@ class Sampler:
         return samples
 
     def _unless_held(self, read: Read) -> Read:
-        for start, data in self._held[read.file] if read.file else ():
+        for start, data in self._held[read.file.url] if read.file else ():
             at, size = read.offset - start, read.buffer.nbytes
             if 0 <= at <= len(data) - size:
                 read.buffer.cast("B")[:] = data[at : at + size]
                 return Read.computed(read.decode or (lambda: None))
         return read
+
+
+def _unchecked(shard: Shard) -> Shard:
+    """Checksums would take two more round trips, and no sample is trained on."""
+    if isinstance(shard, CheckedShard):
+        return contiguous(shard.format, shard.tokens, shard.num_tokens, b"")
+    return shard
 
 
 def _spread(size: int, length: int) -> list[int]:

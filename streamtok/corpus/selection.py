@@ -46,8 +46,10 @@ def select_files(matches: list[Match], split: str | None) -> list[File]:
         wanted = _of_split(kept, split)
         kept = [replace(match, files=[f for f in match.files if f in wanted]) for match in kept]
     if split is None or split.lower() not in SPLIT_OF:
-        for match in kept:
-            _refuse_mixed_splits(match)
+        for match, found in zip(kept, matches, strict=True):
+            # A DatasetDict says what its splits are, so its reader has the better error.
+            if split or "dataset_dict.json" not in map(found.relative, found.files):
+                _refuse_mixed_splits(match)
     files = [file for match in kept for file in _without_doubtful(match)]
     _check_repeats(files)
     return files

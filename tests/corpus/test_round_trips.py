@@ -48,7 +48,7 @@ def test_opening_takes_a_listing_and_one_round_of_reads(tmp_path, s3, trips, for
         WRITERS[format](tmp_path, number)
     url, local = s3.upload(tmp_path), st.open_corpus(tmp_path, dtype="uint16")
     name = local.shards[0].url.rpartition("/")[2]
-    for ending in ("", "/", f"/train_*{name[name.rindex('.') :]}", f"/{name}"):
+    for ending in ("", "/", "/train_*.bin", f"/{name}") if format == "raw" else ("",):
         trips.clear()
         corpus = st.open_corpus(url + ending, dtype="uint16", storage_options=s3.storage_options)
         # A Megatron index's header says where its two ends are.

@@ -28,7 +28,7 @@ def written(folder, text, *, described=True, ids=(1, 2, 3, 4, 5)):
     record = {"name": str(file), "vocab_size": 3002, "sha256": hashlib.sha256(text).hexdigest()}
     record |= {"vocabulary": describe_vocabulary(text)} if described else {}
     path = folder / "train.streamtok.json"
-    manifest, _ = Manifest.decode(str(path), path.read_bytes())
+    manifest = Manifest.decode(str(path), path.read_bytes())
     path.write_bytes(replace(manifest, tokenizer=record).encode())
     return folder
 
