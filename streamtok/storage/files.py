@@ -1,16 +1,23 @@
 """Plain, picklable descriptions of stores, files and reads, and what a backend does with them."""
 
+import glob
 import os
 import re
+import string
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple, Protocol, Self
 
 from streamtok.errors import StorageError, printable
+from streamtok.storage.secrets import kept_options, kept_path, shown_path
 
 DEFAULT_PATIENCE_S = 360.0
+URL_SECRET = "a URL's password or query"
 _URL = re.compile(r"(?P<protocol>[A-Za-z][A-Za-z0-9+.-]+)://(?P<path>.*)", re.DOTALL)
+_SPOILT_URL = re.compile(r"\w://|(^|:/)[^/]*:[^/]*@|\?[\w.%-]+=")
+_HOST = re.compile(r"([^/?#]*@)?(\[[^/?#@]+\]|[^/?#@:\[\]]+)(:\d{0,5})?([/?#]|$)")
 _CHAINED = re.compile(r"[^?]*::\w+://")
 
 
@@ -25,6 +32,20 @@ class Store:
     protocol: str = "file"
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     patience_s: float = DEFAULT_PATIENCE_S
+    left_out: set[str] = field(default_factory=set)
+    """The names of the secrets that were lost when this store or its files were pickled."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickle may end up in a checkpoint, which people share.
+        names: list[str] = []
+        kept = {"options": kept_options(self.options, names), "left_out": {*self.left_out, *names}}
+        return _restore_store, (vars(self) | kept,)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
     @property
     def is_local(self) -> bool:
@@ -40,13 +61,10 @@ class Store:
 
     def url(self, path: str) -> str:
         """Name a path for people, without the password or signature that it may carry."""
-        if self.is_http:
-            path = re.sub(r"^[^/?#]*@|[?#].*", "", path, flags=re.DOTALL)
-        elif self.protocol == "memory":
-            path = path.removeprefix("/")
-        elif not self.is_local:
-            path = re.sub(r"^[^/@]*:[^/]*@", "", path)
-        return printable(path if self.is_local else f"{self.protocol}://{path}")
+        if self.is_local:
+            return printable(path)
+        path = path.removeprefix("/") if self.protocol == "memory" else path
+        return printable(f"{self.protocol}://{shown_path(path, is_http=self.is_http)}")
 
 
 def split_url(source: str | os.PathLike[str]) -> tuple[str, str]:
@@ -58,13 +76,32 @@ def split_url(source: str | os.PathLike[str]) -> tuple[str, str]:
     text = os.fspath(source)
     if _CHAINED.match(text):
         raise ValueError("Chained URLs (with '::') are not supported. Pass the data's own URL.")
-    url = _URL.fullmatch(text)
+    # As a line of a file or a shell variable leaves it.
+    url = _URL.fullmatch(text.lstrip(f"{string.whitespace}\xa0\ufeff").rstrip("\r\n"))
+    if not url and _SPOILT_URL.search(text) and not _is_on_disk(text):
+        raise ValueError(
+            "A source looks like a URL but does not start like one. Pass it as a str that begins "
+            "with https:// or the like, with no quotes around it. It is not shown here, since it "
+            "may hold a password or a signature."
+        )
     protocol, path = (url["protocol"].lower(), url["path"]) if url else ("file", text)
     if protocol in ("file", "local"):
         return "file", os.path.abspath(os.path.expanduser(path))
+    if protocol in ("http", "https"):
+        path = path.strip()
+        if not _HOST.match(path):
+            raise ValueError(
+                f"A URL has no valid host and port after {protocol}://. In a password, write / as "
+                "%2F, ? as %3F and # as %23. The URL is not shown here, since it may hold one."
+            )
     if protocol == "memory":  # The one store with files at its root, where paths start with "/".
         return protocol, "/" + path.lstrip("/")
     return protocol, path
+
+
+def _is_on_disk(text: str) -> bool:
+    path = os.path.expanduser(text)
+    return os.path.exists(path) or any(glob.iglob(path, recursive=True))
 
 
 def is_skipped_folder(name: str) -> bool:
@@ -94,6 +131,18 @@ class File:
     def __hash__(self) -> int:
         return hash(self.path)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        store = self.store
+        path = self.path if store.is_local else kept_path(self.path, is_http=store.is_http)
+        make = File if path == self.path else _file_without_secrets
+        return make, (store, path, self.size, self.version)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
     @property
     def url(self) -> str:
         return self.store.url(self.path)
@@ -110,6 +159,20 @@ class File:
 
     def __repr__(self) -> str:
         return f"File({self.url!r}, size={self.size})"
+
+
+def _restore_store(fields: dict[str, Any]) -> Store:
+    return Store(**fields)
+
+
+def _file_without_secrets(store: Store, *rest: Any) -> File:
+    store.left_out.add(URL_SECRET)
+    return File(store, *rest)
+
+
+# Only what `multiprocessing` sends to another process of the same job keeps its secrets.
+ForkingPickler.register(Store, lambda store: (_restore_store, (dict(vars(store)),)))
+ForkingPickler.register(File, lambda file: (File, (file.store, file.path, file.size, file.version)))
 
 
 def changed_error(url: str, how: str) -> StorageError:

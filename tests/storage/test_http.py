@@ -163,6 +163,7 @@ def test_https_checks_the_certificate_unless_told_whom_to_trust(tmp_path, monkey
         assert read_in_pieces(open_file(url), 7) == DATA
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # aiohttp 4 will drop `auth`.
 def test_a_login_and_a_proxy_are_taken_from_the_options_or_the_environment(
     web, tmp_path, monkeypatch
 ):

@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from streamtok.errors import StorageError
-from streamtok.storage.files import File, Store
+from streamtok.storage.files import URL_SECRET, File, Store
 from streamtok.storage.options import options_for
 from streamtok.storage.remote import connections
 from streamtok.storage.remote.connections import Origin, Reply
@@ -57,6 +57,8 @@ class HttpClient:
         return None
 
     async def read(self, file: File, offset: int, size: int) -> memoryview:
+        if not file.version and URL_SECRET in self._store.left_out:
+            raise StorageError(f"{file.url} has no ETag to show that it is still the same file.")
         span = range(offset, offset + size)
         reply = await self._web.get(f"{self._store.protocol}://{file.path}", span)
         return checked_range(file, span, reply)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from streamtok.errors import StorageError
+from streamtok.errors import StorageError, name_some
 from streamtok.storage.files import Store, Traffic
 from streamtok.storage.remote.failures import TransientError, diagnose
 
@@ -65,7 +65,7 @@ class Retrier:
             # Raised out here, where Python does not attach the original as its context.
             if isinstance(failure, StorageError):
                 failure.__context__ = None
-                raise failure
+                raise self._with_note(failure)
             if deadline.expired():
                 failure = TransientError(f"no full answer within {allowed_s:.0f} s")
                 deadline_s = 2 * allowed_s
@@ -74,11 +74,12 @@ class Retrier:
             # Capped, so that a job which its scheduler suspended wakes with its patience intact.
             waited_s += min(time.monotonic() - started, allowed_s)
             if waited_s >= patience_s:
-                raise StorageError(
+                gave_up = StorageError(
                     f"Gave up on {self._store.url(path)} after {waited_s:.0f} s and {attempts} "
                     f"attempt{'s' * (attempts > 1)}. The last failure: {failure}. Check the store "
                     "and the network, or pass a larger patience_s to open_corpus."
                 )
+                raise self._with_note(gave_up)
             self._warn(path, failure, waited_s)
             self._traffic.retries += 1
             pause_s = min(max(pause_s, failure.retry_after_s), _LONGEST_PAUSE_S)
@@ -86,6 +87,16 @@ class Retrier:
             await asyncio.sleep(sleep_s)
             waited_s += sleep_s
             pause_s *= 2
+
+    def _with_note(self, error: StorageError) -> StorageError:
+        if not self._store.left_out:
+            return error
+        return type(error)(
+            f"{error} This corpus came from a pickle, which leaves out secrets "
+            f"({name_some(sorted(self._store.left_out))}). Put credentials in the environment, or "
+            "call open_corpus again with them and load the old pipeline's state_dict() into a "
+            "new one."
+        )
 
     def _warn(self, path: str, failure: TransientError, waited_s: float) -> None:
         patience_s, now = self._store.patience_s, time.monotonic()
