@@ -1,14 +1,21 @@
-"""Results worth keeping on disk. Each is built once per machine, and is whole or absent."""
+"""Results worth keeping on disk. Each is whole or absent, however many processes build it.
 
+Every builder fills a folder of its own and renames it, and the first wins. The lock only saves
+the others the work: on some shared filesystems it does not reach other machines.
+"""
+
+import contextlib
+import fcntl
 import hashlib
 import os
 import re
+import secrets
 import shutil
 from collections.abc import Awaitable, Callable
 from pathlib import Path
+from typing import BinaryIO
 
 import anyio
-import filelock
 
 from streamtok.concurrency import in_thread
 from streamtok.errors import StorageError, printable
@@ -37,17 +44,13 @@ async def cached(
     folder = root / f"{kind}-{hashlib.blake2b(repr(key).encode(), digest_size=16).hexdigest()}"
     if folder.is_dir():
         return folder
-    # The system drops this lock if its holder is killed, so nothing ever needs cleaning up.
-    lock = filelock.FileLock(f"{folder}.lock", thread_local=False)
     try:
         root.mkdir(parents=True, exist_ok=True)
-        while not _try_to_take(lock):
-            await anyio.sleep(_POLL_S)
-        try:
+        with open(f"{folder}.lock", "ab") as lock:
+            while _is_taken(lock):
+                await anyio.sleep(_POLL_S)
             if not folder.is_dir():
                 await _build_atomically(folder, build)
-        finally:
-            lock.release()
     except OSError as error:
         raise StorageError(
             f"Could not write to the cache in {printable(str(root))}: {error.strerror or error}. "
@@ -56,24 +59,35 @@ async def cached(
     return folder
 
 
-def _try_to_take(lock: filelock.BaseFileLock) -> bool:
+def _is_taken(lock: BinaryIO) -> bool:
+    """Take the lock unless another has it. The system drops it if its holder is killed."""
     try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        return False
-    return True
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # Any other error means that there are no locks here.
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 async def _build_atomically(folder: Path, build: Callable[[Path], Awaitable[None]]) -> None:
-    draft = folder.with_name(f"{folder.name}.partial")
-    shutil.rmtree(draft, ignore_errors=True)
+    draft = _new_draft(folder)
     draft.mkdir()
     try:
         await build(draft)
         await in_thread(lambda: _flush(draft))
         draft.rename(folder)
+    except Exception:
+        if not folder.is_dir():
+            raise
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+    # What killed builders left. One that is alive fails, and then finds the result.
+    for other in folder.parent.glob(f"{folder.name}.partial*"):
+        with contextlib.suppress(OSError):
+            shutil.rmtree(other.rename(_new_draft(folder)))
+
+
+def _new_draft(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}.partial-{secrets.token_hex(8)}")
 
 
 def _flush(folder: Path) -> None:

@@ -19,13 +19,17 @@ from streamtok.cache import cached
 from streamtok.concurrency import in_thread
 from streamtok.errors import StorageError, printable
 from streamtok.formats import Shard
+from streamtok.formats.base import for_each
+from streamtok.formats.support.decoding import DecodedShard
+from streamtok.formats.support.identity import MOST_SAMPLES, read_stamp
 from streamtok.formats.memory import ArrayShard
 from streamtok.formats.readers.manifest import CheckedShard
 from streamtok.order import Indices
-from streamtok.storage import File
+from streamtok.storage import File, Session, with_session
 
 _STORED = np.dtype("<i8")
 _MAX_GAP_VALUES = 1024
+_SAMPLES_IN_ALL = 8192
 
 
 @dataclass(frozen=True)
@@ -110,21 +114,30 @@ async def write_in_thread(work: Callable[[], None]) -> None:
 
 def files_digest(shards: Iterable[Shard]) -> str | None:
     """Hash what changes whenever these shards' files do, or return None if nothing is sure to."""
-    digest = hashlib.blake2b(digest_size=16)
+    parts: list[object] = []
+    unknown: list[File] = []
     for shard in shards:
+        parts.append((shard.format, shard.dtype.name, shard.num_tokens, shard.documents is None))
         if isinstance(shard, CheckedShard):  # Its reads are checked against these.
-            digest.update(repr(([*shard.checksums.values()], shard.documents is None)).encode())
-            continue
-        files = [] if isinstance(shard, ArrayShard) else _files_of(shard)
-        if shard.num_tokens and not (files and all(file.version for file in files)):
-            return None
-        stamps = sorted({(file.url, file.size, file.version) for file in files})
-        layout = (shard.format, shard.dtype.name, shard.num_tokens, shard.documents is None)
-        digest.update(repr((layout, shard.signature, stamps)).encode())
-    return digest.hexdigest()
+            parts.append([*shard.checksums.values()])
+        elif isinstance(shard, DecodedShard):
+            parts.append(shard.entry)
+        else:
+            files = [] if isinstance(shard, ArrayShard) else files_of(shard)
+            if shard.num_tokens and not (files and all(file.version for file in files)):
+                return None
+            parts.append((shard.signature, [file.url for file in files]))
+            unknown += files
+    samples = max(1, min(MOST_SAMPLES, _SAMPLES_IN_ALL // max(1, len(unknown))))
+
+    async def stamps(session: Session) -> list[str]:
+        return await for_each(lambda file: read_stamp(file, session, samples), unknown)
+
+    parts += with_session(stamps) if unknown else []
+    return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
 
 
-def _files_of(shard: Shard) -> list[File]:
+def files_of(shard: Shard) -> list[File]:
     files: list[File] = []
 
     # Pickling visits all that a shard refers to, so no format can forget to name a sidecar.
@@ -136,4 +149,4 @@ def _files_of(shard: Shard) -> list[File]:
             return item.path
 
     Collector(io.BytesIO()).dump(shard)
-    return files
+    return [*dict.fromkeys(files)]

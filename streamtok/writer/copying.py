@@ -3,11 +3,15 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from streamtok.concurrency import map_concurrently
+from streamtok.corpus.digests import Digest, find_digests
+from streamtok.formats.readers.manifest import CheckedShard
 from streamtok.corpus import Corpus
 from streamtok.corpus.columns import column_chunks, column_names
 from streamtok.formats.layout import Manifest
@@ -47,6 +51,7 @@ def described_like(corpus: Corpus, manifest: Manifest) -> Manifest:
 
 def copy_corpus(corpus: Corpus, shards: ShardWriter, keep: Sequence[str] | None) -> None:
     """Copy the columns to `keep`, or by default all of them."""
+    with_session(partial(_check_source, corpus))
     names = column_names(corpus) if keep is None else keep
     chunks = column_chunks(corpus, names, as_stored=True)
     held = {name: np.empty(0, object) for name in names}
@@ -68,6 +73,21 @@ def copy_corpus(corpus: Corpus, shards: ShardWriter, keep: Sequence[str] | None)
             lengths = np.diff(ends, prepend=start)
             shards.add_documents(lengths, source.reader_from(start), next_values(len(ends)))
             start = int(ends[-1])
+
+
+async def _check_source(corpus: Corpus, session: Session) -> None:
+    """Compare the checksums that reading does not, or the copy would give damage new ones."""
+    unchecked = [shard for shard in corpus.shards if not isinstance(shard, CheckedShard)]
+    digests = [digest for own in await find_digests(unchecked, session) for digest in own]
+
+    async def check(digest: Digest) -> None:
+        if not await digest.matches(session):
+            raise digest.mismatch()
+        advance(digest.file.size)
+
+    if total := sum(digest.file.size for digest in digests):
+        with progress(f"Checking {total:,} bytes against their checksums", total) as advance:
+            await map_concurrently(check, digests, at_once=4)
 
 
 class _ReadAhead:

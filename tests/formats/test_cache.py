@@ -1,14 +1,22 @@
 """Files that are decoded into the cache."""
 
+import errno
+import fcntl
 import logging
+import os
 import shutil
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import streamtok as st
+from streamtok.corpus.tables import Tables
 from streamtok.formats.support import decoding
 from tests.formats import writers as w
 from tests.formats.checks import assert_holds, assert_refused
@@ -40,6 +48,86 @@ def test_a_changed_source_is_decoded_again(tmp_path, validator):
             path = w.table(tmp_path / "a.arrow", {"input_ids": docs})
             assert_holds(path, docs)
             assert_holds(f"{server.endpoint}/a.arrow", docs)
+
+
+def rewrite(path, write):
+    """Write a file again, keeping its inode, its size and its time."""
+    before = path.stat()
+    write(path)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert (path.stat().st_size, path.stat().st_ino) == (before.st_size, before.st_ino)
+
+
+@pytest.mark.parametrize(("num_rows", "rows_in_group"), [(10, 10), (1500, 1)])
+def test_a_table_rewritten_with_the_same_size_and_time_is_decoded_again(
+    tmp_path, num_rows, rows_in_group
+):
+    rows = np.ones((num_rows, 200), np.int32)
+
+    def write(path):
+        table = pa.table({"input_ids": list(rows)})
+        pq.write_table(table, path, rows_in_group, compression="none", use_dictionary=False)
+
+    write(path := tmp_path / "a.parquet")
+    assert st.open_corpus(path).read(0, rows.size).max() == 1
+    rows[num_rows // 7, 100] = 2
+    rewrite(path, write)
+    assert st.open_corpus(path).read(0, rows.size).max() == 2
+
+
+def test_raw_tokens_rewritten_with_the_same_size_and_time_are_scanned_again(tmp_path):
+    tokens = np.tile(np.arange(100, dtype=np.uint16), 1000)
+    tokens.tofile(path := tmp_path / "a.bin")
+    assert len(st.open_corpus(path, dtype="uint16", eos_id=99).document_lengths()) == 1000
+    tokens[2000] = 99
+    rewrite(path, tokens.tofile)
+    assert len(st.open_corpus(path, dtype="uint16", eos_id=99).document_lengths()) == 1001
+
+
+def test_a_mount_that_gives_other_inodes_finds_the_same_cache(source, tmp_path):
+    np.concatenate(DOCS).astype(np.uint16).tofile(raw := tmp_path / "a.bin")
+    found = []
+    for _ in range(2):
+        for path, options in [(source, {}), (raw, {"dtype": "uint16", "eos_id": int(DOCS[0][-1])})]:
+            os.replace(shutil.copy2(path, tmp_path / "copy"), path)
+            st.packed(st.open_corpus(path, cache_dir=tmp_path / "c", **options), 64, pad_id=0)
+        found.append(sorted(entries(tmp_path / "c")))
+    assert found[0] == found[1] and len(found[0]) == 4
+
+
+def no_locks_at_all(*_):
+    raise OSError(errno.ENOLCK, "No locks available")
+
+
+@pytest.mark.parametrize("flock", [lambda *_: None, no_locks_at_all])
+def test_builders_that_no_lock_keeps_apart_all_get_the_right_rows(tmp_path, monkeypatch, flock):
+    st.write(tmp_path / "data", [[1] * (2 + n % 30) for n in range(500)], dtype="uint8")
+
+    def count_rows(cache):
+        corpus = st.open_corpus(tmp_path / "data", cache_dir=tmp_path / cache)
+        return len(st.packed(corpus, 32, pad_id=0))
+
+    expected = count_rows("alone")
+    append, both = Tables.append, threading.Barrier(2)
+
+    def append_in_step(*arguments):
+        both.wait(10)
+        append(*arguments)
+
+    with monkeypatch.context() as patch, ThreadPoolExecutor(2) as nodes:
+        patch.setattr(fcntl, "flock", flock)
+        patch.setattr(Tables, "append", append_in_step)
+        assert [*nodes.map(count_rows, "cc")] == [expected] * 2
+    assert count_rows("c") == expected
+    assert len(entries(tmp_path / "c")) == 1
+
+
+def test_what_a_killed_builder_left_is_removed_by_the_next(source, tmp_path):
+    st.open_corpus(source, cache_dir=tmp_path / "c")
+    (entry,) = entries(tmp_path / "c")
+    entry.rename(f"{entry}.partial-0")
+    assert_holds(source, DOCS, cache_dir=tmp_path / "c")
+    assert entries(tmp_path / "c") == [entry]
 
 
 def test_a_checkpoint_knows_the_data_wherever_it_and_the_cache_lie(source, tmp_path):

@@ -11,7 +11,7 @@ import json
 import threading
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -22,9 +22,10 @@ import numpy as np
 from streamtok.cache import cached
 from streamtok.concurrency import in_thread, map_concurrently
 from streamtok.errors import DataError, StorageError, StreamtokError, printable
-from streamtok.formats.base import HEAD_BYTES, Probe, contiguous, damaged
-from streamtok.formats.shard import Shard, StoredArray
+from streamtok.formats.base import Probe, contiguous, damaged
+from streamtok.formats.shard import ContiguousShard, Shard, StoredArray
 from streamtok.formats.support.columns import Documents
+from streamtok.formats.support.identity import read_stamp
 from streamtok.formats.support.offsets import StoredEnds
 from streamtok.progress import progress
 from streamtok.storage import File, Session
@@ -48,6 +49,13 @@ class Pending:
     load: Callable[[Path, Probe], Awaitable[Shard]]
 
 
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class DecodedShard(ContiguousShard):
+    source: File
+    entry: str
+    """Its name in the cache, which changes whenever its source does."""
+
+
 def decoded(
     file: File,
     format: str,
@@ -60,7 +68,8 @@ def decoded(
 
     async def load(folder: Path, probe: Probe) -> Shard:
         shard = await _load(format, folder, probe)
-        return replace(shard, url=file.url, dtype_is_given=dtype_is_given)
+        fields = vars(shard) | {"url": file.url, "dtype_is_given": dtype_is_given}
+        return DecodedShard(**fields, source=file, entry=folder.name)
 
     return Pending(file, (format, key), partial(_write, decode), load)
 
@@ -88,7 +97,9 @@ async def resolve(shards: Sequence[Shard | Pending], probe: Probe) -> list[Shard
             finally:
                 source.abandoned.set()
 
-        key = (_LAYOUT_VERSION, await _identity(file, probe.session), shard.key)
+        # Without a version, even the query of a URL helps to tell files apart.
+        place = file.url if file.version else file.path
+        key = (_LAYOUT_VERSION, place, await read_stamp(file, probe.session), shard.key)
         folder = await cached(probe.options.cache_dir, "decoded", key, build)
         skipped += file.size - source.bytes_read
         for advance in bar:
@@ -181,15 +192,6 @@ async def cache_file(folder: Path, name: str, probe: Probe) -> File:
     if file is None:
         raise _spoiled(folder)
     return file
-
-
-async def _identity(file: File, session: Session) -> object:
-    if file.version:
-        return file.url, file.size, file.version
-    # The store does not say when a file changes, so its two ends must.
-    size = min(file.size, 64 * HEAD_BYTES)
-    ends = await session.read_many([(file, 0, size), (file, file.size - size, file.size)])
-    return file.path, file.size, ends
 
 
 def _write(decode: Callable[[Source], Iterator[Documents]], source: Source, folder: Path) -> None:

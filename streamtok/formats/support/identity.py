@@ -1,16 +1,19 @@
 """Tells whether a file is still the same one, in a way that every machine agrees on.
 
-A store's own version will do, but a local one holds an inode, which mounts do not keep stable.
-Size and time alone will not do either, since tools that copy or build files set the time.
+A bucket's version of a file follows its content. A disk's holds an inode, which mounts do not keep
+stable, and a time, which tools that copy or build files set as they please. So there the content
+is sampled. So it is on web servers, which make their versions from the size and the time.
 """
 
 import hashlib
 
 from streamtok.storage import File, Session, with_session
 
-_END_BYTES = 64 << 10
-_SAMPLES = 32
+MOST_SAMPLES = 32
+_REMOTE_SAMPLES = 4
 _SAMPLE_BYTES = 4 << 10
+_END_BYTES = 64 << 10
+_VERSIONED_BY_CONTENT = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "hf")
 
 
 def stamp(file: File) -> str:
@@ -18,23 +21,22 @@ def stamp(file: File) -> str:
     return with_session(lambda session: read_stamp(file, session))
 
 
-async def read_stamp(file: File, session: Session, samples: int = _SAMPLES) -> str:
-    """Like `stamp`, for code that has a session."""
-    if file.version and not file.store.is_local:
+async def read_stamp(file: File, session: Session, samples: int = MOST_SAMPLES) -> str:
+    """Like `stamp`, for code that has a session. Fewer samples also mean less of each end."""
+    if file.version and file.store.protocol in _VERSIONED_BY_CONTENT:
         return f"{file.size}-{file.version}"
-    ranges = _sampled_ranges(file.size, samples)
-    if file.size > 8 and (end := await session.read(file, file.size - 8, file.size))[4:] == b"PAR1":
-        # A Parquet footer has the size and the extremes of every column in every row group.
-        ranges.append((max(0, file.size - 8 - int.from_bytes(end[:4], "little")), file.size))
-    digest = hashlib.blake2b(digest_size=16)
-    for data in await session.read_many([(file, start, stop) for start, stop in ranges]):
-        digest.update(data)
-    return f"{file.size}-{file.version.rpartition('-')[2]}-{digest.hexdigest()}"
-
-
-def _sampled_ranges(size: int, samples: int) -> list[tuple[int, int]]:
-    end_bytes = _END_BYTES * samples // _SAMPLES
-    if size <= 2 * end_bytes + samples * _SAMPLE_BYTES:
-        return [(0, size)]
-    starts = [(size - _SAMPLE_BYTES) * (n + 1) // (samples + 1) for n in range(samples)]
-    return [(0, end_bytes), *((at, at + _SAMPLE_BYTES) for at in starts), (size - end_bytes, size)]
+    end_bytes = _END_BYTES * samples // MOST_SAMPLES
+    count = samples if file.store.is_local else min(samples, _REMOTE_SAMPLES)
+    ranges = [(0, file.size)]
+    if file.size > 2 * end_bytes + samples * _SAMPLE_BYTES:
+        starts = [(file.size - _SAMPLE_BYTES) * (n + 1) // (count + 1) for n in range(count)]
+        middle = [(start, start + _SAMPLE_BYTES) for start in starts]
+        ranges = [(0, end_bytes), *middle, (file.size - end_bytes, file.size)]
+    pieces = await session.read_many([(file, start, stop) for start, stop in ranges])
+    # A Parquet footer has the size and the extremes of every column in every row group.
+    if pieces[-1][-4:] == b"PAR1":
+        footer_at = max(0, file.size - 8 - int.from_bytes(pieces[-1][-8:-4], "little"))
+        if footer_at < ranges[-1][0]:
+            pieces.append(await session.read(file, footer_at, ranges[-1][0]))
+    time = file.version.rpartition("-")[2] if file.store.is_local else file.version
+    return f"{file.size}-{time}-{hashlib.sha256(b''.join(pieces)).hexdigest()[:32]}"
