@@ -1,5 +1,6 @@
 """`streamtok inspect`: what a corpus holds."""
 
+from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
@@ -7,10 +8,17 @@ from typer import Option
 
 from streamtok.cli.options import AsJson, CorpusOptions, Sources, TokenizerName
 from streamtok.cli.output import print_fields, print_json, print_table, print_text
+from streamtok.cli.splits import find_splits
+from streamtok.cli.tokens import as_text, describe_tokens, print_runs, share, tokenizer_for
 from streamtok.corpus import Corpus
-from streamtok.tokenizing.tokenizers import Tokenizer, load_tokenizer
+from streamtok.corpus.columns import column_names
+from streamtok.storage import Session, with_session
+from streamtok.tokenizing.tokenizers import Tokenizer
 
 _SAMPLE_TOKENS = 64
+_MOST_SAMPLE_TOKENS = 1024
+_MASK_READS = 64
+_MASK_READ_TOKENS = 1 << 20
 _SHARDS_SHOWN = 10
 _BAR_WIDTH = 30
 _POWERS = 1 << np.arange(62)
@@ -26,27 +34,59 @@ def inspect(
     ] = True,
     as_json: AsJson = False,
 ) -> None:
-    """Show the format, size, documents and some tokens of a corpus."""
-    decoder = load_tokenizer(tokenizer) if tokenizer else None
-    corpus = options.open(sources)
+    """Show the format, size, documents and some tokens of a corpus, or of each split."""
+    splits = find_splits(sources, options)
+    corpora = {name: options.open(own) for name, own in (splits or {"": sources}).items()}
+    decoder = tokenizer_for(corpora.values(), tokenizer)
+    reports = {name: _report(own, decoder, samples, lengths) for name, own in corpora.items()}
+    if as_json:
+        print_json({"splits": reports} if splits else reports[""])
+        return
+    for number, (name, report) in enumerate(reports.items()):
+        if number:
+            print_text()
+        _print_report(name, report)
+
+
+def _report(
+    corpus: Corpus, decoder: Tokenizer | None, samples: int, lengths: bool
+) -> dict[str, Any]:
     has_separator = corpus.eos_id is not None or corpus.bos_id is not None
     has_documents = corpus.num_documents is not None or has_separator
     summary = _summarise_lengths(corpus) if lengths and has_documents else None
     starts = sorted({corpus.num_tokens * i // samples for i in range(samples)})
-    report = {
+    recorded = (getattr(shard, "tokenizer", None) or {} for shard in corpus.shards)
+    return {
         "format": ", ".join(dict.fromkeys(shard.format for shard in corpus.shards)),
         "dtype": corpus.dtype.name,
         "num_shards": len(corpus.shards),
         "num_tokens": corpus.num_tokens,
         "num_documents": summary["count"] if summary else corpus.num_documents,
         "has_mask": corpus.has_mask,
+        "trained": with_session(partial(_count_trained, corpus)) if corpus.has_mask else None,
+        "pairs": all(getattr(shard, "pairs", False) for shard in corpus.shards),
+        "columns": column_names(corpus),
+        "tokenizer": ", ".join({str(own.get("name")): 0 for own in recorded if own}) or None,
         "eos_id": corpus.eos_id,
         "bos_id": corpus.bos_id,
         "shards": [{"url": shard.url, "num_tokens": shard.num_tokens} for shard in corpus.shards],
         "lengths": summary,
-        "samples": [_sample(corpus, start, decoder) for start in starts],
+        "samples": [with_session(partial(_sample, corpus, start, decoder)) for start in starts],
     }
-    (print_json if as_json else _print_report)(report)
+
+
+async def _count_trained(corpus: Corpus, session: Session) -> dict[str, int]:
+    """Count the tokens that the mask marks. Unless manifests say, a large corpus is sampled."""
+    size = corpus.num_tokens
+    counts = [getattr(shard, "num_trained", None) for shard in corpus.shards]
+    if None not in counts:
+        return {"count": sum(filter(None, counts)), "among": size}
+    starts = range(0, size, max(_MASK_READ_TOKENS, size // _MASK_READS))
+    found = among = 0
+    for start in starts:
+        mask = await corpus.fetch(session, start, min(size, start + _MASK_READ_TOKENS), "mask")
+        found, among = found + int(np.count_nonzero(mask)), among + len(mask)
+    return {"count": found, "among": among}
 
 
 def _summarise_lengths(corpus: Corpus) -> dict[str, Any]:
@@ -68,15 +108,23 @@ def _summarise_lengths(corpus: Corpus) -> dict[str, Any]:
     }
 
 
-def _sample(corpus: Corpus, start: int, tokenizer: Tokenizer | None) -> dict[str, Any]:
-    ids = corpus.read(start, min(corpus.num_tokens, start + _SAMPLE_TOKENS)).tolist()
-    text = tokenizer and tokenizer.text_of(ids, corpus.eos_id, corpus.bos_id)
-    return {"offset": start, "ids": ids, "text": text}
+async def _sample(
+    corpus: Corpus, start: int, tokenizer: Tokenizer | None, session: Session
+) -> dict[str, Any]:
+    length, trained = _SAMPLE_TOKENS, None
+    if corpus.has_mask:  # A prompt alone would show nothing of what is learnt.
+        stop = min(corpus.num_tokens, start + _MOST_SAMPLE_TOKENS)
+        mask = await corpus.fetch(session, start, stop, "mask") != 0
+        length += int(mask.argmax())
+        trained = mask[:length].tolist()
+    ids = await corpus.fetch(session, start, min(corpus.num_tokens, start + length))
+    return {"offset": start} | describe_tokens(ids.tolist(), trained, corpus, tokenizer)
 
 
-def _print_report(report: dict[str, Any]) -> None:
+def _print_report(name: str, report: dict[str, Any]) -> None:
     lengths, shards = report["lengths"], report["shards"]
-    fields = {
+    fields: dict[str, Any] = {"split": name} if name else {}
+    fields |= {
         "format": report["format"],
         "dtype": report["dtype"],
         "shards": report["num_shards"],
@@ -84,7 +132,15 @@ def _print_report(report: dict[str, Any]) -> None:
         "documents": report["num_documents"] or "not recorded (--eos-id or --bos-id finds them)",
         "loss mask": report["has_mask"],
     }
-    fields |= {key: str(report[key]) for key in ("eos_id", "bos_id") if report[key] is not None}
+    if trained := report["trained"]:
+        sampled = ", in a sample" if trained["among"] < report["num_tokens"] else ""
+        fields["learnt"] = share(trained["count"], trained["among"]) + sampled
+    if report["pairs"] and report["num_documents"]:
+        fields["pairs"] = report["num_documents"] // 2
+    if report["columns"]:
+        fields["columns"] = ", ".join(report["columns"])
+    optional = ("tokenizer", "eos_id", "bos_id")
+    fields |= {key: str(report[key]) for key in optional if report[key] is not None}
     if lengths:
         fields["lengths"] = "{min:,} to {max:,}, mean {mean:,}".format_map(lengths)
     print_fields(fields)
@@ -102,6 +158,9 @@ def _print_report(report: dict[str, Any]) -> None:
         print_text()
         print_table(["length from", "to", "documents", ""], rows)
     for sample in report["samples"]:
-        ids = " ".join(map(str, sample["ids"][:16]))
         print_text()
-        print_text(f"at token {sample['offset']:,}: {sample['text'] or ids}")
+        if sample["runs"] is None:
+            print_text(f"at token {sample['offset']:,}: {as_text(sample, 16)}")
+        else:
+            print_text(f"at token {sample['offset']:,}:")
+            print_runs(sample["runs"], "  ")

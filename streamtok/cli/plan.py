@@ -7,7 +7,7 @@ from typer import Option
 
 from streamtok.cli.options import AsJson, CorpusOptions
 from streamtok.cli.output import print_json, print_text
-from streamtok.cli.target import RunOptions, Target, WindowOptions, open_target
+from streamtok.cli.target import RowOptions, RunOptions, Target, open_target
 
 _EXPONENTS = {"K": "e3", "M": "e6", "B": "e9", "G": "e9", "T": "e12"}
 
@@ -15,7 +15,7 @@ _EXPONENTS = {"K": "e3", "M": "e6", "B": "e9", "G": "e9", "T": "e12"}
 def plan(
     target: Target,
     tokens: Annotated[str, Option(metavar="COUNT", help="The budget, such as 300B or 1.5e12.")],
-    rows: WindowOptions,
+    view: RowOptions,
     run: RunOptions,
     corpus: CorpusOptions,
     tokens_per_s: Annotated[
@@ -26,7 +26,7 @@ def plan(
     """Show what a token budget takes from each source, and what a rank needs for it."""
     budget = _count("--tokens", tokens)
     speed = None if tokens_per_s is None else _count("--tokens-per-s", tokens_per_s)
-    found = open_target(target, corpus, rows, run).plan(budget, tokens_per_s=speed)
+    found = open_target(target, corpus, view, run).plan(budget, tokens_per_s=speed)
     if as_json:
         print_json(asdict(found))
     else:

@@ -5,50 +5,62 @@ from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
+from numpy.typing import NDArray
 from typer import Option
 
 from streamtok.cli.options import AsJson, CorpusOptions, TokenizerName
 from streamtok.cli.output import print_json, print_text
-from streamtok.cli.target import RunOptions, Target, WindowOptions, open_target
+from streamtok.cli.target import RowOptions, RunOptions, Target, open_target
+from streamtok.cli.tokens import describe_tokens, print_runs, share, tokenizer_for
 from streamtok.concurrency import map_concurrently
+from streamtok.corpus.boundaries import crossings
+from streamtok.corpus.indexes import starts_between
 from streamtok.pipeline import Pipeline
 from streamtok.pipeline.provenance import Origin
 from streamtok.rows import Rows
 from streamtok.rows.mixture import Mixture, MixtureSlice
 from streamtok.storage import Session, with_session
-from streamtok.tokenizing.tokenizers import Tokenizer, load_tokenizer
+from streamtok.tokenizing.tokenizers import Tokenizer
 
 _ROWS_AT_ONCE = 32
+_SIDES = ("chosen", "rejected")
 
 
 def show(
     target: Target,
     step: Annotated[int, Option(min=0, help="Counted from 0, across epochs.")],
-    rows: WindowOptions,
+    view: RowOptions,
     run: RunOptions,
     corpus: CorpusOptions,
     rank: Annotated[int | None, Option(min=0, help="Show one rank's rows, not all.")] = None,
     tokenizer: TokenizerName = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show the rows of a step as they are stored, before any stage, with their origins."""
-    decoder = load_tokenizer(tokenizer) if tokenizer else None
-    pipeline = open_target(target, corpus, rows, run)
+    """Show the rows of a step as they are stored, before any stage, and what is learnt."""
+    pipeline = open_target(target, corpus, view, run)
+    decoder = tokenizer_for(pipeline.rows.corpora, tokenizer)
     ranks = range(pipeline.world_size) if rank is None else [rank]
     found = [row for own in ranks for row in _rows_of(pipeline, step, own, decoder)]
+    runs = [run for row in found for span in row["spans"] for run in span["runs"]]
+    num_tokens = sum(len(run["ids"]) for run in runs)
+    num_trained = sum(len(run["ids"]) for run in runs if run["trained"])
     if as_json:
-        print_json({"step": step, "world_size": pipeline.world_size, "rows": found})
+        counts = {"num_tokens": num_tokens, "num_trained": num_trained}
+        print_json({"step": step, "world_size": pipeline.world_size, **counts, "rows": found})
         return
     print_text(f"step {step}, at world size {pipeline.world_size}")
+    if num_tokens:
+        print_text(f"learnt: {share(num_trained, num_tokens)}")
     for row in found:
         source = "" if row["source"] is None else f" of {row['source']}"
         origin = f"number {row['source_row']}{source}, in epoch {row['epoch']}"
         print_text(f"rank {row['rank']}, row {row['row']}: {origin}")
         for span in row["spans"]:
-            print_text("  {num_tokens:,} tokens at {token_offset} in {shard}".format_map(span))
+            side = f"{span['side']}: " if "side" in span else ""
             print_text(
-                f"    {' '.join(map(str, span['ids'])) if decoder is None else span['text']}"
+                f"  {side}" + "{num_tokens:,} tokens at {token_offset} in {shard}".format_map(span)
             )
+            print_runs(span["runs"], "    ")
 
 
 def _rows_of(
@@ -61,17 +73,19 @@ def _rows_of(
         sources.update(rows.sources.items())
 
     async def spans_of(session: Session, origin: Origin) -> list[dict[str, Any]]:
-        own, ids = sources[origin.source], []
+        own = sources[origin.source]
         spans = await own.spans(session, np.array([origin.source_row]))
+        ids, trained = [], []
         for start, length in zip(spans.starts.tolist(), spans.lengths.tolist(), strict=True):
-            ids += (await own.corpora[0].fetch(session, start, start + length)).tolist()
+            tokens = await own.corpora[0].fetch(session, start, start + length)
+            ids += tokens.tolist()
+            trained += [False, *(await _counted(own, session, start, tokens)).tolist()]
         found, done = [], 0
-        for span in origin.spans:
-            part = ids[done : (done := done + span.num_tokens)]
-            text = tokenizer and tokenizer.text_of(
-                part, own.corpora[0].eos_id, own.corpora[0].bos_id
-            )
-            found.append(span._asdict() | {"ids": part, "text": text})
+        for number, span in enumerate(origin.spans):
+            part = slice(done, done := done + span.num_tokens)
+            shown = describe_tokens(ids[part], trained[part], own.corpora[0], tokenizer)
+            side = {"side": _SIDES[number]} if own.identity()["rows"] == "pairs" else {}
+            found.append(span._asdict() | side | shown)
         return found
 
     read = with_session(
@@ -88,3 +102,24 @@ def _rows_of(
             "token_offset": origin.token_offset,
             "spans": spans,
         }
+
+
+async def _counted(
+    rows: Rows, session: Session, start: int, tokens: NDArray[Any]
+) -> NDArray[np.bool_]:
+    """Say which of a span's tokens count towards the loss, from the second on."""
+    corpus, stop, identity = rows.corpora[0], start + len(tokens), rows.identity()
+    counted = (await corpus.fetch(session, start, stop, "mask"))[1:] != 0
+    if identity["rows"] == "windows" and not identity.get("document_masks"):
+        return counted
+    crosses = np.r_[False, crossings(corpus, tokens[:-1], tokens[1:])]
+    at = start
+    while at < stop:
+        shard, offset = corpus.origin(at)
+        count = min(stop - at, shard.num_tokens - offset)
+        own = crosses[at - start : at - start + count]
+        if shard.documents is not None:  # An index overrules the separators.
+            own.fill(False)
+            own[await starts_between(shard, session, offset, offset + count)] = True
+        at += count
+    return counted & (~crosses[1:] | (tokens[1:] == corpus.bos_id))

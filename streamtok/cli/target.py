@@ -1,12 +1,13 @@
-"""The pipeline that a command looks at: windows of a corpus, or what the user's function builds."""
+"""The pipeline that a command looks at: rows of a corpus, or what the user's function builds."""
 
 import dataclasses
 import importlib.util
+import inspect
 import json
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from enum import StrEnum
@@ -16,14 +17,24 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from streamtok.cli.options import CorpusOptions
+from streamtok.corpus import Corpus
 from streamtok.errors import CheckpointError
 from streamtok.pipeline import Pipeline
-from streamtok.rows import windows
+from streamtok.rows import Rows, windows
+from streamtok.rows.documents import documents
+from streamtok.rows.packed import packed
 
 Target = Annotated[
     list[str],
     Argument(help="A corpus, or train.py:make_pipeline, a function that returns your Pipeline."),
 ]
+
+
+_MAKERS: dict[str, Callable[..., Rows]] = {
+    "windows": windows,
+    "packed": packed,
+    "documents": documents,
+}
 
 
 class ShuffleName(StrEnum):
@@ -33,6 +44,20 @@ class ShuffleName(StrEnum):
     none = "none"
 
 
+class RowsName(StrEnum):
+    windows = "windows"
+    packed = "packed"
+    documents = "documents"
+    pairs = "pairs"
+
+
+class OverflowName(StrEnum):
+    pieces = "split"
+    truncate = "truncate"
+    drop = "drop"
+    error = "error"
+
+
 class LastBatch(StrEnum):
     drop = "drop"
     keep = "keep"
@@ -40,12 +65,30 @@ class LastBatch(StrEnum):
 
 
 @dataclass(frozen=True)
-class WindowOptions:
+class RowOptions:
     """How a corpus becomes a pipeline."""
 
-    seq_len: Annotated[int | None, Option(help="For a corpus: the columns of a batch.")] = None
+    rows: Annotated[
+        RowsName | None,
+        Option(help="For a corpus. By default windows, or pairs if it holds those."),
+    ] = None
+    seq_len: Annotated[
+        int | None,
+        Option("--seq-len", "--max-len", help="For a corpus: the most columns of a batch."),
+    ] = None
     batch_size: Annotated[int | None, Option(help="For a corpus: rows on each rank.")] = None
-    stride: Annotated[int | None, Option(help="For a corpus: tokens between rows.")] = None
+    stride: Annotated[int | None, Option(help="For windows: tokens between rows.")] = None
+    document_masks: Annotated[
+        bool, Option("--document-masks", help="For windows: keep documents apart.")
+    ] = False
+    pad_id: Annotated[
+        int | None, Option(help="For other rows. By default the corpus's eos_id, or 0.")
+    ] = None
+    overflow: Annotated[
+        OverflowName | None, Option(help="For other rows: what becomes of a long document.")
+    ] = None
+    max_document_len: Annotated[int | None, Option(help="For packed rows.")] = None
+    multiple_of: Annotated[int | None, Option(help="For documents and pairs.")] = None
     seed: Annotated[int, Option(help="For a corpus: the run's seed.")] = 0
     shuffle: Annotated[ShuffleName, Option(help="For a corpus.")] = ShuffleName.lanes
     repeat: Annotated[bool, Option("--repeat", help="For a corpus: cross epoch ends.")] = False
@@ -62,7 +105,7 @@ class RunOptions:
 
 
 def open_target(
-    target: list[str], corpus: CorpusOptions, rows: WindowOptions, run: RunOptions
+    target: list[str], corpus: CorpusOptions, rows: RowOptions, run: RunOptions
 ) -> Pipeline:
     named = re.fullmatch(r"(.+\.py)(?::(\w*))?", target[0]) if len(target) == 1 else None
     if named is None:
@@ -82,13 +125,13 @@ def open_target(
 
 
 def _over_corpus(
-    sources: list[str], corpus: CorpusOptions, rows: WindowOptions, world_size: int
+    sources: list[str], corpus: CorpusOptions, rows: RowOptions, world_size: int
 ) -> Pipeline:
     if rows.seq_len is None or rows.batch_size is None:
         raise ValueError("A corpus needs --seq-len and --batch-size, as the run has them.")
     shuffle: Any = {"lanes": True, "none": False}.get(rows.shuffle, rows.shuffle.value)
     return Pipeline(
-        windows(corpus.open(sources), rows.seq_len, stride=rows.stride),
+        _rows_of(corpus.open(sources), rows),
         rows.batch_size,
         shuffle=shuffle,
         seed=rows.seed,
@@ -98,6 +141,27 @@ def _over_corpus(
         world_size=world_size,
         output="numpy",
     )
+
+
+def _rows_of(corpus: Corpus, options: RowOptions) -> Rows:
+    are_pairs = all(getattr(shard, "pairs", False) for shard in corpus.shards)
+    kind = options.rows or (RowsName.pairs if are_pairs else RowsName.windows)
+    make = _MAKERS[kind]
+    takes = inspect.signature(make).parameters
+    given = {"pad_id": corpus.eos_id or 0} if "pad_id" in takes else {}
+    for name in (
+        "stride",
+        "document_masks",
+        "pad_id",
+        "overflow",
+        "max_document_len",
+        "multiple_of",
+    ):
+        if (value := getattr(options, name)) is not getattr(RowOptions, name):
+            if name not in takes:
+                raise ValueError(f"--{name.replace('_', '-')} is not for --rows {kind}.")
+            given[name] = getattr(value, "value", value)
+    return make(corpus, options.seq_len, **given)
 
 
 def _refuse_options(*groups: Any) -> None:

@@ -1,100 +1,139 @@
 """`streamtok verify`: reads a whole corpus, and says exactly what could be checked."""
 
-import hashlib
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import typer
 
 from streamtok.cli.options import AsJson, CorpusOptions, Sources
 from streamtok.cli.output import FAILED, print_fields, print_json, print_text
-from streamtok.concurrency import in_thread, map_concurrently
+from streamtok.cli.splits import find_splits
+from streamtok.cli.tokens import share
+from streamtok.concurrency import map_concurrently
 from streamtok.corpus import Corpus
+from streamtok.corpus.digests import Digest, find_digests
+from streamtok.corpus.indexes import starts_between
 from streamtok.errors import DataError, StreamtokError
 from streamtok.formats import Shard
-from streamtok.formats.readers.manifest import WrittenShard
 from streamtok.limits import checked_int
 from streamtok.progress import progress
-from streamtok.storage import File, Session, with_session
+from streamtok.storage import Session, with_session
 
 _READ_BYTES = 16 << 20
 _READ_DOCUMENTS = 1 << 18
 _SHARDS_AT_ONCE = 4
 
 
+class _Outcome(NamedTuple):
+    problems: list[str]
+    num_checksums: int
+    num_trained: int = 0
+    has_target: bool = False
+
+
 def verify(sources: Sources, options: CorpusOptions, as_json: AsJson = False) -> None:
-    """Check every byte against checksums and --vocab-size."""
-    # Opened without the vocabulary, so that every bad shard is reported and not just the first.
-    try:
-        corpus = replace(options, vocab_size=None).open(sources)
-    except StreamtokError as error:
-        if as_json:
-            print_json({"ok": False, "problems": [str(error)]})
-        raise
-    vocab_size = _vocab_size(corpus, options.vocab_size)
-    with progress(f"Verifying {corpus.num_tokens:,} tokens", corpus.num_tokens) as advance:
-
-        async def check_all(session: Session) -> list[list[str]]:
-            check = partial(_problems, session, vocab_size, advance)
-            return await map_concurrently(check, corpus.shards, at_once=_SHARDS_AT_ONCE)
-
-        problems = [problem for found in with_session(check_all) for problem in found]
-    written = [shard for shard in corpus.shards if isinstance(shard, WrittenShard)]
-    report = {
-        "ok": not problems,
-        "num_tokens": corpus.num_tokens,
-        "num_shards": len(corpus.shards),
-        "num_shards_without_checksums": len(corpus.shards) - len(written),
-        "num_checksums": sum(len(shard.checksums) for shard in written),
-        "vocab_size": vocab_size,
-        "problems": problems,
-    }
-    (print_json if as_json else _print_report)(report)
-    if problems:
+    """Check every byte against checksums and --vocab-size, and that there is something to learn."""
+    if splits := find_splits(sources, options):
+        reports = {name: _split_report(own, options) for name, own in splits.items()}
+        problems = [problem for own in reports.values() for problem in own["problems"]]
+        report: dict[str, Any] = {"ok": not problems, "splits": reports, "problems": problems}
+    else:
+        try:
+            report = _report(sources, options)
+        except StreamtokError as error:
+            if as_json:
+                print_json({"ok": False, "problems": [str(error)]})
+            raise
+    if as_json:
+        print_json(report)
+    else:
+        for number, (name, own) in enumerate(report.get("splits", {None: report}).items()):
+            if number:
+                print_text()
+            _print_report(name, own)
+    if not report["ok"]:
         raise typer.Exit(FAILED)
 
 
+def _split_report(sources: list[str], options: CorpusOptions) -> dict[str, Any]:
+    try:
+        return _report(sources, options)
+    except StreamtokError as error:
+        return {"ok": False, "problems": [str(error)]}
+
+
+def _report(sources: list[str], options: CorpusOptions) -> dict[str, Any]:
+    # Opened without the vocabulary, so that every bad shard is reported and not just the first.
+    corpus = replace(options, vocab_size=None).open(sources)
+    vocab_size = _vocab_size(corpus, options.vocab_size)
+    with progress(f"Verifying {corpus.num_tokens:,} tokens", corpus.num_tokens) as advance:
+
+        async def check_all(session: Session) -> list[_Outcome]:
+            work = zip(corpus.shards, await find_digests(corpus.shards, session), strict=True)
+            check = partial(_check, session, vocab_size, advance)
+            return await map_concurrently(lambda own: check(*own), work, at_once=_SHARDS_AT_ONCE)
+
+        outcomes = with_session(check_all)
+    problems = [problem for own in outcomes for problem in own.problems]
+    num_trained = sum(own.num_trained for own in outcomes)
+    if not problems and not any(own.has_target for own in outcomes):
+        problems.append(
+            f"There is nothing to learn from {corpus.shards[0].url} or any shard after it: the "
+            "mask marks no token after the first of a document, so the loss would be 0. A mask is "
+            "true where a token is trained on. Write it again, or pass mask=False (--no-mask)."
+        )
+    return {
+        "ok": not problems,
+        "num_tokens": corpus.num_tokens,
+        "num_trained": num_trained if corpus.has_mask else None,
+        "num_shards": len(corpus.shards),
+        "num_shards_without_checksums": sum(not own.num_checksums for own in outcomes),
+        "num_checksums": sum(own.num_checksums for own in outcomes),
+        "vocab_size": vocab_size,
+        "problems": problems,
+    }
+
+
 def _vocab_size(corpus: Corpus, given: int | None) -> int | None:
-    """Return the size given, or else that of the one tokenizer that made all the shards."""
+    """Return the size given, or else the largest of the tokenizers that made all the shards."""
     if given is not None:
         return checked_int("--vocab-size", given, 1)
     tokenizers = [getattr(shard, "tokenizer", None) or {} for shard in corpus.shards]
-    sizes = {tokenizer.get("vocab_size") for tokenizer in tokenizers}
-    return sizes.pop() if len(sizes) == 1 else None
+    return max(own["vocab_size"] for own in tokenizers) if all(tokenizers) else None
 
 
-async def _problems(
-    session: Session, vocab_size: int | None, advance: Callable[[float], None], shard: Shard
-) -> list[str]:
-    expected = shard.checksums if isinstance(shard, WrittenShard) else {}
-    problems = []
-    found: dict[File, str] = {}
+async def _check(
+    session: Session,
+    vocab_size: int | None,
+    advance: Callable[[float], None],
+    shard: Shard,
+    digests: list[Digest],
+) -> _Outcome:
+    # These come first, as they name the very file that is damaged.
+    problems = [str(own.mismatch()) for own in digests if not await own.matches(session)]
+    learnt = 0, False
     try:
-        digest = await _check_tokens(session, shard, vocab_size, advance)
-        if isinstance(shard, WrittenShard):
-            found[shard.tokens.file] = digest
-        if index := shard.documents:
-            for first in range(0, index.num_documents, _READ_DOCUMENTS):
-                await index.ends(session, first, min(index.num_documents, first + _READ_DOCUMENTS))
+        if not problems:
+            learnt = await _read_through(session, shard, vocab_size, advance)
+            if index := shard.documents:
+                for first in range(0, count := index.num_documents, _READ_DOCUMENTS):
+                    await index.ends(session, first, min(count, first + _READ_DOCUMENTS))
     except DataError as error:
         problems.append(str(error))
-    for file, checksum in expected.items():
-        if (found.get(file) or await _checksum(session, file)) != checksum:
-            problems.append(
-                f"{file.url} does not match the checksum it was written with. Copy it again."
-            )
-    return problems
+    return _Outcome(problems, len(digests), *learnt)
 
 
-async def _check_tokens(
+async def _read_through(
     session: Session, shard: Shard, vocab_size: int | None, advance: Callable[[float], None]
-) -> str:
-    """Read a shard's tokens and mask, and return the checksum of the tokens as we store them."""
+) -> tuple[int, bool]:
+    """Check a shard's tokens. Return how many are trained on, and whether any can be predicted."""
     alone = Corpus(shards=(shard,), num_tokens=shard.num_tokens, dtype=shard.dtype)
     alone = replace(alone, vocab_size=vocab_size)
-    digest = hashlib.sha256()
+    num_trained = 0 if shard.has_mask else shard.num_tokens
+    has_target = num_trained > 0
     step = _READ_BYTES // shard.dtype.itemsize
     for start in range(0, shard.num_tokens, step):
         stop = min(shard.num_tokens, start + step)
@@ -104,38 +143,32 @@ async def _check_tokens(
                 f"{shard.url} holds the negative id {lowest} at token offset "
                 f"{start + int(tokens.argmin())}. Check that it holds tokens, and not labels."
             )
-        if isinstance(shard, WrittenShard):
-            stored = tokens.astype(shard.tokens.dtype, copy=False)
-            await in_thread(partial(digest.update, stored.data))
-        elif shard.has_mask:
-            await alone.fetch(session, start, stop, "mask")
+        if shard.has_mask:
+            mask = await alone.fetch(session, start, stop, "mask")
+            num_trained += int(np.count_nonzero(mask))
+            if not has_target and mask.any():
+                if shard.documents is not None:
+                    mask[await starts_between(shard, session, start, stop)] = 0
+                has_target = bool(mask.any())
         advance(stop - start)
-    return digest.hexdigest()
+    return num_trained, has_target
 
 
-async def _checksum(session: Session, file: File) -> str:
-    digest = hashlib.sha256()
-    for start in range(0, file.size, _READ_BYTES):
-        data = await session.read(file, start, min(file.size, start + _READ_BYTES))
-        await in_thread(partial(digest.update, data))
-    return digest.hexdigest()
-
-
-def _print_report(report: dict[str, Any]) -> None:
-    compared, lacking = report["num_checksums"], report["num_shards_without_checksums"]
-    checksums = f"{compared:,} files compared"
-    if lacking:
-        none = f"none for {lacking:,} of {report['num_shards']:,} shards, so damage can go unseen"
-        checksums = f"{checksums}; {none}" if compared else none
-    vocab_size = report["vocab_size"]
-    print_fields(
-        {
-            "shards": report["num_shards"],
-            "tokens": report["num_tokens"],
-            "checksums": checksums,
-            "vocabulary": vocab_size or "not checked: pass --vocab-size",
-            "result": "no problem found" if report["ok"] else "FAILED",
-        }
-    )
+def _print_report(name: str | None, report: dict[str, Any]) -> None:
+    fields: dict[str, Any] = {} if name is None else {"split": name}
+    if "num_tokens" in report:
+        compared, lacking = report["num_checksums"], report["num_shards_without_checksums"]
+        checksums = f"{compared:,} files compared"
+        if lacking:
+            none = (
+                f"none for {lacking:,} of {report['num_shards']:,} shards, so damage can go unseen"
+            )
+            checksums = f"{checksums}; {none}" if compared else none
+        fields |= {"shards": report["num_shards"], "tokens": report["num_tokens"]}
+        if report["ok"] and report["num_trained"] is not None:
+            fields["learnt"] = share(report["num_trained"], report["num_tokens"])
+        fields["checksums"] = checksums
+        fields["vocabulary"] = report["vocab_size"] or "not checked: pass --vocab-size"
+    print_fields(fields | {"result": "no problem found" if report["ok"] else "FAILED"})
     for problem in report["problems"]:
         print_text(problem)

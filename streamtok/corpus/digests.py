@@ -79,13 +79,19 @@ async def _in_folder(probe: Probe, is_mds: bool, files: dict[str, File]) -> list
     claims: list[tuple[str, str, str, File]] = []
     neighbours = await probe.listing.folder(example.store, example.folder) or {}
     for own in (file for name, file in neighbours.items() if _LISTS.fullmatch(name)):
-        for value, name in _LINE.findall((await probe.manifest(own)).decode("utf-8-sig", "replace")):
+        for value, name in _LINE.findall(
+            (await probe.manifest(own)).decode("utf-8-sig", "replace")
+        ):
             if len(value) in _BY_DIGITS:
-                claims.append((name or own.name.rpartition(".")[0], _BY_DIGITS[len(value)], value, own))
+                claims.append(
+                    (name or own.name.rpartition(".")[0], _BY_DIGITS[len(value)], value, own)
+                )
     with suppress(DeniedError):
         if is_mds and (index := await probe.beside(example, "index.json")):
             claims += [(*claim, index) for claim in _mosaic_hashes(await probe.json(index))]
-    return [Digest(files[name], a, value, own.url) for name, a, value, own in claims if name in files]
+    return [
+        Digest(files[name], a, value, own.url) for name, a, value, own in claims if name in files
+    ]
 
 
 def _mosaic_hashes(index: Any) -> Iterator[tuple[str, str, str]]:

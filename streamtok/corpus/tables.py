@@ -20,10 +20,10 @@ from streamtok.concurrency import in_thread
 from streamtok.errors import StorageError, printable
 from streamtok.formats import Shard
 from streamtok.formats.base import for_each
-from streamtok.formats.support.decoding import DecodedShard
-from streamtok.formats.support.identity import MOST_SAMPLES, read_stamp
 from streamtok.formats.memory import ArrayShard
 from streamtok.formats.readers.manifest import CheckedShard
+from streamtok.formats.support.decoding import DecodedShard
+from streamtok.formats.support.identity import MOST_SAMPLES, read_stamp
 from streamtok.order import Indices
 from streamtok.storage import File, Session, with_session
 

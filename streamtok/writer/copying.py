@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamtok.concurrency import map_concurrently
-from streamtok.corpus.digests import Digest, find_digests
-from streamtok.formats.readers.manifest import CheckedShard
 from streamtok.corpus import Corpus
 from streamtok.corpus.columns import column_chunks, column_names
+from streamtok.corpus.digests import Digest, find_digests
 from streamtok.formats.layout import Manifest
+from streamtok.formats.readers.manifest import CheckedShard
 from streamtok.progress import progress
 from streamtok.storage import Session, with_session
 from streamtok.writer.folders import Folder

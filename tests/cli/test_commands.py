@@ -1,8 +1,10 @@
+import hashlib
 import inspect
 import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +13,7 @@ import pytest
 
 import streamtok as st
 from tests.cli.running import error_of, run, run_json
+from tests.formats import writers
 from tests.writer.helpers import contents, documents_of, mask_of
 
 HOSTILE = "[red]x\x1b[2J"
@@ -140,3 +143,166 @@ def test_packed_rows_are_split_at_separators_on_request(tmp_path):
     options = "--eos-id", 2, "--no-document-index"
     run("convert", tmp_path / "a.parquet", "-o", tmp_path / "out", *options)
     assert documents_of(st.open_corpus(tmp_path / "out")) == [[5, 2], [6, 7, 2], [8]]
+
+
+def flip(path, at):
+    data = bytearray(path.read_bytes())
+    data[at] ^= 1
+    path.write_bytes(data)
+
+
+def ours(folder, kind):
+    tokens = np.arange(200_000) % 1000
+    st.write(folder, [(own, own % 2) for own in np.split(tokens, 100)], dtype="uint16")
+    return folder / f"train_00000.{kind}", 5000
+
+
+def ours_of_version_1(folder, kind):
+    shutil.copytree(Path(__file__).parents[1] / "writer" / "golden_1", folder)
+    return folder / f"train_00001.{kind}", 2
+
+
+def mosaic(folder, algorithm):
+    columns = {
+        "tokens": [np.arange(50, dtype=np.int32)] * 3,
+        "loss_mask": [np.ones(50, np.uint8)] * 3,
+    }
+    names = ["tokens", "loss_mask"][: 1 + (algorithm == "sha1")]  # With a mask it is decoded.
+    writers.mds(folder, [columns], dict.fromkeys(names, "ndarray"))
+    index, path = json.loads((folder / "index.json").read_text()), folder / "shard.00000.mds"
+    library = hashlib if algorithm == "sha1" else pytest.importorskip("xxhash")
+    digest = getattr(library, algorithm)(path.read_bytes()).hexdigest()
+    index["shards"][0]["raw_data"]["hashes"] = {algorithm: digest}
+    (folder / "index.json").write_text(json.dumps(index))
+    return path, -4
+
+
+def listed(folder, name):
+    folder.mkdir()
+    np.save(path := folder / "a b.npy", np.arange(100, dtype=np.uint16))
+    digest = hashlib.new("md5" if "md5" in name else "sha256", path.read_bytes()).hexdigest()
+    line = digest if "md5" in name else f"{'0' * 64}  other.npy\r\n{digest} *./a b.npy\r\n"
+    (folder / name).write_bytes(line.encode())
+    return path, -2
+
+
+@pytest.mark.parametrize(
+    ("make", "variant"),
+    [
+        *((make, kind) for make in (ours, ours_of_version_1) for kind in ("bin", "mask")),
+        (mosaic, "sha1"),
+        (mosaic, "xxh64"),
+        (listed, "SHA256SUMS"),
+        (listed, "a b.npy.md5"),
+    ],
+)
+def test_verify_and_convert_check_whatever_checksums_the_source_has(tmp_path, make, variant):
+    path, at = make(tmp_path / "source", variant)
+    assert run_json("verify", path.parent)["num_shards_without_checksums"] == 0
+    run("convert", path.parent, "-o", tmp_path / "sound")
+    flip(path, at)
+    assert path.name in run_json("verify", path.parent, status=1)["problems"][0]
+    assert path.name in error_of("convert", path.parent, "-o", tmp_path / "damaged")
+    assert contents(tmp_path / "damaged") == {}
+
+
+@pytest.fixture
+def tokenized(tmp_path):
+    (tmp_path / "a.txt").write_text("".join(f"line {number}\n" for number in range(40)))
+    options = "--tokenizer", "bytes", "--per-line", "--val-fraction", 0.3
+    run("tokenize", tmp_path / "a.txt", "-o", tmp_path / "data", *options)
+    return tmp_path / "data"
+
+
+def test_inspect_takes_all_splits_and_their_recorded_tokenizer(tokenized):
+    splits = run_json("inspect", tokenized)["splits"]
+    assert [*splits] == ["train", "val"]
+    assert sum(own["num_documents"] for own in splits.values()) == 40
+    assert all(own["samples"][0]["text"].startswith("line ") for own in splits.values())
+    assert splits["val"] == run_json("inspect", tokenized, "--split", "val")
+    assert run("inspect", tokenized).stdout.count("at token 0: line ") == 2
+
+
+def test_verify_takes_all_splits_and_reports_on_each(tokenized):
+    assert run("verify", tokenized).stdout.count("no problem found") == 2
+    assert run_json("verify", tokenized)["splits"]["val"]["vocab_size"] == 256
+    for damage in (
+        lambda: flip(tokenized / "val_00000.bin", 0),
+        (tokenized / "val.streamtok.json").unlink,
+    ):
+        damage()
+        report = run_json("verify", tokenized, status=1)
+        assert [own["ok"] for own in report["splits"].values()] == [True, False]
+        assert "val_00000" in run("verify", tokenized, status=1).stdout
+
+
+def test_numbered_names_are_one_corpus_and_other_files_are_not_passed_over(tmp_path, tokenized):
+    for number in range(2):
+        st.write(tmp_path / "parts", [[1]], dtype="uint8", name=f"part{number}")
+    assert run_json("inspect", tmp_path / "parts")["num_tokens"] == 2
+    (tokenized / "test.bin").write_bytes(b"12")
+    assert "split" in error_of("verify", tokenized)
+
+
+def test_convert_keeps_what_the_manifest_records(tokenized, tmp_path):
+    run("convert", tokenized, "--split", "val", "-o", tmp_path / "a")
+    assert run_json("inspect", tmp_path / "a")["tokenizer"] == "bytes"
+    records = [{"tokens": [1, n], "loss_mask": [0, 1], "id": n} for n in range(4)]
+    st.write(tmp_path / "pairs", records, dtype="uint8", keep=["id"], pairs=True)
+    run("convert", tmp_path / "pairs", "-o", tmp_path / "b", "--shard-tokens", 6)
+    report = run_json("inspect", tmp_path / "b")
+    assert (report["pairs"], report["columns"]) == (True, ["id"])
+    assert [shard["num_tokens"] for shard in report["shards"]] == [4, 4]
+
+
+@pytest.mark.parametrize(("mask", "status"), [([0, 0], 1), ([1, 0], 1), ([0, 1], 0)])
+def test_verify_fails_if_there_is_nothing_to_learn_in_any_shard(tmp_path, mask, status):
+    st.write(tmp_path, [([1, 2], [0, 0]), ([3, 4], mask)], dtype="uint8", shard_tokens=2)
+    assert ("nothing to learn" in run("verify", tmp_path, status=status).stdout) == bool(status)
+
+
+CHATS = [("Q: hi A:", " yo"), ("Q: 1+1 A:", " 2"), ("Q: colour? A:", " red"), ("Q: n A:", " y")]
+
+
+def chats():
+    return [([*(ask + say).encode()], [0] * len(ask) + [1] * len(say)) for ask, say in CHATS]
+
+
+def test_inspect_marks_what_is_learnt_and_gives_its_share(tmp_path):
+    st.write(tmp_path / "ours", chats(), dtype="uint8")
+    ids, masks = zip(*chats(), strict=True)
+    pq.write_table(pa.table({"input_ids": ids, "loss_mask": masks}), tmp_path / "a.parquet")
+    for source in ("ours", "a.parquet"):
+        shown = run("inspect", tmp_path / source, "--tokenizer", "bytes").stdout
+        assert "11 of 48 tokens (22.9%)" in shown
+        assert "         | Q: hi A:\n  learnt |  yo\n" in shown
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("windows", {}), ("windows", {"document_masks": True}), ("packed", {"pad_id": 0}),
+     ("documents", {"pad_id": 0})],
+)  # fmt: skip
+@pytest.mark.parametrize("has_mask", [True, False])
+def test_show_marks_exactly_the_targets_that_count(tmp_path, kind, options, has_mask):
+    st.write(tmp_path, chats(), dtype="uint8")
+    corpus = st.open_corpus(tmp_path, mask=None if has_mask else False)
+    rows = getattr(st, kind)(corpus, 20, **options)
+    batch = next(iter(st.Pipeline(rows, 2, output="numpy")))
+    counted = batch.get("loss_mask", np.ones_like(batch["targets"], bool))
+
+    command = [tmp_path, "--rows", kind, "--seq-len", 20, "--batch-size", 2]
+    command += ["--document-masks"] * ("document_masks" in options) + ["--no-mask"] * (not has_mask)
+    report = run_json("show", *command, "--step", 0)
+    runs = [run for row in report["rows"] for span in row["spans"] for run in span["runs"]]
+    marked = [id for run in runs if run["trained"] for id in run["ids"]]
+    assert marked == batch["targets"][counted].tolist()
+    assert f"learnt: {counted.sum()} of" in run("show", *command, "--step", 0).stdout
+    assert run_json("plan", *command, "--tokens", 400)["steps"] >= 10
+
+
+def test_an_option_for_other_rows_is_refused(written):
+    command = "show", written, "--step", 0, "--batch-size", 1, "--max-len", 4
+    assert "--stride is not for" in error_of(*command, "--rows", "packed", "--stride", 2, status=2)
+    assert "overflow" in error_of(*command, "--rows", "documents")
+    run(*command, "--rows", "documents", "--overflow", "drop")

@@ -68,7 +68,7 @@ def test_show_decodes_the_users_own_pipeline_and_keeps_text_as_text(script):
                 "--tokenizer", "bytes").stdout  # fmt: skip
     assert shown.startswith("step 1, at world size 2\n")
     assert shown.count("rank 1, row") == shown.count(", in epoch 0") == 4
-    assert r"a cat \x1b[2J sat\n" in shown
+    assert r"learnt |  cat \x1b[2J sat\n" in shown
     assert "of [red]count" in shown
     assert "0123456789" in shown
     assert "WORLD_SIZE" not in os.environ

@@ -68,7 +68,7 @@ def decoded(
 
     async def load(folder: Path, probe: Probe) -> Shard:
         shard = await _load(format, folder, probe)
-        fields = vars(shard) | {"url": file.url, "dtype_is_given": dtype_is_given}
+        fields: dict[str, Any] = vars(shard) | {"url": file.url, "dtype_is_given": dtype_is_given}
         return DecodedShard(**fields, source=file, entry=folder.name)
 
     return Pending(file, (format, key), partial(_write, decode), load)
