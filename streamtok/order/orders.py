@@ -88,12 +88,18 @@ class Order(Protocol):
 class SingleOrder(Order, Protocol):
     """The order of rows that are not a mixture."""
 
-    def unbegun(self, position: int) -> list[Blocks]:
-        """Return the blocks with no row before a position of the first epoch."""
+    def round_start(self, position: int) -> int:
+        """Return the last position up to this one at which no block is partly served."""
+
+    def begun(self, start: int, stop: int) -> list[Blocks]:
+        """Return the blocks that are begun between two positions of the first epoch."""
 
 
 class _Unblocked:
     round_rows = 1
+
+    def round_start(self, position: int) -> int:
+        return position
 
     def round_stop(self, position: int) -> int:
         return position + 1
@@ -113,8 +119,8 @@ class FileOrder(_Unblocked):
     def position_of(self, row: int, epoch: int) -> int:
         return epoch * self._num_rows + row
 
-    def unbegun(self, position: int) -> list[Blocks]:
-        return [Blocks.run(position, self._num_rows)]
+    def begun(self, start: int, stop: int) -> list[Blocks]:
+        return [Blocks.run(start, stop)]
 
 
 class ExactOrder(_Unblocked):
@@ -136,8 +142,8 @@ class ExactOrder(_Unblocked):
         offset = permute(np.array([row]), self._num_rows, derive(self._key, epoch), inverse=True)
         return epoch * self._num_rows + int(offset[0])
 
-    def unbegun(self, position: int) -> list[Blocks]:
-        return [Blocks(range(position, self._num_rows), 1, self.rows_at)]
+    def begun(self, start: int, stop: int) -> list[Blocks]:
+        return [Blocks(range(start, stop), 1, self.rows_at)]
 
 
 class ShardOrder(_Unblocked):
@@ -166,12 +172,11 @@ class ShardOrder(_Unblocked):
         offset = stops[shards == shard][0] - (self._edges[shard + 1] - row)
         return epoch * int(self._edges[-1]) + int(offset)
 
-    def unbegun(self, position: int) -> list[Blocks]:
+    def begun(self, start: int, stop: int) -> list[Blocks]:
         shards, stops = self._epoch(0)
-        shards, left = shards[stops > position], stops[stops > position] - position
-        row_stops = self._edges[shards + 1]
-        row_starts = np.maximum(self._edges[shards], row_stops - left)
-        return list(map(Blocks.run, row_starts.tolist(), row_stops.tolist()))
+        edges, shifts = np.clip(np.r_[0, stops], start, stop), self._edges[shards + 1] - stops
+        runs = np.c_[edges[:-1] + shifts, edges[1:] + shifts][np.diff(edges) > 0]
+        return [Blocks.run(*run) for run in runs.tolist()]
 
     def _epoch(self, epoch: int) -> tuple[Indices, Indices]:
         """Return the shards in the order served, and the offset at which each is used up."""
@@ -197,6 +202,9 @@ class LaneOrder:
         self._blocks = self._rounds * lanes
         self._short_rows, self._long_blocks = divmod(num_rows, self._blocks)
         self._key = key_from("lanes", seed)
+
+    def round_start(self, position: int) -> int:
+        return self._round_start(self._round_of(position))
 
     def round_stop(self, position: int) -> int:
         return self._round_start(self._round_of(position) + 1)
@@ -234,19 +242,21 @@ class LaneOrder:
         )
         return int(turns[self.rows_at(turns) == row][0])
 
-    def unbegun(self, position: int) -> list[Blocks]:
+    def begun(self, start: int, stop: int) -> list[Blocks]:
+        edges = zip((True, False), self._begun_before(start), self._begun_before(stop), strict=True)
+        return [
+            Blocks(
+                range(*numbers), self._short_rows + is_long, partial(self._first_rows, is_long, 0)
+            )
+            for is_long, *numbers in edges
+        ]
+
+    def _begun_before(self, position: int) -> tuple[int, int]:
+        """Count the long blocks and the short ones."""
         number = self._round_of(position)
         begun_lanes = min(position - self._round_start(number), self.lanes)
         longs = self._long_blocks_before(number) + min(begun_lanes, self._long_blocks_in(number))
-        shorts = number * self.lanes + begun_lanes - longs
-        return [
-            Blocks(
-                range(begun, self._shuffle_of(is_long, 0)[0]),
-                self._short_rows + is_long,
-                partial(self._first_rows, is_long, 0),
-            )
-            for is_long, begun in ((True, longs), (False, shorts))
-        ]
+        return longs, number * self.lanes + begun_lanes - longs
 
     def _round_of(self, position: int) -> int:
         """Rounds count on from epoch to epoch."""

@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike, NDArray
 Indices = NDArray[np.int64]
 Keys = NDArray[np.uint64]
 
-_GOLDEN_RATIO = 0x9E3779B97F4A7C15
+SWAP_ROUNDS = 20
+GOLDEN_RATIO = 0x9E3779B97F4A7C15
 _ROUNDS = 8
 
 
@@ -21,7 +22,7 @@ def key_from(*parts: int | str) -> Keys:
 
 def derive(key: Keys, values: ArrayLike) -> Keys:
     """Return an unrelated 64-bit number for each pair of key and value (SplitMix64's mixer)."""
-    mixed: Keys = np.atleast_1d(values).astype(np.uint64) * np.uint64(_GOLDEN_RATIO) + key
+    mixed: Keys = np.atleast_1d(values).astype(np.uint64) * np.uint64(GOLDEN_RATIO) + key
     mixed ^= mixed >> np.uint64(30)
     mixed *= np.uint64(0xBF58476D1CE4E5B9)
     mixed ^= mixed >> np.uint64(27)
@@ -64,6 +65,23 @@ def _feistel(values: Keys, height: int, width: int, round_keys: Keys, inverse: b
         total = halves[moved] + (side - shift if inverse else shift)
         halves[moved] = np.minimum(total, total - side)  # Below `side`, the difference wraps.
     return halves[0] * sides[1] + halves[1]
+
+
+def permute_each(indices: Indices, sizes: Indices, keys: Keys, *, inverse: bool = False) -> Indices:
+    """Like `permute`, with a size for each index: the swap-or-not shuffle.
+
+    Each round pairs every index with its mirror image about a keyed pivot, and swaps some pairs.
+
+    >>> sorted(permute_each(np.arange(5), np.full(5, 5), key_from(0)).tolist())
+    [0, 1, 2, 3, 4]
+    """
+    round_keys = derive(keys, np.arange(SWAP_ROUNDS)[:, None])
+    pivots = (round_keys >> np.uint64(1)).astype(np.int64) % sizes
+    for number in reversed(range(SWAP_ROUNDS)) if inverse else range(SWAP_ROUNDS):
+        partners = (pivots[number] - indices) % sizes
+        swaps = derive(round_keys[number], np.maximum(indices, partners)).view(np.int64) < 0
+        indices = np.where(swaps, partners, indices)
+    return indices
 
 
 def scatter(turns: Indices, sizes: Indices, keys: Keys) -> Indices:

@@ -9,10 +9,9 @@ from streamtok.engine import Job, Meter
 from streamtok.engine.plan import plans
 from streamtok.errors import name_some, printable
 from streamtok.limits import MAX_TOKENS, checked_int
-from streamtok.order import Indices, Timeline
-from streamtok.order.mixture import MixtureOrder
+from streamtok.order import Indices, Order, Timeline
 from streamtok.rows.documents import Documents
-from streamtok.rows.mixture import Mixture
+from streamtok.rows.mixture import Blend, Mixture
 from streamtok.rows.sources import columns_of, unsliced
 from streamtok.storage import Session, with_session
 
@@ -36,7 +35,7 @@ class Plan:
     """What a run will train on, and what a rank needs for it. Print it for a table.
 
     Attributes:
-        steps: How many steps the budget takes, at this batch size and world size.
+        steps: How many steps the budget takes, at the run's batch sizes and world size.
         tokens: The tokens in those steps. Padding counts where rows have a fixed width.
         sources: What each source gives. Rows that are not a mixture are named `"corpus"`.
         memory_bytes: The most that a rank holds in fetched tokens and waiting batches.
@@ -89,12 +88,10 @@ def plan(job: Job, tokens: float, tokens_per_s: float | None) -> Plan:
     columns, step_rows = columns_of(rows), job.batch_size * job.ranks.world_size
     if isinstance(whole := unsliced(rows)[0], Documents):  # These have no fixed width.
         columns = round(whole.counts.pairs / len(whole))
-    steps = -(-tokens // (columns * step_rows))
-    total = steps * step_rows
+    steps, total = _steps_for(job.timeline, -(-tokens // columns))
     counts = {"corpus": (total, len(rows))}
     if isinstance(rows, Mixture):
-        assert isinstance(job.order, MixtureOrder)
-        drawn = _drawn(job.order, job.timeline, total).tolist()
+        drawn = _drawn(rows, job.order, job.timeline, total).tolist()
         pairs = zip(drawn, map(len, rows.sources.rows), strict=True)
         by_name = dict(zip(rows.sources.names, pairs, strict=True))
         counts = {name: by_name[name] for name in rows.sources.given}
@@ -116,14 +113,32 @@ def plan(job: Job, tokens: float, tokens_per_s: float | None) -> Plan:
     )
 
 
-def _drawn(order: MixtureOrder, timeline: Timeline, num_rows: int) -> Indices:
+def _steps_for(timeline: Timeline, num_rows: int) -> tuple[int, int]:
+    """Return how many full steps it takes to serve so many rows, and how many those hold."""
+    steps = total = 0
+    for pace in timeline.paces:
+        room = timeline.pace_of(pace.step)[1] - pace.step
+        count = min(room, max(0, -(-(num_rows - total) // pace.step_rows)))
+        steps, total = steps + count, total + count * pace.step_rows
+    return steps, total
+
+
+def _drawn(rows: Mixture, order: Order, timeline: Timeline, num_rows: int) -> Indices:
     """Count each source's rows among the first that are not skipped."""
+
+    def served(position: int) -> Indices:
+        if isinstance(order, Blend):
+            return order.served(position)
+        epochs, rest = divmod(position, len(rows))  # An evaluation takes the sources in turn.
+        edges = rows.sources.first_rows
+        return np.diff(epochs * edges + np.minimum(edges, rest))
+
     stop, skipped = num_rows, []
     for skip_start, skip_stop in timeline.skips:
         if skip_start < stop:
             stop += skip_stop - skip_start
-            skipped.append(order.served(skip_stop) - order.served(skip_start))
-    return order.served(stop) - sum(skipped)
+            skipped.append(served(skip_stop) - served(skip_start))
+    return served(stop) - sum(skipped)
 
 
 async def _fetching(job: Job, session: Session) -> tuple[float, float, float]:

@@ -12,7 +12,7 @@ from streamtok.errors import CheckpointError, DataError, UsageError
 from streamtok.limits import MAX_POSITION, checked_int
 from streamtok.order import EpochEnd, FileOrder, Lanes, Pace, Ranks, Shuffle, Timeline
 from streamtok.outputs import check_output, check_output_ranks, check_short_batches, open_output
-from streamtok.pipeline import dry_run, peers, provenance, skips, state
+from streamtok.pipeline import dry_run, peers, provenance, resuming, skips, state
 from streamtok.pipeline.batch_sizes import BatchSizes, checked_size, times
 from streamtok.pipeline.loops import BatchIterator, Cursor, Extent, Loop, Loops, take
 from streamtok.pipeline.ranks import (
@@ -24,6 +24,7 @@ from streamtok.pipeline.ranks import (
     refuse_dataloader_workers,
 )
 from streamtok.rows import Rows
+from streamtok.rows.mixture import Mixture
 
 _log = logging.getLogger("streamtok")
 
@@ -100,7 +101,10 @@ class Pipeline:
             shuffle, last_batch = False, "keep" if last_batch == "keep" else "pad"
         if len(rows) == 0:
             raise DataError("There are no rows, so an epoch would be empty. Check the slice.")
-        self._rows = rows
+        self._given_rows = rows
+        if evaluation and isinstance(rows, Mixture):
+            rows = rows.each_row_once()
+        self._new_rows = self._rows = rows  # A state may give a mixture a past, in `_rows`.
         self._shuffle = _checked_shuffle(shuffle)
         self._seed = checked_int("seed", seed, -(1 << 64), 1 << 64)
         self._order = FileOrder(len(rows)) if evaluation else rows.order(self._shuffle, self._seed)
@@ -233,7 +237,7 @@ class Pipeline:
     @property
     def rows(self) -> Rows:
         """The rows that it delivers."""
-        return self._rows
+        return self._given_rows
 
     @property
     def last_batch(self) -> Literal["drop", "keep", "pad"]:
@@ -343,26 +347,28 @@ class Pipeline:
         Raises:
             CheckpointError: If it is damaged, or from other data, rows, seed or shuffle.
         """
-        saved, own = state.decode(state_dict), self._state()
-        differences = self._rows.differences(saved.rows, saved.position)
-        if saved.seed != own.seed:
-            differences.append(f"seed was {saved.seed} and is now {own.seed}")
-        if saved.shuffle != own.shuffle:
-            differences.append(f"shuffle was {saved.shuffle} and is now {own.shuffle}")
+        self._current_ranks()
+        rows, saved, differences = resuming.continued(
+            self._new_rows, self._shuffle, state.decode(state_dict)
+        )
+        if saved.seed != self._seed:
+            differences.append(f"seed was {saved.seed} and is now {self._seed}")
         if differences:
             raise CheckpointError(
                 f"The state is from another run: {'; '.join(differences)}. Resuming would repeat "
                 "or lose rows. Build the pipeline as it was, or start without the state."
             )
-        timeline = replace(saved.timeline, num_rows=len(self._rows))
-        timeline = skips.before_change(timeline, self._rows.first_change(saved.rows), forget_skips)
+        is_same = rows is self._rows or self.evaluation
+        order = self._order if is_same else rows.order(self._shuffle, self._seed)
+        changed = rows.first_change(saved.rows)
+        timeline = skips.before_change(saved.timeline, changed, forget_skips)
         step = 0 if self.evaluation else saved.step
         sizes = self._sizes_from(step)
         if saved.batch_sizes is not None:
             sizes = sizes.resuming(*saved.batch_sizes, self._ranks.world_size)
         if sizes.schedule != self._sizes.schedule:
             self._check_fit(sizes, self._ranks)
-        self._sizes = sizes
+        self._sizes, self._rows, self._order = sizes, rows, order
         timeline = self._ahead(Cursor(timeline, step)).timeline
         if self._is_fresh:
             timeline = timeline.skipping(self._skipped_steps)
@@ -412,12 +418,7 @@ class Pipeline:
 
     def _state(self) -> state.State:
         self._current_ranks()
-        shuffle: Any = self._shuffle
-        if isinstance(shuffle, Lanes):
-            block_rows = shuffle.block_rows or self._rows.block_rows
-            shuffle = {"lanes": shuffle.count, "block_rows": block_rows}
-        elif shuffle == "shards":
-            shuffle = {"shards": state.checksum(self._rows.shard_edges().tolist())}
+        shuffle = state.shuffle_record(self._rows, self._shuffle)
         sizes = (self._sizes, self._ranks.world_size) if self._sizes.assigned else None
         timeline, rows = self._cursor.timeline, self._rows.identity()
         return state.State(self.step, timeline, self._seed, shuffle, rows, sizes)
@@ -482,7 +483,7 @@ class Pipeline:
                 "what a step does at an epoch's end": self._epoch_end,
                 "the checksum of the skips": state.checksum(timeline.skips),
             }
-            rows = [own.rows, self.evaluation]
+            rows = [self._new_rows.identity(), self.evaluation]
             self._disagreement = peers.disagreement(rows, self._ranks, settings)
             self._has_met_peers = True
         if self._disagreement is not None:

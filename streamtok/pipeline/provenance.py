@@ -14,10 +14,9 @@ from streamtok.engine import Job
 from streamtok.errors import name_some
 from streamtok.limits import MAX_POSITION, checked_int
 from streamtok.order import NO_POSITION, Indices, Ranks
-from streamtok.order.mixture import MixtureOrder
 from streamtok.pipeline.stitched import from_stored, stored_corpus, stored_runs
 from streamtok.rows import Rows
-from streamtok.rows.mixture import Mixture, MixtureSlice
+from streamtok.rows.mixture import Blend, Mixture, MixtureSlice
 from streamtok.rows.sources import unsliced
 from streamtok.rows.windows import Windows
 from streamtok.storage import with_session
@@ -81,7 +80,7 @@ def locate(job: Job, step: int) -> list[Origin]:
     positions = job.timeline.share(step, 1, job.ranks, job.order.lanes).positions[0]
     positions = positions[positions != NO_POSITION]
     rows, epochs = job.order.rows_at(positions), positions // len(job.rows)
-    if isinstance(job.order, MixtureOrder):
+    if isinstance(job.order, Blend):
         epochs = job.order.epochs_at(positions)
     spans = with_session(partial(job.rows.spans, rows=rows))
     corpora = job.rows.corpora

@@ -12,8 +12,9 @@ from typing import Any, get_args
 
 from streamtok.errors import CheckpointError
 from streamtok.limits import MAX_POSITION, MAX_STATE_BYTES
-from streamtok.order import EpochEnd, Pace, Timeline
+from streamtok.order import EpochEnd, Lanes, Pace, Shuffle, Timeline
 from streamtok.pipeline.batch_sizes import BatchSizes, checked_size
+from streamtok.rows import Rows
 
 KEY = "streamtok"
 VERSION = 2
@@ -34,6 +35,19 @@ class State:
     @property
     def position(self) -> int:
         return self.timeline.position(self.step)
+
+
+def shuffle_record(rows: Rows, shuffle: Shuffle) -> Any:
+    """Return a shuffle as a state holds it, with all that it takes from the rows."""
+    if isinstance(shuffle, Lanes):
+        return {"lanes": shuffle.count, "block_rows": shuffle.block_rows or rows.block_rows}
+    return {"shards": checksum(rows.shard_edges().tolist())} if shuffle == "shards" else shuffle
+
+
+def shuffle_from(record: Any) -> Shuffle:
+    if not isinstance(record, dict):
+        return record
+    return "shards" if "shards" in record else Lanes(record["lanes"], record["block_rows"])
 
 
 def encode(state: State) -> dict[str, str]:

@@ -8,12 +8,11 @@ from typing import Any, cast
 
 from streamtok.corpus import Corpus
 from streamtok.errors import CheckpointError, DataError, name_some
-from streamtok.order import Lanes, Shuffle
 from streamtok.order.orders import Blocks, SingleOrder
 from streamtok.pipeline import state
 from streamtok.pipeline.stitched import StitchedCorpus, Stretches, stored_corpus
 from streamtok.rows import Rows
-from streamtok.rows.mixture import Mixture
+from streamtok.rows.mixture import Blend, Mixture
 from streamtok.rows.sources import unsliced
 from streamtok.rows.windows import Windows
 
@@ -67,7 +66,7 @@ def unseen(rows: Rows, state_dict: Mapping[str, Any]) -> Unseen:
         where = f" Not windows: {name_some(others)}." if isinstance(rows, Mixture) else ""
         raise TypeError(f"unseen needs a run on windows, or on a mixture of windows.{where}")
     saved = state.decode(state_dict)
-    shuffle, position = _shuffle_of(saved), saved.position
+    shuffle, position = state.shuffle_from(saved.shuffle), saved.position
     differences = rows.differences(saved.rows, position)
     if shuffle == "shards" and not differences:
         is_same = saved.shuffle["shards"] == state.checksum(rows.shard_edges().tolist())
@@ -80,11 +79,14 @@ def unseen(rows: Rows, state_dict: Mapping[str, Any]) -> Unseen:
 
     if isinstance(rows, Mixture):
         order = rows.order(shuffle, saved.seed)
-        served, unbegun = order.served(position).tolist(), order.unbegun(position)
+        served, unbegun = order.served(position).tolist(), _unbegun(order, position)
         _refuse_overlaps(sources)
     else:
         single = cast(SingleOrder, rows.order(shuffle, saved.seed))
-        served, unbegun = [position], [single.unbegun(position) if position < len(rows) else []]
+        served, unbegun = (
+            [position],
+            [single.begun(position, len(rows)) if position < len(rows) else []],
+        )
 
     corpora, lost_tokens = {}, {}
     for (name, own), count, blocks in zip(sources.items(), served, unbegun, strict=True):
@@ -112,12 +114,16 @@ def _are_windows(rows: Rows) -> bool:
     return isinstance(unsliced(rows)[0], Windows)
 
 
-def _shuffle_of(saved: state.State) -> Shuffle:
-    if not isinstance(saved.shuffle, dict):
-        return saved.shuffle
-    if "shards" in saved.shuffle:
-        return "shards"
-    return Lanes(saved.shuffle["lanes"], saved.shuffle["block_rows"])
+def _unbegun(order: Blend, position: int) -> list[list[Blocks]]:
+    progress, sequences, found = order.progress(position), order.sequences, []
+    for source, size in enumerate(sequences.sizes.tolist()):
+        reach = progress.reach(source)
+        if reach == 0 or sequences.seed is None:
+            found.append([Blocks.run(min(reach, size), size)])
+        else:
+            places, blocks = sequences.blocks_in(source, reach, size)
+            found.append([*blocks, Blocks.run(places.stop, size)] * (places.start <= places.stop))
+    return found
 
 
 def _joined(

@@ -9,7 +9,7 @@ from numbers import Real
 from typing import Any, TypeAlias
 
 from streamtok.errors import name_some
-from streamtok.limits import checked_int
+from streamtok.limits import MAX_POSITION, checked_int
 from streamtok.order.quotas import whole_weights
 
 Weights: TypeAlias = Mapping[str, float]
@@ -57,27 +57,50 @@ def checked_schedule(weights: Weights | Mapping[int, Weights], names: Collection
     return schedule
 
 
+def checked_passes(passes: float | Weights, sizes: Mapping[str, int]) -> dict[str, int]:
+    """Return how many rows an epoch has of each source that is used.
+
+    >>> checked_passes({"a": 2, "b": 0.5, "c": 0}, {"a": 10, "b": 7, "c": 5})
+    {'a': 20, 'b': 3}
+    """
+    each = passes if isinstance(passes, Mapping) else dict.fromkeys(sizes, passes)
+    exact = _checked_numbers(each, sizes, "passes", "")
+    if unnamed := sorted(set(sizes).difference(each)):
+        raise ValueError(
+            f"passes has no entry for {name_some(unnamed)}. Give each source one, even if it is 0."
+        )
+    counts = {name: int(number * sizes[name]) for name, number in exact.items()}
+    checked_int("The number of rows in these passes", sum(counts.values()), 1, MAX_POSITION // 16)
+    return {name: count for name, count in counts.items() if count}
+
+
 def _checked_weights(weights: Any, names: Collection[str], where: str) -> dict[str, int]:
     if not isinstance(weights, Mapping):
         raise TypeError(f"The weights{where} must be a dict by source, not {weights!r}.")
-    if unknown := [repr(name) for name in weights if name not in names]:
+    exact = _checked_numbers(weights, names, "weights", where)
+    return dict(zip(exact, whole_weights(list(exact.values())), strict=True))
+
+
+def _checked_numbers(
+    numbers: Mapping[str, Any], names: Collection[str], what: str, where: str
+) -> dict[str, Fraction]:
+    """Return the positive ones, in order of name."""
+    if unknown := [repr(name) for name in numbers if name not in names]:
         raise ValueError(
-            f"The weights{where} name {name_some(unknown)}, but the sources are "
+            f"The {what}{where} name {name_some(unknown)}, but the sources are "
             f"{name_some(list(names), most=20)}."
         )
-    for name, weight in weights.items():
-        if isinstance(weight, bool) or not isinstance(weight, Real | Decimal):
-            raise TypeError(f"The weight of {name!r}{where} must be a number, not {weight!r}.")
-        if not 0 <= float(weight) < math.inf:
-            raise ValueError(
-                f"The weight of {name!r}{where} must be finite and not negative, not {weight}."
-            )
-    used = sorted(name for name, weight in weights.items() if weight)
+    for name, number in numbers.items():
+        subject = f"The {'weight' if what == 'weights' else what} of {name!r}{where}"
+        if isinstance(number, bool) or not isinstance(number, Real | Decimal):
+            raise TypeError(f"{subject} must be a number, not {number!r}.")
+        if not 0 <= float(number) < math.inf:
+            raise ValueError(f"{subject} must be finite and not negative, not {number}.")
+    used = sorted(name for name, number in numbers.items() if number)
     if not used:
-        raise ValueError(f"The weights{where} are all zero. At least one must be positive.")
+        raise ValueError(f"The {what}{where} are all zero. At least one must be positive.")
     # Through text, so that a float32 0.7 is seven tenths too.
-    whole = whole_weights([Fraction(str(weights[name])) for name in used])
-    return dict(zip(used, whole, strict=True))
+    return {name: Fraction(str(numbers[name])) for name in used}
 
 
 def before(schedule: Schedule, position: int) -> Schedule:

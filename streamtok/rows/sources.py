@@ -7,7 +7,7 @@ import numpy as np
 
 from streamtok.concurrency import map_concurrently
 from streamtok.order import Indices
-from streamtok.order.mixture import groups_of
+from streamtok.order.pairs import groups_of
 from streamtok.rows.base import Rows, RowSlice
 from streamtok.rows.layout import Layout
 from streamtok.rows.spans import Spans

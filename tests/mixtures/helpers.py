@@ -43,3 +43,14 @@ def rows_of(batches, count):
             for token in inputs[:, 0].tolist()
         ]
     return found
+
+
+def drawn(loader, count):
+    """Like `rows_of` one loop, but by `locate` and `seek`. An engine would plan far ahead."""
+    found, epoch = [], loader.epoch
+    for _ in range(count):
+        found += [(origin.source, origin.source_row) for origin in loader.locate(loader.step)]
+        loader.seek(loader.step + 1)
+        if loader.epoch != epoch and not loader.rows.endless:
+            break
+    return found

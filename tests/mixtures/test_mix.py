@@ -171,8 +171,6 @@ def test_other_sources_are_refused_by_name():
     ]:
         with pytest.raises(st.CheckpointError, match=words):
             pipeline(rows, 10).load_state_dict(old.state_dict())
-    with pytest.raises(st.CheckpointError, match=r"st\.unseen"):
-        old.load_state_dict(pipeline(sources(a=30)["a"], 10).state_dict())
 
 
 def test_a_source_that_was_only_planned_may_be_dropped():

@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as some
 
 from streamtok.order import ExactOrder, FileOrder, LaneOrder, ShardOrder
-from streamtok.order.mixture import MixtureOrder, Phase, Source
+from streamtok.order.mixture import MixtureOrder, Phase
 from streamtok.order.quotas import quota, whole_weights
+from streamtok.order.sequences import Sequences, Source
 
 POSITIONS = 700
 
@@ -18,7 +19,9 @@ POSITIONS = 700
 def order_of(sizes, phases, seed=0, lanes=768, block_rows=64):
     sources = [Source(f"s{number:03}", size, True) for number, size in enumerate(sizes)]
     phases = [Phase(start, tuple(weights)) for start, weights in phases.items()]
-    return MixtureOrder(sources, phases, seed, lanes=lanes, block_rows=block_rows)
+    return MixtureOrder(
+        Sequences(sources, seed, block_rows), phases, lanes=lanes, block_rows=block_rows
+    )
 
 
 def stream(order, sizes, stop, start=0):
@@ -104,7 +107,7 @@ def test_every_order_can_be_inverted_and_knows_what_it_has_not_begun(size, shape
         assert order.position_of(rows[position], position // size) == position
         left = [
             first + row
-            for blocks in order.unbegun(position % size)
+            for blocks in order.begun(position % size, size)
             for first in blocks.first_rows(np.array(blocks.numbers, np.int64)).tolist()
             for row in range(blocks.rows)
         ]

@@ -11,12 +11,12 @@ from torch.distributed.device_mesh import init_device_mesh
 import streamtok as st
 from tests.support.counting import counting_rows, pipeline, take
 
-RANK, OUTCOMES = int(sys.argv[1]), {}
+RANK, OUTCOMES = int(os.environ.get("RANK", 0)), {}
 HALVES = {"rank": RANK // 2, "world_size": 2}
 
 
 def join(name):
-    dist.init_process_group("gloo", f"file://{sys.argv[2]}/{name}", rank=RANK, world_size=4)
+    dist.init_process_group("gloo", f"file://{sys.argv[1]}/{name}", rank=RANK, world_size=4)
 
 
 def case(name, run):
@@ -74,43 +74,48 @@ def restarted(rows):
     del os.environ["TORCHELASTIC_RESTART_COUNT"]
 
 
-join("data")
-case("seed", lambda rows: train(rows, seed=1337 + RANK))
-case("position", lambda rows: train(rows, before=load_on_rank_0))
-case("batch_size", lambda rows: train(rows, 2 + RANK % 2))
-case("skips", lambda rows: train(rows, before=lambda own: own.skip([9] if RANK else [])))
-case("seed, retried", retry)
-case("seed, by data rank", lambda rows: train(rows, seed=RANK // 2, **HALVES))
-case("ok: alike", train)
-case("ok: peers", lambda rows: train(rows, **HALVES))
-case("ok: two runs side by side", lambda rows: train(rows, seed=RANK % 2, **HALVES))
-case("ok: a sweep", lambda rows: train(rows, seed=RANK, rank=0, world_size=1))
-case("ok: own rows", lambda rows: train(rows[RANK:], seed=RANK))
-case("ok: two pipelines", lambda rows: (train(rows), train(rows, seed=1)))
-case("ok: extras on rank 0", extras_on_rank_0)
-case("ok: uneven loops", uneven_loops)
-case("ok: restarted", restarted)
+def main():
+    join("data")
+    case("seed", lambda rows: train(rows, seed=1337 + RANK))
+    case("position", lambda rows: train(rows, before=load_on_rank_0))
+    case("batch_size", lambda rows: train(rows, 2 + RANK % 2))
+    case("skips", lambda rows: train(rows, before=lambda own: own.skip([9] if RANK else [])))
+    case("seed, retried", retry)
+    case("seed, by data rank", lambda rows: train(rows, seed=RANK // 2, **HALVES))
+    case("ok: alike", train)
+    case("ok: peers", lambda rows: train(rows, **HALVES))
+    case("ok: two runs side by side", lambda rows: train(rows, seed=RANK % 2, **HALVES))
+    case("ok: a sweep", lambda rows: train(rows, seed=RANK, rank=0, world_size=1))
+    case("ok: own rows", lambda rows: train(rows[RANK:], seed=RANK))
+    case("ok: two pipelines", lambda rows: (train(rows), train(rows, seed=1)))
+    case("ok: extras on rank 0", extras_on_rank_0)
+    case("ok: uneven loops", uneven_loops)
+    case("ok: restarted", restarted)
 
-meshes = [
-    init_device_mesh("cpu", (2, 2, 1), mesh_dim_names=("dp_replicate", "dp_shard", "tp")),
-    init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp_cp", "ep")),
-]
-dist.new_group(group_desc="EXPERT_TENSOR_PARALLEL_GROUP")
-case("ok: hybrid sharding and other groups", train)
-early = pipeline(counting_rows(99), 2)
-meshes = [init_device_mesh("cpu", (4,), mesh_dim_names=("cp",))]
-case("'cp'", train)
-case("'cp', made after the pipeline", lambda _: take(early, 1))
-meshes = [init_device_mesh("cpu", (2, 2), mesh_dim_names=("data_parallel", "tensor_parallel"))]
-gc.collect()
-case("'tensor_parallel'", train)
-case("ok: data_ranks", lambda rows: train(rows, **st.data_ranks(meshes[0], "data_parallel")))
-meshes.clear()
-gc.collect()
-dist.destroy_process_group()
+    meshes = [
+        init_device_mesh("cpu", (2, 2, 1), mesh_dim_names=("dp_replicate", "dp_shard", "tp")),
+        init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp_cp", "ep")),
+    ]
+    dist.new_group(group_desc="EXPERT_TENSOR_PARALLEL_GROUP")
+    case("ok: hybrid sharding and other groups", train)
+    early = pipeline(counting_rows(99), 2)
+    meshes = [init_device_mesh("cpu", (4,), mesh_dim_names=("cp",))]
+    case("'cp'", train)
+    case("'cp', made after the pipeline", lambda _: take(early, 1))
+    meshes = [init_device_mesh("cpu", (2, 2), mesh_dim_names=("data_parallel", "tensor_parallel"))]
+    gc.collect()
+    case("'tensor_parallel'", train)
+    case("ok: data_ranks", lambda rows: train(rows, **st.data_ranks(meshes[0], "data_parallel")))
+    meshes.clear()
+    gc.collect()
+    dist.destroy_process_group()
 
-join("megatron")
-dist.new_group(group_desc="PIPELINE_MODEL_PARALLEL_GROUP")
-case("'PIPELINE_MODEL_PARALLEL_GROUP'", train)
-dist.destroy_process_group()
-print(json.dumps(OUTCOMES))
+    join("megatron")
+    dist.new_group(group_desc="PIPELINE_MODEL_PARALLEL_GROUP")
+    case("'PIPELINE_MODEL_PARALLEL_GROUP'", train)
+    dist.destroy_process_group()
+    print(json.dumps(OUTCOMES))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,6 +1,7 @@
 """Processes that share out rows get their ranks right, and agree, or are told so."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -57,7 +58,12 @@ def test_real_processes_are_refused_where_they_would_get_the_wrong_rows_and_only
     command = [sys.executable, "-m", "tests.pipeline.ranks_job"]
     root = Path(__file__).parents[2]
     jobs = [
-        subprocess.Popen([*command, str(rank), tmp_path], cwd=root, stdout=subprocess.PIPE)
+        subprocess.Popen(
+            [*command, tmp_path],
+            cwd=root,
+            env=os.environ | {"RANK": str(rank)},
+            stdout=subprocess.PIPE,
+        )
         for rank in range(4)
     ]
     try:

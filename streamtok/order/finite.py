@@ -1,0 +1,220 @@
+"""The order of a mixture that ends: an epoch holds an exact number of rows from each source.
+
+An epoch is cut into equal rounds, and each source gets its quota of a round's rows. Those are laid
+end to end and cut into one run for each lane, and neighbouring runs go to lanes that are far apart.
+So every stretch of positions holds the blend, and a lane's rows lie together.
+
+New counts start a *phase*, which blends what is left of the first epoch afresh.
+
+Changing any result here changes the checkpoint format.
+"""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from streamtok.errors import CheckpointError
+from streamtok.order.mixture import Phase
+from streamtok.order.orders import MAX_DEFAULT_BLOCK_ROWS
+from streamtok.order.pairs import groups_of
+from streamtok.order.permutation import GOLDEN_RATIO, Indices, derive, key_from, scatter
+from streamtok.order.quotas import quota
+from streamtok.order.sequences import Progress, Sequences
+
+
+@dataclass(frozen=True, eq=False)
+class _Blend:
+    """Positions `start` to `stop`, which serve `counts` more rows of each source."""
+
+    start: int
+    stop: int
+    rounds: int
+    counts: tuple[int, ...]
+    before: Progress
+
+    def round_at(self, position: int) -> int:
+        return ((position - self.start + 1) * self.rounds - 1) // (self.stop - self.start)
+
+    def round_start(self, number: int) -> int:
+        return self.start + number * (self.stop - self.start) // self.rounds
+
+    def served_before(self, number: int) -> Indices:
+        return self.before.served + quota(self.round_start(number) - self.start, self.counts)
+
+
+class _Round(NamedTuple):
+    """The source and place at each position from `start` on."""
+
+    start: int
+    sources: Indices
+    places: Indices
+
+
+class FiniteOrder:
+    """A phase's weights are each source's rows in an epoch. Later epochs follow the last phase."""
+
+    def __init__(
+        self, sequences: Sequences, phases: Sequence[Phase], *, lanes: int, block_rows: int
+    ) -> None:
+        self.sequences = sequences
+        self.lanes = 0 if sequences.seed is None else lanes if block_rows > 1 else 1
+        self.round_rows = lanes * block_rows if block_rows > 1 else 1
+        self._lane_count = lanes
+        self._turns = block_rows if block_rows > 1 else MAX_DEFAULT_BLOCK_ROWS
+        self._key = key_from("finite mixture", sequences.seed or 0)
+        self._counts = np.array(phases[-1].weights)
+        self._num_rows = int(self._counts.sum())
+        # Each epoch begins a new pass over every source, so that half a pass repeats no row.
+        self._passes = -(-self._counts // sequences.sizes)
+        self._blends: list[_Blend] = []
+        for start, counts in phases[sequences.plain is not None :]:
+            before = Progress(sequences.plain_served, {})
+            if self._blends:
+                before = self._progress_in(self._blends[-1], start)
+            for source in np.flatnonzero(before.served > counts):
+                raise CheckpointError(
+                    f"The run has drawn {before.served[source]:,} rows of "
+                    f"{sequences.names[source]!r}, and its passes now come to only "
+                    f"{counts[source]:,}. Give it at least that many."
+                )
+            self._blends.append(self._blend(start, counts - before.served, before))
+
+    def round_stop(self, position: int) -> int:
+        if (plain := self.sequences.plain) is not None and position < plain.stop:
+            return min(plain.order.round_stop(position), plain.stop)
+        return position + 1 if self.round_rows == 1 else self._round_at(position)[2]
+
+    def rows_at(self, positions: Indices) -> Indices:
+        if len(positions) == 0:
+            return positions.copy()
+        return self.sequences.rows_in(*self._places_at(positions))
+
+    def epochs_at(self, positions: Indices) -> Indices:
+        """Return which pass over its own source the row at each position is from."""
+        sources, places = self._places_at(positions)
+        return places // self.sequences.sizes[sources]
+
+    def served(self, position: int) -> Indices:
+        """Return how many rows each source has served before a position."""
+        epoch = position // self._num_rows
+        unserved = epoch * (self._passes * self.sequences.sizes - self._counts)
+        return self.progress(position).served - unserved
+
+    def progress(self, position: int) -> Progress:
+        if (plain := self.sequences.plain) is not None and position < plain.stop:
+            return Progress(np.minimum(self.sequences.plain_served, position), {})
+        return self._progress_in(self._round_at(position)[0], position)
+
+    def position_of(self, row: int, epoch: int) -> int | None:
+        """Return where a row stands in a pass over its source, or None if that never comes."""
+        source, place = self.sequences.place_of(row, epoch)
+        if place < self.sequences.plain_served[source]:
+            return place
+        if self._passes[source] == 0:
+            return None
+        later = epoch // int(self._passes[source])
+        # The last blend that was to serve it is the one that did.
+        for blend in [_epoch_of(self, later)] if later else reversed(self._blends):
+            serving, before = place, blend.before
+            if place < before.reach(source):
+                nth = np.flatnonzero(before.backlog.get(source, -1) == np.array([place]))
+                if len(nth) == 0:
+                    continue
+                serving = int(before.served[source] + nth[0])
+            if serving >= before.served[source] + blend.counts[source]:
+                return None
+            number = bisect_right(
+                range(blend.rounds), serving, key=lambda n: blend.served_before(n)[source]
+            )
+            start, sources, places = _round_of(self, blend, number - 1)
+            return start + int(np.flatnonzero((sources == source) & (places == place))[0])
+        return None
+
+    def _blend(self, start: int, counts: Indices, before: Progress) -> _Blend:
+        size = int(counts.sum())
+        rounds = -(-size // (self._lane_count * self._turns))
+        return _Blend(start, start + size, rounds, tuple(counts.tolist()), before)
+
+    def later_epoch(self, epoch: int) -> _Blend:
+        before = Progress(epoch * self._passes * self.sequences.sizes, {})
+        return self._blend(epoch * self._num_rows, self._counts, before)
+
+    def _round_at(self, position: int) -> tuple[_Blend, int, int]:
+        """Return the blend at a position, the number of the round there, and where that stops."""
+        if position >= self._num_rows:
+            blend, later = _epoch_of(self, position // self._num_rows), []
+        else:
+            index = bisect_right(self._blends, position, key=lambda blend: blend.start)
+            blend, later = self._blends[index - 1], self._blends[index : index + 1]
+        number = blend.round_at(position)
+        return blend, number, min([blend.round_start(number + 1), *(own.start for own in later)])
+
+    def _places_at(self, positions: Indices) -> tuple[Indices, Indices]:
+        sources, places = np.empty_like(positions), positions.copy()
+        left = np.argsort(positions, kind="stable")
+        ascending, done = positions[left], 0
+        if (plain := self.sequences.plain) is not None:
+            done = int(np.searchsorted(ascending, plain.stop))
+            sources[left[:done]] = plain.source
+        while done < len(left):
+            blend, number, stop = self._round_at(int(ascending[done]))
+            own = _round_of(self, blend, number)
+            here = left[done : (done := int(np.searchsorted(ascending, stop)))]
+            sources[here] = own.sources[positions[here] - own.start]
+            places[here] = own.places[positions[here] - own.start]
+        return sources, places
+
+    def _progress_in(self, blend: _Blend, position: int) -> Progress:
+        if position == blend.start:
+            return blend.before
+        number = blend.round_at(position - 1)
+        own, after = _round_of(self, blend, number), blend.served_before(number + 1)
+        sources, places = (
+            [own.sources[position - own.start :]],
+            [own.places[position - own.start :]],
+        )
+        served = after - np.bincount(sources[0], minlength=len(after))
+        for source, backlog in blend.before.backlog.items():
+            places.append(backlog[after[source] - blend.before.served[source] :])
+            sources.append(np.full_like(places[-1], source))
+        return Progress.of(served, np.concatenate(sources), np.concatenate(places))
+
+    def lay_out(self, blend: _Blend, number: int) -> _Round:
+        start, before = blend.round_start(number), blend.served_before(number)
+        counts = blend.served_before(number + 1) - before
+        slots = self._slots(start, int(counts.sum()))
+        owners = np.repeat(np.arange(len(counts)), counts)
+        sources = owners[slots]
+        servings = np.arange(len(slots)) + (before - (np.cumsum(counts) - counts))[owners]
+        places = np.empty_like(slots)
+        places[np.argsort(sources.astype(np.int16), kind="stable")] = servings
+        if self.sequences.seed is not None:
+            # Each pass is shared among the lanes by itself, so none begins before the last ends.
+            passes = places // self.sequences.sizes[sources]
+            places[np.lexsort((slots, passes, sources))] = servings
+        for source, here in groups_of(sources) if blend.before.backlog else ():
+            backlog, own = blend.before.backlog.get(source, places[:0]), places[here]
+            nth = own - blend.before.served[source]
+            own[nth < len(backlog)] = backlog[nth[nth < len(backlog)]]
+            places[here] = own
+        return _Round(start, sources, places)
+
+    def _slots(self, start: int, size: int) -> Indices:
+        """Return which of a round's rows, laid end to end, each of its positions takes."""
+        key, lanes = derive(self._key, start), np.arange(min(size, self._lane_count))
+        lengths = size // len(lanes) + (lanes < size % len(lanes))
+        # Multiples of the golden ratio: any run of lanes, or every n-th one, is evenly spread.
+        laid = np.argsort(lanes.astype(np.uint64) * np.uint64(GOLDEN_RATIO) + key)
+        firsts = np.empty_like(lanes)
+        firsts[laid] = np.cumsum(lengths[laid]) - lengths[laid]
+        turns, own = np.divmod(np.arange(size), len(lanes))
+        return firsts[own] + scatter(turns, lengths[own], derive(key, lanes)[own])
+
+
+# Kept outside the order, which is pickled with its pipeline.
+_epoch_of = lru_cache(4)(FiniteOrder.later_epoch)
+_round_of = lru_cache(4)(FiniteOrder.lay_out)

@@ -1,0 +1,172 @@
+"""The order within each source of a mixture, however the sources are blended.
+
+A source's *sequence* is its epochs end to end, each with its blocks permuted and its short block
+last. An index into it is a *place*. Consecutive places mostly hold rows that lie together.
+
+Changing any result here changes the checkpoint format.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from streamtok.order.orders import Blocks, LaneOrder, SingleOrder
+from streamtok.order.pairs import distinct_pairs, groups_of
+from streamtok.order.permutation import Indices, derive, key_from, permute_each
+
+_LEAST_BLOCKS = 16
+
+
+class Source(NamedTuple):
+    name: str
+    size: int
+    has_blocks: bool
+    """False if neighbouring rows are too alike to be served close together."""
+
+
+class PlainStart(NamedTuple):
+    """A run that was on one source's plain rows, in their own order, up to position `stop`.
+
+    That source's sequence is the plain order until the end of the epoch under way. From `stop` on,
+    each round's rows are put block by block, so that they can still be read together.
+    """
+
+    source: int
+    order: SingleOrder
+    stop: int
+
+    def rows_in(self, places: Indices) -> Indices:
+        if not isinstance(self.order, LaneOrder):
+            return self.order.rows_at(places)
+        rows, is_past = np.empty_like(places), places < self.stop
+        rows[is_past] = self.order.rows_at(places[is_past])
+        left = np.flatnonzero(~is_past)
+        while len(left):
+            start, table = self._round_holding(int(places[left].min()))
+            is_here = places[left] < start + len(table)
+            rows[left[is_here]] = table[places[left[is_here]] - start]
+            left = left[~is_here]
+        return rows
+
+    def place_of(self, row: int, epoch: int) -> int:
+        position = self.order.position_of(row, epoch)
+        assert position is not None
+        if position < self.stop or not isinstance(self.order, LaneOrder):
+            return position
+        start, table = self._round_holding(position)
+        return start + int(np.flatnonzero(table == row)[0])
+
+    def _round_holding(self, place: int) -> tuple[int, Indices]:
+        assert isinstance(self.order, LaneOrder)
+        start = max(self.stop, self.order.round_start(place))
+        return start, _block_by_block(self.order, start)
+
+
+@lru_cache(4)
+def _block_by_block(order: LaneOrder, start: int) -> Indices:
+    positions = np.arange(start, order.round_stop(start))
+    rows = order.rows_at(positions)
+    return rows[np.lexsort((rows, (positions - start) % order.lanes))]
+
+
+class Sequences:
+    """Rows are numbered through the sources in the order given, which must be by name.
+
+    With a `seed` of None, each source's rows come as they lie.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        seed: int | None,
+        block_rows: int,
+        plain: PlainStart | None = None,
+    ) -> None:
+        self.seed, self.plain = seed, plain
+        self.names = [source.name for source in sources]
+        self.sizes = np.array([source.size for source in sources])
+        self.first_rows = np.cumsum(self.sizes) - self.sizes
+        # A small source gets small blocks, or its epochs would all be much alike.
+        most_rows = np.array([block_rows if source.has_blocks else 1 for source in sources])
+        self.block_rows = np.clip(self.sizes // _LEAST_BLOCKS, 1, most_rows)
+        names = [name.encode(errors="surrogatepass").hex() for name in self.names]
+        self.keys = np.concatenate([key_from("source", seed or 0, name) for name in names])
+        self.plain_served = np.zeros_like(self.sizes)
+        if plain is not None:
+            self.plain_served[plain.source] = plain.stop
+        self.plain_stops = -(-self.plain_served // self.sizes) * self.sizes
+        """For each source, the place up to which it follows a plain order."""
+
+    def rows_in(self, sources: Indices, places: Indices) -> Indices:
+        epochs, offsets = np.divmod(places, self.sizes[sources])
+        block_rows = self.block_rows[sources]
+        blocks, offsets = np.divmod(offsets, block_rows)
+        one, of_place = distinct_pairs(sources, places - offsets)
+        blocks = self._blocks(sources[one], epochs[one], blocks[one])
+        rows = (self.first_rows[sources[one]] + blocks * block_rows[one])[of_place] + offsets
+        if self.plain is not None:
+            own = places < self.plain_stops[sources]
+            rows[own] = self.first_rows[self.plain.source] + self.plain.rows_in(places[own])
+        return rows
+
+    def place_of(self, row: int, epoch: int) -> tuple[int, int]:
+        """Return a row's source, and its place in one of that source's epochs."""
+        source = int(np.searchsorted(self.first_rows, row, side="right")) - 1
+        size, block_rows = int(self.sizes[source]), int(self.block_rows[source])
+        row -= int(self.first_rows[source])
+        if self.plain is not None and epoch * size < self.plain_stops[source]:
+            return source, self.plain.place_of(row, epoch)
+        block, offset = divmod(row, block_rows)
+        if block < size // block_rows:
+            block = int(self._blocks(*np.array([[source], [epoch], [block]]), inverse=True)[0])
+        return source, epoch * size + block * block_rows + offset
+
+    def blocks_in(self, source: int, start: int, stop: int) -> tuple[range, list[Blocks]]:
+        """Return the whole blocks among some places of a first epoch, and the places they fill."""
+        if self.plain is not None and self.plain_stops[source]:
+            return whole_rounds(self.plain.order, start, stop)
+        if self.seed is None:
+            return range(start, stop), [Blocks.run(start, stop)]
+        rows = int(self.block_rows[source])
+        numbers = range(-(-start // rows), stop // rows)
+        blocks = Blocks(numbers, rows, partial(self._block_starts, source))
+        return range(numbers.start * rows, numbers.stop * rows), [blocks]
+
+    def _blocks(
+        self, sources: Indices, epochs: Indices, nth: Indices, *, inverse: bool = False
+    ) -> Indices:
+        """Return the block that comes `nth` in an epoch."""
+        if self.seed is None:
+            return nth
+        whole = self.sizes[sources] // self.block_rows[sources]
+        keys = derive(self.keys[sources], 2 * epochs)
+        return np.where(nth < whole, permute_each(nth, whole, keys, inverse=inverse), nth)
+
+    def _block_starts(self, source: int, nth: Indices) -> Indices:
+        return self._blocks(np.array([source]), np.array([0]), nth) * self.block_rows[source]
+
+
+def whole_rounds(order: SingleOrder, start: int, stop: int) -> tuple[range, list[Blocks]]:
+    """Return the blocks of the whole rounds between two positions, and the positions they fill."""
+    if order.round_start(start) < start:
+        start = order.round_stop(start)
+    stop = order.round_start(stop)
+    return range(start, stop), order.begun(start, stop) if start < stop else []
+
+
+class Progress(NamedTuple):
+    """How far each source has come through its sequence at some position."""
+
+    served: Indices
+    backlog: dict[int, Indices]
+    """By source, the places that were passed over, ascending. All others are served in turn."""
+
+    def reach(self, source: int) -> int:
+        """Return the place from which none has been served."""
+        return int(self.served[source]) + len(self.backlog.get(source, ()))
+
+    @classmethod
+    def of(cls, served: Indices, sources: Indices, places: Indices) -> "Progress":
+        return cls(served, {source: np.sort(places[own]) for source, own in groups_of(sources)})
