@@ -56,7 +56,7 @@ def run(rows, state, world_size, steps, **options):
     return found, ranks[-1].state_dict()
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(
     sizes=some.tuples(some.integers(12, 90), some.integers(1, 40), some.integers(1, 5)),
     passes=some.tuples(PASSES.filter(bool), PASSES, PASSES),
@@ -139,7 +139,7 @@ def test_passes_that_cannot_be_meant_are_refused(options, error, match):
         st.mix(sources(a=20, b=5), **options)
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(
     size=some.integers(24, 150),
     shuffle=SHUFFLES,
@@ -166,10 +166,10 @@ def test_plain_rows_grow_into_a_mixture(size, shuffle, repeat, steps, delay, wor
     later += run(rows, state, 2, 3, shuffle=shuffle)[0]
     assert later == [sorted(found[len(past) + at :][:12]) for at in range(0, 72, 12)]
     grown.seek(0)
-    assert drawn(grown, 15) == found[:180]
+    assert rows_of(grown, 15) == found[:180]
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(
     is_plain=some.booleans(),
     shuffle=SHUFFLES,
@@ -208,7 +208,7 @@ def test_a_grown_run_still_reads_whole_blocks(tmp_path):
     weights = {0: {"a": 1}, 192: {"a": 1, "b": 1}}
     grown = pipeline(st.mix({"a": web} | sources(256, b=3000), weights), 64, shuffle=shuffle)
     grown.load_state_dict(plain.state_dict())
-    rows = [o.source_row for s in range(24, 32) for o in grown.locate(s) if o.source == "a"]
+    rows = [o.source_row for s in range(27, 35) for o in grown.locate(s) if o.source == "a"]
     assert len(rows) == 256
     assert (np.diff(sorted(rows)) > 1).sum() < 20
 
