@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, TypeAlias, cast
 
 from streamtok.corpus import Corpus
+from streamtok.corpus.vocabulary import require_one_vocabulary
 from streamtok.errors import DataError, name_some
 from streamtok.limits import MAX_POSITION, checked_int
 from streamtok.order import Indices, Lanes, Shuffle, default_block_rows
@@ -65,6 +66,11 @@ def mix(
     if len(by_length) > 1:
         lengths = name_some([f"{name!r} has {length}" for length, name in by_length.items()])
         raise ValueError(f"The sources of a mixture need one seq_len, but {lengths}.")
+    require_one_vocabulary(
+        (f"the source {name!r}", record)
+        for name, rows in sources.items()
+        for _, record in rows.corpora[0].tokenizers
+    )
     by_lines = {rows.layout.lines: name for name, rows in sources.items()}
     if len(by_lines) > 1:
         raise ValueError(

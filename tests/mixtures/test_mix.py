@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import streamtok as st
+from tests.corpus.test_vocabulary import tokenizer_json, written
 from tests.mixtures.helpers import counting, first, rows_of, sources
 from tests.support.counting import pipeline, write_shards
 
@@ -171,6 +172,18 @@ def test_other_sources_are_refused_by_name():
     ]:
         with pytest.raises(st.CheckpointError, match=words):
             pipeline(rows, 10).load_state_dict(old.state_dict())
+
+
+def test_sources_of_different_tokenizers_are_refused_unless_overruled(tmp_path):
+    a, b = written(tmp_path / "a", tokenizer_json()), written(tmp_path / "b", tokenizer_json(["x"]))
+
+    def mixed(**options):
+        corpora = {"a": st.open_corpus(a), "b": st.open_corpus(b, **options)}
+        return st.mix({name: st.windows(corpus, 2) for name, corpus in corpora.items()})
+
+    with pytest.raises(st.DataError, match=r"'a'.*'b'.*check_tokenizer=False"):
+        mixed()
+    assert len(mixed(check_tokenizer=False)) == 4
 
 
 def test_a_source_that_was_only_planned_may_be_dropped():
