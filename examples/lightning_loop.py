@@ -35,7 +35,7 @@ def fit(*, max_steps: int = -1, checkpoint: Path | None = None) -> L.Trainer:
     corpus = st.open_corpus(walk(22_000))
     data = PipelineDataModule(
         st.Pipeline(st.windows(corpus[1_000:], 32), batch_size=16),
-        val=st.Pipeline(st.windows(corpus[:1_000], 32), batch_size=16, last_batch="pad"),
+        val=st.Pipeline(st.windows(corpus[:1_000], 32), batch_size=16, evaluation=True),
     )
     L.seed_everything(0, verbose=False)
     trainer = L.Trainer(max_epochs=1, max_steps=max_steps, logger=False, enable_checkpointing=False)

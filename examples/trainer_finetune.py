@@ -16,7 +16,7 @@ PROMPT_TOKENS = 4
 
 
 def new_trainer(folder: Path) -> Trainer:
-    rows = st.packed(st.open_corpus(folder / "data"), 63, pad_id=PAD_ID)
+    rows = st.packed(st.open_corpus(folder / "data"), 64, pad_id=PAD_ID)
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4}
     return Trainer(
         LlamaForCausalLM(LlamaConfig(vocab_size=VOCAB_SIZE, num_hidden_layers=1, **sizes)),
@@ -29,7 +29,7 @@ def new_trainer(folder: Path) -> Trainer:
             disable_tqdm=True,
         ),
         train_dataset=st.Pipeline(rows[20:], batch_size=4),
-        eval_dataset=st.Pipeline(rows[:20], batch_size=8, shuffle=False, last_batch="pad"),
+        eval_dataset=st.Pipeline(rows[:20], batch_size=8),
     )
 
 

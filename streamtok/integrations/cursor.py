@@ -1,10 +1,32 @@
 """What a trainer's glue must know of a pipeline's cursor, beyond what the pipeline shows."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from streamtok.errors import UsageError
 from streamtok.order import Timeline
 from streamtok.pipeline import Pipeline, state
+
+
+def begin_run(pipeline: Pipeline) -> None:
+    """Go to step 0, or to where the user last put the cursor, whatever was looped over since."""
+    if pipeline.evaluation:
+        raise UsageError(
+            "A pipeline with evaluation=True is never shuffled, and starts again in every loop, so "
+            "it cannot be trained on or resumed. Leave that out of the training pipeline."
+        )
+    pipeline.seek(pipeline._placed_step)
+
+
+@contextmanager
+def moved_by_trainer(pipeline: Pipeline) -> Iterator[None]:
+    """Keep a trainer's own seeks and loads from deciding where a later run begins."""
+    placed_step = pipeline._placed_step
+    try:
+        yield
+    finally:
+        pipeline._placed_step = placed_step
 
 
 def state_at(pipeline: Pipeline, step: int) -> dict[str, str]:
@@ -33,27 +55,30 @@ def steps_done_in_epoch(pipeline: Pipeline) -> int:
     return max(0, whole_epoch - (timeline.epoch_stop(pipeline.step) - pipeline.step))
 
 
-def check_ranks(pipeline: Pipeline, world_size: int, rank: int | None = None) -> None:
+def evaluation_counts(pipeline: Pipeline, step: int) -> list[int]:
+    """Return how many real rows each rank has in a step of an evaluation. They come in order."""
+    step_rows = pipeline.batch_size * pipeline.world_size
+    num_rows = min(step_rows, len(pipeline.rows) - step * step_rows)
+    each, extra = divmod(num_rows, pipeline.world_size)
+    return [each + (rank < extra) for rank in range(pipeline.world_size)]
+
+
+def check_ranks(pipeline: Pipeline, rank: int, world_size: int) -> None:
     """Refuse a pipeline that is not shared out as the trainer's data-parallel processes are."""
-    if pipeline.world_size != world_size or rank not in (None, pipeline.rank):
+    if (pipeline.rank, pipeline.world_size) != (rank, world_size):
         raise UsageError(
-            f"The pipeline is rank {pipeline.rank} of {pipeline.world_size}, which does not fit "
-            f"this process's place among the trainer's {world_size} data-parallel ones, so rows "
-            "would be repeated or lost. Leave out rank and world_size, or with tensor or context "
-            "parallelism pass **st.data_ranks(mesh, ...)."
+            f"The pipeline is rank {pipeline.rank} of {pipeline.world_size}, but this process is "
+            f"the trainer's data-parallel rank {rank} of {world_size}, so rows would be repeated "
+            "or lost. Leave out rank and world_size. With tensor or context parallelism, give the "
+            "data-parallel ones instead, as **st.data_ranks(mesh, ...) does."
         )
 
 
-def check_evaluation(pipeline: Pipeline, training: object = None) -> None:
-    if pipeline is training:
-        raise UsageError(
-            "Evaluating on the training pipeline would move its cursor, so rows would be repeated "
-            "or lost. Evaluate on a second one, such as st.Pipeline(pipeline.rows[:1000], ...)."
-        )
-    if is_endless(pipeline):
+def check_epochs_alike(pipeline: Pipeline) -> None:
+    if not is_endless(pipeline) and _timeline(pipeline).paces[-1].step > pipeline.step:
         raise ValueError(
-            "An evaluation pipeline must end, and one that repeats or mixes sources never does. "
-            "Leave out repeat=True, and evaluate on each source with a pipeline of its own."
+            "The pipeline's batch size changes as it goes, but the trainer plans its steps from "
+            "the length of one epoch. Build the pipeline with repeat=True, and set max_steps."
         )
 
 

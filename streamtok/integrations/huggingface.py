@@ -1,27 +1,30 @@
-"""Pipelines for the Hugging Face `Trainer` and for Accelerate.
-
-Both shard and skip through a `DataLoader`. A pipeline is sharded already and resumes by itself, so
-they are given a plain iterable instead.
-"""
+"""Pipelines for the Hugging Face `Trainer`, and `prepare_pipeline` for Accelerate."""
 
 import json
 import math
 import sys
-from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from accelerate import Accelerator
-from accelerate.data_loader import DataLoaderStateMixin
-from accelerate.utils import send_to_device
+from accelerate.utils import recursively_apply
 from torch import Tensor, nn
+from torch.nn import functional as F
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
+from streamtok.batch import Batch
 from streamtok.corpus import Corpus
 from streamtok.errors import CheckpointError
 from streamtok.integrations import cursor
+from streamtok.integrations.accelerator import (
+    EvaluationLoader,
+    TrainingLoader,
+    count_peers,
+    deepspeed_config,
+    prepare_pipeline,
+)
 from streamtok.integrations.causal_lm import model_inputs
 from streamtok.pipeline import Pipeline
 from streamtok.rows import Rows
@@ -32,6 +35,7 @@ __all__ = ["Trainer", "model_inputs", "prepare_pipeline"]
 _STATE_FILE = "streamtok.json"
 # Were one of these renamed, our override would go unused and resuming would silently go wrong.
 _RESUME_HOOKS = (
+    "_get_num_items_in_batch",
     "_init_training_state",
     "_save_checkpoint",
     "get_batch_samples",
@@ -40,71 +44,12 @@ _RESUME_HOOKS = (
 )
 
 
-def prepare_pipeline(
-    pipeline: Pipeline, accelerator: Accelerator, model: nn.Module, *, evaluation: bool = False
-) -> "_Loader":
-    """Do for a pipeline what `accelerator.prepare` does for a `DataLoader`.
-
-    The result is an iterable, with a length if the pipeline ends. It yields `model_inputs` on the
-    accelerator's device, tells `accelerator.accumulate` where an epoch ends, and is part of
-    `accelerator.save_state` and `load_state`.
-
-    Args:
-        pipeline: The batches.
-        accelerator: The accelerator that runs the loop.
-        model: The model, as `accelerator.prepare` returned it.
-        evaluation: If true, every loop gives the same batches, and no state is saved.
-    """
-    config = accelerator.parallelism_config
-    peers = config.tp_size * config.cp_size if config else 1
-    cursor.check_ranks(pipeline, accelerator.num_processes // peers)
-    if not evaluation:
-        accelerator.register_for_checkpointing(pipeline)
-    return _Loader(pipeline, accelerator, model, evaluation=evaluation)
-
-
-class _Loader(DataLoaderStateMixin):  # type: ignore[misc]
-    """A pipeline's batches, as a model's arguments. It fetches none ahead."""
-
-    def __init__(
-        self, pipeline: Pipeline, accelerator: Accelerator, model: nn.Module, *, evaluation: bool
-    ) -> None:
-        if evaluation:
-            cursor.check_evaluation(pipeline)
-        if pipeline.world_size > 1 and cursor.keeps_short_batches(pipeline):
-            raise ValueError(
-                'With last_batch="keep" some ranks get short or empty batches, which cannot be '
-                'gathered. Use last_batch="pad", which also counts every row once.'
-            )
-        self.pipeline, self.model, self.dataset = pipeline, model, pipeline.rows
-        self.gradient_state = accelerator.gradient_state
-        self.is_endless = cursor.is_endless(pipeline)
-        self._device, self._evaluation = accelerator.device, evaluation
-
-    def __len__(self) -> int:
-        if self.is_endless:
-            raise TypeError("An endless pipeline has no length.")
-        return len(self.pipeline)
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        pipeline = self.pipeline
-        # After a break, go on at the cursor. A new loop would leave the rest of the epoch behind.
-        pipeline.seek(0 if self._evaluation else pipeline.step)
-        self.begin()
-        try:
-            epoch = pipeline.epoch
-            for batch in pipeline:
-                self.end_of_dataloader = not self.is_endless and pipeline.epoch != epoch
-                yield model_inputs(send_to_device(batch, self._device), self.model)
-        finally:
-            self.end()
-
-
 class Trainer(transformers.Trainer):
     """A `transformers.Trainer` whose `train_dataset` and `eval_dataset` may be pipelines.
 
     A pipeline decides its own batch size, order and sharding. Each checkpoint holds its state, and
-    resuming reads none of the batches before it. An endless pipeline needs `max_steps`.
+    resuming reads none of the batches before it. An endless pipeline needs `max_steps`. Evaluation
+    and prediction take each row of a pipeline once, in stored order, and leave its cursor alone.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -115,14 +60,23 @@ class Trainer(transformers.Trainer):
                 "transformers that has it."
             )
         super().__init__(*args, **kwargs)
-        self._loader: _Loader | None = None
+        self._loader: TrainingLoader | None = None
+        self._evaluation: EvaluationLoader | None = None
         self._first_epoch = self._first_step = 0
         self._keeps_schedule = False
         self._schedule: dict[str, Any] = {}
         """The sizes that `max_steps` was worked out for, and what was added to it."""
         self._first_batch: dict[int, int] = {}
         """The pipeline's step before the latest fetch, under the trainer's step at that time."""
-        self._scores: Tensor | None = None
+        self._scores = torch.zeros(2)
+        """An evaluation's summed loss, and how many targets that is over."""
+
+    def _arguments(self, batch: Batch) -> dict[str, Any]:
+        own_loss = self.label_smoother is not None or self.compute_loss_func is not None
+        return model_inputs(batch, self.model_wrapped, own_loss=own_loss)
+
+    def _wiring(self) -> tuple[Any, ...]:
+        return self.accelerator, self._arguments, count_peers(self.accelerator, self.model_wrapped)
 
     # Training
 
@@ -131,50 +85,84 @@ class Trainer(transformers.Trainer):
     ) -> Any:
         pipeline = self.train_dataset
         if isinstance(pipeline, Pipeline):
+            cursor.begin_run(pipeline)
+            self._check_arguments(pipeline)
             self._adopt_batch_size(pipeline)
             self._check_evaluations()
             checkpoint = resume_from_checkpoint
             if checkpoint is True:
                 checkpoint = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call]
             self._position(pipeline, Path(checkpoint) if checkpoint else None)
+            cursor.check_epochs_alike(pipeline)
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
         if not isinstance(self.train_dataset, Pipeline):
-            _refuse_unbatched(self.train_dataset)
+            self._refuse_unbatched(self.train_dataset)
             self._loader = None
             return super().get_train_dataloader()
-        self._loader = self._loader_of(self.train_dataset, evaluation=False)
+        self._loader = TrainingLoader(self.train_dataset, *self._wiring())
         return self._loader
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if isinstance(dataloader, _Loader):
+        if isinstance(dataloader, TrainingLoader):
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         if self._loader is not None:
-            self._loader.model = self.model_wrapped
             self._first_batch = {self.state.global_step: self._loader.pipeline.step}
         return super().get_batch_samples(*args, **kwargs)
 
-    def _adopt_batch_size(self, pipeline: Pipeline) -> None:
+    def _get_num_items_in_batch(self, *args: Any, **kwargs: Any) -> Any:
+        """The loss is divided by this, so a step with no target would make it NaN."""
+        count = super()._get_num_items_in_batch(*args, **kwargs)
+        return count.where(count > 0, 1) if isinstance(count, Tensor) else count
+
+    def _check_arguments(self, pipeline: Pipeline) -> None:
+        """Refuse the arguments that ask for other data than the pipeline gives."""
         args = self.args
-        default = transformers.TrainingArguments.per_device_train_batch_size
-        agrees = args.per_device_train_batch_size in (default, pipeline.batch_size)
-        if args.auto_find_batch_size or not agrees:
+        if args.data_seed not in (None, pipeline.seed):
             raise ValueError(
-                f"The pipeline's batch_size, {pipeline.batch_size}, is the one that counts. Leave "
+                f"data_seed is {args.data_seed}, but the order comes from the pipeline's seed, "
+                f"{pipeline.seed}. Build the pipeline with seed={args.data_seed}."
+            )
+        if args.train_sampling_strategy != "random":
+            raise ValueError(
+                "The pipeline decides the order, so leave out train_sampling_strategy. For the "
+                "stored order build it with shuffle=False, and to save padding use st.packed."
+            )
+        others = [own for own in self._evaluations() if not isinstance(own, Pipeline)]
+        if not others and not self._only_pads(self.data_collator):
+            raise ValueError(
+                "A pipeline's batches do not go through data_collator, so what it does to them "
+                "would be left undone. Leave it out, and give the pipeline stages=[...], or pass "
+                "it to st.records(dataset, collate=...)."
+            )
+
+    def _only_pads(self, collator: Any) -> bool:
+        kind = type(collator)
+        if kind is transformers.DataCollatorForLanguageModeling:
+            return not collator.mlm
+        return collator is transformers.default_data_collator or kind in (
+            transformers.DefaultDataCollator,
+            transformers.DataCollatorWithPadding,
+            transformers.DataCollatorForSeq2Seq,
+        )
+
+    def _adopt_batch_size(self, pipeline: Pipeline) -> None:
+        args, size = self.args, pipeline.batch_size
+        default = transformers.TrainingArguments.per_device_train_batch_size
+        if args.auto_find_batch_size or args.per_device_train_batch_size not in (default, size):
+            raise ValueError(
+                f"The pipeline's batch_size, {size}, is the one that counts. Leave "
                 "per_device_train_batch_size and auto_find_batch_size out of the arguments."
             )
-        args.per_device_train_batch_size = self._train_batch_size = pipeline.batch_size
-
-    def _loader_of(self, pipeline: Pipeline, *, evaluation: bool) -> _Loader:
-        if evaluation:
-            cursor.check_evaluation(pipeline, self.train_dataset)
-        peers = self.get_tp_size() * self.get_cp_size()
-        cursor.check_ranks(pipeline, self.args.world_size // peers)
-        return _Loader(pipeline, self.accelerator, self.model_wrapped, evaluation=evaluation)
+        args.per_device_train_batch_size = self._train_batch_size = size
+        if deepspeed := deepspeed_config(self.accelerator):
+            # Its "auto" sizes were filled in from the arguments, before the pipeline was known.
+            deepspeed["train_micro_batch_size_per_gpu"] = size
+            deepspeed["train_batch_size"] = "auto"
 
     # Checkpoints
 
@@ -208,7 +196,8 @@ class Trainer(transformers.Trainer):
                 f"{checkpoint} has no readable {_STATE_FILE}, so which rows were trained on is "
                 "unknown. Pass ignore_data_skip=True to go on from where the pipeline stands."
             ) from error
-        pipeline.load_state_dict(saved)
+        with cursor.moved_by_trainer(pipeline):
+            pipeline.load_state_dict(saved)
         self._first_epoch, self._schedule = saved["first_epoch"], saved["schedule"]
 
     # The trainer works out its epoch from its step, which is wrong once the global batch size has
@@ -216,7 +205,7 @@ class Trainer(transformers.Trainer):
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         values = super().set_initial_training_values(args, dataloader)
-        if not isinstance(dataloader, _Loader):
+        if not isinstance(dataloader, TrainingLoader):
             return values
         num_epochs, epoch_steps, *others, max_steps = values
         if not dataloader.is_endless:
@@ -255,62 +244,96 @@ class Trainer(transformers.Trainer):
 
     # Evaluation
 
+    def _evaluations(self) -> list[Any]:
+        given: Any = self.eval_dataset
+        return [] if given is None else list(given.values()) if isinstance(given, dict) else [given]
+
     def _check_evaluations(self) -> None:
         """Fail now, and not hours into the run."""
-        if self.args.eval_strategy != "no":
-            given: Any = self.eval_dataset
-            for dataset in given.values() if isinstance(given, dict) else [given]:
-                _refuse_unbatched(dataset)
-                if isinstance(dataset, Pipeline):
-                    self._loader_of(dataset, evaluation=True)
+        for dataset in self._evaluations() if self.args.eval_strategy != "no" else []:
+            self._refuse_unbatched(dataset)
+            if isinstance(dataset, Pipeline):
+                EvaluationLoader(dataset, *self._wiring())
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         chosen: Any = self.eval_dataset if eval_dataset is None else eval_dataset
         if isinstance(chosen, str):
             chosen = self.eval_dataset[chosen]  # type: ignore[index]
         if isinstance(chosen, Pipeline):
-            return self._loader_of(chosen, evaluation=True)
-        _refuse_unbatched(chosen)
+            return EvaluationLoader(chosen, *self._wiring())
+        self._refuse_unbatched(chosen)
         return super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         if isinstance(test_dataset, Pipeline):
-            return self._loader_of(test_dataset, evaluation=True)
-        _refuse_unbatched(test_dataset)
+            return EvaluationLoader(test_dataset, *self._wiring())
+        self._refuse_unbatched(test_dataset)
         return super().get_test_dataloader(test_dataset)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         """Report the mean loss per target. The mean over batches would vary with their size."""
-        if not isinstance(dataloader, _Loader):
+        if not isinstance(dataloader, EvaluationLoader):
             return super().evaluation_loop(dataloader, *args, **kwargs)
-        self._scores = scores = torch.zeros(2, device=self.args.device)
+        own = self.args
+        usual = self.gather_function, own.per_device_eval_batch_size
+        gather = partial(dataloader.gather, use_gather_object=own.eval_use_gather_object)
+        self.gather_function = gather
+        own.per_device_eval_batch_size = dataloader.pipeline.batch_size
+        self._evaluation, self._scores = dataloader, torch.zeros(2, device=own.device)
         try:
             output = super().evaluation_loop(dataloader, *args, **kwargs)
         finally:
-            self._scores = None
-        total, num_targets = scores.tolist()
+            self._evaluation = None
+            self.gather_function, own.per_device_eval_batch_size = usual
+        total, num_targets = self._scores.tolist()
+        key = f"{kwargs.get('metric_key_prefix', 'eval')}_loss"
         if output.metrics is not None and num_targets:
-            output.metrics[f"{kwargs.get('metric_key_prefix', 'eval')}_loss"] = total / num_targets
+            output.metrics[key] = total / num_targets
         return output
 
     def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        labels = inputs.get("labels")
-        result = super().prediction_step(model, inputs, *args, **kwargs)
-        if self._scores is not None and result[0] is not None and labels is not None:
-            count = (labels[..., 1:] if self._loss_shifts_labels else labels) != IGNORED_LABEL
-            own = torch.stack([result[0].float(), count.sum().float()])
+        if self._evaluation is None:
+            return super().prediction_step(model, inputs, *args, **kwargs)
+        loss, logits, labels = super().prediction_step(model, dict(inputs), *args, **kwargs)
+        if loss is not None and (count := self._count_scored(inputs)) is not None:
+            own = torch.stack([loss.float(), count.float()])
             losses, counts = self.accelerator.gather(own[None]).unbind(1)
-            divides_by_all = self.model_accepts_loss_kwargs or self.compute_loss_func is not None
-            shared = divides_by_all and self.args.average_tokens_across_devices
-            weights = counts.mean().expand_as(counts) if shared else counts
+            weights = counts.mean().expand_as(counts) if self._divides_by_all() else counts
             total = (losses * weights).where(weights > 0, 0).sum()
             self._scores += torch.stack([total, counts.sum()])
-        return result
+        if logits is None or "input_ids" not in inputs:
+            return loss, logits, labels
+        # Undo the two special layouts: rows joined into one, and rows without their last column.
+        shape, num_rows = inputs["input_ids"].shape, self._evaluation.batch_rows
 
+        def by_row(values: Tensor) -> Tensor:
+            is_joined = shape[0] == 1 and values.shape[:2] == shape
+            return values.reshape(num_rows, -1, *values.shape[2:]) if is_joined else values
 
-def _refuse_unbatched(dataset: object) -> None:
-    if isinstance(dataset, Rows | Corpus):
-        raise TypeError(
-            f"The Trainer takes a Pipeline, not {type(dataset).__name__}. Pass "
-            "st.Pipeline(rows, batch_size), with rows such as st.windows(corpus, seq_len)."
-        )
+        logits, labels = recursively_apply(by_row, (logits, labels))
+        inputs.update(recursively_apply(by_row, inputs))
+        if "shift_labels" in inputs and isinstance(logits, Tensor):
+            labels = F.pad(inputs["shift_labels"], (1, 0), value=IGNORED_LABEL)
+            logits = F.pad(logits, (0, 0, 0, labels.shape[1] - logits.shape[1]))
+        return loss, logits, labels
+
+    def _count_scored(self, inputs: dict[str, Any]) -> Tensor | None:
+        """Return how many things a batch's loss is the mean of."""
+        labels = inputs.get("shift_labels", inputs.get("labels"))
+        if labels is None:
+            return None
+        is_shifted_later = self._loss_shifts_labels and "shift_labels" not in inputs
+        return ((labels[..., 1:] if is_shifted_later else labels) != IGNORED_LABEL).sum()
+
+    def _divides_by_all(self) -> bool:
+        """Whether an evaluation step divides its loss by the mean count of all processes."""
+        takes_count = self.model_accepts_loss_kwargs or self.compute_loss_func is not None
+        return bool(takes_count and self.args.average_tokens_across_devices)
+
+    @staticmethod
+    def _refuse_unbatched(dataset: object) -> None:
+        if isinstance(dataset, Rows | Corpus):
+            raise TypeError(
+                f"The Trainer takes a Pipeline, not {type(dataset).__name__}. Pass "
+                "st.Pipeline(rows, batch_size), with rows such as st.windows(corpus, seq_len)."
+            )

@@ -3,15 +3,19 @@
 import inspect
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
 from typing import Any, TypeAlias
 
 import lightning as L
+import torch
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from streamtok.batch import Batch
 from streamtok.errors import CheckpointError
 from streamtok.integrations import cursor
 from streamtok.integrations.causal_lm import model_inputs
 from streamtok.pipeline import Pipeline
+from streamtok.rows.collate import IGNORED_LABEL
 
 __all__ = ["PipelineDataModule", "model_inputs"]
 
@@ -21,14 +25,16 @@ _Source: TypeAlias = Pipeline | Callable[[], Pipeline]
 class PipelineDataModule(L.LightningDataModule):
     """Feeds pipelines to a Lightning `Trainer`, and keeps the training one in its checkpoints.
 
-    A checkpoint points at the first batch that has not reached the weights. Every evaluation gets
-    the same batches.
+    A checkpoint points at the first batch that has not reached the weights. A trainer that has not
+    trained yet starts at step 0, or where `seek` or `load_state_dict` last put the pipeline.
+    Validation, testing and prediction take each row once, in stored order.
 
     Args:
         train: A pipeline, or a function of no arguments that builds one. A function is called once
             the processes have started, so it can use `data_ranks`.
         val: The same, for validation. Or a dict of those by name, such as one for each source.
         test: As `val`, for testing.
+        predict: As `train`, for `trainer.predict`, which returns every process's results in order.
         resume_data: If false, training goes on from where `train` stands, whatever the checkpoint
             says. That is for moving a run to other data.
     """
@@ -39,14 +45,16 @@ class PipelineDataModule(L.LightningDataModule):
         *,
         val: _Source | Mapping[str, _Source] | None = None,
         test: _Source | Mapping[str, _Source] | None = None,
+        predict: _Source | None = None,
         resume_data: bool = True,
     ) -> None:
         super().__init__()
         self._sources: dict[tuple[str, str | None], _Source] = {}
-        for use, given in ("train", train), ("val", val), ("test", test):
+        for use, given in ("train", train), ("val", val), ("test", test), ("predict", predict):
             if given is None:
                 continue
-            named: Any = given if isinstance(given, Mapping) and use != "train" else {None: given}
+            has_names = isinstance(given, Mapping) and use in ("val", "test")
+            named: Any = given if has_names else {None: given}
             for name, source in named.items():
                 if not (isinstance(source, Pipeline) or callable(source)):
                     raise TypeError(f"{use} must be a Pipeline, not {type(source).__name__}.")
@@ -61,13 +69,20 @@ class PipelineDataModule(L.LightningDataModule):
             pipeline = self._pipelines("train").get(None)
             if pipeline is None:
                 raise ValueError("This PipelineDataModule was given no pipeline to train on.")
+            if trainer.global_step == 0:
+                cursor.begin_run(pipeline)
+            cursor.check_epochs_alike(pipeline)
             self._training = _Training(pipeline, trainer, resumes=self._resume_data)
             # First, so that it has counted a batch by the time another callback saves.
             trainer.callbacks.insert(0, self._training)
+        elif stage == "predict":
+            # Last, so that a prediction writer still gets only its own process's results.
+            trainer.callbacks.append(_JoinedPredictions())
 
     def teardown(self, stage: str) -> None:
         trainer: Any = self.trainer
-        trainer.callbacks = [c for c in trainer.callbacks if not isinstance(c, _Training)]
+        own = _Training | _JoinedPredictions
+        trainer.callbacks = [c for c in trainer.callbacks if not isinstance(c, own)]
         for source in self._sources.values():
             if isinstance(source, Pipeline):
                 source.close()
@@ -82,6 +97,12 @@ class PipelineDataModule(L.LightningDataModule):
     def test_dataloader(self) -> Any:
         return self._evaluation_batches("test")
 
+    def predict_dataloader(self) -> Any:
+        pipeline = self._pipelines("predict").get(None)
+        if pipeline is None:
+            raise ValueError("This PipelineDataModule was given no pipeline to predict on.")
+        return _ShortBatches(pipeline)
+
     def state_dict(self) -> dict[str, Any]:
         return {} if self._training is None else self._training.trained_state()
 
@@ -90,10 +111,16 @@ class PipelineDataModule(L.LightningDataModule):
             self._training.resume(state_dict)
 
     def _evaluation_batches(self, use: str) -> Any:
-        loaders = {}
+        assert self.trainer is not None
+        # Only these let a process run fewer batches than the others.
+        may_skip = type(self.trainer.strategy) in (DDPStrategy, SingleDeviceStrategy)
+        loaders: dict[str | None, Any] = {}
         for name, pipeline in self._pipelines(use).items():
-            cursor.check_evaluation(pipeline, self._sources.get(("train", None)))
-            loaders[name] = _EvaluationBatches(pipeline)
+            short = _ShortBatches(pipeline)
+            # A process with no batch at all would log nothing, and the others would wait for it.
+            fits = short.is_even or (may_skip and len(pipeline.rows) >= pipeline.world_size)
+            pads = pipeline.last_batch == "pad" or not fits
+            loaders[name] = _PaddedBatches(pipeline) if pads else short
         return loaders.get(None, loaders or [])
 
     def _pipelines(self, use: str) -> dict[str | None, Pipeline]:
@@ -107,7 +134,7 @@ class PipelineDataModule(L.LightningDataModule):
         self._sources[key] = pipeline
         assert self.trainer is not None
         replicas = self.trainer.distributed_sampler_kwargs or {"num_replicas": 1, "rank": 0}
-        cursor.check_ranks(pipeline, replicas["num_replicas"], replicas["rank"])
+        cursor.check_ranks(pipeline, replicas["rank"], replicas["num_replicas"])
         return pipeline
 
 
@@ -133,8 +160,7 @@ class _Training(L.Callback):
         elif self._fetched:
             self._rewind(self._next_step)
         while True:
-            # Never leave the rest of an epoch behind, wherever Lightning ended its own.
-            self.pipeline.seek(self.pipeline.step)
+            self.pipeline.close()  # Lightning may still hold the last epoch's iterator.
             epoch = self.pipeline.epoch
             for batch in self.pipeline:
                 self._epoch_has_ended = self.pipeline.epoch != epoch
@@ -148,12 +174,14 @@ class _Training(L.Callback):
 
     def resume(self, state: Mapping[str, Any]) -> None:
         if self._resumes:
-            self.pipeline.load_state_dict(state)
+            with cursor.moved_by_trainer(self.pipeline):
+                self.pipeline.load_state_dict(state)
             self._trained_step, self._has_resumed = self.pipeline.step, True
             self._rewind(self._trained_step)
 
     def _rewind(self, step: int) -> None:
-        self.pipeline.seek(step)
+        with cursor.moved_by_trainer(self.pipeline):
+            self.pipeline.seek(step)
         self._next_step = step
         self._fetched.clear()
 
@@ -248,13 +276,53 @@ class _TrainingBatches:
         self._training.resume(state_dict)
 
 
-class _EvaluationBatches:
+class _ShortBatches:
+    """Each row once and no filler, so the last batch may be short, or missing on some ranks."""
+
     def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
+        self._pipeline = pipeline = pipeline.for_evaluation("keep")
+        last_counts = cursor.evaluation_counts(pipeline, len(pipeline) - 1)
+        self._length = len(pipeline) - (last_counts[pipeline.rank] == 0)
+        self.is_even = all(last_counts)
+        """Whether every rank has the same number of batches."""
 
     def __iter__(self) -> Iterator[Batch]:
-        self._pipeline.seek(0)
-        return iter(self._pipeline)
+        self._pipeline.close()
+        return islice(self._pipeline, self._length)
+
+    def __len__(self) -> int:
+        return self._length
+
+
+class _PaddedBatches:
+    """Each row once, and filler rows whose `loss_mask` is false."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline.for_evaluation("pad")
+        self._expects_filler = pipeline.last_batch == "pad"
+
+    def __iter__(self) -> Iterator[Batch]:
+        self._pipeline.close()
+        for step, batch in enumerate(self._pipeline):
+            if not self._expects_filler and "targets" in batch:
+                # The step was not written for filler, so it may not read loss_mask.
+                count = cursor.evaluation_counts(self._pipeline, step)[self._pipeline.rank]
+                batch["targets"][count:] = IGNORED_LABEL
+            yield batch
 
     def __len__(self) -> int:
         return len(self._pipeline)
+
+
+class _JoinedPredictions(L.Callback):
+    """Gives every process the results of all, in the order of the rows."""
+
+    def on_predict_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if trainer.world_size == 1 or not trainer.predict_loop.return_predictions:
+            return
+        own, gathered = trainer.predict_loop.predictions, [None] * trainer.world_size
+        replicas = trainer.distributed_sampler_kwargs or {"rank": 0}
+        torch.distributed.all_gather_object(gathered, (replicas["rank"], own))
+        by_rank: dict[int, list[Any]] = dict(gathered)  # type: ignore[arg-type]
+        ranks = [by_rank[rank] for rank in sorted(by_rank)]
+        own[:] = [rank[step] for step in range(len(ranks[0])) for rank in ranks if step < len(rank)]

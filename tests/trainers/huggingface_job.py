@@ -5,29 +5,45 @@ import transformers
 from accelerate import Accelerator
 
 import streamtok as st
-from streamtok.integrations.huggingface import Trainer, prepare_pipeline
+from streamtok.integrations.huggingface import Trainer, model_inputs, prepare_pipeline
 from tests.trainers import setting
 
 
-def new_model(kind="llama", **options):
+def new_model(kind="llama", *, attn_implementation=None, **options):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     tokens = {"vocab_size": setting.VOCAB_SIZE, "bos_token_id": None, "eos_token_id": 1}
-    config = transformers.AutoConfig.for_model(
-        kind, intermediate_size=16, initializer_range=0.3, **sizes, **tokens
+    options = {"intermediate_size": 16, "initializer_range": 0.3} | sizes | tokens | options
+    config = transformers.AutoConfig.for_model(kind, **options)
+    return transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation=attn_implementation
     )
-    return transformers.AutoModelForCausalLM.from_config(config, **options)
+
+
+def like_flash(model):
+    """Stands in for the GPU kernel. The rows are laid out for it all the same."""
+    transformers.AttentionInterface.register(
+        "like_flash", transformers.AttentionInterface()["sdpa"]
+    )
+    masks = transformers.AttentionMaskInterface
+    masks.register("like_flash", masks()["sdpa"])
+    model.config._attn_implementation = "like_flash"
+    return model
 
 
 class Recording(Trainer):
     """Notes the rows of each optimizer step."""
 
-    def __init__(self, folder, pipeline, *, evaluation=None, callbacks=None, **arguments):
+    def __init__(self, folder, pipeline, model=None, evaluation=None, callbacks=None, **arguments):
         quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "logging_steps": 1}
         defaults = {"learning_rate": 0.01, "save_strategy": "no", "num_train_epochs": 2}
         args = transformers.TrainingArguments(folder, **quiet | defaults | arguments)
         super().__init__(
-            new_model(), args, train_dataset=pipeline, eval_dataset=evaluation, callbacks=callbacks
+            model or new_model(),
+            args,
+            train_dataset=pipeline,
+            eval_dataset=evaluation,
+            callbacks=callbacks,
         )
         self.remove_callback(transformers.PrinterCallback)
         self._steps = {}
@@ -78,6 +94,41 @@ def with_accelerate(folder, batch_size, *, resume):
     return {"accelerate": rows, "stepped": stepped}
 
 
+def evaluations(folder):
+    """Thirteen rows leave filler in the middle of what the last step gathers."""
+    pipeline = st.Pipeline(setting.counting_rows(13), 3)
+    predicted = Recording(folder, None).predict(pipeline)
+    assert len(predicted.predictions) == len(predicted.label_ids)
+    results = {"predicted": (predicted.label_ids[:, 1] // setting.SEQ_LEN).tolist()}
+    accelerator, model = Accelerator(cpu=True), new_model()
+    # With this, each pair of processes stands for two tensor-parallel peers.
+    if accelerator.num_processes == 2:
+        model._tp_size, pipeline = 2, st.Pipeline(pipeline.rows, 3, world_size=1)
+    results |= {"gathered": [], "objects": []}
+    for inputs in prepare_pipeline(pipeline, accelerator, model, evaluation=True):
+        numbers = inputs["input_ids"][:, 0] // setting.SEQ_LEN
+        results["gathered"] += accelerator.gather_for_metrics({"n": numbers})["n"].tolist()
+        results["objects"] += accelerator.gather_for_metrics(numbers.tolist())
+    return results
+
+
+def check_sharded_gradients():
+    """The model is tried out with a backward pass, which must not disturb FSDP's first step."""
+    from torch.distributed.fsdp import fully_shard
+
+    model, pipeline = new_model(), evaluation_pipeline(2)
+    fully_shard(model.model.layers[0])
+    fully_shard(model)
+    inputs = model_inputs(pipeline.peek(), model)
+    plain = new_model()
+    model(**inputs).loss.backward()
+    plain(**inputs).loss.backward()
+    expected = plain.model.embed_tokens.weight.grad
+    torch.distributed.all_reduce(expected)
+    found = model.model.embed_tokens.weight.grad.full_tensor() * pipeline.world_size
+    torch.testing.assert_close(found, expected)
+
+
 def main():
     folder, world_size = setting.job_arguments()
 
@@ -105,6 +156,8 @@ def main():
             Recording(folder, st.Pipeline(setting.counting_rows(), 4, **options)).train()
         except (ValueError, st.UsageError) as error:
             results["refusals"].append(str(error))
+    results |= evaluations(folder)
+    check_sharded_gradients()
     results |= with_accelerate(folder, 4, resume=world_size == 3)
     setting.report(torch.distributed.get_rank(), results)
 

@@ -30,7 +30,13 @@ class Recording(L.LightningModule):
         self.validated.append([])
 
     def validation_step(self, batch, batch_idx, dataloader_idx=0):
-        self.validated[-1] += setting.numbers(batch["inputs"][batch["loss_mask"][:, 0]])
+        counts = batch.get("loss_mask", batch["targets"] >= 0)[:, 0]
+        self.validated[-1] += setting.numbers(batch["inputs"][counts])
+        if "loss_mask" not in batch:
+            self.log("rows", float(len(batch["inputs"])), reduce_fx="sum", sync_dist=True)
+
+    def predict_step(self, batch):
+        return (batch["inputs"][:, 0] // setting.SEQ_LEN).tolist()
 
     def configure_optimizers(self):
         if self.estimates:
@@ -68,6 +74,13 @@ def main():
     trainer.fit(resumed, fresh_data, ckpt_path=folder / "5.ckpt")
 
     results = {"whole": whole.rows, "resumed": resumed.rows, "validated": whole.validated[1:]}
+    # The last step of five rows has one, so the second process has none.
+    five, one = (lambda n=n: st.Pipeline(setting.counting_rows(n), 2, repeat=True) for n in (5, 1))
+    held_out, model = PipelineDataModule(val=five, predict=five), Recording()
+    results["scored"] = trainer.validate(model, held_out, verbose=False)[0]["rows"]
+    results["predicted"] = trainer.predict(model, held_out)
+    trainer.validate(model, PipelineDataModule(val=one), verbose=False)
+    results["one"] = model.validated[-1]
     setting.report(trainer.global_rank, results)
     trainer.strategy.barrier()
 

@@ -56,7 +56,7 @@ def loopback_environment():
     }
 
 
-def launch(job, folder, world_size, *, starts_its_own=False):
+def launch(job, folder, world_size, *, starts_its_own=False, exit_code=0):
     """Run a module of this folder on each rank, and return what each one passed to `report`."""
     environment = loopback_environment()
     command = [sys.executable, "-m", f"tests.trainers.{job}", str(folder), str(world_size)]
@@ -69,7 +69,7 @@ def launch(job, folder, world_size, *, starts_its_own=False):
             for own in ([{}] if starts_its_own else ranks)
         ]
         try:
-            assert all(process.wait(300) == 0 for process in processes), log.read_text()
+            assert all(process.wait(300) == exit_code for process in processes), log.read_text()
         finally:
             for process in processes:
                 process.kill()

@@ -84,21 +84,126 @@ def test_packed_documents_have_the_loss_they_have_alone(hf, model_inputs, kind, 
 
 
 def test_rows_are_joined_into_one_for_flash_attention(hf, model_inputs):
-    import transformers
-
-    # Stands in for the GPU kernel. The rows are laid out for it all the same.
-    name = "like_flash"
-    transformers.AttentionInterface.register(name, transformers.AttentionInterface()["sdpa"])
-    masks = transformers.AttentionMaskInterface
-    masks.register(name, masks()["sdpa"])
     corpus, documents = setting.ragged_corpus()
-    model = hf.new_model().eval()
-    model.config._attn_implementation = name
+    model = hf.like_flash(hf.new_model().eval())
 
     inputs = model_inputs(one_batch(st.packed(corpus, 24, pad_id=0)), model)
 
     assert len(inputs["input_ids"]) == 1
     assert model(**inputs).loss.item() == pytest.approx(loss_alone(model, documents), rel=1e-5)
+
+
+def test_a_rows_padding_is_one_flash_attention_sequence(hf, model_inputs):
+    from transformers.modeling_flash_attention_utils import prepare_fa_kwargs_from_position_ids
+
+    corpus, documents = setting.ragged_corpus()
+    batch = one_batch(st.documents(corpus, 24, pad_id=0, multiple_of=24))
+    before = batch["position_ids"].clone()
+
+    inputs = model_inputs(batch, hf.like_flash(hf.new_model()))
+
+    (edges, _), _ = prepare_fa_kwargs_from_position_ids(inputs["position_ids"])
+    assert len(edges) - 1 == 2 * len(documents) + 1  # The last row is filler.
+    assert batch["position_ids"].equal(before)
+
+
+@pytest.mark.parametrize("own_loss", [False, True])
+@pytest.mark.parametrize("rows", ["windows", "packed"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_rows_as_long_as_the_context_stay_inside_it_and_score_every_target(
+    hf, model_inputs, kind, rows, own_loss
+):
+    corpus, documents = setting.ragged_corpus()
+    model = hf.new_model(kind, max_position_embeddings=9).eval()
+    if rows == "packed":
+        batch = one_batch(st.packed(corpus, 9, pad_id=0))
+        expected = loss_alone(model, documents)
+    else:
+        batch = st.Pipeline(st.windows(corpus, 9), 5).peek()
+        logits = model(batch["inputs"]).logits
+        expected = F.cross_entropy(logits.transpose(1, 2), batch["targets"]).item()
+
+    inputs = model_inputs(batch, model, own_loss=own_loss)
+
+    assert inputs["input_ids"].shape[1] == 9 + own_loss
+    assert inputs.get("position_ids", torch.tensor(0)).max() < 9
+    assert model(**inputs).loss.item() == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_model_that_ignores_shift_labels_still_scores_the_last_target(hf, model_inputs):
+    model, batch = hf.new_model("gpt2", max_position_embeddings=4).eval(), pipeline_of(6).peek()
+    usual = model.loss_function
+    model.loss_function = lambda *args, shift_labels=None, **kwargs: usual(*args, **kwargs)
+
+    expected = F.cross_entropy(model(batch["inputs"]).logits.transpose(1, 2), batch["targets"])
+    torch.testing.assert_close(model(**model_inputs(batch, model)).loss, expected)
+
+
+def test_a_batch_with_no_target_has_a_loss_and_gradients_of_zero(hf, model_inputs):
+    model, batch = hf.new_model(), pipeline_of(2).peek()
+    batch["loss_mask"] = torch.zeros(2, 4, dtype=torch.bool)
+
+    for more in {}, {"num_items_in_batch": 0}:
+        loss = model(**model_inputs(batch, model), **more).loss
+        loss.backward()
+        assert loss == 0 and not any(own.grad.any() for own in model.parameters())
+    model.lm_head.weight.data.fill_(torch.nan)
+    batch["loss_mask"][0, 0] = True
+    assert model(**model_inputs(batch, model)).loss.isnan()
+
+
+def test_the_loss_mask_of_records_is_honoured(hf, model_inputs):
+    items = [{"input_ids": [5, 6, 7], "labels": [5, 6, 7], "loss_mask": [0, 0, 1]}]
+
+    inputs = model_inputs(one_batch(st.records(items)), hf.new_model())
+
+    assert inputs["labels"].tolist() == [[-100, -100, 7], [-100] * 3]
+
+
+def test_an_attention_mask_that_would_join_packed_documents_is_refused(hf, model_inputs):
+    batch = one_batch(st.packed(setting.ragged_corpus()[0], 24, pad_id=0))
+
+    with pytest.raises(ValueError, match="attention_mask"):
+        model_inputs(batch | {"attention_mask": batch["segment_ids"] > 0}, hf.new_model())
+
+
+HYBRIDS = {
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    "qwen3_next": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "num_experts": 10,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+    },
+}
+
+
+@pytest.mark.parametrize("kind", [*HYBRIDS, "mixtral"])
+def test_a_fresh_hybrid_is_refused_and_a_mixture_of_experts_is_not(hf, model_inputs, kind):
+    sizes = {"num_hidden_layers": 2, "num_key_value_heads": 2, "initializer_range": 0.02}
+    model = hf.new_model(kind, **sizes, **HYBRIDS.get(kind, {}))
+    batch = one_batch(st.packed(setting.ragged_corpus()[0], 24, pad_id=0))
+
+    with torch.inference_mode():  # As in Lightning's validation.
+        if kind in HYBRIDS:
+            with pytest.raises(ValueError, match="see each other"):
+                model_inputs(batch, model)
+        else:
+            assert "position_ids" in model_inputs(batch, model.requires_grad_(False))
+
+
+def test_a_model_is_tried_out_in_one_call_that_is_never_compiled(hf, model_inputs):
+    model, calls, graphs = hf.new_model(), [], []
+    model.register_forward_pre_hook(lambda *_: calls.append(1))
+    model.model.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    batch = one_batch(st.packed(setting.ragged_corpus()[0], 24, pad_id=0))
+
+    for _ in range(2):
+        model_inputs(batch, model)
+
+    assert (calls, graphs) == ([1], [])
+    assert all(parameter.grad is None for parameter in model.parameters())
 
 
 @pytest.mark.parametrize("kind", ["bloom", "mamba"])
@@ -228,25 +333,108 @@ def test_every_evaluation_scores_each_target_once(hf, tmp_path):
     assert trainer.state.log_history[-3]["eval_small_loss"] == expected
     assert trainer.state.log_history[-2]["eval_large_loss"] == expected
     assert trainer.predict(evaluations["large"]).metrics["test_loss"] == expected
-    with pytest.raises(ValueError, match="must end"):
-        trainer.evaluate(pipeline_of(4, repeat=True))
 
 
-def test_an_unusable_evaluation_is_refused_before_the_first_step(hf, tmp_path):
+@pytest.mark.parametrize("layout", ["plain", "flash", "whole context"])
+def test_a_default_pipeline_is_predicted_whole_and_in_order(hf, tmp_path, layout):
+    corpus, documents = setting.ragged_corpus(15)
+    model = hf.new_model(max_position_embeddings=9 if layout == "whole context" else 99)
+    model = hf.like_flash(model) if layout == "flash" else model
+    pipeline = st.Pipeline(st.documents(corpus, 9, pad_id=0, multiple_of=9), 8)
+
+    result = hf.Recording(tmp_path, None, model).predict(pipeline)
+
+    assert result.predictions.shape == (15, 10, setting.VOCAB_SIZE)
+    assert [row[row >= 0].tolist() for row in result.label_ids] == [d[1:] for d in documents]
+    assert result.metrics["test_loss"] == pytest.approx(loss_alone(model, documents), rel=1e-5)
+    logits, labels = torch.tensor(result.predictions), torch.tensor(result.label_ids)
+    again = F.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:]).item()
+    assert again == pytest.approx(result.metrics["test_loss"], rel=1e-5)
+
+
+def test_evaluating_on_the_training_pipeline_leaves_its_cursor_alone(hf, tmp_path):
+    train = pipeline_of(12, repeat=True)
+    options = {"eval_strategy": "steps", "eval_steps": 1, "max_steps": 3}
+    trainer = hf.Recording(tmp_path, train, evaluation=train, **options)
+    trainer.train()
+
+    assert trainer.rows == setting.plain_run(12)[:3]
+
+
+def test_an_unusable_dataset_is_refused_before_the_first_step(hf, tmp_path):
     train = pipeline_of(12)
-    for evaluation, error, message in [
-        (train, st.UsageError, "training pipeline"),
-        ({"web": pipeline_of(12, repeat=True)}, ValueError, "must end"),
-        (train.rows, TypeError, "takes a Pipeline"),
-    ]:
-        trainer = hf.Recording(tmp_path, train, evaluation=evaluation, eval_strategy="epoch")
-        with pytest.raises(error, match=message):
-            trainer.train()
-    with pytest.raises(st.UsageError, match="training pipeline"):
-        trainer.evaluate(train)
+    trainer = hf.Recording(tmp_path, train, evaluation=train.rows, eval_strategy="epoch")
+
+    with pytest.raises(TypeError, match="takes a Pipeline"):
+        trainer.train()
     with pytest.raises(TypeError, match="takes a Pipeline"):
         hf.Recording(tmp_path, train.rows).train()
+    with pytest.raises(st.UsageError, match="evaluation=True"):
+        hf.Recording(tmp_path, pipeline_of(12, evaluation=True)).train()
+    with pytest.raises(ValueError, match="repeat=True"):
+        hf.Recording(tmp_path, pipeline_of({0: 12, 2: 4})).train()
     assert train.step == 0
+
+
+def test_a_schedule_of_batch_sizes_trains_and_resumes(hf, tmp_path):
+    def ramp():
+        return pipeline_of({0: 2, 2: 6}, repeat=True)
+
+    whole = hf.Recording(tmp_path, ramp(), max_steps=4, save_strategy="steps", save_steps=1)
+    whole.train()
+    resumed = hf.Recording(tmp_path, ramp(), max_steps=4)
+    resumed.train(str(tmp_path / "checkpoint-1"))
+
+    assert [len(rows) for rows in whole.rows] == [2, 2, 6, 6]
+    assert resumed.rows == whole.rows[1:]
+
+
+@pytest.mark.parametrize("placed", [None, 2])
+def test_a_fresh_run_starts_at_step_zero_or_where_the_user_put_it(hf, tmp_path, placed):
+    pipeline = pipeline_of(4, 16)
+    if placed:
+        pipeline.seek(placed)
+    next(iter(pipeline))
+    hf.Recording(tmp_path, pipeline, max_steps=1, save_strategy="steps").train()
+    hf.Recording(tmp_path, pipeline, max_steps=3).train(True)
+
+    trainer = hf.Recording(tmp_path, pipeline, num_train_epochs=1)
+    trainer.train()
+
+    assert trainer.rows == setting.plain_run(4, count=16)[placed:]
+
+
+def test_arguments_that_ask_for_other_data_are_refused(hf, tmp_path):
+    import transformers
+
+    def train(collator=None, **arguments):
+        trainer = hf.Recording(tmp_path, pipeline_of(4, seed=7), max_steps=1, **arguments)
+        trainer.data_collator = collator or trainer.data_collator
+        trainer.train()
+
+    train(transformers.DefaultDataCollator(), data_seed=7)
+    with pytest.raises(ValueError, match="seed=8"):
+        train(data_seed=8)
+    with pytest.raises(ValueError, match="train_sampling_strategy"):
+        train(train_sampling_strategy="group_by_length")
+    with pytest.raises(ValueError, match="data_collator"):
+        train(lambda items: items)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_a_step_with_no_target_leaves_the_loss_finite(hf, tmp_path, smoothing):
+    def without_targets(batch):
+        is_learnt = batch["inputs"][:, :1] >= 8
+        return batch | {"loss_mask": np.broadcast_to(is_learnt, batch["inputs"].shape).copy()}
+
+    pipeline = pipeline_of(2, 4, shuffle=False, stages=[without_targets])
+    options = {"label_smoothing_factor": smoothing, "logging_nan_inf_filter": False}
+    model = hf.new_model("gpt2", max_position_embeddings=4)
+    trainer = hf.Recording(tmp_path, pipeline, model, **options)
+    trainer.train()
+
+    assert trainer.losses[::2] == [0, 0] and min(trainer.losses[1::2]) > 1
+    assert trainer.evaluate(pipeline)["eval_loss"] > 1
 
 
 @pytest.mark.parametrize("skipped", [[1], [0, 3], [6, 7, 8]])
@@ -299,6 +487,67 @@ def test_a_mixture_trains_and_resumes(hf, tmp_path):
     assert resumed.rows == whole.rows[3:]
 
 
+# Accelerate, in one process
+
+
+def test_accelerate_starts_afresh_and_saves_only_what_reached_the_weights(hf, tmp_path):
+    from accelerate import Accelerator
+
+    from streamtok.integrations.huggingface import prepare_pipeline
+
+    def run(num_batches, *, resume=False):
+        accelerator, rows = Accelerator(cpu=True, gradient_accumulation_steps=3), []
+        model = accelerator.prepare(hf.new_model())
+        loader = prepare_pipeline(pipeline, accelerator, model)
+        if resume:
+            accelerator.load_state(tmp_path)
+        for inputs in islice(loader, num_batches):
+            with accelerator.accumulate(model):
+                rows.append((setting.numbers(inputs["input_ids"]), accelerator.sync_gradients))
+        assert prepare_pipeline(pipeline, accelerator, model) is loader
+        accelerator.save_state(tmp_path)
+        return rows
+
+    pipeline = pipeline_of(12)
+    whole = run(8)
+    assert run(5) == whole[:5]
+    assert run(5, resume=True) == whole[3:]
+    assert run(2) == whole[:2]
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({}, None),
+        ({"tensor_parallel": {"autotp_size": 2}}, None),
+        ({"sequence_parallel_size": 2}, "sequence parallelism"),
+    ],
+)
+def test_deepspeeds_config_is_followed_or_refused(hf, monkeypatch, config, message):
+    from types import SimpleNamespace
+
+    from accelerate import Accelerator
+
+    from streamtok.integrations.huggingface import prepare_pipeline
+
+    accelerator, model = Accelerator(cpu=True), hf.new_model()
+    config = config | {"train_micro_batch_size_per_gpu": "auto"}
+    plugin = SimpleNamespace(deepspeed_config=config)
+    monkeypatch.setattr(type(accelerator.state), "deepspeed_plugin", plugin)
+    monkeypatch.setattr(Accelerator, "num_processes", 4)
+    monkeypatch.setattr(Accelerator, "process_index", 3)
+    right, wrong = {"rank": 3, "world_size": 4}, {"rank": 1, "world_size": 2}
+    if "tensor_parallel" in config:
+        right, wrong = wrong, right
+
+    for ranks in wrong, right | {"rank": 0}:
+        with pytest.raises(st.UsageError, match=message or "data-parallel rank"):
+            prepare_pipeline(pipeline_of(5, **ranks), accelerator, model)
+    if message is None:
+        prepare_pipeline(pipeline_of(5, **right), accelerator, model)
+        assert config["train_micro_batch_size_per_gpu"] == 5
+
+
 # Several processes
 
 
@@ -336,6 +585,11 @@ def test_the_evaluation_loss_is_the_same_on_any_number_of_processes(hf, jobs):
 
     losses = [loss for job in jobs for loss in (*job["loss True"], *job["loss False"])]
     assert losses == pytest.approx([expected] * 10, rel=1e-5)
+
+
+@pytest.mark.parametrize("way", ["predicted", "gathered", "objects"])
+def test_every_process_gets_one_result_a_row_in_order(jobs, way):
+    assert [rows for job in jobs for rows in job[way]] == [list(range(13))] * 5
 
 
 def test_a_pipeline_that_the_processes_cannot_share_is_refused(jobs):

@@ -156,7 +156,7 @@ def test_overfit_batches_gives_the_same_batches_in_each_epoch(lit):
     assert model.rows == setting.plain_run(12)[:2] * 2
 
 
-def test_several_validation_pipelines_run_in_turn_and_none_may_be_the_training_one(lit):
+def test_several_validation_pipelines_run_in_turn(lit):
     from streamtok.integrations.lightning import PipelineDataModule
 
     def padded(count):
@@ -167,19 +167,36 @@ def test_several_validation_pipelines_run_in_turn_and_none_may_be_the_training_o
     lit.new_trainer(num_sanity_val_steps=0).fit(model, data)
 
     assert model.validated == [[*range(3), *range(5)]] * 2
-    with pytest.raises(st.UsageError, match="training pipeline"):
-        lit.new_trainer().fit(lit.Recording(), PipelineDataModule(train, val=train))
 
 
-def test_a_second_fit_goes_on_where_the_first_stopped(lit):
+def test_a_default_pipeline_is_validated_and_predicted_whole_even_while_it_trains(lit):
     from streamtok.integrations.lightning import PipelineDataModule
 
-    model = lit.Recording()
-    data = PipelineDataModule(lambda: st.Pipeline(setting.counting_rows(22), 4, repeat=True))
-    for _ in range(2):
-        lit.new_trainer(max_steps=3).fit(model, data)
+    model, pipeline = lit.Recording(), st.Pipeline(setting.counting_rows(15), 4)
+    data = PipelineDataModule(pipeline, val=pipeline, predict=pipeline)
+    trainer = lit.new_trainer(num_sanity_val_steps=0, val_check_interval=2)
+    trainer.fit(model, data)
 
-    assert model.rows == stream(4, 22, 6)
+    assert model.rows == setting.plain_run(4, epochs=2, count=15)
+    assert model.validated == [list(range(15))] * 2
+    assert list(chain(*trainer.predict(model, data))) == list(range(15))
+
+
+@pytest.mark.parametrize("placed", [0, 2])
+def test_a_new_trainer_starts_afresh_and_the_same_one_goes_on(lit, placed):
+    from streamtok.integrations.lightning import PipelineDataModule
+
+    pipeline = st.Pipeline(setting.counting_rows(22), 4, repeat=True)
+    if placed:
+        pipeline.seek(placed)
+    model, data = lit.Recording(), PipelineDataModule(pipeline)
+    lit.new_trainer(max_steps=3).fit(lit.Recording(), data)
+    trainer = lit.new_trainer(max_steps=3)
+    trainer.fit(model, data)
+    trainer.fit_loop.epoch_loop.max_steps = 6
+    trainer.fit(model, data)
+
+    assert model.rows == stream(4, 22, 6 + placed)[placed:]
 
 
 def test_every_validation_sees_each_row_once_in_the_same_order(lit):
@@ -224,3 +241,6 @@ def test_two_processes_get_disjoint_rows_and_resume_on_two_or_one(lit, tmp_path)
     assert job["resumed"] == [rows[10:] for rows in job["whole"]]
     assert setting.joined(job["validated"]) == [list(range(7))] * 2
     assert alone.rows == setting.plain_run(12, epochs=2)[5:]
+    assert job["scored"] == [5, 5]
+    assert job["predicted"] == [[[0, 1], [2, 3], [4]]] * 2
+    assert job["one"] == [[0], []]

@@ -1,0 +1,111 @@
+"""Finds out what a causal language model does with its arguments, by trying it on a few tokens."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from streamtok.rows.collate import IGNORED_LABEL
+
+_DOCUMENT_TOKENS = 4
+
+
+def separates_documents(model: nn.Module, device: torch.device) -> bool:
+    """Whether a document's logits have a gradient of exactly zero in the tokens before it.
+
+    A leak too small to move a fresh model's logits still has a gradient, and grows in training.
+    """
+    with _trying_out(model) as callable_model, torch.inference_mode(False), torch.enable_grad():
+        tokens = torch.arange(2, 2 + 4 * _DOCUMENT_TOKENS, device=device).view(2, -1)
+        positions = torch.arange(_DOCUMENT_TOKENS, device=device).repeat(2, 2)
+        arguments = as_packed({"input_ids": tokens, "position_ids": positions}, model)
+        with _embeddings_of(arguments["input_ids"], model) as embeddings:
+            try:
+                logits = callable_model(**arguments)[0]
+            except TypeError:  # It takes no position_ids.
+                return False
+        if not embeddings:
+            return False
+        last_document = logits.flatten(0, 1)[-_DOCUMENT_TOKENS:]
+        last_document[:, :8].float().sum().backward(inputs=embeddings)
+    gradients = [own.grad.flatten(0, 1) for own in embeddings if own.grad is not None]
+    return not any(gradient[:-_DOCUMENT_TOKENS].any() for gradient in gradients)
+
+
+def takes_shifted_labels(model: nn.Module, device: torch.device) -> bool:
+    """Whether the loss comes from `shift_labels`. Some models accept them and ignore them."""
+    tokens = torch.arange(2, 2 + _DOCUMENT_TOKENS, device=device)[None]
+    labels = torch.full_like(tokens, IGNORED_LABEL)
+    with _trying_out(model) as callable_model, torch.no_grad():
+        try:
+            return bool(callable_model(input_ids=tokens, labels=labels, shift_labels=tokens)[0] > 0)
+        except TypeError:
+            return False
+
+
+def as_packed(arguments: dict[str, Tensor], model: nn.Module) -> dict[str, Any]:
+    """Transformers looks for restarts only if given no cache and no attention mask."""
+    if "flash" in str(setting(model, "_attn_implementation")):
+        # With FlashAttention, also only in a batch of one row.
+        arguments = {key: value.reshape(1, -1) for key, value in arguments.items()}
+    return {**arguments, "use_cache": False}
+
+
+def context_length(model: nn.Module) -> int:
+    """Return how many positions the model has, which for some is no limit."""
+    stated = setting(model, "max_position_embeddings") or setting(model, "max_seq_len") or 0
+    return stated if stated > 0 else sys.maxsize
+
+
+def setting(model: nn.Module, name: str) -> Any:
+    """Return an entry of the language model's config, or None."""
+    config: Any = getattr(unwrapped(model), "config", None)
+    if hasattr(config, "get_text_config"):
+        config = config.get_text_config()
+    return getattr(config, name, None)
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Look inside `torch.compile`, DistributedDataParallel and their like."""
+    inner = getattr(model, "_orig_mod", None) or getattr(model, "module", None)
+    return unwrapped(inner) if isinstance(inner, nn.Module) else model
+
+
+@contextmanager
+def _trying_out(model: nn.Module) -> Iterator[nn.Module]:
+    """Yield a module to call that leaves no trace in dropout, compiled graphs or DDP's buckets."""
+    modes = {module: module.training for module in model.modules()}
+    # The first FSDP's wrapper gathers the weights, so that one cannot be bypassed.
+    is_sharded = hasattr(model, "_fsdp_wrapped_module")
+    model.eval()
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            yield model if is_sharded else unwrapped(model)
+    finally:
+        for module, training in modes.items():
+            module.training = training
+        # Weights that autocast has cached here would get no gradient in the next pass.
+        torch.clear_autocast_cache()
+
+
+@contextmanager
+def _embeddings_of(tokens: Tensor, model: nn.Module) -> Iterator[list[Tensor]]:
+    """Collect what the model looks up for these tokens, as leaves that take a gradient."""
+    leaves: list[Tensor] = []
+
+    def detach(_: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        if not arguments or arguments[0].shape != tokens.shape:
+            return output
+        leaves.append(output.detach().requires_grad_())
+        return leaves[-1].clone()  # Some models scale it in place.
+
+    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    hooks = [table.register_forward_hook(detach) for table in tables]
+    try:
+        yield leaves
+    finally:
+        for hook in hooks:
+            hook.remove()
