@@ -18,6 +18,7 @@ from streamtok.rows.collate import pad_collate
 from streamtok.rows.documents import documents
 from streamtok.rows.mixture import mix
 from streamtok.rows.packed import packed
+from streamtok.rows.pairs import pairs
 from streamtok.rows.records import records
 from streamtok.stages import split_batch
 from streamtok.writer import write
@@ -43,6 +44,7 @@ __all__ = [
     "open_corpus",
     "packed",
     "pad_collate",
+    "pairs",
     "records",
     "split_batch",
     "synthetic",

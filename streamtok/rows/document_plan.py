@@ -54,6 +54,8 @@ class Rules:
     """None is an error too, with advice about stored masks."""
     capacity: int | None = None
     """How many pairs a packed row holds. With None, each piece is a row."""
+    paired: bool = False
+    """Whether each two documents make a row together, or none."""
 
 
 class DocumentPlan:
@@ -72,6 +74,10 @@ class DocumentPlan:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_in_memory": None}
 
+    @property
+    def cache_key(self) -> Any:
+        return self.corpus.cache_key and (_PLAN_VERSION, self.corpus.cache_key, self.rules)
+
     async def spans(self, session: Session, rows: Indices) -> Spans:
         return await in_thread(partial(self._look_up, await self._tables(session), rows))
 
@@ -81,6 +87,8 @@ class DocumentPlan:
             firsts, stops = tables.pairs_at("rows", rows)
             edges = np.r_[0, np.cumsum(stops - firsts)]
             pieces = np.arange(edges[-1]) + np.repeat(firsts - edges[:-1], stops - firsts)
+        elif self.rules.paired:
+            pieces, edges = (2 * rows[:, None] + [0, 1]).ravel(), 2 * edges
         starts, sizes = tables.pairs_at("pieces", 2 * pieces)
         return Spans(edges, np.zeros_like(starts), starts, sizes + 1)
 
@@ -88,10 +96,9 @@ class DocumentPlan:
         """Asked for each time, so that a cache that was cleared meanwhile is made again."""
         if self._in_memory is not None:
             return self._in_memory
-        corpus = self.corpus
-        key = corpus.cache_key and (_PLAN_VERSION, corpus.cache_key, self.rules)
-        tables = await build_once(corpus.cache_dir, "rows", key, partial(self._build, session))
-        if key is None:
+        build = partial(self._build, session)
+        tables = await build_once(self.corpus.cache_dir, "rows", self.cache_key, build)
+        if self.cache_key is None:
             self._in_memory = tables
         return tables
 
@@ -144,17 +151,28 @@ class Planner:
         self._counts = DocumentCounts()
         self._digest = hashlib.blake2b(digest_size=6)
         self._last_end = self._num_pieces = self._num_rows = 0
+        self._unpaired = np.empty(0, np.int64)
         self._shard_starts = np.array(corpus.shard_starts)
         self._shard_edges = np.zeros_like(self._shard_starts)
 
     def add(self, ends: Indices) -> None:
+        if self._rules.paired:
+            ends = np.r_[self._unpaired, ends]
+            ends, self._unpaired = np.split(ends, [len(ends) // 2 * 2])
+            if len(ends) == 0:
+                return
         starts = np.r_[self._last_end, ends[:-1]]
         lengths = ends - starts
         sizes = np.maximum(lengths - 1, 0)
-        if self._corpus.bos_id is not None:
+        if self._corpus.bos_id is not None and not self._rules.paired:
             sizes += (lengths > 0) & (ends < self._corpus.num_tokens)
         self._counts.too_short += int((sizes == 0).sum())
         sizes = self._within_limit(starts, lengths, sizes)
+        if self._rules.paired:
+            widowed = (sizes > 0) & (sizes.reshape(-1, 2)[:, ::-1].ravel() == 0)
+            self._counts.dropped += int(widowed.sum())
+            self._counts.dropped_tokens += int((sizes[widowed] + 1).sum())
+            sizes[widowed] = 0
         self._counts.documents += len(ends)
         self._counts.pairs += int(sizes.sum())
         self._digest.update(ends[lengths > 0].astype("<i8").tobytes())
@@ -163,6 +181,8 @@ class Planner:
             self._write(*pieces)
 
     def finish(self) -> None:
+        if len(self._unpaired):
+            raise DataError("The corpus has an odd number of documents, so they are not pairs.")
         self._write(np.empty(0, np.int64), np.empty(0, np.int64), is_last=True)
         if self._packer is not None:
             self._tables.append("rows", np.array([self._num_pieces]))
@@ -188,11 +208,12 @@ class Planner:
             first = int(too_long.argmax())
             shard, offset = self._corpus.origin(int(starts[first]))
             reason = " The corpus has a stored mask, so a split could part answers from prompts."
+            choices = '"truncate" or "drop"' if rules.paired else '"split", "truncate" or "drop"'
             raise DataError(
                 f"Document {counts.documents + first:,}, at token offset {offset:,} of "
                 f"{shard.url}, has {lengths[first]:,} tokens and needs {sizes[first]:,} columns, "
                 f"more than {rules.limit_name}={rules.limit}.{'' if rules.overflow else reason} "
-                f'Raise {rules.limit_name}, or pass overflow="split", "truncate" or "drop".'
+                f"Raise {rules.limit_name}, or pass overflow={choices}."
             )
         return sizes
 
@@ -202,6 +223,8 @@ class Planner:
             starts, sizes, openers = self._packer.add(starts, sizes, is_last=is_last)
             self._tables.append("rows", self._num_pieces + openers)
             row_starts = starts[openers]
+        elif self._rules.paired:
+            row_starts = starts[::2]
         self._tables.append("pieces", np.stack([starts, sizes], axis=1))
         self._shard_edges += row_starts.searchsorted(self._shard_starts)
         self._num_pieces += len(starts)

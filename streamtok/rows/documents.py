@@ -8,6 +8,7 @@ from streamtok.limits import MAX_SEQ_LEN, checked_int
 from streamtok.rows.document_plan import DocumentPlan, Overflow, Rules, checked_overflow
 from streamtok.rows.layout import Layout
 from streamtok.rows.padded import MAX_PAD_ID, PaddedRows
+from streamtok.rows.targets import check_pairing
 
 
 def documents(
@@ -36,6 +37,7 @@ def documents(
     pad_id = checked_int("pad_id", pad_id, 0, MAX_PAD_ID)
     multiple_of = checked_int("multiple_of", multiple_of, 1, MAX_SEQ_LEN)
     rules = Rules(max_len, "max_len", checked_overflow(corpus, overflow))
+    check_pairing(corpus, paired=False)
     return Documents(DocumentPlan(corpus, rules), pad_id, max_len, multiple_of)
 
 

@@ -8,6 +8,7 @@ from streamtok.limits import MAX_SEQ_LEN, checked_int
 from streamtok.rows.document_plan import DocumentPlan, Overflow, Rules, checked_overflow
 from streamtok.rows.layout import Layout
 from streamtok.rows.padded import MAX_PAD_ID, PaddedRows
+from streamtok.rows.targets import check_pairing
 
 
 def packed(
@@ -39,6 +40,7 @@ def packed(
     if limit > seq_len:
         raise ValueError(f"max_document_len={limit} must not be above seq_len={seq_len}.")
     rules = Rules(limit, name, checked_overflow(corpus, overflow), capacity=seq_len)
+    check_pairing(corpus, paired=False)
     return Packed(DocumentPlan(corpus, rules), pad_id, seq_len)
 
 

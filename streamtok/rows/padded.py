@@ -1,18 +1,26 @@
 """What `documents` and `packed` share: rows of planned pieces, side by side and then padding."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from streamtok.corpus import Corpus
+from streamtok.corpus.tables import Tables, build_once
 from streamtok.order import Indices, default_block_rows
 from streamtok.rows.base import Rows
 from streamtok.rows.document_plan import DocumentCounts, DocumentPlan
 from streamtok.rows.layout import Labelling, Layout
 from streamtok.rows.spans import Spans
-from streamtok.storage import Session
+from streamtok.rows.targets import count_without_targets, require_targets
+from streamtok.storage import Session, with_session
 
 MAX_PAD_ID = (1 << 32) - 1
+_MOST_COUNTED_TOKENS = 1 << 30  # Unasked. More would hold up the start.
+_log = logging.getLogger("streamtok")
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +43,28 @@ class PaddedRows(Rows):
     @property
     def corpora(self) -> Sequence[Corpus]:
         return (self.corpus,)
+
+    def __post_init__(self) -> None:
+        limit = f"{self.plan.rules.limit_name}={self.plan.rules.limit}"
+        cut = f"Truncating to {limit} may have cut off every answer. " * bool(self.counts.truncated)
+        require_targets(self, cut)
+        if self.corpus.num_tokens <= _MOST_COUNTED_TOKENS and (count := self.without_targets):
+            _log.warning(
+                "%d of %d rows have no target, and add nothing to the loss.", count, len(self)
+            )
+
+    @cached_property
+    def without_targets(self) -> int:
+        """How many rows the stored mask leaves no target in. It is read through once to tell."""
+
+        async def read(session: Session) -> int:
+            async def build(tables: Tables) -> None:
+                tables.append("count", np.array([await count_without_targets(self, session)]))
+
+            tables = await build_once(self.corpus.cache_dir, "targets", self.plan.cache_key, build)
+            return int(tables.read("count", 0, 1)[0])
+
+        return with_session(read) if self.corpus.has_mask else 0
 
     def _layout(self, columns: int, multiple_of: int) -> Layout:
         # Only with BOS does a piece run on into the next document, by one token.

@@ -14,6 +14,7 @@ from streamtok.order import Indices, default_block_rows
 from streamtok.rows.base import Rows
 from streamtok.rows.layout import Labelling, Layout
 from streamtok.rows.spans import Spans
+from streamtok.rows.targets import check_pairing, require_targets
 from streamtok.storage import Session
 
 
@@ -44,7 +45,10 @@ def windows(
         raise TypeError(f"document_masks must be True or False, not {document_masks!r}.")
     if document_masks:
         require_boundaries(corpus)
-    return Windows(corpus, seq_len, stride, document_masks)
+    check_pairing(corpus, paired=False)
+    rows = Windows(corpus, seq_len, stride, document_masks)
+    require_targets(rows)
+    return rows
 
 
 @dataclass(frozen=True, eq=False)
