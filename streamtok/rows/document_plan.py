@@ -88,7 +88,7 @@ class DocumentPlan:
             edges = np.r_[0, np.cumsum(stops - firsts)]
             pieces = np.arange(edges[-1]) + np.repeat(firsts - edges[:-1], stops - firsts)
         elif self.rules.paired:
-            pieces, edges = (2 * rows[:, None] + [0, 1]).ravel(), 2 * edges
+            pieces, edges = np.add.outer(2 * rows, np.arange(2)).ravel(), edges + edges
         starts, sizes = tables.pairs_at("pieces", 2 * pieces)
         return Spans(edges, np.zeros_like(starts), starts, sizes + 1)
 
