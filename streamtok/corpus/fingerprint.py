@@ -11,6 +11,8 @@ side lacks says nothing. States of version 1 have the first four.
 | `heads` | some bytes of each shard | under one `layout` |
 | `shards`, `order` | those two, sorted and as they come | `order` under one `shards` |
 | `tokens`, `mask`, `ends` | the checksums that the shards record | under one `layout` |
+
+`as_before` has the arguments that read its tables as they were read for states of version 1.
 """
 
 import hashlib
@@ -22,6 +24,7 @@ from numpy.typing import NDArray
 from streamtok.corpus.space import TokenSpace
 from streamtok.formats import Shard
 from streamtok.formats.readers.manifest import WrittenShard
+from streamtok.formats.support.decoding import DecodedShard
 
 _CHECKSUMMED = {"tokens": "tokens", "mask": "loss mask", "ends": "document boundaries"}
 
@@ -31,18 +34,25 @@ def fingerprint(corpus: TokenSpace, samples: Iterable[NDArray[Any]]) -> dict[str
     filled = [shard for shard in corpus.shards if shard.num_tokens]
     marks = [f"{shard.num_tokens}:{shard.signature}" for shard in filled]
     checksums = [*map(_checksums, filled)]
-    return {
-        "num_tokens": corpus.num_tokens,
-        "sample": _digest(b"".join(sample.astype("<i8").tobytes() for sample in samples)),
-        "layout": _joined(layout),
-        "heads": _joined(str(shard.signature) for shard in corpus.shards),
-        "shards": _joined(sorted(marks)),
-        "order": _joined(marks),
-    } | {
-        part: _joined(own.get(part, "") for own in checksums)
-        for part in _CHECKSUMMED
-        if any(part in own for own in checksums)
-    }
+    as_before = dict(
+        item for s in filled if isinstance(s, DecodedShard) for item in s.as_before.items()
+    )
+    return (
+        ({"as_before": as_before} if as_before else {})
+        | {
+            "num_tokens": corpus.num_tokens,
+            "sample": _digest(b"".join(sample.astype("<i8").tobytes() for sample in samples)),
+            "layout": _joined(layout),
+            "heads": _joined(str(shard.signature) for shard in corpus.shards),
+            "shards": _joined(sorted(marks)),
+            "order": _joined(marks),
+        }
+        | {
+            part: _joined(own.get(part, "") for own in checksums)
+            for part in _CHECKSUMMED
+            if any(part in own for own in checksums)
+        }
+    )
 
 
 def data_differences(
@@ -56,6 +66,15 @@ def data_differences(
     def differs(part: str) -> bool:
         return part in saved and part in current and saved[part] != current[part]
 
+    as_before = dict(current.get("as_before", {}) if "order" not in saved else {})
+    if not documents and not differs("num_tokens"):
+        as_before.pop("document_index", None)
+    if as_before:
+        arguments = ", ".join(f"{name}={value}" for name, value in as_before.items())
+        return [
+            "it was saved when the table's masks or edges were overlooked (to read it as that run "
+            f"did, pass open_corpus {arguments})"
+        ]
     if differs("num_tokens"):
         return [
             f"the corpus had num_tokens={saved['num_tokens']:,} and now has "
@@ -78,6 +97,9 @@ def data_differences(
 
 
 def _checksums(shard: Shard) -> dict[str, str]:
+    if isinstance(shard, DecodedShard):
+        unused = () if shard.documents else ("ends",)
+        return {part: str(crc) for part, crc in shard.crcs.items() if part not in unused}
     if not isinstance(shard, WrittenShard):
         return {}
     used = {"bin": "tokens", "mask": shard.mask and "mask", "idx": shard.documents and "ends"}

@@ -41,8 +41,8 @@ def open_corpus(
     bos_id: int | None = None,
     vocab_size: int | None = None,
     column: str | None = None,
-    mask: str | Literal[False] | None = None,
-    document_index: bool = True,
+    mask: str | Sequence[str] | Literal[False] | None = None,
+    document_index: bool | str = True,
     storage_options: Mapping[str, Any] | None = None,
     cache_dir: Location | None = None,
     patience_s: float = DEFAULT_PATIENCE_S,
@@ -63,9 +63,11 @@ def open_corpus(
         vocab_size: Makes any id outside the vocabulary an error naming its shard and offset.
             By default the size that the shards record, if all do.
         column: Which column of a table holds the tokens. By default `input_ids`, then `tokens`.
-        mask: Which column says what to train on, or `False` to ignore any stored mask.
+        mask: Which column says what to train on, or several that must all say so, or `False` to
+            ignore any stored mask.
         document_index: Whether to take document boundaries from the files, where they have them.
-            Pass `False` if their rows are packed windows, to use `eos_id` or `bos_id` instead.
+            Pass `False` if their rows are packed windows, to use `eos_id` or `bos_id` instead. For
+            a table, also the column that records edges inside its rows, or `"rows"` for none.
         storage_options: Passed to the fsspec filesystem: credentials, an endpoint and so on.
         cache_dir: Where to keep document boundaries, and decoded copies of compressed files.
         patience_s: How long to keep retrying a remote read before it becomes an error.
@@ -80,15 +82,16 @@ def open_corpus(
         raise ValueError(f'split must be a word such as "train", not {split!r}.')
     if column is not None and not (isinstance(column, str) and column):
         raise ValueError(f"column must be a column's name, not {column!r}.")
-    if not (mask is None or mask is False or (isinstance(mask, str) and mask)):
-        raise ValueError(f"mask must be a column's name, or False for none, not {mask!r}.")
+    if document_index == "":
+        raise ValueError('document_index must be True, False, "rows" or a column\'s name.')
     cache = None if cache_dir is None else Path(cache_dir).expanduser().absolute()
     given_dtype = None if dtype is None else checked_dtype(dtype)
     vocab_size = None if vocab_size is None else checked_int("vocab_size", vocab_size, 1)
     options = OpenOptions(
         dtype=given_dtype,
         column=column,
-        mask=mask,
+        mask=_checked_mask(mask),
+        document_index=document_index if isinstance(document_index, str) else bool(document_index),
         cache_dir=cache,
         check_dtype=check_dtype,
         vocab_size=vocab_size,
@@ -139,6 +142,15 @@ def synthetic(num_tokens: int, *, vocab_size: int, seed: int = 0) -> Corpus:
     )
     corpus = replace(_join([shard]), vocab_size=vocab_size)
     return with_session(lambda session: _sampled(corpus, Sampler(session), OpenOptions()))
+
+
+def _checked_mask(mask: object) -> tuple[str, ...] | Literal[False] | None:
+    if mask is None or mask is False:
+        return mask
+    names = tuple(mask) if isinstance(mask, list | tuple) else (mask,)
+    if not names or not all(isinstance(name, str) and name for name in names):
+        raise ValueError(f"mask must be a column's name, a list of them, or False, not {mask!r}.")
+    return names
 
 
 def _locations(source: Location | Iterable[Location]) -> list[Location]:

@@ -140,10 +140,12 @@ def _check_arguments(shards: list[Shard], options: OpenOptions) -> None:
     if not shards:
         return
     if not any(shard.format in _TABLES for shard in shards):
-        for name, value in (("column", options.column), ("mask", options.mask)):
+        index = options.document_index not in (True, "rows") and options.document_index
+        named = {"column": options.column, "mask": options.mask, "document_index": index}
+        for name, value in named.items():
             if value:
                 raise DataError(
-                    f"{name}={value!r} names a column, but {shards[0].url} is a "
+                    f"{name}= names a column, but {shards[0].url} is a "
                     f"{shards[0].format} file, which has none. Leave {name} out."
                 )
     # Where some files need the dtype, it is not a claim about the others.

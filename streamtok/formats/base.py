@@ -41,12 +41,17 @@ class Probe:
         self.options = options
         self.named = {file for match in matches if match.kind == "file" for file in match.files}
         """The files that the user named one by one, rather than by a folder or a pattern."""
+        self.forbidden: dict[File, list[str]] = {}
+        """For a file, the sidecars that the store would neither serve nor call absent."""
         self._heads: dict[tuple[Store, str], bytes] = {}
         self._parsed: dict[File, Any] = {}
 
     async def beside(self, file: File, name: str) -> File | None:
         """Return the file called `name` in the same folder, if there is one."""
-        return await self.listing.beside(file, name)
+        found = await self.listing.beside(file, name)
+        if found is None and (file.store, file.folder, name) in self.listing.forbidden:
+            self.forbidden.setdefault(file, []).append(name)
+        return found
 
     async def head(self, file: File) -> bytes:
         """Return a file's first `HEAD_BYTES`."""

@@ -3,6 +3,7 @@
 from streamtok.formats import raw
 from streamtok.formats.agreement import agreed_shards
 from streamtok.formats.base import Claim, Format, Probe
+from streamtok.formats.forbidden import refuse_forbidden_sidecars
 from streamtok.formats.readers import (
     arrow,
     datatrove,
@@ -38,11 +39,16 @@ _HEADS_AT_ONCE = 4096
 async def open_shards(files: list[File], probe: Probe) -> list[Shard]:
     """Open `files` as shards, in the order given."""
     claimed: Claim = {}
-    left = await _offer(files, _BY_NEIGHBOURS, probe, claimed)
-    for start in range(0, len(left), _HEADS_AT_ONCE):
-        group = left[start : start + _HEADS_AT_ONCE]
-        await probe.load_heads(group)
-        await _offer(group, _BY_CONTENT, probe, claimed)
+    try:
+        left = await _offer(files, _BY_NEIGHBOURS, probe, claimed)
+        for start in range(0, len(left), _HEADS_AT_ONCE):
+            group = left[start : start + _HEADS_AT_ONCE]
+            await probe.load_heads(group)
+            await _offer(group, _BY_CONTENT, probe, claimed)
+    except raw.UnknownDtypeError:
+        refuse_forbidden_sidecars(claimed, probe)  # An index would have had the dtype.
+        raise
+    refuse_forbidden_sidecars(claimed, probe)
     return await agreed_shards({file: own for file in files if (own := claimed[file])}, probe)
 
 

@@ -11,7 +11,8 @@ import numpy as np
 class OpenOptions:
     dtype: np.dtype[Any] | None = None
     column: str | None = None
-    mask: str | Literal[False] | None = None
+    mask: str | tuple[str, ...] | Literal[False] | None = None
+    document_index: bool | str = True
     cache_dir: Path | None = None
     check_dtype: bool = True
     vocab_size: int | None = None

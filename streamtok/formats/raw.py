@@ -30,6 +30,10 @@ _DIGITS = re.compile("[0-9]+")
 _OVERRIDE = "If it really is raw tokens, pass check_dtype=False."
 
 
+class UnknownDtypeError(DataError):
+    """Nothing that could be read says what type a file's tokens are."""
+
+
 def checked_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     """Parse a `dtype` argument, which must be a type that tokens are stored in."""
     try:
@@ -65,7 +69,7 @@ def open_raw(file: File, head: bytes, options: OpenOptions) -> ContiguousShard:
     if options.check_dtype:
         _refuse_foreign(file, head, dtype)
     if dtype is None:
-        raise DataError(
+        raise UnknownDtypeError(
             f"{file.url} has no header or index, so its dtype cannot be known. Pass the one it was "
             'written with, such as dtype="uint16".'
         )

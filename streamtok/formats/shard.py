@@ -4,8 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,17 +12,6 @@ from numpy.typing import NDArray
 from streamtok.core import Problem, Samples
 from streamtok.errors import DataError
 from streamtok.storage import File, Read, Session
-
-
-@dataclass(frozen=True)
-class OpenOptions:
-    """What the user told `open_corpus` about the files."""
-
-    dtype: np.dtype[Any] | None = None
-    column: str | None = None
-    mask: str | Literal[False] | None = None
-    cache_dir: Path | None = None
-    check_dtype: bool = True
 
 
 class DocumentIndex(Protocol):

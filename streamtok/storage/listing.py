@@ -65,6 +65,11 @@ class Listing:
         patience_s: float = DEFAULT_PATIENCE_S,
     ) -> None:
         self.session = session
+        self.forbidden: set[tuple[Store, str, str]] = set()
+        """The store, folder and name of each file that was not found since access was denied.
+
+        A store that may not be listed says that of a missing file too.
+        """
         self._options = dict(storage_options or {})
         self._patience_s = patience_s
         self._stores: dict[str, Store] = {"file": Store()}
@@ -176,7 +181,8 @@ class Listing:
         try:
             return await (await self.session.backend(store)).stat(f"{folder}/{name}")
         except DeniedError:
-            return None  # What a store that may not be listed says of a missing file.
+            self.forbidden.add((store, folder, name.partition("?")[0] if store.is_http else name))
+            return None
 
     async def _walk(self, store: Store, root: str, prefix: str = "") -> list[File]:
         backend = await self.session.backend(store)

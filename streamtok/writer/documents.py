@@ -67,7 +67,7 @@ def ended(documents: Documents, eos_id: int | None) -> Documents:
     """
     if eos_id is None:
         return documents
-    tokens, lengths, mask = documents
+    tokens, lengths, mask = documents[:3]
     ends, filled = np.cumsum(lengths), lengths > 0
     lacking, trained = np.ones(len(lengths), bool), np.zeros(len(lengths), bool)
     lacking[filled] = tokens[ends[filled] - 1] != eos_id

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,9 @@ def record_batches(
             raise TypeError(f"{label} is not a dict, unlike those before it.")
         if columns is None or {*record} != keys:
             keys = {*record}
-            own = Columns.choose(_SOURCE, {k: _is_list(record[k]) for k in record}, options)
+            is_list = {key: _is_list(record[key]) for key in record}
+            unkept = [key for key in record if is_list[key] and key not in keep]
+            own = Columns.choose(_SOURCE, is_list, options, unkept)
             if own != (columns := columns or own):
                 raise DataError(
                     f"{label} has {name_some(own.names)}, but those before it have "
@@ -36,6 +39,9 @@ def record_batches(
                 )
             _require(keep, keys, label)
         rows = {name: _row(record[name], name, columns, label) for name in columns.names}
+        for name in columns.others:
+            with suppress(DataError, LookupError, ValueError):  # Then it is no mask or edges.
+                rows[name] = _row(record[name], name, columns, label)
         if is_full(len(held), num_tokens + len(rows[columns.tokens]), together):
             yield _joined(held, columns, keep)
             held, num_tokens = [], 0
@@ -71,8 +77,12 @@ def _joined(
     held: list[tuple[dict[str, NDArray[Any]], list[Any]]], columns: Columns, keep: Sequence[str]
 ) -> Batch:
     lists = {}
-    for name in columns.names:
+    for name in set.intersection(*(set(own) for own, _ in held)):
         rows = [own[name] for own, _ in held]
         lists[name] = Lists(concatenated(rows), np.array([*map(len, rows)], np.int64))
     kept = {name: [values[place] for _, values in held] for place, name in enumerate(keep)}
-    return Batch(columns.combine(lists), kept)
+    documents = columns.combine(lists)
+    if documents.per_row is not None:
+        owners = np.repeat(np.arange(len(held)), documents.per_row)
+        kept = {name: [values[row] for row in owners] for name, values in kept.items()}
+    return Batch(documents, kept)

@@ -143,7 +143,7 @@ def _add(
         _refuse_keys(options, keep)
         batches = sequence_batches(chain(first, rest), together)
     for batch in batches:
-        tokens, lengths, mask = ended(batch.documents, manifest.eos_id)
+        tokens, lengths, mask = ended(batch.documents, manifest.eos_id)[:3]
         shards.add(tokens, lengths, mask, batch.columns)
 
 

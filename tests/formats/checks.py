@@ -17,9 +17,9 @@ def mask_of(corpus):
     return with_session(lambda session: corpus.fetch(session, 0, corpus.num_tokens, "mask")) != 0
 
 
-def assert_holds(source, docs, *, indexed=True, mask=None, **options):
+def assert_holds(source, docs, *, indexed=True, mask=None, mask_option=None, **options):
     """Open `source`, send it through a pickle, and compare it with `docs`, whole and in part."""
-    corpus = pickle.loads(pickle.dumps(st.open_corpus(source, **options)))
+    corpus = pickle.loads(pickle.dumps(st.open_corpus(source, mask=mask_option, **options)))
     expected = np.concatenate(docs)
     np.testing.assert_array_equal(tokens_of(corpus), expected)
     start, stop = len(expected) // 3, 2 * len(expected) // 3

@@ -45,7 +45,7 @@ def test_parquet_leaf_may_be_called_item(tmp_path):
 
 def test_the_column_is_chosen_by_name(tmp_path):
     other = [doc + 1 for doc in DOCS]
-    w.table(tmp_path / "a.parquet", {"ids": ODD, "tokens": other, "input_ids": DOCS})
+    w.table(tmp_path / "a.parquet", {"ids": other, "tokens": other, "input_ids": DOCS})
     assert_holds(tmp_path, DOCS)
     assert_holds(tmp_path, other, column="tokens")
     assert_refused(tmp_path, "ids, tokens, input_ids", column="idz")

@@ -10,7 +10,7 @@ import numpy as np
 from streamtok.errors import DataError, name_some, printable
 from streamtok.formats.base import Claim, Probe, damaged
 from streamtok.formats.options import OpenOptions
-from streamtok.formats.support.columns import Columns, Documents, Lists
+from streamtok.formats.support.columns import SUGGESTIVE, Columns, Documents, Lists
 from streamtok.formats.support.decoding import Pending, Source, decoded, require, resolve
 from streamtok.formats.support.listed import Entry, claim_listed
 from streamtok.storage import File
@@ -93,7 +93,8 @@ def _kind(file: File, head: bytes) -> str | None:
 def _plan(file: File, kind: str, probe: Probe) -> Pending:
     options = probe.options
     format = "parquet" if kind == "parquet" else "arrow"
-    return decoded(file, format, (options.column, options.mask), partial(_decode, kind, options))
+    key = (options.column, options.mask, options.document_index)
+    return decoded(file, format, key, partial(_decode, kind, options))
 
 
 def _decode(kind: str, options: OpenOptions, source: Source) -> Iterator[Documents]:
@@ -103,7 +104,7 @@ def _decode(kind: str, options: OpenOptions, source: Source) -> Iterator[Documen
         reader = require("pyarrow.parquet", "arrow", file).ParquetFile(
             source, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
         )
-        columns = _choose(pa, file, reader.schema_arrow, options)
+        columns = choose_columns(pa, file.url, reader.schema_arrow, options)
         batches = _parquet_batches(reader, columns)
     else:
         settings = pa.ipc.IpcReadOptions(use_threads=False)
@@ -112,9 +113,9 @@ def _decode(kind: str, options: OpenOptions, source: Source) -> Iterator[Documen
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             batches = reader = pa.ipc.open_stream(source, options=settings)
-        columns = _choose(pa, file, reader.schema, options)
+        columns = choose_columns(pa, file.url, reader.schema, options)
     for batch in batches:
-        yield columns.combine({name: _lists(file, batch, name) for name in columns.names})
+        yield documents_of(batch, columns)
     # A stream that was cut between two batches would otherwise pass for a shorter one.
     if kind == "stream":
         has_more = bool(source.read(1))
@@ -123,10 +124,21 @@ def _decode(kind: str, options: OpenOptions, source: Source) -> Iterator[Documen
             raise damaged(file, "it does not end with the mark that ends an Arrow stream")
 
 
-def _choose(pa: Any, file: File, schema: Any, options: OpenOptions) -> Columns:
+def choose_columns(pa: Any, url: str, schema: Any, options: OpenOptions) -> Columns:
     elements = {field.name: _element_type(pa, field.type) for field in schema}
     is_list = {name: kind is not None for name, kind in elements.items()}
-    columns = Columns.choose(file.url, is_list, options)
+    # Lists of floats are mostly embeddings, which would be slow to read for nothing.
+    numbers = [
+        name
+        for name, kind in elements.items()
+        if kind is not None
+        and (
+            pa.types.is_integer(kind)
+            or pa.types.is_boolean(kind)
+            or (pa.types.is_floating(kind) and SUGGESTIVE.search(name))
+        )
+    ]
+    columns = Columns.choose(url, is_list, options, numbers)
     for name in columns.names:
         kind = elements[name]
         is_flag = name != columns.tokens and (
@@ -134,10 +146,20 @@ def _choose(pa: Any, file: File, schema: Any, options: OpenOptions) -> Columns:
         )
         if not (pa.types.is_integer(kind) or is_flag):
             raise DataError(
-                f"Column {name!r} of {file.url} holds rows of {printable(str(kind))}, not of "
-                "integers. Choose other columns with column= and mask=."
+                f"Column {name!r} of {url} holds rows of {printable(str(kind))}, not of "
+                "integers. Choose other columns with column=, mask= and document_index=."
             )
     return columns
+
+
+def documents_of(batch: Any, columns: Columns) -> Documents:
+    table = {name: _lists(batch, name) for name in (*columns.names, *columns.others)}
+    for name in columns.names:
+        if table[name] is None:
+            raise DataError(
+                f"Column {name!r} of {columns.url} has nulls inside its lists. Remove them."
+            )
+    return columns.combine({name: lists for name, lists in table.items() if lists is not None})
 
 
 def _element_type(pa: Any, kind: Any) -> Any:
@@ -156,7 +178,8 @@ def _parquet_batches(reader: Any, columns: Columns) -> Iterator[Any]:
         values = max(group.column(leaf).num_values for leaf in range(group.num_columns))
         rows = max(1, _VALUES_AT_ONCE * group.num_rows // max(1, values))
         seen = 0
-        for batch in reader.iter_batches(min(rows, 1 << 16), [number], columns.names, False):
+        names = [*columns.names, *columns.others]
+        for batch in reader.iter_batches(min(rows, 1 << 16), [number], names, False):
             seen += batch.num_rows
             yield batch
         if seen != group.num_rows:
@@ -167,13 +190,13 @@ def _parquet_batches(reader: Any, columns: Columns) -> Iterator[Any]:
         raise ValueError("its row groups do not add up to its rows")
 
 
-def _lists(file: File, batch: Any, name: str) -> Lists:
-    """Flatten a column, going by its offsets. A null row is an empty one."""
+def _lists(batch: Any, name: str) -> Lists | None:
+    """Flatten a column, going by its offsets, unless it holds nulls. A null row is an empty one."""
     column = batch.column(name)
     column = getattr(column, "storage", column)
     column.validate(full=True)
     values = column.flatten()
     if values.null_count:
-        raise DataError(f"Column {name!r} of {file.url} has nulls inside its lists. Remove them.")
+        return None
     lengths = column.value_lengths().fill_null(0).to_numpy().astype(np.int64)
     return Lists(values.to_numpy(zero_copy_only=False), lengths)

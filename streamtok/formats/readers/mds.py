@@ -14,7 +14,7 @@ import numpy as np
 from streamtok.errors import DataError
 from streamtok.formats.base import Claim, Probe, check_size
 from streamtok.formats.shard import Shard
-from streamtok.formats.support.columns import Columns, Documents
+from streamtok.formats.support.columns import SUGGESTIVE, Columns, Documents
 from streamtok.formats.support.decoding import Pending, Source, decoded
 from streamtok.formats.support.listed import Entry, claim_listed, whole_number
 from streamtok.formats.support.samples import Column, Container, read_lists, split
@@ -60,9 +60,9 @@ def _entry(probe: Probe, index: File, shard: Any) -> Entry:
         is_zipped = file.name != names[0].rpartition("/")[2]
         check_size(file, sizes[is_zipped], index.url)
         container = Container(file, num_samples, compression if is_zipped else None, sizes[0])
-        if not is_zipped and len(choice.names) == 1:
+        if not is_zipped and len(choice.names) == 1 and not choice.others:
             return await open_scattered("mds", container, columns, column, probe)
-        key = (columns, choice.tokens, choice.masks, choice.attention, num_samples)
+        key = (columns, choice, num_samples)
         decode = partial(_decode, container, columns, replace(choice, url=file.url))
         return decoded(file, "mds", key, decode, dtype_is_given=column.dtype_is_given)
 
@@ -73,11 +73,13 @@ def _columns(
     index: File, fields: list[tuple[str, str, int | None]], probe: Probe
 ) -> tuple[tuple[Column, ...], Columns]:
     is_list = {name: not _SCALAR.fullmatch(encoding) for name, encoding, _ in fields}
-    choice = Columns.choose(index.url, is_list, probe.options)
+    # Looking into a column takes a copy of the shard, so only a name can raise the doubt.
+    arrays = [name for name, encoding, _ in fields if encoding.startswith("ndarray")]
+    choice = Columns.choose(index.url, is_list, probe.options, [*filter(SUGGESTIVE.search, arrays)])
     columns = []
     for name, encoding, size in fields:
         column = Column(name, None if size is None else whole_number(size))
-        if name in choice.names:
+        if name in (*choice.names, *choice.others):
             column = _typed(index, column, encoding, name == choice.tokens, probe)
         columns.append(column)
     return tuple(columns), choice
@@ -110,7 +112,8 @@ def _decode(
     container: Container, columns: tuple[Column, ...], choice: Columns, source: Source
 ) -> Iterator[Documents]:
     for offsets, data in container.pieces(source):
-        documents = choice.combine(read_lists(columns, choice.names, split(offsets, data)))
+        names = [*choice.names, *choice.others]
+        documents = choice.combine(read_lists(columns, names, split(offsets, data)))
         if documents.tokens.dtype.kind not in "iu":
             raise DataError(f"Column {choice.tokens!r} of {choice.url} does not hold token ids.")
         yield documents

@@ -9,6 +9,7 @@ import importlib
 import io
 import json
 import threading
+import zlib
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -32,7 +33,7 @@ from streamtok.storage import File, Session
 
 T = TypeVar("T")
 
-_LAYOUT_VERSION = 1
+_LAYOUT_VERSION = 2
 _FILES_AT_ONCE = 4
 _READ_AHEAD_BYTES = 4 << 20
 
@@ -54,6 +55,10 @@ class DecodedShard(ContiguousShard):
     source: File
     entry: str
     """Its name in the cache, which changes whenever its source does."""
+    crcs: dict[str, int]
+    """Of its `tokens`, `ends` and any `mask`."""
+    as_before: dict[str, str]
+    """As in `Documents`."""
 
 
 def decoded(
@@ -67,9 +72,9 @@ def decoded(
     """Plan a copy of the documents that `decode` yields."""
 
     async def load(folder: Path, probe: Probe) -> Shard:
-        shard = await _load(format, folder, probe)
+        shard, learnt = await _load(format, folder, probe)
         fields: dict[str, Any] = vars(shard) | {"url": file.url, "dtype_is_given": dtype_is_given}
-        return DecodedShard(**fields, source=file, entry=folder.name)
+        return DecodedShard(**fields, **learnt, source=file, entry=folder.name)
 
     return Pending(file, (format, key), partial(_write, decode), load)
 
@@ -196,26 +201,28 @@ async def cache_file(folder: Path, name: str, probe: Probe) -> File:
 
 def _write(decode: Callable[[Source], Iterator[Documents]], source: Source, folder: Path) -> None:
     facts: dict[str, Any] = {"dtype": "|u1", "tokens": 0, "documents": 0, "has_mask": False}
+    crcs: dict[str, int] = {}
+    facts["learnt"] = {"crcs": crcs, "as_before": {}}
     with ExitStack() as stack:
-        tokens, ends, mask = (
-            stack.enter_context(open(folder / name, "wb")) for name in ("tokens", "ends", "mask")
-        )
-        for piece in source.guard(decode(source)):
-            if facts["tokens"] and len(piece.tokens) and piece.tokens.dtype.str != facts["dtype"]:
+        files = {n: stack.enter_context(open(folder / n, "wb")) for n in ("tokens", "ends", "mask")}
+        for some in source.guard(decode(source)):
+            if facts["tokens"] and len(some.tokens) and some.tokens.dtype.str != facts["dtype"]:
                 raise DataError(f"{source.file.url} holds tokens of several dtypes. Use just one.")
-            tokens.write(np.ascontiguousarray(piece.tokens).data)
-            ends.write((facts["tokens"] + np.cumsum(piece.lengths)).astype("<i8").data)
-            if piece.mask is not None:
-                mask.write(piece.mask.data)
-                facts["has_mask"] = True
-            if len(piece.tokens):
-                facts["dtype"] = piece.tokens.dtype.str
-            facts["tokens"] += len(piece.tokens)
-            facts["documents"] += len(piece.lengths)
+            ends = (facts["tokens"] + np.cumsum(some.lengths)).astype("<i8")
+            for name, values in zip(files, (some.tokens, ends, some.mask), strict=True):
+                if values is not None:
+                    files[name].write(data := np.ascontiguousarray(values).data)
+                    crcs[name] = zlib.crc32(data, crcs.get(name, 0))
+            if len(some.tokens):
+                facts["dtype"] = some.tokens.dtype.str
+            facts["has_mask"] = "mask" in crcs
+            facts["tokens"] += len(some.tokens)
+            facts["documents"] += len(some.lengths)
+            facts["learnt"]["as_before"].update(some.as_before)
     (folder / "facts.json").write_text(json.dumps(facts))
 
 
-async def _load(format: str, folder: Path, probe: Probe) -> Shard:
+async def _load(format: str, folder: Path, probe: Probe) -> tuple[Shard, dict[str, Any]]:
     names = ("facts.json", "tokens", "ends", "mask")
     summary, tokens, ends, mask = [await cache_file(folder, name, probe) for name in names]
     facts = await probe.json(summary)
@@ -223,7 +230,7 @@ async def _load(format: str, folder: Path, probe: Probe) -> Shard:
     sizes = (count * dtype.itemsize, 8 * facts["documents"], count * facts["has_mask"])
     if (tokens.size, ends.size, mask.size) != sizes:
         raise _spoiled(folder)
-    return contiguous(
+    shard = contiguous(
         format,
         StoredArray(tokens, dtype),
         count,
@@ -231,6 +238,7 @@ async def _load(format: str, folder: Path, probe: Probe) -> Shard:
         documents=StoredEnds(ends, facts["documents"], count),
         mask=StoredArray(mask, np.dtype(np.uint8)) if facts["has_mask"] else None,
     )
+    return shard, facts["learnt"]
 
 
 def _spoiled(folder: Path) -> StorageError:
