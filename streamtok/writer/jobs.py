@@ -132,9 +132,11 @@ class Job:
         try:
             with part.writers:
                 yield part
-        except BaseException:
+        except BaseException as error:
             with contextlib.suppress(StreamtokError):
                 self.drafts.remove(part.unsaved)
+            if isinstance(error.__cause__, FileNotFoundError):  # A rival may have tidied up.
+                self.check_wanted()
             raise
 
     def missing_parts(self) -> list[int]:

@@ -48,11 +48,12 @@ def swap(drafts: Drafts, key: str, names: Iterable[str], make_plan: Callable[[],
             if folder.put_first(name + SWAPPING_SUFFIX, claim.encode()) != claim.encode():
                 raise OtherWriterError(folder, name)
         drafts.put_first(claim.plan_file, json.dumps(asdict(make_plan())).encode())
+        claim.settle(folder)
     except BaseException:
+        # Even after Ctrl-C, leave the old data or the new, and no swap for a later write to find.
         with contextlib.suppress(StreamtokError):
             claim.settle(folder)
         raise
-    claim.settle(folder)
 
 
 def is_swapping(drafts: Drafts, key: str) -> bool:

@@ -128,11 +128,13 @@ def test_stopping_at_any_step_shows_old_data_new_data_or_an_error_and_loses_neit
                 break
             except (Killed, KeyboardInterrupt):
                 pass
-        assert seen(folder) == seen(folder / "*.bin") in (old, NEW, None)
+        before = seen(folder)
+        assert before == seen(folder / "*.bin") in (old, NEW, None)
+        assert before in (old, NEW) or stop is kill_at
         try:
             st.write(folder, [[0]], **SMALL)
         except st.DataError:
-            assert seen(folder) in (old or NEW, NEW)
+            assert seen(folder) in ([before] if before else [old or NEW, NEW])
         else:
             assert (old, seen(folder)) == (None, [[0]])
     assert step > 5
