@@ -23,6 +23,7 @@ from streamtok.pipeline import Pipeline
 from streamtok.rows import Rows, windows
 from streamtok.rows.documents import documents
 from streamtok.rows.packed import packed
+from streamtok.rows.pairs import pairs
 
 Target = Annotated[
     list[str],
@@ -34,6 +35,7 @@ _MAKERS: dict[str, Callable[..., Rows]] = {
     "windows": windows,
     "packed": packed,
     "documents": documents,
+    "pairs": pairs,
 }
 
 

@@ -19,7 +19,7 @@ from streamtok.errors import StorageError, printable
 from streamtok.storage import Store, open_filesystem
 from streamtok.storage.files import split_url
 
-Append = Callable[[bytes], None]
+Append = Callable[[bytes | memoryview], None]
 
 _CALLS_AT_ONCE = 32
 
@@ -156,7 +156,7 @@ class LocalFolder(Folder):
                 file = portal.call(aiofiles.open(path, "wb").__aenter__)
             last: Future[Any] = portal.start_task_soon(file.flush)
 
-            def append(data: bytes) -> None:
+            def append(data: bytes | memoryview) -> None:
                 """Write one piece in the background while the caller prepares the next."""
                 nonlocal last
                 with self._reporting(name):
@@ -253,7 +253,7 @@ class RemoteFolder(Folder):
             self._make_parent(name)
             file = self._filesystem.open(self._address(name), "wb")
 
-        def append(data: bytes) -> None:
+        def append(data: bytes | memoryview) -> None:
             with self._reporting(name):
                 file.write(data)
 

@@ -198,15 +198,18 @@ class ShardWriter:
         limits = np.iinfo(self._dtype)
         for at in range(start, stop, PIECE_TOKENS):
             tokens, mask = read(at, min(stop, at + PIECE_TOKENS))
-            lowest, highest = int(tokens.min()), int(tokens.max())
+            lowest, highest = (
+                int(tokens.min()) if tokens.dtype.kind == "i" else 0,
+                int(tokens.max()),
+            )
             if lowest < 0 or highest > limits.max:
                 index = int(tokens.argmin() if lowest < 0 else tokens.argmax())
                 raise self._impossible_id(int(tokens[index]), at + index, ends)
             self._highest_id = max(self._highest_id, highest)
-            self._write("bin", tokens.astype(self._dtype, copy=False).tobytes())
+            self._write("bin", tokens.astype(self._dtype).view(np.uint8).data)
             if mask is not None:
-                self._write("mask", (mask != 0).tobytes())
-                self._num_trained += int(np.count_nonzero(mask))
+                self._write("mask", (trained := mask != 0).view(np.uint8).data)
+                self._num_trained += int(np.count_nonzero(trained))
         self._num_tokens += stop - start
 
     def _impossible_id(self, id: int, offset: int, ends: NDArray[np.int64] | None) -> DataError:
@@ -228,7 +231,7 @@ class ShardWriter:
     def _file_name(self, kind: str) -> str:
         return shard_file(self._name, len(self.shards), kind)
 
-    def _write(self, kind: str, data: bytes) -> None:
+    def _write(self, kind: str, data: bytes | memoryview) -> None:
         if kind not in self._files:
             append = self._stack.enter_context(self._create(self._file_name(kind)))
             self._files[kind] = _CheckedFile(append)
@@ -243,14 +246,17 @@ class _CheckedFile:
         self._checksums: list[NDArray[np.uint32]] = []
         self._open_span = b""
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: bytes | memoryview) -> None:
         self._append(data)
         self._hash.update(data)
         self._size += len(data)
-        unchecked = memoryview(self._open_span + data)
-        whole = len(unchecked) - len(unchecked) % SPAN_BYTES
-        self._checksums.append(checksums_of(unchecked[:whole]))
-        self._open_span = bytes(unchecked[whole:])
+        lacking = -len(self._open_span) % SPAN_BYTES
+        self._open_span += data[:lacking]
+        if len(data) >= lacking:
+            whole = len(data) - (len(data) - lacking) % SPAN_BYTES
+            self._checksums.append(checksums_of(memoryview(self._open_span)))
+            self._checksums.append(checksums_of(memoryview(data)[lacking:whole]))
+            self._open_span = bytes(data[whole:])
 
     def table(self) -> bytes:
         checksums = np.concatenate([*self._checksums, checksums_of(memoryview(self._open_span))])

@@ -306,3 +306,14 @@ def test_an_option_for_other_rows_is_refused(written):
     assert "--stride is not for" in error_of(*command, "--rows", "packed", "--stride", 2, status=2)
     assert "overflow" in error_of(*command, "--rows", "documents")
     run(*command, "--rows", "documents", "--overflow", "drop")
+
+
+def test_show_and_plan_take_pairs_as_pairs(tmp_path):
+    st.write(tmp_path, chats(), dtype="uint8", shard_tokens=30, pairs=True)
+    command = tmp_path, "--max-len", 20, "--batch-size", 2, "--shuffle", "none"
+    report = run_json("show", *command, "--step", 0, "--tokenizer", "bytes")
+    spans = [span for row in report["rows"] for span in row["spans"]]
+    assert [span["side"] for span in spans] == ["chosen", "rejected"] * 2
+    assert [tuple(run["text"] for run in span["runs"]) for span in spans] == CHATS
+    assert "  rejected: 11 tokens at 11 in" in run("show", *command, "--step", 0).stdout
+    assert run_json("plan", *command, "--tokens", 400)["steps"] > 1

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import streamtok as st
+from streamtok.writer import documents as batching
 from tests.writer.helpers import contents, documents_of, mask_of
 
 GOLDEN_1, GOLDEN = (Path(__file__).parent / f"golden_{version}" for version in (1, 2))
@@ -55,8 +56,10 @@ def crc32c(data):
     return value ^ 0xFFFFFFFF
 
 
-def test_the_checksums_are_what_the_docs_say(tmp_path):
-    records = [{"tokens": range(3000), "loss_mask": [1] * 3000, "id": 1}] * 2
+def test_the_checksums_are_what_the_docs_say(tmp_path, monkeypatch):
+    monkeypatch.setattr(batching, "_BATCH_DOCUMENTS", 1)
+    sizes = (3000, 5, 1091, 2048, 1, 0, 7000)
+    records = [{"tokens": range(size), "loss_mask": [1] * size, "id": 1} for size in sizes]
     st.write(tmp_path, records, dtype="uint16", keep=["id"])
     expected = []
     for kind in ("bin", "idx", "mask", "columns"):
