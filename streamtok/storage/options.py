@@ -8,7 +8,7 @@ from typing import Any
 from streamtok.errors import StorageError
 from streamtok.storage.files import Store
 
-_ALIASES = ({"s3", "s3a"}, {"http", "https"}, {"gs", "gcs"}, {"az", "abfs"})
+_ALIASES = ({"s3", "s3a"}, {"http", "https"}, {"gs", "gcs"}, {"az", "abfs", "abfss"})
 _HTTP_OPTIONS = {"headers", "auth", "cookies", "ssl", "proxy"}
 
 

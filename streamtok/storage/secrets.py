@@ -7,12 +7,13 @@ from typing import Any
 
 _SECRET_NAME = re.compile(
     r"key(?!s)|secret|token|pass|pwd|credential|auth|cookie|sas|signature(?!_version)"
-    r"|connection_str|^username$",  # One of s3fs's names for the key.
+    r"|^username$",  # One of s3fs's names for the key.
     re.IGNORECASE,
 )
 _WAYS_TO_LOG_IN = ("anon", "google_default", "cache", "cloud", "browser")  # gcsfs's `token`.
 _PLAIN_HEADERS = re.compile(r"accept(-\w+)?|user-agent|cache-control|host", re.IGNORECASE)
 _PLAIN_FIELDS = re.compile(r"(alt|dl|download|raw|generation|versionid)=", re.IGNORECASE)
+_PLAIN_AZURE_FIELDS = re.compile(r"(?i)(AccountName|\w*Endpoint\w*)=[^?@]*")
 _HTTP_LOGIN = re.compile(r"^[^/?#]*@")
 # Elsewhere a name before "@" is no secret, and "?" may be a glob's.
 _LOGIN = re.compile(r"^([^/@:]*):[^/]*@")
@@ -58,7 +59,10 @@ def kept_options(options: Mapping[Any, Any], left_out: list[str], within: str = 
             is_secret = not _PLAIN_HEADERS.fullmatch(str(name))
         else:
             is_secret = bool(_SECRET_NAME.search(str(name))) and not _is_a_choice(value)
-        if isinstance(value, Mapping) and not is_secret:
+        if name == "connection_string" and isinstance(value, str):  # It holds Azure's endpoint too.
+            kept[name] = ";".join(filter(_PLAIN_AZURE_FIELDS.fullmatch, value.split(";")))
+            left_out += [f"part of {name}"] * (kept[name] != value.strip(";"))
+        elif isinstance(value, Mapping) and not is_secret:
             kept[name] = kept_options(value, left_out, str(name))
         elif isinstance(value, str) and re.search("://|:.*@", value) and not is_secret:
             *start, path = re.split("(://)", value, maxsplit=1)

@@ -6,7 +6,7 @@ from typing import Any
 import fsspec
 import pytest
 
-from tests.storage.helpers import DATA, THROUGH_BOTOCORE, FakeAsyncFileSystem
+from tests.storage.helpers import CLOUDS, DATA, THROUGH_BOTOCORE, FakeAsyncFileSystem, cloud_at
 from tests.support.fault_proxy import FaultProxy
 from tests.support.http_server import HttpServer
 
@@ -49,7 +49,7 @@ def s3_url(s3):
     return url
 
 
-@pytest.fixture(params=["local", "s3", "s3 through botocore", "http", "memory", "fake"])
+@pytest.fixture(params=["local", "s3", "s3 through botocore", "http", "memory", "fake", *CLOUDS])
 def place(request, tmp_path):
     def write(name, data):
         path = tmp_path / name
@@ -66,6 +66,9 @@ def place(request, tmp_path):
     elif request.param == "http":
         with HttpServer(tmp_path) as server:
             yield Place(server.endpoint, write, remove)
+    elif request.param in CLOUDS:
+        with cloud_at(request.param, tmp_path) as cloud:
+            yield Place(cloud.url, write, remove, cloud.options(cloud.endpoint))
     elif request.param == "memory":
         fs, url = fsspec.filesystem("memory"), f"memory://{uuid.uuid4()}"
         yield Place(

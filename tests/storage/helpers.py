@@ -1,19 +1,36 @@
 """Small blocking wrappers around `Listing` and `Session`, and a store to misbehave on demand."""
 
 import asyncio
+import contextlib
 import random
 import time
 import traceback
 from typing import ClassVar
 
 import fsspec
+import pytest
 from fsspec.asyn import AsyncFileSystem
 
 from streamtok.storage import Listing, Traffic, with_session
+from tests.support import clouds
 
 DATA = random.Random(0).randbytes(100_000)
 THROUGH_BOTOCORE = {"version_aware": True}
 """A setting that only s3fs knows, so that it makes the requests."""
+CLOUDS = {"gs": clouds.Google, "az": clouds.Azure, "hf": clouds.Hub}
+
+
+@contextlib.contextmanager
+def cloud_at(protocol, folder):
+    """Serve `folder` as that cloud, whose library is kept from asking any other host."""
+    with CLOUDS[protocol](folder) as cloud, pytest.MonkeyPatch.context() as patch:
+        for name, value in cloud.environment.items():
+            patch.setenv(name, value)
+        pytest.importorskip({"gs": "gcsfs", "az": "adlfs", "hf": "huggingface_hub"}[protocol])
+        if protocol == "hf":  # It reads the environment only when it is imported.
+            patch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+            patch.setattr("huggingface_hub.constants.ENDPOINT", cloud.endpoint)
+        yield cloud
 
 
 def match(source, options=None, patience_s=20):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import streamtok as st
-from tests.storage.helpers import wait_until
+from tests.storage.helpers import CLOUDS, cloud_at, wait_until
 from tests.support.fault_proxy import FaultProxy
 from tests.support.http_server import HttpServer
 from tests.support.s3_server import S3Server
@@ -62,6 +62,21 @@ def test_an_epoch_through_every_fault_equals_the_local_one(s3, url, folder, prot
             source, options = [f"{proxy.endpoint}/train_{i}.bin" for i in range(SHARDS)], None
         remote = pipeline(source, options, **settings)
         proxy.set(**shares, script=list(shares))  # The script makes sure that each is met.
+        inputs = epoch(remote)
+        counts = proxy.counts()
+    assert np.array_equal(inputs, epoch(pipeline(folder, **settings)))
+    assert all(counts[fault] for fault in shares)
+
+
+@pytest.mark.parametrize("protocol", CLOUDS)
+def test_an_epoch_from_each_cloud_through_every_fault_equals_the_local_one(folder, protocol):
+    shares = {"throttle": 0.05, "cut": 0.02, "reset": 0.02, "stall": 0.005}
+    settings = {"shuffle": "exact", "rank": 0, "world_size": 4}
+    with cloud_at(protocol, folder) as cloud, FaultProxy(cloud.endpoint) as proxy:
+        cloud.front = proxy.endpoint
+        proxy.set(script=["throttle", "ok", "reset", "ok", "cut"])
+        remote = pipeline(cloud.url, cloud.options(proxy.endpoint), **settings)
+        proxy.set(**shares, script=list(shares))
         inputs = epoch(remote)
         counts = proxy.counts()
     assert np.array_equal(inputs, epoch(pipeline(folder, **settings)))

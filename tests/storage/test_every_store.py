@@ -2,20 +2,21 @@
 
 import gc
 import pickle
+from multiprocessing.reduction import ForkingPickler
 from urllib.parse import quote
 
 import pytest
 
 from streamtok.errors import DataError, StorageError
 from streamtok.storage import Listing, Read, Store, open_filesystem, with_session
-from tests.storage.helpers import DATA, match, open_file, read, read_in_pieces
+from tests.storage.helpers import CLOUDS, DATA, match, open_file, read, read_in_pieces
 
 
 def test_ranges_hold_the_stored_bytes_even_after_pickling(place):
     name = "café +%20 #1.bin"
     place.put(name, DATA)
     file = open_file(f"{place.url}/{quote(name) if 'http' in place.url else name}", place.options)
-    assert read_in_pieces(pickle.loads(pickle.dumps(file)), 7) == DATA
+    assert read_in_pieces(pickle.loads(ForkingPickler.dumps(file)), 7) == DATA
 
 
 def test_a_large_read_lands_whole_and_is_then_decoded_once(place):
@@ -38,6 +39,9 @@ def test_a_file_that_changes_after_opening_is_an_error_naming_it(place, change):
         place.put(
             "a.bin", {"replaced": DATA[::-1], "truncated": DATA[:500], "grown": DATA * 2}[change]
         )
+    if place.url.startswith("hf:"):  # The commit that was opened is still there.
+        assert read(file) == DATA[1_000:3_000]
+        return
     with pytest.raises(
         StorageError, match="deleted" if change == "deleted" else "changed"
     ) as error:
@@ -59,7 +63,7 @@ def test_sidecars_are_found_and_missing_or_empty_files_are_told_apart(place):
     assert (empty.size, missing) == (0, [None, []])
 
 
-@pytest.mark.parametrize("place", ["local", "s3", "memory", "fake"], indirect=True)
+@pytest.mark.parametrize("place", ["local", "s3", "memory", "fake", *CLOUDS], indirect=True)
 def test_folders_and_globs_name_the_same_files_in_the_same_order_on_every_store(place):
     names = ["s[1].bin", "s1.bin", "sub/t_1.bin", "sub/deep/t_3.npy", "t_2.bin", "t_10.bin"]
     for name in [*names, ".cache/t_0.bin"]:

@@ -2,7 +2,6 @@ import asyncio
 import sys
 import threading
 import time
-from types import SimpleNamespace
 
 import fsspec
 import pytest
@@ -10,7 +9,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.registry import known_implementations
 
 from streamtok.errors import StorageError
-from streamtok.storage import Read, Session, Store, Traffic, with_session
+from streamtok.storage import Read, Session, Store, with_session
 from streamtok.storage.options import filesystem_class
 from tests.storage.helpers import DATA, everything_shown, match, open_file, read, read_in_pieces
 
@@ -92,25 +91,15 @@ def test_files_at_the_root_of_memory_are_found():
     fsspec.filesystem("memory").rm_file("/rooted_1.bin")
 
 
-def test_gcs_reads_ask_for_the_generation_that_was_listed(fake, register, monkeypatch):
-    asked = []
+def test_a_folder_that_is_listed_twice_gives_its_files_once(fake, register):
+    class Twice(fake):
+        async def _ls(self, path, **_):
+            entries = await super()._ls(path)
+            return entries + [entry for entry in entries if entry["type"] == "directory"]
 
-    class Gcs(fake):
-        protocol = "gs"
-
-        def _describe(self, path):
-            return super()._describe(path) | {"generation": "17"}
-
-        async def _cat_file(self, path, generation=None, **range_):
-            asked.append(generation)
-            return await super()._cat_file(path, **range_)
-
-    register("gs", Gcs)
-    monkeypatch.setitem(sys.modules, "gcsfs", SimpleNamespace(__version__="2026.12.0"))
-    fake.store("b/a.bin", DATA)
-    traffic = Traffic()
-    assert read_in_pieces(open_file("gs://b/a.bin"), 2, traffic) == DATA
-    assert (asked, traffic.requests) == (["17", "17"], 2)
+    register("fake", Twice)
+    fake.store("b/x/1.bin", DATA)
+    assert len(match("fake://b").files) == 1
 
 
 def test_a_blocking_filesystem_is_never_shared_between_threads(register):

@@ -148,7 +148,7 @@ def test_where_a_redirect_led_is_used_until_it_expires(web, tmp_path):
 
     with HttpServer(tmp_path, tamper=redirect) as front:
         assert with_session(work) == DATA[:20]
-    assert len(front.requests) == 2 * 2  # Asked again by aiohttp, which follows it.
+    assert len(front.requests) == 1 + 2  # The first is asked again by aiohttp, which follows it.
 
 
 def test_https_checks_the_certificate_unless_told_whom_to_trust(tmp_path, monkeypatch):

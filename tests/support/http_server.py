@@ -41,6 +41,23 @@ class HttpServer(ThreadingHTTPServer):
         self._thread.join()
         self.server_close()
 
+    def reply(self, request):
+        folder = Path(self.folder).resolve()
+        path = (folder / unquote(urlsplit(request.path).path).lstrip("/")).resolve()
+        if request.command != "GET":
+            return 501, {}, b""
+        if not path.is_relative_to(folder) or not path.exists():
+            return 404, {}, b""
+        if path.is_dir():
+            return 200, {"Content-Type": "text/html"}, b"<h1>Index</h1>"
+        status = path.stat()
+        validators = {
+            "ETag": {"ETag": f'"{status.st_mtime_ns}"'},
+            "Last-Modified": {"Last-Modified": request.date_time_string(status.st_mtime)},
+            None: {},
+        }
+        return range_of(path, request, validators[self.validator], ranges=self.ranges)
+
     def handle_error(self, request, client_address):
         if not isinstance(sys.exception(), OSError):  # Clients hang up on purpose.
             super().handle_error(request, client_address)
@@ -67,7 +84,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.server.requests.append((self.path, dict(self.headers)))
-        status, headers, body = self._reply()
+        self.body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        status, headers, body = self.server.reply(self)
         headers["Content-Length"] = len(body)
         if self.server.tamper:
             status, headers, body = self.server.tamper(self, status, headers, body)
@@ -75,31 +93,24 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body)
+        self.wfile.write(b"" if self.command == "HEAD" else body)
         self.close_connection = headers.get("Content-Length") != len(body)
+
+    do_HEAD = do_POST = do_GET
 
     def log_message(self, *_):
         pass
 
-    def _reply(self):
-        folder = Path(self.server.folder).resolve()
-        path = (folder / unquote(urlsplit(self.path).path).lstrip("/")).resolve()
-        if not path.is_relative_to(folder) or not path.exists():
-            return 404, {}, b""
-        if path.is_dir():
-            return 200, {"Content-Type": "text/html"}, b"<h1>Index</h1>"
-        data, status = path.read_bytes(), path.stat()
-        validators = {
-            "ETag": {"ETag": f'"{status.st_mtime_ns}"'},
-            "Last-Modified": {"Last-Modified": self.date_time_string(status.st_mtime)},
-            None: {},
-        }
-        headers = validators[self.server.validator]
-        wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
-        if not wanted or not self.server.ranges:
-            return 200, headers, data
-        start, stop = int(wanted[1]), min(int(wanted[2]) + 1, len(data))
-        if start >= len(data):
-            return 416, {"Content-Range": f"bytes */{len(data)}"}, b""
-        headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(data)}"
-        return 206, headers, data[start:stop]
+
+def range_of(path, request, headers, *, ranges=True):
+    """Return the status, the headers and the body that answer a request for a file."""
+    size, asked = path.stat().st_size, request.headers["Range"] or request.headers["x-ms-range"]
+    wanted = ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", asked or "")
+    start, stop = (int(wanted[1]), min(int(wanted[2]) + 1, size)) if wanted else (0, size)
+    if wanted and start >= size:
+        return 416, {"Content-Range": f"bytes */{size}"}, b""
+    if wanted:
+        headers["Content-Range"] = f"bytes {start}-{stop - 1}/{size}"
+    with path.open("rb") as file:
+        file.seek(start)
+        return 206 if wanted else 200, headers, file.read(stop - start)

@@ -1,11 +1,12 @@
-"""Stores across a network: S3, HTTP and any fsspec filesystem.
+"""Stores across a network: S3, HTTP, other clouds and any fsspec filesystem.
 
-A client (`s3`, `http`, `generic`) makes single requests and checks the replies. `backend` does
-the rest for all of them: ordering, concurrency, hedging and retries.
+A client (`s3`, `http`, `clouds`, `generic`) makes single requests and checks the replies. `backend`
+does the rest for all of them: ordering, concurrency, hedging and retries.
 """
 
 from streamtok.storage.files import Backend, Store, Traffic
 from streamtok.storage.remote.backend import Client, RemoteBackend
+from streamtok.storage.remote.clouds import CLIENTS
 from streamtok.storage.remote.generic import GenericClient
 from streamtok.storage.remote.http import HttpClient
 from streamtok.storage.remote.retry import Retrier
@@ -23,5 +24,5 @@ async def connect(store: Store, traffic: Traffic) -> Backend:
     elif store.is_s3:
         client = S3Client(store, retrier)
     else:
-        client = GenericClient(store, retrier)
+        client = CLIENTS.get(store.protocol, GenericClient)(store, retrier)
     return RemoteBackend(client, retrier, traffic)

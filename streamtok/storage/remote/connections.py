@@ -45,7 +45,7 @@ class Pool:
 
     def __init__(self) -> None:
         self._servers: dict[Origin, RangeServer] = {}
-        self._odd_until: dict[Origin, float] = {}
+        self._odd_until: dict[tuple[Origin, bool], float] = {}
         self._session: Any = None
 
     async def request(
@@ -61,8 +61,9 @@ class Pool:
         headers = {**_STANDING, **headers}
         if span is not None:
             headers["range"] = byte_range(span)
+            kind = origin, bool(for_aiohttp)  # Where a redirect led may be plain, on the same host.
             is_plain = not origin.proxy and for_aiohttp.keys() <= {"allow_redirects"}
-            if is_plain and time.monotonic() >= self._odd_until.get(origin, 0):
+            if is_plain and time.monotonic() >= self._odd_until.get(kind, 0):
                 if origin not in self._servers:
                     self._servers[origin] = RangeServer(origin.url, _tls_context(origin))
                 status, said, body = await self._servers[origin].get(target, headers, span)
@@ -70,8 +71,8 @@ class Pool:
                     return Reply(status, said, body)
                 if StatusError(status, said).may_pass:  # A busy store is not asked twice.
                     return Reply(status, said, memoryview(b""))
-                if status < 300:
-                    self._odd_until[origin] = time.monotonic() + _ODD_FOR_S
+                if status < (400 if for_aiohttp else 300):  # It is likely to do the same again.
+                    self._odd_until[kind] = time.monotonic() + _ODD_FOR_S
         return await self._by_aiohttp(method, origin, target, headers, span, for_aiohttp)
 
     async def aclose(self) -> None:

@@ -17,6 +17,7 @@ _PASSING_STATUSES = {408, 425, 429, *range(500, 600)} - {501, 505}
 _PASSING_CODES = {"RequestTimeout", "SlowDown", "Throttling", "ThrottlingException"}
 _MISTAKES = (ValueError, TypeError, AttributeError, LookupError, ImportError, NotImplementedError)
 _WRONG_KIND_OF_PATH = (IsADirectoryError, NotADirectoryError)
+_LIMIT_RESET = re.compile(r"\br=0;\s*t=(\d+)")
 _PUBLIC_OPTIONS = {"endpoint_url", "region_name", "profile", "host", "verify"}
 _SECRET_URL_PARTS = re.compile(r"""(?<=//)[^/\s]*@|\?[^'"\n]+""")
 
@@ -63,16 +64,21 @@ def diagnose(error: Exception, store: Store, path: str) -> StorageError | Transi
     reason = redact(_summarise(reply or error), store)
     what = f"Could not read {store.url(path)}: {reason}."
 
-    if reply and reply.may_pass:
+    if reply and status == 429:
         # Not on a 503: MinIO asks for a minute while it starts, and is ready within a second.
-        wait = reply.headers.get("retry-after", "") if status == 429 else ""
-        return TransientError(reason, float(wait) if wait.isdecimal() else 0.0)
+        said = _LIMIT_RESET.search(reply.headers.get("ratelimit", ""))
+        wait = said[1] if said else reply.headers.get("retry-after", "")
+        if not wait.isdecimal():
+            return TransientError(f"{reason}, a rate limit")
+        return TransientError(f"{reason}, a rate limit that ends in {wait} s", float(wait))
+    if reply and reply.may_pass:
+        return TransientError(reason)
     if isinstance(error, NoCredentialsError):
         return StorageError(
             f"{what} Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE, or pass key "
             "and secret in storage_options. For a public bucket, pass {'anon': True}."
         )
-    if status in (404, 410) or isinstance(error, FileNotFoundError):
+    if status in (404, 410) or (isinstance(error, FileNotFoundError) and status not in (401, 403)):
         return MissingError(f"{what} Check the URL, and that it has not been moved or deleted.")
     if status in (412, 416):
         return changed_error(store.url(path), "it was replaced or cut short")
@@ -98,9 +104,15 @@ def as_status(error: BaseException) -> StatusError | None:
         return StatusError(status, headers, "" if code.isdigit() else code)
     if _is(error, "ClientResponseError") and error.__cause__ is not None:
         return None  # A garbled reply, which aiohttp reports as status 400.
+    if type(error) is OSError and str(error).startswith("Forbidden"):  # As gcsfs puts it.
+        return StatusError(403, {})
     for owner, name in ((response, "status_code"), (error, "status"), (error, "code")):
         if isinstance(status := getattr(owner, name, None), int):
-            return StatusError(status, {}) if 400 <= status < 600 else None
+            return (
+                StatusError(status, getattr(response, "headers", None) or {})
+                if 400 <= status < 600
+                else None
+            )
     return None
 
 

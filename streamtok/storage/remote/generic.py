@@ -6,8 +6,6 @@ folder that failed to list for an empty one, which would silently shorten a corp
 
 import inspect
 import math
-import re
-import sys
 from collections import defaultdict
 from collections.abc import Mapping
 from datetime import datetime
@@ -23,6 +21,7 @@ from streamtok.storage.remote.failures import MissingError
 from streamtok.storage.remote.retry import Retrier
 
 Info = Mapping[str, Any]
+Instances = list[Any]
 Entries = list[tuple[str, Info]]
 
 # What filesystems call the thing that changes with the content, the most telling first.
@@ -31,7 +30,6 @@ _VERSION_FIELDS = (
     *("mtime", "last_modified", "LastModified", "modificationTime", "modify", "created"),
 )
 _LISTING_DEADLINE_S = 60.0  # One `ls` may be many requests.
-_HUB_COMMIT = re.compile(r"@[0-9a-f]{40}/")
 
 
 class GenericClient:
@@ -43,7 +41,6 @@ class GenericClient:
         self.most_at_once = 128 if self._class.async_impl else 16
         self._threads = anyio.CapacityLimiter(math.inf)
         self._instances: defaultdict[str, list[Any]] = defaultdict(list)
-        self._takes_generation = store.protocol in ("gs", "gcs") and _gcsfs_takes_generation()
 
     async def stat(self, path: str) -> File | None:
         info = await self._call("info", path)
@@ -69,16 +66,11 @@ class GenericClient:
         return files
 
     async def read(self, file: File, offset: int, size: int) -> memoryview:
-        extra = {"generation": file.version} if self._takes_generation and file.version else {}
-        if self._store.protocol == "hf":
-            extra["cache_type"] = "none"  # Or it reads megabytes ahead for each call.
-        data = await self._call("cat_file", file.path, start=offset, end=offset + size, **extra)
+        data = await self._call("cat_file", file.path, start=offset, end=offset + size)
         return memoryview(data).toreadonly()
 
     def pins(self, file: File) -> bool:
-        if self._store.protocol == "hf":
-            return bool(_HUB_COMMIT.search(file.path))
-        return bool(self._takes_generation and file.version)
+        return False
 
     async def aclose(self) -> None:
         # fsspec has no way to close a filesystem. These are the pools of gcsfs and adlfs.
@@ -94,27 +86,20 @@ class GenericClient:
         )
         # Filesystems respell paths, so only the last part of each name is taken from them.
         itself = self._class._strip_protocol(self._url(folder)).strip("/")
-        entries = []
+        entries: dict[tuple[str, str], Info] = {}
         for info in listing:
             name = info["name"].strip("/")
             if name != itself:
                 path = f"{folder}/{name.rpartition('/')[2]}"
                 if info["type"] not in ("file", "directory"):  # A link: ask what it leads to.
                     info = await self._retrier.run(partial(self._call, "info", path), path)
-                entries.append((path, info))
-        return entries
+                entries[path, info["type"]] = info  # adlfs lists a folder twice if a blob marks it.
+        return [(path, info) for (path, _), info in entries.items()]
 
     async def _call(self, method: str, path: str, **arguments: Any) -> Any:
-        url = self._url(path)
-        inner = self._class._strip_protocol(url)
-        # Some URLs carry settings, such as the host and user of sftp://.
-        from_url = self._class._get_kwargs_from_urls(url)
-        instances = self._instances[repr(from_url)]
-        options = from_url | self._options | {"skip_instance_cache": True}
+        inner = self._class._strip_protocol(self._url(path))
 
         def start(fs: Any, name: str) -> Any:
-            if method == "info" and self._store.protocol == "hf":
-                return fs.info(inner, refresh=True)  # Without a cache it lists the whole folder.
             if method != "cat_file":
                 fs.invalidate_cache(inner if method == "ls" else fs._parent(inner))
             return getattr(fs, name)(inner, **arguments)
@@ -122,19 +107,34 @@ class GenericClient:
         def call_sync() -> Any:
             # Not every filesystem is thread-safe, so an instance serves one call at a time. One
             # that failed is dropped, since its connection may be dead.
+            instances, options = self._instances_for(path)
             try:
                 fs = instances.pop()
             except IndexError:
-                fs = self._class(**options)
+                fs = self._make(options)
             result = start(fs, method)
             instances.append(fs)
             return result
 
         if not self._class.async_impl:
             return await in_thread(call_sync, self._threads)
+        return await start(await self._filesystem(path), f"_{method}")
+
+    async def _filesystem(self, path: str) -> Any:
+        """Return the one instance of an async filesystem that serves `path`."""
+        instances, options = self._instances_for(path)
         if not instances:
-            instances.append(self._class(**options | {"asynchronous": True}))
-        return await start(instances[0], f"_{method}")
+            instances.append(self._make(options | {"asynchronous": True}))
+        return instances[0]
+
+    def _instances_for(self, path: str) -> tuple[Instances, dict[str, Any]]:
+        # Some URLs carry settings, such as the host and user of sftp://.
+        from_url = self._class._get_kwargs_from_urls(self._url(path))
+        options = from_url | self._options | {"skip_instance_cache": True}
+        return self._instances[repr(from_url)], options
+
+    def _make(self, options: Mapping[str, Any]) -> Any:
+        return self._class(**options)
 
     def _url(self, path: str) -> str:
         return f"{self._store.protocol}://{path}"
@@ -144,9 +144,3 @@ class GenericClient:
         if isinstance(version, datetime):  # `ls` and `info` may give one time in two forms.
             version = version.timestamp()
         return File(self._store, path, int(info["size"]), str(version).strip('"'))
-
-
-def _gcsfs_takes_generation() -> bool:
-    """Older releases accept the argument too, but may ignore it."""
-    version = getattr(sys.modules.get("gcsfs"), "__version__", "")
-    return [int(number) for number in re.findall(r"\d+", version)] >= [2026, 12]

@@ -82,11 +82,12 @@ class Web:
         self._headers = {name.lower(): str(value) for name, value in given.items()}
         self._login = {name: options[name] for name in ("auth", "cookies") if options.get(name)}
 
-    async def get(self, url: str, span: range) -> Reply:
+    async def get(self, url: str, span: range, extra: Mapping[str, str] | None = None) -> Reply:
         origin, target = self._split(url)
+        own = self._headers | {name.lower(): value for name, value in (extra or {}).items()}
         # Where a URL led is used again until that fails: hubs ration their redirects.
         if shortcut := self._shortcuts.get(url):
-            there, headers = self._split(shortcut), self._headers
+            there, headers = self._split(shortcut), own
             if there[0] != origin:
                 headers = {k: v for k, v in headers.items() if k not in ("authorization", "cookie")}
             reply = await self._pool.request("GET", *there, headers, span)
@@ -98,7 +99,7 @@ class Web:
             origin = origin._replace(url=f"{url.partition(':')[0]}://{quote(address, _AS_GIVEN)}")
             login = {"auth": None} | login  # aiohttp takes it from the URL.
         reply = await self._pool.request(
-            "GET", origin, target, self._headers, span, allow_redirects=True, **login
+            "GET", origin, target, own, span, allow_redirects=True, **login
         )
         if reply.moved_to and reply.status == 206 and not login:
             if len(self._shortcuts) >= _MOST_SHORTCUTS:
@@ -123,17 +124,20 @@ class Web:
         return self._origins[scheme, host], quote(target, _AS_GIVEN)
 
 
-def checked_range(file: File, span: range, reply: Reply) -> memoryview:
-    """Check that a reply holds a range of the file as it was opened, and return that range."""
+def checked_range(file: File, span: range, reply: Reply, version: str | None = None) -> memoryview:
+    """Check that a reply holds a range of the file as it was opened, and return that range.
+
+    `version` is the one that the reply names, where that is not its ETag or time.
+    """
     status, headers, body, _ = reply
     if status not in (200, 206):
         raise StatusError(status, headers)
-    if headers.get("content-encoding", "identity") != "identity" and file.store.is_http:
+    if headers.get("content-encoding", "identity") != "identity" and not file.store.is_s3:
         raise TransientError("a range came compressed")
     whole_size = _whole_size(status, headers)
     if status == 200 and whole_size != file.size and "text/html" in headers.get("content-type", ""):
         raise TransientError("a web page came in place of the data")
-    file.check_unchanged(whole_size, _version(headers))
+    file.check_unchanged(whole_size, _version(headers) if version is None else version)
     if status == 200:
         if whole_size is None:
             raise TransientError("a reply came with neither a range nor a length")

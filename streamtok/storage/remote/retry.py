@@ -82,8 +82,9 @@ class Retrier:
                 raise self._with_note(gave_up)
             self._warn(path, failure, waited_s)
             self._traffic.retries += 1
-            pause_s = min(max(pause_s, failure.retry_after_s), _LONGEST_PAUSE_S)
-            sleep_s = min(pause_s * self._jitter.uniform(0.5, 1.0), patience_s - waited_s)
+            pause_s = min(pause_s, _LONGEST_PAUSE_S)
+            sleep_s = failure.retry_after_s + pause_s * self._jitter.uniform(0.5, 1.0)
+            sleep_s = min(sleep_s, patience_s - waited_s)
             await asyncio.sleep(sleep_s)
             waited_s += sleep_s
             pause_s *= 2
@@ -100,7 +101,7 @@ class Retrier:
 
     def _warn(self, path: str, failure: TransientError, waited_s: float) -> None:
         patience_s, now = self._store.patience_s, time.monotonic()
-        is_lasting = waited_s >= min(_WARN_AFTER_S, patience_s / 4)
+        is_lasting = waited_s + failure.retry_after_s >= min(_WARN_AFTER_S, patience_s / 4)
         if is_lasting and now - self._warned_at >= _WARN_EVERY_S:
             self._warned_at = now
             _log.warning(

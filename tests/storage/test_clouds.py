@@ -1,0 +1,145 @@
+"""Google Cloud Storage, Azure and the Hub, through their real libraries, on loopback."""
+
+import pickle
+import time
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from streamtok.errors import StorageError
+from streamtok.storage import Store, Traffic, with_session
+from streamtok.storage.files import DeniedError
+from tests.storage.helpers import (
+    CLOUDS,
+    DATA,
+    cloud_at,
+    everything_shown,
+    match,
+    open_file,
+    read,
+    read_in_pieces,
+)
+from tests.support.clouds import TOKEN, Azure
+from tests.support.fault_proxy import FaultProxy
+from tests.support.http_server import self_signed
+
+EMPTY = {"Content-Length": 0}
+
+
+@pytest.fixture(params=CLOUDS)
+def cloud(request, tmp_path):
+    (tmp_path / "a.bin").write_bytes(DATA)
+    with cloud_at(request.param, tmp_path) as cloud:
+        cloud.file_url, cloud.given = f"{cloud.url}/a.bin", cloud.options(cloud.endpoint)
+        yield cloud
+
+
+def only(*protocols):
+    return pytest.mark.parametrize("cloud", protocols, indirect=True)
+
+
+def one_by_one(file, count):
+    async def work(session):
+        return b"".join([await session.read(file, start, start + 1) for start in range(count)])
+
+    return with_session(work)
+
+
+def test_each_range_is_one_request(cloud):
+    file, traffic = open_file(cloud.file_url, cloud.given), Traffic()
+    assert read_in_pieces(file, 20, traffic) == DATA
+    assert traffic.requests == 20 + traffic.hedges
+    cloud.requests.clear()
+    assert one_by_one(file, 20) == DATA[:20]
+    assert 20 <= len(cloud.requests) <= 23  # The Hub is asked once where the file lies.
+
+
+def test_a_refusal_ends_a_read_or_a_listing_at_once_and_shows_no_secret(cloud, caplog):
+    file = open_file(cloud.file_url, cloud.given)
+    cloud.tamper = lambda *_: (403, EMPTY, b"")
+    for refused in (lambda: read(file), lambda: match(f"{cloud.url}/*.bin", cloud.given)):
+        with pytest.raises(DeniedError, match="403") as error:
+            refused()
+        assert TOKEN not in everything_shown(error.value, caplog)
+
+
+def test_a_pickle_holds_no_token(cloud):
+    saved = pickle.dumps(open_file(cloud.file_url, cloud.given))
+    assert TOKEN.encode() not in saved
+    assert b"AccountKey" not in saved
+    assert cloud.endpoint.encode() in saved
+
+
+def test_a_rate_limit_is_waited_out_and_named(cloud, caplog):
+    file, times = open_file(cloud.file_url, cloud.given, patience_s=3), []
+
+    def limit(_, *reply):
+        times.append(time.monotonic())
+        return reply if times[1:] else (429, EMPTY | {"RateLimit": '"resolvers";r=0;t=1'}, b"")
+
+    cloud.tamper = limit
+    assert read(file) == DATA[1_000:3_000]
+    assert times[1] - times[0] >= 1
+    assert "a rate limit that ends in 1 s" in caplog.text
+
+
+@only("gs", "az")
+def test_a_bucket_that_only_its_library_can_read_is_read_and_still_checked(cloud):
+    file = open_file(cloud.file_url, cloud.given)
+    ours = lambda headers: headers["User-Agent"] == "streamtok"  # noqa: E731
+    cloud.tamper = lambda asked, *reply: (400, EMPTY, b"") if ours(asked.headers) else reply
+    assert one_by_one(file, 10) == DATA[:10]
+    assert sum(ours(headers) for _, headers in cloud.requests) <= 4
+    with pytest.raises(StorageError, match="changed"):
+        read(replace(file, version="1"))
+
+
+@only("gs")
+def test_the_project_that_pays_is_named(cloud):
+    file = open_file(cloud.file_url, cloud.given | {"requester_pays": "payer"})
+    assert read(file) == DATA[1_000:3_000]
+    assert cloud.requests[-1][0].endswith(f"generation={file.version}&userProject=payer")
+
+
+@only("az")
+def test_azure_is_read_with_a_shared_access_signature_or_a_token(cloud, monkeypatch):
+    signed = f"BlobEndpoint={cloud.endpoint}/account;SharedAccessSignature=sv=1&sig=mine"
+    assert read(open_file(cloud.file_url, {"connection_string": signed})) == DATA[1_000:3_000]
+    assert cloud.requests[-1][0].endswith("?sv=1&sig=mine")
+
+    class Login:
+        async def get_token(self, *_, **__):
+            return SimpleNamespace(token=TOKEN, expires_on=time.time() + 3600)
+
+        async def close(self):
+            pass
+
+    # Azure's library sends tokens only over HTTPS.
+    file = open_file(cloud.file_url, cloud.given)
+    with Azure(cloud.folder, self_signed(cloud.folder / "ca.pem")) as secure:
+        monkeypatch.setenv("SSL_CERT_FILE", str(cloud.folder / "ca.pem"))
+        host = f"{secure.endpoint.removeprefix('https://')}/account"
+        options = {"account_name": "account", "account_host": host, "credential": Login()}
+        assert read(replace(file, store=Store("az", options, 5))) == DATA[1_000:3_000]
+    assert [headers["Authorization"] for _, headers in secure.requests] == [f"Bearer {TOKEN}"]
+
+
+@only("hf")
+def test_the_hubs_token_is_not_sent_on_to_where_a_file_lies(cloud):
+    file = open_file(cloud.file_url, cloud.given)
+    with FaultProxy(cloud.endpoint) as elsewhere:
+        cloud.front = elsewhere.endpoint
+        assert one_by_one(file, 3) == DATA[:3]
+    sent = [headers for path, headers in cloud.requests if path.startswith("/cdn/")]
+    assert len(sent) >= 3
+    assert TOKEN not in str(sent)
+
+
+@only("hf")
+def test_a_commit_of_the_hub_may_be_named_and_a_missing_token_is_a_refusal(cloud):
+    first = open_file(f"{cloud.url}@main/a.bin", cloud.given)
+    (cloud.folder / "a.bin").write_bytes(b"xx")
+    assert open_file(f"{cloud.url}@{first.version}/*.bin", cloud.given).size == len(DATA)
+    with pytest.raises(DeniedError, match="401"):
+        match(f"{cloud.url}/*.bin", cloud.given | {"token": False})
