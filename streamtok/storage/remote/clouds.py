@@ -160,6 +160,7 @@ class HubClient(_CloudClient):
 
     def __init__(self, store: Store, retrier: Retrier) -> None:
         super().__init__(store, retrier)
+        self._web.expects_redirects = True
         self._commits: dict[tuple[str, ...], str] = {}
         self._resolving = asyncio.Lock()
 

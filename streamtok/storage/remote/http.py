@@ -1,5 +1,6 @@
 """Checked range reads over HTTP: the client for `http(s)://`, and checks that S3 shares."""
 
+import asyncio
 import logging
 import re
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from streamtok.storage.remote.connections import Origin, Reply
 from streamtok.storage.remote.failures import StatusError, TransientError
 
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+|\*)")
+_FOLLOWING_S = 1.0
 _MOST_SHORTCUTS = 10_000
 _AS_GIVEN = "%/:?#[]@!$&'()*+,;="  # Tidying the escapes of a signed URL would spoil its signature.
 
@@ -77,7 +79,10 @@ class Web:
         self._options = options
         self._pool = connections.Pool()
         self._origins: dict[tuple[str, str], Origin] = {}
-        self._shortcuts: dict[str, str] = {}
+        self._shortcuts: dict[str, str | None] = {}
+        self._following: dict[str, asyncio.Future[None]] = {}
+        self.expects_redirects = False
+        """Whether reads of a new URL wait a moment to see where the first of them leads."""
         given = dict(options.get("headers") or {})
         self._headers = {name.lower(): str(value) for name, value in given.items()}
         self._login = {name: options[name] for name in ("auth", "cookies") if options.get(name)}
@@ -85,6 +90,8 @@ class Web:
     async def get(self, url: str, span: range, extra: Mapping[str, str] | None = None) -> Reply:
         origin, target = self._split(url)
         own = self._headers | {name.lower(): value for name, value in (extra or {}).items()}
+        if following := self._following.get(url):
+            await asyncio.wait([following], timeout=_FOLLOWING_S)
         # Where a URL led is used again until that fails: hubs ration their redirects.
         if shortcut := self._shortcuts.get(url):
             there, headers = self._split(shortcut), own
@@ -98,13 +105,21 @@ class Web:
         if "@" in (address := urlsplit(url).netloc):
             origin = origin._replace(url=f"{url.partition(':')[0]}://{quote(address, _AS_GIVEN)}")
             login = {"auth": None} | login  # aiohttp takes it from the URL.
-        reply = await self._pool.request(
-            "GET", origin, target, own, span, allow_redirects=True, **login
-        )
-        if reply.moved_to and reply.status == 206 and not login:
+        leads = self.expects_redirects and url not in self._shortcuts and url not in self._following
+        if leads:
+            self._following[url] = asyncio.get_running_loop().create_future()
+        try:
+            reply = await self._pool.request(
+                "GET", origin, target, own, span, allow_redirects=True, **login
+            )
+        finally:
+            if leads:
+                self._following.pop(url).set_result(None)
+        self.expects_redirects |= bool(reply.moved_to) and not login
+        if self.expects_redirects and reply.status == 206:
             if len(self._shortcuts) >= _MOST_SHORTCUTS:
                 self._shortcuts.clear()
-            self._shortcuts[url] = reply.moved_to
+            self._shortcuts[url] = None if login else reply.moved_to
         return reply
 
     async def aclose(self) -> None:
