@@ -10,7 +10,6 @@ import torch
 
 from benchmarks.compare import report, runner
 from benchmarks.compare.__main__ import main
-from benchmarks.compare.bench import _is_rival
 from benchmarks.compare.figures import figures
 from benchmarks.compare.job import BATCH_SIZE, BATCH_TOKENS, SEQ_LEN
 from benchmarks.compare.store import Store
@@ -36,12 +35,13 @@ def test_local_settings_are_measured_merged_and_reported(tmp_path, monkeypatch):
     (tree / "streamtok").mkdir(parents=True)
     (tree / "streamtok/__init__.py").write_text("raise ImportError('from the other tree')")
 
-    measured(tmp_path, f"--settings warm --contenders floor grain --earlier {tree}")
+    measured(tmp_path, f"--settings warm --contenders floor grain --earlier {tree} --rounds 2")
     settings, text = measured(tmp_path, "--settings large --contenders streamtok --merge")
 
     ours, floor = (settings["warm"][name]["runs"][0] for name in ("streamtok", "floor"))
     for run in (ours, floor):
         assert run["tokens_delivered"] == TOKENS // BATCH_TOKENS * BATCH_TOKENS
+    assert [len(settings["warm"][name]["runs"]) for name in ("streamtok", "floor")] == [2, 1]
     (large,) = settings["large"]["streamtok"]["runs"]
     assert large["tokens_delivered"] == 10 * TOKENS // BATCH_TOKENS * BATCH_TOKENS
     assert f"| {report.number(ours['tokens_per_s'] / floor['tokens_per_s'])}x |" in text
@@ -69,14 +69,6 @@ def test_only_rows_of_the_corpus_pass(tmp_path):
     assert store.holds(first[7 : 7 + SEQ_LEN].tolist())
     assert store.holds([*first[-5:], *second[: SEQ_LEN - 5]])
     assert not store.holds(first[: 2 * SEQ_LEN : 2].tolist())
-
-
-def test_later_rounds_keep_the_peers_that_could_be_the_fastest():
-    speeds = {"streamtok": 1, "floor": 900, "litdata": 100, "datatrove": 70, "mosaic": 20}
-
-    rivals = [name for name in speeds if _is_rival(name, speeds)]
-
-    assert rivals == ["streamtok", "litdata", "datatrove"]
 
 
 def test_a_capped_run_pays_its_start_up_once_over_the_whole_epoch():

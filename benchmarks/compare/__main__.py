@@ -25,7 +25,7 @@ def main(argv: list[str] | None = None) -> None:
         result = json.loads(args.output.read_text())
     else:
         result = {"tokens": args.tokens, "hardware": machine.hardware()}
-        result |= {"versions": {}, "limits": {}, "settings": {}}
+        result |= {"versions": {}, "caps_s": {}, "settings": {}}
     if not args.report_only:
         if result["tokens"] != args.tokens or not _same_machine(result):
             sys.exit(f"{args.output} is from another size or machine, so nothing can be merged in.")
@@ -55,7 +55,7 @@ def _measure(args: argparse.Namespace, result: dict[str, Any]) -> None:
             if "streamtok" in kept and args.contenders and "streamtok" not in args.contenders:
                 del entries["streamtok"]  # It ran only for the ratios.
             kept |= entries
-            result["limits"][setting.name] = [setting.cap_s, setting.patience_s]
+            result["caps_s"][setting.name] = setting.cap_s
             result["versions"] |= machine.versions(list(entries))
             if setting.is_remote:
                 result["hardware"]["S3 server"] = bucket.version()
@@ -101,7 +101,7 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     add("--tokens", type=int, default=10**9, help="all layouts take 8 bytes of disk a token")
     add("--earlier", type=Path, help="also run the streamtok of this source tree")
     add("--rounds", type=int, help="in place of each setting's own number")
-    add("--cap", type=float, help="seconds after which a slow run is stopped, likewise")
+    add("--cap", type=float, help="seconds for which the slower loaders run, likewise")
     add("--retune", action="store_true", help="try the set-ups again, adding to earlier trials")
     add("--no-resume", action="store_true", help="don't time resuming")
     add("--data", type=Path, help="keep tokens, conversions and set-ups in this folder")

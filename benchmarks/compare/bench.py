@@ -1,6 +1,7 @@
 """Runs the contenders of one setting in paired rounds."""
 
 import contextlib
+import math
 import os
 import zlib
 from collections.abc import Iterator
@@ -20,8 +21,6 @@ from benchmarks.data import warm
 
 Entry = dict[str, Any]
 """One contender in one setting: its `runs` and what goes with them, or why it `failed`."""
-RIVAL_SHARE = 2 / 3
-"""A peer with this much of the fastest peer's speed in the first round runs in every round."""
 
 
 class Bench:
@@ -42,28 +41,27 @@ class Bench:
 
     def run(self, entries: dict[str, Entry], *, resume: bool) -> None:
         """Add `runs` to each entry. Each run holds streamtok's figures from the same round."""
-        names, speeds, checkpoints = list(entries), {}, {}
+        names, checkpoints = list(entries), {}
         for number in range(self._setting.rounds):
             runs: dict[str, Entry] = {}
             for name in names[::-1] if number % 2 else names:
-                entry, run = entries[name], {}
-                if "failed" in entry:
+                entry, resumes = entries[name], resume and name != "earlier"
+                if "failed" in entry or (number and not self._is_repeated(name, entry)):
                     continue
                 with self._noting_failure(name, entry):
                     job = self._job(name, entry["options"])
-                    if number == 0:
-                        run, checkpoints[name] = self._timed(name, replace(job, saves=resume))
-                        speeds[name] = run["tokens_per_s"]
-                    elif _is_rival(name, speeds):
-                        run, _ = self._timed(name, job)
-                    if resume and (number == 0 or speeds[name] >= USABLE_TOKENS_PER_S):
-                        run = run or {"first_batch_s": self._first_batch(name, job)["first"][1]}
-                        run |= self._resume(name, job, checkpoints[name])
-                    if run:
-                        entry.setdefault("runs", []).append(runs.setdefault(name, run))
+                    run, saved = self._timed(name, replace(job, saves=resumes and not number))
+                    if resumes:
+                        run |= self._resume(name, job, checkpoints.setdefault(name, saved))
+                    runs[name] = run
+                    entry.setdefault("runs", []).append(run)
             ours = {key: value for key, value in runs.get("streamtok", {}).items() if key in PAIRED}
             for run in runs.values():
                 run["streamtok"] = ours
+
+    def _is_repeated(self, name: str, entry: Entry) -> bool:
+        is_usable = entry["runs"][0]["tokens_per_s"] >= USABLE_TOKENS_PER_S
+        return self._setting.has_leader(name) or (self._setting.is_remote and is_usable)
 
     def _prepare(self, name: str, retune: bool) -> Entry:
         contender, setting = CONTENDERS[name], self._setting
@@ -95,11 +93,9 @@ class Bench:
         }
 
     def _try(self, name: str, trial: Entry) -> None:
-        """Add a score: the speed or, behind a step, the share of the time left to the step."""
         with self._noting_failure(name, trial):
             run, _ = self._timed(name, self._job(name, trial["options"]))
-            score = 1 - run["share_in_next"] if self._setting.step_s else run["tokens_per_s"]
-            trial["scores"].append(score)
+            trial["scores"].append(run["tokens_per_s"])
 
     def _job(self, name: str, options: Options) -> Job:
         contender, setting = CONTENDERS[name], self._setting
@@ -109,9 +105,9 @@ class Bench:
             f"{self._bucket.url}/{layout.name}" if self._bucket else str(layout),
             self._store.shard_tokens * setting.copies,
             options,
-            cap_s=setting.cap_s,
-            patience_s=setting.patience_s if contender.is_capped else None,
+            cap_s=math.inf if setting.has_leader(name) else setting.cap_s,
             step_s=setting.step_s,
+            has_links=setting.copies > 1,
             tree=str(self._earlier) if name == "earlier" else None,
         )
 
@@ -120,7 +116,7 @@ class Bench:
         load = os.getloadavg()[0]
         readings = self._measure(name, job)
         # Where a capped run ends differs from run to run, and searching for a new row is slow.
-        for row in readings["rows"][: 1 if CONTENDERS[name].is_capped else 2]:
+        for row in readings["rows"][: 2 if readings["finished"] else 1]:
             note = f"checked-{zlib.crc32(str(row).encode())}"
             if not self._store.recall(note):
                 if not self._store.holds(row):
@@ -139,13 +135,10 @@ class Bench:
 
     def _resume(self, name: str, job: Job, checkpoint: Entry) -> Entry:
         """Time the first batch after a state from the middle of a run, with an empty cache."""
-        readings = self._first_batch(name, replace(job, state=checkpoint["state"]))
+        readings = self._measure(name, replace(job, cap_s=0, state=checkpoint["state"]))
         self._say(name, f"resumed at step {checkpoint['step']} in {readings['first'][1]:.3f} s")
         is_exact = readings["first_digest"] == checkpoint["next_digest"]
         return {"resume_s": readings["first"][1], "resumed_exactly": is_exact}
-
-    def _first_batch(self, name: str, job: Job) -> Entry:
-        return self._measure(name, replace(job, cap_s=0))
 
     def _measure(self, name: str, job: Job) -> Entry:
         layout = self._store.layout(CONTENDERS[name].layout)
@@ -171,10 +164,3 @@ class Bench:
 
     def _say(self, name: str, text: str) -> None:
         print(f"{self._setting.name:6}{name:11}{text}", flush=True)
-
-
-def _is_rival(name: str, speeds: dict[str, float]) -> bool:
-    if not CONTENDERS[name].is_capped:
-        return True
-    peers = {each: speed for each, speed in speeds.items() if CONTENDERS[each].role == "peer"}
-    return name in peers and peers[name] >= RIVAL_SHARE * max(peers.values())

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from benchmarks.compare.settings import Setting
 
 USABLE_TOKENS_PER_S = 10e6
-"""A loader that is slower from a bucket has its start-up timed only once."""
+"""A loader that is slower from a bucket runs only once."""
 CORES = min(len(os.sched_getaffinity(0)), 16)
 
 Options = dict[str, Any]
@@ -21,6 +21,7 @@ class Contender:
     """How well it shuffles, as speed means little without that."""
     local: tuple[Options, ...] = ({},)
     remote: tuple[Options, ...] = ()
+    """The last has worker processes, as training runs do, and is the one used behind a step."""
     package: str | None = None
     """Its name in the peers' environment, if it runs there."""
     layout: str = "raw"
@@ -29,14 +30,14 @@ class Contender:
     """The files of its layout that a user would need beside the raw tokens."""
     module: str | None = None
     """Its module in `loaders`, if that has another name."""
-    is_capped: bool = True
-    """If not, it runs to the end in every round."""
 
     def set_ups(self, setting: Setting) -> tuple[Options, ...]:
         if self.role == "floor" and setting.name != "warm":
             return ()
         if self.layout != "raw" and setting.copies > 1:
             return ()
+        if setting.step_s:
+            return self.remote[-1:]
         return self.remote if setting.is_remote else self.local
 
 
@@ -45,18 +46,16 @@ def _workers(*counts: int, **options: Any) -> tuple[Options, ...]:
 
 
 _LANES = "rows of 768 random blocks"
-_ZEPHON = ({"runner": "inline"}, {"runner": "threads"}, {"runner": "inline", "subprocess": True})
+_ZEPHON = ({"runner": "inline"}, {"runner": "threads"}, {"runner": "threads", "subprocess": True})
 CONTENDERS = {
-    "streamtok": Contender("streamtok", "ours", _LANES, remote=({},), is_capped=False),
-    "earlier": Contender(
-        "earlier streamtok", "earlier", _LANES, remote=({},), module="streamtok", is_capped=False
-    ),
+    "streamtok": Contender("streamtok", "ours", _LANES, remote=({},)),
+    "earlier": Contender("earlier streamtok", "earlier", _LANES, remote=({},), module="streamtok"),
     "litdata": Contender(
         "LitData",
         "peer",
         "chunks, then rows within one",
         local=_workers(0, CORES),
-        remote=_workers(0, CORES) + _workers(0, CORES, ahead=8) + _workers(0, ahead=16),
+        remote=_workers(0) + _workers(0, ahead=8) + _workers(0, CORES, ahead=16),
         package="litdata",
         layout="litdata",
     ),
@@ -65,7 +64,7 @@ CONTENDERS = {
         "peer",
         "shards, then rows within one",
         local=_ZEPHON,
-        remote=(*_ZEPHON, {"runner": "threads", "ahead": 8192}),
+        remote=(_ZEPHON[0], *(each | {"ahead": 8192} for each in _ZEPHON[1:])),
         package="zephon",
         layout="litdata",
     ),
@@ -93,7 +92,7 @@ CONTENDERS = {
         "peer",
         "files only",
         local=_workers(0, CORES),
-        remote=_workers(0, CORES, 2 * CORES),
+        remote=_workers(0, CORES),
         package="datatrove",
     ),
     "grain": Contender(
@@ -112,9 +111,7 @@ CONTENDERS = {
         remote=_workers(0, CORES, threads=32),
         package="ai2-olmo-core",
     ),
-    "dataloader": Contender(
-        "torch DataLoader", "peer", "all rows", local=_workers(0, CORES), is_capped=False
-    ),
+    "dataloader": Contender("torch DataLoader", "peer", "all rows", local=_workers(0, CORES)),
     "memmap": Contender("memmap loop", "baseline", "random offsets, no epochs"),
     "floor": Contender("floor", "floor", "nothing: one thread widens one batch, over and over"),
 }

@@ -22,15 +22,15 @@ class Job:
     shard_tokens: list[int]
     options: dict[str, Any] = field(default_factory=dict)
     cap_s: float = 0
-    """How long a slow run goes on after start-up. With 0, only the first batch is taken."""
-    patience_s: float | None = None
-    """A run is slow if its epoch would take longer than this. With none, no run is."""
+    """How long to go on after start-up, or infinity. With 0, only the first batch is taken."""
     step_s: float = 0
     """How long the loop sleeps after each batch, as if it waited for a GPU."""
     saves: bool = False
     """Whether to save a state in the middle of the run."""
     state: Any = None
     """A state to resume from, as an earlier run saved it."""
+    has_links: bool = False
+    """Whether some shards are hard links to others."""
     tree: str | None = None
     """The source tree to import streamtok from, if not this one."""
     scratch: str = ""

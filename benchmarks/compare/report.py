@@ -37,7 +37,7 @@ def markdown(result: dict[str, Any]) -> str:
     for setting in map(SETTINGS.get, SHOWN_ORDER):
         if entries := result["settings"].get(setting.name):
             parts += [f"### {setting.title}", _setting_table(entries, setting)]
-            parts.append(_caption(entries, setting, *result["limits"][setting.name]))
+            parts.append(_caption(entries, setting, result["caps_s"][setting.name]))
     names = [name for name in CONTENDERS if any(name in e for e in result["settings"].values())]
     orders = [[CONTENDERS[name].label, CONTENDERS[name].order] for name in names]
     parts += [NOTES, _table(["Loader", "What it shuffles"], orders)]
@@ -109,6 +109,7 @@ def _setting_table(entries: dict[str, Entry], setting: Setting) -> str:
     if setting.step_s:
         names.sort(key=lambda name: median(entries[name], main))
     others = ["cpu_s_per_billion", "memory_bytes", "disk_bytes", "first_batch_s", "resume_s"]
+    others = others[1:] if setting.step_s else others  # The loop's sleeping costs CPU time too.
     others = [key for key in others if any(values(entries[name], key) for name in names)]
     shows_traffic = setting.is_remote and not setting.step_s
     head = ["Loader", FIGURES[main][0], "streamtok ÷ this", *(FIGURES[key][0] for key in others)]
@@ -124,15 +125,17 @@ def _setting_table(entries: dict[str, Entry], setting: Setting) -> str:
     return _table([*head, "Set-up"], rows)
 
 
-def _caption(entries: dict[str, Entry], setting: Setting, cap_s: float, patience_s: float) -> str:
+def _caption(entries: dict[str, Entry], setting: Setting, cap_s: float) -> str:
     ran = [entries[name] for name in ranked(entries)]
     notes = []
     if setting.copies > 1:
         notes.append(f"The corpus is {setting.copies} hard links to each file.")
     if setting.step_s:
-        notes.append(f"The step sleeps. The peers ran for {cap_s:g} s after their first batch.")
+        notes.append(
+            f"The step sleeps. The peers load in other processes, and ran for {cap_s:g} s."
+        )
     elif any(any(values(entry, "projected")) for entry in ran):
-        notes.append(f"A run that needed over {patience_s:g} s was stopped after {cap_s:g} s.")
+        notes.append(f"Runs marked * were stopped {cap_s:g} s after start-up.")
     for lender in {entry["tried_in"] for entry in ran} - {setting.name}:
         notes.append(f"Set-ups may be those chosen under “{SETTINGS[lender].title}”.")
     for name, entry in entries.items():
@@ -142,7 +145,7 @@ def _caption(entries: dict[str, Entry], setting: Setting, cap_s: float, patience
 
 
 def _traffic(entry: Entry) -> list[str]:
-    runs = [run for run in entry["runs"] if "fetched_bytes" in run]
+    runs = entry["runs"]
     shares = [run["fetched_bytes"] / run["tokens_delivered"] / TOKEN_BYTES for run in runs]
     loads = [run["server_cpu_s"] / run["seconds_measured"] for run in runs]
     # A run that was cut short never used what it had read ahead.

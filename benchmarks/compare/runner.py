@@ -22,7 +22,9 @@ from tests.support.s3_server import ENVIRONMENT
 
 ROOT = Path(__file__).resolve().parents[2]
 PEERS_PYTHON = ROOT / ".venv-peers/bin/python"
-TIME_LIMIT_S = 300
+START_UP_LIMIT_S = 120
+LEAST_TOKENS_PER_S = 10e6
+"""A whole epoch that is slower than this has hung."""
 _RUN_FOLDER_NAME = f"st-{secrets.token_hex(4)}"
 _OFFLINE = {"LITDATA_DISABLE_VERSION_CHECK": "1", "HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
 
@@ -33,13 +35,14 @@ class RunFailed(Exception):
 
 def measure(job: Job, endpoint: str | None) -> dict[str, Any]:
     """Return the worker's readings, with `peak_bytes` of memory and `cache_bytes` on disk."""
+    limit_s = START_UP_LIMIT_S + min(job.cap_s, sum(job.shard_tokens) / LEAST_TOKENS_PER_S)
     with _run_folder() as folder:
-        output, deadline = folder / "readings", time.monotonic() + TIME_LIMIT_S + job.cap_s
+        output, deadline = folder / "readings", time.monotonic() + limit_s
         peak_bytes = cache_bytes = 0
         with _worker("measure", job, folder, output, endpoint) as worker:
             while not output.exists() and worker.poll() is None:
                 if time.monotonic() > deadline:
-                    raise RunFailed(f"no result within {TIME_LIMIT_S + job.cap_s:g} s")
+                    raise RunFailed(f"no result within {limit_s:.0f} s")
                 pids = processes.tree(worker.pid)
                 peak_bytes = max(peak_bytes, processes.memory_bytes(pids))
                 cache_bytes = max(cache_bytes, disk_bytes(folder / "scratch"))

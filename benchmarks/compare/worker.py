@@ -5,7 +5,6 @@ import gc
 import importlib
 import itertools
 import json
-import math
 import os
 import socket
 import sys
@@ -64,20 +63,18 @@ def _flat_out(job: Job, running: Running, pairs: Pairs, mark: Mark) -> Readings:
     count = 1 + sum(1 for _ in itertools.islice(pairs, START_UP_BATCHES - 1))
     readings: Readings = {"started": mark(count), "finished": False}
     started, batches = time.perf_counter(), job.epoch_batches
-    patience_s = math.inf if job.patience_s is None else job.patience_s
     for pair in pairs:
         count += 1
         elapsed_s = time.perf_counter() - started
-        is_slow = elapsed_s * batches > patience_s * count
         if "halfway" not in readings:
-            if count >= batches // 2 or (is_slow and elapsed_s > job.cap_s / 2):
+            if count >= batches // 2 or elapsed_s > job.cap_s / 2:
                 readings["halfway"] = mark(count)
                 if job.saves:
                     state, pair = running.state(count), next(pairs)
                     digest = _digest(pair[0])
                     readings["checkpoint"] = {"step": count, "state": state, "next_digest": digest}
                     count += 1
-        elif is_slow and elapsed_s > job.cap_s:
+        elif elapsed_s > job.cap_s:
             break
     else:
         readings["finished"] = True
@@ -90,9 +87,8 @@ def _flat_out(job: Job, running: Running, pairs: Pairs, mark: Mark) -> Readings:
 def _behind_a_step(job: Job, pairs: Pairs, mark: Mark) -> Readings:
     """Add up all the time in `next` after the first batch, freeing the last batch included."""
     first, started, in_next_s, count = mark(1), time.perf_counter(), 0.0, 1
-    stop_at = math.inf if job.patience_s is None else started + job.cap_s
     most = min(MOST_STEPS, job.epoch_batches * 9 // 10)
-    while count < most and time.perf_counter() < stop_at:
+    while count < most and time.perf_counter() < started + job.cap_s:
         time.sleep(job.step_s)
         asked = time.perf_counter()
         _pair = next(pairs)

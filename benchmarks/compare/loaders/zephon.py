@@ -1,7 +1,6 @@
 """Zephon over LitData's chunks of tokens, as it reads no raw shards. A bucket needs its cache."""
 
 import importlib
-import multiprocessing
 
 from zephon import Pipeline
 from zephon.io import Dataset
@@ -33,7 +32,6 @@ def start(job: Job) -> Running:
     pipeline = pipeline.batch(BATCH_SIZE).options(
         runner=job.options["runner"],
         mtp_mode=job.options.get("subprocess", False),
-        mp_context=multiprocessing.get_context("fork"),  # Spawning imports torch on the clock.
     )
     if job.state is not None:
         pipeline.restore(job.state)
