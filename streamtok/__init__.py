@@ -21,6 +21,7 @@ from streamtok.rows.packed import packed
 from streamtok.rows.pairs import pairs
 from streamtok.rows.records import records
 from streamtok.stages import split_batch
+from streamtok.tokenizing.api import tokenize
 from streamtok.writer import write
 
 __version__ = "0.1.0"
@@ -48,6 +49,7 @@ __all__ = [
     "records",
     "split_batch",
     "synthetic",
+    "tokenize",
     "unseen",
     "varlen",
     "windows",

@@ -19,7 +19,7 @@ from streamtok.cli.inspect import inspect as inspect_corpus
 from streamtok.cli.output import FAILED, INTERRUPTED, MISUSED, NoteHandler, note
 from streamtok.cli.plan import plan
 from streamtok.cli.show import show
-from streamtok.cli.tokenize import tokenize
+from streamtok.cli.tokenize import TokenizeCommand, tokenize
 from streamtok.cli.verify import verify
 from streamtok.errors import StreamtokError
 
@@ -83,7 +83,7 @@ def _register(function: Callable[..., None]) -> None:
     flat = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in parameters]
     command.__signature__ = signature.replace(parameters=flat)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
-    app.command()(command)
+    app.command(cls=TokenizeCommand if function is tokenize else None)(command)
 
 
 for _function in (inspect_corpus, verify, convert, tokenize, plan, show):

@@ -11,6 +11,7 @@ from typing import Any
 
 from streamtok.errors import printable
 from streamtok.formats.layout import Manifest
+from streamtok.tokenizing.report import summary
 
 FAILED = 1
 MISUSED = 2
@@ -53,23 +54,17 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
 
 def print_written(folder_url: str, manifests: list[Manifest], as_json: bool) -> None:
     """Print what a command has just written."""
-    corpora = [
-        {
-            "name": manifest.name,
-            "dtype": manifest.dtype,
-            "num_shards": len(manifest.shards),
-            "num_tokens": manifest.num_tokens,
-            "num_documents": manifest.num_documents,
-            "eos_id": manifest.eos_id,
-        }
-        for manifest in manifests
-    ]
+    corpora = [*map(summary, manifests)]
     if as_json:
         print_json({"folder": folder_url, "corpora": corpora})
-        return
+    else:
+        print_corpora(folder_url, corpora)
+
+
+def print_corpora(folder_url: str, corpora: list[dict[str, Any]]) -> None:
     print_text(f"Written to {folder_url}:")
     rows = ([*(corpus | {"eos_id": str(corpus["eos_id"])}).values()] for corpus in corpora)
-    print_table(["name", "dtype", "shards", "tokens", "documents", "eos_id"], rows)
+    print_table([key.removeprefix("num_") for key in corpora[0]], rows)
 
 
 def note(message: str) -> None:

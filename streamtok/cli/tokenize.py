@@ -1,11 +1,12 @@
-"""`streamtok tokenize`: text to shards."""
+"""`streamtok tokenize`: text and conversations to shards."""
 
-from dataclasses import replace
+from dataclasses import asdict
 from enum import StrEnum
-from typing import Annotated
+from itertools import pairwise
+from typing import Annotated, Any
 
-import numpy as np
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 from streamtok.cli.options import (
     AsJson,
@@ -17,90 +18,125 @@ from streamtok.cli.options import (
     StorageOptions,
     parse_storage_options,
 )
-from streamtok.cli.output import print_written
+from streamtok.cli.output import print_corpora, print_json, print_text
 from streamtok.errors import name_some
-from streamtok.limits import MAX_TOKENS, checked_int
-from streamtok.tokenizing import job
-from streamtok.tokenizing.sources import find_inputs
-from streamtok.tokenizing.tokenizers import Tokenizer, load_tokenizer
+from streamtok.tokenizing import api
 from streamtok.writer import DEFAULT_SHARD_TOKENS
-from streamtok.writer.folders import open_folder
+
+Format = StrEnum("Format", ["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"])
+SpecialTokens = StrEnum("SpecialTokens", ["text", "parse"])
+TrainOn = StrEnum("TrainOn", ["assistant", "last", "all"])
 
 
-class TextFormat(StrEnum):
-    text = "text"
-    jsonl = "jsonl"
-    parquet = "parquet"
+class TokenizeCommand(TyperCommand):
+    """Lets `--ray` stand without an address, which typer has no way to declare."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        def is_address(word: str) -> bool:
+            return word in ("auto", "local") or word.rpartition(":")[2].isdigit()
+
+        pairs = pairwise([*args, ""])
+        given = [
+            "--ray=" if one == "--ray" and not is_address(after) else one for one, after in pairs
+        ]
+        return super().parse_args(ctx, given)
 
 
 def tokenize(
     sources: Annotated[
-        list[str],
-        Argument(help="Text, JSON Lines or Parquet: files, folders or URLs."),
+        list[str], Argument(help="Text, JSON, CSV, Parquet or Arrow: files, folders or URLs.")
     ],
     out: Destination,
     tokenizer: Annotated[str, Option(help="A Hugging Face name or path, or bytes.")],
-    field: Annotated[str, Option(help="The JSON field or Parquet column with the text.")] = "text",
+    field: Annotated[
+        list[str] | None,
+        Option(help="The field with the text, such as doc.text. Repeat it to join several."),
+    ] = None,
+    keep: Annotated[
+        list[str] | None, Option(help="Fields to store with each document, such as id,score.")
+    ] = None,
     per_line: Annotated[
         bool, Option("--per-line", help="Make each line of a text file a document, not each file.")
     ] = False,
-    format: Annotated[TextFormat | None, Option(help="By default, from each file's name.")] = None,
-    eos_id: Annotated[
-        int | None, Option(min=0, help="Ends each document. By default, the tokenizer's.")
+    format: Annotated[Format | None, Option(help="By default, from each file's name.")] = None,
+    encoding: Annotated[str, Option(help="That of text, JSON and CSV files.")] = "utf-8",
+    skip_bad: Annotated[
+        bool, Option("--skip-bad", help="List bad records in a file instead of stopping.")
+    ] = False,
+    special_tokens: Annotated[
+        SpecialTokens, Option(help="Whether one that a record spells out stays text.")
+    ] = SpecialTokens.text,
+    train_on: Annotated[
+        TrainOn, Option(help="What counts in a conversation: all answers, the last, or everything.")
+    ] = TrainOn.assistant,
+    chat_template: Annotated[
+        str | None, Option(metavar="FILE", help="Jinja to use instead of the tokenizer's.")
     ] = None,
-    no_eos: Annotated[bool, Option("--no-eos", help="Append no end token.")] = False,
-    bos_id: Annotated[int | None, Option(min=0, help="Starts each document.")] = None,
+    eos_id: Annotated[
+        int | None, Option(min=0, help="Ends each text. By default, the tokenizer's.")
+    ] = None,
+    no_eos: Annotated[bool, Option("--no-eos", help="End texts with no token.")] = False,
+    bos_id: Annotated[
+        int | None, Option(min=0, help="Starts each text. By default, as the tokenizer does.")
+    ] = None,
+    no_bos: Annotated[bool, Option("--no-bos", help="Start texts with no token.")] = False,
     dtype: Annotated[Dtype | None, Option(help="By default, the smallest that fits.")] = None,
     val_fraction: Annotated[float, Option(help="The share of documents to hold out.")] = 0.0,
     name: Name = "train",
-    val_name: Annotated[str, Option(help="The same, for the documents held out.")] = "val",
+    val_name: Annotated[str, Option(help="The same, for the validation split.")] = "val",
+    one_split: Annotated[
+        bool, Option("--one-split", help="Join files that are named for different splits.")
+    ] = False,
     shard_tokens: ShardTokens = DEFAULT_SHARD_TOKENS,
     overwrite: Overwrite = False,
+    reference: Annotated[
+        bool, Option("--reference", help="Use the tokenizers library alone, never gigatoken.")
+    ] = False,
+    ray: Annotated[
+        str | None, Option(metavar="[ADDRESS]", help="Spread the job over a Ray cluster.")
+    ] = None,
+    part: Annotated[
+        str | None, Option(metavar="I/N", help="Do share I of N, counted from 0.")
+    ] = None,
     storage_options: StorageOptions = None,
     as_json: AsJson = False,
 ) -> None:
-    """Tokenize text on all cores. Run it again to continue if it was interrupted."""
-    if not 0 <= val_fraction < 1:
-        raise ValueError(f"--val-fraction must be from 0 to below 1, not {val_fraction}.")
-    if val_fraction and name == val_name:
-        raise ValueError("--name and --val-name must differ.")
-    if no_eos and eos_id is not None:
-        raise ValueError("Pass --eos-id or --no-eos, not both.")
-    stores = parse_storage_options(storage_options)
-    folder = open_folder(out, stores)
-    inputs = find_inputs(sources, format and format.value, stores)
-    encoder = load_tokenizer(tokenizer)
-    if eos_id is None and not no_eos:
-        eos_id = _default_eos_id(encoder)
-    # Separators may be ids that the user has added beyond the tokenizer's own.
-    highest_id = max(encoder.vocab_size - 1, eos_id or 0, bos_id or 0)
-    settings = job.Settings(
-        dtype=_fitting_dtype(dtype, highest_id),
-        shard_tokens=checked_int("--shard-tokens", shard_tokens, 1, MAX_TOKENS),
-        eos_id=eos_id,
-        bos_id=bos_id,
-        field=field,
+    """Tokenize text, conversations or pairs. Run it again to continue if it was interrupted."""
+    report = api.tokenize(
+        sources,
+        out,
+        tokenizer=tokenizer,
+        field=field or (),
+        keep=keep or (),
         per_line=per_line,
+        format=format and format.value,
+        encoding=encoding,
+        skip_bad=skip_bad,
+        special_tokens=special_tokens.value,
+        train_on=train_on.value,
+        chat_template=chat_template,
+        eos_id=eos_id,
+        no_eos=no_eos,
+        bos_id=bos_id,
+        no_bos=no_bos,
+        dtype=dtype and dtype.value,
+        val_fraction=val_fraction,
         name=name,
         val_name=val_name,
-        val_fraction=val_fraction,
+        one_split=one_split,
+        shard_tokens=shard_tokens,
+        overwrite=overwrite,
+        reference=reference,
+        ray=ray is not None and (ray or True),
+        part=part,
+        storage_options=parse_storage_options(storage_options),
     )
-    encoder = replace(encoder, vocab_size=highest_id + 1)
-    print_written(folder.url(), job.tokenize(inputs, folder, encoder, settings, overwrite), as_json)
-
-
-def _default_eos_id(tokenizer: Tokenizer) -> int | None:
-    if tokenizer.eos_id is None and tokenizer.name != "bytes":
-        special = [f"{id} ({token})" for id, token in tokenizer.special_tokens.items()]
-        raise ValueError(
-            f"{tokenizer.name!r} does not say which token ends a document. Pass --eos-id or "
-            f"--no-eos. Its special tokens are: {name_some(special, 8) or 'none'}."
-        )
-    return tokenizer.eos_id
-
-
-def _fitting_dtype(given: Dtype | None, highest_id: int) -> str:
-    for dtype in [given] if given else [Dtype.uint8, Dtype.uint16, Dtype.uint32]:
-        if highest_id <= np.iinfo(dtype.value).max:
-            return dtype.value
-    raise ValueError(f"Ids go up to {highest_id:,}, which {dtype} cannot hold. Change --dtype.")
+    if as_json:
+        print_json(asdict(report))
+    elif report.corpora:
+        print_corpora(report.folder, report.corpora)
+    elif report.missing_parts:
+        missing = name_some([*map(str, report.missing_parts)], 20)
+        print_text(f"Part {part} is done. The corpus opens once these are too: {missing}.")
+    else:
+        print_text(f"Part {part} is done. Another part, which ended last, completes the corpus.")

@@ -1,82 +1,118 @@
-"""Turns batches of documents into ids with their separators, off the caller's thread."""
+"""Batches of documents to ids, with the tokens around each text and the mask of what is learnt."""
 
-import os
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streamtok.tokenizing.cutting import Document
-from streamtok.tokenizing.tokenizers import Encoded, Tokenizer
-
-STEP_CHARS = min(os.cpu_count() or 1, 64) << 18
-"""Enough text to keep every core busy for a moment."""
-BATCHES_AT_ONCE = 2
-"""The tokenizer spreads one over all cores. The second fills the gaps that Python leaves."""
+from streamtok.tokenizing.cutting import Encoded, without_context
+from streamtok.tokenizing.engines import Bytes, Fast, Reference
+from streamtok.tokenizing.records import Document
 
 
-class Encoder:
-    def __init__(
-        self, tokenizer: Tokenizer, dtype: str, eos_id: int | None, bos_id: int | None
-    ) -> None:
-        self._tokenizer = tokenizer
-        self._dtype = dtype
-        self._eos_id = eos_id
-        self._bos_id = bos_id
-        self._pool = ThreadPoolExecutor(BATCHES_AT_ONCE, "streamtok-tokenize")
-        self._closed = False
-
-    def submit(self, documents: list[Document]) -> Future[Encoded]:
-        return self._pool.submit(self._encode, documents)
-
-    def close(self) -> None:
-        """Abandon the batches at hand, and wait only for the steps that have begun."""
-        self._closed = True
-        self._pool.shutdown()
-
-    def _encode(self, documents: list[Document]) -> Encoded:
-        ids, counts = self._encode_pieces([piece for each in documents for piece in each.pieces])
-        dropped = np.array([count for each in documents for count in each.dropped])
-        if dropped.any():
-            runs = np.column_stack([dropped, counts - dropped]).ravel()
-            ids = ids[np.tile([False, True], len(counts)).repeat(runs)]
-        last_pieces = np.cumsum([len(each.pieces) for each in documents]) - 1
-        lengths = np.diff(np.cumsum(counts - dropped)[last_pieces], prepend=0)
-
-        ids = ids.astype(self._dtype, copy=False)
-        if self._eos_id is not None:
-            wanted = np.array([each.ends_text for each in documents])
-            ids, lengths = _with_separator(ids, lengths, self._eos_id, wanted, at_end=True)
-        if self._bos_id is not None:
-            wanted = np.array([each.starts_text for each in documents])
-            ids, lengths = _with_separator(ids, lengths, self._bos_id, wanted, at_end=False)
-        return ids, lengths
-
-    def _encode_pieces(self, pieces: list[str]) -> Encoded:
-        """Go in steps, as one long document can make a batch of many times the usual size."""
-        ends = np.cumsum([*map(len, pieces)])
-        cuts = [0, *np.flatnonzero(np.diff(ends // (2 * STEP_CHARS))) + 1, len(pieces)]
-        steps = []
-        for first, stop in pairwise(cuts):
-            if self._closed:
-                raise CancelledError
-            steps.append(self._tokenizer.encode(pieces[first:stop]))
-        ids, counts = map(np.concatenate, zip(*steps, strict=True))
-        return ids, counts
+class Tokens(NamedTuple):
+    ids: NDArray[Any]
+    lengths: NDArray[np.int64]
+    mask: NDArray[np.bool_] | None
 
 
-def _with_separator(
-    ids: NDArray[Any], lengths: NDArray[np.int64], id: int, wanted: NDArray[np.bool_], at_end: bool
-) -> Encoded:
-    """Put `id` at one edge of each wanted document, unless it is there already.
+class Encoder(NamedTuple):
+    reference: Reference | Bytes
+    fast: Fast | None
+    dtype: str
+    prefix: tuple[int, ...]
+    suffix: tuple[int, ...]
+    kind: str
 
-    >>> _with_separator(np.array([5, 0, 6]), np.array([2, 1]), 0, np.array([True, True]), True)
+    @property
+    def engine(self) -> str:
+        if self.fast:
+            return "gigatoken"
+        return "bytes" if isinstance(self.reference, Bytes) else "tokenizers"
+
+    def encode(self, documents: list[Document]) -> Tokens:
+        texts, dropped, starts, ends, _ = zip(*documents, strict=True)
+        if self.kind == "text":
+            encoded = (self.fast or self.reference).encode([*texts])
+            ids, lengths = without_context(encoded, np.array(dropped))
+            tokens = Tokens(ids.astype(self.dtype, copy=False), lengths, None)
+        else:
+            tokens = self._masked(documents)
+        tokens = _with_edge(tokens, self.suffix, np.array(ends), at_end=True)
+        tokens = _with_edge(tokens, self.prefix, np.array(starts), at_end=False)
+        return _with_equal_prompts(tokens) if self.kind == "pairs" else tokens
+
+    def _masked(self, documents: list[Document]) -> Tokens:
+        """A token counts if any of its characters does."""
+        found = _by_segments(documents, self.fast) if self.fast else {}
+        rest = [number for number in range(len(documents)) if number not in found]
+        offsets = self.reference.offsets([documents[number].text for number in rest])
+        for number, (ids, spans) in zip(rest, offsets, strict=True):
+            switches = documents[number].switches
+            first = np.searchsorted(switches, spans[:, 0], "right")
+            last = np.searchsorted(switches, spans[:, 1], "left")
+            found[number] = np.array(ids, np.uint32), (first % 2 == 1) | (last > first)
+        each_ids, masks = zip(*(found[number] for number in range(len(documents))), strict=True)
+        lengths = np.array([*map(len, each_ids)])
+        return Tokens(np.concatenate(each_ids).astype(self.dtype), lengths, np.concatenate(masks))
+
+
+def _by_segments(documents: list[Document], fast: Fast) -> dict[int, tuple[Any, Any]]:
+    """Return the ids and mask of each document that gives the same ids when cut at its switches."""
+    segments = [
+        [each.text[start:stop] for start, stop in pairwise((0, *each.switches, len(each.text)))]
+        for each in documents
+    ]
+    whole = _split(fast.encode([each.text for each in documents]))
+    ids, lengths = fast.encode([segment for own in segments for segment in own])
+    counts = np.array([*map(len, segments)])
+    firsts = np.cumsum(counts) - counts
+    mask = ((np.arange(len(lengths)) - firsts.repeat(counts)) % 2 == 1).repeat(lengths)
+    totals = np.add.reduceat(lengths, firsts)
+    joined = zip(whole, _split((ids, totals)), _split((mask, totals)), strict=True)
+    return {
+        number: (own, own_mask)
+        for number, (own, in_segments, own_mask) in enumerate(joined)
+        if own.tobytes() == in_segments.tobytes()
+    }
+
+
+def _split(encoded: Encoded) -> list[NDArray[Any]]:
+    values, lengths = encoded
+    return [values[start:stop] for start, stop in pairwise([0, *np.cumsum(lengths).tolist()])]
+
+
+def _with_edge(
+    tokens: Tokens, added: tuple[int, ...], wanted: NDArray[np.bool_], at_end: bool
+) -> Tokens:
+    """Add ids at one edge of each wanted document, unless it has the outermost already.
+
+    >>> tokens = Tokens(np.array([5, 0, 6]), np.array([2, 1]), None)
+    >>> _with_edge(tokens, (0,), np.array([True, True]), at_end=True)[:2]
     (array([5, 0, 6, 0]), array([2, 2]))
     """
+    ids, lengths, mask = tokens
+    if not added or not wanted.any():
+        return tokens
     edges = np.cumsum(lengths) - (0 if at_end else lengths)
     present = lengths > 0
-    present[present] = ids[edges[present] - at_end] == id
+    present[present] = ids[edges[present] - at_end] == added[-at_end]
     missing = wanted & ~present
-    return np.insert(ids, edges[missing], id), lengths + missing
+    places = edges[missing].repeat(len(added))
+    return Tokens(
+        np.insert(ids, places, np.tile(added, missing.sum())),
+        lengths + missing * len(added),
+        None if mask is None else np.insert(mask, places, at_end),
+    )
+
+
+def _with_equal_prompts(tokens: Tokens) -> Tokens:
+    """Where one answer's first token reaches into the prompt, both are scored from there."""
+    assert tokens.mask is not None
+    masks = _split((tokens.mask, tokens.lengths))
+    for pair in zip(masks[::2], masks[1::2], strict=True):
+        firsts = [int(mask.argmax()) for mask in pair]
+        for mask, first in zip(pair, firsts, strict=True):
+            mask[min(firsts) : first] = True
+    return tokens

@@ -1,213 +1,245 @@
-"""The tokenizing job. Its output depends on the text and the settings, and on nothing else.
-
-With each complete shard the job saves a checksum of the text stored so far. A second run reads
-that text again without tokenizing it, and goes on only if the checksum agrees.
-"""
+"""A tokenizing job. Its documents depend on the records and the options, and on nothing else."""
 
 import hashlib
 import logging
-import struct
-import zlib
-from collections import deque
-from collections.abc import Generator, Iterator
-from concurrent.futures import Future
-from contextlib import closing
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import NamedTuple
+from functools import partial
+from pathlib import Path
+from typing import Any
 
-import numpy as np
-
-from streamtok.errors import DataError
-from streamtok.formats.layout import Manifest
+from streamtok.concurrency import map_concurrently
+from streamtok.errors import DataError, name_some
+from streamtok.formats.support.identity import read_stamp
 from streamtok.progress import progress
-from streamtok.tokenizing.cutting import Document, documents_of
-from streamtok.tokenizing.encoder import BATCHES_AT_ONCE, STEP_CHARS, Encoder
-from streamtok.tokenizing.sources import Input, read_texts
-from streamtok.tokenizing.tokenizers import Encoded, Tokenizer
-from streamtok.writer.folders import Folder
-from streamtok.writer.jobs import EmptySplitError, begin
-from streamtok.writer.shards import ShardWriter
+from streamtok.storage import Session, with_session
+from streamtok.tokenizing import cluster
+from streamtok.tokenizing.engines import MismatchError
+from streamtok.tokenizing.inputs import SKIPPED_SUFFIX, Input
+from streamtok.tokenizing.options import Options
+from streamtok.tokenizing.recipe import Recipe
+from streamtok.tokenizing.report import Report, summary
+from streamtok.tokenizing.share import ChangedError, write_share
+from streamtok.tokenizing.sources import Given, Source, find_sources, peek, size_of
+from streamtok.tokenizing.tokenizers import load_tokenizer
+from streamtok.writer.folders import open_folder
+from streamtok.writer.jobs import EmptySplitError, Job, begin
 
 _log = logging.getLogger("streamtok")
 
-_BATCH_CHARS = STEP_CHARS
-_CHARS_PER_DOCUMENT = 64  # What one costs in memory besides its text, so short ones add up too.
+_NOT_SETTINGS = ("overwrite", "ray", "part", "chat_template", "dtype", "skip_bad", "reference")
+"""Options that change no token, or that the manifests cover."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """All that decides the output, bar the text and the tokenizer. Named as the options are."""
+def run(
+    source: Any,
+    destination: str | os.PathLike[str],
+    tokenizer: Any,
+    options: Options,
+    storage_options: Mapping[str, Any] | None,
+) -> Report:
+    folder = open_folder(destination, storage_options)
+    sources, not_read = find_sources(source, options.format, storage_options)
+    if not_read:
+        _log.warning("Not reading %s.", name_some([*not_read]))
+    recipe = Recipe(options, load_tokenizer(tokenizer), _read_template(options.chat_template))
+    sources, head = peek(sources, recipe.reading)
+    recipe = recipe.for_records(head)
+    num_parts = _count_parts(sources, options)
+    with begin(
+        folder,
+        [*map(recipe.manifest, _split_names(sources, recipe))],
+        shard_tokens=options.shard_tokens,
+        overwrite=options.overwrite,
+        settings=_settings(sources, recipe, num_parts),
+        num_parts=num_parts,
+    ) as job:
+        states = _Parts(job, sources, recipe).write()
+        try:
+            published = job.publish() if len(states) == num_parts else None
+        except EmptySplitError as error:
+            raise _nothing_to_write(job, error.names, states, options) from None
+        missing_parts = [] if published else job.missing_parts()
 
-    dtype: str
-    shard_tokens: int
-    eos_id: int | None
-    bos_id: int | None
-    field: str
-    per_line: bool
-    name: str
-    val_name: str
-    val_fraction: float
-
-
-class _ChangedError(DataError):
-    def __init__(self, folder: Folder) -> None:
-        super().__init__(
-            f"{folder.url()} holds an interrupted job, which cannot continue because text that it "
-            "has already tokenized has changed. Run it as it was, or start again with --overwrite."
-        )
-
-
-def tokenize(
-    inputs: list[Input], folder: Folder, tokenizer: Tokenizer, settings: Settings, overwrite: bool
-) -> list[Manifest]:
-    """Write the training corpus and any validation one, continuing an interrupted job."""
-    job = _Job(inputs, folder, tokenizer, settings, overwrite)
-    try:
-        return job.run(may_continue=True)
-    except _ChangedError:
-        if not overwrite:
-            raise
-    return job.run(may_continue=False)
-
-
-class _Split:
-    """One corpus that the job writes, and how far through its documents the reading is."""
-
-    def __init__(self, shards: ShardWriter, stored_checksum: int | None) -> None:
-        self.shards = shards
-        self.num_stored = shards.num_stored
-        self.stored_checksum = stored_checksum
-        self.num_read = 0
-        self.checksum = 0
-
-
-class _Entry(NamedTuple):
-    document: Document
-    split: _Split
-    checksum_before: int
+    skipped_lists = [state["skipped_list"] for state in states if state["skipped_list"]]
+    if published:
+        for name in folder.files().keys() - skipped_lists:
+            if name.endswith(SKIPPED_SUFFIX) and name.split(".part-")[0] in (
+                options.name,
+                options.name + SKIPPED_SUFFIX,
+            ):
+                folder.remove(name)
+    report = Report(
+        folder=folder.url(),
+        kind=str(recipe.kind),
+        corpora=[*map(summary, published.manifests if published else [])],
+        num_records=sum(state["num_records"] for state in states),
+        left_out=_left_out(states),
+        num_quoting=sum(state["num_quoting"] for state in states),
+        skipped_lists=[*map(folder.url, skipped_lists)],
+        files_not_read=not_read,
+        engine=states[0]["engine"],
+        missing_parts=missing_parts,
+    )
+    _warn_of_losses(report)
+    return report
 
 
 @dataclass
-class _Job:
-    inputs: list[Input]
-    folder: Folder
-    tokenizer: Tokenizer
-    settings: Settings
-    overwrite: bool
+class _Parts:
+    job: Job
+    sources: Sequence[Source]
+    recipe: Recipe
 
-    def run(self, *, may_continue: bool) -> list[Manifest]:
-        names = [self.settings.name] + [self.settings.val_name] * (self.settings.val_fraction > 0)
-        identity = asdict(self.settings) | {
-            "tokenizer": self.tokenizer.sha256,
-            "input files": _digest([(each.file.url, each.format) for each in self.inputs]),
-        }
-        blanks = [self._blank(name) for name in names]
-        size = self.settings.shard_tokens
-        with begin(
-            self.folder, blanks, shard_tokens=size, overwrite=self.overwrite, settings=identity
-        ) as job:
-            if job.published is None:
-                with job.part() as self._part:
-                    if not may_continue:
-                        self._part.restart()
-                    self._fill()
+    def write(self) -> list[dict[str, Any]]:
+        """Write this run's parts. Return every part's state if all are done, or else their own."""
+        options, everything = self.recipe.options, range(self.job.num_parts)
+        own = [options.part[0]] if options.part else everything
+        # If gigatoken went wrong, records that can be read only once could not be done again.
+        fast = not options.reference and not self._is_read_once
+        try:
+            states = self._write(own, fast)
+        except MismatchError as error:
+            _log.warning("gigatoken is not used: %s. Starting again with tokenizers.", error)
+            states = self._write(own, fast=False)
+        if options.part and not self.job.missing_parts():
+            states = self._finished_states() or states
+        if len(states) == len(everything) and len({state["engine"] for state in states}) > 1:
+            _log.warning("Some parts did without gigatoken, so the others are done again.")
+            states = self._write(everything, fast=False)
+        return states
+
+    @property
+    def _is_read_once(self) -> bool:
+        first = self.sources[0]
+        return isinstance(first, Given) and isinstance(first.records, Iterator)
+
+    def _write(self, numbers: Sequence[int], fast: bool) -> list[dict[str, Any]]:
+        options, size = self.recipe.options, sum(map(size_of, self.sources))
+        write = partial(write_share, self.job, sources=self.sources, recipe=self.recipe, fast=fast)
+        if options.ray:
+            return cluster.run_parts(write, self.job, options.ray)
+        with progress("Tokenizing", size * len(numbers) / self.job.num_parts or None) as advance:
             try:
-                published = job.publish()
-            except EmptySplitError as error:
-                if error.names == names:
-                    raise DataError(
-                        "The input files hold no text, so there is nothing to write."
-                    ) from None
-                raise DataError(
-                    "With so few documents, --val-fraction leaves one split empty. Change it, make "
-                    "each line a document with --per-line, or hold out corpus[-n:] instead."
-                ) from None
-        assert published is not None
-        return published.manifests
+                again = options.overwrite and self._is_read_once
+                return [write(number, again=again, advance=advance) for number in numbers]
+            except ChangedError:
+                if not options.overwrite:
+                    raise
+            return [write(number, again=True, advance=advance) for number in numbers]
 
-    def _blank(self, name: str) -> Manifest:
-        return Manifest(
-            name=name,
-            dtype=self.settings.dtype,
-            eos_id=self.settings.eos_id,
-            bos_id=self.settings.bos_id,
-            tokenizer={k: getattr(self.tokenizer, k) for k in ("name", "vocab_size", "sha256")},
+    def _finished_states(self) -> list[dict[str, Any]] | None:
+        """Return None if another part's process has published them in the meantime."""
+        states = []
+        for number in range(self.job.num_parts):
+            with self.job.part(number) as part:
+                if not part.is_done:
+                    return None
+                states.append(part.state)
+        return states
+
+
+def _read_template(path: str | os.PathLike[str] | None) -> str | None:
+    try:
+        return None if path is None else Path(path).expanduser().read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"--chat-template must be a file of Jinja: {error}.") from None
+
+
+def _count_parts(sources: Sequence[Source], options: Options) -> int:
+    if not (options.ray or options.part):
+        return 1
+    if not all(isinstance(source, Input) or source.can_slice for source in sources):
+        raise ValueError("Only files, a Dataset or a list can be shared out with ray= or part=.")
+    return options.part[1] if options.part else cluster.count_parts(sources)
+
+
+def _split_names(sources: Sequence[Source], recipe: Recipe) -> list[str]:
+    options = recipe.options
+    names = {recipe.split_name(source.split) for source in sources}
+    if not options.one_split and len(names) < len({source.split or "train" for source in sources}):
+        raise ValueError(
+            "--name or --val-name is also the name of another split among the files. Change it, "
+            "or join them all with --one-split."
         )
-
-    def _fill(self) -> None:
-        part = self._part
-        if part.state:
-            _log.warning("Continuing after the tokens that are stored.")
-        checksums = part.state or [None] * len(part.splits)
-        splits = [_Split(*both) for both in zip(part.splits.values(), checksums, strict=True)]
-        self._stream(splits)
-        part.finish([split.checksum for split in splits])
-
-    def _stream(self, splits: list[_Split]) -> None:
-        pending: deque[tuple[list[_Entry], Future[Encoded]]] = deque()
-        settings = self.settings
-        encoder = Encoder(self.tokenizer, settings.dtype, settings.eos_id, settings.bos_id)
-        with closing(encoder), closing(self._batches(splits)) as batches:
-            for batch in batches:
-                pending.append((batch, encoder.submit([entry.document for entry in batch])))
-                if len(pending) > BATCHES_AT_ONCE:
-                    self._store(splits, *pending.popleft())
-            while pending:
-                self._store(splits, *pending.popleft())
-
-    def _documents(self) -> Iterator[Document]:
-        total_bytes = sum(each.file.size for each in self.inputs)
-        with progress(f"Tokenizing {total_bytes:,} bytes", total_bytes) as advance:
-            for each in self.inputs:
-                for text in read_texts(each, self.settings.field, self.settings.per_line, advance):
-                    yield from documents_of(text, self.tokenizer)
-
-    def _batches(self, splits: list[_Split]) -> Generator[list[_Entry], None, None]:
-        """Yield the documents that are not stored yet, having checked those that are."""
-        changed = _ChangedError(self.folder)
-        held_out_below = self.settings.val_fraction * (1 << 32)
-        batch: list[_Entry] = []
-        num_chars = 0
-        for document in self._documents():
-            own = 0
-            for piece in document.pieces:
-                own = zlib.crc32(piece.encode(), own)
-            # Chosen by content, so that copies of a document never fall on both sides.
-            split = splits[_scrambled(own) < held_out_below]
-            before = split.checksum
-            split.checksum = zlib.crc32(struct.pack("<I??", own, *document[2:]), before)
-            split.num_read += 1
-            if split.num_read > split.num_stored:
-                batch.append(_Entry(document, split, before))
-                num_chars += sum(map(len, document.pieces)) + _CHARS_PER_DOCUMENT
-                if num_chars >= _BATCH_CHARS:
-                    yield batch
-                    batch, num_chars = [], 0
-            elif split.num_read == split.num_stored and split.checksum != split.stored_checksum:
-                raise changed
-        if any(split.num_read < split.num_stored for split in splits):
-            raise changed
-        if batch:
-            yield batch
-
-    def _store(self, splits: list[_Split], batch: list[_Entry], encoded: Future[Encoded]) -> None:
-        ids, lengths = encoded.result()
-        for split in splits:
-            own = np.array([entry.split is split for entry in batch])
-            num_shards, first = len(split.shards.shards), split.shards.num_documents
-            split.shards.add(ids[own.repeat(lengths)], lengths[own])
-            if len(split.shards.shards) > num_shards:
-                # A shard is completed by the first document that does not fit in it.
-                unstored = np.flatnonzero(own)[split.shards.num_stored - first]
-                split.stored_checksum = batch[unstored].checksum_before
-                self._part.save([each.stored_checksum for each in splits])
+    if options.val_fraction and options.val_name in names:
+        raise ValueError(
+            "The files have a validation split of their own. Leave out --val-fraction, or join "
+            "all the files first with --one-split."
+        )
+    names |= {options.val_name} if options.val_fraction else set()
+    return sorted(names, key=lambda name: (name != options.name, name != options.val_name, name))
 
 
-def _scrambled(checksum: int) -> int:
-    """Spread the checksums of similar texts evenly. Which documents are held out depends on it."""
-    mixed = checksum * 0x9E3779B1 & 0xFFFFFFFF
-    return (mixed ^ mixed >> 16) * 0x85EBCA6B & 0xFFFFFFFF
+def _settings(sources: Sequence[Source], recipe: Recipe, num_parts: int) -> dict[str, Any]:
+    """Return what makes two runs the same job. A lone part checks the text itself as it reads."""
+    files = [source for source in sources if isinstance(source, Input)]
+    inputs: list[Any] = [(each.file.url, each.format) for each in files]
+
+    async def stamps(session: Session) -> list[str]:
+        stamp = partial(read_stamp, session=session, samples=4)
+        return await map_concurrently(stamp, [each.file for each in files], at_once=32)
+
+    if num_parts > 1:
+        inputs += with_session(stamps)
+        for given in (source.records for source in sources if isinstance(source, Given)):
+            inputs.append(getattr(given, "_fingerprint", None) or _digest(given))
+    options = {k: v for k, v in asdict(recipe.options).items() if k not in _NOT_SETTINGS}
+    template = recipe.template or getattr(recipe.tokenizer.loaded, "chat_template", None)
+    return options | {
+        "eos_id": recipe.eos_id,
+        "bos_id": recipe.edges[0],
+        "dtype": recipe.dtype,
+        "tokenizer": recipe.tokenizer.sha256[:16],
+        "chat_template": recipe.kind != "text" and _digest(template),
+        "input files": _digest(inputs),
+        "parts": num_parts,
+    }
 
 
 def _digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
+
+
+def _left_out(states: list[dict[str, Any]]) -> dict[str, int]:
+    return dict(sum((Counter(state["left_out"]) for state in states), Counter[str]()))
+
+
+def _reasons(left_out: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {reason}" for reason, count in left_out.items())
+
+
+def _nothing_to_write(
+    job: Job, empty: list[str], states: list[dict[str, Any]], options: Options
+) -> DataError:
+    if options.val_fraction and {*empty} in ({options.name}, {options.val_name}):
+        return DataError(
+            "With so few documents, --val-fraction leaves one split empty. Change it, make each "
+            "line a document with --per-line, or hold out corpus[-n:] instead."
+        )
+    message = f"The input holds nothing to store or learn for {name_some(empty)}."
+    if left_out := _left_out(states):
+        message += f" Records left out: {_reasons(left_out)}."
+    lists = [job.folder.url(state["skipped_list"]) for state in states if state["skipped_list"]]
+    return DataError(message + (f" See {name_some(lists)}." if lists else ""))
+
+
+def _warn_of_losses(report: Report) -> None:
+    if report.left_out:
+        lists = name_some(report.skipped_lists)
+        _log.warning(
+            "Left out %s of %s records: %s.%s",
+            f"{sum(report.left_out.values()):,}",
+            f"{report.num_records:,}",
+            _reasons(report.left_out),
+            f" The bad ones are listed in {lists}." if lists else "",
+        )
+    if report.num_quoting:
+        _log.warning(
+            "%s of %s records quote a special token, which was stored as characters. If the text "
+            "was formatted on purpose, pass --special-tokens parse.",
+            f"{report.num_quoting:,}",
+            f"{report.num_records:,}",
+        )

@@ -1,33 +1,42 @@
-"""Tokenizers behind one small interface: Hugging Face's, by name or path, and plain bytes."""
+"""A model's tokenizer as `AutoTokenizer` loads it, or plain bytes."""
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import chain
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
+from streamtok.corpus.vocabulary import describe_vocabulary
 from streamtok.errors import DataError, StreamtokError, printable
-
-Encoded: TypeAlias = tuple[NDArray[Any], NDArray[np.int64]]
-"""The ids of several texts back to back, and how many each has."""
 
 
 @dataclass(frozen=True)
 class Tokenizer:
     name: str
     vocab_size: int
-    sha256: str
-    eos_id: int | None
-    """The id that ends a document, if the tokenizer's files leave no doubt."""
-    special_tokens: dict[int, str]
-    encode: Callable[[list[str]], Encoded]
-    """Adds no token of its own, and never truncates or pads."""
-    decode: Callable[[Sequence[int]], str]
+    sha256: str = ""
+    eos_id: int | None = None
+    """The id that ends a document, if the tokenizer leaves no doubt."""
+    special_tokens: dict[int, str] = field(default_factory=dict)
+    prefix: tuple[int, ...] = ()
+    suffix: tuple[int, ...] = ()
+    """What the tokenizer puts before and after each text by default."""
+    spec: str = field(default="", repr=False)
+    """A `tokenizer.json` that adds no token of its own, and never truncates or pads."""
+    loaded: Any = field(default=None, repr=False)
+    """The `transformers` tokenizer, or None for bytes."""
+
+    def record(self) -> dict[str, Any]:
+        """Return what a manifest says of it."""
+        record = {"name": self.name, "vocab_size": self.vocab_size, "sha256": self.sha256}
+        return record | ({"vocabulary": describe_vocabulary(self.spec)} if self.spec else {})
+
+    def decode(self, ids: Sequence[int]) -> str:
+        if self.loaded is None:
+            return bytes(id for id in ids if id < 256).decode(errors="replace")
+        return self.loaded.backend_tokenizer.decode(list(ids), skip_special_tokens=False)
 
     def text_of(self, ids: Sequence[int], *separators: int | None) -> str:
         """Decode a corpus's ids. Only its separators may lie outside the vocabulary."""
@@ -40,80 +49,97 @@ class Tokenizer:
         return self.decode(ids)
 
 
-def load_tokenizer(name: str) -> Tokenizer:
-    """Load `bytes`, a `tokenizer.json`, a folder that holds one, or a name on the Hub.
+def load_tokenizer(source: Any, *, download: bool = True) -> Tokenizer:
+    """Take `"bytes"`, a name on the Hub, a folder, a `tokenizer.json`, or a loaded tokenizer.
 
-    >>> load_tokenizer("bytes").encode(["hi", "é"])
-    (array([104, 105, 195, 169], dtype=uint8), array([2, 2]))
+    >>> load_tokenizer("bytes").decode([104, 195, 169])
+    'hé'
     """
-    if name == "bytes":
-        return Tokenizer(name, 256, "", None, {}, _encode_bytes, _decode_bytes)
+    if source == "bytes":
+        return Tokenizer("bytes", 256)
     try:
         import tokenizers
+        from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
     except ImportError:
         raise StreamtokError(
             'Hugging Face tokenizers need an extra: pip install "streamtok[tokenize]".'
         ) from None
-    try:
-        path, config = _find_files(name)
-        data = path.read_bytes()
-        backend = tokenizers.Tokenizer.from_str(data.decode("utf-8-sig"))
-        end = json.loads(config.read_bytes()).get("eos_token") if config else None
-    except Exception as error:  # The library raises plain Exception.
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
+    if isinstance(source, str | os.PathLike):
+        name, loaded = _load(os.fspath(source), download)
+    elif isinstance(source, tokenizers.Tokenizer):
+        name, loaded = "unnamed", PreTrainedTokenizerFast(tokenizer_object=source)  # type: ignore[no-untyped-call]
+    elif isinstance(source, PreTrainedTokenizerBase):
+        name, loaded = source.name_or_path or "unnamed", source
+    else:
+        raise TypeError(
+            f"tokenizer must be a name, a path or a tokenizer, not {type(source).__name__}."
+        )
+    if not hasattr(loaded, "backend_tokenizer"):
         raise DataError(
-            f"Could not load the tokenizer {name!r}: {printable(reason)}. Pass a tokenizer.json, a "
-            "folder that holds one, a name on the Hugging Face Hub, or bytes."
-        ) from error
+            f"{name!r} is a {type(loaded).__name__}, which the tokenizers library does not run. "
+            "Pass its tokenizer.json, or give its ids to st.write."
+        )
 
-    # A tokenizer's file may carry the settings of whoever saved it.
-    backend.no_truncation()
-    backend.no_padding()
-    if getattr(backend.model, "dropout", None):
-        backend.model.dropout = None
-
-    def encode(texts: list[str]) -> Encoded:
-        ids = [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
-        lengths = np.fromiter(map(len, ids), np.int64, len(ids))
-        return np.fromiter(chain.from_iterable(ids), np.uint32, int(lengths.sum())), lengths
-
+    backend = loaded.backend_tokenizer
+    # A tokenizer may carry the settings of whoever saved or last called it.
+    fields = json.loads(backend.to_str())
+    fields |= {"truncation": None, "padding": None, "post_processor": None}
+    if fields["model"].get("dropout"):
+        fields["model"]["dropout"] = None
+    spec = json.dumps(fields)
+    prefix, suffix = _added_around(loaded)
     added = backend.get_added_tokens_decoder()
     special = {id: token.content for id, token in sorted(added.items()) if token.special}
-    end = end.get("content") if isinstance(end, dict) else end
-    sole_special_id = next(iter(special)) if len(special) == 1 else None
+    sole_special = [*special] if len(special) == 1 else []
+    ends = [loaded.eos_token_id, *suffix[-1:], *sole_special]
     return Tokenizer(
         name=name,
-        vocab_size=max(backend.get_vocab().values(), default=0) + 1,
-        sha256=hashlib.sha256(data).hexdigest(),
-        eos_id=backend.token_to_id(end) if isinstance(end, str) else sole_special_id,
+        vocab_size=max([0, *backend.get_vocab().values(), *prefix, *suffix]) + 1,
+        sha256=hashlib.sha256(spec.encode()).hexdigest(),
+        eos_id=next((id for id in ends if id is not None), None),
         special_tokens=special,
-        encode=encode,
-        decode=lambda ids: backend.decode(list(ids), skip_special_tokens=False),
+        prefix=prefix,
+        suffix=suffix,
+        spec=spec,
+        loaded=loaded,
     )
 
 
-def _find_files(name: str) -> tuple[Path, Path | None]:
-    """Return the tokenizer's file, and its configuration if it has one."""
+def recorded_tokenizer(record: Mapping[str, Any]) -> Tokenizer:
+    """Load the tokenizer that a manifest names, if it is on this machine and still the same."""
+    tokenizer = load_tokenizer(str(record.get("name")), download=False)
+    if record.get("vocabulary") not in (None, tokenizer.record().get("vocabulary")):
+        raise DataError(f"The tokenizer {tokenizer.name!r} has changed since the corpus was made.")
+    return tokenizer
+
+
+def _load(name: str, download: bool) -> tuple[str, Any]:
+    """Return a name that holds in any working folder, and the tokenizer."""
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
     path = Path(name).expanduser()
-    if path.exists() or path.suffix == ".json" or name.startswith(("/", ".", "~")):
-        path = path / "tokenizer.json" if path.is_dir() else path
-        config = path.with_name("tokenizer_config.json")
-        return path, config if config.is_file() else None
-
-    from huggingface_hub import hf_hub_download
-
-    path = Path(hf_hub_download(name, "tokenizer.json"))
     try:
-        return path, Path(hf_hub_download(name, "tokenizer_config.json"))
-    except Exception:  # Without it the end token is either beyond doubt or asked for.
-        return path, None
+        if not (path.exists() or path.suffix == ".json" or name.startswith(("/", ".", "~"))):
+            return name, AutoTokenizer.from_pretrained(
+                name, trust_remote_code=False, local_files_only=not download
+            )
+        path = path.absolute()
+        file = path / "tokenizer.json" if path.is_dir() else path
+        configs = file.with_name("tokenizer_config.json"), file.with_name("config.json")
+        if file.name == "tokenizer.json" and any(map(Path.is_file, configs)):
+            return str(path), AutoTokenizer.from_pretrained(file.parent, trust_remote_code=False)
+        file.stat()
+        return str(path), PreTrainedTokenizerFast(tokenizer_file=str(file))  # type: ignore[no-untyped-call]
+    except Exception as error:  # The libraries raise plain Exception.
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise DataError(
+            f"Could not load the tokenizer {name!r}: {printable(reason)}. Pass a name on the "
+            "Hugging Face Hub, a model's folder, a tokenizer.json, or bytes."
+        ) from error
 
 
-def _encode_bytes(texts: list[str]) -> Encoded:
-    encoded = [text.encode() for text in texts]
-    lengths = np.fromiter(map(len, encoded), np.int64, len(encoded))
-    return np.frombuffer(b"".join(encoded), np.uint8), lengths
-
-
-def _decode_bytes(ids: Sequence[int]) -> str:
-    return bytes(id for id in ids if id < 256).decode(errors="replace")
+def _added_around(loaded: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    whole = loaded("a 1" + loaded.decode([len(loaded) // 2]), return_special_tokens_mask=True)
+    ids, added = whole["input_ids"], whole["special_tokens_mask"]
+    start, from_end = [*added, 0].index(0), [*reversed(added), 0].index(0)
+    return tuple(ids[:start]), tuple(ids[max(start, len(ids) - from_end) :])

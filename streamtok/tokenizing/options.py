@@ -1,0 +1,92 @@
+"""The options of `st.tokenize`, checked before any work is done."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from numpy.typing import DTypeLike
+
+from streamtok.limits import MAX_SHARDS, MAX_TOKENS, checked_int
+
+_CHOICES = {
+    "format": (None, "text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"),
+    "special_tokens": ("text", "parse"),
+    "train_on": ("assistant", "last", "all"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    field: tuple[str, ...]
+    keep: tuple[str, ...]
+    per_line: bool
+    format: str | None
+    encoding: str
+    skip_bad: bool
+    special_tokens: str
+    train_on: str
+    chat_template: str | os.PathLike[str] | None
+    eos_id: int | None
+    no_eos: bool
+    bos_id: int | None
+    no_bos: bool
+    dtype: DTypeLike | None
+    val_fraction: float
+    name: str
+    val_name: str
+    one_split: bool
+    shard_tokens: int
+    overwrite: bool
+    reference: bool
+    ray: bool | str
+    part: tuple[int, int] | None
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise ValueError(
+                    f"--{name.replace('_', '-')} must be one of "
+                    f"{', '.join(filter(None, choices))}, not {value!r}."
+                )
+        if not 0 <= self.val_fraction < 1:
+            raise ValueError(f"--val-fraction must be from 0 to below 1, not {self.val_fraction}.")
+        if self.val_fraction and self.name == self.val_name:
+            raise ValueError("--name and --val-name must differ.")
+        for edge in ("eos", "bos"):
+            if (id := getattr(self, f"{edge}_id")) is not None:
+                checked_int(f"--{edge}-id", id, 0, (1 << 63) - 1)
+                if getattr(self, f"no_{edge}"):
+                    raise ValueError(f"Pass --{edge}-id or --no-{edge}, not both.")
+        if self.ray and self.part:
+            raise ValueError("Pass --ray or --part, not both.")
+        checked_int("--shard-tokens", self.shard_tokens, 1, MAX_TOKENS)
+        try:
+            "a".encode(self.encoding)
+        except LookupError:
+            raise ValueError(
+                f"--encoding must be a name such as cp1252 or utf-16, not {self.encoding!r}."
+            ) from None
+
+
+def names_in(option: str, given: str | Sequence[str], *, commas: bool) -> tuple[str, ...]:
+    """
+    >>> names_in("keep", ["id, score", "url"], commas=True)
+    ('id', 'score', 'url')
+    """
+    names = [given] if isinstance(given, str) else [*given]
+    if commas:
+        names = [name.strip() for each in names for name in each.split(",")]
+    if not all(names) or len(set(names)) < len(names):
+        raise ValueError(f"--{option} must name each field once, not {given!r}.")
+    return tuple(names)
+
+
+def part_of(given: str | tuple[int, int] | None) -> tuple[int, int] | None:
+    if given is None:
+        return None
+    text = given if isinstance(given, str) else "/".join(map(str, given))
+    numbers = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text)
+    if not numbers or not int(numbers[1]) < int(numbers[2]) <= MAX_SHARDS:
+        raise ValueError(f"--part must be I/N, with I from 0 to N - 1, such as 0/8, not {text!r}.")
+    return int(numbers[1]), int(numbers[2])
