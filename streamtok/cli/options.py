@@ -56,6 +56,9 @@ class CorpusOptions:
     check_dtype: Annotated[
         bool, Option(help="Refuse raw files that look wider than --dtype, or not like tokens.")
     ] = True
+    check_tokenizer: Annotated[
+        bool, Option(help="Refuse files whose recorded tokenizers give ids different meanings.")
+    ] = True
     cache_dir: Annotated[str | None, Option(help="For boundaries and decoded copies.")] = None
     patience_s: Annotated[float, Option(help="How long to retry a remote read.")] = (
         DEFAULT_PATIENCE_S
@@ -79,6 +82,7 @@ class CorpusOptions:
             cache_dir=self.cache_dir,
             patience_s=self.patience_s,
             check_dtype=self.check_dtype,
+            check_tokenizer=self.check_tokenizer,
         )
 
 

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -41,7 +41,9 @@ class Recipe:
     """`text`, `conversations` or `pairs`, once the first records have shown which."""
 
     def __reduce__(self) -> Any:
-        return Recipe, tuple(getattr(self, field.name) for field in fields(self))
+        # Only templates need transformers, which takes a worker seconds to import.
+        tokenizer = replace(self.tokenizer, loaded=None) if self.kind == "text" else self.tokenizer
+        return Recipe, (self.options, tokenizer, self.template, self.kind)
 
     def for_records(self, head: list[Any]) -> "Recipe":
         records = [record for record in head if isinstance(record, Mapping)]
@@ -75,7 +77,7 @@ class Recipe:
     def eos_id(self) -> int | None:
         if self.options.no_eos or self.options.eos_id is not None:
             return None if self.options.eos_id is None else int(self.options.eos_id)
-        if self.tokenizer.eos_id is None and self.tokenizer.loaded is not None:
+        if self.tokenizer.eos_id is None and self.tokenizer.spec:
             special = [f"{id} ({token})" for id, token in self.tokenizer.special_tokens.items()]
             raise ValueError(
                 f"{self.tokenizer.name!r} does not say which token ends a document. Pass --eos-id "

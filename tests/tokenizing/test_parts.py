@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
@@ -95,13 +96,14 @@ def test_a_ray_cluster_that_loses_a_worker_gives_what_one_process_does(llama, sa
     # Without this file Ray asks each cloud's metadata service where it runs, statistics or not.
     home = save("home/ray_bootstrap_config.yaml", b"provider: {type: local}").parent
     offline = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    result = subprocess.run(
-        [sys.executable, "-c", ON_TWO_NODES, tmp_path, *command, "-o", out / "ray"],
-        env=os.environ | offline | {"HOME": str(home)},
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short:  # Sockets go there.
+        result = subprocess.run(
+            [sys.executable, "-c", ON_TWO_NODES, tmp_path, *command, "-o", out / "ray"],
+            env=os.environ | offline | {"HOME": str(home), "RAY_TMPDIR": short},
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
     assert result.returncode == 0, result.stderr
     assert "has no field 'absent'" in result.stderr
     assert (tmp_path / "killed").exists()
