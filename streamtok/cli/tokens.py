@@ -7,7 +7,7 @@ from typing import Any
 from streamtok.cli.output import note, print_text
 from streamtok.corpus import Corpus
 from streamtok.errors import StreamtokError
-from streamtok.tokenizing.tokenizers import Tokenizer, load_tokenizer
+from streamtok.tokenizing.tokenizers import Tokenizer, load_tokenizer, recorded_tokenizer
 
 
 def tokenizer_for(corpora: Iterable[Corpus], given: str | None) -> Tokenizer | None:
@@ -18,8 +18,7 @@ def tokenizer_for(corpora: Iterable[Corpus], given: str | None) -> Tokenizer | N
     if not records or not records[0] or any(record != records[0] for record in records):
         return None
     try:
-        tokenizer = load_tokenizer(records[0]["name"])
-        return tokenizer if tokenizer.sha256 == records[0]["sha256"] else None
+        return recorded_tokenizer(records[0])
     except StreamtokError as error:
         note(f"Showing ids. For text, pass --tokenizer. {error}")
         return None
