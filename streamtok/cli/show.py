@@ -19,6 +19,7 @@ from streamtok.pipeline import Pipeline
 from streamtok.pipeline.provenance import Origin
 from streamtok.rows import Rows
 from streamtok.rows.mixture import Mixture, MixtureSlice
+from streamtok.rows.shifts import shift_of
 from streamtok.storage import Session, with_session
 from streamtok.tokenizing.tokenizers import Tokenizer
 
@@ -76,7 +77,8 @@ def _rows_of(
         own = sources[origin.source]
         spans = await own.spans(session, np.array([origin.source_row]))
         ids, trained = [], []
-        for start, length in zip(spans.starts.tolist(), spans.lengths.tolist(), strict=True):
+        starts = spans.starts + shift_of(own, pipeline.seed, origin.epoch)
+        for start, length in zip(starts.tolist(), spans.lengths.tolist(), strict=True):
             tokens = await own.corpora[0].fetch(session, start, start + length)
             ids += tokens.tolist()
             trained += [False, *(await _counted(own, session, start, tokens)).tolist()]

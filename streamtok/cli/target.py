@@ -83,6 +83,9 @@ class RowOptions:
     document_masks: Annotated[
         bool, Option("--document-masks", help="For windows: keep documents apart.")
     ] = False
+    shift_each_epoch: Annotated[
+        bool, Option("--shift-each-epoch", help="For windows: move their edges in each epoch.")
+    ] = False
     pad_id: Annotated[
         int | None, Option(help="For other rows. By default the corpus's eos_id, or 0.")
     ] = None
@@ -154,6 +157,7 @@ def _rows_of(corpus: Corpus, options: RowOptions) -> Rows:
     for name in (
         "stride",
         "document_masks",
+        "shift_each_epoch",
         "pad_id",
         "overflow",
         "max_document_len",

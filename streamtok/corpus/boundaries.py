@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamtok.concurrency import in_thread, map_concurrently
-from streamtok.corpus.indexes import count_ends
+from streamtok.corpus.indexes import count_ends, starts_between
 from streamtok.corpus.space import TokenSpace
 from streamtok.corpus.tables import Tables, build_once, write_in_thread
 from streamtok.errors import DataError
@@ -47,7 +47,7 @@ class _Run(NamedTuple):
 def require_boundaries(corpus: TokenSpace) -> None:
     if corpus.eos_id is None and corpus.bos_id is None:
         for shard in corpus.shards:
-            if shard.num_tokens and shard.documents is None:
+            if shard.num_tokens and shard.documents is None and not shard.finds_starts:
                 raise DataError(
                     f"{shard.url} does not record where its documents end. Pass open_corpus the "
                     "eos_id that ends each one, or the bos_id that starts it."
@@ -64,6 +64,27 @@ def crossings(corpus: TokenSpace, inputs: NDArray[Any], targets: NDArray[Any]) -
         if corpus.eos_id not in (None, corpus.bos_id):
             crosses |= inputs == corpus.eos_id
     return crosses
+
+
+async def document_starts(
+    corpus: TokenSpace, session: Session, start: int, tokens: NDArray[Any]
+) -> Indices:
+    """Given a corpus's tokens from `start` on, say which begin a document, from the second on."""
+    crosses = np.r_[False, crossings(corpus, tokens[:-1], tokens[1:])]
+    done = 0
+    while done < len(tokens):
+        shard, offset = corpus.origin(start + done)
+        own = slice(done, done := min(len(tokens), done + shard.num_tokens - offset))
+        if shard.documents is not None:
+            found = await starts_between(shard, session, offset, offset + done - own.start)
+        elif shard.finds_starts:
+            found = await shard.document_starts(session, offset, tokens[own])
+        else:
+            continue
+        crosses[own] = False
+        crosses[own.start + found] = True
+        crosses[done : done + 1] = True  # Its last document ends with it.
+    return np.flatnonzero(crosses[1:]) + 1
 
 
 async def count_documents(corpus: TokenSpace, session: Session) -> int:
@@ -157,14 +178,11 @@ async def _doubt_separators(corpus: TokenSpace, session: Session) -> None:
 
 
 async def _scan(corpus: TokenSpace, session: Session, tables: Tables) -> None:
-    def record(start: int, tokens: NDArray[Any]) -> None:
-        found = np.flatnonzero(crossings(corpus, tokens[:-1], tokens[1:]))
-        tables.append("ends", start + 1 + found)
-
     size = corpus.num_tokens
     with progress(f"Finding the documents in {size:,} tokens", size) as advance:
         for start in range(0, size - 1, _SCAN_TOKENS):
             tokens = await corpus.fetch(session, start, min(start + _SCAN_TOKENS + 1, size))
-            await write_in_thread(partial(record, start, tokens))
+            ends = start + await document_starts(corpus, session, start, tokens)
+            await write_in_thread(partial(tables.append, "ends", ends))
             advance(len(tokens) - 1)
     await write_in_thread(partial(tables.append, "ends", np.array([size])))

@@ -105,6 +105,10 @@ class Fetcher:
             _, _, start, length, _ = places[nth]
             starts[nth] = await starts_between(shards[nth], session, start, start + length)
 
+        async def find_starts_in_copy(nth: int) -> None:
+            tokens = copied[nth][0].data
+            starts[nth] = await shards[nth].document_starts(session, places[nth][2], tokens)
+
         with self._meter.working("fetch"):
             # Tasks cost more than most shards take to answer, so only remote tables get them.
             at_once = 16 if any("://" in shard.url for shard in shards) else 1
@@ -121,6 +125,12 @@ class Fetcher:
                 indexed
             )
             views, *_ = await map_concurrently(lambda work: work(), works, at_once=len(works))
+            stitched = [
+                nth
+                for nth in copied
+                if shards[nth].finds_starts and self._finds_documents[places[nth][0]]
+            ]
+            await map_concurrently(find_starts_in_copy, stitched, at_once=at_once)
         values = (Values(view, *part[3:]) for view, part in zip(views, stored, strict=True))
         for nth, own in enumerate(found):
             tokens, mask = (next(values), own.mask and next(values)) if own else copied[nth]

@@ -19,6 +19,7 @@ from streamtok.engine.job import LEAST_HELD_ROWS, Job, Sizes
 from streamtok.engine.stats import Meter
 from streamtok.order import NO_POSITION, Indices
 from streamtok.rows import Spans
+from streamtok.rows.shifts import shifted
 from streamtok.storage import Session
 
 _FIRST_PLAN_ROWS = 256
@@ -115,6 +116,7 @@ async def _line_up(job: Job, session: Session, step: int, most_steps: int) -> Li
     steps, positions, rows = await in_thread(rows_of_steps)
     spans, layout = await job.rows.spans(session, rows), job.rows.layout
     is_real = positions != NO_POSITION
+    spans = shifted(spans, job.rows, job.order, job.seed, positions[is_real])
     corpus, widths = np.zeros_like(positions), np.full(len(steps), layout.widest)
     if layout.source_numbers is not None:
         corpus[is_real] = spans.corpus[spans.edges[:-1]]

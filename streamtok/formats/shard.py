@@ -65,6 +65,8 @@ class Shard(ABC):
     """The ids that end and start its documents, where the files say: the corpus's defaults."""
     dtype_is_given: bool = False
     """Whether its dtype rests on the user's word, since the files do not record it."""
+    finds_starts: bool = False
+    """Whether it has no index, and yet `document_starts` knows more than its separators say."""
 
     @property
     def has_mask(self) -> bool:
@@ -82,6 +84,12 @@ class Shard(ABC):
     ) -> Sequence[Read]:
         """Return the reads that fill `out` with a byte per token: not 0 if it is trained on."""
         return [Read.computed(partial(out.fill, 1))]
+
+    async def document_starts(
+        self, session: Session, start: int, tokens: NDArray[Any]
+    ) -> NDArray[np.int64]:
+        """Given its tokens from `start` on, say which begin a document. Only if `finds_starts`."""
+        raise NotImplementedError
 
     async def in_place(self, session: Session, start: int, stop: int) -> InPlace | None:
         """Return None if these tokens can only be had through `token_reads`."""

@@ -100,14 +100,15 @@ class FiniteOrder:
 
     def served(self, position: int) -> Indices:
         """Return how many rows each source has served before a position."""
-        epoch = position // self._num_rows
+        epoch = max(0, position - 1) // self._num_rows
         unserved = epoch * (self._passes * self.sequences.sizes - self._counts)
         return self.progress(position).served - unserved
 
     def progress(self, position: int) -> Progress:
-        if (plain := self.sequences.plain) is not None and position < plain.stop:
+        """At an epoch's end, this is where that epoch got to, not where the next one starts."""
+        if position == 0 or ((plain := self.sequences.plain) and position <= plain.stop):
             return Progress(np.minimum(self.sequences.plain_served, position), {})
-        return self._progress_in(self._round_at(position)[0], position)
+        return self._progress_in(self._round_at(position - 1)[0], position)
 
     def position_of(self, row: int, epoch: int) -> int | None:
         """Return where a row stands in a pass over its source, or None if that never comes."""

@@ -134,6 +134,16 @@ class Timeline:
         """Return a timeline without the steps in `ranges`, and every other step unchanged."""
         return self.without(held for steps in ranges for held in self._held_by(steps))
 
+    def dropped_before(self, position: int) -> Indices:
+        """Return the positions that the first epoch dropped, even if it has grown since."""
+        found = [self._dropped_at(self.num_rows)]
+        for earlier, pace in pairwise(self.paces):
+            if earlier.epoch_end == "cross":
+                edges = np.array([self._handover(earlier, pace.step), pace.position])
+                found.append(self._reopen(np.arange(*self._close_up(edges))))
+        dropped = np.concatenate(found)
+        return dropped[dropped < position]
+
     def without(self, added: Iterable[tuple[int, int]]) -> "Timeline":
         """Return a timeline that also leaves out these ranges of positions."""
         merged: list[tuple[int, int]] = []
@@ -185,12 +195,16 @@ class Timeline:
         start, stop = self.position(steps.start), self.position(steps.stop)
         ends = range(start - start % self.num_rows + self.num_rows, stop + 1, self.num_rows)
         for end in ends[:_MOST_TAILS]:
-            if (pace := self._pace_before(end)).epoch_end == "drop":
-                edges = self._close_up(np.array([max(pace.position, end - self.num_rows), end]))
-                if dropped := np.diff(edges)[0] % pace.step_rows:
-                    yield start, int(self._reopen(edges[1:] - dropped)[0])
-                    start = end
+            if len(dropped := self._dropped_at(end)):
+                yield start, int(dropped[0])
+                start = end
         yield start, stop
+
+    def _dropped_at(self, end: int) -> Indices:
+        pace = self._pace_before(end)
+        first, stop = self._close_up(np.array([max(pace.position, end - self.num_rows), end]))
+        count = (stop - first) % pace.step_rows if pace.epoch_end == "drop" else 0
+        return self._reopen(np.arange(stop - count, stop))
 
     def _handover(self, pace: Pace, step: int) -> int:
         """Return where a pace leaves off if another takes over at `step`, skipped or not."""

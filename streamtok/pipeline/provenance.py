@@ -10,13 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from streamtok.corpus import Corpus
+from streamtok.corpus.stitched import from_stored, stored_corpus, stored_runs
 from streamtok.engine import Job
 from streamtok.errors import name_some
 from streamtok.limits import MAX_POSITION, checked_int
 from streamtok.order import NO_POSITION, Indices, Ranks
-from streamtok.pipeline.stitched import from_stored, stored_corpus, stored_runs
 from streamtok.rows import Rows
-from streamtok.rows.mixture import Blend, Mixture, MixtureSlice
+from streamtok.rows.mixture import Mixture, MixtureSlice
+from streamtok.rows.shifts import epochs_at, shift_of, shifted
 from streamtok.rows.sources import unsliced
 from streamtok.rows.windows import Windows
 from streamtok.storage import with_session
@@ -79,10 +80,9 @@ def locate(job: Job, step: int) -> list[Origin]:
         )
     positions = job.timeline.share(step, 1, job.ranks, job.order.lanes).positions[0]
     positions = positions[positions != NO_POSITION]
-    rows, epochs = job.order.rows_at(positions), positions // len(job.rows)
-    if isinstance(job.order, Blend):
-        epochs = job.order.epochs_at(positions)
+    rows, epochs = job.order.rows_at(positions), epochs_at(job.rows, job.order, positions)
     spans = with_session(partial(job.rows.spans, rows=rows))
+    spans = shifted(spans, job.rows, job.order, job.seed, positions)
     corpora = job.rows.corpora
     found: list[list[Span]] = [[] for _ in rows]
     table = np.stack([spans.owners, spans.corpus, spans.starts, spans.starts + spans.lengths], 1)
@@ -128,7 +128,9 @@ def find(
         tokens = [(candidates[0], checked_int("token_offset", token_offset, 0, last))]
     found = []
     for candidate, token in tokens:
-        for row, column in _windows_holding(candidate, token):
+        for row, column in _windows_holding(
+            candidate, token - shift_of(candidate.rows, job.seed, epoch)
+        ):
             position = job.order.position_of(row, epoch)
             if position is not None and (step := job.timeline.step_at(position)) is not None:
                 found.append(Sighting(step, *_seat(job, step, position), column, candidate.name))
@@ -185,8 +187,11 @@ def _in_shard(
     if len(urls) > 1 or (len(named) > 1 and name.startswith("<")):
         raise ValueError(f"{name!r} may mean {name_some(urls)}. Give the whole path, or a source.")
     checked_int("token_offset", token_offset, 0, named[0][1].num_tokens - 1)
-    tokens = [(own, from_stored(own.corpus, start + token_offset)) for own, _, start in named]
-    return [(candidate, token) for candidate, token in tokens if token is not None]
+    return [
+        (own, token)
+        for own, _, start in named
+        for token in from_stored(own.corpus, start + token_offset)
+    ]
 
 
 def _windows_holding(candidate: _Candidate, token: int) -> Iterator[tuple[int, int]]:

@@ -2,17 +2,20 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, cast
 
 from streamtok.corpus import Corpus
+from streamtok.corpus.stitched import stored_corpus
 from streamtok.errors import CheckpointError, DataError, name_some
-from streamtok.order.orders import Blocks, SingleOrder
-from streamtok.pipeline import state
-from streamtok.pipeline.stitched import StitchedCorpus, Stretches, stored_corpus
+from streamtok.order import Order
+from streamtok.order.orders import SingleOrder
+from streamtok.order.remainder import RowSet, mixed_remainder, plain_remainder
+from streamtok.pipeline import resuming, state, unseen_v1
+from streamtok.pipeline.leftovers import leftovers
 from streamtok.rows import Rows
-from streamtok.rows.mixture import Blend, Mixture
+from streamtok.rows.mixture import Blend, FiniteMixture, Mixture, MixtureSlice
 from streamtok.rows.sources import unsliced
 from streamtok.rows.windows import Windows
 
@@ -22,16 +25,16 @@ _ONLY_SOURCE = "corpus"
 
 @dataclass(frozen=True)
 class Unseen:
-    """The tokens that a run has not reached. Windows that were not mixed are named `"corpus"`.
+    """The tokens that a run has not trained on. Rows that were not mixed are named `"corpus"`.
 
     Attributes:
-        corpora: What is left of each source. One with nothing left is absent.
-        lost_tokens: For every source, the tokens that are neither trained on nor left: the rest
-            of the blocks that were begun, and the edges of the others. Skipped steps that the run
-            had passed count as trained on.
+        corpora: What is left of each source. One that has finished an epoch is absent.
+        weights: The weight of each of those at the checkpoint, which `mix` gives it by default.
+        lost_tokens: For every source, the targets that are neither trained on, skipped nor left.
     """
 
     corpora: dict[str, Corpus]
+    weights: dict[str, int]
     lost_tokens: dict[str, int]
 
     @property
@@ -43,127 +46,120 @@ class Unseen:
 
 
 def unseen(rows: Rows, state_dict: Mapping[str, Any]) -> Unseen:
-    """Return the blocks that a run had not begun, to go on at another `seq_len` or in a mixture.
+    """Return what a run has not trained on, to go on at another `seq_len` or with other rows.
 
-    No token of them was in any row before the checkpoint. They are joined end to end, as shards
-    are, so a window may run from one into an unrelated one. Nothing is read.
+    Every target that was in no row so far, and is in no skipped step, is left. What is left is
+    joined end to end. Each join is a document's edge, and `loss_mask` is false there. No token is
+    read or copied.
 
     Args:
-        rows: The windows, or mixture of windows, that the run was on.
+        rows: The windows, documents, packed rows or mixture that the run was on.
         state_dict: Its pipeline's state.
 
     Raises:
         CheckpointError: If the state is from other rows.
         DataError: If nothing is left.
     """
-    if not isinstance(rows, Rows):
-        raise TypeError(
-            f"unseen takes the rows that the run was on, not {type(rows).__name__}: "
-            "unseen(pipeline.rows, pipeline.state_dict())."
-        )
-    sources = dict(rows.sources.items()) if isinstance(rows, Mixture) else {_ONLY_SOURCE: rows}
-    if others := [name for name, own in sources.items() if not _are_windows(own)]:
-        where = f" Not windows: {name_some(others)}." if isinstance(rows, Mixture) else ""
-        raise TypeError(f"unseen needs a run on windows, or on a mixture of windows.{where}")
+    _check_rows(rows)
     saved = state.decode(state_dict)
-    shuffle, position = state.shuffle_from(saved.shuffle), saved.position
-    differences = rows.differences(saved.rows, position)
-    if shuffle == "shards" and not differences:
-        is_same = saved.shuffle["shards"] == state.checksum(rows.shard_edges().tolist())
-        differences = [] if is_same else ["the corpus is cut into other shards"]
+    shuffle = state.shuffle_from(saved.shuffle)
+    if shuffle == "shards" and isinstance(rows, Mixture):
+        shuffle = False
+    rows, saved, differences = resuming.continued(rows, shuffle, saved)
+    changed = None if differences or saved.version == 1 else rows.first_change(saved.rows)
+    if changed is not None and any(stop > changed for _, stop in saved.timeline.skips):
+        differences = [f"it skips steps after position {changed}, where the weights now differ"]
     if differences:
         raise CheckpointError(
             f"The state is from other rows: {'; '.join(differences)}. Pass unseen the rows as "
             "that run had them, and build the new ones from what it returns."
         )
-
+    order = rows.order(shuffle, saved.seed)
+    sources, weights = {_ONLY_SOURCE: rows}, {_ONLY_SOURCE: 1}
     if isinstance(rows, Mixture):
-        order = rows.order(shuffle, saved.seed)
-        served, unbegun = order.served(position).tolist(), _unbegun(order, position)
+        sources = dict(rows.sources.items())
+        weights = rows.schedule[max(start for start in rows.schedule if start <= saved.position)]
         _refuse_overlaps(sources)
+
+    found: dict[str, tuple[Corpus | None, int]] = {}
+    are_windows = all(isinstance(unsliced(own)[0], Windows) for own in sources.values())
+    if saved.version == 1 and are_windows and "began" not in saved.rows:
+        for source, (name, own) in enumerate(sources.items()):
+            found[name] = unseen_v1.left_of(name, own, source, order, saved)
     else:
-        single = cast(SingleOrder, rows.order(shuffle, saved.seed))
-        served, unbegun = (
-            [position],
-            [single.begun(position, len(rows)) if position < len(rows) else []],
-        )
-
-    corpora, lost_tokens = {}, {}
-    for (name, own), count, blocks in zip(sources.items(), served, unbegun, strict=True):
-        windows, first_row = cast(tuple[Windows, int], unsliced(own))
-        recipe = (name, saved.seed, saved.shuffle, windows.seq_len, windows.stride, first_row)
-        blocks = blocks if count else [Blocks.run(0, len(own))]
-        left: Corpus | None = windows.corpus
-        if count or own is not windows:
-            left = _joined(windows, first_row, blocks, (*recipe, len(own)))
-        corpora[name] = left
-        unserved_tokens = max(0, len(own) - count) * min(windows.stride, windows.seq_len + 1)
-        lost_tokens[name] = max(0, unserved_tokens - len(left or ()))
+        for (name, own), left in zip(sources.items(), _remainder(rows, order, saved), strict=True):
+            run = (name, saved.seed, saved.shuffle, saved.rows.get("began"))
+            corpus, lost = leftovers(own, left, run)
+            if corpus is not None and isinstance(rows, Mixture):
+                corpus = replace(corpus, weight=weights.get(name, 0))
+            found[name] = corpus, lost
     given = rows.sources.given if isinstance(rows, Mixture) else list(sources)
-    found = Unseen(
-        {name: left for name in given if (left := corpora[name])},
-        {name: lost_tokens[name] for name in given},
+    corpora = {name: kept for name in given if (kept := found[name][0])}
+    result = Unseen(
+        corpora,
+        {name: weights.get(name, 0) for name in corpora},
+        {name: found[name][1] for name in given},
     )
-    _report(found, position)
-    if any(start >= position for start, _ in saved.timeline.skips):
-        _log.warning("The run was yet to skip some steps. Their rows may be among what is left.")
-    return found
+    _report(result, saved.position)
+    return result
 
 
-def _are_windows(rows: Rows) -> bool:
-    return isinstance(unsliced(rows)[0], Windows)
-
-
-def _unbegun(order: Blend, position: int) -> list[list[Blocks]]:
-    progress, sequences, found = order.progress(position), order.sequences, []
-    for source, size in enumerate(sequences.sizes.tolist()):
-        reach = progress.reach(source)
-        if reach == 0 or sequences.seed is None:
-            found.append([Blocks.run(min(reach, size), size)])
-        else:
-            places, blocks = sequences.blocks_in(source, reach, size)
-            found.append([*blocks, Blocks.run(places.stop, size)] * (places.start <= places.stop))
-    return found
-
-
-def _joined(
-    windows: Windows, first_row: int, unbegun: list[Blocks], recipe: tuple[Any, ...]
-) -> Corpus | None:
-    # A window shares this many tokens with the one before it, which may have been trained on.
-    overlap = windows.seq_len + 1 - windows.stride
-    shards = [
-        Stretches(
-            url="<unseen>",
-            format="unseen",
-            dtype=windows.corpus.dtype,
-            num_tokens=len(blocks.numbers) * stretch_tokens,
-            whole=windows.corpus,
-            blocks=blocks,
-            stride=windows.stride,
-            offset=first_row * windows.stride + max(0, overlap),
-            stretch_tokens=stretch_tokens,
+def _check_rows(rows: object) -> None:
+    if not isinstance(rows, Rows):
+        raise TypeError(
+            f"unseen takes the rows that the run was on, not {type(rows).__name__}: "
+            "unseen(pipeline.rows, pipeline.state_dict())."
         )
-        for blocks in unbegun
-        if (stretch_tokens := blocks.rows * windows.stride - abs(overlap)) > 0 and blocks.numbers
+    if isinstance(rows, MixtureSlice) or not rows.corpora or rows.layout.lines > 1:
+        raise TypeError(
+            "unseen needs a run on windows, documents or packed rows, or a whole mixture of them."
+        )
+
+
+def _remainder(rows: Rows, order: Order, saved: state.State) -> list[RowSet]:
+    position = saved.position
+    if isinstance(rows, Mixture):
+        assert isinstance(order, Blend)
+        sources, served = rows.sources.rows, order.served(position).tolist()
+        if isinstance(rows, FiniteMixture) and position > len(rows):
+            _refuse_partial_passes(rows)
+        found = mixed_remainder(order, saved.timeline, position)
+    else:
+        sources, served = [rows], [position]
+        found = [plain_remainder(cast(SingleOrder, order), saved.timeline, position)]
+    # The tokens of a dropped row are in other rows once the windows have shifted.
+    return [
+        RowSet() if own.shift_limit and count > len(own) else left
+        for own, count, left in zip(sources, served, found, strict=True)
     ]
-    if not shards:
-        return None
-    if len(shards) == 1 and len(shards[0].blocks.numbers) == 1:
-        ((start, stop),) = shards[0].runs(0, shards[0].num_tokens)
-        return windows.corpus[start:stop]
-    numbers = [(shard.blocks.numbers.start, shard.blocks.numbers.stop) for shard in shards]
-    return StitchedCorpus.of(shards, (recipe, numbers))
+
+
+def _refuse_partial_passes(rows: FiniteMixture) -> None:
+    counts = rows.schedule[max(rows.schedule)]
+    if partial := [
+        name for name, own in rows.sources.items() if 0 < counts.get(name, 0) < len(own)
+    ]:
+        raise DataError(
+            f"The run is past its first epoch, and each epoch takes another part of "
+            f"{name_some(partial)}. unseen can tell what is left only up to the end of the first."
+        )
 
 
 def _refuse_overlaps(sources: dict[str, Rows]) -> None:
     """What one source has not reached, another on the same tokens may have."""
     claims: dict[object, list[tuple[int, int, str]]] = {}
     for name, rows in sources.items():
-        windows, first_row = cast(tuple[Windows, int], unsliced(rows))
-        # Slices of windows that meet share a token, which `_joined` leaves out of both.
-        first = first_row * windows.stride + (first_row > 0)
-        stop = (first_row + len(rows) - 1) * windows.stride + windows.seq_len + 1
-        corpus = stored_corpus(windows.corpus[first : None if rows is windows else stop])
+        (whole, first_row), corpus = unsliced(rows), rows.corpora[0]
+        if isinstance(whole, Windows) and rows is not whole:
+            # Slices of windows that meet share a token, which is a target only in the first.
+            first = first_row * whole.stride + (first_row > 0)
+            corpus = corpus[first : (first_row + len(rows) - 1) * whole.stride + whole.seq_len + 1]
+        elif rows is not whole:  # Slices of the same documents are told apart by their rows.
+            slices = claims.setdefault(repr(whole.identity()), [])
+            slices.append((first_row, first_row + len(rows), name))
+            if len(slices) > 1:
+                continue
+        corpus = stored_corpus(corpus)
         for shard, start in zip(corpus.shards, corpus.shard_starts, strict=False):
             # Shards with no file have no name of their own.
             key = corpus.fingerprint["sample"] if shard.url.startswith("<") else shard.url
@@ -183,15 +179,15 @@ def _report(found: Unseen, position: int) -> None:
     lost = sum(found.lost_tokens.values())
     if not found.corpora:
         raise DataError(
-            f"Nothing is left unseen at position {position:,}: every block has been begun, and "
-            f"{lost:,} untrained tokens lie inside those. Use an earlier checkpoint or new data. A "
-            "small corpus is begun all at once, unless the run has a shuffle with fewer lanes."
+            f"Nothing is left unseen at position {position:,}"
+            f"{f', bar {lost:,} tokens that cannot be kept' if lost else ''}. Use an earlier "
+            "checkpoint or new data."
         )
     empty = [name for name in found.lost_tokens if name not in found.corpora]
     _log.log(
         logging.WARNING if lost or empty else logging.INFO,
-        "%s tokens are unseen. Another %s are lost, in partly used blocks and at block edges.%s",
+        "%s tokens are unseen.%s%s",
         f"{sum(map(len, found.corpora.values())):,}",
-        f"{lost:,}",
+        f" Another {lost:,} are lost." if lost else "",
         f" Nothing is left of {name_some(empty)}." if empty else "",
     )

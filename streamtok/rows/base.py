@@ -72,6 +72,11 @@ class Rows(ABC):
     @abstractmethod
     def layout(self) -> Layout: ...
 
+    @property
+    def shift_limit(self) -> int:
+        """If not 0, each epoch moves the spans on by fewer tokens than this."""
+        return 0
+
     # In which order
 
     @property
@@ -116,7 +121,7 @@ def identity_differences(saved: dict[str, Any], current: dict[str, Any]) -> list
     for key in keys:
         was, now = saved.get(key), current.get(key)
         if key == "data":
-            found += data_differences(saved[key], current[key])
+            found += data_differences(saved[key], current[key], documents="eos_id" in current)
         elif was != now:
             found.append(f"{key} was {was!r} and is now {now!r}")
     return found
@@ -155,6 +160,10 @@ class RowSlice(Rows):
     @property
     def block_rows(self) -> int:
         return self.whole.block_rows
+
+    @property
+    def shift_limit(self) -> int:
+        return self.whole.shift_limit
 
     async def spans(self, session: Session, rows: Indices) -> Spans:
         return await self.whole.spans(session, rows + self.start)

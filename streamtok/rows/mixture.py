@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, TypeAlias, cast
 
 from streamtok.corpus import Corpus
+from streamtok.corpus.stitched import StitchedCorpus
 from streamtok.corpus.vocabulary import require_one_vocabulary
 from streamtok.errors import DataError, name_some
 from streamtok.limits import MAX_POSITION, checked_int
@@ -46,9 +48,10 @@ def mix(
     Args:
         sources: Windows, packed rows or documents of one length, by name. The names, not their
             order, decide which rows come when.
-        weights: Each source's share of the rows, on any scale. By default its number of rows.
-            Or a schedule, `{position: weights}` with positions in rows over all ranks, in which
-            a source left out has weight 0. A mixture by weights is endless.
+        weights: Each source's share of the rows, on any scale. By default its number of rows,
+            or for what `unseen` left of a mixture, the weights that that had. Or a schedule,
+            `{position: weights}` with positions in rows over all ranks, in which a source left out
+            has weight 0. A mixture by weights is endless.
         passes: In place of weights: how many times an epoch holds the rows of each source, or of
             all. Half a pass is half of the rows, once. A loop ends with the epoch, unless the
             pipeline has `repeat=True`.
@@ -83,8 +86,22 @@ def mix(
         sizes = {name: len(rows) for name, rows in sources.items()}
         return FiniteMixture(Sources(sources), {0: checked_passes(passes, sizes)})
     if weights is None:
-        weights = {name: len(rows) for name, rows in sources.items()}
+        weights = _default_weights(sources)
     return Mixture(Sources(sources), checked_schedule(weights, sources))
+
+
+def _default_weights(sources: Mapping[str, Rows]) -> dict[str, Any]:
+    """By size. Sources that were left from a mixture share theirs out as that mixture did."""
+    sizes = {name: len(rows) for name, rows in sources.items()}
+    carried = {
+        name: corpus.weight
+        for name, rows in sources.items()
+        if isinstance(corpus := rows.corpora[0], StitchedCorpus) and corpus.weight is not None
+    }
+    if not any(carried.values()):
+        return sizes
+    unit = Fraction(sum(sizes[name] for name in carried), sum(carried.values()))
+    return sizes | {name: weight * unit for name, weight in carried.items()}
 
 
 def _check_source(name: object, rows: object) -> None:
@@ -159,6 +176,10 @@ class Mixture(Rows):
     @property
     def layout(self) -> Layout:
         return self.sources.layout
+
+    @cached_property
+    def shift_limit(self) -> int:
+        return max(rows.shift_limit for rows in self.sources.rows)
 
     @cached_property
     def max_row_tokens(self) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 
 from streamtok.corpus import Corpus
 from streamtok.corpus.boundaries import require_boundaries
+from streamtok.corpus.stitched import stored_corpus
 from streamtok.errors import DataError
 from streamtok.limits import MAX_SEQ_LEN, MAX_TOKENS, checked_int
 from streamtok.order import Indices, default_block_rows
@@ -19,7 +20,12 @@ from streamtok.storage import Session
 
 
 def windows(
-    corpus: Corpus, seq_len: int, *, stride: int | None = None, document_masks: bool = False
+    corpus: Corpus,
+    seq_len: int,
+    *,
+    stride: int | None = None,
+    document_masks: bool = False,
+    shift_each_epoch: bool = False,
 ) -> Rows:
     """View a corpus as rows of `seq_len` (input, target) pairs.
 
@@ -31,22 +37,25 @@ def windows(
         document_masks: Adds `segment_ids`, `position_ids`, and a `loss_mask` that leaves out
             predicting one document's text from another. The corpus needs a document index, an
             `eos_id` or a `bos_id`; it is not scanned.
+        shift_each_epoch: Moves all rows by a seeded offset, below `stride`, in each epoch after
+            the first. For many passes over a small corpus. It costs at most one row an epoch.
     """
     if not isinstance(corpus, Corpus):
         raise TypeError(f"windows takes a corpus from open_corpus, not {type(corpus).__name__}.")
     seq_len = checked_int("seq_len", seq_len, 1, MAX_SEQ_LEN)
     stride = seq_len if stride is None else checked_int("stride", stride, 1, MAX_TOKENS)
-    if corpus.num_tokens <= seq_len:
+    for name, flag in ("document_masks", document_masks), ("shift_each_epoch", shift_each_epoch):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, not {flag!r}.")
+    if corpus.num_tokens < (least := seq_len + (stride if shift_each_epoch else 1)):
         raise DataError(
             f"The corpus has {corpus.num_tokens:,} tokens, and one window of seq_len={seq_len} "
-            f"needs {seq_len + 1:,}. Use a shorter seq_len or more data."
+            f"needs {least:,}. Use a shorter seq_len or more data."
         )
-    if not isinstance(document_masks, bool):
-        raise TypeError(f"document_masks must be True or False, not {document_masks!r}.")
     if document_masks:
         require_boundaries(corpus)
     check_pairing(corpus, paired=False)
-    rows = Windows(corpus, seq_len, stride, document_masks)
+    rows = Windows(corpus, seq_len, stride, document_masks, shift_each_epoch)
     require_targets(rows)
     return rows
 
@@ -57,9 +66,14 @@ class Windows(Rows):
     seq_len: int
     stride: int
     document_masks: bool = False
+    shift_each_epoch: bool = False
 
     def __len__(self) -> int:
-        return (self.corpus.num_tokens - 1 - self.seq_len) // self.stride + 1
+        return (self.corpus.num_tokens - self.seq_len - (self.shift_limit or 1)) // self.stride + 1
+
+    @property
+    def shift_limit(self) -> int:
+        return self.stride if self.shift_each_epoch else 0
 
     @property
     def corpora(self) -> Sequence[Corpus]:
@@ -98,7 +112,9 @@ class Windows(Rows):
             "stride": self.stride,
             "data": self.corpus.fingerprint,
         }
-        if self.corpus.has_mask:
+        if self.shift_each_epoch:
+            identity["shift_each_epoch"] = True
+        if stored_corpus(self.corpus).has_mask:
             identity["stored_mask"] = True
         if self.document_masks:
             identity |= {

@@ -1,10 +1,12 @@
 """Sources of counting tokens. Each has a base of its own, so a token says where it came from."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 
 import streamtok as st
+from streamtok.pipeline import state
 
 BASE = 10_000_000
 SEQ_LEN = 4
@@ -25,6 +27,10 @@ def sources(seq_len=SEQ_LEN, **sizes):
         name: st.windows(counting(name, size * seq_len + 1), seq_len)
         for name, size in sizes.items()
     }
+
+
+def as_version_1(loader):
+    return state.encode(replace(state.decode(loader.state_dict()), version=1))
 
 
 def first(batches, count):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import streamtok as st
-from tests.mixtures.helpers import base_of, counting, first, sources
+from tests.mixtures.helpers import as_version_1, base_of, counting, first, sources
 from tests.support.counting import pipeline, write_shards
 
 FEW = st.Lanes(6, 8)
@@ -47,7 +47,7 @@ def after(shuffle, is_mixed=False):
             st.mix({"a": rows} | sources(b=999)) if is_mixed else rows, 7, shuffle=shuffle
         )
         old.seek(20)
-        left = st.unseen(old.rows, old.state_dict()).corpora
+        left = st.unseen(old.rows, as_version_1(old)).corpora
         return pipeline(st.mix({name: st.windows(own, 16) for name, own in left.items()}), 5)
 
     return next_stage

@@ -1,0 +1,242 @@
+"""A corpus made of stretches of another, back to back. Where two meet is a *seam*."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamtok.corpus.boundaries import document_starts
+from streamtok.corpus.corpus import Corpus
+from streamtok.corpus.space import Channel
+from streamtok.corpus.tables import Tables
+from streamtok.errors import DataError
+from streamtok.formats import Shard
+from streamtok.order import BLOCK_TOKENS, Indices
+from streamtok.order.orders import Blocks
+from streamtok.storage import Read, Session
+
+_SEARCHED_AT_ONCE = 1 << 16
+_PAGE_STRETCHES = 1024
+_MAX_GAP_TOKENS = BLOCK_TOKENS // 8
+
+
+class Places(Protocol):
+    """Where some stretches lie."""
+
+    @property
+    def count(self) -> int: ...
+
+    def around(self, start: int, stop: int) -> range:
+        """Return the numbers of stretches that between them hold these stitched tokens."""
+
+    def read(self, numbers: range) -> tuple[Indices, Indices]:
+        """Return where each starts in the whole, and their edges once stitched: one more."""
+
+
+@dataclass(frozen=True)
+class Computed:
+    """Equally long stretches, one for each block, from `first_row * stride + offset` on."""
+
+    blocks: Blocks
+    stride: int
+    offset: int
+    length: int
+
+    @property
+    def count(self) -> int:
+        return len(self.blocks.numbers)
+
+    def around(self, start: int, stop: int) -> range:
+        return range(start // self.length, -(-stop // self.length))
+
+    def read(self, numbers: range) -> tuple[Indices, Indices]:
+        nth = np.arange(numbers.start, numbers.stop + 1)
+        first_rows = self.blocks.first_rows(self.blocks.numbers.start + nth[:-1])
+        return first_rows * self.stride + self.offset, nth * self.length
+
+
+class Listed:
+    """Stretches in a table, of which only every thousandth edge is kept in memory."""
+
+    def __init__(self, tables: Tables) -> None:
+        self._tables = tables
+        self.count = tables.length("origins")
+        self._pages = tables.read("pages", 0, tables.length("pages"))
+
+    @staticmethod
+    def append(tables: Tables, starts: Indices, stops: Indices, *, is_first: bool) -> None:
+        count = 0 if is_first else tables.length("origins")
+        total = 0 if is_first else tables.read("edges", count, count + 1)[0]
+        edges = total + np.r_[0, np.cumsum(stops - starts)]
+        tables.append("origins", starts)
+        tables.append("edges", edges if is_first else edges[1:])
+        tables.append("pages", edges[:-1][-count % _PAGE_STRETCHES :: _PAGE_STRETCHES])
+
+    def around(self, start: int, stop: int) -> range:
+        first, last = self._pages.searchsorted((start + 1, stop)).tolist()
+        return range((first - 1) * _PAGE_STRETCHES, min(last * _PAGE_STRETCHES, self.count))
+
+    def read(self, numbers: range) -> tuple[Indices, Indices]:
+        first, stop = numbers.start, numbers.stop
+        return self._tables.read("origins", first, stop), self._tables.read(
+            "edges", first, stop + 1
+        )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Stretches(Shard):
+    whole: Corpus
+    places: Places
+    masks_seams: bool
+    """Whether each stretch's first token is left out of the loss: it does not follow the last."""
+
+    @classmethod
+    def of(
+        cls, whole: Corpus, places: Places, *, masks_seams: bool, cuts_documents: bool
+    ) -> "Stretches":
+        has_documents = (whole.eos_id, whole.bos_id) != (None, None) or all(
+            shard.documents is not None or shard.finds_starts or not shard.num_tokens
+            for shard in whole.shards
+        )
+        return cls(
+            url=f"<part of {whole.shards[0].url}>",
+            format="stitched",
+            dtype=whole.dtype,
+            num_tokens=int(places.read(range(places.count - 1, places.count))[1][-1]),
+            finds_starts=cuts_documents and has_documents,
+            whole=whole,
+            places=places,
+            masks_seams=masks_seams,
+        )
+
+    @property
+    def has_mask(self) -> bool:
+        return self.masks_seams or self.whole.has_mask
+
+    async def token_reads(self, session: Session, start: int, out: NDArray[Any]) -> Sequence[Read]:
+        return await self._reads(session, "tokens", start, out)
+
+    async def mask_reads(
+        self, session: Session, start: int, out: NDArray[np.uint8]
+    ) -> Sequence[Read]:
+        if self.whole.has_mask:
+            await session.fill(await self._reads(session, "mask", start, out))
+        else:
+            out.fill(1)
+        if self.masks_seams:
+            out[self._seams(start, start + len(out))] = 0
+        return []
+
+    async def document_starts(self, session: Session, start: int, tokens: NDArray[Any]) -> Indices:
+        found, done = [self._seams(start, start + len(tokens))], 0
+        for first, stop in self.runs(start, start + len(tokens)).tolist():
+            own = tokens[done : done + stop - first]
+            found.append(done + await document_starts(self.whole, session, first, own))
+            done += len(own)
+        return np.sort(np.concatenate(found))
+
+    def runs(self, start: int, stop: int) -> Indices:
+        """Return the start and stop in `whole` of each part of these tokens."""
+        origins, edges = self.places.read(self.places.around(start, stop))
+        kept = edges.clip(start, stop)
+        runs = (origins - edges[:-1])[:, None] + np.stack([kept[:-1], kept[1:]], axis=1)
+        return runs[np.diff(kept) > 0]
+
+    def offsets_of(self, token: int) -> Iterator[int]:
+        """Search the stretches for a token of `whole`. Two may share one at their ends."""
+        numbers = range(self.places.count)
+        for first in numbers[::_SEARCHED_AT_ONCE]:
+            origins, edges = self.places.read(numbers[first : first + _SEARCHED_AT_ONCE])
+            offsets = edges[:-1] + token - origins
+            yield from offsets[(offsets >= edges[:-1]) & (offsets < edges[1:])].tolist()
+
+    def _seams(self, start: int, stop: int) -> Indices:
+        edges = self.places.read(self.places.around(start, stop))[1]
+        return edges[(edges >= start) & (edges < stop)] - start
+
+    async def _reads(
+        self, session: Session, channel: Channel, start: int, out: NDArray[Any]
+    ) -> list[Read]:
+        """Stretches that lie close together are read as one, and then copied out."""
+        runs, done = self.runs(start, start + len(out)), 0
+        gaps = runs[1:, 0] - runs[:-1, 1]
+        reads: list[Read] = []
+        copies = []
+        for own in np.split(runs, 1 + np.flatnonzero((gaps < -1) | (gaps > _MAX_GAP_TOKENS))):
+            part = out[done : (done := done + int(np.diff(own).sum()))]
+            first, stop = int(own[0, 0]), int(own[-1, 1])
+            if len(own) > 1:
+                copies.append((part, part := np.empty(stop - first, out.dtype), own - first))
+            reads += await self.whole.reads(session, channel, first, part)
+        if not copies:
+            return reads
+        await session.fill(reads)
+        for part, read, own in copies:
+            np.concatenate([read[first:stop] for first, stop in own.tolist()], out=part)
+        return []
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class StitchedCorpus(Corpus):
+    """Its shards are all `Stretches`."""
+
+    weight: int | None = None
+    """The weight that it had in the mixture that it is left from, and keeps by default."""
+
+    @classmethod
+    def of(cls, shards: Sequence[Stretches], recipe: object) -> "StitchedCorpus":
+        """Join stretches of one corpus. `recipe` is all else that decided their tokens."""
+        whole, num_tokens = shards[0].whole, sum(shard.num_tokens for shard in shards)
+        data = dict(whole.fingerprint)
+        named = (data["num_tokens"], data["sample"], tuple(data.pop("slice", ())), recipe)
+        sample = hashlib.blake2b(ascii(named).encode(), digest_size=8).hexdigest()
+        plain = replace(
+            whole,
+            # Cached scans and plans tell equally long shards apart by their signatures.
+            shards=tuple(replace(shard, signature=nth) for nth, shard in enumerate(shards)),
+            num_tokens=num_tokens,
+            first_token=0,
+            fingerprint=data | {"num_tokens": num_tokens, "sample": sample},
+        )
+        return cls(**{own.name: getattr(plain, own.name) for own in fields(Corpus)})
+
+    def impossible_id_error(self, token: int, token_id: int) -> DataError:
+        shard, offset = self.origin(token)
+        assert isinstance(shard, Stretches)
+        return shard.whole.impossible_id_error(int(shard.runs(offset, offset + 1)[0, 0]), token_id)
+
+
+def stored_runs(corpus: Corpus, start: int, stop: int) -> Iterator[tuple[Shard, int, int]]:
+    """Yield the shard, offset and length of each stored run that these tokens are made of."""
+    while start < stop:
+        shard, offset = corpus.origin(start)
+        length = min(stop - start, shard.num_tokens - offset)
+        if isinstance(shard, Stretches):
+            for run in shard.runs(offset, offset + length).tolist():
+                yield from stored_runs(shard.whole, *run)
+        else:
+            yield shard, offset, length
+        start += length
+
+
+def stored_corpus(corpus: Corpus) -> Corpus:
+    """Return the corpus whose shards are the files behind this one."""
+    shard = corpus.shards[0]
+    return stored_corpus(shard.whole) if isinstance(shard, Stretches) else corpus
+
+
+def from_stored(corpus: Corpus, token: int) -> list[int]:
+    """Return where a token of `stored_corpus(corpus)` is in `corpus`, if it is there at all."""
+    found = [token]
+    if isinstance(first := corpus.shards[0], Stretches):
+        found = [
+            start + offset
+            for inner in from_stored(first.whole, token)
+            for shard, start in zip(corpus.shards, corpus.shard_starts, strict=False)
+            if isinstance(shard, Stretches)
+            for offset in shard.offsets_of(inner)
+        ]
+    return [offset for offset in found if 0 <= offset < corpus.num_tokens]

@@ -1,0 +1,116 @@
+"""Turns the rows that a run was not given into a corpus of their targets.
+
+Each stretch starts one token before its first target, which is that target's input. Changing any
+result here changes the checkpoint format of the stage that follows.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from streamtok.corpus import Corpus
+from streamtok.corpus.stitched import Computed, Listed, Places, StitchedCorpus, Stretches
+from streamtok.corpus.tables import Tables, build_once, write_in_thread
+from streamtok.order import Indices
+from streamtok.order.remainder import RowSet, merged
+from streamtok.rows import Rows
+from streamtok.rows.sources import unsliced
+from streamtok.rows.windows import Windows
+from streamtok.storage import Session, with_session
+
+_MOST_LISTED_BLOCKS = 1 << 20
+_ROWS_AT_ONCE = 1 << 16
+_CUTTING = {
+    "rows",
+    "seq_len",
+    "stride",
+    "max_len",
+    "max_document_len",
+    "overflow",
+    "document_boundaries",
+}
+"""The keys of an identity that say where rows lie, and do not depend on the format."""
+
+
+def leftovers(rows: Rows, left: RowSet, run: object) -> tuple[StitchedCorpus | None, int]:
+    """Return the corpus, and how many targets it has to leave out. `run` fixed the order."""
+    whole, first_row = unsliced(rows)
+    corpus = rows.corpora[0]
+    computed = []
+    if (
+        isinstance(whole, Windows)
+        and sum(len(own.numbers) for own in left.blocks) > _MOST_LISTED_BLOCKS
+    ):
+        computed = [own for own in left.blocks if len(own.numbers) > 1]
+    runs = first_row + left.listed([own for own in left.blocks if own not in computed])
+    settings = [item for item in sorted(whole.identity().items()) if item[0] in _CUTTING]
+    numbers = [(own.numbers.start, own.numbers.stop, own.rows) for own in computed]
+    recipe = (
+        run,
+        settings,
+        first_row,
+        len(rows),
+        numbers,
+        hashlib.blake2b(runs.astype("<i8").tobytes()).hexdigest(),
+    )
+
+    places: list[Places] = []
+    lost = 0
+    if isinstance(whole, Windows):
+        shared = max(0, whole.seq_len - whole.stride)
+        for blocks in computed:  # Their neighbours are unknown, so keep clear of both.
+            length = (blocks.rows - 1) * whole.stride + whole.seq_len + 1 - 2 * shared
+            lost += len(blocks.numbers) * min(shared, blocks.rows * whole.stride)
+            if length > 1:
+                offset = first_row * whole.stride + shared
+                places.append(Computed(blocks, whole.stride, offset, length))
+        stretches, tables = _window_stretches(whole, runs, has_tail=rows is whole), Tables({})
+        if not left:
+            return None, int((np.diff(stretches) - 1).sum())
+        Listed.append(tables, *stretches.T, is_first=True)
+    elif not left:
+        return None, 0
+    else:
+        key = corpus.cache_key and (corpus.cache_key, recipe)
+        tables = with_session(
+            lambda session: build_once(
+                corpus.cache_dir, "unseen", key, partial(_list_pieces, whole, runs, session)
+            )
+        )
+    places = [own for own in [Listed(tables), *places] if own.count]
+    return _stitched(corpus, places, recipe), lost
+
+
+def _stitched(corpus: Corpus, places: list[Places], recipe: object) -> StitchedCorpus | None:
+    shards = [Stretches.of(corpus, own, masks_seams=True, cuts_documents=True) for own in places]
+    return StitchedCorpus.of(shards, recipe) if shards else None
+
+
+def _window_stretches(windows: Windows, runs: Indices, *, has_tail: bool) -> Indices:
+    """The tokens after the last window count as one more row, which no run is given."""
+    count, size = len(windows), windows.corpus.num_tokens
+    if has_tail:
+        runs = merged(np.r_[runs, [[count, count + 1]]])
+    # Overlapping windows share this many targets with the next, which is not among the runs.
+    shared = max(0, windows.seq_len - windows.stride)
+    starts = runs[:, 0] * windows.stride + shared * (runs[:, 0] > 0)
+    stops = (runs[:, 1] - 1) * windows.stride + windows.seq_len + 1 - shared * (runs[:, 1] < count)
+    stops[runs[:, 1] > count] = size
+    return np.stack([starts, stops], axis=1)[stops - starts > 1]
+
+
+async def _list_pieces(rows: Rows, runs: Indices, session: Session, tables: Tables) -> None:
+    for nth, numbers in enumerate(_rows_in(runs)):
+        spans = await rows.spans(session, numbers)
+        # The pieces of a long document overlap by a token, and become whole again.
+        pieces = merged(np.stack([spans.starts, spans.starts + spans.lengths], axis=1), overlap=1)
+        await write_in_thread(partial(Listed.append, tables, *pieces.T, is_first=nth == 0))
+
+
+def _rows_in(runs: Indices) -> Iterator[Indices]:
+    stops = np.cumsum(np.diff(runs))
+    for first in range(0, stops[-1], _ROWS_AT_ONCE):
+        nth = np.arange(first, min(first + _ROWS_AT_ONCE, stops[-1]))
+        yield nth + (runs[:, 1] - stops)[stops.searchsorted(nth, "right")]

@@ -1,0 +1,77 @@
+"""What `unseen` gives for a state of version 1: the blocks that had not been begun.
+
+Checkpoints of the stages that followed depend on every token of that, and on the fingerprint.
+"""
+
+from typing import Any, cast
+
+from streamtok.corpus import Corpus
+from streamtok.corpus.stitched import Computed, StitchedCorpus, Stretches
+from streamtok.order import Order
+from streamtok.order.mixture import MixtureOrder
+from streamtok.order.orders import Blocks, SingleOrder
+from streamtok.pipeline.state import State
+from streamtok.rows import Rows
+from streamtok.rows.sources import unsliced
+from streamtok.rows.windows import Windows
+
+
+def left_of(
+    name: str, rows: Rows, source: int, order: Order, saved: State
+) -> tuple[Corpus | None, int]:
+    """Return what is left of one source's windows, and how many tokens are lost."""
+    if isinstance(order, MixtureOrder):
+        progress = order.progress(saved.position)
+        served, blocks = (
+            int(progress.served[source]),
+            _unbegun(order, source, progress.reach(source)),
+        )
+    else:
+        served = saved.position
+        blocks = cast(SingleOrder, order).begun(served, len(rows)) if served < len(rows) else []
+    windows, first_row = cast(tuple[Windows, int], unsliced(rows))
+    recipe = (
+        name,
+        saved.seed,
+        saved.shuffle,
+        windows.seq_len,
+        windows.stride,
+        first_row,
+        len(rows),
+    )
+    left: Corpus | None = windows.corpus
+    if served or rows is not windows:
+        left = _joined(windows, first_row, blocks if served else [Blocks.run(0, len(rows))], recipe)
+    unserved_tokens = max(0, len(rows) - served) * min(windows.stride, windows.seq_len + 1)
+    return left, max(0, unserved_tokens - len(left or ()))
+
+
+def _unbegun(order: MixtureOrder, source: int, reach: int) -> list[Blocks]:
+    size = int(order.sequences.sizes[source])
+    if order.sequences.seed is None:
+        return [Blocks.run(min(reach, size), size)]
+    places, blocks = order.sequences.blocks_in(source, reach, size)
+    return [*blocks, Blocks.run(places.stop, size)] if places.start <= places.stop else []
+
+
+def _joined(
+    windows: Windows, first_row: int, unbegun: list[Blocks], recipe: tuple[Any, ...]
+) -> Corpus | None:
+    overlap = windows.seq_len + 1 - windows.stride
+    offset = first_row * windows.stride + max(0, overlap)
+    places = [
+        Computed(blocks, windows.stride, offset, length)
+        for blocks in unbegun
+        if (length := blocks.rows * windows.stride - abs(overlap)) > 0 and blocks.numbers
+    ]
+    if not places:
+        return None
+    if len(places) == 1 and places[0].count == 1:
+        start = int(places[0].read(range(1))[0][0])
+        return windows.corpus[start : start + places[0].length]
+    # To cut documents at the seams would change which rows are packed from them.
+    shards = [
+        Stretches.of(windows.corpus, own, masks_seams=True, cuts_documents=False) for own in places
+    ]
+    numbers = [(own.blocks.numbers.start, own.blocks.numbers.stop) for own in places]
+    return StitchedCorpus.of(shards, (recipe, numbers))
