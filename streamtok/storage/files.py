@@ -5,9 +5,11 @@ import os
 import re
 import string
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
 from streamtok.errors import StorageError, printable
@@ -25,6 +27,16 @@ class DeniedError(StorageError):
     """The store refused access. Without the right to list, so does one asked for a missing file."""
 
 
+@dataclass(frozen=True)
+class Keep:
+    """Where to keep what is fetched from a store, and how much of it."""
+
+    cache_dir: Path
+    most_bytes: int
+    since: float = field(default_factory=time.time, compare=False)
+    """When the corpus was opened. What has not been used since may be removed to make room."""
+
+
 @dataclass(frozen=True, eq=False)
 class Store:
     """How to reach a filesystem. It holds no connection; a `Session` does."""
@@ -32,6 +44,7 @@ class Store:
     protocol: str = "file"
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     patience_s: float = DEFAULT_PATIENCE_S
+    keep: Keep | None = None
     left_out: set[str] = field(default_factory=set)
     """The names of the secrets that were lost when this store or its files were pickled."""
 

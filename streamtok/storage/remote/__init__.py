@@ -9,6 +9,7 @@ from streamtok.storage.remote.backend import Client, RemoteBackend
 from streamtok.storage.remote.clouds import CLIENTS
 from streamtok.storage.remote.generic import GenericClient
 from streamtok.storage.remote.http import HttpClient
+from streamtok.storage.remote.keeping import KeepingBackend
 from streamtok.storage.remote.retry import Retrier
 from streamtok.storage.remote.s3 import S3Client
 
@@ -25,4 +26,6 @@ async def connect(store: Store, traffic: Traffic) -> Backend:
         client = S3Client(store, retrier)
     else:
         client = CLIENTS.get(store.protocol, GenericClient)(store, retrier)
+    if store.keep is not None:
+        return KeepingBackend(client, retrier, traffic, store.keep)
     return RemoteBackend(client, retrier, traffic)

@@ -1,0 +1,152 @@
+"""`keep_bytes`: fetched data is kept on disk, within a bound, and is never stale or damaged."""
+
+import errno
+import os
+import random
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as some
+
+from streamtok.errors import StorageError
+from streamtok.storage import Store, with_session
+from streamtok.storage.files import Keep
+from tests.storage.helpers import open_file
+from tests.support.http_server import HttpServer
+
+MIB = 1 << 20
+DATA = random.Random(1).randbytes(17 * MIB + 5)
+WHOLE = [(start, min(start + 300_000, len(DATA))) for start in range(0, len(DATA), 300_000)]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served")
+    for name in ("a.bin", "b.bin"):
+        (folder / name).write_bytes(DATA)
+    with HttpServer(folder) as server:
+        yield server
+
+
+def kept(server, cache_dir, most_bytes=64 * MIB, name="a.bin"):
+    file = open_file(f"{server.endpoint}/{name}")
+    return replace(file, store=Store("http", keep=Keep(cache_dir, most_bytes)))
+
+
+def fetched(file, ranges=WHOLE, data=DATA):
+    """Check some ranges, and return how many bytes had to be fetched for them."""
+
+    async def work(session):
+        views = await session.view([(file, *span) for span in ranges])
+        assert all(view == data[a:b] for view, (a, b) in zip(views, ranges, strict=True))
+        return session.traffic.bytes_fetched
+
+    return with_session(work)
+
+
+def segments(cache_dir):
+    return sorted(cache_dir.glob("blocks-*/*-*"))
+
+
+def size_of(cache_dir):
+    return sum(path.stat().st_size for path in cache_dir.rglob("*") if path.is_file())
+
+
+EDGES = some.builds(
+    lambda edge, step: max(0, min(len(DATA) - 1, edge + step)),
+    some.sampled_from([0, 32 << 10, 8 * MIB, 16 * MIB, len(DATA)]),
+    some.integers(-2, 2) | some.integers(-70_000, 70_000),
+)
+
+
+@settings(max_examples=20)
+@given(spans=some.lists(some.tuples(EDGES, some.integers(1, 100_000)), min_size=1, max_size=8))
+def test_any_ranges_are_right_and_are_fetched_only_once(server, tmp_path_factory, spans):
+    file = kept(server, tmp_path_factory.mktemp("cache"))
+    ranges = [(start, min(start + size, len(DATA))) for start, size in spans]
+    assert fetched(file, ranges) > 0
+    assert fetched(file, ranges[::-1]) == 0
+
+
+def test_readers_that_want_the_same_bytes_at_once_share_them(server, tmp_path):
+    file = kept(server, tmp_path)
+    with ThreadPoolExecutor(4) as readers:
+        assert sum(readers.map(fetched, [file] * 4)) <= 1.05 * len(DATA)
+
+
+def test_what_does_not_fit_is_fetched_as_usual_and_displaces_nothing_in_use(server, tmp_path):
+    file = kept(server, tmp_path, 9 * MIB)
+    assert fetched(file) == len(DATA)
+    assert fetched(file) == fetched(file) == len(DATA) - 8 * MIB
+    assert size_of(tmp_path) <= 9 * MIB
+
+
+def test_an_earlier_jobs_data_makes_way(server, tmp_path):
+    fetched(kept(server, tmp_path, 18 * MIB))
+    for path in segments(tmp_path):
+        os.utime(path, (1e9, 1e9))
+    later = kept(server, tmp_path, 18 * MIB, "b.bin")
+    assert [fetched(later), fetched(later)] == [len(DATA), 0]
+    assert size_of(tmp_path) <= 18 * MIB
+
+
+@pytest.mark.parametrize("damage", ["flipped", "cut", "swapped", "noise", "removed"])
+def test_damage_is_noticed_and_mended(server, tmp_path, damage):
+    file = kept(server, tmp_path)
+    fetched(file)
+    first, second, _ = segments(tmp_path)
+    stored = bytearray(first.read_bytes())
+    stored[100_000] ^= 1
+    if damage == "removed":
+        shutil.rmtree(tmp_path)
+    else:
+        harmed = {"flipped": stored, "cut": stored[:5_000], "swapped": second.read_bytes()}
+        first.write_bytes(harmed.get(damage, DATA[-len(stored) :]))
+    assert fetched(file) > 0
+    assert fetched(file) == 0
+
+
+@pytest.mark.parametrize("validator", ["ETag", None])
+def test_a_replaced_file_is_never_served_from_the_old_copy(tmp_path, validator):
+    with HttpServer(tmp_path, validator=validator) as server:
+        for written_at, data in enumerate([DATA[:100], DATA[100:200]]):
+            (tmp_path / "a.bin").write_bytes(data)
+            os.utime(tmp_path / "a.bin", (written_at, written_at))
+            assert fetched(kept(server, tmp_path / "cache"), [(0, 100)], data) == 100
+
+
+@pytest.mark.parametrize("fails_from", [0, 100])
+def test_a_full_disk_only_warns(server, tmp_path, monkeypatch, caplog, fails_from):
+    real = os.pwrite
+
+    def pwrite(descriptor, data, offset):
+        if len(data) < fails_from:
+            return real(descriptor, data, offset)
+        real(descriptor, data[: len(data) // 2], offset)
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "pwrite", pwrite)
+    assert fetched(kept(server, tmp_path)) >= len(DATA)
+    assert caplog.text.count("No space left") == 1
+
+
+def test_a_failed_read_leaves_no_claim_for_the_next_to_wait_on(tmp_path):
+    (tmp_path / "a.bin").write_bytes(DATA[:100])
+    with HttpServer(tmp_path) as server:
+        file = kept(server, tmp_path / "cache")
+        server.tamper = lambda *_: (403, {"Content-Length": 0}, b"")
+        with pytest.raises(StorageError, match="403"):
+            fetched(file, [(0, 100)])
+        assert segments(tmp_path / "cache")[0].read_bytes()[:8] == bytes(8)
+
+
+def test_the_claim_of_a_killed_reader_runs_out(server, tmp_path):
+    file = kept(server, tmp_path)
+    fetched(file, [(0, 100)])
+    with segments(tmp_path)[0].open("r+b") as segment:
+        segment.write((int(time.time()) - 5).to_bytes(8, "little"))
+    assert fetched(file, [(0, 100)]) == 32 << 10
