@@ -2,8 +2,9 @@
 
     plan -> blocks -> batches -> user stages -> transfer -> handoff
 
-Each stage is an async generator on one private event loop, and bounded queues join them. An error
-travels down the same queues as the data, so every batch before it is still delivered.
+Each stage is a generator, and bounded queues join them. Workers run the batch stage; the others are
+async, on one private event loop. An error travels down the same queues as the data, so every batch
+before it is still delivered.
 """
 
 from streamtok.engine.engine import Engine

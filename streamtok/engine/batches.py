@@ -1,16 +1,16 @@
-"""The batch stage: has workers write batches, several to a call, as soon as their blocks arrive."""
+"""The batch stage: workers write batches, several to a call, as soon as their blocks arrive."""
 
-import asyncio
 from bisect import bisect_right
-from collections.abc import AsyncGenerator, AsyncIterable, Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamtok.batch import DELIVERED_DTYPES, CompactBatch, HostBatch, WideBatch
-from streamtok.concurrency import Budget, Work, in_thread
+from streamtok.concurrency import Credits
 from streamtok.core import NO_ID, Problem, assemble
 from streamtok.corpus import common_dtype
 from streamtok.engine.blocks import Arrival, Fetcher
@@ -22,7 +22,7 @@ from streamtok.errors import DataError
 from streamtok.order import NO_POSITION, Indices
 from streamtok.rows.records import Records
 
-WORKERS = 3
+WORKERS = 2
 _RECORD_STEPS = 64
 _Arrays = dict[str, NDArray[Any]]
 
@@ -30,12 +30,14 @@ _Arrays = dict[str, NDArray[Any]]
 class Parcel(NamedTuple):
     """Consecutive batches on their way to the training loop."""
 
-    steps: list[int]
-    batches: list[Any]
+    batches: deque[tuple[int, Any]]
+    """Steps, each with a host batch, or with a tuple of its size and what the output made of it."""
+    on_taken: Callable[[], object]
     positions: Indices
     """Those of the first batch, which is the only one if there are user stages."""
-    error: Exception | None = None
-    """What is wrong with the batch after these."""
+
+
+Made: TypeAlias = list[Parcel | BaseException]
 
 
 class Batcher:
@@ -43,16 +45,15 @@ class Batcher:
         self,
         job: Job,
         fetcher: Fetcher,
-        prefetch: Budget,
+        prefetch: Credits,
         meter: Meter,
-        finish: Callable[[HostBatch], Any] | None,
+        prepare: Callable[[HostBatch], Any] | None,
         *,
         compact: bool,
     ) -> None:
         self._job, self._fetcher, self._prefetch, self._meter = job, fetcher, prefetch, meter
-        self._finish, self._compact = finish, compact
+        self._prepare, self._compact = prepare, compact
         self._layout = layout = job.rows.layout
-        self._threads = asyncio.Semaphore(WORKERS)
         self._sources = np.array(layout.source_numbers or (), np.int64)
         rules = []
         for corpus, (finds, pad_id) in zip(job.rows.corpora, layout.labellings, strict=True):
@@ -79,22 +80,23 @@ class Batcher:
         batch_bytes = job.batch_size * layout.lines * layout.widest * column_bytes
         self._buffers = Buffers((prefetch.total + 3) * batch_bytes * 3 // 2)
 
-    async def parcels(self, arrivals: AsyncIterable[Arrival]) -> AsyncGenerator[Work[Parcel], None]:
+    def works(self, arrivals: Iterable[Arrival]) -> Iterator[Callable[[], Made]]:
         most = 1 if self._job.stages else max(1, self._prefetch.total // 3)
         count, start = 1, 0  # Starting with one batch a call makes the first early.
         begun: list[_Arrays] = []
-        unwritten: set[int] = set()
-        async for plan, ready_rows, written in arrivals:
-            is_last = ready_rows == plan.num_rows
-            ready = len(plan.edges) - 1 if is_last else bisect_right(plan.edges, ready_rows) - 1
+        for arrival in arrivals:
+            plan, edges = arrival.plan, arrival.plan.edges
+            is_last = arrival.ready_rows == plan.num_rows
+            ready = len(edges) - 1 if is_last else bisect_right(edges, arrival.ready_rows) - 1
             if start == 0:
-                unwritten = set(range(len(plan.edges) - 1))
+                unwritten = set(range(len(edges) - 1))
             while start < ready:
                 stop, count = min(ready, start + count), min(2 * count, most)
-                await self._prefetch.acquire(stop - start - len(begun))
+                if not self._prefetch.acquire(stop - start - len(begun)):
+                    return
                 arrays = begun + [self._blank(plan, nth) for nth in range(start + len(begun), stop)]
-                begun = arrays[-1:] if plan.edges[stop] > plan.num_rows else []
-                yield partial(self._write, plan, range(start, stop), arrays, unwritten, written)
+                begun = arrays[-1:] if edges[stop] > plan.num_rows else []
+                yield partial(self._write, arrival, range(start, stop), arrays, unwritten)
                 start = stop
                 del arrays
             if is_last:
@@ -117,35 +119,39 @@ class Batcher:
             arrays["source"][real_rows:] = 0
         return arrays
 
-    async def _write(
-        self,
-        plan: Plan,
-        batches: range,
-        arrays: list[_Arrays],
-        unwritten: set[int],
-        written: asyncio.Event,
-    ) -> Parcel:
-        write = partial(self._assemble, plan, batches, arrays)
+    def _write(
+        self, arrival: Arrival, batches: range, arrays: list[_Arrays], unwritten: set[int]
+    ) -> Made:
+        plan, layout = arrival.plan, self._layout
         with self._meter.working("batch"):
-            parcel = await in_thread(write, self._threads)
-        if parcel is None:
-            # Reading says what happened to the file, or gets past a fault that was harmless.
+            fault = self._assemble(plan, batches, arrays)
+        if fault and fault[0] == Problem.STALE:
             rows = np.clip([plan.edges[batches.start], plan.edges[batches.stop]], 0, plan.num_rows)
-            first, stop = plan.line_edges[rows * self._layout.lines]
-            await self._fetcher.load(
-                plan, np.unique(plan.runs[first:stop, 0]).tolist(), copies=True
-            )
-            parcel = await in_thread(write, self._threads)
-            assert parcel is not None
+            first, stop = plan.line_edges[rows * layout.lines]
+            self._fetcher.read_again(plan, np.unique(plan.runs[first:stop, 0]).tolist())
+            fault = self._assemble(plan, batches, arrays)
         unwritten.difference_update(batches)
         if not unwritten:
-            written.set()
-        return parcel
+            arrival.let_go()
 
-    def _assemble(self, plan: Plan, batches: range, arrays: list[_Arrays]) -> Parcel | None:
-        """On a worker. Return None if a mapped file is no longer what it was."""
-        layout, edges, lines = self._layout, plan.edges, self._layout.lines
-        outputs = []
+        good_rows = plan.num_rows
+        if fault:
+            good_rows = (int(plan.line_edges.searchsorted(fault[1], "right")) - 1) // layout.lines
+        steps = plan.batches.steps[batches.start : max(0, bisect_right(plan.edges, good_rows) - 1)]
+        whole = deque(zip(steps[: len(arrays)].tolist(), map(self._finish, arrays), strict=False))
+        on_taken = partial(self._prefetch.release, len(whole))
+        made: Made = [Parcel(whole, on_taken, plan.batches.positions[batches.start])] * bool(whole)
+        return [*made, self._error(plan, *fault)] if fault else made
+
+    def _finish(self, arrays: _Arrays) -> Any:
+        if self._compact:
+            return CompactBatch(arrays, self._layout.multiple_of < self._layout.columns)
+        return WideBatch(arrays) if self._prepare is None else self._prepare(WideBatch(arrays))
+
+    def _assemble(
+        self, plan: Plan, batches: range, arrays: list[_Arrays]
+    ) -> tuple[int, int, int, int] | None:
+        edges, lines, outputs = plan.edges, self._layout.lines, []
         for nth, own in zip(batches, arrays, strict=True):
             first = own["inputs"] if "inputs" in own else own["tokens"]
             shape = edges[nth] * lines, edges[nth + 1] * lines, len(first) * lines
@@ -153,23 +159,7 @@ class Batcher:
             width = plan.batches.widths.item(nth)
             outputs.append((*shape, width, first, own.get("targets"), *labels))
         tables = plan.blocks, plan.runs, plan.line_edges, self._rules
-        fault = assemble(*tables, layout.filler_id, tuple(outputs))
-        good_rows, error = plan.num_rows, None
-        if fault is not None:
-            if fault[0] == Problem.STALE:
-                return None
-            good_rows = (int(plan.line_edges.searchsorted(fault[1], "right")) - 1) // lines
-            error = self._error(plan, *fault)
-        stop = max(batches.start, min(batches.stop, bisect_right(edges, good_rows) - 1))
-        varies = layout.multiple_of < layout.columns
-        made: list[Any] = [
-            CompactBatch(own, varies) if self._compact else WideBatch(own)
-            for own in arrays[: stop - batches.start]
-        ]
-        if self._finish is not None:
-            made = [*map(self._finish, made)]
-        steps = plan.batches.steps[batches.start : stop].tolist()
-        return Parcel(steps, made, plan.batches.positions[batches.start], error)
+        return assemble(*tables, self._layout.filler_id, tuple(outputs))
 
     def _error(self, plan: Plan, problem: int, run: int, offset: int, token_id: int) -> DataError:
         number, shard, start, _, _ = plan.places[plan.runs[run, 0]].tolist()
@@ -179,16 +169,15 @@ class Batcher:
         return corpus.shards[shard].damage(Problem(problem), start + offset)
 
 
-async def record_parcels(
-    job: Job, records: Records, prefetch: Budget, meter: Meter
-) -> AsyncGenerator[Work[Parcel], None]:
+def record_works(
+    job: Job, records: Records, prefetch: Credits, meter: Meter
+) -> Iterator[Callable[[], Made]]:
     """Records need no plan or blocks: a worker reads each batch."""
-    threads = asyncio.Semaphore(max(1, records.threads))
 
-    async def read(step: int, positions: Indices, rows: Indices) -> Parcel:
+    def read(step: int, positions: Indices, rows: Indices) -> Made:
         with meter.working("batch"):
-            work = partial(records.batch, rows, job.batch_size if job.pads else None)
-            return Parcel([step], [await in_thread(work, threads)], positions)
+            batch = records.batch(rows, job.batch_size if job.pads else None)
+        return [Parcel(deque([(step, batch)]), partial(prefetch.release, 1), positions)]
 
     step = job.first_step
     while job.has(step := job.timeline.next_step(step)):
@@ -196,6 +185,7 @@ async def record_parcels(
         is_real = positions != NO_POSITION
         rows = np.split(job.order.rows_at(positions[is_real]), np.cumsum(is_real.sum(axis=1)))
         for step, own_positions, own_rows in zip(steps.tolist(), positions, rows, strict=False):
-            await prefetch.acquire(1)
+            if not prefetch.acquire(1):
+                return
             yield partial(read, step, own_positions, own_rows)
         step += 1

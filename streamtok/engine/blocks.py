@@ -1,14 +1,14 @@
 """The fetch stage: loads the plans' blocks, in the order of need and within one limit."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from anyio.abc import TaskGroup
 
-from streamtok.concurrency import Budget, Work, in_thread, map_concurrently
+from streamtok.concurrency import Budget, Work, map_concurrently
 from streamtok.core import Block, Values, type_of
 from streamtok.corpus.indexes import starts_between
 from streamtok.engine.job import Job
@@ -16,7 +16,7 @@ from streamtok.engine.plan import Plan
 from streamtok.engine.stats import Meter
 from streamtok.formats.shard import InPlace
 from streamtok.order import Indices
-from streamtok.storage import Read, Session
+from streamtok.storage import Read, Session, with_session
 
 GROUPS_AT_ONCE = 16
 _PLANS_AT_ONCE = 4
@@ -29,8 +29,8 @@ class Arrival(NamedTuple):
     plan: Plan
     ready_rows: int
     """How many of the plan's rows now have all their blocks."""
-    written: asyncio.Event
-    """To be set once all the plan's rows are written, which frees its blocks."""
+    let_go: Callable[[], None]
+    """Frees the plan's blocks, from any thread, once all its rows are written."""
 
 
 class Fetcher:
@@ -41,28 +41,25 @@ class Fetcher:
         self._finds_documents = [own.finds_documents for own in job.rows.layout.labellings]
         self._loaded_tokens = 0
 
-    async def groups(
-        self, plans: AsyncIterator[Plan], tasks: TaskGroup
-    ) -> AsyncGenerator[Work[Arrival], None]:
+    async def groups(self, plans: AsyncIterator[Plan]) -> AsyncGenerator[Work[Arrival], None]:
         # The limit on tokens would not hold back plans over a small corpus.
-        open_plans = Budget(_PLANS_AT_ONCE)
+        open_plans, loop = Budget(_PLANS_AT_ONCE), asyncio.get_running_loop()
 
         async def arrive(numbers: range, arrival: Arrival) -> Arrival:
-            await self.load(arrival.plan, numbers)
+            await self._load(arrival.plan, numbers, self._session)
             return arrival
 
-        async def let_go(plan: Plan, written: asyncio.Event) -> None:
-            await written.wait()
-            await in_thread(plan.blocks.clear)
-            self.held.release(int(plan.places[:, 3].sum()))
-            open_plans.release(1)
+        def let_go(plan: Plan) -> None:
+            plan.blocks.clear()
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(self.held.release, int(plan.places[:, 3].sum()))
+                loop.call_soon_threadsafe(open_plans.release, 1)
 
         async for plan in plans:
             await open_plans.acquire(1)
-            tasks.start_soon(let_go, plan, written := asyncio.Event())
             for numbers, num_tokens, ready_rows in self._grouped(plan):
                 await self.held.acquire(num_tokens)
-                yield partial(arrive, numbers, Arrival(plan, ready_rows, written))
+                yield partial(arrive, numbers, Arrival(plan, ready_rows, partial(let_go, plan)))
 
     def _grouped(self, plan: Plan) -> Iterator[tuple[range, int, int]]:
         edges, count = np.r_[0, np.cumsum(plan.places[:, 3])], len(plan.places)
@@ -81,9 +78,17 @@ class Fetcher:
             if (start := stop) == count:
                 return
 
-    async def load(self, plan: Plan, numbers: Sequence[int], *, copies: bool = False) -> None:
+    def read_again(self, plan: Plan, numbers: Sequence[int]) -> None:
+        """Replace maps with copies, which says what became of a file or gets past the fault."""
+        shards = (self._corpora[c].shards[s] for c, s in plan.places[numbers, :2].tolist())
+        local = [n for n, shard in zip(numbers, shards, strict=True) if "://" not in shard.url]
+        with_session(partial(self._load, plan, local, copies=True))
+
+    async def _load(
+        self, plan: Plan, numbers: Sequence[int], session: Session, *, copies: bool = False
+    ) -> None:
         """Make some blocks: views of their files if the format allows, and otherwise copies."""
-        session, places = self._session, plan.places[numbers].tolist()
+        places = plan.places[numbers].tolist()
         shards = [self._corpora[place[0]].shards[place[1]] for place in places]
         reads: list[Read] = []
         copied: dict[int, tuple[Values, Values | None]] = {}

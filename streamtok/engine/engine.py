@@ -2,19 +2,26 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterable, Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterable, AsyncIterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
 
 from streamtok.batch import HostBatch
-from streamtok.concurrency import Ahead, Budget, LoopThread, root_cause
-from streamtok.engine.batches import WORKERS, Batcher, Parcel, record_parcels
+from streamtok.concurrency import (
+    Ahead,
+    Budget,
+    Credits,
+    Handoff,
+    LoopThread,
+    root_cause,
+    work_in_order,
+)
+from streamtok.engine.batches import WORKERS, Batcher, Parcel, record_works
 from streamtok.engine.blocks import GROUPS_AT_ONCE, Arrival, Fetcher
-from streamtok.engine.handoff import Handoff
 from streamtok.engine.job import Job
 from streamtok.engine.plan import plans
 from streamtok.engine.stats import Meter
@@ -24,12 +31,6 @@ from streamtok.rows.records import Records
 from streamtok.storage import Session
 
 
-class _Ready(NamedTuple):
-    batches: deque[tuple[int, Any]]
-    """Steps, each with a host batch or with what `_prepare` has already made of one."""
-    on_taken: Callable[[], None]
-
-
 class Engine:
     """Delivers one job's batches in order. It starts at once, and stays ahead of `take`."""
 
@@ -37,10 +38,11 @@ class Engine:
         self.job, self._output, self._meter = job, output, meter
         self._compact = output.prepares_on == "transfer" and not job.stages
         self._sizes = job.sizes(compact=self._compact)
-        self._prefetch = Budget(self._sizes.prefetch)
+        self._prefetch = Credits(self._sizes.prefetch)
         self._held = Budget(0)
-        self._arrivals: Ahead[Arrival] | None = None
-        self._handoff: Handoff[_Ready | BaseException] = Handoff()
+        self._loading: Ahead[Arrival] | None = None
+        self._arrivals: Handoff[Arrival] = Handoff()
+        self._handoff: Handoff[Parcel] = Handoff()
         self.thread = LoopThread(self._main, name="streamtok")
         self.thread.start()
 
@@ -70,7 +72,7 @@ class Engine:
         step, batch = ready.batches.popleft()
         if not ready.batches:
             items.popleft()
-            self.thread.call_soon(ready.on_taken)
+            ready.on_taken()
         num_tokens, prepared = batch if type(batch) is tuple else self._prepare(batch)
         batch = self._output.hand_over(prepared)
         meter.batches += 1
@@ -84,11 +86,10 @@ class Engine:
             self._handoff.close()
 
     def queue_depths(self) -> dict[str, int]:
-        waiting = [item for item in list(self._handoff.items) if isinstance(item, _Ready)]
-        depths = {"ready": sum(len(ready.batches) for ready in waiting)}
-        if (arrivals := self._arrivals) is not None:
-            depths |= {"fetch": arrivals.num_running, "batch": arrivals.num_done}
-        return depths
+        waiting = [item for item in list(self._handoff.items) if isinstance(item, Parcel)]
+        ready, loading = sum(len(parcel.batches) for parcel in waiting), self._loading
+        fetching = 0 if loading is None else len(loading)
+        return {"fetch": fetching, "batch": len(self._arrivals.items), "ready": ready}
 
     def pool_bytes(self) -> int:
         return self._held.used and self._held.used * self.job.token_bytes
@@ -101,57 +102,56 @@ class Engine:
     async def _main(self) -> None:
         try:
             async with Session(self._meter.traffic) as session, anyio.create_task_group() as tasks:
-                try:
-                    await self._deliver(self._parcels(session, tasks))
-                except BaseException as error:
-                    await anyio.lowlevel.checkpoint_if_cancelled()
-                    self._handoff.put(error)
+                await self._run(session, tasks)
                 tasks.cancel_scope.cancel()
         except Exception as error:
             self._handoff.put(root_cause(error))
         finally:
-            self._held, self._arrivals = Budget(0), None
-            self._handoff.close()
+            self._held, self._loading = Budget(0), None
+            self._arrivals.items.clear()
+            for queue in self._prefetch, self._arrivals, self._handoff:
+                queue.close()
 
-    def _parcels(self, session: Session, tasks: TaskGroup) -> Ahead[Parcel]:
+    async def _run(self, session: Session, tasks: TaskGroup) -> None:
         job, sizes, meter = self.job, self._sizes, self._meter
         if isinstance(job.rows, Records):
-            batches = record_parcels(job, job.rows, self._prefetch, meter)
-            parcels = Ahead(tasks, batches, job.rows.threads + 1)
+            works = record_works(job, job.rows, self._prefetch, meter)
+            workers = max(1, min(job.rows.threads, sizes.prefetch))
         else:
             fetcher = Fetcher(job, sizes.block_tokens, session, meter)
-            groups = fetcher.groups(plans(job, sizes, session, meter, hurries=True), tasks)
-            self._held, self._arrivals = fetcher.held, Ahead(tasks, groups, GROUPS_AT_ONCE)
-            finishes = self._output.prepares_on == "worker" and not job.stages
-            finish = self._prepare if finishes else None
-            batcher = Batcher(job, fetcher, self._prefetch, meter, finish, compact=self._compact)
-            parcels = Ahead(tasks, batcher.parcels(self._arrivals), WORKERS)
+            groups = fetcher.groups(plans(job, sizes, session, meter, hurries=True))
+            self._held, self._loading = fetcher.held, Ahead(tasks, groups, GROUPS_AT_ONCE)
+            tasks.start_soon(self._arrivals.fill, self._loading)
+            prepares = self._output.prepares_on == "worker" and not job.stages
+            prepare = self._prepare if prepares else None
+            batcher = Batcher(job, fetcher, self._prefetch, meter, prepare, compact=self._compact)
+            works, workers = batcher.works(self._arrivals), WORKERS
+
+        transfers = self._output.prepares_on == "transfer" and job.buffering.device_prefetch > 0
+        if not (job.stages or transfers):
+            return await work_in_order(works, workers, self._handoff)
+        made: Handoff[Parcel] = Handoff()
+        tasks.start_soon(work_in_order, works, workers, made)
+        parcels: AsyncIterable[Parcel] = made
         if job.stages:
-            parcels = Ahead(tasks, staged_parcels(job, parcels, meter), job.buffering.stage_workers)
-        return parcels
-
-    async def _deliver(self, parcels: AsyncIterable[Parcel]) -> None:
-        on_device = Budget(self.job.buffering.device_prefetch)
-        transfers = self._output.prepares_on == "transfer" and on_device.total > 0
-
-        def release_one() -> None:
-            on_device.release(1)
-            self._prefetch.release(1)
-
+            parcels = Ahead(tasks, staged_parcels(job, made, meter), job.buffering.stage_workers)
         # One thread, because a device and a stream are current per thread. It starts on first use.
         with ThreadPoolExecutor(1, "streamtok-transfer") as executor:
-            async for parcel in parcels:
-                batches = deque(zip(parcel.steps, parcel.batches, strict=True))
-                parcel.batches.clear()  # So that each is free as soon as the loop drops it.
-                while transfers and batches:
-                    await on_device.acquire(1)
-                    step, batch = batches.popleft()
-                    with self._meter.working("transfer"):
-                        batch = await asyncio.wrap_future(executor.submit(self._prepare, batch))
-                    self._handoff.put(_Ready(deque([(step, batch)]), release_one))
-                if batches:
-                    self._handoff.put(
-                        _Ready(batches, partial(self._prefetch.release, len(batches)))
-                    )
-                if parcel.error is not None:
-                    raise parcel.error
+            return await self._handoff.fill(self._sent(parcels, executor) if transfers else parcels)
+
+    async def _sent(
+        self, parcels: AsyncIterable[Parcel], executor: Executor
+    ) -> AsyncIterator[Parcel]:
+        on_device = Budget(self.job.buffering.device_prefetch)
+
+        def on_taken() -> None:
+            self.thread.call_soon(partial(on_device.release, 1))
+            self._prefetch.release(1)
+
+        async for parcel in parcels:
+            while parcel.batches:
+                await on_device.acquire(1)
+                step, batch = parcel.batches.popleft()
+                with self._meter.working("transfer"):
+                    batch = await asyncio.wrap_future(executor.submit(self._prepare, batch))
+                yield Parcel(deque([(step, batch)]), on_taken, parcel.positions)

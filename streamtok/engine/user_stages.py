@@ -23,14 +23,11 @@ async def staged_parcels(
 ) -> AsyncGenerator[Work[Parcel], None]:
     threads = asyncio.Semaphore(job.buffering.stage_workers)
     async for parcel in parcels:
-        if parcel.error is not None:
-            raise parcel.error
-        if parcel.batches:
-            yield partial(_run_stages, job, meter, threads, parcel)
+        yield partial(_run_stages, job, meter, threads, parcel)
 
 
 async def _run_stages(job: Job, meter: Meter, threads: asyncio.Semaphore, parcel: Parcel) -> Parcel:
-    (host_batch,) = parcel.batches
+    step, host_batch = parcel.batches.pop()
     stages = deque(job.stages)
     batch: Any = None
     stage: Stage | None = None
@@ -64,11 +61,12 @@ async def _run_stages(job: Job, meter: Meter, threads: asyncio.Semaphore, parcel
                     batch = _checked(await batch, stage)
         except Exception as error:
             if stage is not None:
-                error.add_note(f"In the stage {_name(stage)}, at step {parcel.steps[0]}.")
+                error.add_note(f"In the stage {_name(stage)}, at step {step}.")
             raise
     if isinstance(batch, Mapping):
         batch = {key: value for key, value in batch.items() if key != "row_seeds"}
-    return parcel._replace(batches=[FinishedBatch(batch)])
+    parcel.batches.append((step, FinishedBatch(batch)))
+    return parcel
 
 
 def _is_async(stage: Stage) -> bool:

@@ -1,4 +1,4 @@
-"""Event loops on private threads, their worker threads, and stages joined by bounded queues.
+"""Event loops on private threads, and their worker threads.
 
 Every thread started here ends when its owner stops it, or at interpreter exit. Errors come out as
 themselves, never inside an `ExceptionGroup`.
@@ -11,22 +11,18 @@ import os
 import threading
 import time
 import weakref
-from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar, copy_context
 from queue import SimpleQueue
-from typing import Any, Generic, Self, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar
 
 import anyio
-from anyio.abc import TaskGroup
 
 T = TypeVar("T")
-U = TypeVar("U")
-Work: TypeAlias = Callable[[], Awaitable[T]]
 # A result or an error. Futures refuse some errors, and mistake others for their own cancellation.
-_Outcome: TypeAlias = "asyncio.Future[tuple[Any, BaseException | None]]"
+Outcome: TypeAlias = "asyncio.Future[tuple[Any, BaseException | None]]"
 
 # A call stuck in the kernel or in user code cannot be interrupted, so it is left behind.
 _WORKER_GRACE_S = 0.5
@@ -147,9 +143,9 @@ async def in_thread(
     if workers is None or workers.is_closed:  # On somebody else's loop.
         with contextlib.closing(_Workers()) as workers:
             async with limiter or workers.limiter:
-                return _unwrap(await workers.start(work))
+                return unwrap(await workers.start(work))
     async with limiter or workers.limiter:
-        return _unwrap(await workers.start(work))
+        return unwrap(await workers.start(work))
 
 
 class _Workers:
@@ -161,7 +157,7 @@ class _Workers:
         self._threads: dict[threading.Thread, SimpleQueue[Any]] = {}
         self._idle: list[SimpleQueue[Any]] = []
 
-    def start(self, work: Callable[[], object]) -> _Outcome:
+    def start(self, work: Callable[[], object]) -> Outcome:
         outcome = asyncio.get_running_loop().create_future()
         if self._idle:
             jobs = self._idle.pop()
@@ -199,7 +195,7 @@ def resolve(future: "asyncio.Future[T]", result: T) -> None:
         future.set_result(result)
 
 
-def _unwrap(outcome: tuple[T, BaseException | None]) -> T:
+def unwrap(outcome: tuple[T, BaseException | None]) -> T:
     if outcome[1] is not None:
         raise outcome[1]
     return outcome[0]
@@ -211,107 +207,3 @@ def root_cause(error: BaseException) -> BaseException:
         return error
     echoes = (anyio.BrokenResourceError, anyio.ClosedResourceError, asyncio.CancelledError)
     return min(map(root_cause, error.exceptions), key=lambda cause: isinstance(cause, echoes))
-
-
-async def map_concurrently(
-    work: Callable[[T], Awaitable[U]], items: Iterable[T], *, at_once: int
-) -> list[U]:
-    """Return `work(item)` for each item, in order. The first failure cancels the rest."""
-    pending = list(items)
-    results: dict[int, U] = {}
-    queue = enumerate(pending)
-
-    async def drain() -> None:
-        for index, item in queue:
-            results[index] = await work(item)
-
-    failure = None
-    if min(at_once, len(pending)) <= 1:
-        await drain()
-    else:
-        try:
-            async with anyio.create_task_group() as tasks:
-                for _ in range(min(at_once, len(pending))):
-                    tasks.start_soon(drain)
-        except BaseExceptionGroup as group:
-            failure = root_cause(group)
-    if failure is not None:
-        raise failure
-    return [results[index] for index in range(len(pending))]
-
-
-class Ahead(Generic[T]):
-    """A bounded queue: it starts the work that a stage yields, and gives the results in order.
-
-    At most `size` are started and not yet taken. An error takes the place of its result, so all
-    earlier ones still arrive. Each work gets a task, and so a context, of its own.
-    """
-
-    def __init__(self, tasks: TaskGroup, stage: AsyncGenerator[Work[T], None], size: int) -> None:
-        self._tasks = tasks
-        self._room = Budget(size)
-        self._next = asyncio.get_running_loop().create_future()
-        self._outcomes: deque[_Outcome] = deque([self._next])
-        tasks.start_soon(self._start_all, stage)
-
-    @property
-    def num_done(self) -> int:
-        return sum(outcome.done() for outcome in list(self._outcomes))
-
-    @property
-    def num_running(self) -> int:
-        return max(0, len(self._outcomes) - 1 - self.num_done)
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> T:
-        outcome = await self._outcomes[0]
-        self._outcomes.popleft()
-        self._room.release(1)
-        return cast(T, _unwrap(outcome))
-
-    async def _start_all(self, stage: AsyncGenerator[Work[T], None]) -> None:
-        async def start_each() -> None:
-            async with contextlib.aclosing(stage):
-                async for work in stage:
-                    await self._room.acquire(1)
-                    self._tasks.start_soon(_settle, self._next, work)
-                    self._next = self._next.get_loop().create_future()
-                    self._outcomes.append(self._next)
-                    del work
-
-        ended = self._next.get_loop().create_future()
-        await _settle(ended, start_each)
-        resolve(self._next, (None, ended.result()[1] or StopAsyncIteration()))
-
-
-async def _settle(outcome: _Outcome, work: Work[Any]) -> None:
-    try:
-        resolve(outcome, (await work(), None))
-    except BaseException as error:
-        # Go on only if the work raised it by itself, as users' code may do with any error.
-        await anyio.lowlevel.checkpoint_if_cancelled()
-        if isinstance(error, StopAsyncIteration):  # It would pass for the end of the queue.
-            cause, error = error, RuntimeError("A stage or dataset raised StopIteration.")
-            error.__cause__ = cause
-        resolve(outcome, (None, root_cause(error)))
-
-
-class Budget:
-    """A semaphore that is taken and given back in amounts, by one taker at a time."""
-
-    def __init__(self, total: int) -> None:
-        self.total = total
-        self.used = 0
-        self._released = asyncio.Event()
-
-    async def acquire(self, amount: int) -> None:
-        while self.used + amount > self.total:
-            self._released.clear()
-            await self._released.wait()
-        self.used += amount
-
-    def release(self, amount: int) -> None:
-        self.used -= amount
-        self._released.set()
