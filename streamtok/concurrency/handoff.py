@@ -144,7 +144,7 @@ async def work_in_order(
                     due += 1
 
     async def start(_: int) -> None:
-        await in_thread(serve, contextlib.nullcontext())
+        await in_thread(serve, contextlib.nullcontext(), name="batch")
 
     await map_concurrently(start, range(threads), at_once=threads)
     out.close()

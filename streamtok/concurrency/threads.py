@@ -135,35 +135,42 @@ def run_blocking(main: Callable[[], Awaitable[T]]) -> T:
 
 
 async def in_thread(
-    work: Callable[[], T], limiter: AbstractAsyncContextManager[Any] | None = None
+    work: Callable[[], T],
+    limiter: AbstractAsyncContextManager[Any] | None = None,
+    *,
+    name: str = "worker",
 ) -> T:
-    """Run blocking `work` on a worker thread. If cancelled, return at once and let it run on."""
+    """Run blocking `work` on a thread. If cancelled, return at once and let it run on.
+
+    Work of one `name` stays on the same few threads. malloc keeps freed memory for each thread
+    apart, so large arrays that were made on any idle one would soon be held several times over.
+    """
     await anyio.lowlevel.checkpoint_if_cancelled()
     workers = _workers.get(None)
     if workers is None or workers.is_closed:  # On somebody else's loop.
         with contextlib.closing(_Workers()) as workers:
             async with limiter or workers.limiter:
-                return unwrap(await workers.start(work))
+                return unwrap(await workers.start(work, name))
     async with limiter or workers.limiter:
-        return unwrap(await workers.start(work))
+        return unwrap(await workers.start(work, name))
 
 
 class _Workers:
-    """One loop's threads. The last to finish goes next, since malloc keeps memory for each."""
+    """One loop's threads. They start when they are needed, and the last to finish goes next."""
 
     def __init__(self) -> None:
         self.limiter = asyncio.Semaphore(_MOST_THREADS)
         self.is_closed = False
         self._threads: dict[threading.Thread, SimpleQueue[Any]] = {}
-        self._idle: list[SimpleQueue[Any]] = []
+        self._idle: dict[str, list[SimpleQueue[Any]]] = {}
 
-    def start(self, work: Callable[[], object]) -> Outcome:
+    def start(self, work: Callable[[], object], name: str) -> Outcome:
         outcome = asyncio.get_running_loop().create_future()
-        if self._idle:
-            jobs = self._idle.pop()
+        if idle := self._idle.setdefault(name, []):
+            jobs = idle.pop()
         else:
             jobs = SimpleQueue()
-            thread = threading.Thread(None, self._serve, "streamtok-worker", (jobs,), daemon=True)
+            thread = threading.Thread(None, _serve, f"streamtok-{name}", (jobs, idle), daemon=True)
             thread.start()
             self._threads[thread] = jobs
         jobs.put((copy_context(), work, outcome))
@@ -176,18 +183,19 @@ class _Workers:
         for thread in self._threads:
             thread.join(max(0.0, deadline - time.monotonic()))
 
-    def _serve(self, jobs: SimpleQueue[Any]) -> None:
-        while (job := jobs.get()) is not None:
-            context, work, outcome = job
-            result: tuple[Any, BaseException | None]
-            try:
-                result = context.run(work), None
-            except BaseException as error:
-                result = None, error
-            self._idle.append(jobs)
-            with contextlib.suppress(RuntimeError):  # The loop has closed.
-                outcome.get_loop().call_soon_threadsafe(resolve, outcome, result)
-            del job, context, work, outcome, result  # Or an idle thread would keep them alive.
+
+def _serve(jobs: SimpleQueue[Any], idle: list[SimpleQueue[Any]]) -> None:
+    while (job := jobs.get()) is not None:
+        context, work, outcome = job
+        result: tuple[Any, BaseException | None]
+        try:
+            result = context.run(work), None
+        except BaseException as error:
+            result = None, error
+        idle.append(jobs)
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            outcome.get_loop().call_soon_threadsafe(resolve, outcome, result)
+        del job, context, work, outcome, result  # Or an idle thread would keep them alive.
 
 
 def resolve(future: "asyncio.Future[T]", result: T) -> None:

@@ -5,6 +5,7 @@ plans, and each writes its own rows.
 """
 
 from collections.abc import AsyncGenerator
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -101,8 +102,10 @@ async def plans(
                 step = timeline.next_step(int(later.batches.steps[-1]) + 1)
             assert waiting is not None
             taken, waiting = waiting.split(int(waiting.positions.searchsorted(stop)))
-            made = await in_thread(partial(_fitted, job, sizes, shards, taken))
-            waiting = waiting if len(waiting.positions) else None
+            made = await in_thread(partial(_fitted, job, sizes, shards, taken), name="plan")
+            # A copy, or it would keep the whole round's tables alive.
+            waiting = deepcopy(waiting) if len(waiting.positions) else None
+            taken = later = waiting
             plan_rows, hurries = min(2 * plan_rows, sizes.plan_rows), False
         while made:
             yield made.pop(0)
@@ -113,7 +116,7 @@ async def _line_up(job: Job, session: Session, step: int, most_steps: int) -> Li
         steps, positions = job.share(step, most_steps)
         return steps, positions, job.order.rows_at(positions[positions != NO_POSITION])
 
-    steps, positions, rows = await in_thread(rows_of_steps)
+    steps, positions, rows = await in_thread(rows_of_steps, name="plan")
     spans, layout = await job.rows.spans(session, rows), job.rows.layout
     is_real = positions != NO_POSITION
     spans = shifted(spans, job.rows, job.order, job.seed, positions[is_real])
