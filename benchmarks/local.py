@@ -21,9 +21,10 @@ from benchmarks.data import random_shards, warm
 BATCH_SIZE, SEQ_LEN = 32, 2048
 Pairs = Iterator[tuple[torch.Tensor, torch.Tensor]]
 WORK = {
-    "MainThread": "widening and handing over",
-    "streamtok-batch": "gathering",
-    "AnyIO worker thread": "reading and planning",
+    "MainThread": "the training loop",
+    "streamtok-batch": "writing batches",
+    "streamtok-plan": "planning",
+    "streamtok-worker": "mapping blocks",
     "streamtok": "the event loop",
 }
 

@@ -131,7 +131,8 @@ async def work_in_order(
         while True:
             try:
                 with drawing:
-                    number, work = next(numbers), next(works, None)
+                    number = next(numbers)
+                    work = next(works, None)
                 if work is None:
                     return
                 early[number] = work()

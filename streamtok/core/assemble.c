@@ -163,8 +163,11 @@ static bool prepare(Work *work, PyObject *given, Batch *batches, int64_t count) 
 
 static void write_lines(void *argument) {
     Work *work = argument;
-    for (int64_t i = 0; i < work->num_lines && !work->fault.problem; i++)
+    for (int64_t i = 0; i < work->num_lines && !work->fault.problem; i++) {
+        if (i + 1 < work->num_lines)
+            prefetch_line(&work->lines[i + 1]);
         work->fault = write_line(&work->lines[i], work->plain);
+    }
 }
 
 static PyObject *carry_out(Work *work) {

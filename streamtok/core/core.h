@@ -20,8 +20,6 @@ typedef struct {
     // Where `id` first occurs, or `count`.
     int64_t (*find)(const uint8_t *tokens, int64_t count, int64_t id);
     void (*copy)(const uint8_t *tokens, int64_t count, void *out, int out_size);
-    // `count` inputs and their targets, from `count + 1` tokens.
-    void (*pairs)(const uint8_t *tokens, int64_t count, int64_t *inputs, int64_t *targets);
     // `first`, `first + step` and so on.
     void (*count_up)(void *out, int out_size, int64_t count, int64_t first, int64_t step);
     void (*flags)(const uint8_t *mask, int64_t count, uint8_t *out);
@@ -107,6 +105,7 @@ typedef struct {
     int64_t offset, id;
 } Fault;
 
+void prefetch_line(const Line *line);
 // The caller has checked that the runs lie inside their blocks, and fit the line.
 Fault write_line(const Line *line, bool plain);
 

@@ -70,12 +70,7 @@
         return token;                                                                              \
     }                                                                                              \
     static int64_t load_##T(const uint8_t *token) { return (int64_t)at_##T(token, 0); }            \
-    TOKEN_LOOPS(plain, , T, U)                                                                     \
-    static void plain_pairs_##T(const uint8_t *tokens, int64_t count, int64_t *inputs,             \
-                                int64_t *targets) {                                                \
-        plain_copy_##T(tokens, count, inputs, 8);                                                  \
-        plain_copy_##T(tokens + sizeof(T), count, targets, 8);                                     \
-    }
+    TOKEN_LOOPS(plain, , T, U)
 
 #define EACH_TYPE(DO)                                                                              \
     DO(uint8_t, uint8_t, _mm256_cvtepu8_epi64)                                                     \
@@ -87,10 +82,10 @@
     DO(int32_t, uint32_t, _mm256_cvtepi32_epi64)                                                   \
     DO(int64_t, uint64_t, _mm256_castsi128_si256)
 
-#define ENTRY(kind, T)                                                                             \
-    {sizeof(T),       (T) - 1 < 1,      load_##T,        kind##_largest_##T, kind##_find_##T,      \
-     kind##_copy_##T, kind##_pairs_##T, kind##_count_up, kind##_flags},
-#define PLAIN_ENTRY(T, U, widen) ENTRY(plain, T)
+#define ENTRY(kind, writer, T)                                                                     \
+    {sizeof(T),       (T) - 1 < 1,       load_##T,          kind##_largest_##T,                    \
+     kind##_find_##T, writer##_copy_##T, writer##_count_up, kind##_flags},
+#define PLAIN_ENTRY(T, U, widen) ENTRY(plain, plain, T)
 
 LABEL_LOOPS(plain, )
 EACH_TYPE(PLAIN)
@@ -99,11 +94,15 @@ static const Loops plain_loops[] = {EACH_TYPE(PLAIN_ENTRY)};
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-#define AVX2 __attribute__((target("avx2,prfchw")))
-#define PREFETCH_BYTES 2048
+#define AVX2 __attribute__((target("avx2")))
 
-// Writing is the limit. A core has separate queues for ordinary stores and for those that go
-// around the cache, so inputs take one and targets the other: half again as fast as either alone.
+// Writing is the limit. Wide outputs go around the cache, a whole line at a time: that saves
+// reading each line first, and leaves the cache to the training loop.
+static int64_t before_a_line(const void *out, int size, int64_t count) {
+    int64_t before = (int64_t)(-(uintptr_t)out % 64) / size;
+    return before < count ? before : count;
+}
+
 #define VECTOR(T, U, widen)                                                                        \
     TOKEN_LOOPS(avx2, AVX2, T, U)                                                                  \
     AVX2 static inline __m256i four_##T(const uint8_t *tokens, int64_t index) {                    \
@@ -115,25 +114,43 @@ static const Loops plain_loops[] = {EACH_TYPE(PLAIN_ENTRY)};
         return widen(sizeof(T) == 2 ? _mm_cvtsi64_si128(at_int64_t(from, 0))                       \
                                     : _mm_cvtsi32_si128(at_int32_t(from, 0)));                     \
     }                                                                                              \
-    AVX2 static void avx2_pairs_##T(const uint8_t *tokens, int64_t count, int64_t *inputs,         \
-                                    int64_t *targets) {                                            \
-        int64_t i = 0;                                                                             \
-        for (; i < count && (uintptr_t)(targets + i) % 64; i++)                                    \
-            inputs[i] = at_##T(tokens, i), targets[i] = at_##T(tokens, i + 1);                     \
+    AVX2 static void streamed_copy_##T(const uint8_t *tokens, int64_t count, void *out,            \
+                                       int size) {                                                 \
+        if (size != 8) {                                                                           \
+            avx2_copy_##T(tokens, count, out, size);                                               \
+            return;                                                                                \
+        }                                                                                          \
+        int64_t *to = out, i = 0;                                                                  \
+        for (int64_t head = before_a_line(out, 8, count); i < head; i++)                           \
+            to[i] = at_##T(tokens, i);                                                             \
         for (; i + 8 <= count; i += 8) {                                                           \
-            __builtin_prefetch((const void *)((uintptr_t)(inputs + i) + PREFETCH_BYTES), 1);       \
-            _mm256_storeu_si256((__m256i *)(inputs + i), four_##T(tokens, i));                     \
-            _mm256_storeu_si256((__m256i *)(inputs + i + 4), four_##T(tokens, i + 4));             \
-            _mm256_stream_si256((__m256i *)(targets + i), four_##T(tokens, i + 1));                \
-            _mm256_stream_si256((__m256i *)(targets + i + 4), four_##T(tokens, i + 5));            \
+            _mm256_stream_si256((__m256i *)(to + i), four_##T(tokens, i));                         \
+            _mm256_stream_si256((__m256i *)(to + i + 4), four_##T(tokens, i + 4));                 \
         }                                                                                          \
         for (; i < count; i++)                                                                     \
-            inputs[i] = at_##T(tokens, i), targets[i] = at_##T(tokens, i + 1);                     \
+            to[i] = at_##T(tokens, i);                                                             \
     }
-#define VECTOR_ENTRY(T, U, widen) ENTRY(avx2, T)
+#define VECTOR_ENTRY(T, U, widen) ENTRY(avx2, streamed, T)
 
 LABEL_LOOPS(avx2, AVX2)
 EACH_TYPE(VECTOR)
+
+AVX2 static void streamed_count_up(void *out, int size, int64_t count, int64_t first,
+                                   int64_t step) {
+    // Four bytes are for segment ids, which stay the same; eight may also count.
+    bool streams = size == 8 || (size == 4 && step == 0);
+    int64_t i = streams ? before_a_line(out, size, count) : count, at = first + i * step;
+    uint8_t *to = out;
+    avx2_count_up(out, size, i, first, step);
+    __m256i steps = _mm256_set1_epi64x(4 * step);
+    __m256i values = size == 8 ? _mm256_setr_epi64x(at, at + step, at + 2 * step, at + 3 * step)
+                               : _mm256_set1_epi32((int)first);
+    for (int64_t line = 64 / size; i + line <= count; i += line)
+        for (int half = 0; half < 2; half++, values = _mm256_add_epi64(values, steps))
+            _mm256_stream_si256((__m256i *)(to + i * size) + half, values);
+    avx2_count_up(to + i * size, size, count - i, first + i * step, step);
+}
+
 static const Loops vector_loops[] = {EACH_TYPE(VECTOR_ENTRY)};
 #endif
 

@@ -3,6 +3,7 @@
 // A span of n tokens fills n - 1 columns. A segment ends with its span, and with each column whose
 // target starts a document. Such a column counts in the loss only if that target is the BOS.
 #include <stddef.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "core.h"
@@ -159,8 +160,6 @@ static Fault write_stretch(Pen *pen, const Run *run, int64_t byte, int64_t offse
     void *inputs = at(line->inputs, pen->column);
     if (!line->targets.data) {
         loops->copy(tokens, count, inputs, line->inputs.size);
-    } else if (line->inputs.size == 8 && line->targets.size == 8) {
-        loops->pairs(tokens, pairs, inputs, at(line->targets, pen->column));
     } else {
         loops->copy(tokens, pairs, inputs, line->inputs.size);
         loops->copy(tokens + loops->size, pairs, at(line->targets, pen->column),
@@ -224,6 +223,22 @@ static Fault write_run(Pen *pen, const Run *run) {
         offset += count;
     }
     return (Fault){0};
+}
+
+// Rows lie far apart, and the processor does not prefetch across a page by itself.
+void prefetch_line(const Line *line) {
+    for (int64_t nth = 0; nth < line->num_runs; nth++) {
+        const Run *run = &line->runs[nth];
+        const Block *block = run->block;
+        if (block->samples.edges)
+            continue;
+        uintptr_t start =
+            (uintptr_t)block->tokens.data + block->tokens.skip + run->offset * abs(block->type);
+        for (int i = 0; i < 256; i += 64) {
+            __builtin_prefetch((const void *)(start + i), 0, 2);
+            __builtin_prefetch((const void *)((start | 4095) + 1 + i), 0, 2);
+        }
+    }
 }
 
 Fault write_line(const Line *line, bool plain) {

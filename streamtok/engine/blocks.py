@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, S
 from functools import partial
 from typing import Any, NamedTuple
 
+import anyio
 import numpy as np
 
 from streamtok.concurrency import Budget, Work, map_concurrently
@@ -20,6 +21,7 @@ from streamtok.storage import Read, Session, with_session
 
 GROUPS_AT_ONCE = 16
 _PLANS_AT_ONCE = 4
+_HEAD_START_S = 0.004
 _FIRST_GROUP_TOKENS = 512 << 10
 _MOST_GROUP_TOKENS = 16 << 20
 _MOST_GROUP_BLOCKS = 256
@@ -56,10 +58,16 @@ class Fetcher:
                 loop.call_soon_threadsafe(open_plans.release, 1)
 
         async for plan in plans:
+            is_first = self._loaded_tokens == 0 and len(plan.batches.steps) == 1
             await open_plans.acquire(1)
             for numbers, num_tokens, ready_rows in self._grouped(plan):
                 await self.held.acquire(num_tokens)
                 yield partial(arrive, numbers, Arrival(plan, ready_rows, partial(let_go, plan)))
+            if is_first:
+                # Planning would take the GIL from the first batch. A slow read is not waited for.
+                with anyio.move_on_after(_HEAD_START_S):
+                    await open_plans.acquire(_PLANS_AT_ONCE)
+                    open_plans.release(_PLANS_AT_ONCE)
 
     def _grouped(self, plan: Plan) -> Iterator[tuple[range, int, int]]:
         edges, count = np.r_[0, np.cumsum(plan.places[:, 3])], len(plan.places)

@@ -100,12 +100,13 @@ async def plans(
                 later = await _line_up(job, session, step, count)
                 waiting = waiting.joined(later) if waiting else later
                 step = timeline.next_step(int(later.batches.steps[-1]) + 1)
+                del later
             assert waiting is not None
             taken, waiting = waiting.split(int(waiting.positions.searchsorted(stop)))
             made = await in_thread(partial(_fitted, job, sizes, shards, taken), name="plan")
             # A copy, or it would keep the whole round's tables alive.
             waiting = deepcopy(waiting) if len(waiting.positions) else None
-            taken = later = waiting
+            del taken
             plan_rows, hurries = min(2 * plan_rows, sizes.plan_rows), False
         while made:
             yield made.pop(0)
