@@ -51,10 +51,10 @@ class Bench:
                 with self._noting_failure(name, entry):
                     job = self._job(name, entry["options"])
                     run, saved = self._timed(name, replace(job, saves=resumes and not number))
-                    if resumes:
-                        run |= self._resume(name, job, checkpoints.setdefault(name, saved))
                     runs[name] = run
                     entry.setdefault("runs", []).append(run)
+                    if resumes and self._is_repeated(name, entry):
+                        run |= self._resume(name, job, checkpoints.setdefault(name, saved))
             ours = {key: value for key, value in runs.get("streamtok", {}).items() if key in PAIRED}
             for run in runs.values():
                 run["streamtok"] = ours

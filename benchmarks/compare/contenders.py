@@ -7,7 +7,7 @@ from typing import Any, Literal
 from benchmarks.compare.settings import Setting
 
 USABLE_TOKENS_PER_S = 10e6
-"""A loader that is slower from a bucket runs only once."""
+"""A loader that is slower from a bucket runs only once, and is not resumed."""
 CORES = min(len(os.sched_getaffinity(0)), 16)
 
 Options = dict[str, Any]

@@ -38,7 +38,7 @@ class Setting:
 
 # Cold comes last, as it empties the page cache. Its cap is the longest, as a loader that reads at
 # random is slow until it has filled that cache. Every peer runs in warm and far. The other settings
-# leave out those that were far behind there.
+# keep the leaders, to save time.
 _ALL = (
     Setting(
         "warm",
@@ -77,7 +77,7 @@ _ALL = (
         cap_s=5,
         delay_s=FAR_DELAY_S,
         step_s=0.01,
-        only=("streamtok", "litdata", "datatrove", "zephon"),
+        only=("streamtok", "litdata", "datatrove"),
     ),
     Setting(
         "cold",
@@ -86,7 +86,7 @@ _ALL = (
         cap_s=6,
         fastest_peer="dataloader",
         lender="warm",
-        only=("streamtok", "dataloader", "litdata", "datatrove", "grain", "memmap"),
+        only=("streamtok", "dataloader", "litdata", "grain"),
     ),
 )
 SETTINGS = {setting.name: setting for setting in _ALL}
