@@ -1,8 +1,10 @@
-"""Turns dicts into documents, by the rules that `open_corpus` has for a table's columns."""
+"""Turns dicts and datasets into documents, by the rules that `open_corpus` has for a table."""
 
 import copy
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,10 +12,33 @@ from numpy.typing import NDArray
 
 from streamtok.errors import DataError, name_some
 from streamtok.formats import OpenOptions
-from streamtok.formats.support.columns import Columns, Lists
+from streamtok.formats.readers.arrow import choose_columns, documents_of
+from streamtok.formats.support.columns import Columns, Documents, Lists
 from streamtok.writer.documents import Batch, as_ids, concatenated, is_full
 
 _SOURCE = "the records"
+_TABLE_BYTES = 16 << 20
+
+
+def is_stored_dataset(documents: object) -> bool:
+    """Whether this is a `datasets.Dataset` whose rows no function changes as they are read."""
+    kind: Any = getattr(sys.modules.get("datasets"), "Dataset", ())
+    return isinstance(documents, kind) and documents.format["type"] != "custom"
+
+
+def dataset_batches(dataset: Any, options: OpenOptions, keep: Sequence[str]) -> Iterator[Batch]:
+    """Read a dataset's columns an even number of rows at a time, never as Python lists."""
+    import pyarrow as pa
+
+    _require(keep, dataset.column_names, "The dataset")
+    columns = choose_columns(pa, "the dataset", dataset.data.schema, options)
+    columns = replace(columns, others=tuple(name for name in columns.others if name not in keep))
+    wanted = dataset.select_columns([*{*columns.names, *columns.others, *keep}])
+    num_rows = _TABLE_BYTES * len(wanted.data) // max(1, wanted.data.nbytes)
+    for table in wanted.with_format("arrow").iter(max(2, num_rows - num_rows % 2)):
+        for rows in table.combine_chunks().to_batches():
+            kept = {name: rows.column(name).to_pylist() for name in keep}
+            yield _with_columns(documents_of(rows, columns), kept)
 
 
 def record_batches(
@@ -81,8 +106,12 @@ def _joined(
         rows = [own[name] for own, _ in held]
         lists[name] = Lists(concatenated(rows), np.array([*map(len, rows)], np.int64))
     kept = {name: [values[place] for _, values in held] for place, name in enumerate(keep)}
-    documents = columns.combine(lists)
+    return _with_columns(columns.combine(lists), kept)
+
+
+def _with_columns(documents: Documents, kept: dict[str, list[Any]]) -> Batch:
+    """Give each document the values of the row that it came from."""
     if documents.per_row is not None:
-        owners = np.repeat(np.arange(len(held)), documents.per_row)
+        owners = np.repeat(np.arange(len(documents.per_row)), documents.per_row)
         kept = {name: [values[row] for row in owners] for name, values in kept.items()}
     return Batch(documents, kept)

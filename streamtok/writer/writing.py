@@ -1,7 +1,7 @@
 """`st.write`: documents, a flat array or a whole corpus, to shards in a folder."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, Literal
@@ -10,15 +10,16 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from streamtok.corpus import Corpus
+from streamtok.corpus.opening import _checked_mask
 from streamtok.formats import OpenOptions
 from streamtok.formats.layout import Manifest
 from streamtok.formats.raw import checked_dtype
 from streamtok.limits import MAX_TOKENS, checked_int
 from streamtok.writer.copying import copy_corpus, described_like, refuse_own_folder
-from streamtok.writer.documents import ended, flat_tokens, sequence_batches
+from streamtok.writer.documents import Batch, ended, flat_tokens, sequence_batches
 from streamtok.writer.folders import Folder, open_folder
 from streamtok.writer.jobs import begin
-from streamtok.writer.records import record_batches
+from streamtok.writer.records import dataset_batches, is_stored_dataset, record_batches
 from streamtok.writer.shards import ShardWriter, reader_of
 
 DEFAULT_SHARD_TOKENS = 1 << 28
@@ -34,7 +35,8 @@ def write(
     eos_id: int | None = None,
     keep: Iterable[str] | None = None,
     column: str | None = None,
-    mask: str | Literal[False] | None = None,
+    mask: str | Sequence[str] | Literal[False] | None = None,
+    document_index: str | Literal[True] = True,
     pairs: bool = False,
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
@@ -60,10 +62,14 @@ def write(
         column: The key that holds the tokens. By default `input_ids`, then `tokens`.
         mask: The key that says what to train on, or `False` for none. By default it is known by
             its name, as in a table that `open_corpus` reads.
+        document_index: The key that says where documents begin inside a packed record, or
+            `"rows"` if each record is one. By default it is known by its name.
         pairs: Whether the documents are preference pairs, for `st.pairs`: chosen, then rejected.
         overwrite: Whether to replace a corpus of this name, once the new one is complete.
         storage_options: Passed to the fsspec filesystem: credentials, an endpoint and so on.
     """
+    if not (document_index is True or (isinstance(document_index, str) and document_index)):
+        raise ValueError(f'document_index must be a key or "rows", not {document_index!r}.')
     write_to(
         open_folder(folder, storage_options),
         documents,
@@ -73,7 +79,7 @@ def write(
         eos_id=eos_id,
         overwrite=overwrite,
         keep=keep,
-        options=OpenOptions(column=column, mask=mask),
+        options=OpenOptions(column=column, mask=_checked_mask(mask), document_index=document_index),
         pairs=pairs,
     )
 
@@ -134,19 +140,27 @@ def _add(
         _refuse_keys(options, keep)
         shards.add_tokens(len(flat), reader_of(flat))
         return
-    together = 2 if manifest.pairs else 1
-    rest = iter(documents)
-    first = [*islice(rest, 1)]
-    if not first or isinstance(first[0], Mapping):
-        batches = record_batches(chain(first, rest), options, keep, together)
-    else:
-        _refuse_keys(options, keep)
-        batches = sequence_batches(chain(first, rest), together)
+    batches = _batches(documents, options, keep, together=2 if manifest.pairs else 1)
     for batch in batches:
         tokens, lengths, mask = ended(batch.documents, manifest.eos_id)[:3]
         shards.add(tokens, lengths, mask, batch.columns)
 
 
+def _batches(
+    documents: Iterable[Any], options: OpenOptions, keep: Sequence[str], together: int
+) -> Iterator[Batch]:
+    if is_stored_dataset(documents):
+        return dataset_batches(documents, options, keep)
+    rest = iter(documents)
+    first = [*islice(rest, 1)]
+    if not first or isinstance(first[0], Mapping):
+        return record_batches(chain(first, rest), options, keep, together)
+    _refuse_keys(options, keep)
+    return sequence_batches(chain(first, rest), together)
+
+
 def _refuse_keys(options: OpenOptions, keep: Sequence[str] | None) -> None:
-    if keep or options.column or options.mask is not None:
-        raise ValueError("keep, column and mask name keys, but the documents are not dicts.")
+    if keep or options != OpenOptions():
+        raise ValueError(
+            "keep, column, mask and document_index name keys, but the documents are not dicts."
+        )
