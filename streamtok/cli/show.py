@@ -13,8 +13,7 @@ from streamtok.cli.output import print_json, print_text
 from streamtok.cli.target import RowOptions, RunOptions, Target, open_target
 from streamtok.cli.tokens import describe_tokens, print_runs, share, tokenizer_for
 from streamtok.concurrency import map_concurrently
-from streamtok.corpus.boundaries import crossings
-from streamtok.corpus.indexes import starts_between
+from streamtok.corpus.boundaries import document_starts
 from streamtok.pipeline import Pipeline
 from streamtok.pipeline.provenance import Origin
 from streamtok.rows import Rows
@@ -114,14 +113,6 @@ async def _counted(
     counted = (await corpus.fetch(session, start, stop, "mask"))[1:] != 0
     if identity["rows"] == "windows" and not identity.get("document_masks"):
         return counted
-    crosses = np.r_[False, crossings(corpus, tokens[:-1], tokens[1:])]
-    at = start
-    while at < stop:
-        shard, offset = corpus.origin(at)
-        count = min(stop - at, shard.num_tokens - offset)
-        own = crosses[at - start : at - start + count]
-        if shard.documents is not None:  # An index overrules the separators.
-            own.fill(False)
-            own[await starts_between(shard, session, offset, offset + count)] = True
-        at += count
-    return counted & (~crosses[1:] | (tokens[1:] == corpus.bos_id))
+    starts = await document_starts(corpus, session, start, tokens)
+    counted[starts[tokens[starts] != corpus.bos_id] - 1] = False
+    return counted
