@@ -23,8 +23,11 @@ $(VENV)/installed: pyproject.toml $(C_FILES)
 	$(BIN)/pip install --quiet --editable . 'moto[server]'
 	touch $@
 
+# torchtitan's own pins would downgrade other packages, and bring CUDA with them.
 $(VENV)/installed-dev: $(VENV)/installed
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --requirement tests/trainers/torchtitan-needs.txt
+	$(BIN)/pip install --quiet --no-deps 'torchtitan==0.4.0; python_version < "3.14"'
 	touch $@
 
 demo: $(VENV)/installed

@@ -92,8 +92,8 @@ class Job:
         plan_rows = max(1, min(_PLAN_TOKENS // rows.mean_row_tokens, _PLAN_ROWS))
         round_tokens = -(-self.order.round_rows // self.ranks.world_size) * rows.mean_row_tokens
         open_tokens = max(round_tokens, plan_rows * rows.mean_row_tokens)
-        # All lanes change block together, so leave room to fetch most of the next round early.
-        ahead_bytes = min(max(open_tokens * self.token_bytes, 32 * _MIB), 128 * _MIB)
+        # All lanes change block together, so leave room to fetch the next round early.
+        ahead_bytes = min(max(open_tokens * self.token_bytes, 32 * _MIB), 200 * _MIB)
         least_tokens = LEAST_HELD_ROWS * rows.max_row_tokens
         block_tokens = open_tokens + ahead_bytes // self.token_bytes + least_tokens
         if limit is not None:

@@ -24,7 +24,8 @@ from streamtok.concurrency import in_thread
 from streamtok.storage.remote.failures import TransientError
 
 _MOST_HEAD_BYTES = 16 << 10
-_MOST_SPARE_BUFFERS, _SPARE_BYTES = 64, range(64 << 10, (1 << 20) + 1)
+# The engine lets go of a whole round at once. Spare ones never outnumber those that were in use.
+_MOST_SPARE_BUFFERS, _SPARE_BYTES = 4096, range(64 << 10, (1 << 20) + 1)
 _IDLE_S = 15.0  # Firewalls forget a quiet connection without telling either end.
 _ADDRESS_LIFE_S = 10.0
 _AS_STORED = ("identity", "", "aws-chunked")  # Some uploads to S3 leave the last two.
