@@ -23,6 +23,7 @@ from streamtok.storage import Session, with_session
 from streamtok.tokenizing.tokenizers import Tokenizer
 
 _ROWS_AT_ONCE = 32
+_MOST_SCANNED_TOKENS = 1 << 32  # For the numbers of documents that no index records.
 _SIDES = ("chosen", "rejected")
 
 
@@ -55,6 +56,9 @@ def show(
         source = "" if row["source"] is None else f" of {row['source']}"
         origin = f"number {row['source_row']}{source}, in epoch {row['epoch']}"
         print_text(f"rank {row['rank']}, row {row['row']}: {origin}")
+        for nth, number in enumerate(row["documents"]):
+            values = "".join(f", {name}={own[nth]!r}" for name, own in row["columns"].items())
+            print_text(f"  document {number}{values}")
         for span in row["spans"]:
             side = f"{span['side']}: " if "side" in span else ""
             print_text(
@@ -93,6 +97,8 @@ def _rows_of(
         lambda session: map_concurrently(partial(spans_of, session), origins, at_once=_ROWS_AT_ONCE)
     )
     for row, (origin, spans) in enumerate(zip(origins, read, strict=True)):
+        corpus = sources[origin.source].corpora[:1]
+        is_quick = all(own.has_index or own.num_tokens <= _MOST_SCANNED_TOKENS for own in corpus)
         yield {
             "rank": rank,
             "row": row,
@@ -101,6 +107,8 @@ def _rows_of(
             "epoch": origin.epoch,
             "shard": origin.shard,
             "token_offset": origin.token_offset,
+            "documents": origin.documents if is_quick else [],
+            "columns": origin.columns if is_quick else {},
             "spans": spans,
         }
 

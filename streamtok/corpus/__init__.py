@@ -1,8 +1,16 @@
 """Corpora: shards joined into one run of tokens."""
 
-from streamtok.corpus.corpus import Corpus
+from streamtok.corpus.corpus import Corpus, StitchedCorpus
 from streamtok.corpus.fingerprint import data_differences
 from streamtok.corpus.opening import open_corpus, synthetic
 from streamtok.corpus.space import Channel, common_dtype
 
-__all__ = ["Channel", "Corpus", "common_dtype", "data_differences", "open_corpus", "synthetic"]
+__all__ = [
+    "Channel",
+    "Corpus",
+    "StitchedCorpus",
+    "common_dtype",
+    "data_differences",
+    "open_corpus",
+    "synthetic",
+]

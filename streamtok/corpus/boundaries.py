@@ -5,9 +5,10 @@ not grow with the number of documents.
 """
 
 import logging
+from bisect import bisect_right
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -32,6 +33,7 @@ _CHUNK_DOCUMENTS = 1 << 18
 _SCAN_TOKENS = 16 << 20
 _SCAN_VERSION = 1
 _READS_AT_ONCE = 16
+_SEARCHED_AT_ONCE = 1 << 14
 _LONGEST_BOOK_TOKENS = 1 << 22
 
 
@@ -44,14 +46,23 @@ class _Run(NamedTuple):
     shift: int
 
 
+def has_boundaries(corpus: TokenSpace) -> bool:
+    return _without_boundaries(corpus) is None
+
+
 def require_boundaries(corpus: TokenSpace) -> None:
-    if corpus.eos_id is None and corpus.bos_id is None:
-        for shard in corpus.shards:
-            if shard.num_tokens and shard.documents is None and not shard.finds_starts:
-                raise DataError(
-                    f"{shard.url} does not record where its documents end. Pass open_corpus the "
-                    "eos_id that ends each one, or the bos_id that starts it."
-                )
+    if shard := _without_boundaries(corpus):
+        raise DataError(
+            f"{shard.url} does not record where its documents end. Pass open_corpus the eos_id "
+            "that ends each one, or the bos_id that starts it."
+        )
+
+
+def _without_boundaries(corpus: TokenSpace) -> Shard | None:
+    if corpus.eos_id is not None or corpus.bos_id is not None:
+        return None
+    bare = (s for s in corpus.shards if s.num_tokens and s.documents is None and not s.finds_starts)
+    return next(bare, None)
 
 
 def crossings(corpus: TokenSpace, inputs: NDArray[Any], targets: NDArray[Any]) -> NDArray[np.bool_]:
@@ -89,6 +100,39 @@ async def document_starts(
 
 async def count_documents(corpus: TokenSpace, session: Session) -> int:
     return sum(run.stop - run.first for run in await _runs(corpus, session))
+
+
+async def held_documents(corpus: TokenSpace, session: Session) -> list[tuple[Shard, range]]:
+    """Return which documents of each shard a fully indexed corpus holds."""
+    runs = [(own[0], await _indexed_run(corpus, session, *own)) for own in _placed(corpus)]
+    return [(shard, range(run.first, run.stop)) for shard, run in runs]
+
+
+async def documents_in(
+    corpus: TokenSpace, session: Session, spans: list[tuple[int, int]]
+) -> list[list[int]]:
+    """Return the numbers of the documents that have a token in each span, which is in one shard."""
+    runs = await _runs(corpus, session)
+    numbers = [*accumulate((run.stop - run.first for run in runs), initial=0)]
+
+    async def find(span: tuple[int, int]) -> list[int]:
+        nth = bisect_right(runs, span[0], key=lambda run: run.shift) - 1
+        run = runs[nth]
+        first, last = [await _holder(run, session, at - run.shift) for at in (span[0], span[1] - 1)]
+        filled = np.flatnonzero(np.diff(await run.read(session, first, last + 1), prepend=-1))
+        return (numbers[nth] + first - run.first + filled).tolist()
+
+    return await map_concurrently(find, spans, at_once=_READS_AT_ONCE)
+
+
+async def _holder(run: _Run, session: Session, token: int) -> int:
+    """Return the first of a run's documents that ends after a token."""
+    low, high = run.first, run.stop
+    while high - low > _SEARCHED_AT_ONCE:
+        middle = (low + high) // 2
+        is_past = (await run.read(session, middle - 1, middle))[0] > token
+        low, high = (low, middle) if is_past else (middle, high)
+    return low + int((await run.read(session, low, high)).searchsorted(token, "right"))
 
 
 async def end_chunks(corpus: TokenSpace, session: Session) -> list[Chunk]:

@@ -1,47 +1,127 @@
-"""Reads the fields that were kept with a corpus's documents, a shard at a time."""
+"""Reads the fields that were kept with a corpus's documents, a few megabytes at a time."""
 
-from collections.abc import Iterable, Iterator
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streamtok.corpus.boundaries import _indexed_run
+from streamtok.corpus.boundaries import held_documents
+from streamtok.corpus.selected import Selected
 from streamtok.corpus.space import TokenSpace
 from streamtok.errors import DataError, name_some
 from streamtok.formats import Shard
 from streamtok.formats.support.kept import KeptColumn, dtype_of
-from streamtok.storage import Session, with_session
+from streamtok.order import Indices
+from streamtok.storage import with_session
+
+_BYTES_AT_ONCE = 2 << 20
 
 
 def column_names(corpus: TokenSpace) -> list[str]:
     """Return the columns that every shard has."""
-    each = [_columns(shard) for shard in corpus.shards]
+    each = [_columns(shard) for shard in _stored(corpus).shards]
     return [name for name in each[0] if all(name in own for own in each)]
 
 
 def read_column(corpus: TokenSpace, name: str) -> NDArray[Any]:
-    chunks = [chunk[name] for chunk in column_chunks(corpus, [name])]
-    return np.concatenate([np.empty(0, _dtype(corpus, name)), *chunks])
+    return np.concatenate([np.empty(0, _dtype(corpus, name)), *column_values(corpus, name)])
 
 
 def column_chunks(
     corpus: TokenSpace, names: Iterable[str], *, as_stored: bool = False
 ) -> Iterator[dict[str, NDArray[Any]]]:
     """Yield the values of some consecutive documents at a time. Those `as_stored` are objects."""
-    dtypes = {name: _dtype(corpus, name) for name in names}
-    if as_stored:
-        dtypes = dict.fromkeys(dtypes, np.dtype(object))
+    return aligned({name: column_values(corpus, name, as_stored=as_stored) for name in names})
 
-    async def read(shard: Shard, start: int, session: Session) -> dict[str, NDArray[Any]]:
-        run = await _indexed_run(corpus, session, shard, start)
-        held, columns = slice(run.first, run.stop), _columns(shard)
-        return {name: (await columns[name].values(session, dtypes[name]))[held] for name in dtypes}
 
-    for shard, start in zip(corpus.shards, corpus.shard_starts, strict=False):
-        if corpus.num_tokens:
-            yield with_session(partial(read, shard, start))
+def column_values(
+    corpus: TokenSpace, name: str, *, as_stored: bool = False
+) -> Iterator[NDArray[Any]]:
+    dtype = _dtype(corpus, name)
+    for shard, held in with_session(partial(held_documents, corpus)):
+        if isinstance(shard, Selected):
+            whole = column_values(shard.whole, name, as_stored=as_stored)
+            chunks = aligned({"values": whole, "kept": shard.flags()})
+            parts: Iterator[NDArray[Any]] = (chunk["values"][chunk["kept"]] for chunk in chunks)
+        else:
+            parts = _parsed(_columns(shard)[name], np.dtype(object) if as_stored else dtype)
+        done = 0
+        while done < held.stop:
+            values = next(parts)
+            yield values[max(0, held.start - done) : held.stop - done]
+            done += len(values)
+
+
+def columns_at(corpus: TokenSpace, numbers: Indices) -> dict[str, dict[int, Any]]:
+    """Return each column's values for some stored documents. Only their shards are read."""
+    found: dict[str, dict[int, Any]] = {name: {} for name in column_names(corpus)}
+    first = 0
+    for shard, held in with_session(partial(held_documents, corpus)) if found else ():
+        own = numbers[(numbers >= first) & (numbers < first + len(held))]
+        for name, values in found.items():
+            parts, done = _parsed(_columns(shard)[name], np.dtype(object)), first - held.start
+            while len(own) and done <= own.max():
+                part = next(parts)
+                here = own[(own >= done) & (own < done + len(part))]
+                values.update(zip(here.tolist(), part[here - done], strict=True))
+                done += len(part)
+        first += len(held)
+    return found
+
+
+def aligned(streams: Mapping[str, Iterator[NDArray[Any]]]) -> Iterator[dict[str, NDArray[Any]]]:
+    """Yield equally many values from each stream at a time, until one of them ends.
+
+    >>> [chunk["b"] for chunk in aligned({"a": iter([[1], [2, 3]]), "b": iter([[4, 5], [6, 7]])})]
+    [[4], [5], [6]]
+    """
+    held: dict[str, NDArray[Any]] = dict.fromkeys(streams, np.empty(0))
+    while streams:
+        for name, stream in streams.items():
+            while len(held[name]) == 0:
+                if (more := next(stream, None)) is None:
+                    return
+                held[name] = more
+        count = min(map(len, held.values()))
+        yield {name: values[:count] for name, values in held.items()}
+        held = {name: values[count:] for name, values in held.items()}
+
+
+def _parsed(column: KeptColumn, dtype: np.dtype[Any]) -> Iterator[NDArray[Any]]:
+    """Read one JSON array in parts."""
+    text, end = "", column.stop - len("]\n")
+    for start in range(column.start + len("["), end, _BYTES_AT_ONCE):
+        stop = min(end, start + _BYTES_AT_ONCE)
+        text += with_session(partial(column.checksums.read, start=start, stop=stop)).decode()
+        values, text = _whole_values(text + "," * (stop == end))
+        yield np.fromiter(values, dtype, len(values))
+
+
+def _whole_values(text: str) -> tuple[list[Any], str]:
+    """Return the JSON values that are followed by a comma, and the text after those.
+
+    >>> _whole_values('1,"a,b",[2,')
+    ([1, 'a,b'], '[2,')
+    """
+    head, _, rest = text.rpartition(",")
+    with suppress(ValueError):  # Unless that comma lies inside a value.
+        return json.loads(f"[{head}]"), rest
+    values, at, decode = [], 0, json.JSONDecoder().raw_decode
+    with suppress(ValueError):
+        while True:
+            value, stop = decode(head, at)
+            values.append(value)
+            at = stop + 1
+    return values, text[at:]
+
+
+def _stored(corpus: TokenSpace) -> TokenSpace:
+    shard = corpus.shards[0]
+    return _stored(shard.whole) if isinstance(shard, Selected) else corpus
 
 
 def _columns(shard: Shard) -> dict[str, KeptColumn]:
@@ -50,10 +130,11 @@ def _columns(shard: Shard) -> dict[str, KeptColumn]:
 
 
 def _dtype(corpus: TokenSpace, name: str) -> np.dtype[Any]:
-    for shard in corpus.shards:
+    shards = _stored(corpus).shards
+    for shard in shards:
         if name not in (own := _columns(shard)):
             raise DataError(
                 f"{shard.url} has no column {name!r}. It has {name_some([*own]) or 'none'}. A "
                 "column is stored by st.write(keep=[...]) or `streamtok tokenize --keep`."
             )
-    return dtype_of({kind for shard in corpus.shards for kind in _columns(shard)[name].kinds})
+    return dtype_of({kind for shard in shards for kind in _columns(shard)[name].kinds})

@@ -1,15 +1,21 @@
 """A corpus: a token space, and the documents in it."""
 
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamtok.corpus.boundaries import count_documents, end_chunks
 from streamtok.corpus.columns import read_column
+from streamtok.corpus.selected import Selected
+from streamtok.corpus.selecting import Keep, select
 from streamtok.corpus.space import TokenSpace
+from streamtok.corpus.stitched import Stretches
+from streamtok.errors import DataError
 from streamtok.storage import with_session
 
 
@@ -53,3 +59,63 @@ class Corpus(TokenSpace):
         """Yield the offsets at which documents end, in order, in arrays of at most 2 MiB."""
         for chunk in with_session(partial(end_chunks, self)):
             yield with_session(chunk)
+
+    def select(self, keep: Keep) -> Self:
+        """Return a corpus of some of the documents, in stored order. No token is copied.
+
+        Where they lie is worked out once and cached, at about 8 bytes for each. Of preference
+        pairs, a pair is kept only if both its documents are.
+
+        Args:
+            keep: Document numbers; or a boolean for each document; or a function that returns
+                booleans for some documents at a time, given a dict of arrays: their `"length"`
+                and each stored column.
+        """
+        return select(self, keep)
+
+    @cached_property
+    def file_starts(self) -> NDArray[np.int64]:
+        shard = self.shards[0]
+        if isinstance(shard, Selected):
+            return shard.file_starts - self.first_token
+        return super().file_starts
+
+    @cached_property
+    def cache_key(self) -> str | None:
+        shard = self.shards[0]
+        if not isinstance(shard, Stretches):
+            return super().cache_key
+        view = (self.first_token, self.num_tokens, self.eos_id, self.bos_id)
+        made = (self.fingerprint["sample"], [own.signature for own in self.shards])
+        return shard.whole.cache_key and repr((shard.whole.cache_key, view, made))
+
+    def impossible_id_error(self, token: int, token_id: int) -> DataError:
+        shard, offset = self.origin(token)
+        if not isinstance(shard, Stretches):
+            return super().impossible_id_error(token, token_id)
+        return shard.whole.impossible_id_error(int(shard.runs(offset, offset + 1)[0, 0]), token_id)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class StitchedCorpus(Corpus):
+    """Its shards are all `Stretches`."""
+
+    weight: int | None = None
+    """The weight that it had in the mixture that it is left from, and keeps by default."""
+
+    @classmethod
+    def of(cls, shards: Sequence[Stretches], recipe: object) -> "StitchedCorpus":
+        """Join stretches of one corpus. `recipe` is all else that decided their tokens."""
+        whole, num_tokens = shards[0].whole, sum(shard.num_tokens for shard in shards)
+        data = dict(whole.fingerprint)
+        named = (data["num_tokens"], data["sample"], tuple(data.pop("slice", ())), recipe)
+        sample = hashlib.blake2b(ascii(named).encode(), digest_size=8).hexdigest()
+        plain = replace(
+            whole,
+            # Cached scans and plans tell equally long shards apart by their signatures.
+            shards=tuple(replace(shard, signature=nth) for nth, shard in enumerate(shards)),
+            num_tokens=num_tokens,
+            first_token=0,
+            fingerprint=data | {"num_tokens": num_tokens, "sample": sample},
+        )
+        return cls(**{own.name: getattr(plain, own.name) for own in fields(Corpus)})

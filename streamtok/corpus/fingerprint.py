@@ -12,6 +12,7 @@ side lacks says nothing. States of version 1 have the first four.
 | `shards`, `order` | those two, sorted and as they come | `order` under one `shards` |
 | `tokens`, `mask`, `ends` | the checksums that the shards record | under one `layout` |
 
+A slice and a selection keep those of their whole, and add `slice` or `selection`.
 `as_before` has the arguments that read its tables as they were read for states of version 1.
 """
 
@@ -90,6 +91,8 @@ def data_differences(
         for part, name in _CHECKSUMMED.items():
             if differs(part) and (documents or part != "ends"):
                 return [f"a shard of the corpus has another checksum for its {name}"]
+    if saved.get("selection") != current.get("selection"):
+        return ["the selection of documents differs"]
     if saved.get("slice") != current.get("slice"):
         was, now = (identity.get("slice", "all") for identity in (saved, current))
         return [f"the slice of the corpus was {was} and is now {now}"]

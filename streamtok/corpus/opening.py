@@ -13,9 +13,9 @@ from numpy.typing import DTypeLike, NDArray
 from streamtok.cache import entry_pattern
 from streamtok.concurrency import in_thread
 from streamtok.corpus.corpus import Corpus
+from streamtok.corpus.files import select_files
 from streamtok.corpus.fingerprint import fingerprint
 from streamtok.corpus.sampling import Sampler
-from streamtok.corpus.selection import select_files
 from streamtok.corpus.space import common_dtype
 from streamtok.corpus.vocabulary import Record, require_one_vocabulary
 from streamtok.errors import DataError
@@ -90,7 +90,7 @@ def open_corpus(
     options = OpenOptions(
         dtype=given_dtype,
         column=column,
-        mask=_checked_mask(mask),
+        mask=checked_mask(mask),
         document_index=document_index if isinstance(document_index, str) else bool(document_index),
         cache_dir=cache,
         check_dtype=check_dtype,
@@ -144,7 +144,7 @@ def synthetic(num_tokens: int, *, vocab_size: int, seed: int = 0) -> Corpus:
     return with_session(lambda session: _sampled(corpus, Sampler(session), OpenOptions()))
 
 
-def _checked_mask(mask: object) -> tuple[str, ...] | Literal[False] | None:
+def checked_mask(mask: object) -> tuple[str, ...] | Literal[False] | None:
     if mask is None or mask is False:
         return mask
     names = tuple(mask) if isinstance(mask, list | tuple) else (mask,)

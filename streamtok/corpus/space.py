@@ -81,6 +81,11 @@ class TokenSpace:
         return list(accumulate(sizes, initial=-self.first_token))
 
     @cached_property
+    def file_starts(self) -> NDArray[np.int64]:
+        """Like `shard_starts`, but of the files behind a selection too."""
+        return np.array(self.shard_starts)
+
+    @cached_property
     def has_mask(self) -> bool:
         """Whether the files say which tokens to train on."""
         return any(shard.has_mask for shard in self.shards)

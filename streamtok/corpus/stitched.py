@@ -1,26 +1,25 @@
 """A corpus made of stretches of another, back to back. Where two meet is a *seam*."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streamtok.corpus.boundaries import document_starts
-from streamtok.corpus.corpus import Corpus
-from streamtok.corpus.space import Channel
+from streamtok.corpus.boundaries import document_starts, has_boundaries
+from streamtok.corpus.space import Channel, TokenSpace
 from streamtok.corpus.tables import Tables
-from streamtok.errors import DataError
 from streamtok.formats import Shard
 from streamtok.order import BLOCK_TOKENS, Indices
 from streamtok.order.orders import Blocks
 from streamtok.storage import Read, Session
 
+Space = TypeVar("Space", bound=TokenSpace)
+
 _SEARCHED_AT_ONCE = 1 << 16
-_PAGE_STRETCHES = 1024
-_MAX_GAP_TOKENS = BLOCK_TOKENS // 8
+_PAGE_STRETCHES = 256
+MAX_GAP_TOKENS = BLOCK_TOKENS // 8
 
 
 class Places(Protocol):
@@ -59,7 +58,7 @@ class Computed:
 
 
 class Listed:
-    """Stretches in a table, of which only every thousandth edge is kept in memory."""
+    """Stretches in a table, of which only the first edge of each page is kept in memory."""
 
     def __init__(self, tables: Tables) -> None:
         self._tables = tables
@@ -85,28 +84,34 @@ class Listed:
             "edges", first, stop + 1
         )
 
+    def covering(self, starts: Indices, stops: Indices) -> tuple[Indices, Indices]:
+        """Return the origins and first edges of stretches that hold all these tokens, in order."""
+        size = len(self._pages) + 1
+        begun = np.bincount(self._pages.searchsorted(starts, "right") - 1, minlength=size)
+        ended = np.bincount(self._pages.searchsorted(stops), minlength=size)
+        turns = np.flatnonzero(np.diff(np.cumsum(begun - ended) > 0, prepend=False))
+        firsts, lasts = np.minimum(turns * _PAGE_STRETCHES, self.count).reshape(-1, 2).T.tolist()
+        origins, edges = (self._tables.read_runs(n, firsts, lasts) for n in ("origins", "edges"))
+        return origins, edges
+
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Stretches(Shard):
-    whole: Corpus
+    whole: TokenSpace
     places: Places
     masks_seams: bool
     """Whether each stretch's first token is left out of the loss: it does not follow the last."""
 
     @classmethod
     def of(
-        cls, whole: Corpus, places: Places, *, masks_seams: bool, cuts_documents: bool
+        cls, whole: TokenSpace, places: Places, *, masks_seams: bool, cuts_documents: bool
     ) -> "Stretches":
-        has_documents = (whole.eos_id, whole.bos_id) != (None, None) or all(
-            shard.documents is not None or shard.finds_starts or not shard.num_tokens
-            for shard in whole.shards
-        )
         return cls(
             url=f"<part of {whole.shards[0].url}>",
             format="stitched",
             dtype=whole.dtype,
             num_tokens=int(places.read(range(places.count - 1, places.count))[1][-1]),
-            finds_starts=cuts_documents and has_documents,
+            finds_starts=cuts_documents and has_boundaries(whole),
             whole=whole,
             places=places,
             masks_seams=masks_seams,
@@ -165,7 +170,7 @@ class Stretches(Shard):
         gaps = runs[1:, 0] - runs[:-1, 1]
         reads: list[Read] = []
         copies = []
-        for own in np.split(runs, 1 + np.flatnonzero((gaps < -1) | (gaps > _MAX_GAP_TOKENS))):
+        for own in np.split(runs, 1 + np.flatnonzero((gaps < -1) | (gaps > MAX_GAP_TOKENS))):
             part = out[done : (done := done + int(np.diff(own).sum()))]
             first, stop = int(own[0, 0]), int(own[-1, 1])
             if len(own) > 1:
@@ -179,56 +184,26 @@ class Stretches(Shard):
         return []
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class StitchedCorpus(Corpus):
-    """Its shards are all `Stretches`."""
-
-    weight: int | None = None
-    """The weight that it had in the mixture that it is left from, and keeps by default."""
-
-    @classmethod
-    def of(cls, shards: Sequence[Stretches], recipe: object) -> "StitchedCorpus":
-        """Join stretches of one corpus. `recipe` is all else that decided their tokens."""
-        whole, num_tokens = shards[0].whole, sum(shard.num_tokens for shard in shards)
-        data = dict(whole.fingerprint)
-        named = (data["num_tokens"], data["sample"], tuple(data.pop("slice", ())), recipe)
-        sample = hashlib.blake2b(ascii(named).encode(), digest_size=8).hexdigest()
-        plain = replace(
-            whole,
-            # Cached scans and plans tell equally long shards apart by their signatures.
-            shards=tuple(replace(shard, signature=nth) for nth, shard in enumerate(shards)),
-            num_tokens=num_tokens,
-            first_token=0,
-            fingerprint=data | {"num_tokens": num_tokens, "sample": sample},
-        )
-        return cls(**{own.name: getattr(plain, own.name) for own in fields(Corpus)})
-
-    def impossible_id_error(self, token: int, token_id: int) -> DataError:
-        shard, offset = self.origin(token)
-        assert isinstance(shard, Stretches)
-        return shard.whole.impossible_id_error(int(shard.runs(offset, offset + 1)[0, 0]), token_id)
-
-
-def stored_runs(corpus: Corpus, start: int, stop: int) -> Iterator[tuple[Shard, int, int]]:
-    """Yield the shard, offset and length of each stored run that these tokens are made of."""
+def stored_spans(corpus: TokenSpace, start: int, stop: int) -> Iterator[tuple[int, int]]:
+    """Yield where these tokens start and stop in `stored_corpus(corpus)`, cut at its shards."""
     while start < stop:
         shard, offset = corpus.origin(start)
         length = min(stop - start, shard.num_tokens - offset)
         if isinstance(shard, Stretches):
             for run in shard.runs(offset, offset + length).tolist():
-                yield from stored_runs(shard.whole, *run)
+                yield from stored_spans(shard.whole, *run)
         else:
-            yield shard, offset, length
+            yield start, start + length
         start += length
 
 
-def stored_corpus(corpus: Corpus) -> Corpus:
+def stored_corpus(corpus: Space) -> Space:
     """Return the corpus whose shards are the files behind this one."""
     shard = corpus.shards[0]
-    return stored_corpus(shard.whole) if isinstance(shard, Stretches) else corpus
+    return stored_corpus(cast(Space, shard.whole)) if isinstance(shard, Stretches) else corpus
 
 
-def from_stored(corpus: Corpus, token: int) -> list[int]:
+def from_stored(corpus: TokenSpace, token: int) -> list[int]:
     """Return where a token of `stored_corpus(corpus)` is in `corpus`, if it is there at all."""
     found = [token]
     if isinstance(first := corpus.shards[0], Stretches):

@@ -55,7 +55,7 @@ class Tables:
             raise self.damaged(error.strerror) from error
 
     def read(self, name: str, start: int, stop: int) -> Indices:
-        return self._read_runs(name, [start], [stop])
+        return self.read_runs(name, [start], [stop])
 
     def pairs_at(self, name: str, indices: Indices) -> tuple[Indices, Indices]:
         """Return the values at some indices and those just after, in one read for each cluster."""
@@ -67,12 +67,12 @@ class Tables:
             wanted = np.sort(indices)
             splits = np.diff(wanted) > _MAX_GAP_VALUES
             starts, stops = wanted[np.r_[True, splits]], wanted[np.r_[splits, True]] + 2
-            values = self._read_runs(name, starts.tolist(), stops.tolist())
+            values = self.read_runs(name, starts.tolist(), stops.tolist())
             shifts = np.cumsum(stops - starts) - stops
             indices = indices + shifts[starts.searchsorted(indices, side="right") - 1]
         return values[indices], values[indices + 1]
 
-    def _read_runs(self, name: str, starts: list[int], stops: list[int]) -> Indices:
+    def read_runs(self, name: str, starts: list[int], stops: list[int]) -> Indices:
         if isinstance(self.home, dict):
             whole = np.frombuffer(self.home[name], _STORED)
             return np.concatenate([whole[a:b] for a, b in zip(starts, stops, strict=True)])

@@ -13,6 +13,7 @@ from streamtok.batch import DELIVERED_DTYPES, CompactBatch, HostBatch, WideBatch
 from streamtok.concurrency import Credits
 from streamtok.core import NO_ID, Problem, assemble
 from streamtok.corpus import common_dtype
+from streamtok.corpus.selected import fetched_from
 from streamtok.engine.blocks import Arrival, Fetcher
 from streamtok.engine.buffers import Buffers
 from streamtok.engine.job import Job
@@ -163,7 +164,7 @@ class Batcher:
 
     def _error(self, plan: Plan, problem: int, run: int, offset: int, token_id: int) -> DataError:
         number, shard, start, _, _ = plan.places[plan.runs[run, 0]].tolist()
-        corpus = self._job.rows.corpora[number]
+        corpus = fetched_from(self._job.rows.corpora[number])
         if problem == Problem.BAD_ID:
             return corpus.impossible_id_error(corpus.shard_starts[shard] + start + offset, token_id)
         return corpus.shards[shard].damage(Problem(problem), start + offset)

@@ -12,6 +12,7 @@ import numpy as np
 from streamtok.concurrency import Budget, Work, map_concurrently
 from streamtok.core import Block, Values, type_of
 from streamtok.corpus.indexes import starts_between
+from streamtok.corpus.selected import fetched_from
 from streamtok.engine.job import Job
 from streamtok.engine.plan import Plan
 from streamtok.engine.stats import Meter
@@ -39,7 +40,7 @@ class Fetcher:
     def __init__(self, job: Job, most_tokens: int, session: Session, meter: Meter) -> None:
         self.held = Budget(most_tokens)
         self._job, self._session, self._meter = job, session, meter
-        self._corpora = job.rows.corpora
+        self._corpora = [*map(fetched_from, job.rows.corpora)]
         self._finds_documents = [own.finds_documents for own in job.rows.layout.labellings]
         self._loaded_tokens = 0
 

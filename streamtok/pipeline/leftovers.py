@@ -10,8 +10,8 @@ from functools import partial
 
 import numpy as np
 
-from streamtok.corpus import Corpus
-from streamtok.corpus.stitched import Computed, Listed, Places, StitchedCorpus, Stretches
+from streamtok.corpus import Corpus, StitchedCorpus
+from streamtok.corpus.stitched import Computed, Listed, Places, Stretches
 from streamtok.corpus.tables import Tables, build_once, write_in_thread
 from streamtok.order import Indices
 from streamtok.order.remainder import RowSet, merged

@@ -2,15 +2,16 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 from functools import partial
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from streamtok.corpus import Corpus
-from streamtok.corpus.stitched import from_stored, stored_corpus, stored_runs
+from streamtok.corpus.naming import RowDocuments
+from streamtok.corpus.stitched import from_stored, stored_corpus, stored_spans
 from streamtok.engine import Job
 from streamtok.errors import name_some
 from streamtok.limits import MAX_POSITION, checked_int
@@ -50,6 +51,25 @@ class Origin:
     shard: str | None
     token_offset: int | None
     spans: tuple[Span, ...]
+    lookup: InitVar[tuple[RowDocuments, int] | None] = None
+
+    def __post_init__(self, lookup: tuple[RowDocuments, int] | None) -> None:
+        vars(self)["_lookup"] = lookup or (RowDocuments(()), 0)
+
+    @property
+    def documents(self) -> list[int]:
+        """The numbers of its documents in the corpus as it was before any `select` or `unseen`.
+
+        They are looked up when asked for, which for files with no index takes one cached scan.
+        """
+        documents, row = vars(self)["_lookup"]
+        return documents.numbers.get(row, [])
+
+    @property
+    def columns(self) -> dict[str, list[Any]]:
+        """Each stored column's value for each of `documents`."""
+        documents, row = vars(self)["_lookup"]
+        return documents.columns(row)
 
 
 @dataclass(frozen=True)
@@ -85,18 +105,25 @@ def locate(job: Job, step: int) -> list[Origin]:
     spans = shifted(spans, job.rows, job.order, job.seed, positions)
     corpora = job.rows.corpora
     found: list[list[Span]] = [[] for _ in rows]
+    documents = RowDocuments(corpora)
+    whole = job.rows.whole if isinstance(job.rows, MixtureSlice) else job.rows
+    sources = whole.sources.rows if isinstance(whole, Mixture) else [whole]
     table = np.stack([spans.owners, spans.corpus, spans.starts, spans.starts + spans.lengths], 1)
-    for owner, corpus, start, stop in table.tolist():
-        runs = stored_runs(corpora[corpus], start, stop)
-        found[owner] += [Span(shard.url, offset, length) for shard, offset, length in runs]
-    return [
-        Origin(source, row, epoch, own[0].shard, own[0].token_offset, tuple(own))
-        if own
-        else Origin(source, row, epoch, None, None, ())
-        for (source, row), epoch, own in zip(
-            _in_sources(job.rows, rows), epochs.tolist(), found, strict=True
+    for owner, number, start, stop in table.tolist():
+        corpus = corpora[number]
+        for first, end in stored_spans(corpus, start, stop):
+            shard, offset = stored_corpus(corpus).origin(first)
+            found[owner].append(Span(shard.url, offset, end - first))
+        # A piece may run on to the BOS of a document that it holds nothing else of.
+        is_piece = not isinstance(unsliced(sources[number])[0], Windows)
+        documents.add(owner, number, start, stop - is_piece)
+    origins = []
+    for nth, (source, row) in enumerate(_in_sources(job.rows, rows)):
+        url, at, _ = found[nth][0] if found[nth] else (None, None, 0)
+        origins.append(
+            Origin(source, row, epochs.item(nth), url, at, (*found[nth],), (documents, nth))
         )
-    ]
+    return origins
 
 
 def _in_sources(rows: Rows, numbers: Indices) -> list[tuple[str | None, int]]:

@@ -5,8 +5,8 @@ Checkpoints of the stages that followed depend on every token of that, and on th
 
 from typing import Any, cast
 
-from streamtok.corpus import Corpus
-from streamtok.corpus.stitched import Computed, StitchedCorpus, Stretches
+from streamtok.corpus import Corpus, StitchedCorpus
+from streamtok.corpus.stitched import Computed, Stretches
 from streamtok.order import Order
 from streamtok.order.mixture import MixtureOrder
 from streamtok.order.orders import Blocks, SingleOrder

@@ -69,7 +69,7 @@ class DocumentPlan:
         summary = tables.read("summary", 0, 2 + len(fields(DocumentCounts)))
         self.num_rows, self.boundaries_digest, *counts = summary.tolist()
         self.counts = DocumentCounts(*counts)
-        self.shard_edges = tables.read("shard_edges", 0, len(corpus.shard_starts))
+        self.shard_edges = tables.read("shard_edges", 0, len(corpus.file_starts))
         self._report()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -153,7 +153,7 @@ class Planner:
         self._digest = hashlib.blake2b(digest_size=6)
         self._last_end = self._num_pieces = self._num_rows = 0
         self._unpaired = np.empty(0, np.int64)
-        self._shard_starts = np.array(corpus.shard_starts)
+        self._shard_starts = corpus.file_starts
         self._shard_edges = np.zeros_like(self._shard_starts)
 
     def add(self, ends: Indices) -> None:

@@ -6,8 +6,7 @@ from fractions import Fraction
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, TypeAlias, cast
 
-from streamtok.corpus import Corpus
-from streamtok.corpus.stitched import StitchedCorpus
+from streamtok.corpus import Corpus, StitchedCorpus
 from streamtok.corpus.vocabulary import require_one_vocabulary
 from streamtok.errors import DataError, name_some
 from streamtok.limits import MAX_POSITION, checked_int

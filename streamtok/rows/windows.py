@@ -100,7 +100,7 @@ class Windows(Rows):
         return 1 if 2 * self.stride < self.seq_len else default_block_rows(self.stride)
 
     def shard_edges(self) -> Indices:
-        return np.clip(-(-np.array(self.corpus.shard_starts) // self.stride), 0, len(self))
+        return np.clip(-(-self.corpus.file_starts // self.stride), 0, len(self))
 
     async def spans(self, session: Session, rows: Indices) -> Spans:
         return Spans.one_each(rows * self.stride, np.full(len(rows), self.seq_len + 1))

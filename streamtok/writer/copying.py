@@ -13,6 +13,7 @@ from streamtok.concurrency import map_concurrently
 from streamtok.corpus import Corpus
 from streamtok.corpus.columns import column_chunks, column_names
 from streamtok.corpus.digests import Digest, find_digests
+from streamtok.corpus.stitched import stored_corpus
 from streamtok.formats.layout import Manifest
 from streamtok.formats.readers.manifest import CheckedShard
 from streamtok.progress import progress
@@ -25,7 +26,8 @@ _READ_AHEAD_BYTES = 64 << 20
 
 def refuse_own_folder(corpus: Corpus, destination: Folder) -> None:
     resolve = os.path.realpath if destination.store.is_local else str
-    folders = {shard.url.rpartition("/")[0] for shard in corpus.shards if "/" in shard.url}
+    stored = stored_corpus(corpus).shards
+    folders = {shard.url.rpartition("/")[0] for shard in stored if "/" in shard.url}
     # Folders are read recursively, so one further up would hold the tokens twice too.
     inside = f"{resolve(destination.url())}/"
     if any(f"{resolve(folder)}/".startswith(inside) for folder in folders):
@@ -77,7 +79,8 @@ def copy_corpus(corpus: Corpus, shards: ShardWriter, keep: Sequence[str] | None)
 
 async def _check_source(corpus: Corpus, session: Session) -> None:
     """Compare the checksums that reading does not, or the copy would give damage new ones."""
-    unchecked = [shard for shard in corpus.shards if not isinstance(shard, CheckedShard)]
+    stored = stored_corpus(corpus).shards
+    unchecked = [shard for shard in stored if not isinstance(shard, CheckedShard)]
     digests = [digest for own in await find_digests(unchecked, session) for digest in own]
 
     async def check(digest: Digest) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from streamtok.corpus import Corpus
-from streamtok.corpus.opening import _checked_mask
+from streamtok.corpus.opening import checked_mask
 from streamtok.formats import OpenOptions
 from streamtok.formats.layout import Manifest
 from streamtok.formats.raw import checked_dtype
@@ -79,7 +79,7 @@ def write(
         eos_id=eos_id,
         overwrite=overwrite,
         keep=keep,
-        options=OpenOptions(column=column, mask=_checked_mask(mask), document_index=document_index),
+        options=OpenOptions(column=column, mask=checked_mask(mask), document_index=document_index),
         pairs=pairs,
     )
 

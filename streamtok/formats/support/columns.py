@@ -12,7 +12,7 @@ from streamtok.errors import DataError, name_some
 from streamtok.formats.options import OpenOptions
 from streamtok.formats.support import edges
 from streamtok.formats.support.edges import Lists as Lists
-from streamtok.formats.support.edges import Offsets, Padded
+from streamtok.formats.support.edges import Offsets, Padded, Way
 
 _TOKENS = ("input_ids", "tokens")
 _LABELS = ("labels", "label_ids")
@@ -24,13 +24,13 @@ _MASKS = (
     *("label_mask", "labels_mask", "response_mask", "answer_mask", "target_mask"),
 )
 _IGNORED_LABEL = -100
-_EDGES: dict[str, edges.Way] = {
+_EDGES: dict[str, Way] = {
     **dict.fromkeys(("seq_lengths", "seq_lens", "doc_lens"), edges.by_lengths),
     **dict.fromkeys(("position_ids", "input_pos"), edges.by_positions),
     **dict.fromkeys(("cu_seqlens", "cu_seq_lens", "cu_seq_lens_q"), edges.by_offsets),
     **dict.fromkeys(("cu_doc_lens", "seq_start_id", "seq_boundaries"), edges.by_offsets),
 }
-_EDGES_IF_THEY_FIT: dict[str, edges.Way] = {
+_EDGES_IF_THEY_FIT: dict[str, Way] = {
     **dict.fromkeys(("sequence_lengths", "document_lengths", "doc_lengths"), edges.by_lengths),
     **dict.fromkeys(("segment_ids", "document_ids", "doc_ids"), edges.by_numbers),
     **dict.fromkeys(("sequence_id", "sequence_ids", "seq_idx"), edges.by_numbers),
@@ -167,7 +167,7 @@ class Columns:
             )
         return rows if attention.values.all() else Padded(rows.lengths, attention.values != 0)
 
-    def _ways(self, table: Mapping[str, Lists], rows: Padded) -> dict[str, edges.Way]:
+    def _ways(self, table: Mapping[str, Lists], rows: Padded) -> dict[str, Way]:
         ways = {}
         for role, way in (_EDGES | _EDGES_IF_THEY_FIT).items():
             names = [*self.edges, *(n for n in self.others if self.finds_edges and n in table)]
