@@ -1,0 +1,169 @@
+"""A data loader and a validator for a torchtitan job's config."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+from torchtitan.components.data.collators import TextCollator
+from torchtitan.components.data.dataset import TextSequence
+from torchtitan.components.data.loader import BaseDataLoader
+from torchtitan.components.data.types import DatasetBuildContext
+from torchtitan.components.loss import IGNORE_INDEX
+from torchtitan.components.validator import Validator
+
+from streamtok.batch import Batch
+from streamtok.errors import DataError
+from streamtok.pipeline import Pipeline
+from streamtok.rows import Rows
+from streamtok.rows.sources import columns_of
+
+__all__ = ["PipelineLoader", "PipelineValidator"]
+
+
+class PipelineLoader(BaseDataLoader):  # type: ignore[misc]
+    """Feeds rows to torchtitan. Its state loads at any data-parallel size and microbatch size."""
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(BaseDataLoader.Config):  # type: ignore[misc]
+        rows: Callable[[int], Rows]
+        """Given `training.max_context_length`, returns windows, packed rows or a mixture."""
+        seed: int = 0
+        repeat: bool = True
+        """If false, the data ends after one epoch, on every rank at the same step."""
+        options: dict[str, Any] = field(default_factory=dict)
+        """Other arguments of `Pipeline`, such as `shuffle`, `stages` and `memory_bytes`."""
+
+    def __init__(
+        self,
+        config: Config,
+        *,
+        dp_world_size: int,
+        dp_rank: int,
+        max_context_length: int,
+        num_tokens_per_microbatch: int,
+        tokenizer: Any = None,
+        **_: Any,
+    ) -> None:
+        rows = config.rows(max_context_length)
+        self.max_num_documents = config.max_num_documents
+        self.pipeline = Pipeline(
+            rows,
+            _batch_size(rows, max_context_length, num_tokens_per_microbatch),
+            seed=config.seed,
+            repeat=config.repeat,
+            last_batch="drop" if config.repeat else "pad",
+            rank=dp_rank,
+            world_size=dp_world_size,
+            output="numpy",
+            **config.options,
+        )
+        if rows.endless and not (config.repeat or self.pipeline.evaluation):
+            raise ValueError(
+                "repeat=False asks for one epoch, but this mixture never ends. Give st.mix "
+                "passes=1, or to validate on it use PipelineValidator."
+            )
+        self._repeats = config.repeat
+        context = DatasetBuildContext(
+            tokenizer=tokenizer,
+            max_context_length=max_context_length,
+            num_tokens_per_microbatch=num_tokens_per_microbatch,
+            read_options=None,
+            max_num_documents=config.max_num_documents,
+            num_mtp_layers=config.num_mtp_layers,
+        )
+        self._collate = TextCollator.Config().build(context=context)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._repeats or self.pipeline.epoch == 0:
+            yield from map(self._microbatch, self.pipeline)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.pipeline.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self.pipeline.load_state_dict(state_dict)
+
+    def close(self) -> None:
+        self.pipeline.close()
+
+    def _microbatch(self, batch: Batch) -> Any:
+        """Put the rows end to end without their padding. torchtitan pads once, at the end."""
+        inputs = batch["inputs"]
+        is_real = batch["segment_ids"] > 0 if "segment_ids" in batch else np.ones_like(inputs, bool)
+        columns = np.broadcast_to(np.arange(inputs.shape[1]), inputs.shape)
+        positions = batch.get("position_ids", columns)[is_real]
+        labels = np.where(batch.get("loss_mask", True), batch["targets"], IGNORE_INDEX)
+        limit, count = self.max_num_documents, np.count_nonzero(positions == 0)
+        if limit is not None and count > limit:
+            raise DataError(
+                f"Step {self.pipeline.step - 1} has {count:,} documents in one microbatch, and "
+                f"max_num_documents is {limit:,}. Raise it: a checkpoint resumes at any value."
+            )
+        joined = TextSequence(
+            input_ids=inputs[is_real], labels=labels[is_real], positions=positions
+        )
+        return self._collate([joined])
+
+
+class PipelineValidator(Validator):  # type: ignore[misc]
+    """With `steps=-1`, scores each row once. torchtitan's own can do that only on one rank."""
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(Validator.Config):  # type: ignore[misc]
+        dataloader: PipelineLoader.Config = field()
+
+    def __init__(self, config: Config, **runtime: Any) -> None:
+        super().__init__(replace(config, steps=1), **runtime)  # type: ignore[call-arg]
+        self.config = config
+        # The loader is built anew for each validation, and its corpus need not be.
+        self.dl_config = replace(config.dataloader, rows=cache(config.dataloader.rows), repeat=True)
+        if config.steps == -1:
+            given = {own.name: getattr(self.dl_config, own.name) for own in fields(self.dl_config)}
+            given |= {"repeat": False, "options": given["options"] | _EVALUATION}
+            is_staged = self.parallelism_context.pp_enabled
+            group = self.parallelism.num_pp_microbatches if is_staged else 1
+            self.dl_config = _WholeGroups.Config(**given, group_size=group)
+
+
+_EVALUATION = {"evaluation": True, "shuffle": False}
+
+
+class _WholeGroups(PipelineLoader):
+    """Ends on empty microbatches, since a validation drops a last group that is not full."""
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(PipelineLoader.Config):
+        group_size: int
+
+    def __init__(self, config: Config, **runtime: Any) -> None:
+        super().__init__(config, **runtime)
+        self._group_size = config.group_size
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from map(self._microbatch, self.pipeline)
+        nothing = np.zeros((0, 1), np.int64)
+        for _ in range(-len(self.pipeline) % self._group_size):
+            yield self._microbatch({"inputs": nothing, "targets": nothing})
+
+
+def _batch_size(rows: Rows, context_length: int, microbatch_tokens: int) -> int:
+    if not isinstance(rows, Rows) or not rows.corpora:
+        raise TypeError(
+            f"rows must return rows of tokens, not {type(rows).__name__}. For example: "
+            "rows=lambda seq_len: st.windows(st.open_corpus(path), seq_len)."
+        )
+    row_tokens = columns_of(rows)
+    if row_tokens > context_length:
+        raise ValueError(
+            f"The rows have {row_tokens:,} tokens, which is more than "
+            f"training.max_context_length={context_length}. Build them with the length that "
+            "rows is called with."
+        )
+    if microbatch_tokens % row_tokens:
+        raise ValueError(
+            f"training.num_tokens_per_microbatch_per_dp_rank={microbatch_tokens} does not hold a "
+            f"whole number of rows of {row_tokens:,} tokens. Make it a multiple of that."
+        )
+    return microbatch_tokens // row_tokens

@@ -1,0 +1,131 @@
+"""The iterators, beside megatron-core's own datasets and in its process groups."""
+
+import importlib.util
+import json
+import shutil
+from collections import Counter
+from itertools import chain, islice, product
+
+import numpy as np
+import pytest
+import torch
+
+from tests.trainers import setting
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="needs megatron-core"),
+]
+
+
+@pytest.fixture(scope="module")
+def job():
+    from tests.trainers import megatron_job
+
+    return megatron_job
+
+
+@pytest.fixture(scope="module")
+def folder(job, tmp_path_factory):
+    """Two corpora from Megatron's own writer. Apart from the ends, each token is there once."""
+    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
+    folder, random = tmp_path_factory.mktemp("megatron"), np.random.default_rng(0)
+    for name, first in ("web", 1000), ("code", 5000):
+        builder = IndexedDatasetBuilder(str(folder / f"{name}.bin"), np.uint16)
+        for number, length in enumerate(random.integers(2, 9, 47)):
+            tokens = [*range(first + 10 * number, first + 10 * number + length), 1]
+            builder.add_document(torch.tensor(tokens), [len(tokens)])
+        builder.finalize(str(folder / f"{name}.idx"))
+    return folder
+
+
+@pytest.fixture
+def splits(job, folder, monkeypatch):
+    monkeypatch.setattr(job.parallel_state, "_MPU_DATA_PARALLEL_RANK", 0)
+    monkeypatch.setattr(job.parallel_state, "_MPU_DATA_PARALLEL_WORLD_SIZE", 1)
+    return lambda **changes: job.iterators(job.arguments(folder, **changes), job.TOKENIZER)
+
+
+def tokens_of(batches, count):
+    return torch.cat([batch["tokens"] for batch in islice(batches, count)])
+
+
+def test_a_restart_on_tensor_parallel_peers_goes_on_with_the_same_rows(folder):
+    ranks = setting.launch("megatron_job", folder, 2)
+
+    for split, done in ("train", 7), ("valid", 2):
+        first, second = ranks[f"{split} again"]
+        assert first == second
+        assert list(map(sorted, first)) == setting.joined(ranks[split])[done:]
+    rows = Counter(chain(*setting.joined(ranks["train"])[:10]))
+    assert all(count == 1 for token, count in rows.items() if token != 1)
+
+
+def test_each_split_has_the_documents_that_megatron_gives_it(job, folder, splits):
+    from megatron.core.datasets.blended_megatron_dataset_builder import (
+        BlendedMegatronDatasetBuilder,
+    )
+    from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
+
+    class Split(GPTDataset):
+        def _build_document_sample_shuffle_indices(self):
+            return None, np.zeros(2), None  # Its shuffles are not needed.
+
+    path = str(folder / "web")
+    config = GPTDatasetConfig(
+        random_seed=0,
+        sequence_length=1,
+        blend=([path], None),
+        split="8,1,1",
+        tokenizer=type("Tokenizer", (), {"vocab_size": 6000, **vars(job.TOKENIZER)}),
+        **dict.fromkeys(["reset_position_ids", "reset_attention_mask", "eod_mask_loss"], False),
+    )
+    theirs = BlendedMegatronDatasetBuilder(Split, [None] * 3, lambda: True, config).build()
+
+    for own, ours in zip(theirs, splits(data_path=[path], seq_length=1), strict=True):
+        expected = {token for number in own.indices for token in own.dataset[number].tolist()}
+        assert set(tokens_of(ours, 150).flatten().tolist()) == expected
+
+
+def test_masks_and_positions_are_megatrons(job, splits):
+    from megatron.core.datasets.gpt_dataset import _get_ltor_masks_and_position_ids
+
+    names = "reset_position_ids", "reset_attention_mask", "eod_mask_loss"
+    for flags in product([False, True], repeat=3):
+        options = dict(zip(names, flags, strict=True))
+        batch = next(splits(seq_length=16, create_attention_mask_in_dataloader=True, **options)[0])
+        assert batch["labels"][:, :-1].equal(batch["tokens"][:, 1:])
+        for row, tokens in enumerate(batch["tokens"]):
+            expected = _get_ltor_masks_and_position_ids(tokens, 1, *flags, True)
+            found = [batch[key][row] for key in ("attention_mask", "loss_mask", "position_ids")]
+            torch.testing.assert_close(found, list(expected))
+
+
+def test_a_pad_token_is_not_learnt_unless_it_also_ends_documents(job, splits, monkeypatch):
+    monkeypatch.setattr(job.TOKENIZER, "pad", 1)
+    assert next(splits(seq_length=16)[0])["loss_mask"].all()
+
+    batch = next(splits(seq_length=16, allow_ambiguous_pad_tokens=True)[0])
+    assert batch["loss_mask"].bool().equal(batch["labels"] != 0) and not batch["loss_mask"].all()
+
+
+def test_the_blend_follows_its_weights_wherever_it_is_written_and_stored(folder, splits, tmp_path):
+    shutil.copytree(folder, tmp_path / "moved")
+    words = f"3 {tmp_path}/moved/web\n1 {tmp_path}/moved/code"
+    (tmp_path / "blend").write_text(words)
+    (tmp_path / "splits").write_text(json.dumps({"train": words, "valid": None, "test": None}))
+
+    rows = tokens_of(splits()[0], 100)
+    whole, valid, test = splits(data_path=None, per_split_data_args_path=tmp_path / "splits")
+
+    assert (rows.amax(1) >= 5000).sum() == 50
+    assert rows.equal(tokens_of(splits(data_path=None, data_args_path=tmp_path / "blend")[0], 100))
+    assert (valid, test) == (None, None)
+    assert tokens_of(whole, 100).equal(tokens_of(splits(split="1,0,0")[0], 100))
+
+
+@pytest.mark.parametrize("option", [{"dataloader_type": "single"}, {"sft": True}, {"split": None}])
+def test_what_the_iterators_cannot_do_is_refused(splits, option):
+    with pytest.raises(ValueError, match="--" + next(iter(option)).replace("_", "-")):
+        splits(**option)

@@ -1,0 +1,36 @@
+"""torchtitan's own trainer, validator and checkpoints, with its debug Llama."""
+
+import importlib.util
+import signal
+
+import pytest
+
+import streamtok as st
+from tests.trainers import setting
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not importlib.util.find_spec("torchtitan"), reason="needs torchtitan"),
+]
+
+
+def test_two_processes_killed_and_resumed_on_one_have_the_same_losses(tmp_path):
+    from tokenizers import Tokenizer, models
+
+    (tmp_path / "tokenizer").mkdir()
+    Tokenizer(models.WordLevel({"a": 0}, "a")).save(str(tmp_path / "tokenizer/tokenizer.json"))
+    documents = setting.ragged_corpus()[1]
+    masked = [(own, [i > 1 for i in range(len(own))]) for own in documents]
+    st.write(tmp_path / "data", masked, dtype="uint16")
+
+    two = setting.launch("torchtitan_job", tmp_path, 2, exit_code=-signal.SIGKILL)
+    one = setting.launch("torchtitan_job", tmp_path, 1)
+
+    assert len(two["losses"][0]) == 6
+    assert one["losses"][0] == pytest.approx(two["losses"][0][3:], rel=1e-5)
+    assert one["validations"][0] == pytest.approx(two["validations"][0][-1:], rel=1e-5)
+    (microbatches,) = one["microbatches"]
+    assert len(microbatches) == 6
+    assert [column for own in microbatches for column in own] == [
+        [own[i], own[i + 1] if i else -100, i] for own in documents[:7] for i in range(len(own) - 1)
+    ]

@@ -1,0 +1,134 @@
+"""torchtitan's trainer on CPUs. As a job, two ranks train, then are killed, and one resumes."""
+
+import os
+import signal
+from collections import defaultdict
+from types import SimpleNamespace
+
+import torch
+import torch.distributed.pipelining
+from torch.nn import functional as F
+
+import streamtok as st
+from tests.trainers import setting
+
+CONTEXT, STEPS, KILLED_AT = 16, 6, 4
+
+
+def move_to_cpu():
+    """Stand in for the GPU: its device calls and its attention kernel. All else is torchtitan's."""
+    # It uses these from a newer torch.
+    vars(torch.distributed).setdefault("set_timeout", lambda *_: None)
+    for name in "analyze_pipeline_activation_liveness", "PipelineStageInfo":
+        vars(torch.distributed.pipelining).setdefault(name, object)
+    from torchtitan.tools import utils
+
+    def nothing(*_):
+        return None
+
+    utils.device_type, utils.device_module = (
+        "cpu",
+        SimpleNamespace(
+            **dict.fromkeys(["set_device", "synchronize", "empty_cache"], nothing),
+            reset_peak_memory_stats=nothing,
+            device_count=lambda: 1,
+            current_device=lambda: 0,
+            get_device_name=lambda _: "CPU",
+            get_device_properties=lambda _: SimpleNamespace(total_memory=1),
+            memory_stats=lambda _: defaultdict(int),
+        ),
+    )
+    from torchtitan.models.common.attention.attention import FlexInnerAttention
+
+    def attend(q, k, v, *, block_mask, scale, enable_gqa, **_):
+        tokens, zero = torch.arange(q.shape[2]), torch.tensor(0)
+        mask = block_mask.mask_mod(zero, zero, tokens[:, None], tokens)
+        return F.scaled_dot_product_attention(
+            q, k, v, mask, scale=scale, enable_gqa=enable_gqa
+        ), None
+
+    FlexInnerAttention.compiled_flex_attn = staticmethod(attend)
+    from torchtitan.distributed import fsdp
+
+    # Only a newer torch's FSDP takes these two arguments as torchtitan passes them.
+    policy, shard = fsdp.MixedPrecisionPolicy, fsdp.fully_shard
+    fsdp.MixedPrecisionPolicy = lambda param_dtype_override_fn, **others: policy(**others)
+
+    def fully_shard(part, mesh, dp_mesh_dims=None, **others):
+        for own in shard(part, **others) if isinstance(part, list) else [shard(part, **others)]:
+            own.set_force_sum_reduction_for_comms(True)  # Gloo cannot scale as it sums.
+
+    fsdp.fully_shard = fully_shard
+
+
+def train(folder, *, dies=False):
+    from torchtitan.components.checkpointer import CheckpointManager
+    from torchtitan_recipes.tests.models.llama3 import llama3_debugmodel
+
+    from streamtok.integrations.torchtitan import PipelineLoader, PipelineValidator
+
+    def packed(seq_len):
+        return st.packed(st.open_corpus(folder.parent / "data"), seq_len, pad_id=0)
+
+    config = llama3_debugmodel(CONTEXT, attn_backend="flex")
+    config.model.layers, config.model.local_compile_regions = config.model.layers[:1], []
+    config.dump_folder, config.hf_assets_path = str(folder), str(folder.parent / "tokenizer")
+    config.debug.seed, config.activation_remat = 0, None
+    config.checkpointer = CheckpointManager.Config(interval=3, last_save_model_only=False)
+    training = config.training
+    training.steps, training.mixed_precision_param = STEPS, "float32"
+    training.num_tokens_per_microbatch_per_dp_rank = 2 * CONTEXT
+    training.num_tokens_per_train_step = 4 * CONTEXT
+    config.dataloader = PipelineLoader.Config(rows=packed)
+    held_out = PipelineLoader.Config(rows=lambda seq_len: packed(seq_len)[:5])
+    config.validator = PipelineValidator.Config(freq=STEPS, dataloader=held_out)
+
+    trainer, logged = config.build(), {"losses": [], "validations": []}
+
+    def log(step, loss, *_, **__):
+        logged["losses"].append(loss)
+        if dies and step == KILLED_AT:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    trainer.metrics_processor.log = log
+    trainer.metrics_processor.log_validation = lambda loss, step: logged["validations"].append(loss)
+    trainer.train()
+    trainer.close()
+    return logged
+
+
+def microbatches(folder):
+    """A whole validation, as a job with three pipeline-parallel microbatches would read it."""
+    from streamtok.integrations.torchtitan import PipelineLoader, PipelineValidator
+
+    def documents(seq_len):
+        return st.documents(st.open_corpus(folder / "data"), seq_len, pad_id=0)[:7]
+
+    sizes = {"dp_world_size": 1, "dp_rank": 0, "num_tokens_per_microbatch": 2 * CONTEXT}
+    validator = PipelineValidator.Config(dataloader=PipelineLoader.Config(rows=documents)).build(
+        parallelism=SimpleNamespace(num_pp_microbatches=3),
+        parallelism_context=SimpleNamespace(pp_enabled=True),
+        seq_len=CONTEXT,
+        **dict.fromkeys(["tokenizer", "loss_fn", "metrics_processor"]),
+        **sizes,
+    )
+    loader = validator.dl_config.build(max_context_length=CONTEXT, **sizes)
+    return [
+        torch.stack([own.input, own.labels, own.positions])[:, ~own.padding_mask].T.tolist()
+        for own in loader
+    ]
+
+
+def main():
+    torch.compiler.set_stance("force_eager")
+    folder, world_size = setting.job_arguments()
+    move_to_cpu()
+    if world_size == 1:
+        setting.report(0, train(folder / "killed") | {"microbatches": microbatches(folder)})
+    else:
+        setting.report(int(os.environ["RANK"]), train(folder / "whole"))
+        train(folder / "killed", dies=True)
+
+
+if __name__ == "__main__":
+    main()
