@@ -16,6 +16,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoin
 
 from streamtok.batch import Batch
 from streamtok.corpus import Corpus
+from streamtok.corpus.vocabulary import describe_vocabulary, require_one_vocabulary
 from streamtok.errors import CheckpointError
 from streamtok.integrations import cursor
 from streamtok.integrations.accelerator import (
@@ -87,6 +88,7 @@ class Trainer(transformers.Trainer):
         if isinstance(pipeline, Pipeline):
             cursor.begin_run(pipeline)
             self._check_arguments(pipeline)
+            self._check_tokenizer(pipeline)
             self._adopt_batch_size(pipeline)
             self._check_evaluations()
             checkpoint = resume_from_checkpoint
@@ -139,6 +141,15 @@ class Trainer(transformers.Trainer):
                 "would be left undone. Leave it out, and give the pipeline stages=[...], or pass "
                 "it to st.records(dataset, collate=...)."
             )
+
+    def _check_tokenizer(self, pipeline: Pipeline) -> None:
+        recorded = [own for corpus in pipeline.rows.corpora for own in corpus.tokenizers]
+        tokenizer: Any = getattr(self.processing_class, "tokenizer", self.processing_class)
+        recorded = [(where, record) for where, record in recorded if "vocabulary" in record]
+        if recorded and hasattr(tokenizer, "backend_tokenizer"):
+            vocabulary = describe_vocabulary(tokenizer.backend_tokenizer.to_str())
+            own = {"name": tokenizer.name_or_path, "vocabulary": vocabulary}
+            require_one_vocabulary([*recorded, ("the model's text", own)])
 
     def _only_pads(self, collator: Any) -> bool:
         kind = type(collator)
