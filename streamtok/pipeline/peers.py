@@ -12,6 +12,7 @@ from typing import Any
 from streamtok.errors import UsageError
 from streamtok.order import Ranks
 from streamtok.pipeline.ranks import group_ranks
+from streamtok.pipeline.state import State, checksum
 
 # Whole names only: peers in "dp_cp" or "expert_tensor_parallel_group" hold different rows.
 _SHARES_ROWS = re.compile(
@@ -54,8 +55,8 @@ def _named_groups() -> Iterator[tuple[str, int]]:
         yield "context_parallel", megatron.get_context_parallel_world_size()
 
 
-def disagreement(rows: object, ranks: Ranks, settings: dict[str, Any]) -> str | None:
-    """Leave `settings` in the group's store, and say if they cannot fit those already there.
+def disagreement(rows: object, ranks: Ranks, state: State) -> str | None:
+    """Leave a state's gist in the group's store, and say if it cannot fit those already there.
 
     Each process's n-th pipeline on these rows is compared with the others' n-th. A group with
     several processes for each data rank may hold that many separate runs, but no more.
@@ -69,7 +70,7 @@ def disagreement(rows: object, ranks: Ranks, settings: dict[str, Any]) -> str | 
 
     restart = os.environ.get("TORCHELASTIC_RESTART_COUNT")
     scope = _digest([restart, group.world_size, ranks.world_size, rows])
-    own = json.dumps(settings)
+    own = json.dumps(_settings(state, ranks))
     try:
         store = PrefixStore(f"streamtok/{scope}", _get_default_store())
         # Counted in the store, which may outlive a process and the restart count.
@@ -95,6 +96,21 @@ def disagreement(rows: object, ranks: Ranks, settings: dict[str, Any]) -> str | 
         "load_state_dict, seek and skip on all of them. For a pipeline that one process uses by "
         "itself, pass rank=0, world_size=1. To look at a batch on one rank, call peek()."
     )
+
+
+def _settings(state: State, ranks: Ranks) -> dict[str, Any]:
+    timeline = state.timeline
+    paces = timeline.paces[
+        timeline.paces.index(timeline.pace_of(timeline.next_step(state.step))[0]) :
+    ]
+    return {
+        "seed": state.seed,
+        "shuffle": state.shuffle,
+        "position": state.position,
+        "batch_size": [pace.step_rows // ranks.world_size for pace in paces],
+        "what a step does at an epoch's end": paces[0].epoch_end,
+        "the checksum of the skips": checksum(timeline.skips),
+    }
 
 
 def _digest(value: object) -> str:

@@ -17,7 +17,7 @@ from streamtok.pipeline.batch_sizes import BatchSizes, checked_size, times
 from streamtok.pipeline.loops import BatchIterator, Cursor, Extent, Loop, Loops, take
 from streamtok.pipeline.ranks import (
     GROUP,
-    LAUNCHERS,
+    announce,
     checked_ranks,
     detect_ranks,
     group_ranks,
@@ -130,7 +130,7 @@ class Pipeline:
         else:
             self._ranks, origin = checked_ranks(rank, world_size), "the arguments"
             check_output_ranks(output, device, self._ranks.rank, self._ranks.world_size)
-        _announce(self._ranks, origin)
+        announce(self._ranks, origin)
         if origin == GROUP:
             peers.refuse_model_parallelism()
         self._has_met_peers = False
@@ -362,6 +362,10 @@ class Pipeline:
         order = self._order if is_same else rows.order(self._shuffle, self._seed)
         changed = rows.first_change(saved.rows)
         timeline = skips.before_change(saved.timeline, changed, forget_skips)
+        earlier = self._cursor.timeline
+        if earlier.skips and not self._is_fresh:
+            changed = rows.first_change(self._rows.identity())
+            earlier = skips.before_change(earlier, changed, forget_skips)
         step = 0 if self.evaluation else saved.step
         sizes = self._sizes_from(step)
         if saved.batch_sizes is not None:
@@ -373,7 +377,7 @@ class Pipeline:
         if self._is_fresh:
             timeline = timeline.skipping(self._skipped_steps)
         else:
-            timeline = skips.with_skips_of(self._cursor.timeline, timeline, step)
+            timeline = skips.with_skips_of(earlier, timeline, step)
         self._is_placed, self._placed_step, self._disagreement = True, step, None
         self._loops.move(Cursor(timeline, step))
 
@@ -473,18 +477,9 @@ class Pipeline:
         """Compare with the other ranks at the first batch. Later, each may loop in its own way."""
         if not self._has_met_peers and group_ranks() is not None:
             self._check_layout()
-            own, timeline = self._state(), cursor.timeline
-            paces = timeline.paces[timeline.paces.index(timeline.pace_of(cursor.next_step)[0]) :]
-            settings = {
-                "seed": own.seed,
-                "shuffle": own.shuffle,
-                "position": cursor.position,
-                "batch_size": [pace.step_rows // self._ranks.world_size for pace in paces],
-                "what a step does at an epoch's end": self._epoch_end,
-                "the checksum of the skips": state.checksum(timeline.skips),
-            }
+            own = replace(self._state(), timeline=cursor.timeline)
             rows = [self._new_rows.identity(), self.evaluation]
-            self._disagreement = peers.disagreement(rows, self._ranks, settings)
+            self._disagreement = peers.disagreement(rows, self._ranks, own)
             self._has_met_peers = True
         if self._disagreement is not None:
             raise UsageError(self._disagreement)
@@ -557,19 +552,6 @@ class Pipeline:
             stop_step = min(next_change, stop_step or next_change)
         job = self._job(timeline, pace.step_rows // self._ranks.world_size, step, stop_step)
         return Engine(job, open_output(self._output, self._device), meter)
-
-
-def _announce(ranks: Ranks, origin: str) -> None:
-    if origin in LAUNCHERS:
-        _log.warning(
-            "This is rank %d of %d, as %s says, so it gets only its share of the rows. If the "
-            "tasks are separate runs, as in a sweep, pass rank=0, world_size=1 to the Pipeline.",
-            ranks.rank,
-            ranks.world_size,
-            origin,
-        )
-    else:
-        _log.info("Rank %d of %d, from %s.", ranks.rank, ranks.world_size, origin)
 
 
 def _checked_shuffle(shuffle: object) -> Shuffle:

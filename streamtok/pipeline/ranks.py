@@ -1,5 +1,6 @@
 """Finds this process's data-parallel rank when the user has not given one."""
 
+import logging
 import os
 import sys
 from typing import Any
@@ -10,8 +11,14 @@ from streamtok.order import Ranks
 from streamtok.outputs import output_ranks
 
 GROUP = "torch.distributed"
-LAUNCHERS = ("mpirun", "srun")
-_MPI_PREFIXES = ("OMPI_COMM_WORLD", "MV2_COMM_WORLD", "PMI")
+_log = logging.getLogger("streamtok")
+_LAUNCHERS = {
+    "HOROVOD": "horovodrun",
+    "OMPI_COMM_WORLD": "mpirun",
+    "MV2_COMM_WORLD": "mpirun",
+    "PMI": "mpirun",
+}
+"""By how their variables for the rank and the size begin."""
 # From here up, Slurm's step ids mean a batch script or an interactive shell.
 _SPECIAL_STEPS = 0xFFFFFFF0
 
@@ -52,12 +59,23 @@ def detect_ranks(output: str, device: Any) -> tuple[Ranks, str]:
     return checked_ranks(rank, world_size), "RANK and WORLD_SIZE"
 
 
+def announce(ranks: Ranks, origin: str) -> None:
+    if origin in ("srun", *_LAUNCHERS.values()):
+        _log.warning(
+            "This is rank %d of %d, as %s says, so it gets only its share of the rows. If the "
+            "tasks are separate runs, as in a sweep, pass rank=0, world_size=1 to the Pipeline.",
+            *(ranks.rank, ranks.world_size, origin),
+        )
+    else:
+        _log.info("Rank %d of %d, from %s.", ranks.rank, ranks.world_size, origin)
+
+
 def _launcher_ranks() -> tuple[Ranks, str] | None:
-    # MPI first: it may use srun to start one helper on each node, whose variables its tasks get.
-    for prefix in _MPI_PREFIXES:
+    # These first: one may use srun to start one helper on each node, whose variables its tasks get.
+    for prefix, launcher in _LAUNCHERS.items():
         rank, size = _from_environment(f"{prefix}_RANK"), _from_environment(f"{prefix}_SIZE")
         if rank is not None and size is not None:
-            return checked_ranks(rank, size), "mpirun"
+            return checked_ranks(rank, size), launcher
     rank, step = _from_environment("SLURM_PROCID"), _from_environment("SLURM_STEP_ID")
     size = _from_environment("SLURM_STEP_NUM_TASKS")
     # A batch script and a shell are task 0 of SLURM_NTASKS too, though no other task is running.

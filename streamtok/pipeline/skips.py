@@ -44,7 +44,7 @@ def before_change(timeline: Timeline, changed: int | None, forget: bool) -> Time
         return timeline
     if not forget:
         raise CheckpointError(
-            f"The state skips steps up to position {timeline.skips[-1][1]}, and the mixture now "
+            f"The run skips steps up to position {timeline.skips[-1][1]}, and the mixture now "
             f"differs from position {changed} on, so the skipped rows would come back in other "
             f"steps. Start the new weights at position {timeline.skips[-1][1]} or later. Or load "
             "with forget_skips=True, then find those rows again and skip their new steps."

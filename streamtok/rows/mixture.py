@@ -217,6 +217,10 @@ class Mixture(Rows):
         blend = MixtureOrder if self.endless else FiniteOrder
         return blend(sequences, phases, lanes=lanes.count, block_rows=block_rows)
 
+    @property
+    def _began(self) -> list[Any] | None:
+        return None if self.began is None else [self.began.name, self.began.shuffle_record]
+
     def identity(self) -> dict[str, Any]:
         """A source's line has its weight in each phase, and what it does not share with all."""
         own = {name: rows.identity() for name, rows in self.sources.items()}
@@ -225,7 +229,7 @@ class Mixture(Rows):
             for key, value in own[self.sources.names[0]].items()
             if all(key in other and other[key] == value for other in own.values())
         }
-        began = {"began": [self.began.name, self.began.shuffle_record]} if self.began else {}
+        began = {"began": self._began} if self.began else {}
         return began | {
             "rows": "mix",
             "seq_len": self.seq_len,
@@ -244,6 +248,8 @@ class Mixture(Rows):
         return self.blend_differences(saved, position) + _slice_differences(saved, None)
 
     def first_change(self, saved: dict[str, Any]) -> int | None:
+        if saved.get("began") != self._began:
+            return 0
         return first_difference(saved_schedule(saved), self.schedule)
 
     def blend_differences(self, saved: dict[str, Any], position: int) -> list[str]:

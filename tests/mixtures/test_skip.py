@@ -148,3 +148,16 @@ def test_new_weights_never_bring_skipped_rows_back_unasked(change):
             new.load_state_dict(old.state_dict())
     new.load_state_dict(old.state_dict(), forget_skips=change < 24)
     assert rows_of(new, 8) == (stream[:4] + stream[8:20] + stream[max(20, change) :])[:32]
+
+
+def test_nor_does_rolling_back_to_before_a_source_was_added():
+    parts = sources(a=99, b=99)
+    plain, grown = pipeline(parts["a"], 4), pipeline(st.mix(parts, passes=1), 4)
+    early = plain.state_dict()
+    plain.seek(5)
+    grown.load_state_dict(plain.state_dict())
+    grown.skip([9])
+    grown.load_state_dict(plain.state_dict())
+    with pytest.raises(st.CheckpointError, match="forget_skips"):
+        grown.load_state_dict(early)
+    assert grown.step == 5

@@ -23,6 +23,7 @@ SRUN = BATCH_SCRIPT | {"SLURM_PROCID": "2", "SLURM_STEP_ID": "0", "SLURM_STEP_NU
         (SRUN | {"WORLD_SIZE": "4"}, (2, 4), "srun"),
         (SRUN | {"OMPI_COMM_WORLD_RANK": "5", "OMPI_COMM_WORLD_SIZE": "6"}, (5, 6), "mpirun"),
         (BATCH_SCRIPT | {"PMI_RANK": "1", "PMI_SIZE": "2"}, (1, 2), "mpirun"),
+        ({"HOROVOD_RANK": "1", "HOROVOD_SIZE": "2"}, (1, 2), "horovodrun"),
         (BATCH_SCRIPT, (0, 1), None),
         (BATCH_SCRIPT | {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "1"}, (0, 1), None),
         (BATCH_SCRIPT | {"SLURM_STEP_ID": "4294967290"}, (0, 1), None),
