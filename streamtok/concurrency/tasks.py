@@ -104,10 +104,13 @@ class Budget:
         self.used = 0
         self._released = asyncio.Event()
 
-    async def acquire(self, amount: int) -> None:
+    async def wait_for(self, amount: int) -> None:
         while self.used + amount > self.total:
             self._released.clear()
             await self._released.wait()
+
+    async def acquire(self, amount: int) -> None:
+        await self.wait_for(amount)
         self.used += amount
 
     def release(self, amount: int) -> None:

@@ -22,6 +22,7 @@ from streamtok.storage import Read, Session, with_session
 
 GROUPS_AT_ONCE = 16
 _PLANS_AT_ONCE = 4
+_LARGE_PLAN_ROWS = 32_768
 _HEAD_START_S = 0.004
 _FIRST_GROUP_TOKENS = 512 << 10
 _MOST_GROUP_TOKENS = 16 << 20
@@ -45,30 +46,34 @@ class Fetcher:
         self._loaded_tokens = 0
 
     async def groups(self, plans: AsyncIterator[Plan]) -> AsyncGenerator[Work[Arrival], None]:
-        # The limit on tokens would not hold back plans over a small corpus.
+        # The limit on tokens leaves out the plans' own tables, and plans over a small corpus.
         open_plans, loop = Budget(_PLANS_AT_ONCE), asyncio.get_running_loop()
 
         async def arrive(numbers: range, arrival: Arrival) -> Arrival:
             await self._load(arrival.plan, numbers, self._session)
             return arrival
 
+        def weight(plan: Plan) -> int:
+            return 1 + (plan.num_rows > _LARGE_PLAN_ROWS)
+
         def let_go(plan: Plan) -> None:
             plan.blocks.clear()
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(self.held.release, int(plan.places[:, 3].sum()))
-                loop.call_soon_threadsafe(open_plans.release, 1)
+                loop.call_soon_threadsafe(open_plans.release, weight(plan))
 
         async for plan in plans:
             is_first = self._loaded_tokens == 0 and len(plan.batches.steps) == 1
-            await open_plans.acquire(1)
+            await open_plans.acquire(weight(plan))
             for numbers, num_tokens, ready_rows in self._grouped(plan):
                 await self.held.acquire(num_tokens)
                 yield partial(arrive, numbers, Arrival(plan, ready_rows, partial(let_go, plan)))
+            del plan
             if is_first:
                 # Planning would take the GIL from the first batch. A slow read is not waited for.
                 with anyio.move_on_after(_HEAD_START_S):
-                    await open_plans.acquire(_PLANS_AT_ONCE)
-                    open_plans.release(_PLANS_AT_ONCE)
+                    await open_plans.wait_for(_PLANS_AT_ONCE)
+            await open_plans.wait_for(1)
 
     def _grouped(self, plan: Plan) -> Iterator[tuple[range, int, int]]:
         edges, count = np.r_[0, np.cumsum(plan.places[:, 3])], len(plan.places)

@@ -11,7 +11,7 @@ from streamtok.rows import Rows
 from streamtok.rows.records import Records
 
 _MIB = 1 << 20
-_QUEUED_BYTES = 21 * _MIB
+_QUEUED_BYTES = 18 * _MIB
 _PLAN_TOKENS = 8 * _MIB
 _PLAN_ROWS = 16_384
 LEAST_HELD_ROWS = 4

@@ -29,7 +29,7 @@ _MOST_EPOCHS_PER_PLAN = 32
 
 
 class Batches(NamedTuple):
-    """An entry for each batch. `positions` and `corpus` have a column for each of its rows."""
+    """An entry for each batch. The last two have a column for each row, if anything needs them."""
 
     steps: Indices
     widths: Indices
@@ -121,8 +121,10 @@ async def _line_up(job: Job, session: Session, step: int, most_steps: int) -> Li
     spans, layout = await job.rows.spans(session, rows), job.rows.layout
     is_real = positions != NO_POSITION
     spans = shifted(spans, job.rows, job.order, job.seed, positions[is_real])
-    corpus, widths = np.zeros_like(positions), np.full(len(steps), layout.widest)
+    none = np.empty((len(steps), 0), np.int64)
+    corpus, widths = none, np.full(len(steps), layout.widest)
     if layout.source_numbers is not None:
+        corpus = np.zeros_like(positions)
         corpus[is_real] = spans.corpus[spans.edges[:-1]]
     if layout.multiple_of < layout.columns:
         columns = np.ones_like(positions)
@@ -130,7 +132,8 @@ async def _line_up(job: Job, session: Session, step: int, most_steps: int) -> Li
         columns[is_real] = join.reduceat(spans.lengths - 1, spans.edges[:-1])
         widths = -(-columns.max(axis=1) // layout.multiple_of) * layout.multiple_of
     edges = np.r_[0, np.cumsum(is_real.sum(axis=1))]
-    return Lineup(positions[is_real], spans, Batches(steps, widths, positions, corpus), edges)
+    batches = Batches(steps, widths, positions if job.stages else none, corpus)
+    return Lineup(positions[is_real], spans, batches, edges)
 
 
 def _fitted(job: Job, sizes: Sizes, shards: Shards, lineup: Lineup) -> list[Plan]:
