@@ -4,21 +4,18 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import anyio
 import numpy as np
 
-from streamtok.concurrency import Budget, Work, map_concurrently
-from streamtok.core import Block, Values, type_of
-from streamtok.corpus.indexes import starts_between
+from streamtok.concurrency import Budget, Work
 from streamtok.corpus.selected import fetched_from
 from streamtok.engine.job import Job
+from streamtok.engine.loading import Wanted, load
 from streamtok.engine.plan import Plan
 from streamtok.engine.stats import Meter
-from streamtok.formats.shard import InPlace
-from streamtok.order import Indices
-from streamtok.storage import Read, Session, with_session
+from streamtok.storage import Session, with_session
 
 GROUPS_AT_ONCE = 16
 _PLANS_AT_ONCE = 4
@@ -94,64 +91,18 @@ class Fetcher:
 
     def read_again(self, plan: Plan, numbers: Sequence[int]) -> None:
         """Replace maps with copies, which says what became of a file or gets past the fault."""
-        shards = (self._corpora[c].shards[s] for c, s in plan.places[numbers, :2].tolist())
-        local = [n for n, shard in zip(numbers, shards, strict=True) if "://" not in shard.url]
+        local = [n for n in numbers if "://" not in self._wanted(*plan.places[n]).shard.url]
         with_session(partial(self._load, plan, local, copies=True))
 
     async def _load(
         self, plan: Plan, numbers: Sequence[int], session: Session, *, copies: bool = False
     ) -> None:
-        """Make some blocks: views of their files if the format allows, and otherwise copies."""
-        places = plan.places[numbers].tolist()
-        shards = [self._corpora[place[0]].shards[place[1]] for place in places]
-        reads: list[Read] = []
-        copied: dict[int, tuple[Values, Values | None]] = {}
-        starts: dict[int, Indices] = {}
-
-        async def find(nth: int) -> InPlace | None:
-            shard, (_, _, start, length, _) = shards[nth], places[nth]
-            if not copies and (found := await shard.in_place(session, start, start + length)):
-                return found
-            tokens, mask = np.empty(length, shard.dtype), None
-            reads.extend(await shard.token_reads(session, start, tokens))
-            if shard.has_mask:
-                mask = Values(np.empty(length, np.uint8))
-                reads.extend(await shard.mask_reads(session, start, mask.data))
-            copied[nth] = Values(tokens), mask
-            return None
-
-        async def find_starts(nth: int) -> None:
-            _, _, start, length, _ = places[nth]
-            starts[nth] = await starts_between(shards[nth], session, start, start + length)
-
-        async def find_starts_in_copy(nth: int) -> None:
-            tokens = copied[nth][0].data
-            starts[nth] = await shards[nth].document_starts(session, places[nth][2], tokens)
-
+        wanted = [self._wanted(*place) for place in plan.places[numbers].tolist()]
         with self._meter.working("fetch"):
-            # Tasks cost more than most shards take to answer, so only remote tables get them.
-            at_once = 16 if any("://" in shard.url for shard in shards) else 1
-            found = await map_concurrently(find, range(len(shards)), at_once=at_once)
-            stored = [part for own in found if own for part in own[:2] if part]
-            indexed = [
-                nth
-                for nth, shard in enumerate(shards)
-                if shard.documents is not None and self._finds_documents[places[nth][0]]
-            ]
-            works: list[Work[Any]] = [partial(session.view, [part[:3] for part in stored])]
-            works += [partial(session.fill, reads)] * bool(reads)
-            works += [partial(map_concurrently, find_starts, indexed, at_once=at_once)] * bool(
-                indexed
-            )
-            views, *_ = await map_concurrently(lambda work: work(), works, at_once=len(works))
-            stitched = [
-                nth
-                for nth in copied
-                if shards[nth].finds_starts and self._finds_documents[places[nth][0]]
-            ]
-            await map_concurrently(find_starts_in_copy, stitched, at_once=at_once)
-        values = (Values(view, *part[3:]) for view, part in zip(views, stored, strict=True))
-        for nth, own in enumerate(found):
-            tokens, mask = (next(values), own.mask and next(values)) if own else copied[nth]
-            kind, length, samples = type_of(shards[nth].dtype), places[nth][3], own and own.samples
-            plan.blocks[numbers[nth]] = Block(kind, length, tokens, mask, starts.get(nth), samples)
+            blocks = await load(session, wanted, copies=copies)
+        for number, block in zip(numbers, blocks, strict=True):
+            plan.blocks[number] = block
+
+    def _wanted(self, corpus: int, shard: int, start: int, length: int, _: int) -> Wanted:
+        finds_documents = self._finds_documents[corpus]
+        return Wanted(self._corpora[corpus].shards[shard], start, length, finds_documents)

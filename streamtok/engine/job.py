@@ -75,12 +75,13 @@ class Job:
             return Sizes(prefetch or max(8, 2 * rows.threads, 2 * workers))
         layout = rows.layout
         columns = self.batch_size * layout.lines * layout.widest
-        labels = (layout.has_loss_mask or self.pads) + 12 * layout.has_segments
-        if (batch_bytes := columns * (16 + labels)) > MAX_BATCH_BYTES:
+        if 16 * columns > MAX_BATCH_BYTES:
             raise ValueError(
                 f"A batch of {self.batch_size:,} rows of {layout.widest:,} tokens is above the "
                 f"limit of {MAX_BATCH_BYTES >> 30} GiB. batch_size counts rows."
             )
+        labels = (layout.has_loss_mask or self.pads) + 12 * layout.has_segments
+        batch_bytes = columns * (16 + labels)
         if compact:
             batch_bytes = columns * (self.token_bytes * (2 - layout.is_one_span) + -(-labels // 2))
         if prefetch is None:

@@ -72,7 +72,7 @@ class Listing:
         """
         self._options = dict(storage_options or {})
         self._patience_s = patience_s
-        self._stores: dict[str, Store] = {"file": Store()}
+        self._stores: dict[str, Store] = {"file": Store(patience_s=patience_s)}
         self._folders: dict[tuple[Store, str], dict[str, File] | None] = {}
         self._named: dict[tuple[Store, str, str], File] = {}
         self._locks: defaultdict[tuple[Store, str], anyio.Lock] = defaultdict(anyio.Lock)

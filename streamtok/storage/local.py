@@ -6,6 +6,7 @@ notices a file that was replaced or deleted.
 
 import asyncio
 import errno
+import logging
 import os
 import stat
 import time
@@ -30,6 +31,9 @@ _READS_PER_HOP = 256
 _LEAST_MAPPED_BYTES = 32 << 10  # Less is quicker to copy.
 # What a network mount says while its server restarts, or of a handle that it has forgotten.
 _PASSING_ERRORS = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT)
+_WARN_AFTER_S = 2.0
+
+_log = logging.getLogger("streamtok")
 
 
 class LocalBackend:
@@ -88,6 +92,8 @@ class LocalBackend:
                 left_s = deadline - time.monotonic()
                 if getattr(error.__cause__, "errno", None) not in _PASSING_ERRORS or left_s <= 0:
                     raise
+                if pause_s < _WARN_AFTER_S <= 2 * pause_s:
+                    _log.warning("%s Retrying for up to %.0f s more.", error, left_s)
             self._traffic.retries += 1
             await anyio.sleep(min(pause_s, left_s))
             pause_s = min(2 * pause_s, 5.0)

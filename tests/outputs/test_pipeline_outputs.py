@@ -72,3 +72,45 @@ def test_split_batches_feed_pmap(wanted):
 
     assert set(batch) == {"inputs", "targets"}
     assert sums.tolist() == np.reshape(wanted[0]["inputs"], (parts, -1)).sum(axis=1).tolist()
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "uint32"])
+def test_cuda_gets_narrow_copies_of_the_same_batches_for_every_type_of_row(
+    monkeypatch, tmp_path, dtype
+):
+    gpu, sent = FakeGpu(), set()
+    monkeypatch.setattr(to_torch, "TorchGpu", lambda device: gpu)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    pin = gpu.pinned_empty
+    gpu.pinned_empty = lambda shape, kind: sent.add((len(shape), kind.itemsize)) or pin(shape, kind)
+    random = np.random.default_rng(0)
+    sides = [
+        (random.integers(1, 250, n), random.random(n) < 0.8) for n in random.integers(2, 300, 46)
+    ]
+    for name in "documents", "pairs":
+        st.write(tmp_path / name, sides, dtype=dtype, pairs=name == "pairs")
+    corpus = st.open_corpus(tmp_path / "documents")
+    packed, masked = (
+        st.packed(corpus, 300, pad_id=70_000),
+        st.windows(corpus, 300, document_masks=True),
+    )
+    for rows in (
+        masked,
+        packed,
+        st.documents(corpus, 300, pad_id=3),
+        st.pairs(st.open_corpus(tmp_path / "pairs"), 300, pad_id=3),
+        st.mix({"b": packed, "a": masked}),
+    ):
+        wide = [as_lists(batch) for batch in st.Pipeline(rows, 5, evaluation=True)]
+        on_gpu = st.Pipeline(rows, 5, evaluation=True, device="cuda")
+        assert gpu.train(on_gpu, ("default", "side")) == wide
+    assert max(size for axes, size in sent if axes > 1) == 4
+
+
+def test_building_a_cuda_pipeline_does_not_start_cuda(monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    for starts_it in "is_available", "current_device", "_lazy_init":
+        monkeypatch.setattr(f"torch.cuda.{starts_it}", lambda: pytest.fail("CUDA was started"))
+    assert len(pipeline(device="cuda")) == 30
+    with pytest.raises(ValueError, match="sees 2 GPU"):
+        pipeline(device="cuda:2")

@@ -213,3 +213,10 @@ def test_ranks_come_from_the_environment_unless_given(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "4")
     assert take(pipeline(rows, 4, shuffle=False)) == [[12, 13, 14, 15]]
     assert take(pipeline(rows, 4, shuffle=False, rank=1, world_size=2), 1) == [[4, 5, 6, 7]]
+
+
+def test_padding_counts_toward_the_limit_on_a_batch():
+    corpus = st.open_corpus(np.arange(1000) % 10, eos_id=0)
+    assert len(st.Pipeline(st.documents(corpus, 16, pad_id=0, multiple_of=2**10), 64)) == 1
+    with pytest.raises(ValueError, match="67,108,864 tokens is above the limit of 16 GiB"):
+        st.Pipeline(st.documents(corpus, 16, pad_id=0, multiple_of=2**26), 64)
