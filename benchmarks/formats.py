@@ -36,11 +36,6 @@ def mds(folder: Path, shards: Shards, compression: str | None = None) -> None:
     writers.mds(folder, columns, {"tokens": "ndarray:uint16"}, compression=compression)
 
 
-def ours(folder: Path, shards: Shards) -> None:
-    documents = (document for shard in shards for document in shard)
-    st.write(folder, documents, dtype="uint16")
-
-
 def parquet(path: Path, documents: list[np.ndarray]) -> None:
     writers.table(path, {"input_ids": documents}, rows_per_batch=1000)
 
@@ -53,7 +48,6 @@ FORMATS = {
     "datatrove": partial(each, writers.datatrove, ".ds"),
     "litdata": writers.litdata,
     "litpkds": partial(each, writers.litpkds, ".bin"),
-    "streamtok": ours,
     "mds": mds,
     "mds-zstd": partial(mds, compression="zstd"),
     "parquet": partial(each, parquet, ".parquet"),
