@@ -34,7 +34,7 @@ def find_splits(sources: list[str], options: CorpusOptions) -> dict[str, list[st
     for file in files:
         parts = SHARD_FILE.fullmatch(file)
         if parts and parts["kind"] == "crc":  # Its manifest may be lost, which opening reports.
-            found.setdefault(parts["name"], file.removesuffix("crc") + "bin")
+            found.setdefault(parts["name"], parts["name"] + MANIFEST_SUFFIX)
     shards = [SHARD_FILE.fullmatch(file) for file in files if file.endswith(".bin")]
     # Numbered names are the parts of one corpus.
     is_one = len({re.sub(r"\d+", "", name) for name in found}) < 2

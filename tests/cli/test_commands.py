@@ -233,7 +233,7 @@ def test_verify_takes_all_splits_and_reports_on_each(tokenized):
         damage()
         report = run_json("verify", tokenized, status=1)
         assert [own["ok"] for own in report["splits"].values()] == [True, False]
-        assert "val_00000" in run("verify", tokenized, status=1).stdout
+        assert "data/val" in run("verify", tokenized, status=1).stdout
 
 
 def test_numbered_names_are_one_corpus_and_other_files_are_not_passed_over(tmp_path, tokenized):

@@ -169,15 +169,9 @@ def _refuse_marked(marker: File | None) -> None:
 async def _refuse_leftovers(name: str, chosen: list[File], probe: Probe) -> None:
     _refuse_marked(await probe.beside(chosen[0], name + UNFINISHED_SUFFIX))
     tokens = next((file for file in chosen if file.name.endswith(".bin")), None)
-    if tokens is None:
-        return
-    stem = tokens.name.removesuffix("bin")
-    own = await probe.beside(tokens, stem + "mask")
-    # Where that costs no request, since checksums that go unused do no harm by themselves.
-    own = own or (await probe.listing.folder(tokens.store, tokens.folder) or {}).get(stem + "crc")
-    if own:
+    if tokens and (mask := await probe.beside(tokens, tokens.name.removesuffix("bin") + "mask")):
         raise DataError(
-            f"{own.url} belongs to a corpus whose manifest {printable(name)}{MANIFEST_SUFFIX} is "
+            f"{mask.url} is a loss mask, but its manifest {printable(name)}{MANIFEST_SUFFIX} is "
             "missing. Copy that too."
         )
 

@@ -12,10 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from streamtok.formats.support.checksums import SpanChecksums
-from streamtok.storage import Session
 
 _KINDS = {bool: "bool", int: "int", float: "float", type(None): "null", str: "text"}
 
@@ -58,10 +56,6 @@ class KeptColumn:
     start: int
     stop: int
     kinds: frozenset[str]
-
-    async def values(self, session: Session, dtype: np.dtype[Any]) -> NDArray[Any]:
-        values = json.loads(await self.checksums.read(session, self.start, self.stop))
-        return np.fromiter(values, dtype, len(values))
 
 
 def _plain(value: Any) -> Any:
