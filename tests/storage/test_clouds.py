@@ -22,7 +22,7 @@ from tests.storage.helpers import (
 )
 from tests.support.clouds import TOKEN, Azure
 from tests.support.fault_proxy import FaultProxy
-from tests.support.http_server import self_signed
+from tests.support.http_server import range_of, self_signed
 
 EMPTY = {"Content-Length": 0}
 
@@ -92,6 +92,22 @@ def test_a_bucket_that_only_its_library_can_read_is_read_and_still_checked(cloud
     cloud.tamper = lambda asked, *reply: (400, EMPTY, b"") if ours(asked.headers) else reply
     assert one_by_one(file, 10) == DATA[:10]
     assert sum(ours(headers) for _, headers in cloud.requests) <= 4
+    with pytest.raises(StorageError, match="changed"):
+        read(replace(file, version="1"))
+
+
+@only("gs", "az")
+def test_a_reply_that_names_no_version_is_not_taken_on_trust(cloud):
+    file = open_file(cloud.file_url, cloud.given)
+
+    def tamper(asked, *reply):
+        is_ours = asked.headers["User-Agent"] == "streamtok"
+        return (
+            range_of(cloud.folder / "a.bin", asked, {"Content-Length": 2000}) if is_ours else reply
+        )
+
+    cloud.tamper = tamper
+    assert read(file) == DATA[1_000:3_000]
     with pytest.raises(StorageError, match="changed"):
         read(replace(file, version="1"))
 

@@ -57,7 +57,10 @@ class _CloudClient(GenericClient):
             if reply.status == 404:  # Or only this version of it is gone.
                 await self._check(file)
             if reply.status not in _REFUSED:
-                return checked_range(file, span, reply, self._version(reply))
+                data = checked_range(file, span, reply, version := self._version(reply))
+                if not version:  # As from an emulator, which may ignore the one that was asked for.
+                    await self._check(file)
+                return data
             self._passes.pop(bucket, None)
         # The library may know another way, such as gRPC or a client certificate, or say why not.
         data = await super().read(file, offset, size)
@@ -94,7 +97,7 @@ class _CloudClient(GenericClient):
         raise NotImplementedError
 
     def _version(self, reply: Reply) -> str:
-        return ""  # The address names it.
+        raise NotImplementedError
 
 
 class GoogleClient(_CloudClient):
