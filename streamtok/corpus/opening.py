@@ -10,7 +10,7 @@ import anyio
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from streamtok.cache import entry_pattern
+from streamtok.cache import default_cache_dir, entry_pattern
 from streamtok.concurrency import in_thread
 from streamtok.corpus.corpus import Corpus
 from streamtok.corpus.files import select_files
@@ -26,7 +26,7 @@ from streamtok.formats.plausibility import check_sample
 from streamtok.formats.raw import checked_dtype
 from streamtok.limits import MAX_SHARDS, MAX_TOKENS, checked_int
 from streamtok.storage import Listing, Match, Session, with_session
-from streamtok.storage.files import DEFAULT_PATIENCE_S
+from streamtok.storage.files import DEFAULT_PATIENCE_S, Keep
 from streamtok.storage.listing import natural_key
 
 Location: TypeAlias = str | os.PathLike[str]
@@ -45,6 +45,7 @@ def open_corpus(
     document_index: bool | str = True,
     storage_options: Mapping[str, Any] | None = None,
     cache_dir: Location | None = None,
+    keep_bytes: int = 0,
     patience_s: float = DEFAULT_PATIENCE_S,
     check_dtype: bool = True,
     check_tokenizer: bool = True,
@@ -70,6 +71,8 @@ def open_corpus(
             a table, also the column that records edges inside its rows, or `"rows"` for none.
         storage_options: Passed to the fsspec filesystem: credentials, an endpoint and so on.
         cache_dir: Where to keep document boundaries, and decoded copies of compressed files.
+        keep_bytes: How much of what is fetched from a remote store to keep under `cache_dir`, for
+            later epochs and for this machine's other ranks. By default, nothing.
         patience_s: How long to keep retrying a remote read before it becomes an error.
         check_dtype: Whether to refuse headerless files that look wider or narrower than `dtype`,
             or like something other than tokens.
@@ -85,6 +88,10 @@ def open_corpus(
     if document_index == "":
         raise ValueError('document_index must be True, False, "rows" or a column\'s name.')
     cache = None if cache_dir is None else Path(cache_dir).expanduser().absolute()
+    if isinstance(keep_bytes, float) and keep_bytes.is_integer():  # As in 500e9.
+        keep_bytes = int(keep_bytes)
+    keep_bytes = checked_int("keep_bytes", keep_bytes, 0)
+    keep = Keep(cache or default_cache_dir(), keep_bytes) if keep_bytes else None
     given_dtype = None if dtype is None else checked_dtype(dtype)
     vocab_size = None if vocab_size is None else checked_int("vocab_size", vocab_size, 1)
     options = OpenOptions(
@@ -105,7 +112,7 @@ def open_corpus(
         if isinstance(source, np.ndarray):
             shards = [_array_shard(source, options.dtype, split)]
         else:
-            listing = Listing(session, storage_options, patience_s)
+            listing = Listing(session, storage_options, patience_s, keep)
             locations = _locations(source)
             found = list(zip(locations, await listing.match_all(locations), strict=True))
             matches = await for_each(lambda pair: _refined(listing, cache, *pair), found)

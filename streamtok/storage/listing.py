@@ -13,7 +13,7 @@ import anyio
 
 from streamtok.concurrency import map_concurrently
 from streamtok.errors import StorageError
-from streamtok.storage.files import DEFAULT_PATIENCE_S, DeniedError, File, Store, split_url
+from streamtok.storage.files import DEFAULT_PATIENCE_S, DeniedError, File, Keep, Store, split_url
 from streamtok.storage.session import Session
 
 T = TypeVar("T")
@@ -63,6 +63,7 @@ class Listing:
         session: Session,
         storage_options: Mapping[str, Any] | None = None,
         patience_s: float = DEFAULT_PATIENCE_S,
+        keep: Keep | None = None,
     ) -> None:
         self.session = session
         self.forbidden: set[tuple[Store, str, str]] = set()
@@ -72,6 +73,7 @@ class Listing:
         """
         self._options = dict(storage_options or {})
         self._patience_s = patience_s
+        self._keep = keep
         self._stores: dict[str, Store] = {"file": Store(patience_s=patience_s)}
         self._folders: dict[tuple[Store, str], dict[str, File] | None] = {}
         self._named: dict[tuple[Store, str, str], File] = {}
@@ -81,7 +83,7 @@ class Listing:
         """Split a path or URL into its store and the path within that."""
         protocol, path = split_url(source)
         if protocol not in self._stores:
-            self._stores[protocol] = Store(protocol, self._options, self._patience_s)
+            self._stores[protocol] = Store(protocol, self._options, self._patience_s, self._keep)
         return self._stores[protocol], path
 
     async def match(self, source: str | os.PathLike[str], *, among_many: bool = False) -> Match:

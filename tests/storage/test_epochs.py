@@ -4,7 +4,9 @@ import json
 import shlex
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import numpy as np
 import pytest
@@ -146,3 +148,18 @@ def test_credentials_that_rotate_keep_working(
     inputs = epoch(pipeline(url, {"endpoint_url": proxy.endpoint}, **FRUGAL), {5: rotate})
     assert proxy.counts()["forbid"] > 0
     assert np.array_equal(inputs, epoch(pipeline(folder, **FRUGAL)))
+
+
+def test_with_keep_bytes_eight_ranks_fetch_three_epochs_once(proxy, url, folder, tmp_path):
+    def run(source, rank, **options):
+        rows = st.windows(st.open_corpus(source, dtype="uint32", **options), SEQ_LEN)
+        with st.Pipeline(rows, 4, rank=rank, world_size=8, output="numpy") as own:
+            return [batch["inputs"] for _ in range(3) for batch in own]
+
+    options = {"storage_options": proxy.options, "keep_bytes": 4e6, "cache_dir": tmp_path}
+    with ThreadPoolExecutor(8) as ranks:
+        seen = list(ranks.map(partial(run, url, **options), range(8)))
+    assert proxy.counts()["body_bytes"] <= 1.05 * 4 * TOKENS
+    assert np.array_equal(seen, [run(folder, rank) for rank in range(8)])
+    with pytest.raises(ValueError, match="keep_bytes"):
+        run(url, 0, keep_bytes=-1)
