@@ -7,18 +7,11 @@
 #include <immintrin.h>
 #endif
 
-static uint32_t tables[8][256];
+#define LANE_BYTES 1024
 
-void sums_prepare(void) {
-    for (uint32_t byte = 0; byte < 256; byte++) {
-        uint32_t sum = byte;
-        for (int table = 0; table < 8; table++) {
-            for (int bit = 0; bit < 8; bit++)
-                sum = (sum >> 1) ^ (sum & 1 ? 0x82F63B78u : 0);
-            tables[table][byte] = sum;
-        }
-    }
-}
+static uint32_t tables[8][256];
+// What `LANE_BYTES` of zeros make of each byte of a sum.
+static uint32_t shifts[4][256];
 
 static uint32_t by_tables(uint32_t sum, const uint8_t *data, int64_t size) {
     for (; size >= 8; data += 8, size -= 8) {
@@ -32,10 +25,41 @@ static uint32_t by_tables(uint32_t sum, const uint8_t *data, int64_t size) {
     return sum;
 }
 
+void sums_prepare(void) {
+    for (uint32_t byte = 0; byte < 256; byte++) {
+        uint32_t sum = byte;
+        for (int table = 0; table < 8; table++) {
+            for (int bit = 0; bit < 8; bit++)
+                sum = (sum >> 1) ^ (sum & 1 ? 0x82F63B78u : 0);
+            tables[table][byte] = sum;
+        }
+    }
+    static const uint8_t zeros[LANE_BYTES];
+    for (int nth = 0; nth < 4; nth++)
+        for (uint32_t byte = 1; byte < 256; byte++) {
+            uint32_t rest = byte & (byte - 1); // A sum is linear in its bits.
+            shifts[nth][byte] = rest ? shifts[nth][rest] ^ shifts[nth][byte ^ rest]
+                                     : by_tables(byte << 8 * nth, zeros, LANE_BYTES);
+        }
+}
+
 #if defined(__x86_64__)
 __attribute__((target("sse4.2"))) static uint32_t by_instruction(const uint8_t *data,
                                                                  int64_t size) {
     uint64_t sum = UINT32_MAX, word;
+    // Each step waits for the one before, so four parts are summed side by side and then joined.
+    for (; size >= 4 * LANE_BYTES; data += 4 * LANE_BYTES, size -= 4 * LANE_BYTES) {
+        uint64_t lanes[4] = {sum};
+        for (int at = 0; at < LANE_BYTES; at += 8)
+            for (int lane = 0; lane < 4; lane++) {
+                memcpy(&word, data + lane * LANE_BYTES + at, 8);
+                lanes[lane] = _mm_crc32_u64(lanes[lane], word);
+            }
+        sum = lanes[0];
+        for (int lane = 1; lane < 4; lane++)
+            sum = lanes[lane] ^ shifts[0][sum & 255] ^ shifts[1][sum >> 8 & 255] ^
+                  shifts[2][sum >> 16 & 255] ^ shifts[3][sum >> 24];
+    }
     for (; size >= 8; data += 8, size -= 8) {
         memcpy(&word, data, 8);
         sum = _mm_crc32_u64(sum, word);

@@ -140,10 +140,12 @@ def test_the_first_id_outside_the_vocabulary_is_found_wherever_it_is(dtype, plai
 
 @pytest.mark.parametrize("plain", [False, True])
 def test_checksums_are_crc32c(plain):
-    data = np.random.default_rng(0).bytes(1000)
-    for span in (1, 7, 64, 333, 1000, 4096):
+    data = np.random.default_rng(0).bytes(20_000)
+    for span in (1, 7, 64, 333, 4096, 9001, 30_000):
         sums = np.frombuffer(span_checksums(data, span, plain), "<u4").tolist()
-        assert sums == [google_crc32c.value(data[at : at + span]) for at in range(0, 1000, span)]
+        assert sums == [
+            google_crc32c.value(data[at : at + span]) for at in range(0, len(data), span)
+        ]
 
 
 @pytest.mark.parametrize("problem", [Problem.BAD_TOKEN_SUM, Problem.BAD_MASK_SUM])

@@ -33,7 +33,7 @@ def checksums_of(data: memoryview) -> NDArray[np.uint32]:
     return np.frombuffer(span_checksums(data, SPAN_BYTES), "<u4")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class SpanChecksums:
     """Where the checksums of `file` lie: in `table`, from `offset_bytes` on."""
 
@@ -48,7 +48,7 @@ class SpanChecksums:
         for start in range(first - first % _PAGE_SPANS, stop, _PAGE_SPANS):
             page = await offsets.table(session, (self, start), partial(self._page, start))
             parts.append(page[max(0, first - start) : stop - start])
-        return np.concatenate(parts)
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     async def stored(self, session: Session, start: int, stop: int) -> Stored:
         """Widen some bytes to whole spans, and add what the core needs to check those."""
