@@ -225,18 +225,26 @@ static Fault write_run(Pen *pen, const Run *run) {
     return (Fault){0};
 }
 
-// Rows lie far apart, and the processor does not prefetch across a page by itself.
 void prefetch_line(const Line *line) {
-    for (int64_t nth = 0; nth < line->num_runs; nth++) {
+    const Column outputs[] = {line->inputs, line->targets, line->segment_ids, line->position_ids};
+    for (int64_t nth = 0, column = 0; nth < line->num_runs; nth++) {
         const Run *run = &line->runs[nth];
         const Block *block = run->block;
+        // Where two runs share a cache line, it is written through the cache, and so first read.
+        column += run->length - !run->continues;
+        for (int i = 0; i < 4; i++)
+            if (outputs[i].data && column < line->width)
+                __builtin_prefetch(at(outputs[i], column), 1);
         if (block->samples.edges)
             continue;
-        uintptr_t start =
-            (uintptr_t)block->tokens.data + block->tokens.skip + run->offset * abs(block->type);
-        for (int i = 0; i < 256; i += 64) {
-            __builtin_prefetch((const void *)(start + i), 0, 2);
-            __builtin_prefetch((const void *)((start | 4095) + 1 + i), 0, 2);
+        // Rows lie far apart, and the processor does not prefetch across a page by itself.
+        int size = abs(block->type);
+        const uint8_t *start = block->tokens.data + block->tokens.skip + run->offset * size;
+        int64_t bytes = run->length * size, next_page = 4096 - (int64_t)((uintptr_t)start % 4096);
+        for (int64_t i = 0; i < 256 && i < bytes; i += 64) {
+            __builtin_prefetch(start + i, 0, 2);
+            if (next_page + i < bytes)
+                __builtin_prefetch(start + next_page + i, 0, 2);
         }
     }
 }
