@@ -3,17 +3,16 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Any, cast
 
 from streamtok.corpus import Corpus
-from streamtok.corpus.stitched import stored_corpus
 from streamtok.errors import CheckpointError, DataError, name_some
 from streamtok.order import Order
 from streamtok.order.orders import SingleOrder
 from streamtok.order.remainder import RowSet, mixed_remainder, plain_remainder
 from streamtok.pipeline import resuming, state, unseen_v1
 from streamtok.pipeline.leftovers import leftovers
+from streamtok.pipeline.overlaps import refuse_overlaps
 from streamtok.rows import Rows
 from streamtok.rows.mixture import Blend, FiniteMixture, Mixture, MixtureSlice
 from streamtok.rows.sources import unsliced
@@ -79,7 +78,7 @@ def unseen(rows: Rows, state_dict: Mapping[str, Any]) -> Unseen:
     if isinstance(rows, Mixture):
         sources = dict(rows.sources.items())
         weights = rows.schedule[max(start for start in rows.schedule if start <= saved.position)]
-        _refuse_overlaps(sources)
+        refuse_overlaps(sources)
 
     found: dict[str, tuple[Corpus | None, int]] = {}
     are_windows = all(isinstance(unsliced(own)[0], Windows) for own in sources.values())
@@ -143,36 +142,6 @@ def _refuse_partial_passes(rows: FiniteMixture) -> None:
             f"The run is past its first epoch, and each epoch takes another part of "
             f"{name_some(partial)}. unseen can tell what is left only up to the end of the first."
         )
-
-
-def _refuse_overlaps(sources: dict[str, Rows]) -> None:
-    """What one source has not reached, another on the same tokens may have."""
-    claims: dict[object, list[tuple[int, int, str]]] = {}
-    for name, rows in sources.items():
-        (whole, first_row), corpus = unsliced(rows), rows.corpora[0]
-        if isinstance(whole, Windows) and rows is not whole:
-            # Slices of windows that meet share a token, which is a target only in the first.
-            first = first_row * whole.stride + (first_row > 0)
-            corpus = corpus[first : (first_row + len(rows) - 1) * whole.stride + whole.seq_len + 1]
-        elif rows is not whole:  # Slices of the same documents are told apart by their rows.
-            slices = claims.setdefault(repr(whole.identity()), [])
-            slices.append((first_row, first_row + len(rows), name))
-            if len(slices) > 1:
-                continue
-        corpus = stored_corpus(corpus)
-        for shard, start in zip(corpus.shards, corpus.shard_starts, strict=False):
-            # Shards with no file have no name of their own.
-            key = corpus.fingerprint["sample"] if shard.url.startswith("<") else shard.url
-            first, stop = max(0, -start), min(shard.num_tokens, corpus.num_tokens - start)
-            if first < stop:
-                claims.setdefault(key, []).append((first, stop, name))
-    for runs in claims.values():
-        for (_, stop, one), (start, _, other) in pairwise(sorted(runs)):
-            if start < stop and one != other:
-                raise DataError(
-                    f"The sources {one!r} and {other!r} draw on the same tokens, so what is new to "
-                    "one may have been trained on through the other. unseen needs separate data."
-                )
 
 
 def _report(found: Unseen, position: int) -> None:

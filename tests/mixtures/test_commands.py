@@ -108,3 +108,14 @@ def test_the_example_finds_its_planted_document_and_trains_on_without_it(capsys,
     assert f"from token {planted[0]} to token {planted[-1]}" in printed
     spike, after = map(float, re.findall(r"\d\.\d{3}", printed))
     assert after < spike / 4
+
+
+def test_the_example_of_choosing_data_learns_each_source_once_it_is_mixed_in(capsys, tmp_path):
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "choosing_data.py"))["main"](
+        tmp_path
+    )
+    kept, *stages = capsys.readouterr().out.splitlines()
+    first, second, third = ([*map(float, re.findall(r"\d\.\d+", line))] for line in stages)
+    assert 300 < int(kept.split()[0]) < 500
+    assert max(first[:2]) < 0.5 < 3 < first[2]
+    assert sum(third) < sum(second) < 1

@@ -210,6 +210,56 @@ def test_a_seam_is_a_documents_edge_in_every_kind_of_row(tmp_path, monkeypatch, 
         assert len(left) < len(corpus) - len(trained) + 500
 
 
+@pytest.mark.parametrize(
+    ("shuffle", "world_size", "steps"), [(FEW, 2, 9), (True, 3, 20), ("exact", 1, 0)]
+)
+def test_selections_grow_shift_and_leave_what_copies_of_their_documents_would(
+    tmp_path, shuffle, world_size, steps
+):
+    corpus, _ = documents_in(tmp_path, is_indexed=True)
+    documents = np.split(corpus.read(0, len(corpus)), np.cumsum(corpus.document_lengths())[:-1])
+    is_long = corpus.document_lengths() > 20
+    selected = {"long": corpus.select(is_long), "short": corpus.select(~is_long)}
+    copied = {}
+    for name, kept in ("long", is_long), ("short", ~is_long):
+        st.write(tmp_path / name, [documents[n] for n in np.flatnonzero(kept)], dtype="uint32")
+        copied[name] = st.open_corpus(tmp_path / name, cache_dir=tmp_path / "cache")
+
+    def run(corpora):
+        options = {"shuffle": shuffle, "rank": world_size - 1, "world_size": world_size}
+        rows = {
+            name: st.windows(own, 8, document_masks=True, shift_each_epoch=True)
+            for name, own in corpora.items()
+        }
+        plain = pipeline(rows["long"], 4, **options)
+        batches = first(plain, steps)
+        grown = pipeline(st.mix(rows, passes={"long": 1, "short": 2}), 5, **options)
+        grown.load_state_dict(plain.state_dict())
+        batches += first(grown, 3)
+        left = st.unseen(grown.rows, grown.state_dict()).corpora
+        grown.seek(len(grown) - 3)
+        packed = st.mix({name: st.packed(own, 24, pad_id=0) for name, own in left.items()})
+        batches += first(grown, 2) + first(later := pipeline(packed, 4, **options), 3)
+        assert list(st.unseen(packed, later.state_dict()).corpora) == ["long", "short"]
+        return [{key: array.tolist() for key, array in batch.items()} for batch in batches]
+
+    assert run(selected) == run(copied)
+
+
+def test_selections_that_share_a_document_are_refused_and_slices_of_one_are_not(tmp_path):
+    corpus, _ = documents_in(tmp_path, is_indexed=True)
+    some_documents = corpus.select(range(0, 1500, 2))
+
+    def left_of(one, other):
+        old = pipeline(st.mix({"x": st.windows(one, 8), "y": st.windows(other, 8)}), 4)
+        return list(st.unseen(old.rows, old.state_dict()).corpora)
+
+    assert left_of(some_documents[:900], some_documents[900:]) == ["x", "y"]
+    for other in corpus.select([1, 3, 700]), some_documents[900:], corpus:
+        with pytest.raises(st.DataError, match="same tokens"):
+            left_of(some_documents, other)
+
+
 def test_documents_that_lie_close_together_are_fetched_together(tmp_path):
     corpus, _ = documents_in(tmp_path, is_indexed=False)
     old = pipeline(st.documents(corpus, 64, pad_id=0), 50)
