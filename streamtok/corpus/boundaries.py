@@ -30,7 +30,7 @@ Chunk: TypeAlias = Callable[[Session], Awaitable[Indices]]
 
 _log = logging.getLogger("streamtok")
 _CHUNK_DOCUMENTS = 1 << 18
-_SCAN_TOKENS = 16 << 20
+_SCAN_TOKENS = 8 << 20
 _SCAN_VERSION = 1
 _READS_AT_ONCE = 16
 _SEARCHED_AT_ONCE = 1 << 14

@@ -16,7 +16,7 @@ def check_sample(url: str, sample: NDArray[Any], num_tokens: int, options: OpenO
     if not options.check_dtype:
         return
     sample = np.ascontiguousarray(sample)
-    name, bits = sample.dtype.name, 8 * sample.itemsize
+    name, bits = sample.dtype, 8 * sample.itemsize
     if sample.itemsize > 1 and _are_floats(sample.view("<u2")):
         raise DataError(
             f"{url} holds what look like floating-point numbers, such as a model's weights, and "
@@ -80,6 +80,8 @@ def _varies(highs: NDArray[Any]) -> bool:
 
 def _are_floats(words: NDArray[np.uint16]) -> bool:
     """Whether the words that would hold signs and exponents have both signs, and a usual size."""
+    if 16 * np.count_nonzero(words >= 0x8000) < len(words):  # As in most text.
+        return False
     for width in (1, 2, 4):
         tops = words[width - 1 :: width]
         if len(tops) < 64:
