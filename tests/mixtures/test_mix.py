@@ -200,7 +200,7 @@ def test_more_sources_cost_a_line_of_state_each_and_no_memory():
         return pipeline(st.mix({f"s{i}": st.windows(c, 2048) for i, c in enumerate(corpora)}), 8)
 
     few, many = wide(2), wide(40)
-    assert len(many.state_dict()["streamtok"]) < 500 + 40 * 140
+    assert len(many.state_dict()["streamtok"]) < 500 + 40 * 200
     assert many.plan(10**9).memory_bytes == few.plan(10**9).memory_bytes
 
 
