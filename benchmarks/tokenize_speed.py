@@ -4,7 +4,8 @@ Give it a JSON Lines file of real text, with the field `text`. gigatoken caches 
 repeats would flatter it. The job does the whole file, as JSON Lines and as Parquet: it reads,
 parses, builds its engines, and writes, checksums and syncs its shards. The library and datatrove
 are too slow for that, and do every n-th document. The library is given texts that are already in
-memory, and its ids are thrown away. Imports and `AutoTokenizer`'s loading are outside every timing.
+memory, in pieces so that no long one leaves a core idle, and its ids are thrown away. Imports and
+`AutoTokenizer`'s loading are outside every timing.
 """
 
 import argparse
@@ -23,7 +24,7 @@ from transformers import AutoTokenizer
 
 import streamtok as st
 
-BATCH_DOCUMENTS = 1000
+BATCH_DOCUMENTS, PIECE_CHARS = 1000, 16_000
 GPT2 = "openai-community/gpt2"
 LEAST_GAIN, LEAST_SPEED, MOST_GROWTH = 20, 0.85, 1.2
 
@@ -50,7 +51,8 @@ def as_parquet(source: Path, path: Path) -> Path:
 
 
 def speed_alone(tokenizer, sample: Path) -> float:
-    texts = [json.loads(line)["text"] for line in sample.read_bytes().splitlines()]
+    whole = [json.loads(line)["text"] for line in sample.read_bytes().splitlines()]
+    texts = [each[at : at + PIECE_CHARS] for each in whole for at in range(0, len(each), PIECE_CHARS)]
     started, num_tokens = time.perf_counter(), 0
     for at in range(0, len(texts), BATCH_DOCUMENTS):
         batch = tokenizer.backend_tokenizer.encode_batch_fast(texts[at : at + BATCH_DOCUMENTS])

@@ -21,7 +21,8 @@ SAMPLED_SHARE = 1 / 2000
 """The reference is some fifty times slower, so this much costs a few percent."""
 _FIRST_SAMPLE_CHARS = 1 << 17
 _SAMPLE_CHARS = 2048
-_RENEW_CHARS = 1 << 28
+_RENEW_STEPS = 192
+"""gigatoken keeps each word that a thread has met, so it is replaced after this much text."""
 _HARD_TEXT = (
     "Don't I'LL  naïve nai\u0308ve \ufb01 \u017f\u0130 1234567 \u0663\u0664 \u00bd x\u00b2 "
     "日本語、한국어 Привет नमस्ते สวัสดี مرحبا 👩\u200d💻\u00a0\u2028\u3000\x85\t a\r\n\n  1\n    }); "
@@ -114,7 +115,7 @@ class Fast:
     def encode(self, texts: list[str]) -> Encoded:
         num_chars = sum(map(len, texts))
         with self._lock:
-            if self._num_chars > _RENEW_CHARS:  # It keeps every distinct word that it has met.
+            if self._num_chars > _RENEW_STEPS * step_chars():
                 self._backend, self._num_chars = self._load(), 0
             self._num_chars += num_chars
             sample = self._sample(texts, num_chars)

@@ -244,7 +244,11 @@ class FileReader:
         lines = (line.lstrip(_BOM) for line in iter(lambda: stream.readline(MAX_RECORD_BYTES), ""))
         head = [*islice(lines, _HEADER_LINES)]
         above, delimiter = _find_header(head, self._reading.headings)
-        rows = csv.reader(chain(head[above:], lines), delimiter=delimiter, strict=True)
+        is_spaced = delimiter != "\t" and f"{delimiter} " in "".join(head[above : above + 1])
+        rows = csv.reader(
+            chain(head[above:], lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True
+        )
+        wanted = {name.lower(): name for name in self._reading.columns}
         header: list[str] = []
         position = 0
         while True:
@@ -262,11 +266,16 @@ class FileReader:
             if row is None:
                 return
             if not header:
-                header = [cell.strip() for cell in row]
+                first, given = row, [cell.strip() for cell in row]
+                own = {name: name for name in given if name in self._reading.columns}
+                spelt = {low: name for low, name in wanted.items() if name not in own}
+                header = [own.get(name) or spelt.get(name.lower(), name) for name in given]
                 names = [*filter(self._reading.headings.__contains__, header)]
                 if twice := [name for name in names if names.count(name) > 1]:
                     raise DataError(f"{self.name} has two columns {twice[0]!r}. Rename one.")
                 width = max((at + 1 for at, name in enumerate(header) if name), default=0)
+            elif row == first:
+                yield position, number, LeftOut("repeated header")
             elif (whole := "".join(row)).strip():
                 yield position, number, _fault(whole)[1] or _cells(row, header, width)
                 position += len(whole)
@@ -357,23 +366,22 @@ def _find_header(lines: list[str], headings: frozenset[str]) -> tuple[int, str]:
         (
             number,
             delimiter,
-            [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter))],
+            [cell.strip(' "').lower() for cell in next(csv.reader([line], delimiter=delimiter))],
         )
         for number, line in enumerate(lines)
         for delimiter in ",;\t|"
         if line.strip()
     ]
+    headings = frozenset(map(str.lower, headings))
     named = [row for row in rows if not headings.isdisjoint(row[2])] or rows[:4] or [(0, ",", [])]
     number, delimiter, cells = max(named, key=lambda row: (-row[0], len(row[2])))
     # With one column, a comma is text even outside quotes.
     return number, delimiter if len(cells) > 1 else "\x1f"
 
 
-def _cells(row: list[str], header: list[str], width: int) -> Cells | BadRecordError | LeftOut:
+def _cells(row: list[str], header: list[str], width: int) -> Cells | BadRecordError:
     if len(row) < width or any(row[len(header) :]):
         return BadRecordError(
             f"has {len(row)} cells, but the header has {len(header)}. Check its quotes"
         )
-    if row[0].strip() == header[0] and [cell.strip() for cell in row] == header:
-        return LeftOut("repeated header")
     return Cells(zip(header, row, strict=False))

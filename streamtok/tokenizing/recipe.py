@@ -117,7 +117,7 @@ class Recipe:
         options = self.options
         names = options.field or (("text",) if self.kind == "text" else conversations.HEADINGS)
         others = () if self.kind == "text" else conversations.COLUMNS
-        needed = [*names, *options.keep, *others] if self.kind else []
+        needed = [*names, *options.keep, *others]
         end_id = self.tokenizer.eos_id if options.eos_id is None else options.eos_id
         return Reading(
             encoding=options.encoding,

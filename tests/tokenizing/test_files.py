@@ -62,6 +62,7 @@ FILES = {
     "arrays.json": (json.dumps(RECORDS[:1]) + "[]\n" + json.dumps(RECORDS[1:])).encode(),
     "comma.csv": BOM + table(","),
     "semicolon.csv": b"sep=;\r\nA title, and more;\r\n" + table(";") + b";\r\n",
+    "typed.csv": table(", ").replace(b"text", b"Text"),
     "tabs.tsv": table("\t"),
     "cat.csv": BOM + table(",", TEXTS[:1]) + BOM + table(",", TEXTS[1:]),
     "table.parquet": parquet([*TEXTS, None]),
