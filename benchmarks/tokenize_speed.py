@@ -52,7 +52,9 @@ def as_parquet(source: Path, path: Path) -> Path:
 
 def speed_alone(tokenizer, sample: Path) -> float:
     whole = [json.loads(line)["text"] for line in sample.read_bytes().splitlines()]
-    texts = [each[at : at + PIECE_CHARS] for each in whole for at in range(0, len(each), PIECE_CHARS)]
+    texts = [
+        each[at : at + PIECE_CHARS] for each in whole for at in range(0, len(each), PIECE_CHARS)
+    ]
     started, num_tokens = time.perf_counter(), 0
     for at in range(0, len(texts), BATCH_DOCUMENTS):
         batch = tokenizer.backend_tokenizer.encode_batch_fast(texts[at : at + BATCH_DOCUMENTS])

@@ -48,11 +48,17 @@ class CorpusOptions:
     bos_id: Annotated[int | None, Option(help="The id that starts a document.")] = None
     vocab_size: Annotated[int | None, Option(help="Any id outside it is an error.")] = None
     column: Annotated[str | None, Option(help="The column of a table that holds tokens.")] = None
-    mask: Annotated[str | None, Option(help="The column that says what to train on.")] = None
+    mask: Annotated[
+        list[str] | None,
+        Option(help="The column that says what to train on. Repeat it if several must all say so."),
+    ] = None
     no_mask: Annotated[bool, Option("--no-mask", help="Ignore any stored mask.")] = False
     document_index: Annotated[
         bool, Option(help="Take documents from the files. Turn off if rows are packed windows.")
     ] = True
+    documents_from: Annotated[
+        str | None, Option(help="The column that says where a table's documents end, or rows.")
+    ] = None
     check_dtype: Annotated[
         bool, Option(help="Refuse raw files that look wider than --dtype, or not like tokens.")
     ] = True
@@ -66,7 +72,7 @@ class CorpusOptions:
     storage_options: StorageOptions = None
 
     def open(self, sources: str | list[str]) -> Corpus:
-        if self.no_mask and self.mask is not None:
+        if self.no_mask and self.mask:
             raise ValueError("Pass --mask or --no-mask, not both.")
         return open_corpus(
             sources,
@@ -76,8 +82,8 @@ class CorpusOptions:
             bos_id=self.bos_id,
             vocab_size=self.vocab_size,
             column=self.column,
-            mask=False if self.no_mask else self.mask,
-            document_index=self.document_index,
+            mask=False if self.no_mask else self.mask or None,
+            document_index=self.document_index and (self.documents_from or True),
             storage_options=parse_storage_options(self.storage_options),
             cache_dir=self.cache_dir,
             patience_s=self.patience_s,

@@ -21,7 +21,7 @@ SAMPLED_SHARE = 1 / 2000
 """The reference is some fifty times slower, so this much costs a few percent."""
 _FIRST_SAMPLE_CHARS = 1 << 17
 _SAMPLE_CHARS = 2048
-_RENEW_STEPS = 192
+_RENEW_STEPS = 384
 """gigatoken keeps each word that a thread has met, so it is replaced after this much text."""
 _HARD_TEXT = (
     "Don't I'LL  naïve nai\u0308ve \ufb01 \u017f\u0130 1234567 \u0663\u0664 \u00bd x\u00b2 "

@@ -30,7 +30,7 @@ from streamtok.writer.shards import ShardWriter
 
 _log = logging.getLogger("streamtok")
 
-BATCH_CHARS = 1 << 22
+BATCH_CHARS = 1 << 24
 _BATCHES_AT_ONCE = 2  # The tokenizer spreads one over all cores. The second fills Python's gaps.
 _CHARS_PER_DOCUMENT = 256  # What one costs in memory besides its text, so short ones add up too.
 
@@ -182,7 +182,7 @@ class _Share:
             "that it has already tokenized has changed. Run it as it was, or start again with "
             "--overwrite."
         )
-        most_chars = BATCH_CHARS if self._encoder.fast else min(BATCH_CHARS * 4, step_chars())
+        most_chars = min(BATCH_CHARS, step_chars() * (2 if self._encoder.fast else 1))
         together = 2 if self._recipe.kind == "pairs" else 1
         batch: list[_Entry] = []
         num_chars = 0

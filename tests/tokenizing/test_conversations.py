@@ -2,6 +2,7 @@ import csv
 import io
 import json
 
+import numpy as np
 import pytest
 import tokenizers
 
@@ -28,18 +29,18 @@ CALLING = {"role": "assistant", "content": None, "tool_calls": [CALL]}
 AGENT = [*chat("u:add"), CALLING, *chat('t:{"sum": 1}\n', "a:One.", "u:more"), CALLING]
 
 
-def masks_in(folder, **options):
-    corpus = st.open_corpus(folder, **options)
-    rows = st.documents(corpus, 4096, pad_id=0)
+def masks_in(folder, view=st.documents):
+    rows = view(st.open_corpus(folder), 4096, pad_id=0)
     with st.Pipeline(rows, 1, shuffle=False, repeat=False, output="numpy") as pipeline:
-        masks = [[False, *batch["loss_mask"][0].tolist()] for batch in pipeline]
-    return [mask[: len(ids)] for mask, ids in zip(masks, ids_in(folder, **options), strict=True)]
+        each = [row for batch in pipeline for row in np.atleast_2d(batch["loss_mask"][0])]
+    masks = [[False, *row.tolist()] for row in each]
+    return [mask[: len(ids)] for mask, ids in zip(masks, ids_in(folder), strict=True)]
 
 
-def learnt(model, folder):
+def learnt(model, folder, view=st.documents):
     return [
         model.decode([id for id, counts in zip(*both, strict=True) if counts])
-        for both in zip(ids_in(folder), masks_in(folder), strict=True)
+        for both in zip(ids_in(folder), masks_in(folder, view), strict=True)
     ]
 
 
@@ -217,7 +218,9 @@ def test_every_shape_of_a_pair_gives_two_documents_in_which_only_the_answers_cou
     assert st.tokenize(records, out, tokenizer=model).kind == "pairs"
     both = [model.apply_chat_template(asked + answer)["input_ids"] for answer in (good, bad)]
     assert ids_in(out) == both * len(records)
-    assert learnt(model, out) == ["good<end_of_turn>\n", "bad<end_of_turn>\n"] * len(records)
+    assert learnt(model, out, st.pairs) == ["good<end_of_turn>\n", "bad<end_of_turn>\n"] * len(
+        records
+    )
 
     records = [
         {"prompt": "Sky is", "chosen": " blue", "rejected": " green"},
@@ -226,7 +229,7 @@ def test_every_shape_of_a_pair_gives_two_documents_in_which_only_the_answers_cou
     ]
     report = st.tokenize(records, out, tokenizer=model, overwrite=True)
     assert [*map(model.decode, ids_in(out))] == ["Sky is blue</s>", "Sky is green</s>"] * 2
-    assert learnt(model, out) == [" blue</s>", " green</s>"] * 2
+    assert learnt(model, out, st.pairs) == [" blue</s>", " green</s>"] * 2
     assert report.left_out == {"with no answer": 1}
 
 
