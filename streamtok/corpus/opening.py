@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, cast
 
 import anyio
 import numpy as np
@@ -45,7 +45,7 @@ def open_corpus(
     document_index: bool | str = True,
     storage_options: Mapping[str, Any] | None = None,
     cache_dir: Location | None = None,
-    keep_bytes: int = 0,
+    keep_bytes: float = 0,
     patience_s: float = DEFAULT_PATIENCE_S,
     check_dtype: bool = True,
     check_tokenizer: bool = True,
@@ -88,9 +88,10 @@ def open_corpus(
     if document_index == "":
         raise ValueError('document_index must be True, False, "rows" or a column\'s name.')
     cache = None if cache_dir is None else Path(cache_dir).expanduser().absolute()
-    if isinstance(keep_bytes, float) and keep_bytes.is_integer():  # As in 500e9.
-        keep_bytes = int(keep_bytes)
-    keep_bytes = checked_int("keep_bytes", keep_bytes, 0)
+    is_whole = isinstance(keep_bytes, float) and keep_bytes.is_integer()  # As in 500e9.
+    keep_bytes = checked_int(
+        "keep_bytes", int(keep_bytes) if is_whole else cast(int, keep_bytes), 0
+    )
     keep = Keep(cache or default_cache_dir(), keep_bytes) if keep_bytes else None
     given_dtype = None if dtype is None else checked_dtype(dtype)
     vocab_size = None if vocab_size is None else checked_int("vocab_size", vocab_size, 1)

@@ -80,7 +80,7 @@ class Columns:
         tokens = options.column or next((name for name in _TOKENS if name in lists), None)
         masks = (options.mask,) if isinstance(options.mask, str) else options.mask or ()
         index = options.document_index
-        edge_names = (index,) if isinstance(index, str) and index != "rows" else ()
+        edge_names: tuple[str, ...] = (index,) if isinstance(index, str) and index != "rows" else ()
         named = {"column": (tokens,), "mask": masks, "document_index": edge_names}
         for argument, names in named.items():
             if absent := [name or "input_ids or tokens" for name in names if name not in lists]:
