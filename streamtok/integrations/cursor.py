@@ -69,8 +69,8 @@ def check_ranks(pipeline: Pipeline, rank: int, world_size: int) -> None:
         raise UsageError(
             f"The pipeline is rank {pipeline.rank} of {pipeline.world_size}, but this process is "
             f"the trainer's data-parallel rank {rank} of {world_size}, so rows would be repeated "
-            "or lost. Leave out rank and world_size. With tensor or context parallelism, give the "
-            "data-parallel ones instead, as **st.data_ranks(mesh, ...) does."
+            f"or lost. Build it with rank={rank}, world_size={world_size} here. Without tensor or "
+            "context parallelism, leaving both out does that."
         )
 
 

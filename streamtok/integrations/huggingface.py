@@ -173,7 +173,9 @@ class Trainer(transformers.Trainer):
         if deepspeed := deepspeed_config(self.accelerator):
             # Its "auto" sizes were filled in from the arguments, before the pipeline was known.
             deepspeed["train_micro_batch_size_per_gpu"] = size
-            deepspeed["train_batch_size"] = "auto"
+            deepspeed["train_batch_size"] = (
+                size * args.gradient_accumulation_steps * args.world_size
+            )
 
     # Checkpoints
 
