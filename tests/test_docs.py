@@ -19,6 +19,8 @@ BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```", re.DOTALL | re.MULTILINE)
 def code_of(page):
     # An included example is run by that example's own test.
     blocks = [code for _, code in BLOCK.findall(page.read_text()) if "--8<--" not in code]
+    # test_trl.py runs these, on a tiny model.
+    blocks = [code for code in blocks if not re.search(r"(SFT|DPO)Trainer\(", code)]
     return "\n".join(map(textwrap.dedent, blocks))
 
 

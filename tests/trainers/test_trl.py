@@ -1,6 +1,5 @@
 """The real TRL, with tiny models. Its own trainers on its own datasets are the reference."""
 
-import json
 import re
 
 import pytest
@@ -111,20 +110,22 @@ def test_rows_of_the_wrong_kind_or_tokenizer_are_refused(job, tmp_path):
         trainer.train()
 
 
-def test_the_ten_lines_of_the_manual_fine_tune_a_model(job, tmp_path, monkeypatch):
+def test_the_manual_and_the_readmes_ten_lines_fine_tune_a_model(job, tmp_path, monkeypatch):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    page = (setting.ROOT / "docs/fine-tuning.md").read_text()
-    code = next(own for own in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if name in own)
+    blocks, readme = (
+        re.findall(r"```python\n(.*?)```", (setting.ROOT / page).read_text(), re.DOTALL)
+        for page in ("docs/fine-tuning.md", "README.md")
+    )
+    (ten_lines,) = {own for own in blocks + readme if name in own and "SFTTrainer(" in own}
     tokenizer = job.transformers.AutoTokenizer.from_pretrained(name)
     tiny = job.new_model(vocab_size=len(tokenizer))
     tiny.save_pretrained(tmp_path / "tiny"), tokenizer.save_pretrained(tmp_path / "tiny")
-    turns = [{"role": "user", "content": "Hello?"}, {"role": "assistant", "content": "Hi."}]
-    (tmp_path / "chats.jsonl").write_text(f"{json.dumps({'messages': turns})}\n" * 3)
     monkeypatch.chdir(tmp_path)
 
-    exec(code.replace(name, "tiny"), {})
+    exec("\n".join(blocks).replace(name, "tiny").replace("1024", "128"), {})
 
     tuned = job.transformers.AutoModelForCausalLM.from_pretrained("tuned")
-    assert len(code.splitlines()) <= 10
+    assert len(ten_lines.splitlines()) <= 10
     assert not tuned.lm_head.weight.equal(tiny.lm_head.weight)
     assert tokenizer.eos_token_id in tuned.generation_config.eos_token_id
+    assert (tmp_path / "aligned/checkpoint-1/adapter_model.safetensors").is_file()
