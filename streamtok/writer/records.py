@@ -45,29 +45,33 @@ def record_batches(
     records: Iterable[Any], options: OpenOptions, keep: Sequence[str], together: int
 ) -> Iterator[Batch]:
     """Gather dicts into batches of a multiple of `together`, with the fields to `keep`."""
-    columns, keys = None, None
+    columns, known = None, None
     held: list[tuple[dict[str, NDArray[Any]], list[Any]]] = []
     num_tokens = 0
     for number, record in enumerate(records):
         label = f"Record {number:,}"
         if not isinstance(record, Mapping):
             raise TypeError(f"{label} is not a dict, unlike those before it.")
-        if columns is None or {*record} != keys:
-            keys = {*record}
-            is_list = {key: _is_list(record[key]) for key in record}
+        is_list = {key: _is_list(value) for key, value in record.items()}
+        if columns is None or is_list != known:
+            known = is_list
             unkept = [key for key in record if is_list[key] and key not in keep]
             own = Columns.choose(_SOURCE, is_list, options, unkept)
-            if own != (columns := columns or own):
+            if columns and own != columns:
                 raise DataError(
-                    f"{label} has {name_some(own.names)}, but those before it have "
-                    f"{name_some(columns.names)}. Give every record the same."
+                    f"{label} has lists in {name_some(own.names)}, but those before it have them "
+                    f"in {name_some(columns.names)}. Give every record the same."
                 )
-            _require(keep, keys, label)
+            columns = own
+            _require(keep, record, label)
         rows = {name: _row(record[name], name, columns, label) for name in columns.names}
         for name in columns.others:
-            with suppress(DataError, LookupError, ValueError):  # Then it is no mask or edges.
-                rows[name] = _row(record[name], name, columns, label)
-        if is_full(len(held), num_tokens + len(rows[columns.tokens]), together):
+            with suppress(DataError, ValueError):  # Then it is no mask or edges.
+                if len(row := _row(record[name], name, columns, label)):
+                    rows[name] = row
+        # A list that only some records have may still be a mask or edges.
+        is_unlike = held and held[-1][0].keys() != rows.keys() and len(held) % together == 0
+        if is_unlike or is_full(len(held), num_tokens + len(rows[columns.tokens]), together):
             yield _joined(held, columns, keep)
             held, num_tokens = [], 0
         # Copied, because a generator may fill the same objects again.
@@ -105,6 +109,7 @@ def _joined(
     for name in set.intersection(*(set(own) for own, _ in held)):
         rows = [own[name] for own, _ in held]
         lists[name] = Lists(concatenated(rows), np.array([*map(len, rows)], np.int64))
+    columns = replace(columns, others=tuple(sorted({*lists} - {*columns.names})))
     kept = {name: [values[place] for _, values in held] for place, name in enumerate(keep)}
     return _with_columns(columns.combine(lists), kept)
 

@@ -106,6 +106,11 @@ def write_to(
             "documents must be an iterable of token sequences or of dicts, or an array, not "
             f"{type(documents).__name__}. Of a DatasetDict, pass one split."
         )
+    if hasattr(documents, "columns") and hasattr(documents, "shape"):
+        raise TypeError(
+            "documents is a table, which would be read a column at a time. Pass its rows as dicts "
+            "or as a datasets.Dataset, or its column of tokens."
+        )
     if keep is not None:
         keep = [keep] if isinstance(keep, str) else [*dict.fromkeys(keep)]
         if not all(isinstance(key, str) and key for key in keep):

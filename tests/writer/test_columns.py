@@ -1,6 +1,8 @@
 """Fields that are kept with each document."""
 
 import datetime
+from decimal import Decimal
+from uuid import UUID
 
 import numpy as np
 import pytest
@@ -68,3 +70,12 @@ def test_what_cannot_be_kept_or_found_is_named(tmp_path):
         write(tmp_path, [1]).column("y")
     with pytest.raises(st.DataError, match="no column 'x'"):
         st.open_corpus(tmp_path, document_index=False, eos_id=0).column("x")
+
+
+def test_values_from_databases_and_pandas_are_kept_exactly(tmp_path):
+    pd = pytest.importorskip("pandas")
+    record = {"id": Decimal(2**53 + 1), "cost": Decimal("2.0"), "key": UUID(int=1)}
+    record |= {"date": pd.NaT, "note": pd.NA}
+    st.write(tmp_path, [{"tokens": [1]} | record], dtype="uint8", keep=record)
+    found = [st.open_corpus(tmp_path).column(name).tolist()[0] for name in record]
+    assert repr(found) == repr([2**53 + 1, 2.0, str(UUID(int=1)), None, None])

@@ -1,6 +1,7 @@
 """Data that is already tokenized, as dicts and as datasets."""
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import streamtok as st
@@ -41,6 +42,27 @@ def test_the_mask_is_found_as_in_a_table(write, columns, options):
     assert (documents_of(corpus), mask_of(corpus)) == (IDS, [*MASK[0], *MASK[1]])
 
 
+@pytest.mark.parametrize("first", ["absent", "None"])
+def test_a_list_that_the_first_record_lacks_is_not_overlooked(tmp_path, first):
+    def write(key, values):
+        rows = [{"input_ids": IDS[0]} | ({key: None} if first == "None" else {})]
+        rows += [{"input_ids": IDS[1], key: values}, *rows]
+        st.write(tmp_path, rows, dtype="uint8", overwrite=True)
+        return documents_of(st.open_corpus(tmp_path))
+
+    known = {"labels": LABELS[1], "attention_mask": [1, 1, 0, 0], "seq_lengths": [1, 3]}
+    for key, values in (known | {"mine": MASK[1]}).items():
+        with pytest.raises(st.DataError, match=key):
+            write(key, values)
+    assert write("doc_ids", [0, 0, 1, 1]) == [IDS[0], [5, 6], [7, 8], IDS[0]]
+    assert write("tags", ["a"]) == write("votes", [40, 2]) == [*IDS, IDS[0]]
+
+
+def test_a_table_is_not_read_a_column_at_a_time(tmp_path):
+    with pytest.raises(TypeError, match="rows as dicts"):
+        st.write(tmp_path, pa.table({"input_ids": IDS}), dtype="uint8")
+
+
 def test_padding_is_left_out_before_the_end_token_is_added(write):
     corpus = write({"attention_mask": [[1, 1, 0, 0], [0, 1, 1, 1]], "labels": LABELS}, eos_id=8)
     assert documents_of(corpus) == [[1, 2, 8], [6, 7, 8]]
@@ -64,7 +86,7 @@ def test_what_may_be_a_mask_is_refused_unless_it_is_kept(write):
 
 
 def test_a_mask_that_only_some_records_have_is_refused(tmp_path):
-    with pytest.raises(st.DataError, match="Record 1 has input_ids, labels"):
+    with pytest.raises(st.DataError, match="Record 1 has lists in input_ids, labels"):
         st.write(tmp_path, [{"input_ids": [1]}, {"input_ids": [1], "labels": [1]}], dtype="uint8")
 
 

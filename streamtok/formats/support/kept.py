@@ -7,6 +7,7 @@ its documents were cut into shards.
 import datetime
 import decimal
 import json
+import uuid
 from collections.abc import Iterable, Set
 from dataclasses import dataclass
 from typing import Any
@@ -63,8 +64,12 @@ def _plain(value: Any) -> Any:
         value = value.astype("datetime64[us]")  # Nanoseconds would become a number.
     if hasattr(value, "tolist"):
         return value.tolist()
+    if type(value).__name__ in ("NAType", "NaTType"):  # What pandas has for None.
+        return None
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
-    if isinstance(value, decimal.Decimal):
-        return float(value)
+    if isinstance(value, decimal.Decimal):  # Warehouses export ids as such, with no places.
+        return int(value) if value.is_finite() and value.same_quantum(1) else float(value)
+    if isinstance(value, uuid.UUID):
+        return str(value)
     raise TypeError(f"it holds {type(value).__name__} values")
