@@ -9,9 +9,11 @@ from streamtok.formats.layout import (
     SWAPPING_SUFFIX,
     UNFINISHED_SUFFIX,
 )
-from streamtok.storage import File, Listing, Session, with_session
+from streamtok.formats.splits import splits_in
+from streamtok.storage import Listing, with_session
 
 _SIGNS = (MANIFEST_SUFFIX, SWAPPING_SUFFIX, UNFINISHED_SUFFIX)
+_TOKEN_SUFFIXES = (".bin", ".npy", ".ds", ".parquet", ".arrow", ".mds")
 
 
 def find_splits(sources: list[str], options: CorpusOptions) -> dict[str, list[str]]:
@@ -19,25 +21,21 @@ def find_splits(sources: list[str], options: CorpusOptions) -> dict[str, list[st
     if len(sources) > 1 or options.split is not None:
         return {}
 
-    async def files_of(session: Session) -> list[File]:
-        stores = parse_storage_options(options.storage_options)
-        match = await Listing(session, stores, options.patience_s).match(sources[0])
-        is_flat = match.kind == "folder" and all(f.folder == match.root for f in match.files)
-        return match.files if is_flat else []
-
-    files = [file.name for file in with_session(files_of)]
+    stores = parse_storage_options(options.storage_options)
+    match = with_session(lambda own: Listing(own, stores, options.patience_s).match(sources[0]))
+    paths = [*map(match.relative, match.files)] if match.kind == "folder" else []
+    paths = [path for path in paths if "/." not in f"/{path}"]
     found: dict[str, str] = {}
     for suffix in _SIGNS:
-        for file in files:
-            if file.endswith(suffix) and not file.startswith("."):
-                found.setdefault(file.removesuffix(suffix), file)
-    for file in files:
-        parts = SHARD_FILE.fullmatch(file)
-        if parts and parts["kind"] == "crc":  # Its manifest may be lost, which opening reports.
-            found.setdefault(parts["name"], parts["name"] + MANIFEST_SUFFIX)
-    shards = [SHARD_FILE.fullmatch(file) for file in files if file.endswith(".bin")]
-    # Numbered names are the parts of one corpus.
-    is_one = len({re.sub(r"\d+", "", name) for name in found}) < 2
-    if is_one or not all(parts and parts["name"] in found for parts in shards):
+        for path in paths:
+            if path.endswith(suffix):
+                found.setdefault(path.removesuffix(suffix), path)
+    for parts in filter(None, map(SHARD_FILE.fullmatch, paths)):
+        if parts["kind"] == "crc":  # Its manifest may be lost, which opening reports.
+            found.setdefault(parts["name"], parts[0].removesuffix("crc") + "bin")
+    shards = [SHARD_FILE.fullmatch(path) for path in paths if path.endswith(_TOKEN_SUFFIXES)]
+    # Numbered names are the parts of one corpus, and so is one name in several folders.
+    kinds = {(re.sub(r".*/|\d+", "", name), splits_in(name)) for name in found}
+    if len(kinds) < 2 or not all(parts and parts["name"] in found for parts in shards):
         return {}
     return {name: [f"{sources[0].rstrip('/')}/{found[name]}"] for name in sorted(found)}

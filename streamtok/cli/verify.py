@@ -18,6 +18,7 @@ from streamtok.corpus.digests import Digest, find_digests
 from streamtok.corpus.indexes import starts_between
 from streamtok.errors import DataError, StreamtokError
 from streamtok.formats import Shard
+from streamtok.formats.support.decoding import DecodedShard
 from streamtok.limits import checked_int
 from streamtok.progress import progress
 from streamtok.storage import Session, with_session
@@ -117,6 +118,8 @@ async def _check(
     learnt = 0, False
     try:
         if not problems:
+            if isinstance(shard, DecodedShard):
+                await shard.check_copy(session)
             learnt = await _read_through(session, shard, vocab_size, advance)
             if index := shard.documents:
                 for first in range(0, count := index.num_documents, _READ_DOCUMENTS):

@@ -16,6 +16,7 @@ from streamtok.corpus.digests import Digest, find_digests
 from streamtok.corpus.stitched import stored_corpus
 from streamtok.formats.layout import Manifest
 from streamtok.formats.readers.manifest import CheckedShard
+from streamtok.formats.support.decoding import DecodedShard
 from streamtok.progress import progress
 from streamtok.storage import Session, with_session
 from streamtok.writer.folders import Folder
@@ -82,6 +83,10 @@ async def _check_source(corpus: Corpus, session: Session) -> None:
     stored = stored_corpus(corpus).shards
     unchecked = [shard for shard in stored if not isinstance(shard, CheckedShard)]
     digests = [digest for own in await find_digests(unchecked, session) for digest in own]
+
+    for shard in stored:
+        if isinstance(shard, DecodedShard):
+            await shard.check_copy(session)
 
     async def check(digest: Digest) -> None:
         if not await digest.matches(session):

@@ -240,8 +240,31 @@ def test_numbered_names_are_one_corpus_and_other_files_are_not_passed_over(tmp_p
     for number in range(2):
         st.write(tmp_path / "parts", [[1]], dtype="uint8", name=f"part{number}")
     assert run_json("inspect", tmp_path / "parts")["num_tokens"] == 2
-    (tokenized / "test.bin").write_bytes(b"12")
-    assert "split" in error_of("verify", tokenized)
+    for name in ("test.bin", "train_more.npy"):
+        (tokenized / name).write_bytes(b"12")
+        assert "split" in error_of("verify", tokenized)
+        (tokenized / name).unlink()
+
+
+def test_splits_are_found_beside_subfolders_and_in_them(tmp_path, tokenized):
+    (tokenized / "tokenizer").mkdir()
+    (tokenized / "tokenizer" / "chat_template.jinja").write_text("{{ messages }}")
+    assert [*run_json("verify", tokenized)["splits"]] == ["train", "val"]
+    for folder in ("splits/train", "splits/val", "parts/web", "parts/code"):
+        st.write(tmp_path / folder, [[1, 2]], dtype="uint8")
+    assert [*run_json("verify", tmp_path / "splits")["splits"]] == ["train/train", "val/train"]
+    assert run_json("inspect", tmp_path / "parts")["num_tokens"] == 4
+
+
+@pytest.mark.parametrize("part", ["tokens", "ends", "mask"])
+def test_damage_in_the_cache_is_neither_verified_nor_given_a_checksum(tmp_path, part):
+    table = pa.table({"input_ids": [[1, 2], [3, 4]], "loss_mask": [[0, 1], [0, 1]]})
+    pq.write_table(table, tmp_path / "a.parquet")
+    source = tmp_path / "a.parquet", "--cache-dir", tmp_path / "cache"
+    run("verify", *source)
+    flip(next(tmp_path.glob(f"cache/*/{part}")), 0)
+    assert "cached copy" in run_json("verify", *source, status=1)["problems"][0]
+    assert "cached copy" in error_of("convert", *source, "-o", tmp_path / "copy")
 
 
 def test_convert_keeps_what_the_manifest_records(tokenized, tmp_path):

@@ -59,6 +59,17 @@ class DecodedShard(ContiguousShard):
     """Of its `tokens`, `ends` and any `mask`."""
     as_before: dict[str, str]
     """As in `Documents`."""
+    copy: dict[str, File]
+    """The files in the cache that `crcs` are of."""
+
+    async def check_copy(self, session: Session) -> None:
+        for name, expected in self.crcs.items():
+            file, crc = self.copy[name], 0
+            for start in range(0, file.size, _READ_AHEAD_BYTES):
+                stop = min(file.size, start + _READ_AHEAD_BYTES)
+                crc = zlib.crc32(await session.read(file, start, stop), crc)
+            if crc != expected:
+                raise _spoiled(Path(file.folder))
 
 
 def decoded(
@@ -238,11 +249,11 @@ async def _load(format: str, folder: Path, probe: Probe) -> tuple[Shard, dict[st
         documents=StoredEnds(ends, facts["documents"], count),
         mask=StoredArray(mask, np.dtype(np.uint8)) if facts["has_mask"] else None,
     )
-    return shard, facts["learnt"]
+    return shard, facts["learnt"] | {"copy": {"tokens": tokens, "ends": ends, "mask": mask}}
 
 
 def _spoiled(folder: Path) -> StorageError:
     return StorageError(
-        f"Part of the cached copy in {printable(str(folder))} is gone. Delete that folder, and it "
-        "will be made again."
+        f"Part of the cached copy in {printable(str(folder))} is gone or damaged. Delete that "
+        "folder, and it will be made again."
     )
