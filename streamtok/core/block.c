@@ -139,6 +139,13 @@ static void block_dealloc(PyObject *object) {
     Py_DECREF(type);
 }
 
-static PyType_Slot slots[] = {{Py_tp_new, block_new}, {Py_tp_dealloc, block_dealloc}, {0, NULL}};
+static PyObject *is_mapped(PyObject *object, void *Py_UNUSED(closure)) {
+    BlockObject *self = (BlockObject *)object;
+    return PyBool_FromLong(self->files[0] || self->files[1]);
+}
+
+static PyGetSetDef properties[] = {{.name = "is_mapped", .get = is_mapped}, {0}};
+static PyType_Slot slots[] = {
+    {Py_tp_new, block_new}, {Py_tp_dealloc, block_dealloc}, {Py_tp_getset, properties}, {0, NULL}};
 PyType_Spec block_spec = {"streamtok.core.Block", sizeof(BlockObject), 0, Py_TPFLAGS_DEFAULT,
                           slots};

@@ -91,8 +91,8 @@ class Fetcher:
 
     def read_again(self, plan: Plan, numbers: Sequence[int]) -> None:
         """Replace maps with copies, which says what became of a file or gets past the fault."""
-        local = [n for n in numbers if "://" not in self._wanted(*plan.places[n]).shard.url]
-        with_session(partial(self._load, plan, local, copies=True))
+        mapped = [n for n in numbers if (block := plan.blocks[n]) and block.is_mapped]
+        with_session(partial(self._load, plan, mapped, copies=True))
 
     async def _load(
         self, plan: Plan, numbers: Sequence[int], session: Session, *, copies: bool = False

@@ -10,6 +10,8 @@ import pytest
 
 import streamtok as st
 from streamtok.storage import local
+from tests.formats import writers
+from tests.support.http_server import HttpServer
 from tests.support.resources import wait_until
 
 TOKENS = np.arange(2_000_001, dtype=np.uint32)
@@ -66,6 +68,15 @@ def test_a_mapped_shard_with_checksums_may_be_touched_or_copied_again(tmp_path, 
     assert all(map(is_right, islice(batches, 10)))
     os.replace(shutil.copy(path, tmp_path / ".copy"), path)
     assert sum(map(is_right, batches)) == 89
+
+
+def test_a_cleared_cache_is_not_blamed_on_the_remote_file_that_it_was_made_from(tmp_path, mapped):
+    writers.mds(tmp_path, [{"tokens": [TOKENS]}], {"tokens": "ndarray:uint32"}, compression="zstd")
+    with HttpServer(tmp_path) as server:
+        _, batches = begun(f"{server.endpoint}/index.json", mapped, cache_dir=tmp_path / ".cache")
+        shutil.rmtree(tmp_path / ".cache")
+        with pytest.raises(st.StorageError, match=r"\.cache.*No such file"):
+            list(batches)
 
 
 @pytest.fixture
