@@ -90,7 +90,7 @@ class Batcher:
             is_last = arrival.ready_rows == plan.num_rows
             ready = len(edges) - 1 if is_last else bisect_right(edges, arrival.ready_rows) - 1
             if start == 0:
-                unwritten = set(range(len(edges) - 1))
+                unwritten = list(range(len(edges) - 1))
             while start < ready:
                 stop, count = min(ready, start + count), min(2 * count, most)
                 if not self._prefetch.acquire(stop - start - len(begun)):
@@ -121,7 +121,7 @@ class Batcher:
         return arrays
 
     def _write(
-        self, arrival: Arrival, batches: range, arrays: list[_Arrays], unwritten: set[int]
+        self, arrival: Arrival, batches: range, arrays: list[_Arrays], unwritten: list[int]
     ) -> Made:
         plan, layout = arrival.plan, self._layout
         with self._meter.working("batch"):
@@ -131,8 +131,8 @@ class Batcher:
             first, stop = plan.line_edges[rows * layout.lines]
             self._fetcher.read_again(plan, np.unique(plan.runs[first:stop, 0]).tolist())
             fault = self._assemble(plan, batches, arrays)
-        unwritten.difference_update(batches)
-        if not unwritten:
+        # A countdown: of two workers that end a plan together, only one draws the 0.
+        if 0 in [unwritten.pop() for _ in batches]:
             arrival.let_go()
 
         good_rows = plan.num_rows

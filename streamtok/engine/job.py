@@ -14,7 +14,7 @@ _MIB = 1 << 20
 _QUEUED_BYTES = 18 * _MIB
 _PLAN_TOKENS = 8 * _MIB
 _PLAN_ROWS = 16_384
-LEAST_HELD_ROWS = 4
+_LEAST_HELD_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Job:
         open_tokens = max(round_tokens, plan_rows * rows.mean_row_tokens)
         # All lanes change block together, so leave room to fetch the next round early.
         ahead_bytes = min(max(open_tokens * self.token_bytes, 32 * _MIB), 200 * _MIB)
-        least_tokens = LEAST_HELD_ROWS * rows.max_row_tokens
+        least_tokens = _LEAST_HELD_ROWS * rows.max_row_tokens
         block_tokens = open_tokens + ahead_bytes // self.token_bytes + least_tokens
         if limit is not None:
             if limit < (minimum := least_tokens * self.token_bytes):

@@ -8,15 +8,14 @@ from collections.abc import AsyncGenerator
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from streamtok.concurrency import in_thread
 from streamtok.core import Block
-from streamtok.engine.cover import Cover, Shards
-from streamtok.engine.job import LEAST_HELD_ROWS, Job, Sizes
+from streamtok.engine.cover import Shards
+from streamtok.engine.job import Job, Sizes
 from streamtok.engine.stats import Meter
 from streamtok.order import NO_POSITION, Indices
 from streamtok.rows import Spans
@@ -88,6 +87,12 @@ async def plans(
     waiting: Lineup | None = None
     plan_rows = min(sizes.plan_rows, max(_FIRST_PLAN_ROWS, job.batch_size))
     hurries &= min(order.round_rows, len(job.rows)) > _LONG_ROUND_ROWS * world_size
+
+    async def next_plan(left: list[Lineup], is_whole: bool) -> Plan:
+        with meter.working("plan"):
+            work = partial(_next_plan, job, sizes, shards, left, is_whole)
+            return await in_thread(work, name="plan")
+
     while waiting or job.has(step):
         with meter.working("plan"):
             start = int(waiting.positions[0]) if waiting else timeline.position(step)
@@ -103,13 +108,14 @@ async def plans(
                 del later
             assert waiting is not None
             taken, waiting = waiting.split(int(waiting.positions.searchsorted(stop)))
-            made = await in_thread(partial(_fitted, job, sizes, shards, taken), name="plan")
+            left, is_whole = [taken] * bool(len(taken.batches.steps)), True
             # A copy, or it would keep the whole round's tables alive.
             waiting = deepcopy(waiting) if len(waiting.positions) else None
             del taken
             plan_rows, hurries = min(2 * plan_rows, sizes.plan_rows), False
-        while made:
-            yield made.pop(0)
+        while left:
+            yield await next_plan(left, is_whole)
+            is_whole = False
 
 
 async def _line_up(job: Job, session: Session, step: int, most_steps: int) -> Lineup:
@@ -136,27 +142,25 @@ async def _line_up(job: Job, session: Session, step: int, most_steps: int) -> Li
     return Lineup(positions[is_real], spans, batches, edges)
 
 
-def _fitted(job: Job, sizes: Sizes, shards: Shards, lineup: Lineup) -> list[Plan]:
-    """Plan rows as one if memory can hold their blocks, or else in parts, with small reads."""
+def _next_plan(job: Job, sizes: Sizes, shards: Shards, left: list[Lineup], is_whole: bool) -> Plan:
+    """Take a whole lineup off a stack if memory can hold its blocks, or else its first part.
 
-    def plan(lineup: Lineup, cover: Cover) -> Plan:
-        edges = cover.span_edges[lineup.spans.edges if job.rows.layout.lines == 1 else slice(None)]
-        batches = lineup.batches, lineup.edges.tolist(), len(lineup.positions)
-        return Plan(*batches, cover.blocks, cover.runs, edges, [None] * len(cover.blocks))
+    Parts have small reads, and leave room to fetch the next.
+    """
+    lineup = left.pop()
+    cover = shards.cover(lineup.spans, _neighbours(job, lineup)) if is_whole else None
+    if cover is None or cover.blocks[:, 3].sum() > sizes.block_tokens:
+        while len(lineup.positions) > 1 and lineup.spans.lengths.sum() > sizes.block_tokens // 2:
+            lineup, later = lineup.split(len(lineup.positions) // 2)
+            left.append(later)
+        cover = shards.cover(lineup.spans, None)
+    edges = cover.span_edges[lineup.spans.edges if job.rows.layout.lines == 1 else slice(None)]
+    batches = lineup.batches, lineup.edges.tolist(), len(lineup.positions)
+    return Plan(*batches, cover.blocks, cover.runs, edges, [None] * len(cover.blocks))
 
-    spans, num_rows = lineup.spans, len(lineup.positions)
-    # Rows that lie together: those of a lane, or without lanes those of a batch.
-    if job.order.lanes:
-        groups = lineup.positions % job.order.lanes if job.order.round_rows > 1 else None
-    else:
-        groups = lineup.edges.searchsorted(np.arange(num_rows), "right")
-    cover = shards.cover(spans, groups)
-    if cover.blocks[:, 3].sum() <= sizes.block_tokens:
-        return [plan(lineup, cover)] if len(lineup.batches.steps) else []
-    tokens_before = np.r_[0, np.cumsum(spans.lengths)][spans.edges[:-1]]
-    cuts = np.flatnonzero(np.diff(tokens_before // (sizes.block_tokens // LEAST_HELD_ROWS))) + 1
-    parts = []
-    for start, stop in pairwise([0, *cuts.tolist(), num_rows]):
-        part, lineup = lineup.split(stop - start)
-        parts.append(plan(part, shards.cover(part.spans, None)))
-    return parts
+
+def _neighbours(job: Job, lineup: Lineup) -> Indices | None:
+    """Number the rows that lie together alike: those of a lane, or without lanes of a batch."""
+    if not job.order.lanes:
+        return lineup.edges.searchsorted(np.arange(len(lineup.positions)), "right")
+    return lineup.positions % job.order.lanes if job.order.round_rows > 1 else None

@@ -1,5 +1,8 @@
 """What is in the batches, against a slow and plainly right reference."""
 
+import contextlib
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +10,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as hs
 
 import streamtok as st
+from streamtok.concurrency import Budget
+from streamtok.engine.cover import Shards
 from streamtok.order import Lanes
 from tests.support.counting import counting_rows, pipeline, row_numbers, take, write_shards
 
@@ -220,3 +225,29 @@ def test_padding_counts_toward_the_limit_on_a_batch():
     assert len(st.Pipeline(st.documents(corpus, 16, pad_id=0, multiple_of=2**10), 64)) == 1
     with pytest.raises(ValueError, match="67,108,864 tokens is above the limit of 16 GiB"):
         st.Pipeline(st.documents(corpus, 16, pad_id=0, multiple_of=2**26), 64)
+
+
+def test_little_memory_plans_only_the_parts_of_a_round_that_are_due(monkeypatch):
+    covers, cover = [], Shards.cover
+    monkeypatch.setattr(Shards, "cover", lambda *own: covers.append(None) or cover(*own))
+    own = pipeline(counting_rows(4000), 2, memory_bytes=200)
+    assert take(own, 3) == take(pipeline(counting_rows(4000), 2), 3)
+    assert len(covers) < 50
+
+
+def test_two_workers_that_end_a_plan_together_free_its_memory_once(monkeypatch):
+    amounts, release = [], Budget.release
+    monkeypatch.setattr(Budget, "release", lambda own, n: amounts.append(n) or release(own, n))
+
+    both = threading.Barrier(2, timeout=0.5)
+
+    def in_step(frame, *_):
+        if frame.f_code.co_name != "_write":
+            return None
+        with contextlib.suppress(threading.BrokenBarrierError):  # Once their paths part.
+            both.wait()
+        return in_step
+
+    monkeypatch.setattr(threading, "_trace_hook", in_step)
+    assert len(take(pipeline(counting_rows(16), 8, shuffle=False))) == 2
+    assert amounts.count(16 * 4 + 1) == 1
