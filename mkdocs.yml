@@ -9,22 +9,29 @@ theme:
 nav:
   - Start: index.md
   - Order and resume: order.md
-  - Storage: storage.md
-  - Formats: formats.md
-  - Writing shards: writing.md
-  - Documents: documents.md
-  - Indexed datasets: records.md
-  - Mixtures: mixtures.md
-  - Provenance: provenance.md
-  - Devices: devices.md
-  - Distributed training: distributed.md
-  - Trainers: trainers.md
-  - Failures: failures.md
-  - Performance: performance.md
-  - Command line: command-line.md
-  - Moving from another loader: migrating.md
-  - API reference: api.md
-  - Architecture: architecture.md
+  - Fine-tuning: fine-tuning.md
+  - Data:
+      - Tokenizing text: tokenizing.md
+      - Formats: formats.md
+      - Storage: storage.md
+      - Writing shards: writing.md
+      - Documents: documents.md
+      - Selecting documents: selecting.md
+      - Mixtures: mixtures.md
+      - Indexed datasets: records.md
+  - Training:
+      - Devices: devices.md
+      - Distributed training: distributed.md
+      - Trainers: trainers.md
+      - torchtitan and Megatron: large-runs.md
+      - Provenance: provenance.md
+  - Reference:
+      - Failures: failures.md
+      - Performance: performance.md
+      - Command line: command-line.md
+      - Moving from another loader: migrating.md
+      - API reference: api.md
+      - Architecture: architecture.md
 
 validation:
   omitted_files: warn
