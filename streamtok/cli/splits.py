@@ -32,7 +32,7 @@ def find_splits(sources: list[str], options: CorpusOptions) -> dict[str, list[st
                 found.setdefault(path.removesuffix(suffix), path)
     for parts in filter(None, map(SHARD_FILE.fullmatch, paths)):
         if parts["kind"] == "crc":  # Its manifest may be lost, which opening reports.
-            found.setdefault(parts["name"], parts["name"] + MANIFEST_SUFFIX)
+            found.setdefault(parts["name"], parts[0].removesuffix("crc") + "bin")
     shards = [SHARD_FILE.fullmatch(path) for path in paths if path.endswith(_TOKEN_SUFFIXES)]
     # Numbered names are the parts of one corpus, and so is one name in several folders.
     kinds = {(re.sub(r".*/|\d+", "", name), splits_in(name)) for name in found}

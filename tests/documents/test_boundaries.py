@@ -138,8 +138,8 @@ def test_a_changed_index_is_not_served_from_the_cache(tmp_path):
     st.write(tmp_path / "a", [[5, 6, 7, 8], [9, 10]], dtype="uint16")
     st.write(tmp_path / "b", [[5, 6], [7, 8, 9, 10]], dtype="uint16")
     (tokens,) = (tmp_path / "a").glob("*.bin")
-    for manifest in (tmp_path / "a").glob("*.json"):
-        manifest.unlink()
+    for name in ("train.streamtok.json", "train_00000.crc"):
+        (tmp_path / "a" / name).unlink()
 
     def first_row():
         return listed(batches(st.documents(st.open_corpus(tokens), 8, pad_id=0), 1))[0]["inputs"]

@@ -80,3 +80,15 @@ def test_files_may_be_touched_or_copied_again_but_not_replaced_by_another_corpus
     write(tmp_path / "a", TOKENS[::-1], overwrite=True)
     with pytest.raises(st.DataError, match="was replaced"):
         corpus.read(0, 1)
+
+
+def test_shards_that_lost_their_manifest_are_not_read_unchecked_unasked(tmp_path):
+    st.write(tmp_path, [{"tokens": TOKENS, "id": 1}], dtype="uint16", keep=["id"])
+    (tmp_path / "train.streamtok.json").unlink()
+    for source in (tmp_path, tmp_path / "*.bin", tmp_path / "train_00000.bin"):
+        with pytest.raises(st.DataError, match=r"manifest .* is missing.* delete the \.crc"):
+            st.open_corpus(source)
+    (tmp_path / "train_00000.crc").write_text("e3069283")  # Another tool's.
+    assert st.open_corpus(tmp_path / "*.bin").num_tokens == len(TOKENS)
+    (tmp_path / "train_00000.crc").unlink()
+    assert st.open_corpus(tmp_path).num_tokens == len(TOKENS)

@@ -169,10 +169,19 @@ def _refuse_marked(marker: File | None) -> None:
 async def _refuse_leftovers(name: str, chosen: list[File], probe: Probe) -> None:
     _refuse_marked(await probe.beside(chosen[0], name + UNFINISHED_SUFFIX))
     tokens = next((file for file in chosen if file.name.endswith(".bin")), None)
-    if tokens and (mask := await probe.beside(tokens, tokens.name.removesuffix("bin") + "mask")):
+    if tokens is None:
+        return
+    stem = tokens.name.removesuffix("bin")
+    missing = f"manifest {printable(name)}{MANIFEST_SUFFIX} is missing. Copy that too"
+    if mask := await probe.beside(tokens, stem + "mask"):
+        raise DataError(f"{mask.url} is a loss mask, but its {missing}.")
+    listed = await probe.listing.folder(tokens.store, tokens.folder) or {}
+    *checked, table = [listed.get(stem + kind) for kind in SHARD_KINDS]
+    # Other tools write files of that name too, but not of that size.
+    if table and table.size == 4 * sum(count_spans(file.size) for file in checked if file):
         raise DataError(
-            f"{mask.url} is a loss mask, but its manifest {printable(name)}{MANIFEST_SUFFIX} is "
-            "missing. Copy that too."
+            f"{table.url} holds checksums, but their {missing}. Or delete the .crc files, to read "
+            "the shards unchecked and without what the manifest recorded."
         )
 
 
