@@ -8,7 +8,7 @@ the model would be given, to the token that ends the turn and the line break tha
 
 import re
 import secrets
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ _MARK = re.compile(rf"{_KEY}([abgh]\d*)q")
 _GENERATION = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
 _ATOM = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)
 _SAID = ("content", "tool_calls", "function_call", "reasoning_content", "thinking", "reasoning")
+_BLANK = "w" + secrets.token_hex(6)
 _USER, _ANSWER = f"{_KEY}user", f"{_KEY}answer"
 
 
@@ -47,6 +48,7 @@ class Template:
     def __init__(self, tokenizer: Tokenizer, text: str | None, parse: bool) -> None:
         self._tokenizer, self._text, self._parse = tokenizer, text, parse
         self._habits: dict[str, _Habits] = {}
+        self._form = lru_cache(256)(self._make_form)
 
     @cached_property
     def specials(self) -> Specials:
@@ -68,7 +70,8 @@ class Template:
             if train_on == "all":
                 text, switches = self._render([messages], settings)[0], [0]
             else:
-                text, switches = self._locate(messages, settings, turns)
+                filled = None if settings else self._fill(messages, turns)
+                text, switches = filled or self._locate(messages, settings, turns)
             edges = pairwise([0, *switches, len(text)])
             segments = [self.specials.meant(text[start:stop]) for start, stop in edges]
             _check_calls([messages[number] for number in turns], "".join(segments[1::2]))
@@ -121,6 +124,34 @@ class Template:
             if type(error).__name__ == "TemplateSyntaxError":
                 raise DataError(f"The chat template is not valid Jinja: {error}.") from None
             raise BadRecordError(f"is refused by the chat template ({error})") from None
+
+    def _fill(self, messages: Messages, turns: list[int]) -> tuple[str, list[int]] | None:
+        """Spare the second rendering, if the text is just a form with the messages filled in."""
+        if any(len(message) > 2 or "content" not in message for message in messages):
+            return None
+        form = self._form(tuple(message["role"] for message in messages), tuple(turns))
+        if form is None:
+            return None
+        (text,) = self._render([messages], {})
+        contents = [message["content"] for message in messages]
+        for words in (contents, [*map(str.strip, contents)]):
+            segments = [segment.format(*words) for segment in form]
+            if "".join(segments) == text:
+                return text, [*accumulate(map(len, segments[:-1]))]
+        return None
+
+    def _make_form(self, roles: tuple[str, ...], turns: tuple[int, ...]) -> list[str] | None:
+        """Return the stretches between the switches, as format strings."""
+        blanks = [{"role": role, "content": f"{_BLANK}{n}w"} for n, role in enumerate(roles)]
+        try:
+            if self._habits_with({}).prefill:  # Then where a turn starts depends on its words.
+                return None
+            text, switches = self._locate(blanks, {}, [*turns])
+        except BadRecordError:
+            return None
+        segments = (text[start:stop] for start, stop in pairwise([0, *switches, len(text)]))
+        escaped = (re.sub("([{}])", r"\1\1", segment) for segment in segments)
+        return [re.sub(rf"{_BLANK}(\d+)w", r"{\1}", segment) for segment in escaped]
 
     def _locate(
         self, messages: Messages, settings: dict[str, Any], turns: list[int]
