@@ -61,6 +61,7 @@ class Reference:
         import tokenizers
 
         self._backend = tokenizers.Tokenizer.from_str(spec)
+        self.is_bpe = isinstance(self._backend.model, tokenizers.models.BPE)
         if isinstance(self._backend.model, tokenizers.models.Unigram):
             # Its JSON parser rounds the last digit of a score, which breaks ties another way.
             model = json.loads(spec)["model"]
@@ -90,6 +91,8 @@ class Reference:
 
 def fast_engine(spec: str, reference: Reference) -> "Fast | None":
     """Return gigatoken's version of a tokenizer, if it has one."""
+    if not reference.is_bpe:
+        return None
     try:
         engine = Fast(spec, reference)
         added = [token["content"] for token in json.loads(spec)["added_tokens"]]
@@ -175,7 +178,7 @@ def _with_every_byte(spec: str) -> tuple[str, int | None]:
 
     fields = json.loads(spec)
     model = fields["model"]
-    if model["type"] != "BPE" or '"ByteLevel"' not in json.dumps(fields["pre_tokenizer"]):
+    if '"ByteLevel"' not in json.dumps(fields["pre_tokenizer"]):
         return spec, None
     missing = sorted(set(ByteLevel.alphabet()) - model["vocab"].keys())
     if not missing:

@@ -75,6 +75,7 @@ def mortal(shared, number):
     return run_part(shared, number)
 
 cluster._run_part = mortal
+ray._private.node.Node.start_api_server = lambda *_, **__: None  # It looks up other hosts.
 nodes = Cluster()
 try:
     for _ in range(2):
