@@ -1,9 +1,8 @@
 """`streamtok tokenize`: text and conversations to shards."""
 
 from dataclasses import asdict
-from enum import StrEnum
 from itertools import pairwise
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 from typer.core import TyperCommand
@@ -23,9 +22,9 @@ from streamtok.errors import name_some
 from streamtok.tokenizing import api
 from streamtok.writer import DEFAULT_SHARD_TOKENS
 
-Format = StrEnum("Format", ["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"])
-SpecialTokens = StrEnum("SpecialTokens", ["text", "parse"])
-TrainOn = StrEnum("TrainOn", ["assistant", "last", "all"])
+Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
+SpecialTokens = Literal["text", "parse"]
+TrainOn = Literal["assistant", "last", "all"]
 
 
 class TokenizeCommand(TyperCommand):
@@ -65,10 +64,10 @@ def tokenize(
     ] = False,
     special_tokens: Annotated[
         SpecialTokens, Option(help="Whether one that a record spells out stays text.")
-    ] = SpecialTokens.text,
+    ] = "text",
     train_on: Annotated[
         TrainOn, Option(help="What counts in a conversation: all answers, the last, or everything.")
-    ] = TrainOn.assistant,
+    ] = "assistant",
     chat_template: Annotated[
         str | None, Option(metavar="FILE", help="Jinja to use instead of the tokenizer's.")
     ] = None,
@@ -109,11 +108,11 @@ def tokenize(
         field=field or (),
         keep=keep or (),
         per_line=per_line,
-        format=format and format.value,
+        format=format,
         encoding=encoding,
         skip_bad=skip_bad,
-        special_tokens=special_tokens.value,
-        train_on=train_on.value,
+        special_tokens=special_tokens,
+        train_on=train_on,
         chat_template=chat_template,
         eos_id=eos_id,
         no_eos=no_eos,

@@ -1,5 +1,6 @@
 """Runs the parts of a job as Ray tasks. Ray starts a task again if its worker or node is lost."""
 
+import logging
 import os
 import pickle
 from collections.abc import Callable, Sequence
@@ -36,7 +37,7 @@ def run_parts(write: Callable[[int], Any], job: Job, address: bool | str) -> lis
         if not ray.is_initialized():
             try:
                 where = address if isinstance(address, str) else None
-                ray.init(where, include_dashboard=False, logging_level="WARNING")
+                ray.init(where, include_dashboard=False, logging_level=logging.WARNING)
             except (ConnectionError, ValueError) as error:
                 raise StreamtokError(f"Could not reach the Ray cluster: {error}") from error
             stack.callback(ray.shutdown)

@@ -60,7 +60,7 @@ def opened(
     """Open a file. `advance` is told of each stored byte read."""
     try:
         with _open(file) as stored:
-            stream = io.BufferedReader(_Counted(stored, file.url, advance), READ_SIZE)
+            stream: Any = io.BufferedReader(_Counted(stored, file.url, advance), READ_SIZE)
             if compression and file.size:
                 stream = io.BufferedReader(COMPRESSIONS[compression](stream), READ_SIZE)
             yield stream
