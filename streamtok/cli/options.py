@@ -50,14 +50,14 @@ class CorpusOptions:
     column: Annotated[str | None, Option(help="The column of a table that holds tokens.")] = None
     mask: Annotated[
         list[str] | None,
-        Option(help="The column that says what to train on. Repeat it if several must all say so."),
+        Option(help="The column with the loss mask. With several, a token must count in all."),
     ] = None
     no_mask: Annotated[bool, Option("--no-mask", help="Ignore any stored mask.")] = False
     document_index: Annotated[
         bool, Option(help="Take documents from the files. Turn off if rows are packed windows.")
     ] = True
     documents_from: Annotated[
-        str | None, Option(help="The column that says where a table's documents end, or rows.")
+        str | None, Option(help="The column with document boundaries, or 'rows' for one a row.")
     ] = None
     check_dtype: Annotated[
         bool, Option(help="Refuse raw files that look wider than --dtype, or not like tokens.")

@@ -73,8 +73,8 @@ def data_differences(
     if as_before:
         arguments = ", ".join(f"{name}={value}" for name, value in as_before.items())
         return [
-            "it was saved when the table's masks or edges were overlooked (to read it as that run "
-            f"did, pass open_corpus {arguments})"
+            "it was saved by an older streamtok, which ignored this table's masks or document "
+            f"boundaries (to read it as that run did, pass open_corpus {arguments})"
         ]
     if differs("num_tokens"):
         return [

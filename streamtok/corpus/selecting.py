@@ -34,7 +34,7 @@ def select(corpus: Space, keep: Keep) -> Space:
     if pairs and not all(getattr(shard, "pairs", False) for shard in corpus.shards):
         raise DataError("Only some of the corpus is preference pairs. Open those by themselves.")
     if pairs and "slice" in corpus.fingerprint:
-        raise ValueError("A slice of tokens could part a pair. Select from the whole corpus.")
+        raise ValueError("A slice of tokens could cut a pair in two. Select from the whole corpus.")
     bits = _chosen(corpus, keep, pairs)
     choice = hashlib.blake2b(bits.data, digest_size=16).hexdigest()
     key = corpus.cache_key and (_LAYOUT_VERSION, corpus.cache_key, choice)
@@ -116,7 +116,10 @@ def _set_numbers(bits: Bits, numbers: NDArray[Any], count: int) -> None:
             f"{count - 1:,}."
         )
     if len(numbers) == count > 2 and high <= 1:
-        raise TypeError("keep is a 0 or 1 for each document. If it is a mask, pass it as booleans.")
+        raise TypeError(
+            "keep holds only 0 and 1, which could be document numbers or a mask. If it is a mask, "
+            "pass it as booleans."
+        )
     for start in range(0, len(numbers), _NUMBERS_AT_ONCE):
         some = numbers[start : start + _NUMBERS_AT_ONCE].astype(np.int64)
         np.bitwise_or.at(bits, some >> 3, (1 << (some & 7)).astype(np.uint8))

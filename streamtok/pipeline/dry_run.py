@@ -172,5 +172,9 @@ def _warnings(job: Job, sources: dict[str, SourcePlan], waste: float) -> list[st
             f"A rank fetches {waste:.1f} bytes for each that it uses.{advice if is_uneven else ''}"
         )
     if not job.sizes().holds_a_round:
-        found.append("memory_bytes cannot hold the open blocks, so the reads are small.")
+        enough = replace(job, buffering=replace(job.buffering, memory_bytes=None)).sizes()
+        found.append(
+            "memory_bytes is so low that rows will be read a few at a time, which is slow. "
+            f"{-(-enough.memory_bytes // 2**20):,} MiB would avoid that."
+        )
     return found

@@ -91,7 +91,7 @@ def disagreement(rows: object, ranks: Ranks, state: State) -> str | None:
         if value != theirs.get(name)
     ]
     return (
-        f"Rank {ranks.rank} shares out its rows with another that disagrees: {'; '.join(found)}. "
+        f"Rank {ranks.rank} and another rank disagree about the data: {'; '.join(found)}. "
         "Rows would be repeated and lost. Give every rank the same seed and settings, and call "
         "load_state_dict, seek and skip on all of them. For a pipeline that one process uses by "
         "itself, pass rank=0, world_size=1. To look at a batch on one rank, call peek()."

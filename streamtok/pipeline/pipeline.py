@@ -55,11 +55,12 @@ class Pipeline:
         stages: Functions from a NumPy batch to a batch, plain or `async`, run in order off the
             caller's thread. They also see `row_seeds`, one per row, to make random ones resumable.
         stage_workers: How many batches may be in `stages` at once.
-        prefetch: The most batches made ahead of the loop. By default 64 MiB of them, up to 256.
+        prefetch: The most batches made ahead of the loop. By default about 18 MiB of them, and
+            from 3 to 256.
         device_prefetch: How many of those are copied to the device ahead. With 0, each is copied
             on the caller's thread as it is delivered.
-        memory_bytes: A bound on the tokens and batches held on the host. If it is less than the
-            shuffle's open blocks need, the batches are the same but the reads are smaller.
+        memory_bytes: A bound on the tokens and batches held on the host. A low one gives the same
+            batches, with less prefetching and smaller reads. The minimum is four rows.
     """
 
     def __init__(
@@ -517,7 +518,8 @@ class Pipeline:
             enough = replace(job, buffering=replace(job.buffering, memory_bytes=None))
             _log.warning(
                 "memory_bytes is %.3g MiB, so rows will be read a few at a time, which is slow. "
-                "%d MiB would avoid that, and so would fewer lanes: shuffle=st.Lanes(count).",
+                "%d MiB would avoid that. In a new run, so would shuffling fewer blocks at a "
+                "time: shuffle=st.Lanes(count).",
                 (self._buffering.memory_bytes or 0) / 2**20,
                 -(-enough.sizes().memory_bytes // 2**20),
             )

@@ -100,8 +100,8 @@ def refuse_dataloader_workers() -> None:
     if loading is not None and loading.get_worker_info() is not None:
         raise UsageError(
             "A Pipeline is being iterated in a DataLoader worker. Each worker would deliver the "
-            "same rows, and the cursor would not move in the main process. A pipeline already "
-            "prefetches: iterate it directly, or pass num_workers=0."
+            "same rows, and the main process's state_dict() would not count them. A pipeline "
+            "already prefetches: iterate it directly, or pass num_workers=0."
         )
 
 

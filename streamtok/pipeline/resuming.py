@@ -72,8 +72,8 @@ def _epoch_differences(saved: State) -> list[str]:
     if saved.position <= timeline.num_rows or is_one_stream:
         return []
     return [
-        "it is past its first epoch, and only that one can be given other passes (for a run that "
-        "may change at any time, give the mixture weights)"
+        "the passes or sources have changed, which they may only in the first epoch (a mixture by "
+        "weights can change at any time)"
     ]
 
 

@@ -208,7 +208,9 @@ class Planner:
         elif count:
             first = int(too_long.argmax())
             shard, offset = self._corpus.origin(int(starts[first]))
-            reason = " The corpus has a stored mask, so a split could part answers from prompts."
+            reason = (
+                " The corpus has a loss mask, and splitting could cut an answer from its prompt."
+            )
             choices = '"truncate" or "drop"' if rules.paired else '"split", "truncate" or "drop"'
             raise DataError(
                 f"Document {counts.documents + first:,}, at token offset {offset:,} of "

@@ -28,7 +28,9 @@ def check_pairing(corpus: Corpus, *, paired: bool) -> None:
             "answers too. Use st.pairs(corpus, ...)."
         )
     if paired and "slice" in corpus.fingerprint:
-        raise ValueError("A slice of tokens could part a pair. Slice the rows: st.pairs(...)[a:b].")
+        raise ValueError(
+            "A slice of tokens could cut a pair in two. Slice the rows: st.pairs(...)[a:b]."
+        )
 
 
 def require_targets(rows: Rows, advice: str = "") -> None:

@@ -107,7 +107,10 @@ class _Parts:
         if options.part and not self.job.missing_parts():
             states = self._finished_states() or states
         if len(states) == len(everything) and len({state["engine"] for state in states}) > 1:
-            _log.warning("Some parts did without gigatoken, so the others are done again.")
+            _log.warning(
+                "Some parts could not use gigatoken. Tokenizing the others again with the "
+                "tokenizers library, so that all agree."
+            )
             states = self._write(everything, fast=False)
         return states
 

@@ -146,7 +146,7 @@ async def _open(
         if any(head):
             raise damaged(index, f"it lists no tokens, but {file.url} holds some")
         if file.size:
-            _log.warning("%s was set aside for tokens but never given any.", file.url)
+            _log.warning("%s holds no tokens: its writer never filled it.", file.url)
         shard = contiguous("olmo", StoredArray(file, np.dtype(np.uint8)), 0, b"")
     else:
         width = file.size // total[1] if total else min(widths)
