@@ -209,11 +209,11 @@ class ScatteredShard(Shard):
         size, first_at = self.dtype.itemsize, offsets.item(first)
         low = first_at + (start - edges.item(first)) * size
         high = offsets.item(last) + (stop - edges.item(last)) * size
-        # Tokens among much else, such as their text, are worth a copy.
-        if high - low > (stop - start) * size * 5 // 4 + 1024 or sys.byteorder != "little":
-            return None
         if low - first_at <= _GAP_BYTES:  # Then the first sample's header is checked too.
             low = max(0, first_at - self.places.header_bytes)
+        # Tokens among much else, such as their text, are worth a copy.
+        if high - low > (stop - start) * size * 3 // 2 + 1024 or sys.byteorder != "little":
+            return None
         own = offsets[first : last + 1].copy(), edges[first : last + 2].copy()
         samples = Samples(own[0], own[1], low, start, *self.places.header)
         return InPlace(Stored(self.file, low, high), None, samples)
