@@ -46,7 +46,7 @@ def read(file, start=1_000, stop=3_000):
     return with_session(lambda session: session.read(file, start, stop))
 
 
-def read_in_pieces(file, count, traffic=None):
+def read_in_parts(file, count, traffic=None):
     """Read a whole file as `count` concurrent ranges."""
     edges = [file.size * i // count for i in range(count + 1)]
 

@@ -18,7 +18,7 @@ from tests.storage.helpers import (
     match,
     open_file,
     read,
-    read_in_pieces,
+    read_in_parts,
 )
 from tests.support.clouds import TOKEN, Azure
 from tests.support.fault_proxy import FaultProxy
@@ -48,7 +48,7 @@ def one_by_one(file, count):
 
 def test_each_range_is_one_request(cloud):
     file, traffic = open_file(cloud.file_url, cloud.given), Traffic()
-    assert read_in_pieces(file, 20, traffic) == DATA
+    assert read_in_parts(file, 20, traffic) == DATA
     assert traffic.requests == 20 + traffic.hedges
     assert sum("/resolve/" in path for path, _ in cloud.requests) < 10
     cloud.requests.clear()

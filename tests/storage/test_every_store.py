@@ -9,14 +9,14 @@ import pytest
 
 from streamtok.errors import DataError, StorageError
 from streamtok.storage import Listing, Read, Store, open_filesystem, with_session
-from tests.storage.helpers import CLOUDS, DATA, match, open_file, read, read_in_pieces
+from tests.storage.helpers import CLOUDS, DATA, match, open_file, read, read_in_parts
 
 
 def test_ranges_hold_the_stored_bytes_even_after_pickling(place):
     name = "café +%20 #1.bin"
     place.put(name, DATA)
     file = open_file(f"{place.url}/{quote(name) if 'http' in place.url else name}", place.options)
-    assert read_in_pieces(pickle.loads(ForkingPickler.dumps(file)), 7) == DATA
+    assert read_in_parts(pickle.loads(ForkingPickler.dumps(file)), 7) == DATA
 
 
 def test_a_large_read_lands_whole_and_is_then_decoded_once(place):

@@ -11,7 +11,7 @@ from fsspec.registry import known_implementations
 from streamtok.errors import StorageError
 from streamtok.storage import Read, Session, Store, with_session
 from streamtok.storage.options import filesystem_class
-from tests.storage.helpers import DATA, everything_shown, match, open_file, read, read_in_pieces
+from tests.storage.helpers import DATA, everything_shown, match, open_file, read, read_in_parts
 
 
 @pytest.fixture
@@ -111,7 +111,7 @@ def test_a_blocking_filesystem_is_never_shared_between_threads(register):
 
     register("memory", OneSocket)
     OneSocket().pipe_file("/threads/a.bin", DATA)
-    assert read_in_pieces(open_file("memory://threads/a.bin"), 50) == DATA
+    assert read_in_parts(open_file("memory://threads/a.bin"), 50) == DATA
 
 
 def test_a_read_that_lost_to_its_hedge_never_touches_the_buffer(register):

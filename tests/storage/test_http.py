@@ -7,7 +7,7 @@ import pytest
 
 from streamtok.errors import StorageError
 from streamtok.storage import Listing, with_session
-from tests.storage.helpers import DATA, everything_shown, match, open_file, read, read_in_pieces
+from tests.storage.helpers import DATA, everything_shown, match, open_file, read, read_in_parts
 from tests.support.http_server import HttpServer, self_signed
 
 SIGNATURE = "sig=Top%2fSecret%3D"
@@ -76,7 +76,7 @@ def test_a_bad_reply_is_asked_for_again(web, kind):
 
 def test_a_small_file_is_read_from_a_server_that_ignores_ranges(web, caplog):
     web.ranges = False
-    assert read_in_pieces(open_file(f"{web.endpoint}/a.bin"), 7) == DATA
+    assert read_in_parts(open_file(f"{web.endpoint}/a.bin"), 7) == DATA
     assert "ignores Range" in caplog.text
 
 
@@ -160,7 +160,7 @@ def test_https_checks_the_certificate_unless_told_whom_to_trust(tmp_path, monkey
         for trust in (False, ssl.create_default_context(cafile=tmp_path / "ca.pem")):
             assert read(open_file(url, {"ssl": trust})) == DATA[1_000:3_000]
         monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
-        assert read_in_pieces(open_file(url), 7) == DATA
+        assert read_in_parts(open_file(url), 7) == DATA
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # aiohttp 4 will drop `auth`.

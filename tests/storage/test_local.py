@@ -3,7 +3,7 @@ import os
 import pytest
 
 from streamtok.errors import StorageError
-from tests.storage.helpers import DATA, match, open_file, read, read_in_pieces
+from tests.storage.helpers import DATA, match, open_file, read, read_in_parts
 
 
 def test_links_are_followed_but_loops_and_pipes_are_not(tmp_path):
@@ -38,7 +38,7 @@ def test_a_file_swapped_for_one_of_equal_size_and_time_is_noticed(tmp_path):
 
 def test_more_reads_than_one_thread_hop_takes_all_arrive(tmp_path):
     (tmp_path / "a.bin").write_bytes(DATA)
-    assert read_in_pieces(open_file(f"file://{tmp_path}/a.bin"), 2_000) == DATA
+    assert read_in_parts(open_file(f"file://{tmp_path}/a.bin"), 2_000) == DATA
 
 
 def test_a_file_name_cannot_steer_the_terminal(tmp_path):

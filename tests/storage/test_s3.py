@@ -16,7 +16,7 @@ from tests.storage.helpers import (
     match,
     open_file,
     read,
-    read_in_pieces,
+    read_in_parts,
 )
 from tests.support.http_server import HttpServer, self_signed
 from tests.support.s3_server import KEY, SECRET
@@ -27,7 +27,7 @@ both_paths = pytest.mark.parametrize("extra", [{}, THROUGH_BOTOCORE], ids=["ours
 def test_each_range_is_one_request(proxy, s3_url):
     file, traffic = open_file(s3_url, proxy.options), Traffic()
     before = proxy.counts()
-    assert read_in_pieces(file, 40, traffic) == DATA
+    assert read_in_parts(file, 40, traffic) == DATA
     counts = proxy.counts() - before
     assert counts["requests"] == traffic.requests == 40 + traffic.hedges
 
@@ -49,7 +49,7 @@ def test_an_outage_warns_once_then_ends_in_an_error_without_secrets(proxy, s3_ur
     file = File(Store("s3", proxy.options | extra | secrets, 0.6), file.path, file.size, "v")
     proxy.set(throttle=0.5, reset=0.5)
     with pytest.raises(StorageError, match=rf"Gave up on {s3_url}.*patience_s") as error:
-        read_in_pieces(file, 8)
+        read_in_parts(file, 8)
     assert [(record.name, record.levelname) for record in caplog.records] == [
         ("streamtok", "WARNING")
     ]

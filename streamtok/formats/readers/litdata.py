@@ -130,7 +130,7 @@ def _decode(
 ) -> Iterator[Documents]:
     assert column.dtype is not None
     size = 0
-    for offsets, data in container.pieces(source):
+    for offsets, data in container.groups(source):
         size += len(data)
         if is_bare:
             lengths, spare_bytes = np.divmod(np.diff(offsets), column.dtype.itemsize)

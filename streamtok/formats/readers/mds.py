@@ -111,7 +111,7 @@ def _typed(index: File, column: Column, encoding: str, is_tokens: bool, probe: P
 def _decode(
     container: Container, columns: tuple[Column, ...], choice: Columns, source: Source
 ) -> Iterator[Documents]:
-    for offsets, data in container.pieces(source):
+    for offsets, data in container.groups(source):
         names = [*choice.names, *choice.others]
         documents = choice.combine(read_lists(columns, names, split(offsets, data)))
         if documents.tokens.dtype.kind not in "iu":

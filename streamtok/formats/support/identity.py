@@ -32,11 +32,11 @@ async def read_stamp(file: File, session: Session, samples: int = MOST_SAMPLES) 
         starts = [(file.size - _SAMPLE_BYTES) * (n + 1) // (count + 1) for n in range(count)]
         middle = [(start, start + _SAMPLE_BYTES) for start in starts]
         ranges = [(0, end_bytes), *middle, (file.size - end_bytes, file.size)]
-    pieces = await session.read_many([(file, start, stop) for start, stop in ranges])
+    parts = await session.read_many([(file, start, stop) for start, stop in ranges])
     # A Parquet footer has the size and the extremes of every column in every row group.
-    if pieces[-1][-4:] == b"PAR1":
-        footer_at = max(0, file.size - 8 - int.from_bytes(pieces[-1][-8:-4], "little"))
+    if parts[-1][-4:] == b"PAR1":
+        footer_at = max(0, file.size - 8 - int.from_bytes(parts[-1][-8:-4], "little"))
         if footer_at < ranges[-1][0]:
-            pieces.append(await session.read(file, footer_at, ranges[-1][0]))
+            parts.append(await session.read(file, footer_at, ranges[-1][0]))
     time = file.version.rpartition("-")[2] if file.store.is_local else file.version
-    return f"{file.size}-{time}-{hashlib.sha256(b''.join(pieces)).hexdigest()[:32]}"
+    return f"{file.size}-{time}-{hashlib.sha256(b''.join(parts)).hexdigest()[:32]}"

@@ -22,8 +22,8 @@ from streamtok.formats.support.columns import Lists
 from streamtok.formats.support.decoding import Source, require
 from streamtok.storage import File
 
-_PIECE_BYTES = 4 << 20
-_PIECE_SAMPLES = 1 << 14
+_GROUP_BYTES = 4 << 20
+_GROUP_SAMPLES = 1 << 14
 _DTYPE_BYTES = {
     bits + step: np.dtype(f"<{kind}{bits // 8}")
     for bits in (8, 16, 32, 64)
@@ -121,15 +121,15 @@ class Container:
                 f"its samples, from byte {first_offset:,} to {last_offset:,}, do not fit it",
             )
 
-    def pieces(self, source: Source) -> Iterator[tuple[NDArray[np.int64], memoryview]]:
+    def groups(self, source: Source) -> Iterator[tuple[NDArray[np.int64], memoryview]]:
         """Read the file through. Yield the offsets of a few samples, and their bytes."""
         stream = self._decompressed(source)
         offsets = self.offsets(_read_exactly(stream, self.table_bytes))
         _read_exactly(stream, int(offsets[0]) - self.table_bytes)
         first = 0
         while first < self.num_samples:
-            fitting = int(np.searchsorted(offsets, offsets[first] + _PIECE_BYTES))
-            stop = min(fitting, first + _PIECE_SAMPLES, self.num_samples)
+            fitting = int(np.searchsorted(offsets, offsets[first] + _GROUP_BYTES))
+            stop = min(fitting, first + _GROUP_SAMPLES, self.num_samples)
             data = _read_exactly(stream, int(offsets[stop] - offsets[first]))
             yield offsets[first : stop + 1], memoryview(data)
             first = stop
@@ -161,16 +161,16 @@ class Container:
 
 
 def split(offsets: NDArray[np.int64], data: memoryview) -> list[memoryview]:
-    """Cut one of a container's pieces into samples."""
+    """Cut one of a container's groups into samples."""
     edges = (offsets - offsets[0]).tolist()
     return [data[start:stop] for start, stop in pairwise(edges)]
 
 
 def _read_exactly(stream: BinaryIO, size: int) -> bytearray:
-    # In pieces, so that memory follows what the file holds and not what it claims.
+    # In parts, so that memory follows what the file holds and not what it claims.
     data = bytearray()
     while len(data) < size:
-        if not (piece := stream.read(min(size - len(data), 2 * _PIECE_BYTES))):
+        if not (part := stream.read(min(size - len(data), 2 * _GROUP_BYTES))):
             raise EOFError("it ends early")
-        data += piece
+        data += part
     return data

@@ -179,7 +179,7 @@ def _scan(
 
     found = (
         np.array([*map(find, offsets.tolist(), split(offsets, data))], np.int64)
-        for offsets, data in container.pieces(source)
+        for offsets, data in container.groups(source)
     )
     starts, counts = np.concatenate([*source.guard(found), [[container.file.size, 0]]]).T
     places = np.stack([starts, np.cumsum(counts) - counts])
