@@ -87,8 +87,13 @@ class TokenSpace:
 
     @cached_property
     def has_mask(self) -> bool:
-        """Whether the files say which tokens to train on."""
+        """Whether some tokens may be left out of the loss."""
         return any(shard.has_mask for shard in self.shards)
+
+    @cached_property
+    def stores_mask(self) -> bool:
+        """Whether the files say which tokens to train on."""
+        return any(shard.stores_mask for shard in self.shards)
 
     @cached_property
     def has_index(self) -> bool:

@@ -121,6 +121,10 @@ class Stretches(Shard):
     def has_mask(self) -> bool:
         return self.masks_seams or self.whole.has_mask
 
+    @property
+    def stores_mask(self) -> bool:
+        return self.whole.stores_mask
+
     async def token_reads(self, session: Session, start: int, out: NDArray[Any]) -> Sequence[Read]:
         return await self._reads(session, "tokens", start, out)
 

@@ -72,6 +72,11 @@ class Shard(ABC):
     def has_mask(self) -> bool:
         return False
 
+    @property
+    def stores_mask(self) -> bool:
+        """Whether its mask is part of the data, and not one that only leaves out filling."""
+        return self.has_mask
+
     @abstractmethod
     async def token_reads(self, session: Session, start: int, out: NDArray[Any]) -> Sequence[Read]:
         """Return the reads that fill `out`, of any wide enough dtype, with tokens from `start`.

@@ -168,7 +168,7 @@ def _real_pairs(inputs: dict[str, Tensor]) -> Tensor:
 
 
 def _has_mask(pipeline: Pipeline) -> bool:
-    return any(corpus.has_mask for corpus in pipeline.rows.corpora)
+    return any(corpus.stores_mask for corpus in pipeline.rows.corpora)
 
 
 def _check_options(pipeline: Pipeline, config: Any, given: dict[str, Any]) -> None:

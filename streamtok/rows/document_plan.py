@@ -15,7 +15,6 @@ import numpy as np
 from streamtok.concurrency import in_thread
 from streamtok.corpus import Corpus
 from streamtok.corpus.boundaries import end_chunks, require_boundaries
-from streamtok.corpus.stitched import stored_corpus
 from streamtok.corpus.tables import Tables, build_once, write_in_thread
 from streamtok.errors import DataError
 from streamtok.order import Indices
@@ -140,7 +139,7 @@ def checked_overflow(corpus: Corpus, overflow: Overflow | None) -> Overflow | No
             f'overflow must be "split", "truncate", "drop" or "error", not {overflow!r}.'
         )
     require_boundaries(corpus)
-    return "split" if overflow is None and not stored_corpus(corpus).has_mask else overflow
+    return "split" if overflow is None and not corpus.stores_mask else overflow
 
 
 class Planner:

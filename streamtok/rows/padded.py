@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from streamtok.corpus import Corpus
-from streamtok.corpus.stitched import stored_corpus
 from streamtok.corpus.tables import Tables, build_once
 from streamtok.order import Indices, default_block_rows
 from streamtok.rows.base import Rows
@@ -65,7 +64,7 @@ class PaddedRows(Rows):
             tables = await build_once(self.corpus.cache_dir, "targets", self.plan.cache_key, build)
             return int(tables.read("count", 0, 1)[0])
 
-        return with_session(read) if stored_corpus(self.corpus).has_mask else 0
+        return with_session(read) if self.corpus.stores_mask else 0
 
     def _layout(self, columns: int, multiple_of: int) -> Layout:
         # Only with BOS does a piece run on into the next document, by one token.
@@ -102,6 +101,6 @@ class PaddedRows(Rows):
             "eos_id": self.corpus.eos_id,
             "bos_id": self.corpus.bos_id,
             "document_boundaries": f"{self.plan.boundaries_digest:012x}",
-            "stored_mask": stored_corpus(self.corpus).has_mask,
+            "stored_mask": self.corpus.stores_mask,
             "data": self.corpus.fingerprint,
         }

@@ -8,7 +8,6 @@ import numpy as np
 
 from streamtok.corpus import Corpus
 from streamtok.corpus.boundaries import require_boundaries
-from streamtok.corpus.stitched import stored_corpus
 from streamtok.errors import DataError
 from streamtok.limits import MAX_SEQ_LEN, MAX_TOKENS, checked_int
 from streamtok.order import Indices, default_block_rows
@@ -114,7 +113,7 @@ class Windows(Rows):
         }
         if self.shift_each_epoch:
             identity["shift_each_epoch"] = True
-        if stored_corpus(self.corpus).has_mask:
+        if self.corpus.stores_mask:
             identity["stored_mask"] = True
         if self.document_masks:
             identity |= {

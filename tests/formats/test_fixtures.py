@@ -38,16 +38,16 @@ def test_fixture_gives_its_tokens_documents_and_mask_and_trains(name, store, req
     assert [shard.url for shard in whole.shards] == [f"{folder}/{f}" for f in expected["files"]]
     assert (whole.shards[0].format, whole.dtype) == (expected["format"], expected["dtype"])
     assert whole.num_documents == expected["num_documents"]
-    assert whole.has_mask == ("loss_mask" in expected)
+    assert whole.stores_mask == ("loss_mask" in expected)
     if whole.num_documents is not None:
         assert sha256(whole.document_lengths()) == expected["sha256_document_lengths_int64_le"]
-    if whole.has_mask:
+    if whole.stores_mask:
         assert sha256(mask, "u1") == expected["loss_mask"]["sha256_uint8"]
 
     assert by_glob.fingerprint == whole.fingerprint
     assert (by_glob.num_documents, by_glob.has_mask) == (whole.num_documents, whole.has_mask)
     assert (single.shards[0].documents is None) == (whole.num_documents is None)
-    assert single.has_mask == whole.has_mask
+    assert single.stores_mask == whole.stores_mask
     np.testing.assert_array_equal(tokens_of(single), tokens[: whole.shards[0].num_tokens])
 
     with st.Pipeline(st.windows(whole, 64), 32, shuffle=False, output="numpy") as pipeline:

@@ -1,12 +1,14 @@
 """Formats that are one file with a header: .npy, llm.c and lit-gpt."""
 
 import struct
+from functools import partial
 
 import numpy as np
 import pytest
 
+import streamtok as st
 from tests.formats import writers as w
-from tests.formats.checks import assert_holds, assert_refused
+from tests.formats.checks import assert_holds, assert_refused, mask_of
 
 DOCS = w.documents()
 
@@ -77,14 +79,34 @@ def test_each_litpkds_file_has_its_own_dtype(tmp_path):
     assert_holds(tmp_path, DOCS + wide, indexed=False)
 
 
-def test_litpkds_padding_is_kept_and_reported(tmp_path, caplog):
-    padding = [np.full(100, 2, np.uint16)]
-    w.litpkds(tmp_path / "p_0000000000.bin", DOCS)
-    assert_holds(tmp_path, DOCS, indexed=False)
-    assert not caplog.text
-    w.litpkds(tmp_path / "p_0000000001.bin", DOCS + padding)
-    assert_holds(tmp_path, DOCS + DOCS + padding, indexed=False)
-    assert "p_0000000001.bin is filled out" in caplog.text
+@pytest.mark.parametrize(("real", "filling"), [(900, 16), (5, 2_200_000), (0, 300), (300_000, 99)])
+def test_litpkds_filling_keeps_its_place_and_is_not_trained_on(tmp_path, real, filling):
+    text = (3 + np.arange(real) % 999).astype(np.uint16)
+    whole, last = np.r_[text[:99], [7] * 20].astype(np.uint16), np.pad(text, (0, filling))
+    files = [w.litpkds(tmp_path / f"p_{n:010}.bin", [own]) for n, own in enumerate([whole, last])]
+    mask = np.arange(len(whole) + len(last)) < len(whole) + real + (real > 0)
+    corpus = assert_holds(tmp_path, [whole, last], indexed=False, mask=mask)
+    batches = list(st.Pipeline(st.windows(corpus, 1), 100_000, shuffle=False, last_batch="keep"))
+    np.testing.assert_array_equal(np.concatenate([b["loss_mask"][:, 0] for b in batches]), mask[1:])
+    assert mask_of(st.open_corpus(files[::-1])).sum() == mask.sum()
+    assert_holds(tmp_path, [whole, last], indexed=False, mask_option=False)
+
+
+def test_litpkds_that_ends_in_a_few_equal_tokens_has_no_filling(tmp_path):
+    docs = [*DOCS, np.full(5, 2, np.uint16)]
+    assert_holds(w.litpkds(tmp_path / "p_0000000000.bin", docs), docs, indexed=False)
+
+
+@pytest.mark.parametrize("cut", [st.windows, partial(st.packed, pad_id=0)])
+def test_a_run_that_trained_on_litpkds_filling_resumes_onto_its_rows(tmp_path, cut):
+    w.litpkds(tmp_path / "p_0000000000.bin", [*DOCS, np.full(100, 2, np.uint16)])
+    before, now = (
+        st.Pipeline(cut(st.open_corpus(tmp_path, eos_id=2, mask=mask), 8), 2)
+        for mask in (False, None)
+    )
+    before.seek(3)
+    now.load_state_dict(before.state_dict())
+    assert [b["inputs"].tolist() for b in now] == [b["inputs"].tolist() for b in before]
 
 
 @pytest.mark.parametrize("code", [6, 7])
