@@ -479,6 +479,8 @@ class Pipeline:
         if not self._has_met_peers and group_ranks() is not None:
             self._check_layout()
             own = replace(self._state(), timeline=cursor.timeline)
+            if not (self._shuffle or self._rows.shift_limit or self._stages):
+                own = replace(own, seed=0)  # Nothing depends on it.
             rows = [self._new_rows.identity(), self.evaluation]
             self._disagreement = peers.disagreement(rows, self._ranks, own)
             self._has_met_peers = True

@@ -83,6 +83,7 @@ def main():
     case("seed, retried", retry)
     case("seed, by data rank", lambda rows: train(rows, seed=RANK // 2, **HALVES))
     case("ok: alike", train)
+    case("ok: no order to seed", lambda rows: train(rows, seed=RANK, evaluation=True))
     case("ok: peers", lambda rows: train(rows, **HALVES))
     case("ok: two runs side by side", lambda rows: train(rows, seed=RANK % 2, **HALVES))
     case("ok: a sweep", lambda rows: train(rows, seed=RANK, rank=0, world_size=1))
