@@ -22,6 +22,7 @@ _NOT_TOKENS = re.compile(
     r"([_.-]?\d+|[_-]of)*(\.\w+)?$",
     re.IGNORECASE,
 )
+_COPY = re.compile(r"( ?\((\d+|copy)\)|( - |[ _-])copy( ?\d+| \(\d+\))?)(?=[./]|$)", re.IGNORECASE)
 
 
 async def agreed_shards(claimed: Claim, probe: Probe) -> list[Shard]:
@@ -36,6 +37,7 @@ async def agreed_shards(claimed: Claim, probe: Probe) -> list[Shard]:
             if probe.options.check_dtype:
                 _refuse_strangers([f for f, s in loose.items() if f.size and not s.documents])
             _refuse_links([file for file, s in found.items() if s.num_tokens and s.url == file.url])
+            _refuse_copies([file for file, shard in found.items() if shard.format not in _LISTED])
             await refuse_lost_shards(match, loose, probe)
     shards = [shard for file, own in claimed.items() if file not in markers for shard in own]
     _check_arguments([shard for shard in shards if shard.num_tokens], probe.options)
@@ -128,6 +130,21 @@ def _refuse_links(files: list[File]) -> None:
                 f"{first.url} and {file.url} are links to one file, whose tokens would be trained "
                 "on twice an epoch. Choose one with a pattern, or pass a list of the files if "
                 "that is meant."
+            )
+
+
+def _refuse_copies(files: list[File]) -> None:
+    """Browsers and file managers name a second copy after the first."""
+    copies: dict[tuple[str, int], File] = {}
+    for file in files:
+        original = _COPY.sub("", file.path)
+        if original != file.path and file.size:
+            copies.setdefault((original, file.size), file)
+    for file in files:
+        if copy := copies.get((file.path, file.size)):
+            raise DataError(
+                f"By name and size, {copy.url} is a copy of {file.url}, whose tokens would be "
+                "trained on twice an epoch. Remove it, or pass a list of the files that you want."
             )
 
 

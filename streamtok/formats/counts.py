@@ -15,8 +15,17 @@ from streamtok.storage import File, Match
 
 _DIGITS = re.compile("[0-9]+")
 _TOTAL = re.compile("[-_]of[-_]([0-9]+)")
-_YEAR = re.compile("(?<![0-9])(19[0-9]{2}|20[0-3][0-9])(?![0-9])")
-_DATE = re.compile(r"(19\d\d|20[0-3]\d)(\d\d){0,5}|[1-3]\d(0[1-9]|1[0-2])([0-3]\d)?")
+_HASH = r"(?<![0-9a-z])(?=\d*[a-f]|\d{8}-\w{4}-)[0-9a-f]{8,}((-[0-9a-f]{4}){3}-[0-9a-f]{12})?(?![0-9a-z])"
+_VARYING = re.compile(f"(?P<hash>{_HASH})|[0-9]+")
+_YEAR, _MONTH = r"(?<!\d)(19\d\d|20[0-3]\d)", "(0[1-9]|1[0-2])"
+_DATE = re.compile(rf"{_YEAR}(\d\d){{0,5}}|[1-3]\d{_MONTH}([0-3]\d)?|{_MONTH}([0-2]\d|3[01])")
+_DATE_BEFORE = re.compile(
+    rf"({_YEAR}{_MONTH}?([-_./= ]|(?<!\d)\d\d?|[twmd]|month|week|day|hour"
+    r"|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6})+"
+    rf"|(?<!\d)[1-3]\d-{_MONTH}-)$",
+    re.IGNORECASE,
+)
+_DATE_AFTER = re.compile(rf"([-_./]\w{{1,3}}[-_./]|[-./]){_YEAR}(?!\d)")
 _SPARK = re.compile(r"part-\d+-.*[-.]c\d{3}\.")  # It writes no file for an empty partition.
 _LIST = "or pass a list of the files if these are all that you want"
 
@@ -33,7 +42,8 @@ class _Number(NamedTuple):
         return self.file.path[self.start : self.stop]
 
     def path_with(self, number: int, width: int) -> str:
-        return f"{self.file.path[: self.start]}{number:0{width}}{self.file.path[self.stop :]}"
+        rest = re.sub(_HASH, "*", self.file.path[self.stop :])
+        return f"{self.file.path[: self.start]}{number:0{width}}{rest}"
 
 
 async def refuse_lost_shards(match: Match, shards: dict[File, Shard], probe: Probe) -> None:
@@ -56,7 +66,7 @@ async def refuse_lost_shards(match: Match, shards: dict[File, Shard], probe: Pro
             if match.kind == "glob" and not _is_asked_for(path, match.path):
                 continue
             if elsewhere is None:
-                elsewhere = await _of_other_splits(count, probe)
+                elsewhere = await _found_elsewhere(count, match, shards, probe)
             if number not in elsewhere:
                 raise DataError(
                     f"{match.store.url(path)} is missing from the numbered shards of {match.url}. "
@@ -69,9 +79,13 @@ def _counts(root: str, files: Iterable[File]) -> Iterator[dict[int, _Number]]:
     places: defaultdict[tuple[str, str], dict[int, _Number]] = defaultdict(dict)
     for file in files:
         path = file.path
-        for digits in _DIGITS.finditer(path, len(root)):
+        for digits in _VARYING.finditer(path, len(root)):
+            if digits["hash"]:
+                continue
             start, stop = digits.span()
-            place = places[path[:start], _DIGITS.sub("0", path[stop:])]
+            # What follows a total may differ in any way.
+            total = _TOTAL.match(path, stop)
+            place = places[path[:start], total[0] if total else _VARYING.sub("0", path[stop:])]
             place.setdefault(int(digits[0]), _Number(file, start, stop))
     for count in places.values():
         steps = [later - earlier for earlier, later in pairwise(sorted(count))]
@@ -94,8 +108,10 @@ def _are_dates(root: str, count: dict[int, _Number]) -> bool:
     if all(_DATE.fullmatch(own.text) for own in count.values()):
         return True
     own = count[max(count)]
-    is_day_week_or_month = min(count) >= 1 and max(count) <= 53 and len(own.text) <= 2
-    return is_day_week_or_month and bool(_YEAR.search(own.file.path, root.rfind("/")))
+    before, after = own.file.path[root.rfind("/") + 1 : own.start], own.file.path[own.stop :]
+    first = 0 if before.endswith(("T", "hour=")) else 1
+    could_be = min(count) >= first and max(count) <= 53 and len(own.text) <= 2
+    return could_be and bool(_DATE_BEFORE.search(before) or _DATE_AFTER.match(after))
 
 
 def _missing(count: dict[int, _Number]) -> Iterator[int]:
@@ -112,12 +128,24 @@ def _is_asked_for(path: str, pattern: str) -> bool:
     return fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}/*")
 
 
-async def _of_other_splits(count: dict[int, _Number], probe: Probe) -> set[int]:
-    """Return the numbers that went to other splits, where one count runs through them all."""
+async def _found_elsewhere(
+    count: dict[int, _Number], match: Match, shards: dict[File, Shard], probe: Probe
+) -> set[int]:
+    """Return the numbers of other splits, folders or names, if one count runs through all."""
     own = next(iter(count.values()))
-    file, splits = own.file, splits_in(own.file.name)
+    file = own.file
+    if own.start < len(file.folder):
+        return set()
     nth = len(_DIGITS.findall(file.path, len(file.folder), own.start))
-    names = await probe.listing.folder(file.store, file.folder) or ()
-    others = (_DIGITS.findall(name) for name in names if splits_in(name) != splits)
-    numbers = {int(digits[nth]) for digits in others if nth < len(digits)}
+    counted, shape = {number.file for number in count.values()}, _shape(file.name)
+    names = [f.name for f in shards if f not in counted and f.size and _shape(f.name) == shape]
+    beside = await probe.listing.folder(file.store, file.folder) or ()
+    names += [name for name in beside if splits_in(name) != splits_in(file.name)]
+    splits = splits_in(match.relative(file))
+    names += [f.name for f in match.files if splits_in(match.relative(f)) - splits]
+    numbers = {int(digits[nth]) for digits in map(_DIGITS.findall, names) if nth < len(digits)}
     return numbers if numbers.isdisjoint(count) else set()
+
+
+def _shape(name: str) -> str:
+    return re.sub("[A-Za-z]+", "a", _VARYING.sub("0", name))

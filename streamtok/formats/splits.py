@@ -5,9 +5,9 @@ from functools import lru_cache
 
 SPELLINGS = {
     "train": ("train", "training"),
-    "val": ("val", "valid", "validation"),
+    "val": ("val", "valid", "validation", "validate"),
     "test": ("test", "testing"),
-    "eval": ("eval", "evaluation"),
+    "eval": ("eval", "evals", "evaluation", "evaluate"),
     "dev": ("dev", "devtest"),
     "holdout": ("holdout", "heldout", "hold_out", "held_out", "hold-out", "held-out"),
 }
@@ -32,4 +32,4 @@ def _any_of(words: tuple[str, ...]) -> re.Pattern[str]:
     alternatives = "|".join(map(re.escape, words))
     edge = "[A-Za-z0-9]" if words[0][-1].isdigit() else "[A-Za-z]"
     start = "(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z][a-z]))"
-    return re.compile(rf"{start}((?ai:{alternatives}))(?i:set|data)?(?!{edge})")
+    return re.compile(rf"{start}((?ai:{alternatives}))(?i:set|data|split)?(?!{edge})")

@@ -1,5 +1,7 @@
 """A folder or pattern whose files may not all belong, or not all be there, is ambiguous."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -24,6 +26,8 @@ def assert_only_a_list_opens(folder, names, message):
         ["0.bin", "heldout/0.bin"],
         ["web.bin", "webTest.bin"],
         ["web.bin", "testset.bin"],
+        ["web.bin", "evals.bin"],
+        ["web.bin", "valsplit.bin"],
         ["val.bin", "test.bin"],
         ["train_0.bin", "model.bin"],
         ["train_0.bin", "lookup.bin"],
@@ -83,6 +87,8 @@ def test_weights_are_not_tokens_whatever_their_name(tmp_path, kind, dtype):
         ("train_{}.bin", [*range(1995, 2000), *range(2001, 2045)], 2000),
         ("part-{}-00000.bin", [0, 1, 2, 4], 3),
         ("2024-01-05_{:03}.bin", [1, 2, 4], 3),
+        ("crawl-2024/shard_{}.bin", [1, 2, 4], 3),
+        ("wiki2023_part{}.bin", [1, 2, 4], 3),
         ("rank_{}/tokens.bin", [0, 2, 3], 1),
         ("train-{:05}-of-00003.bin", [0, 1], 2),
         ("train-{:05}-of-00003.bin", [2, 3], 1),
@@ -106,12 +112,51 @@ def test_a_hole_in_a_count_is_a_lost_shard(tmp_path, name, numbers, lost):
         ("2024-01-{:02}.bin", [1, 2, 3, 4, 5, 8, 9]),
         ("2024/{:02}/a.bin", [1, 2, 4]),
         ("{:02}.01.2024.bin", [1, 2, 4]),
+        ("year=2024/month=01/day={:02}/a.bin", [1, 2, 4]),
+        ("2024-Jan-{:02}.bin", [1, 2, 4]),
+        ("202401/{:02}.bin", [1, 2, 4]),
+        ("24-01-{:02}.bin", [1, 2, 4]),
+        ("2024-01-01T{:02}.bin", [0, 1, 2, 4]),
+        ("news_{:04}.bin", [129, 130, 131, 201, 202, 203]),
         ("{:02x}.bin", range(40)),
         ("part-{:05}-77ab-c000.bin", [0, 1, 3]),
     ],
 )
 def test_dates_and_other_numbers_are_no_count(tmp_path, name, numbers):
     assert len(chosen(make(tmp_path, *map(name.format, numbers)))) == len(numbers)
+
+
+HASHES = ["2a1df75c6bce91ab", "9900118227361524", "fe04c1d2aa73b9e0", "0c7b5e41d6f2a388"]
+
+
+@pytest.mark.parametrize("name", ["train-{:05}-of-00004-{}.bin", "shard_{}_{}.bin"])
+def test_a_hash_after_the_number_neither_makes_a_hole_nor_hides_one(tmp_path, name):
+    names = [name.format(*pair) for pair in enumerate(HASHES)]
+    assert chosen(make(tmp_path, *names)) == names
+    (tmp_path / names[2]).unlink()
+    assert_refused(tmp_path, re.escape(f"{name.format(2, '*')} is missing"), dtype="uint16")
+
+
+@pytest.mark.parametrize("name", ["{}/shard_{}.bin", "{}_{}.bin", "{}/part-{}-of-8.bin"])
+def test_one_count_may_run_through_folders_or_names(tmp_path, name):
+    names = [name.format("code" if n in (2, 5) else "web", n) for n in range(8)]
+    assert len(chosen(make(tmp_path, *names))) == 8
+    make(tmp_path, "c4.bin")
+    (tmp_path / names[4]).unlink()
+    assert_refused(tmp_path, "is missing", dtype="uint16")
+
+
+def test_one_count_may_run_through_the_folders_of_splits(tmp_path):
+    make(tmp_path, *(f"{'val' if n == 3 else 'train'}/{n}.bin" for n in range(6)))
+    assert len(chosen(tmp_path, split="train")) == 5
+
+
+@pytest.mark.parametrize("copy", ["a/s1 (1).bin", "a/s1 - Copy.bin", "a copy/s1.bin"])
+def test_a_second_copy_of_a_shard_is_not_trained_on(tmp_path, copy):
+    names = ["a/s1.bin", copy]
+    assert_only_a_list_opens(make(tmp_path, *names), names, "is a copy of")
+    w.raw(tmp_path / copy, DOCS[1:] + DOCS)
+    assert len(chosen(tmp_path)) == 2
 
 
 def test_counts_within_counts_may_differ_in_length(tmp_path):
