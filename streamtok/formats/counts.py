@@ -15,7 +15,8 @@ from streamtok.storage import File, Match
 
 _DIGITS = re.compile("[0-9]+")
 _TOTAL = re.compile("[-_]of[-_]([0-9]+)")
-_HASH = r"(?<![0-9a-z])(?=\d*[a-f]|\d{8}-\w{4}-)[0-9a-f]{8,}((-[0-9a-f]{4}){3}-[0-9a-f]{12})?(?![0-9a-z])"
+_UUID = r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+_HASH = rf"(?<![0-9a-z])({_UUID}|(?=\d*[a-f])[0-9a-f]{{8,}})(?![0-9a-z])"
 _VARYING = re.compile(f"(?P<hash>{_HASH})|[0-9]+")
 _YEAR, _MONTH = r"(?<!\d)(19\d\d|20[0-3]\d)", "(0[1-9]|1[0-2])"
 _DATE = re.compile(rf"{_YEAR}(\d\d){{0,5}}|[1-3]\d{_MONTH}([0-3]\d)?|{_MONTH}([0-2]\d|3[01])")
@@ -83,9 +84,10 @@ def _counts(root: str, files: Iterable[File]) -> Iterator[dict[int, _Number]]:
             if digits["hash"]:
                 continue
             start, stop = digits.span()
-            # What follows a total may differ in any way.
-            total = _TOTAL.match(path, stop)
-            place = places[path[:start], total[0] if total else _VARYING.sub("0", path[stop:])]
+            # A folder above a hash is often named after how that starts.
+            rest = (_DIGITS if "/" in path[stop:] else _VARYING).sub("0", path[stop:])
+            total = _TOTAL.match(path, stop)  # What follows it may differ in any way.
+            place = places[path[:start], total[0] if total else rest]
             place.setdefault(int(digits[0]), _Number(file, start, stop))
     for count in places.values():
         steps = [later - earlier for earlier, later in pairwise(sorted(count))]

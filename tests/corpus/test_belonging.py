@@ -137,6 +137,11 @@ def test_a_hash_after_the_number_neither_makes_a_hole_nor_hides_one(tmp_path, na
     assert_refused(tmp_path, re.escape(f"{name.format(2, '*')} is missing"), dtype="uint16")
 
 
+def test_folders_named_after_hashes_are_no_count(tmp_path):
+    names = [f"{n:02}/{n:02}{own}.bin" for n, own in zip([0, 1, 2, 4], HASHES, strict=True)]
+    assert chosen(make(tmp_path, *names)) == names
+
+
 @pytest.mark.parametrize("name", ["{}/shard_{}.bin", "{}_{}.bin", "{}/part-{}-of-8.bin"])
 def test_one_count_may_run_through_folders_or_names(tmp_path, name):
     names = [name.format("code" if n in (2, 5) else "web", n) for n in range(8)]
