@@ -16,7 +16,7 @@ from torch import nn
 from streamtok.batch import Batch
 from streamtok.errors import UsageError
 from streamtok.integrations import cursor, probes
-from streamtok.integrations.causal_lm import model_inputs
+from streamtok.integrations.causal_lm import model_inputs, scores_filler
 from streamtok.pipeline import Pipeline
 
 
@@ -120,7 +120,14 @@ class TrainingLoader(Loader):
         self.begin()
         try:
             epoch, step = pipeline.epoch, pipeline.step
+            leftover = len(pipeline.rows) % (pipeline.batch_size * pipeline.world_size)
+            has_filler = pipeline.last_batch == "pad" and leftover and not self.is_endless
             for batch in pipeline:
+                if has_filler and isinstance(batch, Mapping) and scores_filler(batch):
+                    raise ValueError(
+                        "The labels are real numbers, so the model would learn the -100 of filler "
+                        'rows. Use last_batch="drop", or "keep" on one process.'
+                    )
                 if self._accelerator.sync_gradients:
                     self._trained_step = step
                 self.end_of_dataloader = not self.is_endless and pipeline.epoch != epoch
@@ -169,6 +176,16 @@ class EvaluationLoader(Loader):
         finally:
             accelerator.gather_for_metrics = usual
             self.end()
+
+    def without_filler(self, arguments: dict[str, Any]) -> dict[str, Any] | None:
+        """Return the latest batch's real rows, or None if no process has filler.
+
+        A process that has only filler keeps one row, since the others wait for its pass.
+        """
+        if min(self._counts) == self.batch_rows:
+            return None
+        count = max(1, self._counts[self.pipeline.rank])
+        return recursively_apply(lambda values: values[:count], arguments)
 
     def gather(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """Gather as Accelerate does, and leave out filler rows and the copies of peers."""

@@ -24,7 +24,8 @@ def model_inputs(
     Such models shift `labels` themselves, and so never score their last column. The rows therefore
     get one more: `input_ids` and `labels` are `[B, T + 1]`, and `labels[:, 1:]` holds the targets,
     with -100 where they do not count. Rows that fill the model's context stay `[B, T]`, and their
-    targets are in `shift_labels`. A batch with no target gives a loss of 0.
+    targets are in `shift_labels`. So do those for a model that does not shift, such as Bart's
+    decoder, whose `labels` are the targets too. A batch with no target gives a loss of 0.
 
     Documents that share a row are kept apart by `position_ids`, which not every model heeds. The
     first batch with `segment_ids` tries that out on a few tokens, so call this on every rank alike.
@@ -59,9 +60,12 @@ def model_inputs(
     is_packed = "segment_ids" in batch and _can_pack(batch["segment_ids"], model)
     if is_packed:
         arguments["position_ids"] = _positions(batch, context)
-    if fills_context and not own_loss and _found(probes.takes_shifted_labels, model, inputs):
+    shifts = own_loss or _found(probes.shifts_labels, model, inputs)
+    if not shifts or (
+        fills_context and not own_loss and _found(probes.takes_shifted_labels, model, inputs)
+    ):
         arguments = {key: value[:, :-1].contiguous() for key, value in arguments.items()}
-        arguments["shift_labels"] = targets
+        arguments |= {"shift_labels": targets} | ({} if shifts else {"labels": targets})
     elif fills_context and not is_packed:
         # Nothing is scored on the extra column, so any position will do for it.
         positions = F.pad(torch.arange(width, device=inputs.device), (0, 1))
@@ -81,6 +85,12 @@ def counted_targets(batch: Mapping[str, Any]) -> Tensor:
     if not isinstance(targets, Tensor):
         raise TypeError("The trainer takes tensors. Build the pipeline with output='torch'.")
     return targets.where(batch["loss_mask"], IGNORED_LABEL) if "loss_mask" in batch else targets
+
+
+def scores_filler(batch: Mapping[str, Any]) -> bool:
+    """Whether the labels are real numbers, as in regression, where -100 counts like any other."""
+    labels = batch.get("labels")
+    return isinstance(labels, Tensor) and labels.is_floating_point()
 
 
 def _record_inputs(batch: Mapping[str, Any]) -> dict[str, Any]:

@@ -26,7 +26,7 @@ from streamtok.integrations.accelerator import (
     deepspeed_config,
     prepare_pipeline,
 )
-from streamtok.integrations.causal_lm import model_inputs
+from streamtok.integrations.causal_lm import model_inputs, scores_filler
 from streamtok.pipeline import Pipeline
 from streamtok.rows import Rows
 from streamtok.rows.collate import IGNORED_LABEL
@@ -308,6 +308,8 @@ class Trainer(transformers.Trainer):
         if self._evaluation is None:
             return super().prediction_step(model, inputs, *args, **kwargs)
         loss, logits, labels = super().prediction_step(model, dict(inputs), *args, **kwargs)
+        if scores_filler(inputs) and (real := self._evaluation.without_filler(inputs)):
+            loss = super().prediction_step(model, real, *args, **kwargs)[0]
         if loss is not None and (count := self._count_scored(inputs)) is not None:
             own = torch.stack([loss.float(), count.float()])
             losses, counts = self.accelerator.gather(own[None]).unbind(1)

@@ -46,6 +46,16 @@ def takes_shifted_labels(model: nn.Module, device: torch.device) -> bool:
             return False
 
 
+def shifts_labels(model: nn.Module, device: torch.device) -> bool:
+    """Whether the first label goes unscored. A decoder cut from a model like Bart scores it."""
+    if not setting(model, "decoder_layers"):
+        return True
+    tokens = torch.arange(2, 2 + _DOCUMENT_TOKENS, device=device)[None]
+    with _trying_out(model) as callable_model, torch.no_grad():
+        labels = tokens.where(tokens == 2, IGNORED_LABEL)
+        return not callable_model(input_ids=tokens, labels=labels)[0] > 0
+
+
 def as_packed(arguments: dict[str, Tensor], model: nn.Module) -> dict[str, Any]:
     """Transformers looks for restarts only if given no cache and no attention mask."""
     if "flash" in str(setting(model, "_attn_implementation")):

@@ -139,6 +139,20 @@ def test_a_model_that_ignores_shift_labels_still_scores_the_last_target(hf, mode
     torch.testing.assert_close(model(**model_inputs(batch, model)).loss, expected)
 
 
+@pytest.mark.parametrize("kind", ["bart", "opt"])
+def test_a_decoder_that_does_not_shift_its_labels_is_given_the_targets(hf, model_inputs, kind):
+    sizes = {
+        "decoder_layers": 1,
+        "decoder_attention_heads": 2,
+        "decoder_ffn_dim": 8,
+        "init_std": 1.0,
+    }
+    model, batch = hf.new_model(kind, **sizes).eval(), pipeline_of(6).peek()
+
+    expected = F.cross_entropy(model(batch["inputs"]).logits.transpose(1, 2), batch["targets"])
+    torch.testing.assert_close(model(**model_inputs(batch, model)).loss, expected)
+
+
 def test_a_batch_with_no_target_has_a_loss_and_gradients_of_zero(hf, model_inputs):
     model, batch = hf.new_model(), pipeline_of(2).peek()
     batch["loss_mask"] = torch.zeros(2, 4, dtype=torch.bool)
@@ -471,6 +485,20 @@ def test_records_reach_the_model_as_they_are_collated(hf, tmp_path):
 
     assert len(trainer.rows) == 5
     assert loss == pytest.approx(loss_alone(trainer.model, documents), rel=1e-5)
+
+
+def test_filler_is_never_scored_in_regression(hf, tmp_path):
+    config = hf.new_model(num_labels=1, pad_token_id=0).config
+    model = hf.transformers.AutoModelForSequenceClassification.from_config(config)
+    items = [{"input_ids": [2, 3 + n], "labels": np.float32(n / 5)} for n in range(5)]
+    padded = st.Pipeline(st.records(items), 4, last_batch="pad")
+    trainer = hf.Recording(tmp_path, padded, model)
+
+    expected = model(**st.Pipeline(st.records(items), 5).peek()).loss.item()
+    assert trainer.evaluate(padded)["eval_loss"] == pytest.approx(expected, rel=1e-5)
+    with pytest.raises(ValueError, match="filler"):
+        trainer.train()
+    hf.Recording(tmp_path, st.Pipeline(st.records(items), 5, last_batch="pad"), model).train()
 
 
 def test_a_mixture_trains_and_resumes(hf, tmp_path):
