@@ -1,10 +1,15 @@
 """Conversations and preference pairs, known by their columns, in one form."""
 
+import ast
 import json
 import logging
+import math
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from itertools import takewhile
 from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from streamtok.errors import name_some
 from streamtok.tokenizing.documents import shown, value_of
@@ -38,9 +43,12 @@ class Example(NamedTuple):
     """For the template: `tools`, and the record's `chat_template_kwargs`."""
 
 
-def kind_of(records: list[Mapping[str, Any]], fields: tuple[str, ...]) -> str:
-    """Return what the first record that is of any known kind holds."""
-    for record in records:
+def kind_of(records: list[Mapping[str, Any]], fields: tuple[str, ...], can_chat: bool) -> str:
+    """Return what the first record that is of any known kind holds.
+
+    Without a chat template, a record's `text` is read in place of its conversation.
+    """
+    for record in map(_plain, records):
         if fields:
             try:
                 value = value_of(record, fields[0])
@@ -52,6 +60,8 @@ def kind_of(records: list[Mapping[str, Any]], fields: tuple[str, ...]) -> str:
         elif shape := _shape_of(record):
             kind = "pairs" if shape == "chosen" else "conversations"
             if record.get("text"):
+                if not can_chat and kind != "pairs" and shape != "completion":
+                    break
                 _log.warning("Reading %s. To read the text instead, pass --field text.", kind)
             return kind
         elif record.get("text"):
@@ -64,15 +74,20 @@ def example_of(record: Any, fields: tuple[str, ...], always_chat: bool) -> Examp
     if not isinstance(record, Mapping):
         raise BadRecordError("is not an object with a conversation, as the first records are")
     prompt: Any = []
+    record = _plain(record)
+    always_chat |= "system" in record  # Plain text has no place for it.
     match shape := "field" if fields else _shape_of(record):
         case "chosen":
             prompt, answers = _prompt_of(record), [record["chosen"], record["rejected"]]
             answers = [_parsed(each) if _is_messages(each) else each for each in answers]
             always_chat |= not isinstance(record.get("prompt") or prompt or "", str)
         case "completion":
-            if record.get("label") is False:
+            if str(record.get("label")).lower() == "false":
                 return LeftOut("labelled as undesirable")
             prompt, answers = record["prompt"], [record["completion"]]
+            if _is_messages(prompt):
+                prompt = _parsed(prompt)
+                answers = [_parsed(each) if _is_messages(each) else each for each in answers]
         case "instruction":
             prompt, answers = _prompt_of(record), [_first(record, _OUTPUTS)]
         case None if any(name in record for name in HEADINGS[1:]) and not record.get("text"):
@@ -92,11 +107,14 @@ def example_of(record: Any, fields: tuple[str, ...], always_chat: bool) -> Examp
             answers = [answer[len(prompt) :] for answer in answers]
         return _checked(Example(prompt, answers, {}))
 
+    is_text = isinstance(prompt, str)
     prompt, answers = _messages(prompt, "user"), [_messages(each, "assistant") for each in answers]
     if shape == "chosen" and all(each and each[0]["role"] != "assistant" for each in answers):
-        # Each side is the whole conversation, and a prompt beside them repeats its start.
-        prompt = shared_start(*answers)
-        answers = [answer[len(prompt) :] for answer in answers]
+        # Each side may be the whole conversation. Then a prompt beside them repeats its start.
+        shared = shared_start(*answers)
+        repeated = next((n for n, each in enumerate(prompt) if each in shared), len(prompt))
+        prompt = ([] if is_text and shared else prompt[:repeated]) + shared
+        answers = [answer[len(shared) :] for answer in answers]
     roles = [message["role"] for message in prompt + answers[0]]
     if (system := record.get("system")) and "system" not in roles:
         prompt = _messages(system, "system") + prompt
@@ -120,6 +138,17 @@ def _checked(example: Example) -> Example | LeftOut:
     if len(example.answers) == 2 and not example.prompt:
         raise BadRecordError("has no prompt, and its chosen and rejected do not start alike")
     return example
+
+
+def _plain(record: Mapping[str, Any]) -> dict[str, Any]:
+    """pandas gives NaN for what is missing, and arrays for lists."""
+    return {name: _listed(value) for name, value in record.items()}
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 def _shape_of(record: Mapping[str, Any]) -> str | None:
@@ -165,14 +194,16 @@ def _is_messages(value: Any) -> bool:
 
 
 def _has_role(text: str) -> bool:
-    return '"role"' in text or '"from"' in text
+    return any(name in text for name in ('"role"', '"from"', "'role'", "'from'"))
 
 
 def _parsed(value: Any) -> Any:
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        raise BadRecordError(f"has {shown(value)} where JSON should be") from None
+    if not isinstance(value, str):
+        return value
+    for parse in (json.loads, ast.literal_eval):  # pandas writes lists to CSV as Python does.
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(value)
+    raise BadRecordError(f"has {shown(value)} where JSON should be")
 
 
 def _messages(value: Any, role: str) -> Messages:
@@ -185,7 +216,7 @@ def _message(given: Any) -> dict[str, Any]:
     given = _parsed(given)
     if not isinstance(given, dict):
         raise BadRecordError(f"has {shown(given)} where a message should be")
-    message = {name: value for name, value in given.items() if value is not None}
+    message = {name: _listed(value) for name, value in given.items() if value is not None}
     if "from" in message:
         message["role"], message["content"] = message.pop("from"), message.pop("value", "")
     role = str(message.get("role")).lower()

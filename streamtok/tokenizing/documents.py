@@ -10,7 +10,7 @@ from streamtok.tokenizing.cutting import Encode, pieces
 from streamtok.tokenizing.records import BadRecordError, Cells, Document, LeftOut
 
 DOCUMENT_CHARS = 1 << 23
-_NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(?P<fraction>([.,]\d+)?([eE][-+]?\d{1,2})?)", re.ASCII)
+_NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(?P<fraction>([.,]\d+)?([eE][-+]\d{1,2})?)", re.ASCII)
 _CELLS = {"": None, "true": True, "false": False}
 
 
@@ -81,8 +81,8 @@ def _text(record: Any, field: str) -> str:
 def _typed(cell: str) -> Any:
     """Read a CSV cell as a number where it is plainly one.
 
-    >>> [*map(_typed, ["7", "007", "0.5", "0,25", "1,250", "TRUE", ""])]
-    [7, '007', 0.5, 0.25, '1,250', True, None]
+    >>> [*map(_typed, ["7", "007", "0.5", "0,25", "1,250", "TRUE", "", "1e-05", "12e4"])]
+    [7, '007', 0.5, 0.25, '1,250', True, None, 1e-05, '12e4']
     """
     number = _NUMBER.fullmatch(cell.strip())
     if number is None or re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", number[0]):

@@ -23,10 +23,15 @@ _SUFFIXES = re.compile(rf"(?:\.(?P<format>\w+))??(?:\.(?P<compression>{'|'.join(
 _ABOUT = re.compile(r"(README|LICEN[CS]E|COPYING|NOTICE|_SUCCESS)(\.(md|txt|rst))?", re.IGNORECASE)
 _NOTES = re.compile(r".*\.(md|markdown|rst)|(.*[\W_])?(notes?|about|info|changelog)\.txt", re.I)
 _METADATA = re.compile(
-    r"(.*[._-])?(infos?|dataset_dict|state|meta|metadata|config|stats|manifest|schema)\.json", re.I
+    r"(state|(.*[._-])?(infos?|dataset_dict|meta|metadata|config|stats|manifest|schema))\.json",
+    re.I,
 )
-SPLITS = {"train": "train", "training": "train", "test": "test"}
-SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val")
+SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "val")
+SPLITS |= dict.fromkeys(("holdout", "heldout"), "val")
+_SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(SPLITS)})(?:data)?(?:set|split)?(?![a-z])")
+_EVERYDAY_WORDS = {"dev", "eval", "evaluation", "testing"}
+"""Within a longer name, these name a split only beside a file that is named for another."""
 _HUB_SHARD = re.compile(r"((?:train|test|validation)_\w+)-\d{5}-of-\d{5}.*")
 
 
@@ -147,8 +152,8 @@ def _split(match: Match, file: File) -> str | None:
     if match.kind == "folder" and not folders and match.root.rpartition("/")[2] in SPLITS:
         folders = [match.root.rpartition("/")[2]]
     for part in [name, *reversed(folders)]:
-        if words := [word for word in re.findall("[a-z]+", part.lower()) if word in SPLITS]:
-            return words[0]
+        if word := _SPLIT_WORD.search(re.sub("(?<=[a-z])(?=[A-Z])", " ", part).lower()):
+            return word[1]
     return None
 
 
@@ -156,10 +161,13 @@ def _with_settled_splits(inputs: list[Input]) -> list[Input]:
     """Keep the names of splits only where they are that, unlike a manual's page on testing."""
     words = [each.split for each in inputs if each.split]
     splits = {SPLITS.get(word, word) for word in words}
+    # Those that are a file's whole name. Pages of a manual are not .txt files.
+    names = (each.file.name.lower().split(".") for each in inputs)
+    whole = {name[0] for name in names if name[0] in SPLITS and {"md", "rst"}.isdisjoint(name)}
     if all(each.format == "text" for each in inputs):
-        is_split = len(splits) > 1 and len(words) >= 0.6 * len(inputs)
+        is_split = len(splits) > 1 and (len(words) >= 0.6 * len(inputs) or "train" in whole)
     else:
-        is_plain = {*words} - {"dev", "eval"} and len(words) < len(inputs)
+        is_plain = (whole or {*words} - _EVERYDAY_WORDS) and len(words) < len(inputs)
         is_split = len(splits) > 1 or bool(is_plain)
     return [
         replace(each, split=SPLITS.get(each.split, each.split) if is_split and each.split else None)

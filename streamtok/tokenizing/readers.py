@@ -10,9 +10,10 @@ import csv
 import io
 import json
 import re
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, groupby, islice
 from operator import itemgetter
 from typing import Any, TypeAlias
@@ -245,27 +246,16 @@ class FileReader:
         head = [*islice(lines, _HEADER_LINES)]
         above, delimiter = _find_header(head, self._reading.headings)
         is_spaced = delimiter != "\t" and f"{delimiter} " in "".join(head[above : above + 1])
-        rows = csv.reader(
-            chain(head[above:], lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True
-        )
         wanted = {name.lower(): name for name in self._reading.columns}
-        header: list[str] = []
+        first: list[str] = []
         position = 0
-        while True:
-            number = above + rows.line_num + 1
-            try:
-                row = next(rows, None)
-            except csv.Error as error:
-                where = f"up to line {above + rows.line_num}"
-                yield (
-                    position,
-                    number,
-                    BadRecordError(f"has quotes that do not pair, {where} ({error})"),
-                )
+        for number, row in _rows(chain(head[above:], lines), above + 1, delimiter, is_spaced):
+            if isinstance(row, BadRecordError):
+                yield position, number, row
                 continue
-            if row is None:
-                return
-            if not header:
+            if not first or row == first or _is_another_header(row, first):
+                if first:
+                    yield position, number, LeftOut("repeated header")
                 first, given = row, [cell.strip() for cell in row]
                 own = {name: name for name in given if name in self._reading.columns}
                 spelt = {low: name for low, name in wanted.items() if name not in own}
@@ -274,8 +264,6 @@ class FileReader:
                 if twice := [name for name in names if names.count(name) > 1]:
                     raise DataError(f"{self.name} has two columns {twice[0]!r}. Rename one.")
                 width = max((at + 1 for at, name in enumerate(header) if name), default=0)
-            elif row == first:
-                yield position, number, LeftOut("repeated header")
             elif (whole := "".join(row)).strip():
                 yield position, number, _fault(whole)[1] or _cells(row, header, width)
                 position += len(whole)
@@ -377,6 +365,45 @@ def _find_header(lines: list[str], headings: frozenset[str]) -> tuple[int, str]:
     number, delimiter, cells = max(named, key=lambda row: (-row[0], len(row[2])))
     # With one column, a comma is text even outside quotes.
     return number, delimiter if len(cells) > 1 else "\x1f"
+
+
+def _rows(lines: Iterator[str], number: int, delimiter: str, is_spaced: bool) -> Records:
+    """Yield each row's cells. Many programs write TSV with no quoting, so a quote may be text."""
+    again: deque[str] = deque()
+    taken: list[str] = []
+
+    def take() -> str:
+        taken.append(again.popleft() if again else next(lines, ""))
+        return taken[-1]
+
+    start = partial(csv.reader, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+    rows, width = start(iter(take, "")), 0
+    while True:
+        row: Any
+        try:
+            if (row := next(rows, None)) is None:
+                return
+            width = width or len(row)
+        except csv.Error as error:
+            rows, row = start(iter(take, "")), taken[0].removesuffix("\n").split("\t")
+            widths = {line.count("\t") + 1 for line in taken if line.strip()}
+            if delimiter == "\t" and widths == {width}:
+                again.extendleft(reversed(taken[1:]))
+                del taken[1:]
+            else:
+                where = f"up to line {number + len([*filter(None, taken)]) - 1}"
+                row = BadRecordError(f"has quotes that do not pair, {where} ({error})")
+        yield number, row
+        number += len(taken)
+        taken.clear()
+
+
+def _is_another_header(row: list[str], header: list[str]) -> bool:
+    """Files that were joined may order their columns in other ways, or have more or fewer."""
+    if len(row) < 2 or not (row[0] in header or header[0] in row):
+        return False
+    fewer, more = sorted(({*row} - {""}, {*header} - {""}), key=len)
+    return len(fewer) > 1 and fewer <= more
 
 
 def _cells(row: list[str], header: list[str], width: int) -> Cells | BadRecordError:

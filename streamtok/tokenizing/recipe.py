@@ -47,7 +47,8 @@ class Recipe:
 
     def for_records(self, head: list[Any]) -> "Recipe":
         records = [record for record in head if isinstance(record, Mapping)]
-        recipe = replace(self, kind=conversations.kind_of(records, self.options.field))
+        can_chat = bool(self.template or getattr(self.tokenizer.loaded, "chat_template", None))
+        recipe = replace(self, kind=conversations.kind_of(records, self.options.field, can_chat))
         if recipe.kind == "text" and (self.template or self.options.train_on == "last"):
             raise ValueError(
                 "--chat-template and --train-on are for conversations, but the first records hold "

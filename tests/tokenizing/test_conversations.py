@@ -145,6 +145,45 @@ def test_every_shape_of_a_conversation_gives_the_same_ids(model, save, out):
     assert ids_in(out) == [expected]
 
 
+@pytest.mark.parametrize("written", [json.dumps, repr])
+def test_lists_of_messages_in_a_csv_are_conversations(model, save, out, written):
+    asked, good, bad = chat("u:it's"), chat("a:good"), chat("a:bad")
+    for record, answers in [
+        ({"messages": asked + good}, [good]),
+        ({"prompt": asked, "completion": good}, [good]),
+        ({"chosen": asked + good, "rejected": asked + bad}, [good, bad]),
+    ]:
+        csv.writer(table := io.StringIO()).writerows([record, map(written, record.values())])
+        st.tokenize(save("a.csv", table.getvalue().encode()), out, tokenizer=model, overwrite=True)
+        assert ids_in(out) == [model.apply_chat_template(asked + a)["input_ids"] for a in answers]
+
+
+def test_no_part_of_a_prompt_is_lost(model, out):
+    system, asked, good, bad = chat("s:Be brief."), chat("u:one"), chat("a:good"), chat("a:bad")
+    both = [model.apply_chat_template(system + asked + a)["input_ids"] for a in (good, bad)]
+    for record in [
+        {"system": "Be brief.", "prompt": "one", "completion": "good"},
+        {"system": "Be brief.", "instruction": "one", "input": float("nan"), "output": "good"},
+        {"messages": np.array(system + asked + good)},
+        {"system": "Be brief.", "prompt": "one", "chosen": "good", "rejected": "bad"},
+        {"prompt": system, "chosen": asked + good, "rejected": asked + bad},
+        {"prompt": system + asked, "chosen": asked + good, "rejected": asked + bad},
+        {"prompt": asked, "chosen": system + asked + good, "rejected": system + asked + bad},
+    ]:
+        st.tokenize([record], out, tokenizer=model, overwrite=True)
+        assert ids_in(out) == both[: 1 + ("chosen" in record)]
+
+
+def test_an_undesirable_completion_in_a_csv_is_left_out(save, out):
+    source = save("a.csv", b"prompt,completion,label\nQ,A,True\nQ,B,False\n")
+    assert st.tokenize(source, out, tokenizer="bytes").left_out == {"labelled as undesirable": 1}
+
+
+def test_without_a_template_the_text_beside_a_conversation_is_read(out):
+    st.tokenize([{"instruction": "a", "output": "b", "text": "ab"}], out, tokenizer="bytes")
+    assert ids_in(out) == [[*b"ab"]]
+
+
 def test_the_command_takes_a_template_and_counts_what_has_no_answer(llama, save, out):
     unanswered = [chat("u:one"), chat("u:one", "a: "), [], None]
     records = [{"messages": each} for each in (chat("u:one", "a:two"), *unanswered)]

@@ -195,6 +195,23 @@ def test_numbers_in_a_spreadsheet_are_kept_as_numbers(save, out):
     assert [corpus.column(name).tolist() for name in ("id", "score")] == [["007", "008"], [0.5, 2]]
 
 
+def test_joined_tables_may_differ_in_their_columns(save, out):
+    source = save("a.csv", b"id,text\n1,a\ntext,id\nb,2\nid,url,text\n3,c.org,c\n4,d.org,id\n")
+    st.tokenize(source, out, tokenizer="bytes", keep="id")
+    assert texts_in(out) == ["a", "b", "c", "id"]
+    assert st.open_corpus(out).column("id").tolist() == [1, 2, 3, 4]
+
+
+def test_a_quote_is_text_in_a_tsv_that_was_saved_without_quoting(save, out):
+    texts = ['"Hello," he said.', '"Never closed', "b", 'a "c" d', '"Nor this', "e"]
+    rows = "id\ttext\n" + "".join(f"{n}\t{text}\n" for n, text in enumerate(texts))
+    st.tokenize(save("a.tsv", rows.encode()), out, tokenizer="bytes")
+    assert texts_in(out) == texts
+    with pytest.raises(st.DataError, match="line 8, has quotes that do not pair, up to line 9"):
+        cut_short = save("b.tsv", (rows.replace('"Nor', "") + '6\t"two\nlin').encode())
+        st.tokenize(cut_short, out, tokenizer="bytes", overwrite=True)
+
+
 FOLDERS = {
     "strays": (["p10.txt", "p2.txt", "-README.md", "-.hidden.txt", "-logo.png"], {"train": [1, 0]}),
     "docs": (["api/README.md", "dev/setup.md", "index.md", "test.md", "x.md"], {"train": range(5)}),
@@ -206,6 +223,14 @@ FOLDERS = {
     "folders": (["dev/1.txt", "train/pos/1.txt"], {"train": [1], "val": [0]}),
     "unnamed": (["data.jsonl", "test.jsonl"], {"train": [0], "test": [1]}),
     "words": (["contest.jsonl", "dev-blog.jsonl", "trains.jsonl"], {"train": [0, 1, 2]}),
+    "long": (["testing.jsonl", "training.jsonl"], {"train": [1], "test": [0]}),
+    "joined": (
+        ["myTestData.jsonl", "trainset.jsonl", "valset.jsonl"],
+        {"train": [1], "val": [2], "test": [0]},
+    ),
+    "dev": (["data.jsonl", "dev.jsonl"], {"train": [0], "val": [1]}),
+    "extras": (["a.txt", "b.txt", "test.txt", "train.txt"], {"train": [0, 1, 3], "test": [2]}),
+    "topics": (["by_state.json", "unit-testing.json"], {"train": [0, 1]}),
     "alone": (["test.jsonl"], {"train": [0]}),
 }
 
