@@ -5,6 +5,7 @@ import logging
 import os
 import random
 import threading
+import unicodedata
 from itertools import chain, pairwise
 from typing import Any
 
@@ -23,6 +24,8 @@ _FIRST_SAMPLE_CHARS = 1 << 17
 _SAMPLE_CHARS = 2048
 _RENEW_STEPS = 384
 """gigatoken keeps each word that a thread has met, so it is replaced after this much text."""
+_FIRST_YOUNG = 0x530
+"""Unicode has long had all the characters before this one."""
 _HARD_TEXT = (
     "Don't I'LL  naïve nai\u0308ve \ufb01 \u017f\u0130 1234567 \u0663\u0664 \u00bd x\u00b2 "
     "日本語、한국어 Привет नमस्ते สวัสดี مرحبا 👩\u200d💻\u00a0\u2028\u3000\x85\t a\r\n\n  1\n    }); "
@@ -114,6 +117,7 @@ class Fast:
         self._random = random.Random(0)
         self._owed_chars: float = _FIRST_SAMPLE_CHARS
         self._num_chars = 0
+        self._is_tried, self._differs = np.zeros((2, 0x110000), np.bool_)
 
     def encode(self, texts: list[str]) -> Encoded:
         num_chars = sum(map(len, texts))
@@ -123,8 +127,12 @@ class Fast:
             self._num_chars += num_chars
             sample = self._sample(texts, num_chars)
         ids, lengths = self._encode(texts)
+        doubtful = {n for n, text in enumerate(texts) if not text.isascii() and self._doubts(text)}
         if self._first_stand_in is not None and ids.max(initial=0) >= self._first_stand_in:
-            ids, lengths = self._redo_stand_ins(texts, ids, lengths)
+            places = np.flatnonzero(ids >= self._first_stand_in)
+            doubtful.update(np.searchsorted(np.cumsum(lengths), places, "right").tolist())
+        if doubtful:
+            ids, lengths = self._redo(texts, ids, lengths, doubtful)
         ends = np.cumsum(lengths)
         for number in sample:
             self._compare(texts[number], ids[ends[number] - lengths[number] : ends[number]])
@@ -158,13 +166,23 @@ class Fast:
         if not np.array_equal(self._reference.encode([text])[0], ids):
             raise MismatchError(f"its ids differ for the text that starts {text[:40]!r}")
 
-    def _redo_stand_ins(
-        self, texts: list[str], ids: NDArray[Any], lengths: NDArray[np.int64]
+    def _doubts(self, text: str) -> bool:
+        """Whether it holds a character that is a letter to one engine, and too new for the other."""
+        codes = np.frombuffer(text.encode("utf-32-le"), "<u4")
+        codes = codes[codes >= _FIRST_YOUNG]
+        for code in set(codes[~self._is_tried[codes]].tolist()):
+            if unicodedata.ucd_3_2_0.category(char := chr(code)) == "Cn":
+                trial = [f"{char}'s a{char}b 1{char}2 {char}.\n\n{char}"]
+                ours, theirs = self._encode(trial)[0], self._reference.encode(trial)[0]
+                self._differs[code] = not np.array_equal(ours, theirs)
+            self._is_tried[code] = True
+        return bool(self._differs[codes].any())
+
+    def _redo(
+        self, texts: list[str], ids: NDArray[Any], lengths: NDArray[np.int64], numbers: set[int]
     ) -> Encoded:
-        ends = np.cumsum(lengths)
-        each = np.split(ids, ends[:-1])
-        places = np.flatnonzero(ids >= self._first_stand_in)
-        for number in np.unique(np.searchsorted(ends, places, "right")):
+        each = np.split(ids, np.cumsum(lengths)[:-1])
+        for number in numbers:
             each[number] = self._reference.encode([texts[number]])[0]
         return np.concatenate(each), np.array([*map(len, each)])
 
