@@ -167,7 +167,7 @@ class Fast:
             raise MismatchError(f"its ids differ for the text that starts {text[:40]!r}")
 
     def _doubts(self, text: str) -> bool:
-        """Whether it holds a character that is a letter to one engine, and too new for the other."""
+        """Whether it has a character that is a letter to one engine and too new for the other."""
         codes = np.frombuffer(text.encode("utf-32-le"), "<u4")
         codes = codes[codes >= _FIRST_YOUNG]
         for code in set(codes[~self._is_tried[codes]].tolist()):

@@ -150,3 +150,12 @@ def test_sampling_goes_on_for_as_long_as_the_job(llama):
     batch = ["the " * 500] * 2000
     assert len(engine._sample(batch, 4_000_000)) > 60
     assert 90 < sum(len(engine._sample(batch, 4_000_000)) for _ in range(100)) < 110
+
+
+def test_letters_that_only_one_engine_knows_get_the_models_ids_with_no_sample(auto, monkeypatch):
+    monkeypatch.setattr(engines.Fast, "_sample", lambda *_: set())
+    spec = (model := auto(GPT2)).backend_tokenizer.to_str()
+    codes = [*range(0x870, 0x8A0), *range(0x10940, 0x10960), 0x323B0, 0x1F600]
+    texts = ["plain", *(f"It is {chr(code)}'ll or 2{chr(code)}'s" for code in codes)]
+    ids, _ = engines.Fast(spec, engines.Reference(spec)).encode(texts)
+    assert ids.tolist() == [token for each in model(texts).input_ids for token in each]
