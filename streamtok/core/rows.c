@@ -225,6 +225,20 @@ static Fault write_run(Pen *pen, const Run *run) {
     return (Fault){0};
 }
 
+// A checksum reads the four quarters of its span side by side.
+static void prefetch_unchecked(const Bytes *bytes, int64_t start, int64_t size) {
+    int64_t first = start / bytes->sum_bytes, quarter = (bytes->sum_bytes + 3) / 4;
+    for (int64_t i = first; i < first + 2 && i * bytes->sum_bytes < start + size; i++) {
+        if (atomic_load_explicit(&bytes->is_checked[i], memory_order_relaxed))
+            continue;
+        for (int64_t nth = 0, at = i * bytes->sum_bytes; nth < 4 && at + 64 < bytes->size;
+             nth++, at += quarter) {
+            __builtin_prefetch(bytes->data + at, 0, 2);
+            __builtin_prefetch(bytes->data + at + 64, 0, 2);
+        }
+    }
+}
+
 void prefetch_line(const Line *line) {
     const Column outputs[] = {line->inputs, line->targets, line->segment_ids, line->position_ids};
     for (int64_t nth = 0, column = 0; nth < line->num_runs; nth++) {
@@ -241,6 +255,8 @@ void prefetch_line(const Line *line) {
         int size = abs(block->type);
         const uint8_t *start = block->tokens.data + block->tokens.skip + run->offset * size;
         int64_t bytes = run->length * size, next_page = 4096 - (int64_t)((uintptr_t)start % 4096);
+        if (block->tokens.sums)
+            prefetch_unchecked(&block->tokens, start - block->tokens.data, bytes);
         for (int64_t i = 0; i < 256 && i < bytes; i += 64) {
             __builtin_prefetch(start + i, 0, 2);
             if (next_page + i < bytes)

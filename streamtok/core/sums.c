@@ -50,6 +50,10 @@ __attribute__((target("sse4.2"))) static uint32_t by_instruction(const uint8_t *
     // Each step waits for the one before, so four parts are summed side by side and then joined.
     for (; size >= 4 * LANE_BYTES; data += 4 * LANE_BYTES, size -= 4 * LANE_BYTES) {
         uint64_t lanes[4] = {sum};
+        // The parts are too short for the processor to prefetch by itself.
+        for (int at = 128; at < LANE_BYTES; at += 64)
+            for (int lane = 0; lane < 4; lane++)
+                __builtin_prefetch(data + lane * LANE_BYTES + at, 0, 2);
         for (int at = 0; at < LANE_BYTES; at += 8)
             for (int lane = 0; lane < 4; lane++) {
                 memcpy(&word, data + lane * LANE_BYTES + at, 8);

@@ -114,7 +114,7 @@ def test_documents_with_a_stored_mask_are_split_only_on_request(tmp_path):
     st.write(tmp_path, [(np.arange(12), np.arange(12) > 5)], dtype="uint16")
     corpus = st.open_corpus(tmp_path)
 
-    with pytest.raises(st.DataError, match="stored mask"):
+    with pytest.raises(st.DataError, match="has a loss mask"):
         st.packed(corpus, 8, pad_id=0)
     assert len(st.packed(corpus, 8, pad_id=0, overflow="split")) == 2
 

@@ -84,7 +84,10 @@ def main():
     )
     next(begun := iter(peeked))
     dist.init_process_group("gloo", rank=rank, world_size=world_size)
-    results = meshes() if world_size == 4 else train_or_resume(folder, early)
+    if world_size == 4:  # Beside tensor parallelism, pipelines with no ranks are refused.
+        setting.report(rank, meshes())
+        return
+    results = train_or_resume(folder, early)
     results["begun"] = [setting.numbers(batch["inputs"]) for batch in begun]
     sought.seek(3)
     setting.report(rank, results | {"sought": [setting.numbers(next(iter(sought))["inputs"])]})
