@@ -1,4 +1,4 @@
-"""Tables of integers worked out from a corpus, kept in the cache and read a piece at a time.
+"""Tables of integers worked out from a corpus, kept in the cache and read a few at a time.
 
 A table is read with `preadv` and never mapped, so it adds nothing to resident memory. Data with no
 files to recognise it by keeps its tables in memory instead.

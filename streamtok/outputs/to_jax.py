@@ -63,7 +63,7 @@ class JaxOutput:
                 "JAX array. Give it one entry per row, or remove it in a stage."
             )
         sharding = _leading_axes(self._device, axes)
-        # Stated, since JAX would take our whole rows for pieces of longer ones if the sharding
+        # Stated, since JAX would take our whole rows for parts of longer ones if the sharding
         # also cuts the columns between processes.
         shape = (len(leaf) * self._world_size, *leaf.shape[1:]) if axes else leaf.shape
         try:

@@ -108,7 +108,7 @@ def with_session(work: Callable[[Session], Awaitable[T]]) -> T:
 async def _connect(store: Store, traffic: Traffic) -> Backend:
     if store.is_local:
         return LocalBackend(store, traffic)
-    # Imported late because it brings in fsspec and aiohttp, which local corpora never need.
+    # Imported late, since local corpora never need it.
     from streamtok.storage.remote import connect
 
     return await connect(store, traffic)

@@ -157,7 +157,7 @@ class LocalFolder(Folder):
             last: Future[Any] = portal.start_task_soon(file.flush)
 
             def append(data: bytes | memoryview) -> None:
-                """Write one piece in the background while the caller prepares the next."""
+                """Write one chunk in the background while the caller prepares the next."""
                 nonlocal last
                 with self._reporting(name):
                     last.result()

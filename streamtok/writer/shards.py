@@ -145,8 +145,8 @@ class ShardWriter:
         for data in _megatron_index(lengths, self._dtype, self._highest_id):
             self._write("idx", data)
         columns = []
-        for name, (pieces, kinds) in self._columns.items():
-            self._write("columns", line := b"[%b]\n" % b",".join(pieces))
+        for name, (chunks, kinds) in self._columns.items():
+            self._write("columns", line := b"[%b]\n" % b",".join(chunks))
             columns.append({"name": name, "bytes": len(line), "kinds": sorted(kinds)})
         for file in [self._files[kind] for kind in SHARD_KINDS if kind in self._files]:
             self._write("crc", file.table())
@@ -190,8 +190,8 @@ class ShardWriter:
                 f"The field {name!r} cannot be kept: {error}. A column holds numbers, text, "
                 "booleans, dates, or lists and dicts of those."
             ) from error
-        pieces, known = self._columns.setdefault(name, ([], set()))
-        pieces.append(data)
+        chunks, known = self._columns.setdefault(name, ([], set()))
+        chunks.append(data)
         known |= kinds
 
     def _copy(self, read: Reader, start: int, stop: int, ends: NDArray[np.int64] | None) -> None:

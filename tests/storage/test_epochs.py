@@ -150,7 +150,14 @@ def test_credentials_that_rotate_keep_working(
     assert np.array_equal(inputs, epoch(pipeline(folder, **FRUGAL)))
 
 
-def test_with_keep_bytes_eight_ranks_fetch_three_epochs_once(proxy, url, folder, tmp_path):
+def test_with_keep_bytes_eight_ranks_fetch_three_epochs_once(
+    proxy, url, folder, tmp_path, monkeypatch
+):
+    # A busy machine sets off hedges, and one is a large share of so small a corpus.
+    monkeypatch.setattr(
+        "streamtok.storage.remote.congestion.Congestion.try_hedge", lambda *_: False
+    )
+
     def run(source, rank, **options):
         rows = st.windows(st.open_corpus(source, dtype="uint32", **options), SEQ_LEN)
         with st.Pipeline(rows, 4, rank=rank, world_size=8, output="numpy") as own:

@@ -130,7 +130,8 @@ class _Disk:
                 try:
                     need.is_kept = need.path.exists() or self._make_room_for(need)
                     if need.is_kept:
-                        with _opened(need.path) as descriptor:
+                        # Locked, or two ranks could both find a chunk unclaimed.
+                        with _opened(need.path) as descriptor, _locked(descriptor):
                             self._read_or_claim(need, descriptor)
                 except OSError as error:
                     self.release(need)
@@ -188,30 +189,24 @@ class _Disk:
             return False
         size = _TABLE + min(_SEGMENT, need.file.size - need.start + need.start % _SEGMENT)
         self._folder.mkdir(parents=True, exist_ok=True)
-        with _opened(self._folder / "used", os.O_CREAT) as ledger:
-            fcntl.flock(ledger, fcntl.LOCK_EX)
-            try:
-                if need.path.exists():
-                    return True
-                said, most = os.pread(ledger, 20, 0), self._keep.most_bytes - _TABLE
-                used = int(said) if said.isdigit() else None
-                if used is None or (used + size > most and time.monotonic() >= self._recount_at):
-                    used = self._recount()
-                while used + size > most and self._unused:
-                    with contextlib.suppress(FileNotFoundError):
-                        if (
-                            status := (old := self._unused.pop()).stat()
-                        ).st_mtime < self._keep.since:
-                            old.unlink()
-                            used = max(0, used - status.st_size)
-                fits = used + size <= most
-                os.pwrite(ledger, b"%020d" % (used + size * fits), 0)
-                if fits:
-                    with _opened(need.path, os.O_CREAT) as descriptor:
-                        os.ftruncate(descriptor, size)
-                return fits
-            finally:
-                fcntl.flock(ledger, fcntl.LOCK_UN)  # Closing is not enough after a fork.
+        with _opened(self._folder / "used", os.O_CREAT) as ledger, _locked(ledger):
+            if need.path.exists():
+                return True
+            said, most = os.pread(ledger, 20, 0), self._keep.most_bytes - _TABLE
+            used = int(said) if said.isdigit() else None
+            if used is None or (used + size > most and time.monotonic() >= self._recount_at):
+                used = self._recount()
+            while used + size > most and self._unused:
+                with contextlib.suppress(FileNotFoundError):
+                    if (status := (old := self._unused.pop()).stat()).st_mtime < self._keep.since:
+                        old.unlink()
+                        used = max(0, used - status.st_size)
+            fits = used + size <= most
+            os.pwrite(ledger, b"%020d" % (used + size * fits), 0)
+            if fits:
+                with _opened(need.path, os.O_CREAT) as descriptor:
+                    os.ftruncate(descriptor, size)
+            return fits
 
     def _recount(self) -> int:
         """Add up what is here, and note what no job has used since this corpus was opened.
@@ -244,6 +239,15 @@ def _opened(path: Path, flags: int = 0) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _locked(descriptor: int) -> Iterator[None]:
+    fcntl.flock(descriptor, fcntl.LOCK_EX)
+    try:
+        yield
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing is not enough after a fork.
 
 
 def _entry_at(chunk: int) -> int:
