@@ -115,6 +115,7 @@ class Pipeline:
         if repeat or (rows.endless and not evaluation):
             self._extent, self._epoch_end = "endless", "cross"
         self._output, self._device = output, device
+        self._trainer_device: Any = None
         check_output(output, device)
         if last_batch == "keep" and self._extent != "endless":
             check_short_batches(output, device)
@@ -180,7 +181,7 @@ class Pipeline:
 
     def for_evaluation(self, last_batch: Literal["keep", "pad"] = "pad") -> "Pipeline":
         """Return a new pipeline with these rows and settings, and `evaluation=True`."""
-        return Pipeline(
+        evaluating = Pipeline(
             self.rows,
             next(reversed(self._sizes.schedule.values())),
             seed=self._seed,
@@ -193,6 +194,8 @@ class Pipeline:
             stages=self._stages,
             **vars(self._buffering),
         )
+        evaluating._trainer_device = self._trainer_device
+        return evaluating
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch. If their size changes, in the present epoch."""
@@ -421,6 +424,12 @@ class Pipeline:
 
     # Wiring
 
+    def _deliver_on(self, device: Any) -> None:
+        """From the next engine on, put torch batches on a trainer's device. The user's own wins."""
+        if self._output == "torch" and self._device is None:
+            check_output(self._output, device)
+            self._trainer_device = device
+
     def _state(self) -> state.State:
         self._current_ranks()
         shuffle = state.shuffle_record(self._rows, self._shuffle)
@@ -555,7 +564,8 @@ class Pipeline:
         if pace != timeline.paces[-1]:
             stop_step = min(next_change, stop_step or next_change)
         job = self._job(timeline, pace.step_rows // self._ranks.world_size, step, stop_step)
-        return Engine(job, open_output(self._output, self._device), meter)
+        device = self._trainer_device if self._device is None else self._device
+        return Engine(job, open_output(self._output, device), meter)
 
 
 def _checked_shuffle(shuffle: object) -> Shuffle:
