@@ -10,12 +10,15 @@ from numpy.typing import NDArray
 
 from streamtok.formats.shard import Shard
 from streamtok.order.permutation import derive, key_from
-from streamtok.storage import Read, Session
+from streamtok.storage import File, Read, Session
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class ArrayShard(Shard):
     array: NDArray[Any]
+
+    def source_files(self) -> list[File]:
+        return []  # Looking for them would pickle the array.
 
     async def token_reads(self, session: Session, start: int, out: NDArray[Any]) -> Sequence[Read]:
         tokens = self.array[start : start + len(out)]

@@ -1,5 +1,7 @@
 """The seam between formats and everything above them: a shard turns token spans into reads."""
 
+import io
+import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -67,6 +69,14 @@ class Shard(ABC):
     """Whether its dtype rests on the user's word, since the files do not record it."""
     finds_starts: bool = False
     """Whether it has no index, and yet `document_starts` knows more than its separators say."""
+    row_tokens: int | None = None
+    """The length of its rows, if they were all packed or padded to one before they were stored."""
+    tokenizer: dict[str, Any] | None = None
+    """The record of the tokenizer that made it, where the files have one."""
+    pairs: bool = False
+    """Whether documents 2i and 2i + 1 are the chosen and the rejected side of a pair."""
+    num_trained: int | None = None
+    """How many tokens its mask marks, where the files say."""
 
     @property
     def has_mask(self) -> bool:
@@ -76,6 +86,47 @@ class Shard(ABC):
     def stores_mask(self) -> bool:
         """Whether its mask is part of the data, and not one that only leaves out filling."""
         return self.has_mask
+
+    @property
+    def checks_reads(self) -> bool:
+        """Whether each read is compared with checksums that were written with the data."""
+        return False
+
+    @property
+    def content_key(self) -> object | None:
+        """A value that changes whenever its content does, or None if only its files can tell."""
+        return None
+
+    def source_files(self) -> list[File]:
+        """Return the files that it was opened from, sidecars included."""
+        files: list[File] = []
+
+        # Pickling visits all that a shard refers to, so no format can forget to name a sidecar.
+        class Collector(pickle.Pickler):
+            def persistent_id(self, item: object) -> str | None:
+                if not isinstance(item, File):
+                    return None
+                files.append(item)
+                return item.path
+
+        Collector(io.BytesIO()).dump(self)
+        return [*dict.fromkeys(files)]
+
+    def file_checksums(self) -> dict[File, str]:
+        """Return the SHA-256 that each of its files was written with, where that is recorded."""
+        return {}
+
+    def part_checksums(self) -> dict[str, str]:
+        """Return what checksums it has of all its "tokens", "mask" and "ends". States keep them."""
+        return {}
+
+    def version_1_arguments(self) -> dict[str, str]:
+        """Return the arguments that read it as it was read for states of version 1, if any."""
+        return {}
+
+    async def check_copy(self, session: Session) -> None:
+        """Raise if it is read from a copy in the cache, and that is damaged."""
+        return
 
     @abstractmethod
     async def token_reads(self, session: Session, start: int, out: NDArray[Any]) -> Sequence[Read]:
