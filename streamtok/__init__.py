@@ -10,13 +10,13 @@ from streamtok.engine import Stats
 from streamtok.errors import CheckpointError, DataError, StorageError, StreamtokError, UsageError
 from streamtok.integrations.distributed import data_ranks
 from streamtok.masks import attention_mask, flex_mask, varlen
+from streamtok.mixing import mix
 from streamtok.order import Lanes
 from streamtok.pipeline import Pipeline
 from streamtok.pipeline.unseen import unseen
 from streamtok.rows import Rows, windows
 from streamtok.rows.collate import pad_collate
 from streamtok.rows.documents import documents
-from streamtok.rows.mixture import mix
 from streamtok.rows.packed import packed
 from streamtok.rows.pairs import pairs
 from streamtok.rows.records import records

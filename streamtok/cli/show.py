@@ -14,10 +14,10 @@ from streamtok.cli.target import RowOptions, RunOptions, Target, open_target
 from streamtok.cli.tokens import describe_tokens, print_runs, share, tokenizer_for
 from streamtok.concurrency import map_concurrently
 from streamtok.corpus.boundaries import document_starts
+from streamtok.mixing.mixture import Mixture, MixtureSlice
 from streamtok.pipeline import Pipeline
-from streamtok.pipeline.provenance import Origin
+from streamtok.provenance import Origin
 from streamtok.rows import Rows
-from streamtok.rows.mixture import Mixture, MixtureSlice
 from streamtok.rows.shifts import shift_of
 from streamtok.storage import Session, with_session
 from streamtok.tokenizing.tokenizers import Tokenizer

@@ -23,9 +23,9 @@ from torch import Tensor
 from streamtok.batch import Batch
 from streamtok.corpus import Corpus, open_corpus
 from streamtok.errors import DataError
+from streamtok.mixing import mix
 from streamtok.pipeline import Pipeline
 from streamtok.rows import Rows, windows
-from streamtok.rows.mixture import mix
 from streamtok.storage import with_session
 
 __all__ = ["datasets_provider", "iterators"]

@@ -17,7 +17,7 @@ from streamtok.batch import Batch
 from streamtok.errors import DataError
 from streamtok.pipeline import Pipeline
 from streamtok.rows import Rows
-from streamtok.rows.sources import columns_of
+from streamtok.rows.base import columns_of
 
 __all__ = ["PipelineLoader", "PipelineValidator"]
 

@@ -20,8 +20,8 @@ from streamtok.integrations import probes
 from streamtok.integrations.causal_lm import counted_targets
 from streamtok.integrations.huggingface import Trainer
 from streamtok.pipeline import Pipeline
+from streamtok.rows.base import columns_of
 from streamtok.rows.collate import IGNORED_LABEL
-from streamtok.rows.sources import columns_of
 
 __all__ = ["DPOTrainer", "SFTTrainer"]
 

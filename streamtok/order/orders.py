@@ -78,6 +78,9 @@ class Order(Protocol):
     def rows_at(self, positions: Indices) -> Indices:
         """Return the row at each position."""
 
+    def epochs_at(self, positions: Indices) -> Indices:
+        """Return which pass over its source the row at each position is from."""
+
     def round_stop(self, position: int) -> int:
         """Return the first position after this one at which no block is partly served."""
 
@@ -95,7 +98,14 @@ class SingleOrder(Order, Protocol):
         """Return the blocks that are begun between two positions of the first epoch."""
 
 
-class _Unblocked:
+class _OneSource:
+    _num_rows: int
+
+    def epochs_at(self, positions: Indices) -> Indices:
+        return positions // self._num_rows
+
+
+class _Unblocked(_OneSource):
     round_rows = 1
 
     def round_start(self, position: int) -> int:
@@ -154,10 +164,11 @@ class ShardOrder(_Unblocked):
     def __init__(self, edges: Indices, seed: int) -> None:
         """`edges` holds the first row of each shard, then the number of rows."""
         self._edges = np.unique(edges)
+        self._num_rows = int(self._edges[-1])
         self._key = key_from("shards", seed)
 
     def rows_at(self, positions: Indices) -> Indices:
-        epochs, offsets = np.divmod(positions, self._edges[-1])
+        epochs, offsets = np.divmod(positions, self._num_rows)
         rows = np.empty_like(offsets)
         for epoch in np.unique(epochs):
             shards, stops = self._epoch(epoch)
@@ -170,7 +181,7 @@ class ShardOrder(_Unblocked):
         shards, stops = self._epoch(epoch)
         shard = np.searchsorted(self._edges, row, side="right") - 1
         offset = stops[shards == shard][0] - (self._edges[shard + 1] - row)
-        return epoch * int(self._edges[-1]) + int(offset)
+        return epoch * self._num_rows + int(offset)
 
     def begun(self, start: int, stop: int) -> list[Blocks]:
         shards, stops = self._epoch(0)
@@ -185,7 +196,7 @@ class ShardOrder(_Unblocked):
         return shards, np.cumsum(np.diff(self._edges)[shards])
 
 
-class LaneOrder:
+class LaneOrder(_OneSource):
     """The default shuffle: blocks of consecutive rows, permuted and dealt to lanes.
 
     An epoch is cut into equal rounds. In a round, the lanes take turns, and each serves the rows

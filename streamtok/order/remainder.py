@@ -10,12 +10,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from streamtok.limits import MAX_POSITION
-from streamtok.order.finite import FiniteOrder
-from streamtok.order.mixture import MixtureOrder
-from streamtok.order.orders import Blocks, SingleOrder
+from streamtok.order.orders import Blocks, Order, SingleOrder
 from streamtok.order.permutation import Indices
-from streamtok.order.sequences import Progress, whole_rounds
 from streamtok.order.timeline import Timeline
 
 _BLOCKS_AT_ONCE = 1 << 16
@@ -35,15 +31,15 @@ class RowSet:
     def add(self, rows: Indices, blocks: list[Blocks] | None = None) -> None:
         if len(rows):
             self.runs.append(merged(np.stack([rows, rows + 1], axis=1)))
-        self.blocks += [own for own in blocks or () if own.numbers and own.rows > 0]
+        self.blocks += [group for group in blocks or () if group.numbers and group.rows > 0]
 
     def listed(self, blocks: list[Blocks]) -> Indices:
         """Return its runs together with these blocks, in stored order."""
         runs = [np.empty((0, 2), np.int64), *self.runs]
-        for own in blocks:
-            for first in own.numbers[::_BLOCKS_AT_ONCE]:
-                numbers = np.arange(first, min(first + _BLOCKS_AT_ONCE, own.numbers.stop))
-                runs.append(own.first_rows(numbers)[:, None] + np.array([0, own.rows]))
+        for group in blocks:
+            for first in group.numbers[::_BLOCKS_AT_ONCE]:
+                numbers = np.arange(first, min(first + _BLOCKS_AT_ONCE, group.numbers.stop))
+                runs.append(group.first_rows(numbers)[:, None] + np.array([0, group.rows]))
         return merged(np.concatenate(runs))
 
 
@@ -62,62 +58,33 @@ def merged(runs: Indices, *, overlap: int = 0) -> Indices:
 
 def plain_remainder(order: SingleOrder, timeline: Timeline, position: int) -> RowSet:
     left = RowSet()
-    for start, stop in _ahead(timeline, position, timeline.num_rows):
+    for start, stop in unskipped(timeline, position, timeline.num_rows):
         whole, blocks = whole_rounds(order, start, stop)
-        left.add(order.rows_at(_outside(whole, start, stop)), blocks)
+        left.add(order.rows_at(outside(whole, start, stop)), blocks)
     dropped = timeline.dropped_before(position)
-    left.add(_not_served_again(order, order.rows_at(dropped), position))
+    left.add(not_served_again(order, order.rows_at(dropped), position))
     return left
 
 
-def mixed_remainder(
-    order: MixtureOrder | FiniteOrder, timeline: Timeline, position: int
-) -> list[RowSet]:
-    sequences = order.sequences
-    end = timeline.num_rows if isinstance(order, FiniteOrder) else MAX_POSITION
-    found = [RowSet() for _ in sequences.sizes]
-    spans: list[tuple[Progress, Progress | None]] = [
-        (order.progress(start), order.progress(stop))
-        for start, stop in _ahead(timeline, position, end)
-        if stop < end
-    ]
-    # The last runs on, through the rows that the mixture was never going to reach.
-    last = max([position, *(stop for start, stop in timeline.skips if start < end)])
-    for first, then in [*spans, (order.progress(min(last, end)), None)]:
-        for source, size in enumerate(sequences.sizes.tolist()):
-            start = min(first.reach(source), size)
-            stop = size if then is None else min(then.reach(source), size)
-            places = first.backlog.get(source, np.empty(0, np.int64))
-            unserved = places[:0] if then is None else then.backlog.get(source, places[:0])
-            whole, blocks = sequences.blocks_in(source, start, int(unserved.min(initial=stop)))
-            places = np.setdiff1d(np.r_[places, _outside(whole, start, stop)], unserved)
-            places = places[places < size]
-            rows = (
-                sequences.rows_in(np.full_like(places, source), places) if len(places) else places
-            )
-            found[source].add(rows - sequences.first_rows[source], blocks)
-    dropped = timeline.dropped_before(position)
-    if len(dropped):
-        rows = order.rows_at(dropped[order.epochs_at(dropped) == 0])
-        rows = _not_served_again(order, rows, position)
-        for left, first_row, size in zip(found, sequences.first_rows, sequences.sizes, strict=True):
-            left.add(rows[(rows >= first_row) & (rows < first_row + size)] - first_row)
-    return found
+def whole_rounds(order: SingleOrder, start: int, stop: int) -> tuple[range, list[Blocks]]:
+    """Return the blocks of the whole rounds between two positions, and the positions they fill."""
+    if order.round_start(start) < start:
+        start = order.round_stop(start)
+    stop = order.round_start(stop)
+    return range(start, stop), order.begun(start, stop) if start < stop else []
 
 
-def _ahead(timeline: Timeline, position: int, end: int) -> Iterator[tuple[int, int]]:
+def unskipped(timeline: Timeline, position: int, end: int) -> Iterator[tuple[int, int]]:
     """Yield the ranges of positions between these two that are not skipped."""
     for (_, start), (stop, _) in pairwise([(0, 0), *timeline.skips, (end, end)]):
         if max(start, position) < min(stop, end):
             yield max(start, position), min(stop, end)
 
 
-def _outside(whole: range, start: int, stop: int) -> Indices:
+def outside(whole: range, start: int, stop: int) -> Indices:
     return np.r_[start : whole.start, whole.stop : stop] if whole else np.arange(start, stop)
 
 
-def _not_served_again(
-    order: SingleOrder | MixtureOrder | FiniteOrder, rows: Indices, position: int
-) -> Indices:
+def not_served_again(order: Order, rows: Indices, position: int) -> Indices:
     again = map(partial(order.position_of, epoch=1), rows.tolist())
-    return rows[np.array([own is None or own >= position for own in again], bool)]
+    return rows[np.array([second is None or second >= position for second in again], bool)]

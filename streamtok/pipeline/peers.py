@@ -12,7 +12,8 @@ from typing import Any
 from streamtok.errors import UsageError
 from streamtok.order import Ranks
 from streamtok.pipeline.ranks import group_ranks
-from streamtok.pipeline.state import State, checksum
+from streamtok.pipeline.state import State
+from streamtok.rows.saved_run import checksum
 
 # Whole names only: peers in "dp_cp" or "expert_tensor_parallel_group" hold different rows.
 _SHARES_ROWS = re.compile(

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Literal, NoReturn, Self
 
+from streamtok import provenance
 from streamtok.batch import Batch, Stage
 from streamtok.engine import Buffering, Engine, Job, Meter, Stats
 from streamtok.errors import CheckpointError, DataError, UsageError
 from streamtok.limits import MAX_POSITION, checked_int
 from streamtok.order import EpochEnd, FileOrder, Lanes, Pace, Ranks, Shuffle, Timeline
 from streamtok.outputs import check_output, check_output_ranks, check_short_batches, open_output
-from streamtok.pipeline import dry_run, peers, provenance, resuming, skips, state
+from streamtok.pipeline import peers, skips, state
 from streamtok.pipeline.batch_sizes import BatchSizes, checked_size, times
 from streamtok.pipeline.loops import BatchIterator, Cursor, Extent, Loop, Loops, take
 from streamtok.pipeline.ranks import (
@@ -24,7 +25,6 @@ from streamtok.pipeline.ranks import (
     refuse_dataloader_workers,
 )
 from streamtok.rows import Rows
-from streamtok.rows.mixture import Mixture
 
 _log = logging.getLogger("streamtok")
 
@@ -103,7 +103,7 @@ class Pipeline:
         if len(rows) == 0:
             raise DataError("There are no rows, so an epoch would be empty. Check the slice.")
         self._given_rows = rows
-        if evaluation and isinstance(rows, Mixture):
+        if evaluation:
             rows = rows.each_row_once()
         self._new_rows = self._rows = rows  # A state may give a mixture a past, in `_rows`.
         self._shuffle = _checked_shuffle(shuffle)
@@ -352,8 +352,8 @@ class Pipeline:
             CheckpointError: If it is damaged, or from other data, rows, seed or shuffle.
         """
         self._current_ranks()
-        rows, saved, differences = resuming.continued(
-            self._new_rows, self._shuffle, state.decode(state_dict)
+        rows, saved, differences = self._new_rows.continuing(
+            state.decode(state_dict), self._shuffle
         )
         if saved.seed != self._seed:
             differences.append(f"seed was {saved.seed} and is now {self._seed}")
@@ -415,12 +415,12 @@ class Pipeline:
         """
         return provenance.find(self._whole_run(), token_offset, shard, source, epoch)
 
-    def plan(self, tokens: float, *, tokens_per_s: float | None = None) -> dry_run.Plan:
+    def plan(self, tokens: float, *, tokens_per_s: float | None = None) -> provenance.Plan:
         """Work out what a run of so many tokens takes from each source, and needs of a rank.
 
         Both arguments count over all ranks. `tokens_per_s` gives the bandwidth.
         """
-        return dry_run.plan(self._whole_run(), tokens, tokens_per_s)
+        return provenance.plan(self._whole_run(), tokens, tokens_per_s)
 
     # Wiring
 
@@ -432,7 +432,7 @@ class Pipeline:
 
     def _state(self) -> state.State:
         self._current_ranks()
-        shuffle = state.shuffle_record(self._rows, self._shuffle)
+        shuffle = self._rows.shuffle_record(self._shuffle)
         sizes = (self._sizes, self._ranks.world_size) if self._sizes.assigned else None
         timeline, rows = self._cursor.timeline, self._rows.identity()
         return state.State(self.step, timeline, self._seed, shuffle, rows, sizes)

@@ -4,7 +4,6 @@ A version covers the order of rows too: a state must resume onto the rows it was
 """
 
 import json
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
@@ -12,42 +11,19 @@ from typing import Any, get_args
 
 from streamtok.errors import CheckpointError
 from streamtok.limits import MAX_POSITION, MAX_STATE_BYTES
-from streamtok.order import EpochEnd, Lanes, Pace, Shuffle, Timeline
+from streamtok.order import EpochEnd, Pace, Timeline
 from streamtok.pipeline.batch_sizes import BatchSizes, checked_size
-from streamtok.rows import Rows
+from streamtok.rows.saved_run import SavedRun, checksum
 
 KEY = "streamtok"
 VERSION = 2
 
 
 @dataclass(frozen=True)
-class State:
-    step: int
-    timeline: Timeline
-    seed: int
-    shuffle: Any
-    rows: dict[str, Any]
-    """The identity of the rows."""
+class State(SavedRun):
     batch_sizes: tuple[BatchSizes, int] | None = None
     """With the world size that they are for. Only if `batch_size` was set during the run."""
     version: int = VERSION
-
-    @property
-    def position(self) -> int:
-        return self.timeline.position(self.step)
-
-
-def shuffle_record(rows: Rows, shuffle: Shuffle) -> Any:
-    """Return a shuffle as a state holds it, with all that it takes from the rows."""
-    if isinstance(shuffle, Lanes):
-        return {"lanes": shuffle.count, "block_rows": shuffle.block_rows or rows.block_rows}
-    return {"shards": checksum(rows.shard_edges().tolist())} if shuffle == "shards" else shuffle
-
-
-def shuffle_from(record: Any) -> Shuffle:
-    if not isinstance(record, dict):
-        return record
-    return "shards" if "shards" in record else Lanes(record["lanes"], record["block_rows"])
 
 
 def encode(state: State) -> dict[str, str]:
@@ -119,10 +95,6 @@ def _state_of(fields: dict[str, Any]) -> State:
 
 def _compact(fields: dict[str, Any]) -> str:
     return json.dumps(fields, separators=(",", ":"))
-
-
-def checksum(fields: object) -> int:
-    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
 
 
 def _damaged(why: str) -> CheckpointError:

@@ -6,7 +6,7 @@ Rows turn row numbers into spans of tokens, and have a layout that says how to l
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 
@@ -20,10 +20,28 @@ from streamtok.order import (
     Order,
     ShardOrder,
     Shuffle,
+    Timeline,
 )
+from streamtok.order.orders import SingleOrder
+from streamtok.order.remainder import RowSet, plain_remainder
 from streamtok.rows.layout import Layout
+from streamtok.rows.saved_run import Saved, checksum
 from streamtok.rows.spans import Spans
 from streamtok.storage import Session
+
+
+class Part(NamedTuple):
+    """A source of a mixture, or with no name, rows that are not one."""
+
+    name: str | None
+    rows: "Rows"
+    first_row: int = 0
+    """Where its rows start among those of the mixture."""
+
+    @property
+    def label(self) -> str:
+        """What reports call it."""
+        return "corpus" if self.name is None else self.name
 
 
 class Rows(ABC):
@@ -77,6 +95,42 @@ class Rows(ABC):
         """If not 0, each epoch moves the spans on by fewer tokens than this."""
         return 0
 
+    # What they are made of. Only mixtures answer otherwise.
+
+    @property
+    def parts(self) -> Sequence[Part]:
+        """The rows that read each of `corpora`."""
+        return [Part(None, self)]
+
+    @property
+    def blended(self) -> Sequence[Part]:
+        """The rows that go through epochs of their own, in the order that they were given."""
+        return [Part(None, self)]
+
+    @property
+    def is_mixed(self) -> bool:
+        return self.parts[0].name is not None
+
+    def in_parts(self, rows: Indices) -> list[tuple[str | None, int]]:
+        """Return the name of each row's part, and its number there."""
+        return [(None, row) for row in rows.tolist()]
+
+    def each_row_once(self) -> "Rows":
+        """Return rows whose length and numbers are those of `blended` together."""
+        return self
+
+    def weights_at(self, position: int) -> list[int]:
+        """Return the weight of each of `blended` at a position."""
+        return [1]
+
+    def served(self, order: Order, position: int) -> Indices:
+        """Return how many rows each of `blended` has served before a position."""
+        return np.array([position])
+
+    def unserved(self, order: Order, timeline: Timeline, position: int) -> list[RowSet]:
+        """Return the rows of each of `blended` that are still to come in its first epoch."""
+        return [plain_remainder(cast(SingleOrder, order), timeline, position)]
+
     # In which order
 
     @property
@@ -106,6 +160,19 @@ class Rows(ABC):
         A corpus's fingerprint goes under `"data"`.
         """
 
+    def shuffle_record(self, shuffle: Shuffle) -> Any:
+        """Return a shuffle as a state holds it, with all that it takes from the rows."""
+        if isinstance(shuffle, Lanes):
+            return {"lanes": shuffle.count, "block_rows": shuffle.block_rows or self.block_rows}
+        return {"shards": checksum(self.shard_edges().tolist())} if shuffle == "shards" else shuffle
+
+    def continuing(self, saved: Saved, shuffle: Shuffle) -> tuple["Rows", Saved, list[str]]:
+        """Return the rows with a run's past, the run in their terms, and what stands in the way."""
+        differences = self.differences(saved.rows, saved.position)
+        if saved.shuffle != (record := self.shuffle_record(shuffle)):
+            differences.append(f"shuffle was {saved.shuffle} and is now {record}")
+        return self, saved, differences
+
     def differences(self, saved: dict[str, Any], position: int) -> list[str]:
         """Say why a run on rows with the `saved` identity cannot go on here from `position`."""
         return identity_differences(saved, self.identity())
@@ -125,6 +192,10 @@ def identity_differences(saved: dict[str, Any], current: dict[str, Any]) -> list
         elif was != now:
             found.append(f"{key} was {was!r} and is now {now!r}")
     return found
+
+
+def slice_differences(was: list[int] | None, now: list[int] | None) -> list[str]:
+    return [] if was == now else [f"row_slice was {was} and is now {now}"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,6 +247,15 @@ class RowSlice(Rows):
 
     def differences(self, saved: dict[str, Any], position: int) -> list[str]:
         saved = dict(saved)
-        was, now = saved.pop("row_slice", None), [self.start, self.stop]
-        moved = [] if was == now else [f"row_slice was {was} and is now {now}"]
+        moved = slice_differences(saved.pop("row_slice", None), [self.start, self.stop])
         return self.whole.differences(saved, position) + moved
+
+
+def columns_of(rows: Rows) -> int:
+    """Return the `seq_len` or `max_len` of rows of tokens."""
+    return rows.layout.columns
+
+
+def unsliced(rows: Rows) -> tuple[Rows, int]:
+    """Return the rows that these are a slice of, or themselves, and where they start in those."""
+    return (rows.whole, rows.start) if type(rows) is RowSlice else (rows, 0)

@@ -6,8 +6,7 @@ import numpy as np
 
 from streamtok.order import Indices, Order
 from streamtok.order.permutation import key_from, permute
-from streamtok.rows.base import Rows, RowSlice
-from streamtok.rows.mixture import Blend, Mixture
+from streamtok.rows.base import Rows
 from streamtok.rows.spans import Spans
 
 
@@ -20,18 +19,11 @@ def shifted(spans: Spans, rows: Rows, order: Order, seed: int, positions: Indice
     """Return the spans of the rows at these positions, where their epochs put them."""
     if not rows.shift_limit:
         return spans
-    whole = rows.whole if isinstance(rows, RowSlice) else rows
-    sources = whole.sources.rows if isinstance(whole, Mixture) else [whole]
-    limits = np.array([source.shift_limit for source in sources])[spans.corpus]
-    epochs, starts = epochs_at(rows, order, positions)[spans.owners], spans.starts.copy()
+    limits = np.array([part.rows.shift_limit for part in rows.parts])[spans.corpus]
+    epochs, starts = order.epochs_at(positions)[spans.owners], spans.starts.copy()
     for limit in np.unique(limits[limits > 0]).tolist():
         starts[limits == limit] += _offsets(limit, seed, epochs[limits == limit])
     return replace(spans, starts=starts)
-
-
-def epochs_at(rows: Rows, order: Order, positions: Indices) -> Indices:
-    """Return which pass over its source the row at each position is from."""
-    return order.epochs_at(positions) if isinstance(order, Blend) else positions // len(rows)
 
 
 def _offsets(limit: int, seed: int, epochs: Indices) -> Indices:

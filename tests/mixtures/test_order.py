@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as some
 
+from streamtok.mixing.quotas import quota, whole_weights
+from streamtok.mixing.sequences import Sequences, Source
+from streamtok.mixing.weighted_order import MixtureOrder, Phase
 from streamtok.order import ExactOrder, FileOrder, LaneOrder, ShardOrder
-from streamtok.order.mixture import MixtureOrder, Phase
-from streamtok.order.quotas import quota, whole_weights
-from streamtok.order.sequences import Sequences, Source
 
 POSITIONS = 700
 

@@ -18,12 +18,12 @@ from typing import NamedTuple
 import numpy as np
 
 from streamtok.errors import CheckpointError
-from streamtok.order.mixture import Phase
+from streamtok.mixing.quotas import quota
+from streamtok.mixing.sequences import Progress, Sequences
+from streamtok.mixing.weighted_order import Phase
 from streamtok.order.orders import MAX_DEFAULT_BLOCK_ROWS
 from streamtok.order.pairs import groups_of
 from streamtok.order.permutation import GOLDEN_RATIO, Indices, derive, key_from, scatter
-from streamtok.order.quotas import quota
-from streamtok.order.sequences import Progress, Sequences
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,7 +152,8 @@ class FiniteOrder:
             index = bisect_right(self._blends, position, key=lambda blend: blend.start)
             blend, later = self._blends[index - 1], self._blends[index : index + 1]
         number = blend.round_at(position)
-        return blend, number, min([blend.round_start(number + 1), *(own.start for own in later)])
+        stops = [blend.round_start(number + 1), *(successor.start for successor in later)]
+        return blend, number, min(stops)
 
     def _places_at(self, positions: Indices) -> tuple[Indices, Indices]:
         sources, places = np.empty_like(positions), positions.copy()
@@ -163,21 +164,20 @@ class FiniteOrder:
             sources[left[:done]] = plain.source
         while done < len(left):
             blend, number, stop = self._round_at(int(ascending[done]))
-            own = _round_of(self, blend, number)
-            here = left[done : (done := int(np.searchsorted(ascending, stop)))]
-            sources[here] = own.sources[positions[here] - own.start]
-            places[here] = own.places[positions[here] - own.start]
+            round_ = _round_of(self, blend, number)
+            first, done = done, int(np.searchsorted(ascending, stop))
+            here = left[first:done]
+            sources[here] = round_.sources[positions[here] - round_.start]
+            places[here] = round_.places[positions[here] - round_.start]
         return sources, places
 
     def _progress_in(self, blend: _Blend, position: int) -> Progress:
         if position == blend.start:
             return blend.before
         number = blend.round_at(position - 1)
-        own, after = _round_of(self, blend, number), blend.served_before(number + 1)
-        sources, places = (
-            [own.sources[position - own.start :]],
-            [own.places[position - own.start :]],
-        )
+        round_, after = _round_of(self, blend, number), blend.served_before(number + 1)
+        unserved = slice(position - round_.start, None)
+        sources, places = [round_.sources[unserved]], [round_.places[unserved]]
         served = after - np.bincount(sources[0], minlength=len(after))
         for source, backlog in blend.before.backlog.items():
             places.append(backlog[after[source] - blend.before.served[source] :])
@@ -198,10 +198,10 @@ class FiniteOrder:
             passes = places // self.sequences.sizes[sources]
             places[np.lexsort((slots, passes, sources))] = servings
         for source, here in groups_of(sources) if blend.before.backlog else ():
-            backlog, own = blend.before.backlog.get(source, places[:0]), places[here]
-            nth = own - blend.before.served[source]
-            own[nth < len(backlog)] = backlog[nth[nth < len(backlog)]]
-            places[here] = own
+            backlog, taken = blend.before.backlog.get(source, places[:0]), places[here]
+            nth = taken - blend.before.served[source]
+            taken[nth < len(backlog)] = backlog[nth[nth < len(backlog)]]
+            places[here] = taken
         return _Round(start, sources, places)
 
     def _slots(self, start: int, size: int) -> Indices:
@@ -212,8 +212,8 @@ class FiniteOrder:
         laid = np.argsort(lanes.astype(np.uint64) * np.uint64(GOLDEN_RATIO) + key)
         firsts = np.empty_like(lanes)
         firsts[laid] = np.cumsum(lengths[laid]) - lengths[laid]
-        turns, own = np.divmod(np.arange(size), len(lanes))
-        return firsts[own] + scatter(turns, lengths[own], derive(key, lanes)[own])
+        turns, lane = np.divmod(np.arange(size), len(lanes))
+        return firsts[lane] + scatter(turns, lengths[lane], derive(key, lanes)[lane])
 
 
 # Kept outside the order, which is pickled with its pipeline.

@@ -10,7 +10,7 @@ from streamtok.corpus.space import TokenSpace
 from streamtok.corpus.stitched import Stretches
 from streamtok.errors import DataError
 from streamtok.rows import Rows
-from streamtok.rows.sources import unsliced
+from streamtok.rows.base import unsliced
 from streamtok.rows.windows import Windows
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from streamtok.errors import name_some
 from streamtok.limits import MAX_POSITION, checked_int
-from streamtok.order.quotas import whole_weights
+from streamtok.mixing.quotas import whole_weights
 
 Weights: TypeAlias = Mapping[str, float]
 Schedule: TypeAlias = dict[int, dict[str, int]]
@@ -39,7 +39,7 @@ def checked_schedule(weights: Weights | Mapping[int, Weights], names: Collection
             f"The schedule sets {len(names):,} weights {len(phases):,} times. The limits are "
             f"{MAX_PHASES:,} times and {MAX_WEIGHTS:,} weights in all; change them less often."
         )
-    phases = {checked_int("A position in weights", at, 0): own for at, own in phases.items()}
+    phases = {checked_int("A position in weights", start, 0): phases[start] for start in phases}
     if 0 not in phases:
         raise ValueError(
             f"The schedule starts at position {min(phases):,}. Give the weights at 0 as well."
@@ -118,7 +118,7 @@ def past_differences(
     was, now = before(saved, position), before(current, position)
     if (first := first_difference(was, now)) is None:
         return []
-    old, new = (own[max(before(own, first + 1))] for own in (was, now))
+    old, new = (phases[max(before(phases, first + 1))] for phases in (was, now))
     names = sorted(name for name in old | new if old.get(name) != new.get(name))
     ahead = {start: weights for start, weights in current.items() if start >= position}
     meant = was | {position: now[max(now)]} | ahead

@@ -18,6 +18,8 @@ from typing import NamedTuple
 import numpy as np
 
 from streamtok.limits import MAX_POSITION
+from streamtok.mixing.quotas import deal, quota
+from streamtok.mixing.sequences import PlainStart, Progress, Sequences
 from streamtok.order.pairs import distinct_pairs, groups_of
 from streamtok.order.permutation import (
     SWAP_ROUNDS,
@@ -28,8 +30,6 @@ from streamtok.order.permutation import (
     permute_each,
     scatter,
 )
-from streamtok.order.quotas import deal, quota
-from streamtok.order.sequences import PlainStart, Progress, Sequences
 
 _IRREGULAR = -1
 
@@ -100,22 +100,9 @@ class MixtureOrder:
         return min([stop, *self._starts[phase + 1 : phase + 2]])
 
     def rows_at(self, positions: Indices) -> Indices:
-        rows = np.full_like(positions, _IRREGULAR)
+        rows = np.empty_like(positions)
         for phase, here in self._by_phase(positions):
-            own, found = positions[here], rows[here]
-            if plain := self._plain_in(phase):
-                rows[here] = self.sequences.first_rows[plain.source] + plain.order.rows_at(own)
-                continue
-            if self._turns > 1:
-                for number, some in groups_of((own - self._starts[phase]) // self.round_rows):
-                    if len(own[some]) >= self._lane_count:
-                        found[some] = self._regular_rows(phase, number, own[some])
-            if len(rest := np.flatnonzero(found == _IRREGULAR)):
-                sources, servings, rounds = self._servings_at(phase, own[rest])
-                places = self._places(sources, servings, rounds)
-                places = self._original(self._cuts[1 : phase + 1], sources, places)
-                found[rest] = self.sequences.rows_in(sources, places)
-            rows[here] = found
+            rows[here] = self._rows_in_phase(phase, positions[here])
         return rows
 
     def epochs_at(self, positions: Indices) -> Indices:
@@ -159,6 +146,21 @@ class MixtureOrder:
         places = self._original([*self._cuts[1 : phase + 1], cut], sources, places)
         return Progress.of(cut.served, sources, places)
 
+    def _rows_in_phase(self, phase: int, positions: Indices) -> Indices:
+        if plain := self._plain_in(phase):
+            return self.sequences.first_rows[plain.source] + plain.order.rows_at(positions)
+        rows = np.full_like(positions, _IRREGULAR)
+        if self._turns > 1:
+            for number, here in groups_of((positions - self._starts[phase]) // self.round_rows):
+                if len(positions[here]) >= self._lane_count:
+                    rows[here] = self._regular_rows(phase, number, positions[here])
+        if len(rest := np.flatnonzero(rows == _IRREGULAR)):
+            sources, servings, rounds = self._servings_at(phase, positions[rest])
+            places = self._places(sources, servings, rounds)
+            places = self._original(self._cuts[1 : phase + 1], sources, places)
+            rows[rest] = self.sequences.rows_in(sources, places)
+        return rows
+
     # Rounds: which source stands at a position, and for the how-manieth time
 
     def _phase_at(self, position: int) -> int:
@@ -188,10 +190,10 @@ class MixtureOrder:
         numbers, turns = np.divmod(turns, self._turns)
         sources, before, counts, nth = (np.empty_like(positions) for _ in range(4))
         for number, here in groups_of(numbers):
-            own, dealt = self._round(phase, number)
+            round_, dealt = self._round(phase, number)
             sources[here] = source = dealt[lanes[here]]
-            before[here], counts[here] = own.before[source], own.lanes[source]
-            nth[here] = own.nth_lanes(dealt)[lanes[here]]
+            before[here], counts[here] = round_.before[source], round_.lanes[source]
+            nth[here] = round_.nth_lanes(dealt)[lanes[here]]
         servings = (before + turns * counts + nth).astype(np.int64, copy=False)
         return sources, servings, _Round(before, counts)
 
@@ -200,11 +202,15 @@ class MixtureOrder:
             return _Cut.clean(np.minimum(self.sequences.plain_served, position))
         turn, lane = divmod(position - self._starts[phase], self._lane_count)
         number, turn = divmod(turn, self._turns)
-        own, dealt = self._round(phase, number)
-        served = own.before + turn * own.lanes + np.bincount(dealt[:lane], minlength=len(own.lanes))
-        start, stop = self._stretch(self._sizes, served, own)
+        round_, dealt = self._round(phase, number)
+        served = (
+            round_.before
+            + turn * round_.lanes
+            + np.bincount(dealt[:lane], minlength=len(round_.lanes))
+        )
+        start, stop = self._stretch(self._sizes, served, round_)
         stop = np.where((served > start) & (self._turns > 1), stop, served)
-        return _Cut(own, served, stop, np.maximum(stop, self._cuts[phase].reach))
+        return _Cut(round_, served, stop, np.maximum(stop, self._cuts[phase].reach))
 
     def _find(self, phase: int, source: int, place: int) -> tuple[int, int]:
         """Return the serving that takes a place, and its position, were the phase not cut short."""
@@ -214,33 +220,37 @@ class MixtureOrder:
         while self._slots(phase, most)[source] <= slot:
             most *= 2
         number = bisect_right(range(most), slot, key=lambda n: self._slots(phase, n)[source]) - 1
-        own, dealt = self._round(phase, number)
+        round_, dealt = self._round(phase, number)
         sources = np.array([source])
-        start, stop = self._stretch(self._sizes[sources], np.array([place]), own.of(sources))
+        start, stop = self._stretch(self._sizes[sources], np.array([place]), round_.of(sources))
         servings = np.arange(start[0], stop[0])
         sources = np.full(len(servings), source)
-        places = self._places(sources, servings, own.of(sources))
+        places = self._places(sources, servings, round_.of(sources))
         serving = int(servings[places == place][0]) if self._turns > 1 else place
-        turn, nth = divmod(serving - int(own.before[source]), int(own.lanes[source]))
+        turn, nth = divmod(serving - int(round_.before[source]), int(round_.lanes[source]))
         lane = int(np.flatnonzero(dealt == source)[nth])
         return serving, self._starts[phase] + (number * self._turns + turn) * len(dealt) + lane
 
     # Which place a serving takes
 
-    def _stretch(self, sizes: Indices, servings: Indices, own: _Round) -> tuple[Indices, Indices]:
+    def _stretch(
+        self, sizes: Indices, servings: Indices, rounds: _Round
+    ) -> tuple[Indices, Indices]:
         """Return the start and stop of the servings that share a round and an epoch with each."""
         epoch_starts = servings - servings % sizes
-        round_stops = own.before + own.lanes * self._turns
-        return np.maximum(own.before, epoch_starts), np.minimum(round_stops, epoch_starts + sizes)
+        round_stops = rounds.before + rounds.lanes * self._turns
+        return np.maximum(rounds.before, epoch_starts), np.minimum(
+            round_stops, epoch_starts + sizes
+        )
 
-    def _places(self, sources: Indices, servings: Indices, own: _Round) -> Indices:
+    def _places(self, sources: Indices, servings: Indices, rounds: _Round) -> Indices:
         if self._turns == 1:
             return servings
-        start, stop = self._stretch(self._sizes[sources], servings, own)
-        turns, runs = np.divmod(servings - start, own.lanes)
+        start, stop = self._stretch(self._sizes[sources], servings, rounds)
+        turns, runs = np.divmod(servings - start, rounds.lanes)
         # Each run is looked up once, however many rows it serves.
         one, of_serving = distinct_pairs(sources, start + runs)
-        found = self._runs(sources[one], start[one], stop[one], own.lanes[one], runs[one])
+        found = self._runs(sources[one], start[one], stop[one], rounds.lanes[one], runs[one])
         starts, lengths, keys = found
         return starts[of_serving] + scatter(turns, lengths[of_serving], keys[of_serving])
 
@@ -263,17 +273,15 @@ class MixtureOrder:
         Most lanes serve one full run, from two blocks at most. Others give `_IRREGULAR`.
         """
         whole, sources = self._round(phase, number)
-        own, size = whole.of(sources), self._turns
-        start, stop = self._stretch(self._sizes[sources], own.before, own)
-        is_regular = (stop - start == own.lanes * size) & (
-            self.sequences.block_rows[sources] == size
-        )
-        is_regular &= (
-            start >= np.maximum(self._cuts[phase].reach, self.sequences.plain_stops)[sources]
-        )
+        rounds, size = whole.of(sources), self._turns
+        start, stop = self._stretch(self._sizes[sources], rounds.before, rounds)
+        is_full = stop - start == rounds.lanes * size
+        has_full_blocks = self.sequences.block_rows[sources] == size
+        untouched_from = np.maximum(self._cuts[phase].reach, self.sequences.plain_stops)[sources]
+        is_regular = is_full & has_full_blocks & (start >= untouched_from)
         if not is_regular.any():
             return np.full_like(positions, _IRREGULAR)
-        starts, _, keys = self._runs(sources, start, stop, own.lanes, whole.nth_lanes(sources))
+        starts, _, keys = self._runs(sources, start, stop, rounds.lanes, whole.nth_lanes(sources))
         ends = self.sequences.rows_in(np.tile(sources, 2), np.r_[starts, starts + size - 1])
         firsts, lasts = np.split(ends, 2)
         in_first_block = size - starts % self._sizes[sources] % size
@@ -293,10 +301,12 @@ class MixtureOrder:
                 break
             late = np.flatnonzero(places < cut.backlog_stop[sources])
             if len(late):
-                own, served = cut.round.of(sources[late]), cut.served[sources[late]]
-                each, extra = np.divmod(cut.backlog_stop[sources[late]] - served, own.lanes)
+                rounds, served = cut.round.of(sources[late]), cut.served[sources[late]]
+                each, extra = np.divmod(cut.backlog_stop[sources[late]] - served, rounds.lanes)
                 nth = places[late] - served
                 runs = np.maximum(nth // (each + 1), (nth - extra) // np.maximum(each, 1))
                 turns = nth - runs * each - np.minimum(runs, extra)
-                places[late] = self._places(sources[late], served + turns * own.lanes + runs, own)
+                places[late] = self._places(
+                    sources[late], served + turns * rounds.lanes + runs, rounds
+                )
         return places

@@ -15,6 +15,7 @@ import numpy as np
 from streamtok.order.orders import Blocks, LaneOrder, SingleOrder
 from streamtok.order.pairs import distinct_pairs, groups_of
 from streamtok.order.permutation import Indices, derive, key_from, permute_each
+from streamtok.order.remainder import whole_rounds
 
 _LEAST_BLOCKS = 16
 
@@ -107,8 +108,10 @@ class Sequences:
         blocks = self._blocks(sources[one], epochs[one], blocks[one])
         rows = (self.first_rows[sources[one]] + blocks * block_rows[one])[of_place] + offsets
         if self.plain is not None:
-            own = places < self.plain_stops[sources]
-            rows[own] = self.first_rows[self.plain.source] + self.plain.rows_in(places[own])
+            is_plain = places < self.plain_stops[sources]
+            rows[is_plain] = self.first_rows[self.plain.source] + self.plain.rows_in(
+                places[is_plain]
+            )
         return rows
 
     def place_of(self, row: int, epoch: int) -> tuple[int, int]:
@@ -148,14 +151,6 @@ class Sequences:
         return self._blocks(np.array([source]), np.array([0]), nth) * self.block_rows[source]
 
 
-def whole_rounds(order: SingleOrder, start: int, stop: int) -> tuple[range, list[Blocks]]:
-    """Return the blocks of the whole rounds between two positions, and the positions they fill."""
-    if order.round_start(start) < start:
-        start = order.round_stop(start)
-    stop = order.round_start(stop)
-    return range(start, stop), order.begun(start, stop) if start < stop else []
-
-
 class Progress(NamedTuple):
     """How far each source has come through its sequence at some position."""
 
@@ -169,4 +164,4 @@ class Progress(NamedTuple):
 
     @classmethod
     def of(cls, served: Indices, sources: Indices, places: Indices) -> "Progress":
-        return cls(served, {source: np.sort(places[own]) for source, own in groups_of(sources)})
+        return cls(served, {source: np.sort(places[here]) for source, here in groups_of(sources)})

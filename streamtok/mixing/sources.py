@@ -1,31 +1,23 @@
 """A mixture's sources as one run of rows."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
 from streamtok.concurrency import map_concurrently
 from streamtok.order import Indices
 from streamtok.order.pairs import groups_of
-from streamtok.rows.base import Rows, RowSlice
+from streamtok.rows.base import Part, Rows, columns_of, unsliced
 from streamtok.rows.layout import Layout
 from streamtok.rows.spans import Spans
 from streamtok.rows.windows import Windows
 from streamtok.storage import Session
 
+T = TypeVar("T")
 _INDEXES_AT_ONCE = 16
 _WINDOWS = -1
-
-
-def columns_of(rows: Rows) -> int:
-    """Return the `seq_len` or `max_len` of rows of tokens."""
-    return rows.layout.columns
-
-
-def unsliced(rows: Rows) -> tuple[Rows, int]:
-    """Return the rows that these are a slice of, or themselves, and where they start in those."""
-    return (rows.whole, rows.start) if type(rows) is RowSlice else (rows, 0)
 
 
 class Sources:
@@ -39,10 +31,13 @@ class Sources:
         assert len(self.corpora) == len(self.rows)
         self.seq_len = columns_of(self.rows[0])
         self.first_rows = np.cumsum([0, *map(len, self.rows)])
+        self.parts = list(map(Part, self.names, self.rows, self.first_rows.tolist()))
         wholes, starts = zip(*map(unsliced, self.rows), strict=True)
         self._wholes = list(wholes)
         self._shifts = np.array(starts) - self.first_rows[:-1]
-        self._strides = np.array([w.stride if isinstance(w, Windows) else 0 for w in self._wholes])
+        self._strides = np.array(
+            [whole.stride if isinstance(whole, Windows) else 0 for whole in wholes]
+        )
         layouts = [rows.layout for rows in self.rows]
         # A batch has the keys of every source, whichever are in it.
         self.layout = Layout(
@@ -58,6 +53,11 @@ class Sources:
 
     def items(self) -> Iterator[tuple[str, Rows]]:
         return zip(self.names, self.rows, strict=True)
+
+    def as_given(self, by_name: Sequence[T]) -> list[T]:
+        """Put a value for each source in the order that the sources were given."""
+        values = dict(zip(self.names, by_name, strict=True))
+        return [values[name] for name in self.given]
 
     def split(self, rows: Indices) -> tuple[Indices, Indices]:
         """Return each row's source, and its number among that source's unsliced rows."""

@@ -16,7 +16,7 @@ from streamtok.corpus.tables import Tables, build_once, write_in_thread
 from streamtok.order import Indices
 from streamtok.order.remainder import RowSet, merged
 from streamtok.rows import Rows
-from streamtok.rows.sources import unsliced
+from streamtok.rows.base import unsliced
 from streamtok.rows.windows import Windows
 from streamtok.storage import Session, with_session
 

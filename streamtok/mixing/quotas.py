@@ -58,14 +58,14 @@ def quota(slots: int, weights: Sequence[int]) -> list[int]:
     used = [source for source, weight in enumerate(weights) if weight]
     edges = [0, *accumulate(weights[source] for source in used)]
     counts, groups = [0] * len(weights), [(0, len(used), slots)]
-    for first, stop, own in groups:
+    for first, stop, share in groups:
         if stop - first == 1:
-            counts[used[first]] = own
+            counts[used[first]] = share
         else:
             total = edges[stop] - edges[first]
             middle = bisect_left(edges, edges[first] + total // 2, first + 1, stop - 1)
-            left = (2 * own * (edges[middle] - edges[first]) + total) // (2 * total)
-            groups += (first, middle, left), (middle, stop, own - left)
+            left = (2 * share * (edges[middle] - edges[first]) + total) // (2 * total)
+            groups += (first, middle, left), (middle, stop, share - left)
     return counts
 
 

@@ -7,25 +7,36 @@ from typing import Any, cast
 
 from streamtok.corpus import Corpus, StitchedCorpus
 from streamtok.corpus.stitched import Computed, Stretches
+from streamtok.mixing.weighted_order import MixtureOrder
 from streamtok.order import Order
-from streamtok.order.mixture import MixtureOrder
 from streamtok.order.orders import Blocks, SingleOrder
-from streamtok.pipeline.state import State
 from streamtok.rows import Rows
-from streamtok.rows.sources import unsliced
+from streamtok.rows.base import unsliced
+from streamtok.rows.saved_run import SavedRun
 from streamtok.rows.windows import Windows
 
 
-def left_of(
-    name: str, rows: Rows, source: int, order: Order, saved: State
+def applies(rows: Rows, saved: SavedRun) -> bool:
+    """Whether version 1 had an answer for this run. Others get today's."""
+    are_windows = all(isinstance(unsliced(part.rows)[0], Windows) for part in rows.parts)
+    return are_windows and "began" not in saved.rows
+
+
+def leftovers(rows: Rows, order: Order, saved: SavedRun) -> dict[str, tuple[Corpus | None, int]]:
+    """Return what is left of each source's windows, and how many tokens are lost."""
+    return {
+        part.label: _left_of(part.label, part.rows, source, order, saved)
+        for source, part in enumerate(rows.parts)
+    }
+
+
+def _left_of(
+    name: str, rows: Rows, source: int, order: Order, saved: SavedRun
 ) -> tuple[Corpus | None, int]:
-    """Return what is left of one source's windows, and how many tokens are lost."""
     if isinstance(order, MixtureOrder):
         progress = order.progress(saved.position)
-        served, blocks = (
-            int(progress.served[source]),
-            _unbegun(order, source, progress.reach(source)),
-        )
+        served = int(progress.served[source])
+        blocks = _unbegun(order, source, progress.reach(source))
     else:
         served = saved.position
         blocks = cast(SingleOrder, order).begun(served, len(rows)) if served < len(rows) else []
@@ -71,7 +82,8 @@ def _joined(
         return windows.corpus[start : start + places[0].length]
     # To cut documents at the seams would change which rows are packed from them.
     shards = [
-        Stretches.of(windows.corpus, own, masks_seams=True, cuts_documents=False) for own in places
+        Stretches.of(windows.corpus, group, masks_seams=True, cuts_documents=False)
+        for group in places
     ]
-    numbers = [(own.blocks.numbers.start, own.blocks.numbers.stop) for own in places]
+    numbers = [(group.blocks.numbers.start, group.blocks.numbers.stop) for group in places]
     return StitchedCorpus.of(shards, (recipe, numbers))

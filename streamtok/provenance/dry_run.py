@@ -9,10 +9,9 @@ from streamtok.engine import Job, Meter
 from streamtok.engine.plan import plans
 from streamtok.errors import name_some, printable
 from streamtok.limits import MAX_TOKENS, checked_int
-from streamtok.order import Indices, Order, Timeline
+from streamtok.order import Indices, Timeline
+from streamtok.rows.base import columns_of, unsliced
 from streamtok.rows.documents import Documents
-from streamtok.rows.mixture import Blend, Mixture
-from streamtok.rows.sources import columns_of, unsliced
 from streamtok.storage import Session, with_session
 
 _HEAVY_EPOCHS = 4
@@ -63,9 +62,9 @@ class Plan:
                 "",
                 f"{'source':{width}} {'share':>8} {'tokens':>22} {'epochs':>10}",
                 *(
-                    f"{printable(name):{width}} {own.share:8.2%} {own.tokens:22,} "
-                    f"{own.epochs:10,.2f}"
-                    for name, own in self.sources.items()
+                    f"{printable(name):{width}} {source.share:8.2%} {source.tokens:22,} "
+                    f"{source.epochs:10,.2f}"
+                    for name, source in self.sources.items()
                 ),
                 "",
                 f"A rank holds up to {self.memory_bytes / 2**20:,.0f} MiB.",
@@ -89,15 +88,9 @@ def plan(job: Job, tokens: float, tokens_per_s: float | None) -> Plan:
     if isinstance(whole := unsliced(rows)[0], Documents):  # These have no fixed width.
         columns = round(whole.counts.pairs / len(whole))
     steps, total = _steps_for(job.timeline, -(-tokens // columns))
-    counts = {"corpus": (total, len(rows))}
-    if isinstance(rows, Mixture):
-        drawn = _drawn(rows, job.order, job.timeline, total).tolist()
-        pairs = zip(drawn, map(len, rows.sources.rows), strict=True)
-        by_name = dict(zip(rows.sources.names, pairs, strict=True))
-        counts = {name: by_name[name] for name in rows.sources.given}
     sources = {
-        name: SourcePlan(count / total, count, count * columns, count / size)
-        for name, (count, size) in counts.items()
+        part.label: SourcePlan(count / total, count, count * columns, count / len(part.rows))
+        for part, count in zip(rows.blended, _drawn(job, total).tolist(), strict=True)
     }
     row_bytes, row_reads, waste = with_session(partial(_fetching, job))
     bytes_per_step = row_bytes * job.batch_size
@@ -123,18 +116,11 @@ def _steps_for(timeline: Timeline, num_rows: int) -> tuple[int, int]:
     return steps, total
 
 
-def _drawn(rows: Mixture, order: Order, timeline: Timeline, num_rows: int) -> Indices:
+def _drawn(job: Job, num_rows: int) -> Indices:
     """Count each source's rows among the first that are not skipped."""
-
-    def served(position: int) -> Indices:
-        if isinstance(order, Blend):
-            return order.served(position)
-        epochs, rest = divmod(position, len(rows))  # An evaluation takes the sources in turn.
-        edges = rows.sources.first_rows
-        return np.diff(epochs * edges + np.minimum(edges, rest))
-
+    served = partial(job.rows.served, job.order)
     stop, skipped = num_rows, []
-    for skip_start, skip_stop in timeline.skips:
+    for skip_start, skip_stop in job.timeline.skips:
         if skip_start < stop:
             stop += skip_stop - skip_start
             skipped.append(served(skip_stop) - served(skip_start))
@@ -159,11 +145,11 @@ async def _fetching(job: Job, session: Session) -> tuple[float, float, float]:
 
 def _warnings(job: Job, sources: dict[str, SourcePlan], waste: float) -> list[str]:
     found = [
-        f"{printable(name)} is repeated heavily, for {own.epochs:,.1f} epochs."
-        for name, own in sources.items()
-        if own.epochs > _HEAVY_EPOCHS
+        f"{printable(name)} is repeated heavily, for {source.epochs:,.1f} epochs."
+        for name, source in sources.items()
+        if source.epochs > _HEAVY_EPOCHS
     ]
-    if unused := [name for name, own in sources.items() if own.rows == 0]:
+    if unused := [name for name, source in sources.items() if source.rows == 0]:
         found.append(f"Nothing is drawn from {name_some(unused)} within this budget.")
     if waste > _WASTEFUL_FETCH:
         advice = " Pass shuffle=st.Lanes(count) with a count that the world size divides."

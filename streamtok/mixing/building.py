@@ -1,0 +1,110 @@
+"""`mix`: checks that sources fit together, and makes a mixture of them."""
+
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import Any
+
+from streamtok.corpus import StitchedCorpus
+from streamtok.corpus.vocabulary import require_one_vocabulary
+from streamtok.errors import DataError, name_some
+from streamtok.mixing.mixture import FiniteMixture, Mixture
+from streamtok.mixing.schedule import (
+    Weights,
+    checked_passes,
+    checked_schedule,
+)
+from streamtok.mixing.sources import Sources
+from streamtok.rows.base import Rows, columns_of
+
+MAX_SOURCES = 10_000
+
+
+def mix(
+    sources: Mapping[str, Rows],
+    weights: Weights | Mapping[int, Weights] | None = None,
+    *,
+    passes: float | Mapping[str, float] | None = None,
+) -> Rows:
+    """Blend rows into one stream, in which each source runs through epochs of its own.
+
+    Batches gain `source`: for each row, the index of its source in `sources`.
+
+    Args:
+        sources: Windows, packed rows or documents of one length, by name. The names, not their
+            order, decide which rows come when.
+        weights: Each source's share of the rows, on any scale. By default its number of rows,
+            or for what `unseen` left of a mixture, the weights that that had. Or a schedule,
+            `{position: weights}` with positions in rows over all ranks, in which a source left out
+            has weight 0. A mixture by weights is endless.
+        passes: In place of weights: how many times an epoch holds the rows of each source, or of
+            all. Half a pass is half of the rows, once. A loop ends with the epoch, unless the
+            pipeline has `repeat=True`.
+    """
+    if not isinstance(sources, Mapping):
+        raise TypeError(
+            f'mix takes rows by name, such as {{"web": rows}}, not {type(sources).__name__}.'
+        )
+    if not 1 <= len(sources) <= MAX_SOURCES:
+        raise ValueError(f"mix takes from 1 to {MAX_SOURCES:,} sources, not {len(sources):,}.")
+    for name, rows in sources.items():
+        _check_source(name, rows)
+    sources = {str(name): rows for name, rows in sources.items()}
+    by_length = {columns_of(rows): name for name, rows in sources.items()}
+    if len(by_length) > 1:
+        lengths = name_some([f"{name!r} has {length}" for length, name in by_length.items()])
+        raise ValueError(f"The sources of a mixture need one seq_len, but {lengths}.")
+    require_one_vocabulary(
+        (f"the source {name!r}", record)
+        for name, rows in sources.items()
+        for _, record in rows.corpora[0].tokenizers
+    )
+    by_lines = {rows.layout.lines: name for name, rows in sources.items()}
+    if len(by_lines) > 1:
+        raise ValueError(
+            f"The source {by_lines[max(by_lines)]!r} is pairs and {by_lines[1]!r} is not, so their "
+            "rows have different shapes. Give each kind a pipeline of its own."
+        )
+    if passes is not None:
+        if weights is not None:
+            raise ValueError("Give mix weights or passes, not both: either decides the shares.")
+        sizes = {name: len(rows) for name, rows in sources.items()}
+        return FiniteMixture(Sources(sources), {0: checked_passes(passes, sizes)})
+    if weights is None:
+        weights = _default_weights(sources)
+    return Mixture(Sources(sources), checked_schedule(weights, sources))
+
+
+def _default_weights(sources: Mapping[str, Rows]) -> dict[str, Any]:
+    """By size. Sources that were left from a mixture share theirs out as that mixture did."""
+    sizes = {name: len(rows) for name, rows in sources.items()}
+    carried = {
+        name: corpus.weight
+        for name, rows in sources.items()
+        if isinstance(corpus := rows.corpora[0], StitchedCorpus) and corpus.weight is not None
+    }
+    if not any(carried.values()):
+        return sizes
+    unit = Fraction(sum(sizes[name] for name in carried), sum(carried.values()))
+    return sizes | {name: weight * unit for name, weight in carried.items()}
+
+
+def _check_source(name: object, rows: object) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"A source's name must be a string, not {name!r}.")
+    if not isinstance(rows, Rows):
+        raise TypeError(
+            f"The source {name!r} must be rows, not {type(rows).__name__}. Wrap a corpus in "
+            "st.windows(corpus, seq_len)."
+        )
+    if rows.is_mixed:
+        raise TypeError(
+            f"The source {name!r} is itself a mixture. Name its sources in the outer one instead, "
+            "with their weights multiplied."
+        )
+    if not rows.corpora:
+        raise TypeError(
+            f"The source {name!r} is records, which cannot be mixed, as their fields are unknown. "
+            "Store its tokens with st.write, or open its files with st.open_corpus."
+        )
+    if len(rows) == 0:
+        raise DataError(f"The source {name!r} has no rows. Check its slice, or leave it out.")
