@@ -49,7 +49,7 @@ class BatchSizes:
         """Return the same sizes before `step`, and `size` from there on."""
         if step == 0:
             return BatchSizes({0: size})
-        earlier = {first: own for first, own in self.assigned.items() if first < step}
+        earlier = {first: rows for first, rows in self.assigned.items() if first < step}
         return BatchSizes(self.given, earlier | {step: size})
 
     def resuming(self, saved: "BatchSizes", saved_world_size: int, world_size: int) -> "BatchSizes":

@@ -40,5 +40,5 @@ class Spans:
 
     def of_rows(self, start: int, stop: int) -> "Spans":
         edges = self.edges[start : stop + 1]
-        own = slice(edges[0], edges[-1])
-        return Spans(edges - edges[0], self.corpus[own], self.starts[own], self.lengths[own])
+        kept = slice(edges[0], edges[-1])
+        return Spans(edges - edges[0], self.corpus[kept], self.starts[kept], self.lengths[kept])

@@ -38,15 +38,13 @@ def leftovers(rows: Rows, left: RowSet, run: object) -> tuple[StitchedCorpus | N
     """Return the corpus, and how many targets it has to leave out. `run` fixed the order."""
     whole, first_row = unsliced(rows)
     corpus = rows.corpora[0]
+    num_blocks = sum(len(blocks.numbers) for blocks in left.blocks)
     computed = []
-    if (
-        isinstance(whole, Windows)
-        and sum(len(own.numbers) for own in left.blocks) > _MOST_LISTED_BLOCKS
-    ):
-        computed = [own for own in left.blocks if len(own.numbers) > 1]
-    runs = first_row + left.listed([own for own in left.blocks if own not in computed])
+    if isinstance(whole, Windows) and num_blocks > _MOST_LISTED_BLOCKS:
+        computed = [blocks for blocks in left.blocks if len(blocks.numbers) > 1]
+    runs = first_row + left.listed([blocks for blocks in left.blocks if blocks not in computed])
     settings = [item for item in sorted(whole.identity().items()) if item[0] in _CUTTING]
-    numbers = [(own.numbers.start, own.numbers.stop, own.rows) for own in computed]
+    numbers = [(blocks.numbers.start, blocks.numbers.stop, blocks.rows) for blocks in computed]
     recipe = (
         run,
         settings,
@@ -79,12 +77,14 @@ def leftovers(rows: Rows, left: RowSet, run: object) -> tuple[StitchedCorpus | N
                 corpus.cache_dir, "unseen", key, partial(_list_pieces, whole, runs, session)
             )
         )
-    places = [own for own in [Listed(tables), *places] if own.count]
+    places = [group for group in [Listed(tables), *places] if group.count]
     return _stitched(corpus, places, recipe), lost
 
 
 def _stitched(corpus: Corpus, places: list[Places], recipe: object) -> StitchedCorpus | None:
-    shards = [Stretches.of(corpus, own, masks_seams=True, cuts_documents=True) for own in places]
+    shards = [
+        Stretches.of(corpus, group, masks_seams=True, cuts_documents=True) for group in places
+    ]
     return StitchedCorpus.of(shards, recipe) if shards else None
 
 

@@ -1,6 +1,6 @@
 """Refuses sources that share tokens: what one has not reached, another may have trained on."""
 
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import NoReturn
 
 import numpy as np
@@ -65,11 +65,9 @@ class _Claims:
                     _refuse(one, other)
         for group in self._selections.values():
             names = list(group)
-            for flags in zip(*(own.flags() for own in group.values()), strict=True):
+            for flags in zip(*(selection.flags() for selection in group.values()), strict=True):
                 for document in np.flatnonzero(np.count_nonzero(flags, axis=0) > 1):
-                    one, other, *_ = (
-                        n for n, own in zip(names, flags, strict=True) if own[document]
-                    )
+                    one, other, *_ = compress(names, (kept[document] for kept in flags))
                     _refuse(one, other)
 
 
