@@ -49,7 +49,7 @@ async def open_shards(files: list[File], probe: Probe) -> list[Shard]:
         refuse_forbidden_sidecars(claimed, probe)  # An index would have had the dtype.
         raise
     refuse_forbidden_sidecars(claimed, probe)
-    return await agreed_shards({file: own for file in files if (own := claimed[file])}, probe)
+    return await agreed_shards({file: claimed[file] for file in files if claimed[file]}, probe)
 
 
 async def _offer(

@@ -20,8 +20,8 @@ def refuse_forbidden_sidecars(claimed: Claim, probe: Probe) -> None:
             lacking["mask=False"] = [*filter(_MASK.search, names)]
         if probe.options.document_index and not any(s.documents for s in shards or ()):
             lacking["document_index=False"] = [*filter(_INDEX.search, names)]
-        if arguments := [argument for argument, own in lacking.items() if own]:
-            sidecars = sorted({name for own in lacking.values() for name in own})
+        if arguments := [argument for argument in lacking if lacking[argument]]:
+            sidecars = sorted({name for argument in arguments for name in lacking[argument]})
             raise StorageError(
                 f"The store denies access (HTTP 401 or 403) to {name_some(sidecars)} beside "
                 f"{file.url}, which would hold its loss mask or document index. Get access to "

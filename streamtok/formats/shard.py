@@ -182,6 +182,15 @@ class StoredArray:
         return Read(self.file, offset, stored.view(np.uint8).data, convert)
 
 
+class StoredLabels(StoredArray):
+    """Labels, read as a mask: they are negative where there is no loss."""
+
+    def read_into(self, start: int, out: NDArray[Any]) -> Read:
+        stored = np.empty(len(out), self.dtype)
+        read = super().read_into(start, stored)
+        return read._replace(decode=lambda: np.greater_equal(stored, 0, out=out))
+
+
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class ContiguousShard(Shard):
     """A shard whose tokens, and mask if it has one, each lie side by side."""

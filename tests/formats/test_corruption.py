@@ -111,3 +111,31 @@ def test_damage_gives_an_error_or_the_right_tokens(tmp_path, case):
     finally:
         tracemalloc.stop()
     assert refusals >= TRIALS // 4
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_no_damage_to_a_files_start_makes_it_another_format(tmp_path, case):
+    write, structure = CASES[case]
+    write(tmp_path)
+    whole = st.open_corpus(tmp_path)
+    for name in (name for name, size in structure.items() if size != 0):
+        data = (tmp_path / name).read_bytes()
+        for at in range(8):
+            (tmp_path / name).rename(tmp_path / f".{name}{at}")
+            (tmp_path / name).write_bytes(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
+            try:
+                corpus = st.open_corpus(tmp_path, dtype=whole.dtype)
+            except st.DataError:
+                continue
+            assert corpus.shards[0].format == whole.shards[0].format
+            assert (corpus.num_tokens, corpus.num_documents) == (len(TOKENS), whole.num_documents)
+        (tmp_path / name).write_bytes(data)
+
+
+@pytest.mark.parametrize("state", ['{"_data_files": [{"filen', '{"_data_filer": []}'])
+def test_a_damaged_list_does_not_give_way_to_the_order_of_names(tmp_path, state):
+    files = [table(name, tmp_path) for name in ("a.arrow", "b.arrow")]
+    (tmp_path / "state.json").write_text(state)
+    with pytest.raises(st.DataError, match=r"state\.json .*pass a list"):
+        st.open_corpus(tmp_path)
+    assert st.open_corpus(files).num_tokens == 2 * len(TOKENS)

@@ -83,7 +83,9 @@ def test_each_litpkds_file_has_its_own_dtype(tmp_path):
 def test_litpkds_filling_keeps_its_place_and_is_not_trained_on(tmp_path, real, filling):
     text = (3 + np.arange(real) % 999).astype(np.uint16)
     whole, last = np.r_[text[:99], [7] * 20].astype(np.uint16), np.pad(text, (0, filling))
-    files = [w.litpkds(tmp_path / f"p_{n:010}.bin", [own]) for n, own in enumerate([whole, last])]
+    files = [
+        w.litpkds(tmp_path / f"p_{n:010}.bin", [tokens]) for n, tokens in enumerate([whole, last])
+    ]
     mask = np.arange(len(whole) + len(last)) < len(whole) + real + (real > 0)
     corpus = assert_holds(tmp_path, [whole, last], indexed=False, mask=mask)
     batches = list(st.Pipeline(st.windows(corpus, 1), 100_000, shuffle=False, last_batch="keep"))
@@ -125,7 +127,7 @@ def test_a_header_that_fails_its_checks_is_never_read_as_raw(tmp_path, write, fa
     assert_refused(path, "damaged", dtype="uint16")
 
 
-@pytest.mark.parametrize("write", [w.npy, w.llmc])
+@pytest.mark.parametrize("write", [w.npy, w.llmc, w.litpkds])
 def test_a_header_is_recognised_without_its_magic(tmp_path, write):
     w.overwrite(write(tmp_path / "a.npy", DOCS), 0, b"\1")
     assert_refused(tmp_path, "damaged", dtype="uint16")

@@ -74,11 +74,11 @@ def test_half_a_pair_is_refused(tmp_path, suffix):
     assert_refused(tmp_path, r"\.bin is missing|lost its index", dtype="uint16")
 
 
-def test_another_tools_idx_is_neither_an_index_nor_tokens(tmp_path, caplog):
+def test_another_tools_idx_is_a_question(tmp_path):
     w.raw(tmp_path / "a.bin", DOCS)
     w.edges(DOCS).tofile(tmp_path / "a.idx")
-    assert_holds(tmp_path, DOCS, indexed=False, dtype="uint16")
-    assert "not a Megatron index" in caplog.text
+    assert_refused(tmp_path, r"a\.idx does not start as.*document_index=False", dtype="uint16")
+    assert_holds(tmp_path, DOCS, indexed=False, dtype="uint16", document_index=False)
 
 
 @pytest.mark.parametrize("labels", ["d_label_document", "d_text_label_document"])

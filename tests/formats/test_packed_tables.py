@@ -137,8 +137,8 @@ def test_an_unknown_column_that_may_be_edges_must_be_explained(tmp_path, rows):
             "position_ids": [np.arange(len(row)) for row in ROWS],
             "seq_lengths": [[len(r)] for r in ROWS],
         },
-        {"targets": [np.r_[row[1:], 0] for row in ROWS], "logprobs": [-row / 7 for row in ROWS]},
-        {"tags": [[0, 1], [1], [], [0, 0, 1]], "answer_span": [[2, 4]] * 4},
+        {"targets": [row[::-1] for row in ROWS], "logprobs": [-row / 7 for row in ROWS]},
+        {"minhash": [[70, 12, 99]] * 4, "length": [*map(len, ROWS)], "prompt_id": range(4)},
         {"document_ids": PACKS[::-1], "sources": [["a", "b"]] * 4, "words": [[None, 1]] * 4},
         {"rejected_input_ids": ROWS, "rejected_labels": LABELS, "rejected_attention_mask": ODD},
     ],
@@ -147,9 +147,11 @@ def test_other_columns_raise_no_alarm(tmp_path, columns):
     assert_holds(table(tmp_path, **columns), ROWS)
 
 
-def test_an_unknown_column_that_repeats_a_known_one_raises_no_alarm(tmp_path):
+def test_an_unknown_column_is_a_question_beside_known_ones_too(tmp_path):
     path = table(tmp_path, labels=LABELS, x=ODD, seq_lengths=PACKS, y=POSITIONS)
-    assert_holds(path, DOCS, mask=w.joined(ODD))
+    assert_refused(path, r"If not, pass mask=\['labels'\]")
+    assert_refused(path, "If not, pass document_index='seq_lengths'", mask="labels")
+    assert_holds(path, DOCS, mask=w.joined(ODD), mask_option="labels", document_index="seq_lengths")
 
 
 def test_a_state_from_before_is_refused_with_the_arguments_that_resume_it(tmp_path):

@@ -237,3 +237,9 @@ def test_a_pattern_that_finds_a_merged_index_and_its_parts_is_refused(tmp_path):
     (tmp_path / "index.json").write_text(merged)
     assert_refused(tmp_path / "**" / "index.json", "twice")
     assert_holds(tmp_path, w.documents())
+
+
+def test_the_parts_of_a_merged_dataset_do_not_stand_in_for_its_damaged_index(tmp_path):
+    mds(tmp_path / "a")
+    (tmp_path / "index.json").write_text('{"version": 2, "shar')
+    assert_refused(tmp_path, r"index\.json is damaged")

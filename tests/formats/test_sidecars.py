@@ -143,3 +143,22 @@ def test_labels_saved_as_an_olmo_mask_are_refused(tmp_path):
     np.save(tmp_path / "input_ids.npy", np.arange(4))
     np.save(tmp_path / "label_mask.npy", np.array([-100, -100, 2, 3]))
     assert_refused(tmp_path, "other than 0 and 1")
+
+
+@pytest.mark.parametrize("names", [["attention_mask"], ["loss_mask"], ["labels", "attention_mask"]])
+def test_a_tokenizers_other_arrays_are_the_mask_of_its_input_ids(tmp_path, names):
+    tokens = np.arange(100, 160).reshape(3, 20)
+    mask = np.arange(20) < np.array([[20], [4], [9]])
+    arrays = {"labels": np.where(mask, tokens, -100), "loss_mask": mask}
+    np.save(tmp_path / "a_input_ids.npy", tokens)
+    for name in names:
+        np.save(tmp_path / f"a_{name}.npy", arrays.get(name, mask.astype(np.int64)))
+    assert_holds(tmp_path / "a_input_ids.npy", tokens, indexed=False, mask=mask.ravel())
+    assert_holds(tmp_path / "a_input_ids.npy", tokens, indexed=False, mask_option=False)
+
+
+@pytest.mark.parametrize("labels", [np.arange(1, 61).reshape(3, 20), np.arange(3)])
+def test_shifted_labels_and_classes_beside_input_ids_are_a_question(tmp_path, labels):
+    np.save(tmp_path / "input_ids.npy", np.arange(60).reshape(3, 20))
+    np.save(tmp_path / "labels.npy", labels)
+    assert_refused(tmp_path / "input_ids.npy", r"labels\.npy .*mask=False")

@@ -1,7 +1,7 @@
 """Parquet and Arrow files, as Hugging Face `datasets` writes them, decoded into the cache."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,14 @@ import numpy as np
 from streamtok.errors import DataError, name_some, printable
 from streamtok.formats.base import Claim, Probe, damaged
 from streamtok.formats.options import OpenOptions
-from streamtok.formats.support.columns import SUGGESTIVE, Columns, Documents, Lists
+from streamtok.formats.support.columns import (
+    RULES_VERSION,
+    SUGGESTIVE,
+    Columns,
+    Documents,
+    Kind,
+    Lists,
+)
 from streamtok.formats.support.decoding import Pending, Source, decoded, require, resolve
 from streamtok.formats.support.listed import Entry, claim_listed
 from streamtok.storage import File
@@ -38,8 +45,17 @@ async def claim_saved(files: list[File], probe: Probe) -> Claim:
     files = [file for file in files if file.name.endswith(".arrow") or file.name == "state.json"]
     found = [file for file in files if file not in probe.named]
     await _refuse_several_splits(found, probe)
+    tables = [file for file in found if file.name.endswith(".arrow")]
+    if all(file.name == "state.json" and file not in probe.named for file in files):
+        return {}
     claimed = await claim_listed(files, probe, "state.json", partial(_parse_state, probe))
     listed = {file.folder for file in claimed}
+    for table in {file.folder: file for file in tables if file.folder not in listed}.values():
+        if state := await probe.beside(table, "state.json"):
+            raise DataError(
+                f"{state.url} does not list the .arrow files beside it, so their order is unknown. "
+                "Copy it again if it is damaged, or pass a list of the files."
+            )
     original = {file.folder for file in files if not file.name.startswith("cache-")}
     leftovers = [
         file
@@ -93,7 +109,7 @@ def _kind(file: File, head: bytes) -> str | None:
 def _plan(file: File, kind: str, probe: Probe) -> Pending:
     options = probe.options
     format = "parquet" if kind == "parquet" else "arrow"
-    key = (options.column, options.mask, options.document_index)
+    key = (RULES_VERSION, options.column, options.mask, options.document_index)
     return decoded(file, format, key, partial(_decode, kind, options))
 
 
@@ -124,32 +140,34 @@ def _decode(kind: str, options: OpenOptions, source: Source) -> Iterator[Documen
             raise damaged(file, "it does not end with the mark that ends an Arrow stream")
 
 
-def choose_columns(pa: Any, url: str, schema: Any, options: OpenOptions) -> Columns:
-    elements = {field.name: _element_type(pa, field.type) for field in schema}
-    is_list = {name: kind is not None for name, kind in elements.items()}
-    # Lists of floats are mostly embeddings, which would be slow to read for nothing.
-    numbers = [
-        name
-        for name, kind in elements.items()
-        if kind is not None
-        and (
-            pa.types.is_integer(kind)
-            or pa.types.is_boolean(kind)
-            or (pa.types.is_floating(kind) and SUGGESTIVE.search(name))
-        )
-    ]
-    columns = Columns.choose(url, is_list, options, numbers)
+def choose_columns(
+    pa: Any, url: str, schema: Any, options: OpenOptions, kept: Collection[str] = ()
+) -> Columns:
+    """Pick a table's columns. Those that are `kept` as plain data raise no question."""
+    kinds = {field.name: _column_kind(pa, field) for field in schema}
+    columns = Columns.choose(url, kinds, options, kept)
     for name in columns.names:
-        kind = elements[name]
-        is_flag = name != columns.tokens and (
-            pa.types.is_boolean(kind) or pa.types.is_floating(kind)
-        )
-        if not (pa.types.is_integer(kind) or is_flag):
+        if name in columns.prompt_lengths:
+            continue
+        element = _element_type(pa, schema.field(name).type)
+        is_flag = pa.types.is_boolean(element) or pa.types.is_floating(element)
+        if not (pa.types.is_integer(element) or (is_flag and name != columns.tokens)):
             raise DataError(
-                f"Column {name!r} of {url} holds rows of {printable(str(kind))}, not of "
+                f"Column {name!r} of {url} holds rows of {printable(str(element))}, not of "
                 "integers. Choose other columns with column=, mask= and document_index=."
             )
     return columns
+
+
+def _column_kind(pa: Any, field: Any) -> Kind:
+    element = _element_type(pa, field.type)
+    if element is None:
+        is_number = pa.types.is_integer(field.type) or pa.types.is_floating(field.type)
+        return "number" if is_number else "other"
+    if pa.types.is_integer(element) or pa.types.is_boolean(element):
+        return "numbers"
+    # Lists of floats are mostly embeddings, which would be slow to read for nothing.
+    return "numbers" if pa.types.is_floating(element) and SUGGESTIVE.search(field.name) else "list"
 
 
 def documents_of(batch: Any, columns: Columns) -> Documents:
@@ -157,7 +175,7 @@ def documents_of(batch: Any, columns: Columns) -> Documents:
     for name in columns.names:
         if table[name] is None:
             raise DataError(
-                f"Column {name!r} of {columns.url} has nulls inside its lists. Remove them."
+                f"Column {name!r} of {columns.url} has nulls inside its rows. Remove them."
             )
     return columns.combine({name: lists for name, lists in table.items() if lists is not None})
 
@@ -195,8 +213,9 @@ def _lists(batch: Any, name: str) -> Lists | None:
     column = batch.column(name)
     column = getattr(column, "storage", column)
     column.validate(full=True)
-    values = column.flatten()
+    is_list = hasattr(column, "value_lengths")
+    values = column.flatten() if is_list else column
     if values.null_count:
         return None
-    lengths = column.value_lengths().fill_null(0).to_numpy().astype(np.int64)
-    return Lists(values.to_numpy(zero_copy_only=False), lengths)
+    lengths = column.value_lengths().fill_null(0).to_numpy() if is_list else np.ones(len(column))
+    return Lists(values.to_numpy(zero_copy_only=False), lengths.astype(np.int64))

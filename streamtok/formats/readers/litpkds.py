@@ -15,12 +15,13 @@ from numpy.typing import NDArray
 
 from streamtok.errors import name_some
 from streamtok.formats.base import Claim, Probe, check_size, contiguous, damaged, for_each
-from streamtok.formats.readers.megatron import token_dtype
+from streamtok.formats.readers.megatron import DTYPES, token_dtype
 from streamtok.formats.shard import ContiguousShard, InPlace, StoredArray
 from streamtok.storage import File, Read, Session
 
 _log = logging.getLogger("streamtok")
 
+_MAGIC = b"LITPKDS"
 _HEADER = struct.Struct("<7sQBQ")
 _LEAST_FILLING = 16
 """A file may end in a few equal tokens by chance."""
@@ -53,7 +54,7 @@ async def claim(files: list[File], probe: Probe) -> Claim:
     shards = {
         file: _open(file, head)
         for file in files
-        if (head := await probe.head(file)).startswith(b"LITPKDS")
+        if _has_header(file, head := await probe.head(file))
     }
     if probe.options.mask is not False:
         by_path = sorted(shards, key=lambda file: file.path)
@@ -69,8 +70,18 @@ async def claim(files: list[File], probe: Probe) -> Claim:
     return {file: [shard] for file, shard in shards.items()}
 
 
+def _has_header(file: File, head: bytes) -> bool:
+    """Whether a file starts as a lit-gpt file does, even a damaged one."""
+    magic, version, code, num_tokens = _HEADER.unpack_from(head.ljust(_HEADER.size, b"\0"))
+    if magic == _MAGIC or version != 1 or code not in DTYPES:
+        return bool(magic == _MAGIC)
+    return bool(file.size == _HEADER.size + num_tokens * np.dtype(DTYPES[code]).itemsize)
+
+
 def _open(file: File, head: bytes) -> ContiguousShard:
-    _, version, code, num_tokens = _HEADER.unpack_from(head.ljust(_HEADER.size, b"\0"))
+    magic, version, code, num_tokens = _HEADER.unpack_from(head.ljust(_HEADER.size, b"\0"))
+    if magic != _MAGIC:
+        raise damaged(file, "it has a lit-gpt header that does not start with LITPKDS")
     if version != 1:
         raise damaged(file, f"its LITPKDS header has version {version}, not 1")
     tokens = StoredArray(file, token_dtype(file, code), _HEADER.size)

@@ -14,7 +14,7 @@ import numpy as np
 from streamtok.errors import DataError
 from streamtok.formats.base import Claim, Probe, check_size
 from streamtok.formats.shard import Shard
-from streamtok.formats.support.columns import SUGGESTIVE, Columns, Documents
+from streamtok.formats.support.columns import SUGGESTIVE, Columns, Documents, Kind
 from streamtok.formats.support.decoding import Pending, Source, decoded
 from streamtok.formats.support.listed import Entry, claim_listed, whole_number
 from streamtok.formats.support.samples import Column, Container, read_lists, split
@@ -23,6 +23,7 @@ from streamtok.storage import File
 
 _SHARD_NAME = re.compile(r"\.mds(\.[^.]+)?$")
 _ARRAY = re.compile(r"bytes|ndarray(:(?P<dtype>u?int(8|16|32|64)|float(16|32|64))(?P<shape>:.+)?)?")
+_NUMBER = re.compile(r"int|u?int(8|16|32|64)|float(16|32|64)")
 _SCALAR = re.compile(r"(str_)?(u?int|float|decimal)\d*|str")
 
 
@@ -72,17 +73,25 @@ def _entry(probe: Probe, index: File, shard: Any) -> Entry:
 def _columns(
     index: File, fields: list[tuple[str, str, int | None]], probe: Probe
 ) -> tuple[tuple[Column, ...], Columns]:
-    is_list = {name: not _SCALAR.fullmatch(encoding) for name, encoding, _ in fields}
-    # Looking into a column takes a copy of the shard, so only a name can raise the doubt.
-    arrays = [name for name, encoding, _ in fields if encoding.startswith("ndarray")]
-    choice = Columns.choose(index.url, is_list, probe.options, [*filter(SUGGESTIVE.search, arrays)])
+    kinds = {name: _kind(name, encoding) for name, encoding, _ in fields}
+    choice = Columns.choose(index.url, kinds, probe.options)
     columns = []
     for name, encoding, size in fields:
         column = Column(name, None if size is None else whole_number(size))
-        if name in (*choice.names, *choice.others):
+        if name in choice.prompt_lengths:
+            dtype = np.dtype("int64" if encoding == "int" else encoding)
+            column = replace(column, dtype=dtype.newbyteorder("<"))
+        elif name in (*choice.names, *choice.others):
             column = _typed(index, column, encoding, name == choice.tokens, probe)
         columns.append(column)
     return tuple(columns), choice
+
+
+def _kind(name: str, encoding: str) -> Kind:
+    if _SCALAR.fullmatch(encoding):
+        return "number" if _NUMBER.fullmatch(encoding) else "other"
+    # Looking into a column takes a copy of the shard, so only a name can raise the doubt.
+    return "numbers" if encoding.startswith("ndarray") and SUGGESTIVE.search(name) else "list"
 
 
 def _typed(index: File, column: Column, encoding: str, is_tokens: bool, probe: Probe) -> Column:

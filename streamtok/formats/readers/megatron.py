@@ -4,7 +4,6 @@ Opening reads only the index's header and its two ends. The rest is read, and ch
 documents are asked for.
 """
 
-import logging
 import struct
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,10 +22,8 @@ from streamtok.formats.base import (
     for_each,
     read_array,
 )
-from streamtok.formats.shard import ContiguousShard, StoredArray
+from streamtok.formats.shard import ContiguousShard, StoredArray, StoredLabels
 from streamtok.storage import File, Read, Session
-
-_log = logging.getLogger("streamtok")
 
 MAGIC = b"MMIDIDX\0\0"
 LEGACY_MAGIC = b"TNTIDX\0\0"
@@ -41,32 +38,31 @@ async def claim(files: list[File], probe: Probe) -> Claim:
 
     async def take(file: File) -> None:
         stem = file.name[:-4]
-        if file.name.endswith(".bin"):
-            tokens, index = file, await probe.beside(file, f"{stem}.idx")
-        else:
-            index, found = file, await probe.beside(file, f"{stem}.bin")
-            if found is None or found in chosen:
-                return
-            tokens = found
-        if index is None:
+        tokens = file if file.name.endswith(".bin") else await probe.beside(file, f"{stem}.bin")
+        index = file if file.name.endswith(".idx") else await probe.beside(file, f"{stem}.idx")
+        if tokens is None or index is None or (file is index and tokens in chosen):
             return
         claimed[index] = []
         head, tokens_head = await for_each(probe.head, [index, tokens])
-        if not any(head[: len(magic)] == magic[: len(head)] for magic in (MAGIC, LEGACY_MAGIC)):
-            if file is index:
-                raise DataError(f"{index.url} is not a Megatron index. Pass {tokens.url} instead.")
-            _log.warning("Ignoring %s, which is not a Megatron index.", index.url)
-        elif not await _is_label_file(tokens, chosen, probe):
-            shard = await _open(tokens, index, head, tokens_head, probe)
-            if tokens.name.endswith(_LABELS) and shard.dtype.kind == "i":
-                raise DataError(
-                    f"{tokens.url} holds labels, not tokens, and is not named after any file of "
-                    "tokens beside it. NAME_label_document goes with NAME_document or "
-                    "NAME_text_document: copy that here, or rename one of them."
-                )
-            claimed[file] = [await _with_labels(shard, probe)]
-        else:
+        if not any(magic.startswith(head[: len(magic)]) for magic in (MAGIC, LEGACY_MAGIC)):
+            if file is tokens and probe.options.document_index is False:
+                return
+            raise DataError(
+                f"{index.url} does not start as a Megatron index does. If it is damaged, copy it "
+                f"again. If it is another tool's, open {tokens.url} with document_index=False and "
+                "its dtype."
+            )
+        if await _is_label_file(tokens, chosen, probe):
             claimed[file] = []
+            return
+        shard = await _open(tokens, index, head, tokens_head, probe)
+        if tokens.name.endswith(_LABELS) and shard.dtype.kind == "i":
+            raise DataError(
+                f"{tokens.url} holds labels, not tokens, and is not named after any file of "
+                "tokens beside it. NAME_label_document goes with NAME_document or "
+                "NAME_text_document: copy that here, or rename one of them."
+            )
+        claimed[file] = [await _with_labels(shard, probe)]
 
     await for_each(take, [file for file in files if file.name.endswith((".bin", ".idx"))])
     return claimed
@@ -236,15 +232,6 @@ class _PlusOne(StoredArray):
         return read._replace(decode=lambda: np.subtract(stored, 1, out=out, casting="unsafe"))
 
 
-class _Labels(StoredArray):
-    """GPT-NeoX labels, read as a mask: they are negative where there is no loss."""
-
-    def read_into(self, start: int, out: NDArray[Any]) -> Read:
-        stored = np.empty(len(out), self.dtype)
-        read = super().read_into(start, stored)
-        return read._replace(decode=lambda: np.greater_equal(stored, 0, out=out))
-
-
 async def _is_label_file(file: File, chosen: set[File], probe: Probe) -> bool:
     if not file.name.endswith(_LABELS):
         return False
@@ -274,5 +261,5 @@ async def _with_labels(shard: ContiguousShard, probe: Probe) -> ContiguousShard:
                 f"tokens of {shard.url}, but has {labels.num_tokens:,} of {labels.dtype}. Pass "
                 "mask=False to train on every token."
             )
-        return replace(shard, mask=_Labels(file, labels.tokens.dtype))
+        return replace(shard, mask=StoredLabels(file, labels.tokens.dtype))
     return shard

@@ -30,13 +30,17 @@ def is_npy(head: bytes) -> bool:
 
 
 async def open_npy(file: File, head: bytes, probe: Probe) -> ContiguousShard:
-    array = await stored_array(file, head, probe, kinds="iu")
-    num_tokens = (file.size - array.offset_bytes) // array.dtype.itemsize
-    return contiguous("npy", array, num_tokens, head)
+    array, shape = await stored_array(file, head, probe, kinds="iu")
+    # An array of shape (1, n) or (n, 1) is one run of tokens.
+    has_rows = 1 < shape[-1] < math.prod(shape)
+    row_tokens = shape[-1] if has_rows else None
+    return contiguous("npy", array, math.prod(shape), head, row_tokens=row_tokens)
 
 
-async def stored_array(file: File, head: bytes, probe: Probe, *, kinds: str) -> StoredArray:
-    """Locate the elements, which fill the rest of the file and are of one of NumPy's `kinds`."""
+async def stored_array(
+    file: File, head: bytes, probe: Probe, *, kinds: str
+) -> tuple[StoredArray, tuple[int, ...]]:
+    """Locate the elements, which are of one of NumPy's `kinds`, and return their shape too."""
     if not head.startswith(_MAGIC) or head[6:8] not in (b"\1\0", b"\2\0", b"\3\0"):
         raise damaged(file, "it does not start as a .npy file of version 1, 2 or 3 does")
     start = 10 if head[6] == 1 else 12
@@ -57,7 +61,7 @@ async def stored_array(file: File, head: bytes, probe: Probe, *, kinds: str) -> 
         )
     dtype = np.dtype(descr)
     check_size(file, stop + math.prod(shape) * dtype.itemsize, "its header")
-    return StoredArray(file, dtype, stop)
+    return StoredArray(file, dtype, stop), shape
 
 
 def _parse(file: File, text: str) -> tuple[Any, bool, tuple[int, ...]]:

@@ -19,10 +19,10 @@ from numpy.typing import NDArray
 
 from streamtok.concurrency import in_thread
 from streamtok.errors import DataError
-from streamtok.formats.base import Claim, Probe, check_size, contiguous, damaged, for_each
+from streamtok.formats.base import Claim, Probe, contiguous, damaged, for_each
 from streamtok.formats.raw import dtype_of_width, open_raw
 from streamtok.formats.readers import npy
-from streamtok.formats.shard import ContiguousShard, StoredArray
+from streamtok.formats.shard import ContiguousShard, StoredArray, StoredLabels
 from streamtok.formats.support.offsets import table
 from streamtok.storage import File, Session, with_session
 
@@ -36,17 +36,22 @@ _MASK_NAMES = [
     ("token_ids", "label_mask"),
     ("token_ids_part", "labels_mask"),
 ]
+_COLUMN_NAMES = ("labels", "loss_mask", "attention_mask")
+"""What a tokenizer's other arrays are called, when each is saved beside its input_ids.npy."""
 EAGER_BYTES = 256 << 10
 """How much of the sidecars, smallest first, is read on opening."""
+_CHECKED_VALUES = 4096
 _EMPTY_GZIP_BYTES = 512  # A gzip file of nothing still holds its own name.
 
 
 async def claim(files: list[File], probe: Probe) -> Claim:
     """Take the `.npy` files that have a sidecar. The others are plain `.npy` or raw files."""
     arrays = [file for file in files if file.name.endswith(".npy") and not _MASK.search(file.name)]
-    found = await for_each(partial(_sidecars, probe), arrays)
-    sidecars = {file: pair for file, pair in zip(arrays, found, strict=True) if any(pair)}
-    claimed: Claim = {sidecar: [] for pair in sidecars.values() for sidecar in pair if sidecar}
+    found = dict(zip(arrays, await for_each(partial(_sidecars, probe), arrays), strict=True))
+    claimed: Claim = {
+        sidecar: [] for index, masks in found.values() for sidecar in (index, *masks) if sidecar
+    }
+    sidecars = {file: found[file] for file in arrays if any(found[file]) and file not in claimed}
     indexes = {file: index for file, (index, _) in sidecars.items() if index}
     indexed = {file.folder for file in indexes}
     for file in files:
@@ -66,10 +71,10 @@ async def claim(files: list[File], probe: Probe) -> Claim:
             widths.setdefault(file.folder, set()).add(file.size // num_tokens)
 
     async def take(file: File) -> None:
-        index, mask = sidecars[file]
+        index, masks = sidecars[file]
         shard = await _open(file, index, totals.get(file), widths.get(file.folder, set()), probe)
-        if mask is not None and probe.options.mask is not False:
-            shard = replace(shard, mask=await _open_mask(mask, shard, probe))
+        if masks and probe.options.mask is not False:
+            shard = replace(shard, mask=await _open_mask(masks[0], shard, probe))
         claimed[file] = [shard]
 
     await for_each(take, sidecars)
@@ -102,13 +107,12 @@ class CsvIndex:
             )
 
 
-async def _sidecars(probe: Probe, file: File) -> tuple[File | None, File | None]:
+async def _sidecars(probe: Probe, file: File) -> tuple[File | None, list[File]]:
+    """Return a file's index, and its masks. The first says most: any loss mask covers padding."""
     index = await probe.beside(file, f"{file.name[:-4]}.csv.gz")
-    for word, mask_word in _MASK_NAMES:
-        name = file.name.replace(word, mask_word)
-        if word in file.name and (mask := await probe.beside(file, name)):
-            return index, mask
-    return index, None
+    words = [*_MASK_NAMES, *(("input_ids", name) for name in _COLUMN_NAMES)]
+    names = [file.name.replace(word, mask_word) for word, mask_word in words if word in file.name]
+    return index, [mask for name in names if (mask := await probe.beside(file, name))]
 
 
 async def _read_some(indexes: dict[File, File], probe: Probe) -> dict[File, tuple[int, int]]:
@@ -166,16 +170,25 @@ async def _open(
 async def _open_mask(file: File, shard: ContiguousShard, probe: Probe) -> StoredArray:
     mask = StoredArray(file, np.dtype(np.uint8))
     if file.size != shard.num_tokens and npy.is_npy(head := await probe.head(file)):
-        mask = await npy.stored_array(file, head, probe, kinds="biu")
-        start = head[mask.offset_bytes :]
-        sample = np.frombuffer(start, mask.dtype, len(start) // mask.dtype.itemsize)
-        if not np.isin(sample, (0, 1)).all():
-            raise DataError(
-                f"{file.url} holds values other than 0 and 1, so it is not a mask. For labels, "
-                "save labels != -100 instead, or pass mask=False to train on every token."
-            )
-    expected_bytes = mask.offset_bytes + shard.num_tokens * mask.dtype.itemsize
-    check_size(file, expected_bytes, f"{shard.url}, read as {shard.dtype},")
+        mask, _ = await npy.stored_array(file, head, probe, kinds="biu")
+    if file.size != mask.offset_bytes + shard.num_tokens * mask.dtype.itemsize:
+        raise DataError(
+            f"{file.url} does not hold one value for each of the {shard.num_tokens:,} tokens of "
+            f"{shard.url}, read as {shard.dtype}. Copy it again if it is damaged, or pass "
+            "mask=False to train on every token."
+        )
+    count = min(shard.num_tokens, _CHECKED_VALUES)
+    values, tokens = np.empty(count, np.int64), np.empty(count, np.int64)
+    await probe.session.fill([mask.read_into(0, values), shard.tokens.read_into(0, tokens)])
+    is_labels = file.name == shard.tokens.file.name.replace("input_ids", "labels")
+    if is_labels and mask.dtype.itemsize > 1 and ((values == tokens) | (values < 0)).all():
+        return StoredLabels(file, mask.dtype, mask.offset_bytes)
+    if is_labels or not np.isin(values, (0, 1)).all():
+        raise DataError(
+            f"{file.url} holds values other than 0 and 1, and is not a labels.npy that copies the "
+            "tokens, unshifted, with -100 where there is no loss. Save a mask of 0 and 1 as "
+            "label_mask.npy, or pass mask=False to train on every token."
+        )
     return mask
 
 

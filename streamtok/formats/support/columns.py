@@ -1,9 +1,13 @@
-"""Which columns of a table hold tokens, loss masks, padding and edges, and how they combine."""
+"""Which columns of a table hold tokens, loss masks, padding and edges, and how they combine.
+
+Columns are known by their names. Another that could be a mask or edges is an error, until the
+user says what it is.
+"""
 
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,32 +18,36 @@ from streamtok.formats.support import edges
 from streamtok.formats.support.edges import Lists as Lists
 from streamtok.formats.support.edges import Offsets, Padded, Way
 
+Kind: TypeAlias = Literal["numbers", "list", "number", "other"]
+"""What a column has in each row. A "list" is read only if its name is known or given."""
+
+RULES_VERSION = 2
+"""Part of a decoded table's name in the cache, so that a copy made by other rules is not used."""
+IGNORED_LABEL = -100
+
 _TOKENS = ("input_ids", "tokens")
 _LABELS = ("labels", "label_ids")
-_FIRST_MASKS = ("labels", "completion_mask", "assistant_masks", "loss_mask")
-"""All that were read when states had version 1."""
+_VERSION_1_MASKS = ("labels", "completion_mask", "assistant_masks", "loss_mask")
 _MASKS = (
-    *_FIRST_MASKS,
+    *_VERSION_1_MASKS,
     *("label_ids", "assistant_mask", "assistant_tokens_mask", "completion_masks", "loss_masks"),
     *("label_mask", "labels_mask", "response_mask", "answer_mask", "target_mask"),
 )
-_IGNORED_LABEL = -100
+_PROMPT_LENGTHS = ("prompt_length", "prompt_len", "prompt_lengths", "prompt_lens")
 _EDGES: dict[str, Way] = {
     **dict.fromkeys(("seq_lengths", "seq_lens", "doc_lens"), edges.by_lengths),
+    **dict.fromkeys(("sequence_lengths", "document_lengths", "doc_lengths"), edges.by_lengths),
     **dict.fromkeys(("position_ids", "input_pos"), edges.by_positions),
     **dict.fromkeys(("cu_seqlens", "cu_seq_lens", "cu_seq_lens_q"), edges.by_offsets),
     **dict.fromkeys(("cu_doc_lens", "seq_start_id", "seq_boundaries"), edges.by_offsets),
 }
-_EDGES_IF_THEY_FIT: dict[str, Way] = {
-    **dict.fromkeys(("sequence_lengths", "document_lengths", "doc_lengths"), edges.by_lengths),
-    **dict.fromkeys(("segment_ids", "document_ids", "doc_ids"), edges.by_numbers),
-    **dict.fromkeys(("sequence_id", "sequence_ids", "seq_idx"), edges.by_numbers),
-}
-"""These names have other uses too, such as listing where a row's documents came from."""
+_NUMBERINGS = ("segment_ids", "document_ids", "doc_ids", "sequence_id", "sequence_ids", "seq_idx")
+"""Edges if they have a value for each token. Otherwise they list where documents came from."""
 _HARMLESS = re.compile(r"token_type_ids|special_tokens_mask|word_ids|(global|decoder)_attention")
-_MASK_WORDS = re.compile("mask|weight")
+_ABOUT_LOSS = re.compile("mask|weight|prompt|prefix|instruction|answer|response|completion")
+_ABOUT_PLACES = re.compile("len|start|offset|tokens")
 SUGGESTIVE = re.compile(
-    "mask|weight|label|loss|target|train|assist|complet|respon|answer|prompt"
+    f"{_ABOUT_LOSS.pattern}|label|loss|target|train|assist"
     "|len|pos|seg|seq|doc|bound|edge|start|end|offset|cu_"
 )
 """Where reading every column would cost much, these names are worth a look."""
@@ -63,6 +71,8 @@ class Columns:
     tokens: str
     masks: tuple[str, ...]
     """A token is trained on if all of these say so."""
+    prompt_lengths: tuple[str, ...]
+    """Those of `masks` that hold one number a row: how many tokens come before the loss."""
     attention: str | None
     edges: tuple[str, ...]
     """A document starts wherever one of these says so."""
@@ -73,40 +83,53 @@ class Columns:
 
     @classmethod
     def choose(
-        cls, url: str, is_list: Mapping[str, bool], options: OpenOptions, numbers: Collection[str]
+        cls, url: str, kinds: Mapping[str, Kind], options: OpenOptions, kept: Collection[str] = ()
     ) -> "Columns":
-        """Pick from a table's columns by name, given which hold lists, and lists of `numbers`."""
-        lists = [name for name in is_list if is_list[name]]
-        tokens = options.column or next((name for name in _TOKENS if name in lists), None)
-        masks = (options.mask,) if isinstance(options.mask, str) else options.mask or ()
-        index = options.document_index
-        edge_names: tuple[str, ...] = (index,) if isinstance(index, str) and index != "rows" else ()
-        named = {"column": (tokens,), "mask": masks, "document_index": edge_names}
-        for argument, names in named.items():
-            if absent := [name or "input_ids or tokens" for name in names if name not in lists]:
+        """Pick from a table's columns by name. Those that are `kept` as data raise no question."""
+        lists = [name for name, kind in kinds.items() if kind in ("numbers", "list")]
+        scalars = [name for name, kind in kinds.items() if kind == "number"]
+
+        def require(argument: str, names: Collection[str], among: list[str]) -> None:
+            if absent := [name for name in names if name not in among]:
                 raise DataError(
                     f"{url} has no column of lists called {absent[0]}. Its columns are "
-                    f"{name_some(list(is_list), 20)}. Name the right one with {argument}=, or run "
+                    f"{name_some(list(kinds), 20)}. Name the right one with {argument}=, or run "
                     "`streamtok tokenize` if it holds only text."
                 )
-        assert tokens is not None
-        if options.mask is None:
-            found = {role: _companion(tokens, role, is_list) for role in _MASKS}
-            for role, name in found.items():
-                # A single label is a class. The other names can only mean a mask.
-                if name and not is_list[name] and role not in _LABELS:
-                    raise _no_mask(url, name, "does not hold a list in each row")
-            masks = tuple(name for name in found.values() if name and is_list[name])
-        if index is True:
-            edge_names = tuple(filter(None, (_companion(tokens, role, lists) for role in _EDGES)))
+
+        tokens = options.column or next(filter(lists.__contains__, _TOKENS), " or ".join(_TOKENS))
+        require("column", [tokens], lists)
+
+        finds_masks, finds_edges = options.mask is None, options.document_index is True
+        masks = (options.mask,) if isinstance(options.mask, str) else options.mask or ()
+        require("mask", masks, lists + scalars)
+        if finds_masks:
+            masks = _known_masks(url, tokens, kinds) or _companions(
+                tokens, _PROMPT_LENGTHS, scalars
+            )
+        if finds_masks and not masks:
+            _refuse_unknown_counts(url, [name for name in scalars if name not in kept])
+
+        edge_names = _companions(tokens, _EDGES, lists) if finds_edges else ()
+        if isinstance(options.document_index, str) and options.document_index != "rows":
+            edge_names = (options.document_index,)
+            require("document_index", edge_names, lists)
+
         attention = _companion(tokens, "attention_mask", lists)
-        taken = {tokens, attention, *masks, *edge_names}
-        for rival in (name for name in lists if "input_ids" in name and name != tokens):
-            roles = ("attention_mask", *_MASKS, *_EDGES, *_EDGES_IF_THEY_FIT)
-            taken |= {rival, *(rival.replace("input_ids", role) for role in roles)}
-        finds = (options.mask is None, index is True)
-        others = [n for n in numbers if any(finds) and n not in taken and not _HARMLESS.search(n)]
-        return cls(url, tokens, masks, attention, edge_names, tuple(others), *finds)
+        known = {tokens, attention, *masks, *edge_names, *_of_other_tokens(tokens, lists)}
+        unknown = [name for name in lists if name not in known and not _HARMLESS.search(name)]
+        others = [name for name in unknown if kinds[name] == "numbers" and name not in kept]
+        return cls(
+            url=url,
+            tokens=tokens,
+            masks=masks,
+            prompt_lengths=tuple(name for name in masks if name in scalars),
+            attention=attention,
+            edges=edge_names,
+            others=tuple(others) if finds_masks or finds_edges else (),
+            finds_masks=finds_masks,
+            finds_edges=finds_edges,
+        )
 
     @property
     def names(self) -> list[str]:
@@ -116,12 +139,11 @@ class Columns:
 
     def combine(self, table: Mapping[str, Lists]) -> Documents:
         """Turn rows into documents, leaving out their padding."""
-        others = {name: table[name] for name in self.others if name in table}
-        rows = self._padded(table)
-        as_before, ways = {}, self._ways(table, rows)
-        for name, way in ways.items():
-            if way is edges.by_numbers and (kept := _numbered(name, table[name], rows)) is not None:
-                rows, as_before["document_index"] = Padded(rows.lengths, kept), '"rows"'
+        attended = self._attended(table)
+        ways = self._ways(table, attended)
+        rows = attended
+        for name in (name for name, way in ways.items() if way is edges.by_numbers):
+            rows = edges.without_unnumbered(table[name], rows, zero_is_padding="segment" in name)
         tokens = rows.unpadded(table[self.tokens].values)
         if len(tokens) and tokens.min() < 0:
             raise DataError(
@@ -129,61 +151,85 @@ class Columns:
                 "id. Name the column of tokens with column=."
             )
 
-        masks = {n: self._mask(n, rows.unpadded(table[n].values), tokens) for n in self.masks}
-        mask = np.logical_and.reduce([*masks.values()]) if masks else None
-        if self.finds_masks and mask is not None:
-            first = [n for role in _FIRST_MASKS if (n := _companion(self.tokens, role, masks))]
-            if not first or (np.logical_and.reduce([masks[name] for name in first]) != mask).any():
-                as_before["mask"] = repr(first or False)
-
         starts = np.empty(0, np.int64)
         for name, way in ways.items():
-            if (found := way(table[name], rows)) is not None:
-                starts = np.union1d(starts, found)
-                others.pop(name, None)
-            elif name in self.edges:
-                raise _no_edges(self.url, name, f"does not divide the rows of {self.tokens!r}")
-        for name, column in others.items():
-            self._refuse_if_telling(name, column, rows, mask, starts)
-        if len(starts) == 0:
-            return Documents(tokens, np.diff(rows.edges), mask, None, (*as_before.items(),))
-        as_before["document_index"] = '"rows"'
+            starts = np.union1d(starts, self._starts(name, way(table[name], rows)))
+        masks = {name: self._mask(name, table[name], rows, tokens, starts) for name in self.masks}
+        mask = np.logical_and.reduce([*masks.values()]) if masks else None
+        explained = {*ways, *_companions(self.tokens, _NUMBERINGS, self.others)}
+        for name in self.others:
+            if name in table and name not in explained:
+                self._refuse_unknown(name, table[name], rows)
+
+        as_before = self._version_1_mask(masks)
+        if len(starts) or rows is not attended:
+            as_before["document_index"] = '"rows"'
         lengths = np.diff(np.sort(np.r_[rows.edges, starts]))
-        per_row = 1 + np.diff(starts.searchsorted(rows.edges))
+        per_row = 1 + np.diff(starts.searchsorted(rows.edges)) if len(starts) else None
         return Documents(tokens, lengths, mask, per_row, (*as_before.items(),))
 
-    def _padded(self, table: Mapping[str, Lists]) -> Padded:
+    def _version_1_mask(self, masks: dict[str, NDArray[np.bool_]]) -> dict[str, str]:
+        """Return the argument that gives the mask which states of version 1 had, if it differs."""
+        if not (self.finds_masks and masks):
+            return {}
+        old = [*_companions(self.tokens, _VERSION_1_MASKS, masks)]
+        was, now = (np.logical_and.reduce([masks[n] for n in names]) for names in (old, masks))
+        return {} if old and (was == now).all() else {"mask": repr(old or False)}
+
+    def _attended(self, table: Mapping[str, Lists]) -> Padded:
         rows = Padded(table[self.tokens].lengths, None)
-        how = f"has rows of other lengths than {self.tokens!r}"
-        for name in self.masks:
-            if not rows.fits(table[name]):
-                raise _no_mask(self.url, name, how)
         if self.attention is None:
             return rows
         if not rows.fits(attention := table[self.attention]):
             raise DataError(
-                f"Column {self.attention!r} of {self.url} {how}, so its padding is unknown. Remove "
-                "it, or name the tokens that it belongs to with column=."
+                f"Column {self.attention!r} of {self.url} has rows of other lengths than "
+                f"{self.tokens!r}, so its padding is unknown. Remove it, or name the tokens that "
+                "it belongs to with column=."
             )
         return rows if attention.values.all() else Padded(rows.lengths, attention.values != 0)
 
     def _ways(self, table: Mapping[str, Lists], rows: Padded) -> dict[str, Way]:
+        """Return how to read each column that holds edges."""
         ways = {}
-        for role, way in (_EDGES | _EDGES_IF_THEY_FIT).items():
-            names = [*self.edges, *(n for n in self.others if self.finds_edges and n in table)]
-            if name := _companion(self.tokens, role, names):
-                ways[name] = way
-        for name in set(self.edges) - ways.keys():
-            ways[name] = edges.likely_way(table[name], rows) or edges.fitting_way(table[name], rows)
+        for name in self.edges:
+            role = next((role for role in _EDGES if _companion(self.tokens, role, [name])), None)
+            ways[name] = _EDGES[role] if role else edges.plainest_way(table[name], rows)
+        candidates = [*self.edges, *(self.others if self.finds_edges else ())]
+        for name in _companions(self.tokens, _NUMBERINGS, candidates):
+            if name in table and rows.fits(table[name]):
+                ways[name] = edges.by_numbers
         # Axolotl and LLaMA-Factory number a row's documents in its attention mask.
         if self.finds_edges and self.attention and table[self.attention].values.max(initial=0) > 1:
             ways[self.attention] = edges.by_numbers
         return ways
 
-    def _mask(self, name: str, values: NDArray[Any], tokens: NDArray[Any]) -> NDArray[np.bool_]:
-        if not name.endswith(_LABELS) and ((values == 0) | (values == 1)).all():
+    def _starts(self, name: str, found: Offsets | None) -> Offsets:
+        if found is None:
+            raise DataError(
+                f"Column {name!r} of {self.url} does not divide the rows of {self.tokens!r} into "
+                "documents, as lengths, offsets or positions would. Mend it, name another with "
+                'document_index=, or pass document_index="rows" if each row is one document.'
+            )
+        return found
+
+    def _mask(
+        self, name: str, column: Lists, rows: Padded, tokens: NDArray[Any], starts: Offsets
+    ) -> NDArray[np.bool_]:
+        if name in self.prompt_lengths:
+            if len(starts) or (mask := rows.after_first(column.values)) is None:
+                raise _no_mask(
+                    self.url,
+                    name,
+                    "does not count the tokens of a prompt at the start of each row: it is too "
+                    "large, or the rows are packed or padded on the left",
+                )
+            return mask
+        if not rows.fits(column):
+            raise _no_mask(self.url, name, f"has rows of other lengths than {self.tokens!r}")
+        values = rows.unpadded(column.values)
+        if not name.endswith(_LABELS) and _are_flags(values):
             return values != 0
-        counted = values != np.int64(_IGNORED_LABEL)
+        counted = values != np.int64(IGNORED_LABEL)
         if (counted & (values != tokens)).any():
             raise _no_mask(
                 self.url,
@@ -193,47 +239,55 @@ class Columns:
             )
         return counted
 
-    def _refuse_if_telling(
-        self, name: str, column: Lists, rows: Padded, mask: Any, starts: Offsets
-    ) -> None:
-        """Refuse an unknown column that looks as if it said more than the known ones do."""
-        if rows.fits(column):
-            values = rows.unpadded(column.values)
-            if len(values) == 0 or values.min() == values.max():
-                return
-            is_flags = ((values == 0) | (values == 1)).all()
-            is_labels = values.min() in (_IGNORED_LABEL, -1) and values.dtype.kind == "i"
-            if is_flags or is_labels or _MASK_WORDS.search(name):
-                said = values >= 0 if is_labels else values
-                if self.finds_masks and not (np.array_equal(said, mask) or np.all(said == 1)):
-                    raise DataError(
-                        f"Column {name!r} of {self.url} may say which tokens to train on, but its "
-                        f"name is not known. If it does (by 1, or by anything but -100), pass "
-                        f"mask={name!r}. If not, pass mask={[*self.masks] or False!r}."
-                    )
-                return
-        if self.finds_edges and (way := edges.likely_way(column, rows)):
-            found = way(column, rows)
-            if found is not None and not np.isin(found, starts).all():
+    def _refuse_unknown(self, name: str, column: Lists, rows: Padded) -> None:
+        values = column.values
+        if len(values) == 0:
+            return
+        is_like_mask = _are_flags(values) or values.min() in (IGNORED_LABEL, -1)
+        if _ABOUT_LOSS.search(name) or (rows.fits(column) and is_like_mask):
+            if self.finds_masks:
                 raise DataError(
-                    f"Column {name!r} of {self.url} may say where documents begin inside its rows, "
-                    f"but its name is not known. If it does, pass document_index={name!r}. If not, "
-                    f"pass document_index={(self.edges or ('rows',))[0]!r}."
+                    f"Column {name!r} of {self.url} may say which tokens to train on, but its "
+                    f"name is not known. If it does (by 1, or by anything but -100), pass "
+                    f"mask={name!r}. If not, pass mask={[*self.masks] or False!r}."
                 )
+        elif self.finds_edges and edges.could_divide(column, rows):
+            raise DataError(
+                f"Column {name!r} of {self.url} may say where documents begin inside its rows, "
+                f"but its name is not known. If it does, pass document_index={name!r}. If not, "
+                f"pass document_index={(self.edges or ('rows',))[0]!r}."
+            )
 
 
-def _numbered(name: str, column: Lists, rows: Padded) -> NDArray[np.bool_] | None:
-    """Return which tokens have a document's number, if that shows more padding than is known."""
-    if not rows.fits(column):
-        return None
-    kept = column.values >= 0
-    if "segment" in name:  # Segment 0 is padding where it follows others.
-        counts = np.r_[0, np.cumsum(column.values > 0)]
-        firsts = np.repeat(np.cumsum(rows.lengths) - rows.lengths, rows.lengths)
-        kept &= (column.values > 0) | (counts[1:] == counts[firsts])
-    if rows.unpadded(kept).all():
-        return None
-    return kept if rows.kept is None else kept & rows.kept
+def _known_masks(url: str, tokens: str, kinds: Mapping[str, Kind]) -> tuple[str, ...]:
+    masks = []
+    for name in _companions(tokens, _MASKS, kinds):
+        if kinds[name] in ("numbers", "list"):
+            masks.append(name)
+        elif name not in _companions(tokens, _LABELS, kinds):  # A single label is a class.
+            raise _no_mask(url, name, "does not hold a list in each row")
+    return tuple(masks)
+
+
+def _refuse_unknown_counts(url: str, scalars: list[str]) -> None:
+    for name in scalars:
+        if _ABOUT_LOSS.search(name) and _ABOUT_PLACES.search(name):
+            raise DataError(
+                f"Column {name!r} of {url} may say where a prompt ends, but its name is not known. "
+                f"If it counts the tokens that get no loss at a row's start, pass mask={name!r}. "
+                "To train on every token, pass mask=False."
+            )
+
+
+def _of_other_tokens(tokens: str, lists: list[str]) -> set[str]:
+    """Return the other columns of tokens, such as rejected_input_ids, and those that they have."""
+    rivals = [name for name in lists if "input_ids" in name and name != tokens]
+    roles = ("input_ids", "attention_mask", *_MASKS, *_EDGES, *_NUMBERINGS)
+    return {rival.replace("input_ids", role) for rival in rivals for role in roles}
+
+
+def _companions(tokens: str, roles: Collection[str], names: Collection[str]) -> tuple[str, ...]:
+    return tuple(filter(None, (_companion(tokens, role, names) for role in roles)))
 
 
 def _companion(tokens: str, role: str, names: Collection[str]) -> str | None:
@@ -249,16 +303,12 @@ def _companion(tokens: str, role: str, names: Collection[str]) -> str | None:
     return next((name for name in choices if name in names and name != tokens), None)
 
 
+def _are_flags(values: NDArray[Any]) -> bool:
+    return bool(((values == 0) | (values == 1)).all())
+
+
 def _no_mask(url: str, name: str, how: str) -> DataError:
     return DataError(
         f"Column {name!r} of {url} {how}. Mend or remove it, name another with mask=, or pass "
         "mask=False to train on every token."
-    )
-
-
-def _no_edges(url: str, name: str, how: str) -> DataError:
-    return DataError(
-        f"Column {name!r} of {url} {how} into documents, as lengths, offsets or positions would. "
-        'Mend it, name another with document_index=, or pass document_index="rows" if each row is '
-        "one document."
     )

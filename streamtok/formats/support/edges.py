@@ -49,6 +49,21 @@ class Padded:
     def inside(self, starts: Offsets) -> Offsets:
         return np.setdiff1d(starts, self.edges)
 
+    def after_first(self, counts: NDArray[Any]) -> NDArray[np.bool_] | None:
+        """Mark the tokens after each row's first few, or return None if it has no such few.
+
+        >>> Padded(np.array([3, 2]), None).after_first(np.array([2, 0]))
+        array([False, False,  True,  True,  True])
+        """
+        firsts = np.repeat(np.cumsum(self.lengths) - self.lengths, self.lengths)
+        is_after = np.arange(len(firsts)) - firsts >= np.repeat(counts, self.lengths)
+        is_whole = ((counts >= 0) & (counts % 1 == 0)).all()
+        # A count could be meant with or without the padding that lies among those tokens.
+        counts_padding = self.kept is not None and (~self.kept & ~is_after).any()
+        if not is_whole or counts_padding or (counts > self.lengths).any():
+            return None
+        return self.unpadded(is_after)
+
 
 Way: TypeAlias = Callable[[Lists, Padded], Offsets | None]
 
@@ -110,29 +125,33 @@ def by_offsets(column: Lists, rows: Padded) -> Offsets | None:
     return _placed(offsets, owners, lasts, rows)
 
 
-def likely_way(column: Lists, rows: Padded) -> Way | None:
-    """Return the way in which a column of unknown name seems to put documents inside the rows."""
-    for way in (by_positions, by_numbers) if rows.fits(column) else (by_lengths, by_offsets):
+def plainest_way(column: Lists, rows: Padded) -> Way:
+    """Return how to read a column of unknown name: the way that makes the fewest documents."""
+
+    def num_starts(way: Way) -> float:
         starts = way(column, rows)
-        if starts is None or not 0 < 2 * len(starts) <= rows.edges[-1]:
-            continue
-        if way is by_positions and np.isin(starts + 1, rows.edges).all():
-            continue  # Shifted targets end in a separator.
-        if way is by_offsets:  # Any sorted list fits, so it must reach one end of each row.
-            owners = _owners(column)
-            ends = (0, rows.lengths[owners], np.diff(rows.edges)[owners])
-            is_end = np.logical_or.reduce([column.values == end for end in ends])
-            if len(np.unique(owners[is_end])) < np.count_nonzero(rows.lengths):
-                continue
-        return way
-    return None
+        return np.inf if starts is None else len(starts)
+
+    ways = (by_positions, by_numbers) if rows.fits(column) else (by_lengths, by_offsets)
+    return min(ways, key=num_starts)
 
 
-def fitting_way(column: Lists, rows: Padded) -> Way:
-    """Return how to read a column that the user says holds edges, though it shows few or none."""
-    strict, loose = (by_positions, by_numbers) if rows.fits(column) else (by_lengths, by_offsets)
-    is_constant = rows.fits(column) and not column.values.any()
-    return loose if is_constant or strict(column, rows) is None else strict
+def could_divide(column: Lists, rows: Padded) -> bool:
+    """Whether a column, read as edges, would put documents of several tokens inside the rows."""
+    starts = plainest_way(column, rows)(column, rows)
+    return starts is not None and 0 < 2 * len(starts) <= rows.edges[-1]
+
+
+def without_unnumbered(column: Lists, rows: Padded, *, zero_is_padding: bool) -> Padded:
+    """Count as padding the tokens to which a column of numbers gives no document."""
+    kept = column.values >= 0
+    if zero_is_padding:  # But not where a row's numbers start from 0.
+        counts = np.r_[0, np.cumsum(column.values > 0)]
+        firsts = np.repeat(np.cumsum(rows.lengths) - rows.lengths, rows.lengths)
+        kept &= (column.values > 0) | (counts[1:] == counts[firsts])
+    if rows.unpadded(kept).all():
+        return rows
+    return Padded(rows.lengths, kept if rows.kept is None else kept & rows.kept)
 
 
 def _owners(column: Lists) -> Offsets:

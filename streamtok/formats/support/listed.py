@@ -1,6 +1,5 @@
 """Formats whose shards are listed, in order, by a JSON file in their folder or one above it."""
 
-import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -10,8 +9,6 @@ from streamtok.formats.base import Claim, Probe, damaged, for_each
 from streamtok.formats.shard import Shard
 from streamtok.formats.support.decoding import Pending, resolve
 from streamtok.storage import File, Store
-
-_log = logging.getLogger("streamtok")
 
 
 class Entry(NamedTuple):
@@ -33,15 +30,26 @@ async def claim_listed(files: list[File], probe: Probe, name: str, parse: Parser
         return {}
     left = {(file.store, f"{file.folder}/{file.name}"): file for file in files}
     places = {file: place for place, file in enumerate(files)}
+
+    def take(index: File, name: str) -> File | None:
+        return left.pop((index.store, f"{index.folder}/{name}"), None)
+
     claimed: Claim = {}
     plan: list[tuple[File, File, Entry]] = []
+    unreadable = None
     for index in lists:
-        if (entries := await _entries(index, probe, parse)) is None:
+        try:
+            content = await probe.json(index)
+        except DataError as error:
+            if index in probe.named:
+                raise
+            unreadable = error
             continue
-        is_whole = left.pop((index.store, f"{index.folder}/{index.name}"), None) is not None
+        if (entries := _entries(index, content, parse)) is None:
+            continue
+        is_whole = take(index, index.name) is not None
         chosen = [
-            [f for n in entry.names if (f := left.pop((index.store, f"{index.folder}/{n}"), None))]
-            for entry in entries
+            [file for name in entry.names if (file := take(index, name))] for entry in entries
         ]
         taken = [file for group in chosen for file in group]
         claimed |= {file: [] for file in [index, *taken]}
@@ -49,13 +57,17 @@ async def claim_listed(files: list[File], probe: Probe, name: str, parse: Parser
             found = await _find_all(index, entries, probe)
             plan += [(index, file, entry) for file, entry in zip(found, entries, strict=True)]
             continue
-        wanted = [(group[0], e) for group, e in zip(chosen, entries, strict=True) if group]
+        wanted = [(group[0], entry) for group, entry in zip(chosen, entries, strict=True) if group]
         slots = [file for file, _ in wanted]
         # Files named one by one keep the user's order, and need not be the whole dataset.
         if not probe.named.issuperset(taken):
             await _find_all(index, entries, probe)
             slots.sort(key=places.__getitem__)
         plan += [(slot, file, entry) for slot, (file, entry) in zip(slots, wanted, strict=True)]
+    # It may be anyone's file, and shards that no list takes are refused by their format. But the
+    # lists below it must not stand in for it, since they may give another order.
+    if unreadable and plan:
+        raise unreadable
     _refuse_repeats([file for _, file, _ in plan], name)
     shards = await resolve(await for_each(lambda step: step[2].open(step[1]), plan), probe)
     for (slot, _, _), shard in zip(plan, shards, strict=True):
@@ -98,15 +110,7 @@ async def _find_lists(files: list[File], probe: Probe, name: str) -> list[File]:
     return [file for file in await for_each(look, folders) if file]
 
 
-async def _entries(index: File, probe: Probe, parse: Parser) -> list[Entry] | None:
-    try:
-        content = await probe.json(index)
-    except DataError:
-        if index in probe.named:
-            raise
-        # It may be anyone's file. If it did list shards, those are refused for want of it.
-        _log.debug("Ignoring %s, which is not JSON.", index.url)
-        return None
+def _entries(index: File, content: Any, parse: Parser) -> list[Entry] | None:
     try:
         entries = parse(index, content)
         names = [name for entry in entries or [] for name in entry.names]

@@ -214,8 +214,8 @@ class ScatteredShard(Shard):
         # Tokens among much else, such as their text, are worth a copy.
         if high - low > (stop - start) * size * 3 // 2 + 1024 or sys.byteorder != "little":
             return None
-        own = offsets[first : last + 1].copy(), edges[first : last + 2].copy()
-        samples = Samples(own[0], own[1], low, start, *self.places.header)
+        offsets, edges = offsets[first : last + 1].copy(), edges[first : last + 2].copy()
+        samples = Samples(offsets, edges, low, start, *self.places.header)
         return InPlace(Stored(self.file, low, high), None, samples)
 
     def damage(self, problem: Problem, token: int) -> DataError:
@@ -231,16 +231,12 @@ class ScatteredShard(Shard):
         lows = starts + (kept[:-1] - edges[:-1]) * self.dtype.itemsize
         highs = lows + np.diff(kept) * self.dtype.itemsize
         cuts = [0, *(np.flatnonzero(lows[1:] - highs[:-1] > _GAP_BYTES) + 1).tolist(), len(lows)]
-        return [
-            self._read(
-                starts[a:b],
-                counts[a:b],
-                lows[a:b],
-                highs[a:b],
-                out[kept[a] - start : kept[b] - start],
-            )
-            for a, b in pairwise(cuts)
-        ]
+        reads = []
+        for low, high in pairwise(cuts):
+            run = slice(low, high)
+            part = out[kept[low] - start : kept[high] - start]
+            reads.append(self._read(starts[run], counts[run], lows[run], highs[run], part))
+        return reads
 
     def _read(
         self,
