@@ -107,6 +107,11 @@ def split_url(source: str | os.PathLike[str]) -> tuple[str, str]:
                 f"A URL has no valid host and port after {protocol}://. In a password, write / as "
                 "%2F, ? as %3F and # as %23. The URL is not shown here, since it may hold one."
             )
+    if protocol in ("s3", "s3a") and ":" in path.partition("/")[0] and not path.startswith("arn:"):
+        raise ValueError(
+            "An S3 URL starts with its bucket, and cannot carry keys or a port. Pass key, secret "
+            "and endpoint_url in storage_options. The URL is not shown here, since it may hold one."
+        )
     if protocol == "memory":  # The one store with files at its root, where paths start with "/".
         return protocol, "/" + path.lstrip("/")
     return protocol, path
@@ -131,6 +136,8 @@ class File:
     size: int
     version: str
     """Changes when the content does: an ETag, a generation, or an inode and a time."""
+    pinned_path: str = field(default="", compare=False)
+    """A path that will always name this version, where the store has one: at a Hub's commit."""
     folder: str = field(init=False, compare=False)
     name: str = field(init=False, compare=False)
 
@@ -148,7 +155,7 @@ class File:
         store = self.store
         path = self.path if store.is_local else kept_path(self.path, is_http=store.is_http)
         make = File if path == self.path else _file_without_secrets
-        return make, (store, path, self.size, self.version)
+        return make, (store, path, self.size, self.version, self.pinned_path)
 
     def __copy__(self) -> Self:
         return self
@@ -159,6 +166,11 @@ class File:
     @property
     def url(self) -> str:
         return self.store.url(self.path)
+
+    @property
+    def address(self) -> str:
+        """What to give to `open_filesystem`'s result. Unlike `url`, it may hold secrets."""
+        return f"{self.store.protocol}://{self.pinned_path or self.path}"
 
     def check_unchanged(self, size: int | None, version: str) -> None:
         """Raise if the file's present size or version, where the store gives them, are new."""
@@ -185,7 +197,9 @@ def _file_without_secrets(store: Store, *rest: Any) -> File:
 
 # Only what `multiprocessing` sends to another process of the same job keeps its secrets.
 ForkingPickler.register(Store, lambda store: (_restore_store, (dict(vars(store)),)))
-ForkingPickler.register(File, lambda file: (File, (file.store, file.path, file.size, file.version)))
+ForkingPickler.register(
+    File, lambda file: (File, (file.store, file.path, file.size, file.version, file.pinned_path))
+)
 
 
 def changed_error(url: str, how: str) -> StorageError:

@@ -7,6 +7,7 @@ from typing import Any
 
 from streamtok.errors import StorageError
 from streamtok.storage.files import Store
+from streamtok.storage.secrets import is_protocol
 
 _ALIASES = ({"s3", "s3a"}, {"http", "https"}, {"gs", "gcs"}, {"az", "abfs", "abfss"})
 _HTTP_OPTIONS = {"headers", "auth", "cookies", "ssl", "proxy"}
@@ -60,7 +61,7 @@ def options_for(store: Store) -> dict[str, Any]:
     sections = {
         name: value
         for name, value in store.options.items()
-        if isinstance(value, Mapping) and (name == store.protocol or _is_protocol(name))
+        if isinstance(value, Mapping) and (name == store.protocol or is_protocol(name))
     }
     options = {name: value for name, value in store.options.items() if name not in sections}
     for protocol in next((same for same in _ALIASES if store.protocol in same), {store.protocol}):
@@ -71,11 +72,3 @@ def options_for(store: Store) -> dict[str, Any]:
     if store.is_s3:
         return {name: value for name, value in options.items() if name not in _HTTP_OPTIONS}
     return options
-
-
-def _is_protocol(name: str) -> bool:
-    if name in ("client_kwargs", "config_kwargs", "headers"):  # Spares most programs the import.
-        return False
-    import fsspec
-
-    return name in fsspec.available_protocols() or name in fsspec.registry

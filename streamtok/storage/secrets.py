@@ -1,29 +1,31 @@
-"""Tells keys, passwords and signatures from settings, for messages and for pickles."""
+"""What messages and pickles may hold of a URL or of `storage_options`: only what is listed here."""
 
 import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
-_SECRET_NAME = re.compile(
-    r"key(?!s)|secret|token|pass|pwd|credential|auth|cookie|sas|signature(?!_version)"
-    r"|^username$",  # One of s3fs's names for the key.
-    re.IGNORECASE,
-)
+_HARMLESS = {
+    *("endpoint_url", "endpoint", "proxy", "http", "https", "host", "port", "user"),
+    *("profile", "region_name", "verify", "addressing_style", "signature_version"),
+    *("project", "requester_pays", "account_name", "account_host", "tenant_id", "client_id"),
+    *("user-agent", "accept", "cache-control", "key_filename"),
+}
+_GROUPS = ("client_kwargs", "config_kwargs", "headers", "proxies")
 _WAYS_TO_LOG_IN = ("anon", "google_default", "cache", "cloud", "browser")  # gcsfs's `token`.
-_PLAIN_HEADERS = re.compile(r"accept(-\w+)?|user-agent|cache-control|host", re.IGNORECASE)
-_PLAIN_FIELDS = re.compile(r"(alt|dl|download|raw|generation|versionid)=", re.IGNORECASE)
-_PLAIN_AZURE_FIELDS = re.compile(r"(?i)(AccountName|\w*Endpoint\w*)=[^?@]*")
-_HTTP_LOGIN = re.compile(r"^[^/?#]*@")
-# Elsewhere a name before "@" is no secret, and "?" may be a glob's.
-_LOGIN = re.compile(r"^([^/@:]*):[^/]*@")
-_QUERY = re.compile(r"\?[\w.%-]+=.*", re.DOTALL)
+_HARMLESS_FIELD = re.compile(r"(?i)(alt|dl|download|raw|generation|versionid)=")
+_HARMLESS_AZURE_FIELD = re.compile(r"(?i)(AccountName|\w*Endpoint\w*)=[^?@]*")
+# A password may hold "/", so after a ":" that starts no port, all up to the last "@" is one.
+_PASSWORD = r"(?!arn:|\[)(?P<user>[^/@:?]*):(?:[^/]*|(?!\d+/).*)@"
+_LOGIN = re.compile(f"^{_PASSWORD}", re.DOTALL)
+_HTTP_LOGIN = re.compile(f"^(?:[^/?#]*@|{_PASSWORD})", re.DOTALL)
+_QUERY = re.compile(r"\?[\w.%-]+=.*", re.DOTALL)  # Any other "?" may be a glob's.
 
 
 def shown_path(path: str, *, is_http: bool) -> str:
-    """Return what follows `://` without any password or query.
+    """Return the host and the path of what follows `://`.
 
-    >>> shown_path("me:pw@host/a?.bin?sig=1", is_http=False)
+    >>> shown_path("me:p/w@host/a?.bin?sig=1", is_http=False)
     'host/a?.bin'
     """
     if is_http:
@@ -40,50 +42,51 @@ def kept_path(path: str, *, is_http: bool) -> str:
     'me@host/a.bin'
     """
     if not is_http:
-        return _LOGIN.sub(r"\1@", path)
+        return _LOGIN.sub(r"\g<user>@", path)
     place, _, query = _HTTP_LOGIN.sub("", path).partition("#")[0].partition("?")
-    query = "&".join(filter(_PLAIN_FIELDS.match, query.split("&")))
+    query = "&".join(filter(_HARMLESS_FIELD.match, query.split("&")))
     return f"{place}?{query}" if query else place
 
 
-def kept_options(options: Mapping[Any, Any], left_out: list[str], within: str = "") -> Any:
-    """Return `options` without secrets at any depth, adding the names of those to `left_out`.
+def kept_options(options: Mapping[Any, Any], left_out: list[str]) -> dict[Any, Any]:
+    """Return the options that are known to be harmless, and add the others' names to `left_out`.
 
     >>> names = []
-    >>> kept_options({"s3": {"secret": "x", "endpoint_url": "http://a"}}, names), names
-    ({'s3': {'endpoint_url': 'http://a'}}, ['secret'])
+    >>> kept_options({"s3": {"novel": "x", "endpoint_url": "http://a"}}, names), names
+    ({'s3': {'endpoint_url': 'http://a'}}, ['novel'])
     """
     kept = {}
     for name, value in options.items():
-        if within.endswith("headers"):
-            is_secret = not _PLAIN_HEADERS.fullmatch(str(name))
-        else:
-            is_secret = bool(_SECRET_NAME.search(str(name))) and not _is_a_choice(value)
-        if name == "connection_string" and isinstance(value, str):  # It holds Azure's endpoint too.
-            kept[name] = ";".join(filter(_PLAIN_AZURE_FIELDS.fullmatch, value.split(";")))
-            left_out += [f"part of {name}"] * (kept[name] != value.strip(";"))
-        elif isinstance(value, Mapping) and not is_secret:
-            kept[name] = kept_options(value, left_out, str(name))
-        elif isinstance(value, str) and re.search("://|:.*@", value) and not is_secret:
-            *start, path = re.split("(://)", value, maxsplit=1)
-            kept[name] = "".join(start) + kept_path(path, is_http=True)
-            left_out += [f"part of {name}"] * (kept[name] != value)
-        elif is_secret or not _is_plain(value):
+        if isinstance(value, Mapping) and (name in _GROUPS or is_protocol(name)):
+            kept[name] = kept_options(value, left_out)
+        elif value is None or isinstance(value, bool):
+            kept[name] = value
+        elif (part := _harmless_part(str(name).lower(), value)) is None:
             left_out.append(str(name))
         else:
-            kept[name] = value
+            kept[name] = part
+            if part != value:
+                left_out.append(f"part of {name}")
     return kept
 
 
-def _is_a_choice(value: object) -> bool:
-    """Whether a value only says where to find a secret, or that none is needed."""
-    if isinstance(value, str | os.PathLike):
-        return value in _WAYS_TO_LOG_IN or os.path.isfile(value)
-    return value is None or isinstance(value, bool)
+def is_protocol(name: str) -> bool:
+    """Whether an option of this name holds the options of one kind of store."""
+    if name in _GROUPS:  # Spares most programs the import.
+        return False
+    import fsspec
+
+    return name in fsspec.available_protocols() or name in fsspec.registry
 
 
-def _is_plain(value: object) -> bool:
-    """Any other object, such as a session or a list of headers, may hold anything."""
-    if isinstance(value, list | tuple):
-        return all(isinstance(item, int | float) or _is_a_choice(item) for item in value)
-    return value is None or isinstance(value, str | int | float | os.PathLike)
+def _harmless_part(name: str, value: object) -> object:
+    if name in _HARMLESS and isinstance(value, str):  # It may be a URL.
+        *scheme, path = re.split("(://)", value, maxsplit=1)
+        return "".join(scheme) + kept_path(path, is_http=True)
+    if name in _HARMLESS and isinstance(value, int | os.PathLike):
+        return value
+    if name == "token" and isinstance(value, str | os.PathLike):
+        return value if value in _WAYS_TO_LOG_IN or os.path.isfile(value) else None
+    if name == "connection_string" and isinstance(value, str):  # It holds Azure's endpoint too.
+        return ";".join(filter(_HARMLESS_AZURE_FIELD.fullmatch, value.split(";")))
+    return None

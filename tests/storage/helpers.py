@@ -30,6 +30,8 @@ def cloud_at(protocol, folder):
         if protocol == "hf":  # It reads the environment only when it is imported.
             patch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
             patch.setattr("huggingface_hub.constants.ENDPOINT", cloud.endpoint)
+            downloads = cloud.endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+            patch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", downloads)
         yield cloud
 
 

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from streamtok.errors import StorageError
-from streamtok.storage import Store, Traffic, with_session
+from streamtok.formats.support.identity import stamp
+from streamtok.storage import Store, Traffic, open_filesystem, with_session
 from streamtok.storage.files import DeniedError
 from tests.storage.helpers import (
     CLOUDS,
@@ -157,6 +158,16 @@ def test_the_hubs_token_is_not_sent_on_to_where_a_file_lies(cloud):
 def test_a_commit_of_the_hub_may_be_named_and_a_missing_token_is_a_refusal(cloud):
     first = open_file(f"{cloud.url}@main/a.bin", cloud.given)
     (cloud.folder / "a.bin").write_bytes(b"xx")
-    assert open_file(f"{cloud.url}@{first.version}/*.bin", cloud.given).size == len(DATA)
+    assert open_file(first.address.replace("a.bin", "*.bin"), cloud.given).size == len(DATA)
+    assert open_filesystem(first.store).cat_file(first.address) == DATA
     with pytest.raises(DeniedError, match="401"):
         match(f"{cloud.url}/*.bin", cloud.given | {"token": False})
+
+
+@only("hf")
+def test_a_hub_file_keeps_its_identity_until_its_own_content_changes(cloud):
+    first = stamp(open_file(cloud.file_url, cloud.given))
+    (cloud.folder / "README.md").write_text("A new card.")
+    assert stamp(open_file(cloud.file_url, cloud.given)) == first
+    (cloud.folder / "a.bin").write_bytes(DATA[::-1])
+    assert stamp(open_file(cloud.file_url, cloud.given)) != first

@@ -94,8 +94,11 @@ def test_a_spawned_child_gets_the_secrets(pipeline):
         {"auth": ("me", "hunter2"), "cookies": {"id": "hunter2"}},
         {"client_kwargs": {"headers": [("X-Entry", "hunter2")]}},
         {"login": io.StringIO("hunter2")},
+        {"params": {"sig": "hunter2", "user": "hunter2"}},
+        {"never_heard_of": "hunter2", "s3": {"client_kwargs": {"nor_this": "hunter2"}}},
+        {"proxy": "http://me:a/hunter2@proxy", "endpoint_url": "https://hunter2@host"},
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_secrets_of_every_kind_of_store_are_left_out(options):
     file = File(Store("sftp", options), "me:hunter2@host/a.bin", 1, "")
@@ -141,6 +144,9 @@ SPOILT = {
     "a slash in the password": "http://me:{secret}/{secret}@{host}/a.bin",
     "misspelt": "htps://{host}/a.bin?sig={secret}",
     "another store": "memory://b/a.bin?sv=1&sig={secret}",
+    "a slash in an S3 key": "s3://me:12/{secret}@b/a.bin",
+    "a slash in another store's password": "memory://me:a/{secret}@b/a.bin",
+    "a slash and a misspelling": "htps://me:{secret}/{secret}@{host}/a.bin",
     "s3": "s3://me:{secret}@b/a.bin?X-Amz-Signature={secret}",
 }
 

@@ -156,9 +156,8 @@ class Hub(_Cloud):
         folders = {str(parent) for file in files for parent in Path(file).parents} - {"."}
         entries = [{"type": "directory", "path": folder, "oid": "0"} for folder in folders]
         for file, stored in files.items():
-            entries.append(
-                {"type": "file", "path": file, "size": stored.stat().st_size, "oid": "0"}
-            )
+            size = stored.stat().st_size
+            entries.append({"type": "file", "path": file, "size": size, "oid": stored.blob_id})
         if action == "paths-info":
             wanted = dict(parse_qsl(request.body.decode()))["paths"]
             return _json([entry for entry in entries if entry["path"] == wanted])
@@ -179,6 +178,7 @@ class _Kept:
 
     def __init__(self, path):
         self._data, self._status = path.read_bytes(), path.stat()
+        self.blob_id = hashlib.sha1(self._data).hexdigest()
 
     def stat(self):
         return self._status

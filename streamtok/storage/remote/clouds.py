@@ -11,6 +11,7 @@ import re
 import time
 import weakref
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
@@ -24,7 +25,6 @@ from streamtok.storage.remote.retry import Retrier
 
 _PASS_LIFE_S = 60  # The libraries renew tokens minutes before they expire.
 _REFUSED = (400, 401, 403, 501)
-_COMMIT = re.compile(r"[0-9a-f]{40}")
 _HUB_PATH = re.compile(
     r"(?P<kind>(?:datasets|spaces|models|kernels)/)?(?P<repo>[^/@]+/[^/@]+)"
     r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?P<rest>/.*)?",
@@ -159,7 +159,7 @@ class AzureClient(_CloudClient):
 
 
 class HubClient(_CloudClient):
-    """A file's version is the commit at which it was listed, and it is always read from there."""
+    """A file is always read from the commit at which it was listed."""
 
     def __init__(self, store: Store, retrier: Retrier) -> None:
         super().__init__(store, retrier)
@@ -172,7 +172,7 @@ class HubClient(_CloudClient):
         return None if is_a_repository else await super().stat(path)
 
     async def read(self, file: File, offset: int, size: int) -> memoryview:
-        if not _COMMIT.fullmatch(file.version):  # The Hub's buckets have no commits.
+        if not file.pinned_path:  # The Hub's buckets have no commits.
             data = await self._call(
                 "cat_file", file.path, start=offset, end=offset + size, cache_type="none"
             )
@@ -182,7 +182,7 @@ class HubClient(_CloudClient):
         return checked_range(file, span, reply, "")
 
     def pins(self, file: File) -> bool:
-        return bool(_COMMIT.fullmatch(file.version))
+        return bool(file.pinned_path)
 
     async def _new_pass(self, bucket: str) -> _Pass:
         from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
@@ -191,8 +191,8 @@ class HubClient(_CloudClient):
         return _Pass(api.endpoint, "", await in_thread(lambda: build_hf_headers(token=api.token)))
 
     def _address(self, allowed: _Pass, file: File) -> str:
-        kind, repo, _, rest = _hub_parts(file.path) or ("",) * 4
-        return f"{allowed.root}/{kind}{repo}/resolve/{file.version}{quote(rest)}"
+        kind, repo, commit, rest = _hub_parts(file.pinned_path) or ("",) * 4
+        return f"{allowed.root}/{kind}{repo}/resolve/{commit}{quote(rest)}"
 
     async def _call(self, method: str, path: str, **arguments: Any) -> Any:
         if parts := _hub_parts(path):
@@ -216,9 +216,11 @@ class HubClient(_CloudClient):
         return f"hf://{parts[0]}{parts[1]}@{self._commits[parts[:3]]}{parts[3]}"
 
     def _describe(self, path: str, info: Info) -> File:
-        if (parts := _hub_parts(path)) is None:
-            return super()._describe(path, info)
-        return File(self._store, path, int(info["size"]), self._commits[parts[:3]])
+        file = super()._describe(
+            path, info
+        )  # Its version is the blob's, which follows the content.
+        pinned_path = self._url(path).removeprefix("hf://") if _hub_parts(path) else ""
+        return replace(file, pinned_path=pinned_path)
 
     def _api(self) -> Any:
         from huggingface_hub import HfApi
