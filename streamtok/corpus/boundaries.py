@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from streamtok.concurrency import in_thread, map_concurrently
 from streamtok.corpus.indexes import count_ends, starts_between
 from streamtok.corpus.space import TokenSpace
-from streamtok.corpus.tables import Tables, build_once, write_in_thread
+from streamtok.corpus.tables import Tables, cached_tables, write_in_thread
 from streamtok.errors import DataError
 from streamtok.formats import DocumentIndex, Shard
 from streamtok.order import Indices
@@ -85,15 +85,15 @@ async def document_starts(
     done = 0
     while done < len(tokens):
         shard, offset = corpus.origin(start + done)
-        own = slice(done, done := min(len(tokens), done + shard.num_tokens - offset))
+        first, done = done, min(len(tokens), done + shard.num_tokens - offset)
         if shard.documents is not None:
-            found = await starts_between(shard, session, offset, offset + done - own.start)
+            found = await starts_between(shard, session, offset, offset + done - first)
         elif shard.finds_starts:
-            found = await shard.document_starts(session, offset, tokens[own])
+            found = await shard.document_starts(session, offset, tokens[first:done])
         else:
             continue
-        crosses[own] = False
-        crosses[own.start + found] = True
+        crosses[first:done] = False
+        crosses[first + found] = True
         crosses[done : done + 1] = True  # Its last document ends with it.
     return np.flatnonzero(crosses[1:]) + 1
 
@@ -104,8 +104,11 @@ async def count_documents(corpus: TokenSpace, session: Session) -> int:
 
 async def held_documents(corpus: TokenSpace, session: Session) -> list[tuple[Shard, range]]:
     """Return which documents of each shard a fully indexed corpus holds."""
-    runs = [(own[0], await _indexed_run(corpus, session, *own)) for own in _placed(corpus)]
-    return [(shard, range(run.first, run.stop)) for shard, run in runs]
+    held = []
+    for shard, start in _placed(corpus):
+        run = await _indexed_run(corpus, session, shard, start)
+        held.append((shard, range(run.first, run.stop)))
+    return held
 
 
 async def documents_in(
@@ -193,14 +196,12 @@ async def _indexed_run(corpus: TokenSpace, session: Session, shard: Shard, start
 
 async def _scanned_run(corpus: TokenSpace, session: Session, start: int) -> _Run:
     key = corpus.cache_key and (_SCAN_VERSION, corpus.cache_key)
-    tables = await build_once(corpus.cache_dir, "ends", key, partial(_scan, corpus, session))
+    tables = await cached_tables(corpus.cache_dir, "ends", key, partial(_scan, corpus), session)
 
     async def read(session: Session, first: int, stop: int) -> Indices:
         return await in_thread(partial(tables.read, "ends", first, stop))
 
     count = tables.length("ends")
-    if count == 0 or (await read(session, count - 1, count))[0] != corpus.num_tokens:
-        raise tables.damaged("it was cut short")
     if count == 1:
         await _doubt_separators(corpus, session)
     return _Run(read, 0, count, start)

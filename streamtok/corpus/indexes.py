@@ -1,29 +1,15 @@
 """Finds documents by token offset in a shard's stored index, reading a page of it at a time."""
 
-from collections import OrderedDict
-from dataclasses import dataclass, field
 from itertools import count
-from weakref import WeakKeyDictionary
 
-import anyio
 import numpy as np
 
 from streamtok.formats import Shard
+from streamtok.formats.support import offsets
 from streamtok.order import Indices
 from streamtok.storage import Session
 
 _PAGE_DOCUMENTS = 4096
-_MOST_PAGES = 512  # 16 MiB.
-
-
-@dataclass
-class _Page:
-    ends: Indices | None = None
-    loading: anyio.Lock = field(default_factory=anyio.Lock)
-
-
-# Kept by session, so that a corpus stays plain data and a mixture has one bound for all sources.
-_pages: WeakKeyDictionary[Session, OrderedDict[tuple[Shard, int], _Page]] = WeakKeyDictionary()
 
 
 async def starts_between(shard: Shard, session: Session, start: int, stop: int) -> Indices:
@@ -65,16 +51,7 @@ async def count_ends(shard: Shard, session: Session, token: int) -> int:
 
 
 async def _page(shard: Shard, session: Session, number: int) -> Indices:
-    assert shard.documents is not None
-    pages = _pages.setdefault(session, OrderedDict())
-    page = pages.get((shard, number)) or pages.setdefault((shard, number), _Page())
-    pages.move_to_end((shard, number))
-    if len(pages) > _MOST_PAGES:
-        pages.popitem(last=False)
-    if page.ends is None:
-        async with page.loading:
-            if page.ends is None:
-                first = number * _PAGE_DOCUMENTS
-                stop = min(first + _PAGE_DOCUMENTS, shard.documents.num_documents)
-                page.ends = await shard.documents.ends(session, first, stop)
-    return page.ends
+    index, first = shard.documents, number * _PAGE_DOCUMENTS
+    assert index is not None
+    stop = min(first + _PAGE_DOCUMENTS, index.num_documents)
+    return await offsets.table(session, (shard, number), lambda _: index.ends(session, first, stop))

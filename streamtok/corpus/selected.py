@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ from streamtok.corpus.tables import Tables
 from streamtok.order import Indices
 from streamtok.storage import Session
 
-_WORDS_AT_ONCE = 1 << 12
+_BYTES_AT_ONCE = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -30,20 +30,18 @@ class TableIndex:
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Selected(Stretches):
     places: Listed
-    tables: Tables
+    bits: NDArray[np.uint8]
+    """One for each document of `whole`. They stay in memory, since the cache is built from them."""
     file_starts: Indices
     """Where the tokens from each file of `whole` start, then where the last end."""
     is_read_in_place: bool
     """Whether the engine reads the blocks of `whole`. If not, it keeps copies without the gaps."""
-    pairs: bool
-    tokenizer: dict[str, Any] | None
 
     def flags(self) -> Iterator[NDArray[np.bool_]]:
         """Say of each document of `whole` whether it is kept. Some False may follow the last."""
-        count = self.tables.length("flags")
-        for first in range(0, count, _WORDS_AT_ONCE):
-            words = self.tables.read("flags", first, min(count, first + _WORDS_AT_ONCE))
-            yield np.unpackbits(words.view(np.uint8), bitorder="little").view(bool)
+        for first in range(0, len(self.bits), _BYTES_AT_ONCE):
+            some = self.bits[first : first + _BYTES_AT_ONCE]
+            yield np.unpackbits(some, bitorder="little").view(bool)
 
 
 def in_place_selection(corpus: TokenSpace) -> Selected | None:

@@ -14,7 +14,7 @@ from streamtok.corpus.columns import aligned, column_names, column_values
 from streamtok.corpus.selected import Selected, TableIndex
 from streamtok.corpus.space import TokenSpace
 from streamtok.corpus.stitched import MAX_GAP_TOKENS, Listed, Space
-from streamtok.corpus.tables import Tables, build_once, write_in_thread
+from streamtok.corpus.tables import Tables, cached_tables, write_in_thread
 from streamtok.errors import DataError, name_some
 from streamtok.order import Indices
 from streamtok.progress import progress
@@ -30,21 +30,18 @@ _MOST_IN_GAPS = 0.25
 
 
 def select(corpus: Space, keep: Keep) -> Space:
-    pairs = any(getattr(shard, "pairs", False) for shard in corpus.shards)
-    if pairs and not all(getattr(shard, "pairs", False) for shard in corpus.shards):
+    pairs = any(shard.pairs for shard in corpus.shards)
+    if pairs and not all(shard.pairs for shard in corpus.shards):
         raise DataError("Only some of the corpus is preference pairs. Open those by themselves.")
     if pairs and "slice" in corpus.fingerprint:
         raise ValueError("A slice of tokens could cut a pair in two. Select from the whole corpus.")
     bits = _chosen(corpus, keep, pairs)
     choice = hashlib.blake2b(bits.data, digest_size=16).hexdigest()
     key = corpus.cache_key and (_LAYOUT_VERSION, corpus.cache_key, choice)
-    tables = with_session(
-        lambda session: build_once(
-            corpus.cache_dir, "selection", key, partial(_build, corpus, bits, session)
-        )
-    )
-    num_documents, num_tokens, in_gaps, digest = tables.read("summary", 0, 4).tolist()
-    tokenizer, *others = [getattr(shard, "tokenizer", None) for shard in corpus.shards]
+    build = partial(_build, corpus, bits)
+    tables = with_session(partial(cached_tables, corpus.cache_dir, "selection", key, build))
+    num_documents, num_tokens, in_gaps, digest = tables.read("summary").tolist()
+    tokenizer, *others = [shard.tokenizer for shard in corpus.shards]
     shard = Selected(
         url=f"<selected from {corpus.shards[0].url}>",
         format="selected",
@@ -55,8 +52,8 @@ def select(corpus: Space, keep: Keep) -> Space:
         whole=corpus,
         places=Listed(tables),
         masks_seams=False,
-        tables=tables,
-        file_starts=tables.read("files", 0, tables.length("files")),
+        bits=bits,
+        file_starts=tables.read("files"),
         is_read_in_place=in_gaps <= _MOST_IN_GAPS * num_tokens and _shows_its_edges(corpus),
         pairs=pairs,
         tokenizer=tokenizer if all(other == tokenizer for other in others) else None,
@@ -202,7 +199,6 @@ class _Builder:
                 f"{self._num_seen:,} documents. Check keep."
             )
         self._turn(np.full(len(self._open), self._last_end))
-        self._tables.append("flags", self._bits.view("<i8"))
         self._tables.append("files", self._kept_files)
         digest = int(self._digest.hexdigest(), 16)
         summary = [self._num_documents, self._num_tokens, self._in_gaps, digest]

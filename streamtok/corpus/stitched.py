@@ -63,7 +63,7 @@ class Listed:
     def __init__(self, tables: Tables) -> None:
         self._tables = tables
         self.count = tables.length("origins")
-        self._pages = tables.read("pages", 0, tables.length("pages"))
+        self._pages = tables.read("pages")
 
     @staticmethod
     def append(tables: Tables, starts: Indices, stops: Indices, *, is_first: bool) -> None:
@@ -79,20 +79,18 @@ class Listed:
         return range((first - 1) * _PAGE_STRETCHES, min(last * _PAGE_STRETCHES, self.count))
 
     def read(self, numbers: range) -> tuple[Indices, Indices]:
-        first, stop = numbers.start, numbers.stop
-        return self._tables.read("origins", first, stop), self._tables.read(
-            "edges", first, stop + 1
-        )
+        origins = self._tables.read("origins", numbers.start, numbers.stop)
+        return origins, self._tables.read("edges", numbers.start, numbers.stop + 1)
 
     def covering(self, starts: Indices, stops: Indices) -> tuple[Indices, Indices]:
         """Return the origins and first edges of stretches that hold all these tokens, in order."""
         size = len(self._pages) + 1
         begun = np.bincount(self._pages.searchsorted(starts, "right") - 1, minlength=size)
         ended = np.bincount(self._pages.searchsorted(stops), minlength=size)
-        turns = np.flatnonzero(np.diff(np.cumsum(begun - ended) > 0, prepend=False))
-        firsts, lasts = np.minimum(turns * _PAGE_STRETCHES, self.count).reshape(-1, 2).T.tolist()
-        origins, edges = (self._tables.read_runs(n, firsts, lasts) for n in ("origins", "edges"))
-        return origins, edges
+        pages = np.flatnonzero(np.cumsum(begun - ended) > 0)
+        numbers = np.add.outer(pages * _PAGE_STRETCHES, np.arange(_PAGE_STRETCHES)).ravel()
+        numbers = numbers[numbers < self.count]
+        return self._tables.take("origins", numbers), self._tables.take("edges", numbers)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -142,9 +140,9 @@ class Stretches(Shard):
     async def document_starts(self, session: Session, start: int, tokens: NDArray[Any]) -> Indices:
         found, done = [self._seams(start, start + len(tokens))], 0
         for first, stop in self.runs(start, start + len(tokens)).tolist():
-            own = tokens[done : done + stop - first]
-            found.append(done + await document_starts(self.whole, session, first, own))
-            done += len(own)
+            stretch = tokens[done : done + stop - first]
+            found.append(done + await document_starts(self.whole, session, first, stretch))
+            done += len(stretch)
         return np.sort(np.concatenate(found))
 
     def runs(self, start: int, stop: int) -> Indices:
@@ -174,17 +172,19 @@ class Stretches(Shard):
         gaps = runs[1:, 0] - runs[:-1, 1]
         reads: list[Read] = []
         copies = []
-        for own in np.split(runs, 1 + np.flatnonzero((gaps < -1) | (gaps > MAX_GAP_TOKENS))):
-            part = out[done : (done := done + int(np.diff(own).sum()))]
-            first, stop = int(own[0, 0]), int(own[-1, 1])
-            if len(own) > 1:
-                copies.append((part, part := np.empty(stop - first, out.dtype), own - first))
-            reads += await self.whole.reads(session, channel, first, part)
+        for cluster in np.split(runs, 1 + np.flatnonzero((gaps < -1) | (gaps > MAX_GAP_TOKENS))):
+            part = with_gaps = out[done : done + int(np.diff(cluster).sum())]
+            first, stop = int(cluster[0, 0]), int(cluster[-1, 1])
+            if len(cluster) > 1:
+                with_gaps = np.empty(stop - first, out.dtype)
+                copies.append((part, with_gaps, cluster - first))
+            reads += await self.whole.reads(session, channel, first, with_gaps)
+            done += len(part)
         if not copies:
             return reads
         await session.fill(reads)
-        for part, read, own in copies:
-            np.concatenate([read[first:stop] for first, stop in own.tolist()], out=part)
+        for part, with_gaps, cluster in copies:
+            np.concatenate([with_gaps[first:stop] for first, stop in cluster.tolist()], out=part)
         return []
 
 

@@ -1,109 +1,109 @@
 """Tables of integers worked out from a corpus, kept in the cache and read a few at a time.
 
-A table is read with `preadv` and never mapped, so it adds nothing to resident memory. Data with no
-files to recognise it by keeps its tables in memory instead.
+A cached table adds nothing to resident memory. Data with no files to recognise it by keeps its
+tables in memory instead.
 """
 
 import hashlib
 import io
-import os
 import pickle
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import anyio
 import numpy as np
 
-from streamtok.cache import cached
+from streamtok.cache import SPAN_BYTES, Entry, cached, spans_holding
 from streamtok.concurrency import in_thread
-from streamtok.errors import StorageError, printable
 from streamtok.formats import Shard
 from streamtok.formats.base import for_each
-from streamtok.formats.memory import ArrayShard
 from streamtok.formats.readers.manifest import CheckedShard
-from streamtok.formats.support.decoding import DecodedShard
 from streamtok.formats.support.identity import MOST_SAMPLES, read_stamp
 from streamtok.order import Indices
 from streamtok.storage import File, Session, with_session
 
 _STORED = np.dtype("<i8")
-_MAX_GAP_VALUES = 1024
+_VALUES_IN_SPAN = SPAN_BYTES // _STORED.itemsize
 _SAMPLES_IN_ALL = 8192
 
 
-@dataclass(frozen=True)
 class Tables:
-    """Named columns of int64, in a folder or in memory. The methods block."""
+    """Named columns of int64: in the cache, in a folder that is being filled, or in memory.
 
-    home: Path | dict[str, bytearray]
+    The methods block.
+    """
+
+    def __init__(self, home: Entry | Path | dict[str, bytearray]) -> None:
+        self._home = home
 
     def append(self, name: str, values: Indices) -> None:
+        assert not isinstance(self._home, Entry)
         data = np.ascontiguousarray(values, _STORED).tobytes()
-        if isinstance(self.home, dict):
-            self.home.setdefault(name, bytearray()).extend(data)
+        if isinstance(self._home, dict):
+            self._home.setdefault(name, bytearray()).extend(data)
         else:
-            with open(self.home / name, "ab") as file:
+            with open(self._home / name, "ab") as file:
                 file.write(data)
 
     def length(self, name: str) -> int:
-        if isinstance(self.home, dict):
-            return len(self.home[name]) // _STORED.itemsize
-        try:
-            return (self.home / name).stat().st_size // _STORED.itemsize
-        except OSError as error:
-            raise self.damaged(error.strerror) from error
+        if isinstance(self._home, Entry):
+            return self._home.size(name) // _STORED.itemsize
+        return len(self._unchecked(name))
 
-    def read(self, name: str, start: int, stop: int) -> Indices:
-        return self.read_runs(name, [start], [stop])
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> Indices:
+        stop = self.length(name) if stop is None else stop
+        if isinstance(self._home, Entry):
+            size = _STORED.itemsize
+            return self._home.read(name, start * size, stop * size).view(_STORED)
+        return np.array(self._unchecked(name)[start:stop])
+
+    def take(self, name: str, indices: Indices) -> Indices:
+        """Return the values at some indices, in one read for each cluster."""
+        if isinstance(self._home, Entry):
+            spans, places = spans_holding(indices, _VALUES_IN_SPAN)
+            return self._home.read_spans(name, spans).view(_STORED)[places]
+        return self._unchecked(name)[indices]
 
     def pairs_at(self, name: str, indices: Indices) -> tuple[Indices, Indices]:
-        """Return the values at some indices and those just after, in one read for each cluster."""
-        if len(indices) == 0:
-            return indices, indices
-        if isinstance(self.home, dict):
-            values = np.frombuffer(self.home[name], _STORED)
-        else:
-            wanted = np.sort(indices)
-            splits = np.diff(wanted) > _MAX_GAP_VALUES
-            starts, stops = wanted[np.r_[True, splits]], wanted[np.r_[splits, True]] + 2
-            values = self.read_runs(name, starts.tolist(), stops.tolist())
-            shifts = np.cumsum(stops - starts) - stops
-            indices = indices + shifts[starts.searchsorted(indices, side="right") - 1]
-        return values[indices], values[indices + 1]
+        """Return the values at some indices, and those just after."""
+        values = self.take(name, np.r_[indices, indices + 1])
+        return values[: len(indices)], values[len(indices) :]
 
-    def read_runs(self, name: str, starts: list[int], stops: list[int]) -> Indices:
-        if isinstance(self.home, dict):
-            whole = np.frombuffer(self.home[name], _STORED)
-            return np.concatenate([whole[a:b] for a, b in zip(starts, stops, strict=True)])
-        values, done = np.empty(sum(stops) - sum(starts), _STORED), 0
-        try:
-            with open(self.home / name, "rb", buffering=0) as file:
-                for start, stop in zip(starts, stops, strict=True):
-                    run = values[done : done + stop - start]
-                    if os.preadv(file.fileno(), [run.data], start * _STORED.itemsize) < run.nbytes:
-                        raise self.damaged("it was cut short")
-                    done += len(run)
-        except OSError as error:
-            raise self.damaged(error.strerror) from error
-        return values
-
-    def damaged(self, how: str | None) -> StorageError:
-        return StorageError(
-            f"Could not read the cached table in {printable(str(self.home))}: {how}. Delete that "
-            "folder, and it will be made again."
-        )
+    def _unchecked(self, name: str) -> Indices:
+        assert not isinstance(self._home, Entry)
+        if isinstance(self._home, dict):
+            return np.frombuffer(self._home[name], _STORED)
+        path = self._home / name
+        return np.memmap(path, _STORED, "r") if path.stat().st_size else np.empty(0, _STORED)
 
 
-async def build_once(
-    cache_dir: Path | None, kind: str, key: object, build: Callable[[Tables], Awaitable[None]]
+BuildTables: TypeAlias = Callable[[Session, Tables], Awaitable[None]]
+
+
+async def cached_tables(
+    cache_dir: Path | None, kind: str, key: object, build: BuildTables, session: Session
 ) -> Tables:
-    """Return cached tables, having `build` fill them if need be. With no key, keep nothing."""
+    """Return cached tables, having `build` fill them if need be. With no key, keep nothing.
+
+    `build` must pickle: the tables hold on to it, in case they have to be built again.
+    """
     if key is None:
         tables = Tables({})
-        await build(tables)
+        await build(session, tables)
         return tables
-    return Tables(await cached(cache_dir, kind, key, lambda folder: build(Tables(folder))))
+    return Tables(await cached(cache_dir, kind, key, partial(_fill_folder, build), session))
+
+
+async def _fill_folder(build: BuildTables, session: Session, folder: Path) -> None:
+    await build(session, Tables(folder))
+
+
+async def build_once(cache_dir: Path | None, kind: str, key: object, build: Any) -> Tables:
+    """As `cached_tables`, given a `partial` whose last argument is the session."""
+    *arguments, session = build.args
+    return await cached_tables(cache_dir, kind, key, partial(build.func, *arguments), session)
 
 
 async def write_in_thread(work: Callable[[], None]) -> None:
@@ -117,13 +117,14 @@ def files_digest(shards: Iterable[Shard]) -> str | None:
     parts: list[object] = []
     unknown: list[File] = []
     for shard in shards:
-        parts.append((shard.format, shard.dtype.name, shard.num_tokens, shard.documents is None))
+        labels = shard.documents is None, shard.finds_starts, shard.has_mask
+        parts.append((shard.format, shard.dtype.name, shard.num_tokens, labels))
         if isinstance(shard, CheckedShard):  # Its reads are checked against these.
             parts.append([*shard.checksums.values()])
-        elif isinstance(shard, DecodedShard):
-            parts.append(shard.entry)
+        elif shard.content_key is not None:
+            parts.append(shard.content_key)
         else:
-            files = [] if isinstance(shard, ArrayShard) else files_of(shard)
+            files = shard.source_files()
             if shard.num_tokens and not (files and all(file.version for file in files)):
                 return None
             parts.append((shard.signature, [file.url for file in files]))

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from streamtok.cache import STORE
 from streamtok.concurrency import Work, map_concurrently
 from streamtok.core import Block, Values, type_of
 from streamtok.corpus.indexes import starts_between
+from streamtok.errors import StorageError
 from streamtok.formats.shard import InPlace, Shard
 from streamtok.order import Indices
 from streamtok.storage import Read, Session
@@ -30,51 +32,76 @@ class Wanted:
     mask: Values | None = None
     starts: Indices | None = None
 
+    @property
+    def stop(self) -> int:
+        return self.start + self.length
+
 
 async def load(session: Session, wanted: Sequence[Wanted], *, copies: bool = False) -> list[Block]:
+    # Tasks cost more than a local shard takes to answer, so only remote ones get them.
+    is_remote = any("://" in block.shard.url for block in wanted)
+    each = partial(map_concurrently, at_once=_TABLES_AT_ONCE if is_remote else 1)
     reads: list[Read] = []
 
-    async def locate(own: Wanted) -> None:
-        if not copies:
-            own.in_place = await own.shard.in_place(session, own.start, own.start + own.length)
-        if own.in_place is None:
-            own.tokens = Values(np.empty(own.length, own.shard.dtype))
-            reads.extend(await own.shard.token_reads(session, own.start, own.tokens.data))
-            if own.shard.has_mask:
-                own.mask = Values(np.empty(own.length, np.uint8))
-                reads.extend(await own.shard.mask_reads(session, own.start, own.mask.data))
+    async def locate(block: Wanted) -> None:
+        # Where documents start may have to be searched for in a copy.
+        if not copies and not (block.finds_documents and block.shard.finds_starts):
+            block.in_place = await block.shard.in_place(session, block.start, block.stop)
+        if block.in_place is None:
+            reads.extend(await _copying_reads(session, block))
 
-    async def view() -> None:
-        stored = [part for own in wanted if own.in_place for part in own.in_place[:2] if part]
-        views = await session.view([part[:3] for part in stored])
-        values = (Values(view, *part[3:]) for view, part in zip(views, stored, strict=True))
-        for own in wanted:
-            if own.in_place:
-                own.tokens, own.mask = next(values), own.in_place.mask and next(values)
+    async def read_index(block: Wanted) -> None:
+        block.starts = await starts_between(block.shard, session, block.start, block.stop)
 
-    async def read_index(own: Wanted) -> None:
-        own.starts = await starts_between(own.shard, session, own.start, own.start + own.length)
+    async def search_copy(block: Wanted) -> None:
+        assert block.tokens is not None
+        block.starts = await block.shard.document_starts(session, block.start, block.tokens.data)
 
-    async def search_copy(own: Wanted) -> None:
-        assert own.tokens is not None
-        own.starts = await own.shard.document_starts(session, own.start, own.tokens.data)
-
-    # Tasks cost more than a local shard takes to answer, so only remote ones get them.
-    is_remote = any("://" in own.shard.url for own in wanted)
-    each = partial(map_concurrently, at_once=_TABLES_AT_ONCE if is_remote else 1)
     await each(locate, wanted)
-    labelled = [own for own in wanted if own.finds_documents]
-    works: list[Work[Any]] = [view]
+    works: list[Work[Any]] = []
+    in_place = [(block, block.in_place) for block in wanted if block.in_place]
+    if in_files := [block for block, place in in_place if place.tokens.file.store is not STORE]:
+        works.append(partial(_view, session, in_files))
+    if in_cache := [block for block, place in in_place if place.tokens.file.store is STORE]:
+        works.append(partial(_view_cached, session, in_cache))
     if reads:
         works.append(partial(session.fill, reads))
-    if indexed := [own for own in labelled if own.shard.documents is not None]:
+    labelled = [block for block in wanted if block.finds_documents]
+    if indexed := [block for block in labelled if block.shard.documents is not None]:
         works.append(partial(each, read_index, indexed))
-    await map_concurrently(lambda work: work(), works, at_once=len(works))
-    await each(search_copy, [own for own in labelled if own.shard.finds_starts])
-    return [*map(_block, wanted)]
+    await map_concurrently(lambda work: work(), works, at_once=max(1, len(works)))
+    await each(search_copy, [block for block in labelled if block.shard.finds_starts])
+    return [*map(_finished, wanted)]
 
 
-def _block(own: Wanted) -> Block:
-    assert own.tokens is not None
-    samples = own.in_place and own.in_place.samples
-    return Block(type_of(own.shard.dtype), own.length, own.tokens, own.mask, own.starts, samples)
+async def _copying_reads(session: Session, block: Wanted) -> list[Read]:
+    shard = block.shard
+    block.tokens = Values(np.empty(block.length, shard.dtype))
+    reads = [*await shard.token_reads(session, block.start, block.tokens.data)]
+    if shard.has_mask:
+        block.mask = Values(np.empty(block.length, np.uint8))
+        reads += await shard.mask_reads(session, block.start, block.mask.data)
+    return reads
+
+
+async def _view(session: Session, blocks: list[Wanted]) -> None:
+    places = [block.in_place for block in blocks if block.in_place]
+    stored = [part for place in places for part in (place.tokens, place.mask) if part]
+    views = await session.view([part[:3] for part in stored])
+    values = (Values(view, *part[3:]) for view, part in zip(views, stored, strict=True))
+    for block, place in zip(blocks, places, strict=True):
+        block.tokens, block.mask = next(values), place.mask and next(values)
+
+
+async def _view_cached(session: Session, blocks: list[Wanted]) -> None:
+    try:
+        await _view(session, blocks)
+    except StorageError:  # A file is gone or cut short. Copying from it builds it again.
+        for block in blocks:
+            await session.fill(await _copying_reads(session, block))
+
+
+def _finished(block: Wanted) -> Block:
+    assert block.tokens is not None
+    token_type, samples = type_of(block.shard.dtype), block.in_place and block.in_place.samples
+    return Block(token_type, block.length, block.tokens, block.mask, block.starts, samples)

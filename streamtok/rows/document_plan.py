@@ -6,7 +6,7 @@ rows need is ever in memory.
 
 import hashlib
 import logging
-from dataclasses import astuple, dataclass, field, fields
+from dataclasses import astuple, dataclass, field
 from functools import partial
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -15,7 +15,7 @@ import numpy as np
 from streamtok.concurrency import in_thread
 from streamtok.corpus import Corpus
 from streamtok.corpus.boundaries import end_chunks, require_boundaries
-from streamtok.corpus.tables import Tables, build_once, write_in_thread
+from streamtok.corpus.tables import Tables, cached_tables, write_in_thread
 from streamtok.errors import DataError
 from streamtok.order import Indices
 from streamtok.packing import Packer, split
@@ -63,55 +63,42 @@ class DocumentPlan:
 
     def __init__(self, corpus: Corpus, rules: Rules) -> None:
         self.corpus, self.rules = corpus, rules
-        self._in_memory: Tables | None = None
-        tables = with_session(self._tables)
-        summary = tables.read("summary", 0, 2 + len(fields(DocumentCounts)))
-        self.num_rows, self.boundaries_digest, *counts = summary.tolist()
+        self._opened: Tables | None = None
+        self.num_rows, self.boundaries_digest, *counts = self._tables.read("summary").tolist()
         self.counts = DocumentCounts(*counts)
-        self.shard_edges = tables.read("shard_edges", 0, len(corpus.file_starts))
+        self.shard_edges = self._tables.read("shard_edges")
         self._report()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_in_memory": None}
+        return vars(self) | {"_opened": None}
 
     @property
     def cache_key(self) -> Any:
         return self.corpus.cache_key and (_PLAN_VERSION, self.corpus.cache_key, self.rules)
 
-    async def spans(self, session: Session, rows: Indices) -> Spans:
-        return await in_thread(partial(self._look_up, await self._tables(session), rows))
+    @property
+    def _tables(self) -> Tables:
+        # Not a `cached_property`, whose lock all plans share: one may be built from another.
+        if self._opened is None:
+            build = partial(_plan, self.corpus, self.rules)
+            self._opened = with_session(
+                partial(cached_tables, self.corpus.cache_dir, "rows", self.cache_key, build)
+            )
+        return self._opened
 
-    def _look_up(self, tables: Tables, rows: Indices) -> Spans:
+    async def spans(self, session: Session, rows: Indices) -> Spans:
+        return await in_thread(partial(self._look_up, rows))
+
+    def _look_up(self, rows: Indices) -> Spans:
         pieces, edges = rows, np.arange(len(rows) + 1)
         if self.rules.capacity is not None:
-            firsts, stops = tables.pairs_at("rows", rows)
+            firsts, stops = self._tables.pairs_at("rows", rows)
             edges = np.r_[0, np.cumsum(stops - firsts)]
             pieces = np.arange(edges[-1]) + np.repeat(firsts - edges[:-1], stops - firsts)
         elif self.rules.paired:
             pieces, edges = np.add.outer(2 * rows, np.arange(2)).ravel(), edges + edges
-        starts, sizes = tables.pairs_at("pieces", 2 * pieces)
+        starts, sizes = self._tables.pairs_at("pieces", 2 * pieces)
         return Spans(edges, np.zeros_like(starts), starts, sizes + 1)
-
-    async def _tables(self, session: Session) -> Tables:
-        """Asked for each time, so that a cache that was cleared meanwhile is made again."""
-        if self._in_memory is not None:
-            return self._in_memory
-        build = partial(self._build, session)
-        tables = await build_once(self.corpus.cache_dir, "rows", self.cache_key, build)
-        if self.cache_key is None:
-            self._in_memory = tables
-        return tables
-
-    async def _build(self, session: Session, tables: Tables) -> None:
-        chunks = await end_chunks(self.corpus, session)
-        planner = Planner(self.corpus, self.rules, tables)
-        with progress(
-            f"Planning rows of {self.corpus.num_tokens:,} tokens", len(chunks)
-        ) as advance:
-            for chunk in chunks:
-                await write_in_thread(partial(planner.add, await chunk(session)))
-                advance(1)
-        await write_in_thread(planner.finish)
 
     def _report(self) -> None:
         counts, limit = self.counts, f"{self.rules.limit_name}={self.rules.limit}"
@@ -140,6 +127,15 @@ def checked_overflow(corpus: Corpus, overflow: Overflow | None) -> Overflow | No
         )
     require_boundaries(corpus)
     return "split" if overflow is None and not corpus.stores_mask else overflow
+
+
+async def _plan(corpus: Corpus, rules: Rules, session: Session, tables: Tables) -> None:
+    chunks, planner = await end_chunks(corpus, session), Planner(corpus, rules, tables)
+    with progress(f"Planning rows of {corpus.num_tokens:,} tokens", len(chunks)) as advance:
+        for chunk in chunks:
+            await write_in_thread(partial(planner.add, await chunk(session)))
+            advance(1)
+    await write_in_thread(planner.finish)
 
 
 class Planner:

@@ -3,13 +3,13 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from streamtok.corpus import Corpus
-from streamtok.corpus.tables import Tables, build_once
+from streamtok.corpus.tables import Tables, cached_tables
 from streamtok.order import Indices, default_block_rows
 from streamtok.rows.base import Rows
 from streamtok.rows.document_plan import DocumentCounts, DocumentPlan
@@ -56,15 +56,14 @@ class PaddedRows(Rows):
     @cached_property
     def without_targets(self) -> int:
         """How many rows the stored mask leaves no target in. It is read through once to tell."""
+        if not self.corpus.stores_mask:
+            return 0
+        cache_dir, key = self.corpus.cache_dir, self.plan.cache_key
+        tables = with_session(partial(cached_tables, cache_dir, "targets", key, self._count))
+        return tables.read("count").item()
 
-        async def read(session: Session) -> int:
-            async def build(tables: Tables) -> None:
-                tables.append("count", np.array([await count_without_targets(self, session)]))
-
-            tables = await build_once(self.corpus.cache_dir, "targets", self.plan.cache_key, build)
-            return int(tables.read("count", 0, 1)[0])
-
-        return with_session(read) if self.corpus.stores_mask else 0
+    async def _count(self, session: Session, tables: Tables) -> None:
+        tables.append("count", np.array([await count_without_targets(self, session)]))
 
     def _layout(self, columns: int, multiple_of: int) -> Layout:
         # Only with BOS does a piece run on into the next document, by one token.

@@ -165,12 +165,11 @@ def test_rows_pickle_without_their_tables_and_make_them_again(tmp_path, document
 
 
 @pytest.mark.parametrize("table", ["ends", "pieces", "rows", "summary"])
-def test_a_cached_table_that_was_cut_short_is_an_error(tmp_path, documents, table):
+def test_a_cached_table_that_was_cut_short_is_built_again(tmp_path, documents, table):
     corpus = open_raw(write_raw(tmp_path / "raw", documents), tmp_path / "cache")
-    st.packed(corpus, 16, pad_id=0)
+    expected = listed(batches(st.packed(corpus, 16, pad_id=0), 8))
     (path,) = (tmp_path / "cache").glob(f"*/{table}")
     os.truncate(path, path.stat().st_size - 8)
 
-    with pytest.raises(st.StorageError, match="Delete that folder"):
-        corpus.document_lengths()
-        batches(st.packed(corpus, 16, pad_id=0), 8)
+    assert corpus.document_lengths().sum() == corpus.num_tokens
+    assert listed(batches(st.packed(corpus, 16, pad_id=0), 8)) == expected

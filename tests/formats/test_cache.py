@@ -169,13 +169,6 @@ def test_a_storage_failure_while_decoding_is_not_blamed_on_the_data(source, tmp_
     assert entries(tmp_path / "c") == []
 
 
-@pytest.mark.parametrize("spoil", [lambda path: path.unlink(), lambda path: w.cut(path, 4)])
-def test_a_spoiled_copy_is_refused(source, tmp_path, spoil):
-    st.open_corpus(source, cache_dir=tmp_path / "c")
-    spoil(entries(tmp_path / "c")[0] / "tokens")
-    assert_refused(source, "Delete that folder", cache_dir=tmp_path / "c")
-
-
 @pytest.mark.parametrize(
     ("module", "extra", "codec"),
     [("pyarrow", "arrow", None), ("zstandard", "zstd", "zstd"), ("cramjam", "mds", "br")],

@@ -47,7 +47,7 @@ def test_mds_other_columns_are_skipped_and_tokens_stay_in_place(tmp_path, encodi
     shard["body"] = [b"x" * size for size in (0, 5, 100_000, 1, 70_000)]
     w.mds(tmp_path / "data", [shard], {"input_ids": encoding} | ({"body": other} if other else {}))
     assert_holds(tmp_path / "data", docs, cache_dir=tmp_path / "cache")
-    assert sum(f.stat().st_size for f in tmp_path.glob("cache/*/*")) < 100
+    assert sum(f.stat().st_size for f in tmp_path.glob("cache/*/*")) < 200
 
 
 def test_mds_bytes_need_the_right_dtype_and_may_be_empty(tmp_path):

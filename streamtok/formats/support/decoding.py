@@ -1,7 +1,6 @@
 """Files that must be read through once: decoded into the cache, once per machine.
 
-A decoded file is a folder of raw tokens, document ends and perhaps a mask, which is then read as
-any local shard is.
+A decoded file is an entry of raw tokens, document ends and perhaps a mask.
 """
 
 import asyncio
@@ -19,17 +18,19 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
-from streamtok.cache import cached
+from streamtok.cache import Entry, cached
 from streamtok.concurrency import in_thread, map_concurrently
 from streamtok.errors import DataError, StorageError, StreamtokError, printable
-from streamtok.formats.base import Probe, contiguous, damaged
-from streamtok.formats.shard import ContiguousShard, Shard, StoredArray
+from streamtok.formats.base import HEAD_BYTES, Probe, damaged
+from streamtok.formats.shard import InPlace, Shard
+from streamtok.formats.support.checksums import stored_in_cache
 from streamtok.formats.support.columns import Documents
 from streamtok.formats.support.identity import read_stamp
-from streamtok.formats.support.offsets import StoredEnds
 from streamtok.progress import progress
-from streamtok.storage import File, Session
+from streamtok.storage import File, Read, Session
+from streamtok.storage.kept import forget
 
 T = TypeVar("T")
 
@@ -46,30 +47,69 @@ class Pending:
     key: object
     """All that the result depends on, other than the file."""
     write: Callable[["Source", Path], None]
-    """Fills a folder. It runs in a thread, and only if the cache lacks the result."""
-    load: Callable[[Path, Probe], Awaitable[Shard]]
+    """Fills a folder, in a thread, if the cache lacks the result or it is damaged. It pickles."""
+    load: Callable[[Entry, Probe], Awaitable[Shard]]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class DecodedShard(ContiguousShard):
+class DecodedShard(Shard):
     source: File
-    entry: str
-    """Its name in the cache, which changes whenever its source does."""
+    entry: Entry
+    """Its copy in the cache, whose name changes whenever its source does."""
+    stored_dtype: np.dtype[Any]
     crcs: dict[str, int]
-    """Of its `tokens`, `ends` and any `mask`."""
+    """Of all its `tokens`, `ends` and any `mask`, for the corpus's fingerprint."""
     as_before: dict[str, str]
     """As in `Documents`."""
-    copy: dict[str, File]
-    """The files in the cache that `crcs` are of."""
 
-    async def check_copy(self, session: Session) -> None:
-        for name, expected in self.crcs.items():
-            file, crc = self.copy[name], 0
-            for start in range(0, file.size, _READ_AHEAD_BYTES):
-                stop = min(file.size, start + _READ_AHEAD_BYTES)
-                crc = zlib.crc32(await session.read(file, start, stop), crc)
-            if crc != expected:
-                raise _spoiled(Path(file.folder))
+    @property
+    def has_mask(self) -> bool:
+        return "mask" in self.crcs
+
+    async def token_reads(self, session: Session, start: int, out: NDArray[Any]) -> Sequence[Read]:
+        return [Read.computed(partial(self._copy, "tokens", self.stored_dtype, start, out))]
+
+    async def mask_reads(
+        self, session: Session, start: int, out: NDArray[np.uint8]
+    ) -> Sequence[Read]:
+        if not self.has_mask:
+            return await super().mask_reads(session, start, out)
+        return [Read.computed(partial(self._copy, "mask", out.dtype, start, out))]
+
+    async def in_place(self, session: Session, start: int, stop: int) -> InPlace | None:
+        if self.stored_dtype != self.dtype:
+            return None
+        size, stored = self.dtype.itemsize, partial(stored_in_cache, session, self.entry)
+        tokens = await stored("tokens", start * size, stop * size)
+        return InPlace(tokens, await stored("mask", start, stop) if self.has_mask else None)
+
+    @property
+    def content_key(self) -> str:
+        return self.entry.folder.name
+
+    def source_files(self) -> list[File]:
+        return [self.source]
+
+    def part_checksums(self) -> dict[str, str]:
+        unused = () if self.documents else ("ends",)
+        return {part: str(crc) for part, crc in self.crcs.items() if part not in unused}
+
+    def version_1_arguments(self) -> dict[str, str]:
+        return self.as_before
+
+    def _copy(self, name: str, dtype: np.dtype[Any], start: int, out: NDArray[Any]) -> None:
+        data = self.entry.read(name, start * dtype.itemsize, (start + len(out)) * dtype.itemsize)
+        np.copyto(out, data.view(dtype), casting="unsafe")
+
+
+@dataclass(frozen=True)
+class _DecodedEnds:
+    entry: Entry
+    num_documents: int
+
+    async def ends(self, session: Session, first: int, stop: int) -> NDArray[np.int64]:
+        data = await in_thread(partial(self.entry.read, "ends", 8 * first, 8 * stop))
+        return data.view("<i8")
 
 
 def decoded(
@@ -80,50 +120,69 @@ def decoded(
     *,
     dtype_is_given: bool = False,
 ) -> Pending:
-    """Plan a copy of the documents that `decode` yields."""
+    """Plan a copy of the documents that `decode` yields. It must pickle."""
 
-    async def load(folder: Path, probe: Probe) -> Shard:
-        shard, learnt = await _load(format, folder, probe)
-        fields: dict[str, Any] = vars(shard) | {"url": file.url, "dtype_is_given": dtype_is_given}
-        return DecodedShard(**fields, **learnt, source=file, entry=folder.name)
+    def describe(entry: Entry) -> Shard:
+        facts = json.loads(entry.read("facts.json").tobytes())
+        dtype = np.dtype(facts["dtype"])
+        return DecodedShard(
+            url=file.url,
+            format=format,
+            dtype=dtype.newbyteorder("="),
+            num_tokens=entry.size("tokens") // dtype.itemsize,
+            signature=facts["signature"],
+            documents=_DecodedEnds(entry, entry.size("ends") // 8),
+            dtype_is_given=dtype_is_given,
+            source=file,
+            entry=entry,
+            stored_dtype=dtype,
+            crcs=facts["crcs"],
+            as_before=facts["as_before"],
+        )
+
+    async def load(entry: Entry, probe: Probe) -> Shard:
+        return await in_thread(partial(describe, entry))
 
     return Pending(file, (format, key), partial(_write, decode), load)
 
 
 async def resolve(shards: Sequence[Shard | Pending], probe: Probe) -> list[Shard]:
     """Open the shards that are pending, showing one bar for whatever has to be read."""
-    total = sum(shard.file.size for shard in shards if isinstance(shard, Pending))
-    bar: list[Callable[[float], None]] = []
-    skipped = 0
+    unread_bytes = sum(shard.file.size for shard in shards if isinstance(shard, Pending))
+    advance: Callable[[float], None] | None = None
 
     async def finish(shard: Shard | Pending) -> Shard:
-        nonlocal skipped
+        nonlocal unread_bytes
         if isinstance(shard, Shard):
             return shard
         file, source = shard.file, Source(shard.file, probe.session)
 
-        async def build(folder: Path) -> None:
-            if not bar:
+        async def build_with_bar(session: Session, folder: Path) -> None:
+            nonlocal advance
+            if advance is None:
                 title = f"Reading {file.store.url(file.folder)} once, into the cache"
-                bar.append(stack.enter_context(progress(title, total)))
-                bar[0](skipped)
-            source.advance = bar[0]
-            try:
-                await in_thread(partial(shard.write, source, folder))
-            finally:
-                source.abandoned.set()
+                advance = stack.enter_context(progress(title, unread_bytes))
+            source.advance = advance
+            await source.feed(shard.write, folder)
 
         # Without a version, even the query of a URL helps to tell files apart.
         place = file.url if file.version else file.path
         key = (_LAYOUT_VERSION, place, await read_stamp(file, probe.session), shard.key)
-        folder = await cached(probe.options.cache_dir, "decoded", key, build)
-        skipped += file.size - source.bytes_read
-        for advance in bar:
+        entry = await cached(probe.options.cache_dir, "decoded", key, build_with_bar, probe.session)
+        entry.build = partial(_build_again, file, shard.write)
+        unread_bytes -= file.size
+        if advance is not None:
             advance(file.size - source.bytes_read)
-        return await shard.load(folder, probe)
+        return await shard.load(entry, probe)
 
     with ExitStack() as stack:
         return await map_concurrently(finish, shards, at_once=_FILES_AT_ONCE)
+
+
+async def _build_again(
+    file: File, write: Callable[["Source", Path], None], session: Session, folder: Path
+) -> None:
+    await Source(file, session).feed(write, folder)
 
 
 def require(module: str, extra: str, file: File) -> ModuleType:
@@ -150,6 +209,15 @@ class Source(io.RawIOBase):
         self._loop = asyncio.get_running_loop()
         self._position = 0
         self._held_at, self._held = 0, memoryview(b"")
+
+    async def feed(self, write: Callable[["Source", Path], None], folder: Path) -> None:
+        try:
+            await in_thread(partial(write, self, folder))
+        except DataError:
+            forget(self.file, 0, self.file.size)  # It may have been damaged on its way here.
+            raise
+        finally:
+            self.abandoned.set()
 
     def readable(self) -> bool:
         return True
@@ -201,59 +269,33 @@ class Source(io.RawIOBase):
         raise StorageError(f"Reading {self.file.url} was cancelled.")
 
 
-async def cache_file(folder: Path, name: str, probe: Probe) -> File:
+async def cache_file(entry: Any, name: str, probe: Probe) -> File:
     """Describe a file in the cache, for reading."""
-    store, path = probe.listing.parse(folder / name)
-    file = await (await probe.session.backend(store)).stat(path)
-    if file is None:
-        raise _spoiled(folder)
+    await in_thread(partial(entry.read, name))
+    file: File = entry.file(name)
     return file
 
 
 def _write(decode: Callable[[Source], Iterator[Documents]], source: Source, folder: Path) -> None:
-    facts: dict[str, Any] = {"dtype": "|u1", "tokens": 0, "documents": 0, "has_mask": False}
+    dtype, num_tokens, head = "|u1", 0, b""
     crcs: dict[str, int] = {}
-    facts["learnt"] = {"crcs": crcs, "as_before": {}}
+    as_before: dict[str, str] = {}
     with ExitStack() as stack:
         files = {n: stack.enter_context(open(folder / n, "wb")) for n in ("tokens", "ends", "mask")}
         for some in source.guard(decode(source)):
-            if facts["tokens"] and len(some.tokens) and some.tokens.dtype.str != facts["dtype"]:
-                raise DataError(f"{source.file.url} holds tokens of several dtypes. Use just one.")
-            ends = (facts["tokens"] + np.cumsum(some.lengths)).astype("<i8")
+            if len(some.tokens):
+                if num_tokens and some.tokens.dtype.str != dtype:
+                    raise DataError(
+                        f"{source.file.url} holds tokens of several dtypes. Use just one."
+                    )
+                dtype = some.tokens.dtype.str
+                head = (head + some.tokens[:HEAD_BYTES].tobytes())[:HEAD_BYTES]
+            ends = (num_tokens + np.cumsum(some.lengths)).astype("<i8")
             for name, values in zip(files, (some.tokens, ends, some.mask), strict=True):
                 if values is not None:
                     files[name].write(data := np.ascontiguousarray(values).data)
                     crcs[name] = zlib.crc32(data, crcs.get(name, 0))
-            if len(some.tokens):
-                facts["dtype"] = some.tokens.dtype.str
-            facts["has_mask"] = "mask" in crcs
-            facts["tokens"] += len(some.tokens)
-            facts["documents"] += len(some.lengths)
-            facts["learnt"]["as_before"].update(some.as_before)
+            num_tokens += len(some.tokens)
+            as_before.update(some.as_before)
+    facts = {"dtype": dtype, "signature": zlib.crc32(head), "crcs": crcs, "as_before": as_before}
     (folder / "facts.json").write_text(json.dumps(facts))
-
-
-async def _load(format: str, folder: Path, probe: Probe) -> tuple[Shard, dict[str, Any]]:
-    names = ("facts.json", "tokens", "ends", "mask")
-    summary, tokens, ends, mask = [await cache_file(folder, name, probe) for name in names]
-    facts = await probe.json(summary)
-    dtype, count = np.dtype(facts["dtype"]), facts["tokens"]
-    sizes = (count * dtype.itemsize, 8 * facts["documents"], count * facts["has_mask"])
-    if (tokens.size, ends.size, mask.size) != sizes:
-        raise _spoiled(folder)
-    shard = contiguous(
-        format,
-        StoredArray(tokens, dtype),
-        count,
-        await probe.head(tokens),
-        documents=StoredEnds(ends, facts["documents"], count),
-        mask=StoredArray(mask, np.dtype(np.uint8)) if facts["has_mask"] else None,
-    )
-    return shard, facts["learnt"] | {"copy": {"tokens": tokens, "ends": ends, "mask": mask}}
-
-
-def _spoiled(folder: Path) -> StorageError:
-    return StorageError(
-        f"Part of the cached copy in {printable(str(folder))} is gone or damaged. Delete that "
-        "folder, and it will be made again."
-    )
