@@ -1,14 +1,13 @@
 """Files that are plainly not raw tokens, told by their first bytes."""
 
 import re
-import zlib
 
 _UNPACK = "Unpack it first: only MDS and LitData shards are read compressed."
 _LEAVE_OUT = (
     "Leave it out with a pattern or a list; if it does hold tokens, save them with st.write."
 )
 _KINDS = {
-    rb"\x1f\x8b\x08[\0-\x1f]": f"compressed with gzip. {_UNPACK}",
+    rb"\x1f\x8b\x08[\0-\x1f].{4}[\0\2\4][\0-\x13\xff]": f"compressed with gzip. {_UNPACK}",
     rb"\x28\xb5\x2f\xfd": f"compressed with zstd. {_UNPACK}",
     rb"\xfd7zXZ\0": f"compressed with xz. {_UNPACK}",
     rb"BZh\d1AY&SY": f"compressed with bzip2. {_UNPACK}",
@@ -24,41 +23,21 @@ _KINDS = {
 }
 _ANY_KIND = re.compile(b"|".join(b"(%s)" % pattern for pattern in _KINDS), re.DOTALL)
 _CONTROL = re.compile(rb"[\0-\x08\x0e-\x1a\x1c-\x1f\x7f]")
-_SURELY_TEXT_BYTES = 64
 _TWO_WORDS = re.compile(rb"[A-Za-z]{3} [A-Za-z]{3}")
 
 
 def describe(head: bytes) -> str | None:
     """Say what a file is, and what to do about it, if it starts as a known kind of file does."""
     match = _ANY_KIND.match(head)
-    if match is None or match.lastindex is None:
-        return None
-    if match.lastindex == 1:
-        # Among many shards, one could start with these few bits by chance.
-        try:
-            zlib.decompressobj(wbits=31).decompress(head)
-        except zlib.error:
-            return None
-    return list(_KINDS.values())[match.lastindex - 1]
+    return [*_KINDS.values()][match.lastindex - 1] if match and match.lastindex else None
 
 
 def is_text(head: bytes) -> bool:
-    r"""Whether a file starts with words. Real tokens of two bytes or more never do for long.
+    """Whether a file starts with words. Tokens of two bytes or more soon hold a control code.
 
-    >>> is_text(b"ask Ada\n"), is_text(b"a\0 \0b\0")
+    >>> is_text(b"404: Not Found"), is_text(b"hBPF8J")
     (True, False)
     """
-    if _CONTROL.search(head) or not head:
-        return False
-    text = head.decode(errors="replace")
-    return text.count("\ufffd") <= len(text) // 10 and (len(set(text)) > 2 and len(text) > 3)
-
-
-def is_surely_text(head: bytes) -> bool:
-    """Whether it is too much like text to be tokens by chance, even in a file of a few bytes.
-
-    >>> is_surely_text(b"404: Not Found"), is_surely_text(b"hBPF8J")
-    (True, False)
-    """
-    is_long = len(head) >= _SURELY_TEXT_BYTES and len(head.split()) > 4
-    return is_text(head) and (is_long or bool(_TWO_WORDS.search(head)))
+    is_decodable = 10 * head.decode(errors="replace").count("\ufffd") <= len(head)
+    has_words = (len(head) >= 64 and len(head.split()) > 4) or _TWO_WORDS.search(head)
+    return bool(is_decodable and has_words and not _CONTROL.search(head))

@@ -3,7 +3,6 @@
 Any file could be one, so this format comes last, and refuses what is plainly something else.
 """
 
-import logging
 import os
 import re
 from collections import defaultdict
@@ -22,12 +21,9 @@ from streamtok.formats.plausibility import check_sample
 from streamtok.formats.shard import ContiguousShard, StoredArray
 from streamtok.storage import File
 
-_log = logging.getLogger("streamtok")
-
 _TOKEN_SUFFIXES = (".bin", ".npy", ".tokens", ".tok", ".raw", ".dat")
 _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt")
 _DIGITS = re.compile("[0-9]+")
-_OVERRIDE = "If it really is raw tokens, pass check_dtype=False."
 
 
 class UnknownDtypeError(DataError):
@@ -46,27 +42,18 @@ def checked_dtype(dtype: DTypeLike) -> np.dtype[Any]:
 
 
 async def claim(files: list[File], probe: Probe) -> Claim:
-    heads = {file: await probe.head(file) for file in files}
-    notes = {file for file, head in heads.items() if _is_note(file, head, probe)}
-    if notes:
-        # Named like a shard, it is a failed download or a few tokens that happen to spell letters.
-        series = {_series(file) for file in files if file.size and file not in notes}
-        notes = {file for file in notes if _series(file) not in series}
     claimed: Claim = {}
-    for file, head in heads.items():
-        if file in notes:
-            _log.warning("Ignoring %s, which holds text and not tokens.", file.url)
-            claimed[file] = []
-        else:
-            shard = open_raw(file, head, probe.options)
-            claimed[file] = [replace(shard, format="olmo") if file.name.endswith(".npy") else shard]
+    for file in files:
+        shard = open_raw(file, await probe.head(file), probe)
+        claimed[file] = [replace(shard, format="olmo") if file.name.endswith(".npy") else shard]
     return claimed
 
 
-def open_raw(file: File, head: bytes, options: OpenOptions) -> ContiguousShard:
+def open_raw(file: File, head: bytes, probe: Probe) -> ContiguousShard:
     """Open a file whose first bytes are `head`."""
+    options = probe.options
     dtype = options.dtype if file.size else options.dtype or np.dtype(np.uint8)
-    if options.check_dtype:
+    if options.check_dtype or file not in probe.named:
         _refuse_foreign(file, head, dtype)
     if dtype is None:
         raise UnknownDtypeError(
@@ -103,20 +90,12 @@ def refuse_odd_suffixes(files: list[File]) -> None:
         kinds["tokens" if suffix in _TOKEN_SUFFIXES else suffix].append(file)
     if len(kinds) > 1:
         usual = kinds.pop(max(kinds, key=lambda kind: (kind == "tokens", len(kinds[kind]))))
-        odd = [file.url for own in kinds.values() for file in own]
+        odd = [file.url for group in kinds.values() for file in group]
         raise DataError(
             f"{name_some(odd)} may not be tokens: the suffix differs from that of {usual[0].url}, "
             "and nothing in a raw file says what it holds. Choose the shards with a pattern or a "
             "list, or pass check_dtype=False to read them all."
         )
-
-
-def _is_note(file: File, head: bytes, probe: Probe) -> bool:
-    """Whether a file is someone's text that happens to lie among the shards."""
-    if not foreign.is_text(head) or file.name.endswith(_TOKEN_SUFFIXES) or file in probe.named:
-        return False
-    # As bytes, text is as good as any tokens.
-    return probe.options.dtype != np.uint8 and foreign.describe(head) is None
 
 
 def _series(file: File) -> str:
@@ -128,8 +107,14 @@ def _refuse_foreign(file: File, head: bytes, dtype: np.dtype[Any] | None) -> Non
     kind = foreign.describe(head)
     if head[:2] in (b"\x80\2", b"\x80\3") and file.name.endswith(_CHECKPOINT_SUFFIXES):
         kind = "a pickle. Leave it out with a pattern or a list."
-    is_wide = dtype is not None and dtype.itemsize > 1
-    if not kind and is_wide and foreign.is_surely_text(head):
-        kind = f"text, starting {head[:40]!r}. Download it again, or run `streamtok tokenize`."
+    # As bytes, text is as good as any tokens.
+    if not kind and dtype != np.uint8 and foreign.is_text(head):
+        kind = (
+            f"text, starting {head[:40]!r}. Download it again, run `streamtok tokenize`, or leave "
+            "it out with a pattern or a list."
+        )
     if kind:
-        raise DataError(f"{file.url} is {kind} {_OVERRIDE}")
+        raise DataError(
+            f"{file.url} is {kind} If it really is raw tokens, name it in a list of files and pass "
+            "check_dtype=False."
+        )

@@ -194,7 +194,7 @@ def test_one_narrow_shard_among_many_is_caught(tmp_path):
 def test_one_wide_shard_among_many_or_one_that_starts_with_zeros_is_caught(tmp_path):
     write_shards(tmp_path / "many", np.tile(TOKENS, 100), range(1200, 120_000, 1200))
     TOKENS[:40].astype(np.uint32).tofile(tmp_path / "many" / "train_41.bin")
-    assert_refused(tmp_path / "many", r"train_41\.bin was opened as uint16", dtype="uint16")
+    assert_refused(tmp_path / "many", r"train_41\.bin, read as uint16.*wider", dtype="uint16")
     np.r_[np.zeros(2000, np.uint32), TOKENS].tofile(tmp_path / "late.bin")
     assert_refused(tmp_path / "late.bin", "wider", dtype="uint16")
 

@@ -132,9 +132,9 @@ def test_a_stray_is_read_when_asked_for_by_name(tmp_path):
     assert chosen(tmp_path, "a.txt") == chosen(tmp_path, "*.txt") == ["a.txt"]
 
 
-@pytest.mark.parametrize("name", ["notes", "job.o1234", "a.bin.part", "a.bin.bak", "scratch.tmp"])
-def test_notes_and_leftovers_are_ignored_aloud(tmp_path, caplog, name):
-    (make(tmp_path, "a.bin") / name).write_bytes(DATA if "." in name[-5:] else NOTES.encode())
+@pytest.mark.parametrize("name", ["a.bin.part", "a.bin.bak", "scratch.tmp"])
+def test_leftovers_are_ignored_aloud(tmp_path, caplog, name):
+    (make(tmp_path, "a.bin") / name).write_bytes(DATA)
     assert chosen(tmp_path) == ["a.bin"]
     assert name in caplog.text
 

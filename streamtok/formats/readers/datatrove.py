@@ -56,7 +56,7 @@ async def _open(file: File, probe: Probe) -> Shard:
         width = width or (file.size // count if count else 2)
         check_size(file, count * (width if width in (2, 4) else 2), sidecar.url)
     if width is None:
-        raw = open_raw(file, head, probe.options)
+        raw = open_raw(file, head, probe)
         dtype = raw.tokens.dtype
     else:
         dtype = dtype_of_width(file, head, width if file.size else 2, probe.options)

@@ -145,7 +145,7 @@ async def _open(
     if npy.is_npy(head):
         shard = await npy.open_npy(file, head, probe)
     elif index is None or (total is None and options.dtype is not None):
-        shard = replace(open_raw(file, head, options), format="olmo")
+        shard = replace(open_raw(file, head, probe), format="olmo")
     elif total is not None and total[1] == 0:
         if any(head):
             raise damaged(index, f"it lists no tokens, but {file.url} holds some")
