@@ -2,6 +2,7 @@
 
 import json
 import re
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -30,12 +31,15 @@ def text_documents(record: Any, fields: tuple[str, ...], encode: Encode) -> Any:
 
 def cut(stretches: Iterable[str], encode: Encode) -> Iterator[Document]:
     """Yield a text as one document, or as several if it is very long."""
-    each = pieces(stretches, DOCUMENT_CHARS, encode)
-    piece, is_first = next(each, ("", 0)), True
-    for following in each:
-        yield Document(*piece, starts_text=is_first, ends_text=False)
-        piece, is_first = following, False
-    yield Document(*piece, starts_text=is_first)
+    remaining = pieces(stretches, DOCUMENT_CHARS, encode)
+    document = Document(*next(remaining, ("", 0)))
+    first_checksum = None
+    for piece in remaining:
+        if first_checksum is None:
+            first_checksum = zlib.crc32(document.text.encode())
+        yield document._replace(ends_text=False)
+        document = Document(*piece, starts_text=False, first_checksum=first_checksum)
+    yield document
 
 
 def value_of(record: Any, field: str, option: str = "--field") -> Any:

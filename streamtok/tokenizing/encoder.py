@@ -32,7 +32,7 @@ class Encoder(NamedTuple):
         return "bytes" if isinstance(self.reference, Bytes) else "tokenizers"
 
     def encode(self, documents: list[Document]) -> Tokens:
-        texts, dropped, starts, ends, _ = zip(*documents, strict=True)
+        texts, dropped, starts, ends, *_ = zip(*documents, strict=True)
         if self.kind == "text":
             encoded = (self.fast or self.reference).encode([*texts])
             ids, lengths = without_context(encoded, np.array(dropped))

@@ -162,7 +162,8 @@ class Recipe:
         checksums, is_quoting = [], False
         for document in documents:
             checksum = zlib.crc32(document.text.encode())
-            checksums.append((checksum ^ document.ends_text, checksum))
+            key = checksum if document.first_checksum is None else document.first_checksum
+            checksums.append((checksum ^ document.ends_text, key))
             is_quoting = is_quoting or self._specials.are_in(document.text)
         return Prepared(documents, checksums, (), is_quoting)
 

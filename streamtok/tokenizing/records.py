@@ -14,6 +14,8 @@ class Document(NamedTuple):
     """Whether it gets the tokens that go before and after a text."""
     switches: tuple[int, ...] = ()
     """With a mask: the characters at which it turns on, off, on and so forth."""
+    first_checksum: int | None = None
+    """In the later pieces of a text: the first piece's, which decides the split of them all."""
 
 
 class LeftOut(NamedTuple):

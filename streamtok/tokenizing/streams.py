@@ -8,6 +8,7 @@ import sys
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import IO, Any
 
 from streamtok.errors import DataError, StorageError, StreamtokError
@@ -15,6 +16,7 @@ from streamtok.storage import File, open_filesystem
 from streamtok.writer.folders import safe_reason
 
 READ_SIZE = 1 << 20
+_STORED_STEP = 1 << 16
 
 
 def _zstd(stream: IO[bytes]) -> Any:
@@ -42,11 +44,38 @@ def _zip(stream: IO[bytes]) -> Any:
     return archive.open(names[0])
 
 
+class _Joined(io.RawIOBase):
+    """Streams back to back. `bz2.open` and `lzma.open` take a damaged one for the file's end."""
+
+    def __init__(self, new_decompressor: Callable[[], Any], stream: IO[bytes]) -> None:
+        self._new_decompressor, self._stream = new_decompressor, stream
+        self._decompressor = new_decompressor()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            stored = b""
+            if self._decompressor.eof:
+                stored = self._decompressor.unused_data.lstrip(b"\0")  # Zeros are padding.
+                while not stored and (more := self._stream.read(_STORED_STEP)):
+                    stored = more.lstrip(b"\0")
+                if not stored:
+                    return 0
+                self._decompressor = self._new_decompressor()
+            elif self._decompressor.needs_input and not (stored := self._stream.read(_STORED_STEP)):
+                raise EOFError("it ends in the middle of a stream")
+            if data := self._decompressor.decompress(stored, len(buffer)):
+                buffer[: len(data)] = data
+                return len(data)
+
+
 COMPRESSIONS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("gz", "gzip", "bgz"), gzip.open),
     **dict.fromkeys(("zst", "zstd"), _zstd),
-    **dict.fromkeys(("xz", "lzma"), lzma.open),
-    "bz2": bz2.open,
+    **dict.fromkeys(("xz", "lzma"), partial(_Joined, lzma.LZMADecompressor)),
+    "bz2": partial(_Joined, bz2.BZ2Decompressor),
     "lz4": _by_arrow("lz4"),
     "br": _by_arrow("brotli"),
     "zip": _zip,
@@ -72,7 +101,7 @@ def opened(
         ) from None
     except UnicodeError as error:
         raise DataError(
-            f"{file.url} is not in the encoding expected ({error}). Name its own with --encoding."
+            f"{file.url} is in another encoding ({error}). Name it with --encoding."
         ) from None
     except Exception as error:  # Each decompressor and store has exceptions of its own.
         raise StorageError(

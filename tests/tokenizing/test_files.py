@@ -10,7 +10,7 @@ import pytest
 import zstandard
 
 import streamtok as st
-from streamtok.tokenizing import readers
+from streamtok.tokenizing.readers import json_values, shares
 from tests.cli.running import error_of, run, run_json
 from tests.tokenizing.helpers import BYTES, jsonl, lines_of, parquet, texts_in
 from tests.writer.helpers import contents
@@ -85,7 +85,7 @@ def test_every_container_gives_the_same_documents_whole_or_in_parts(save, out, n
     source = save(name, FILES[name])
     whole = st.tokenize(source, out, tokenizer="bytes")
     assert texts_in(out) == TEXTS
-    monkeypatch.setattr(readers, "READ_SIZE", 5)
+    monkeypatch.setattr(json_values, "READ_SIZE", 5)
     for number in (2, 0, 3, 1):
         shared = st.tokenize(source, out / "parts", tokenizer="bytes", part=(number, 4))
     assert texts_in(out / "parts") == TEXTS
@@ -150,7 +150,7 @@ def test_bad_input_is_refused_by_file_and_line_and_leaves_nothing(save, out, nam
 
 
 def test_a_record_over_the_limit_is_refused(save, out, monkeypatch):
-    monkeypatch.setattr(readers, "MAX_RECORD_BYTES", 21)
+    monkeypatch.setattr(shares, "MAX_RECORD_BYTES", 21)
     source = save("a.jsonl", jsonl(["8 chars.", "nine char"]))
     assert "line 2, starts a record that is over" in error_of("tokenize", source, "-o", out, *BYTES)
 

@@ -6,7 +6,8 @@ import pytest
 import tokenizers
 
 import streamtok as st
-from streamtok.tokenizing import documents, engines, readers, share
+from streamtok.tokenizing import documents, engines, share
+from streamtok.tokenizing.readers import plain
 from streamtok.tokenizing.tokenizers import recorded_tokenizer
 from tests.cli.running import error_of, run, run_json
 from tests.tokenizing.helpers import GPT2, SMOL, ids_in, jsonl, prose
@@ -73,7 +74,7 @@ def test_formatted_text_is_parsed_on_request_and_ends_in_one_end_token(llama, ou
 
 @pytest.mark.parametrize("read_size", [7, 11, 16, 1 << 20])
 def test_an_end_token_alone_on_a_line_separates_documents(llama, save, out, monkeypatch, read_size):
-    monkeypatch.setattr(readers, "READ_SIZE", read_size)
+    monkeypatch.setattr(plain, "READ_SIZE", read_size)
     texts = ["one\n\ntwo", "a long line</s> with it", "\nthree\n", "four"]
     data = "</s>\n" + "\n</s>\n".join(texts) + "\n</s>\n </s> \n\n</s>"
     st.tokenize(save("a.txt", data.replace("\n", "\r\n").encode()), out, tokenizer=llama)
