@@ -26,6 +26,12 @@ _RENEW_STEPS = 384
 """gigatoken keeps each word that a thread has met, so it is replaced after this much text."""
 _FIRST_YOUNG = 0x530
 """Unicode has long had all the characters before this one."""
+_RECLASSED = "\u0295"
+"""But this one was a lower-case letter until Unicode 17."""
+_RARE_SCRIPTS = slice(0x10000, 0x1D000)
+"""Recent pairs that normalizing joins into one letter lie here. No trial of one half finds them."""
+_TRIAL = "{0}'s a{0}b {0}Aa 1{0}2 {0}.\n\n{0} a\u0345{0} a{0}\u0334"
+"""A character among letters, digits, and the marks that normalizing puts last and first."""
 _HARD_TEXT = (
     "Don't I'LL  naïve nai\u0308ve \ufb01 \u017f\u0130 1234567 \u0663\u0664 \u00bd x\u00b2 "
     "日本語、한국어 Привет नमस्ते สวัสดี مرحبا 👩\u200d💻\u00a0\u2028\u3000\x85\t a\r\n\n  1\n    }); "
@@ -65,6 +71,7 @@ class Reference:
 
         self._backend = tokenizers.Tokenizer.from_str(spec)
         self.is_bpe = isinstance(self._backend.model, tokenizers.models.BPE)
+        self.normalizes = self._backend.normalizer is not None
         if isinstance(self._backend.model, tokenizers.models.Unigram):
             # Its JSON parser rounds the last digit of a score, which breaks ties another way.
             model = json.loads(spec)["model"]
@@ -118,6 +125,8 @@ class Fast:
         self._owed_chars: float = _FIRST_SAMPLE_CHARS
         self._num_chars = 0
         self._is_tried, self._differs = np.zeros((2, 0x110000), np.bool_)
+        if reference.normalizes:
+            self._is_tried[_RARE_SCRIPTS] = self._differs[_RARE_SCRIPTS] = True
 
     def encode(self, texts: list[str]) -> Encoded:
         num_chars = sum(map(len, texts))
@@ -167,16 +176,16 @@ class Fast:
             raise MismatchError(f"its ids differ for the text that starts {text[:40]!r}")
 
     def _doubts(self, text: str) -> bool:
-        """Whether it has a character that is a letter to one engine and too new for the other."""
+        """Whether it has a character that the engines' versions of Unicode treat differently."""
         codes = np.frombuffer(text.encode("utf-32-le"), "<u4")
         codes = codes[codes >= _FIRST_YOUNG]
         for code in set(codes[~self._is_tried[codes]].tolist()):
             if unicodedata.ucd_3_2_0.category(char := chr(code)) == "Cn":
-                trial = [f"{char}'s a{char}b 1{char}2 {char}.\n\n{char}"]
+                trial = [_TRIAL.format(char)]
                 ours, theirs = self._encode(trial)[0], self._reference.encode(trial)[0]
                 self._differs[code] = not np.array_equal(ours, theirs)
             self._is_tried[code] = True
-        return bool(self._differs[codes].any())
+        return _RECLASSED in text or bool(self._differs[codes].any())
 
     def _redo(
         self, texts: list[str], ids: NDArray[Any], lengths: NDArray[np.int64], numbers: set[int]

@@ -20,6 +20,12 @@ SCRIPTS = [
     "Title\n" + "-" * 31,
 ]
 TEXTS = [inspect.getsource(textwrap), *[*pydoc_data.topics.topics.values()][:8], *SCRIPTS]
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD, _ENDING = r"[^\r\n\p{L}\p{N}]?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+O200K_PATTERN = (
+    f"{_LEAD}{_UPPER}*{_LOWER}+{_ENDING}|{_LEAD}{_UPPER}+{_LOWER}*{_ENDING}|"
+    r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 MODELS = [GPT2, SMOL, "google-t5/t5-small", "FacebookAI/xlm-roberta-base", "llama"]
 
 
@@ -160,3 +166,22 @@ def test_letters_that_only_one_engine_knows_get_the_models_ids_with_no_sample(au
     texts = ["plain", *(f"It is {chr(code)}'ll or 2{chr(code)}'s" for code in codes)]
     ids, _ = engines.Fast(spec, engines.Reference(spec)).encode(texts)
     assert ids.tolist() == [token for each in model(texts).input_ids for token in each]
+
+
+def test_marks_and_cases_that_only_one_engine_knows_get_the_models_ids_with_no_sample(monkeypatch):
+    monkeypatch.setattr(engines.Fast, "_sample", lambda *_: set())
+    splitters = tokenizers.pre_tokenizers
+    model = tokenizers.Tokenizer(tokenizers.models.BPE())
+    model.normalizer = tokenizers.normalizers.NFC()
+    model.pre_tokenizer = by_bytes = splitters.ByteLevel(add_prefix_space=False, use_regex=False)
+    trainer = tokenizers.trainers.BpeTrainer(
+        initial_alphabet=splitters.ByteLevel.alphabet(), show_progress=False
+    )
+    model.train_from_iterator(["\u0295B"], trainer)
+    by_case = splitters.Split(tokenizers.Regex(O200K_PATTERN), "isolated")
+    model.pre_tokenizer = splitters.Sequence([by_case, by_bytes])
+    spec = model.to_str()
+    engine = engines.Fast(spec, engines.Reference(spec))
+    for text in ["a\u0316\u1dfa", "a\u0898\u0316", "\u0295Bb", "\U00011935\U00011930"]:
+        assert engine.encode([text])[0].tolist() == model.encode(text).ids
+    assert not engine._doubts("Привет 日本語 မြန်မာ 🙂")
