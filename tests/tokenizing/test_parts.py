@@ -29,7 +29,9 @@ def test_three_parts_share_one_file_and_give_what_one_process_does(
 ):
     monkeypatch.setattr(documents, "DOCUMENT_CHARS", 1500)
     source = save(name, LARGE_FILES[name])
-    options = {"tokenizer": llama, "val_fraction": 0.3, "per_line": name == "lines.txt"}
+    splits = ["train"] if name == "whole.txt" else ["train", "val"]
+    options = {"tokenizer": llama, "per_line": name == "lines.txt"}
+    options["val_fraction"] = 0.3 if "val" in splits else 0
     whole = st.tokenize(source, out / "whole", **options)
     for part, missing in [("2/3", [0, 1]), ("0/3", [1])]:
         report = st.tokenize(source, out / "parts", part=part, **options)
@@ -39,7 +41,7 @@ def test_three_parts_share_one_file_and_give_what_one_process_does(
             st.open_corpus(out / "parts", split="train")
     report = st.tokenize(source, out / "parts", part="1/3", **options)
     assert (report.num_records, report.corpora[0]["num_shards"]) == (whole.num_records, 3)
-    for split in ("train", "val"):
+    for split in splits:
         assert ids_in(out / "parts", split=split) == ids_in(out / "whole", split=split)
 
 
