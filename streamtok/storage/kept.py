@@ -10,7 +10,7 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 from streamtok.storage.files import File, Keep
@@ -24,7 +24,7 @@ _LAYOUT_VERSION = 2
 _NAMES_A_STORE = re.compile(r"ENDPOINT|EMULATOR|ACCOUNT_NAME|AWS_PROFILE")
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class _CheckedFile(File):
     key: int
 
@@ -33,7 +33,8 @@ def checked(file: File, key: int) -> File:
     """Let a file with no version be kept, for a reader that checks it and can `forget` it."""
     if file.store.keep is None:
         return file
-    return _CheckedFile(file.store, file.path, file.size, file.version, key)
+    given = {field.name: getattr(file, field.name) for field in fields(File) if field.init}
+    return _CheckedFile(**given, key=key)
 
 
 def stem_of(file: File) -> str | None:
