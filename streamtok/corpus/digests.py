@@ -9,13 +9,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from streamtok.concurrency import in_thread
-from streamtok.corpus.tables import files_of
 from streamtok.errors import DataError
 from streamtok.formats import OpenOptions, Probe, Shard
 from streamtok.formats.base import for_each
-from streamtok.formats.memory import ArrayShard
 from streamtok.formats.readers.manifest import WrittenShard
-from streamtok.formats.support.decoding import DecodedShard, require
+from streamtok.formats.support.decoding import require
 from streamtok.storage import File, Listing, Session
 from streamtok.storage.files import DeniedError
 
@@ -53,7 +51,7 @@ class Digest(NamedTuple):
 async def find_digests(shards: Sequence[Shard], session: Session) -> list[list[Digest]]:
     """Return, for each shard, a checksum for each of its files that has one."""
     probe = Probe(Listing(session), [], OpenOptions())
-    sources = [_source_files(shard) for shard in shards]
+    sources = [[] if isinstance(shard, WrittenShard) else shard.source_files() for shard in shards]
     folders: defaultdict[object, dict[str, File]] = defaultdict(dict)
     for file in (file for files in sources for file in files):
         folders[file.store, file.folder][file.name] = file
@@ -61,36 +59,32 @@ async def find_digests(shards: Sequence[Shard], session: Session) -> list[list[D
     found = await for_each(partial(_in_folder, probe, is_mds), folders.values())
     by_file = {digest.file: digest for digests in found for digest in digests}
     return [
-        [Digest(file, "sha256", own, "the manifest") for file, own in shard.checksums.items()]
+        [Digest(file, "sha256", value, "the manifest") for file, value in shard.checksums.items()]
         if isinstance(shard, WrittenShard)
         else [by_file[file] for file in files if file in by_file]
         for shard, files in zip(shards, sources, strict=True)
     ]
 
 
-def _source_files(shard: Shard) -> list[File]:
-    if isinstance(shard, DecodedShard):
-        return [shard.source]
-    return [] if isinstance(shard, ArrayShard | WrittenShard) else files_of(shard)
-
-
 async def _in_folder(probe: Probe, is_mds: bool, files: dict[str, File]) -> list[Digest]:
     example = next(iter(files.values()))
     claims: list[tuple[str, str, str, File]] = []
     neighbours = await probe.listing.folder(example.store, example.folder) or {}
-    for own in (file for name, file in neighbours.items() if _LISTS.fullmatch(name)):
-        for value, name in _LINE.findall(
-            (await probe.manifest(own)).decode("utf-8-sig", "replace")
-        ):
-            if len(value) in _BY_DIGITS:
-                claims.append(
-                    (name or own.name.rpartition(".")[0], _BY_DIGITS[len(value)], value, own)
-                )
+    for listing in (file for name, file in neighbours.items() if _LISTS.fullmatch(name)):
+        text = (await probe.manifest(listing)).decode("utf-8-sig", "replace")
+        unnamed = listing.name.rpartition(".")[0]  # a.bin.md5 may hold a bare checksum.
+        claims += [
+            (name or unnamed, _BY_DIGITS[len(value)], value, listing)
+            for value, name in _LINE.findall(text)
+            if len(value) in _BY_DIGITS
+        ]
     with suppress(DeniedError):
         if is_mds and (index := await probe.beside(example, "index.json")):
             claims += [(*claim, index) for claim in _mosaic_hashes(await probe.json(index))]
     return [
-        Digest(files[name], a, value, own.url) for name, a, value, own in claims if name in files
+        Digest(files[name], algorithm, value, origin.url)
+        for name, algorithm, value, origin in claims
+        if name in files
     ]
 
 

@@ -5,8 +5,6 @@ tables in memory instead.
 """
 
 import hashlib
-import io
-import pickle
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -136,18 +134,3 @@ def files_digest(shards: Iterable[Shard]) -> str | None:
 
     parts += with_session(stamps) if unknown else []
     return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
-
-
-def files_of(shard: Shard) -> list[File]:
-    files: list[File] = []
-
-    # Pickling visits all that a shard refers to, so no format can forget to name a sidecar.
-    class Collector(pickle.Pickler):
-        def persistent_id(self, item: object) -> str | None:
-            if not isinstance(item, File):
-                return None
-            files.append(item)
-            return item.path
-
-    Collector(io.BytesIO()).dump(shard)
-    return [*dict.fromkeys(files)]

@@ -269,13 +269,6 @@ class Source(io.RawIOBase):
         raise StorageError(f"Reading {self.file.url} was cancelled.")
 
 
-async def cache_file(entry: Any, name: str, probe: Probe) -> File:
-    """Describe a file in the cache, for reading."""
-    await in_thread(partial(entry.read, name))
-    file: File = entry.file(name)
-    return file
-
-
 def _write(decode: Callable[[Source], Iterator[Documents]], source: Source, folder: Path) -> None:
     dtype, num_tokens, head = "|u1", 0, b""
     crcs: dict[str, int] = {}

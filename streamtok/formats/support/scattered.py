@@ -17,11 +17,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from streamtok.cache import Entry
+from streamtok.concurrency import in_thread
 from streamtok.core import Problem, Samples
 from streamtok.errors import DataError
-from streamtok.formats.base import Probe, damaged, read_array
+from streamtok.formats.base import Probe, damaged
 from streamtok.formats.shard import InPlace, Shard, Stored
-from streamtok.formats.support.decoding import Pending, Source, cache_file
+from streamtok.formats.support.decoding import Pending, Source
 from streamtok.formats.support.offsets import table
 from streamtok.formats.support.samples import Column, Container, locate, split
 from streamtok.storage import File, Read, Session
@@ -67,8 +69,8 @@ async def open_scattered(
         derived = _Derived(container, columns, column, dtype, dtype_byte)
         return shard(derived, int(derived.derive(offsets)[1, -1]))
 
-    async def load(folder: Path, probe: Probe) -> Shard:
-        scanned = _Scanned(await cache_file(folder, "places", probe), container.num_samples)
+    async def load(entry: Entry, probe: Probe) -> Shard:
+        scanned = _Scanned(entry)
         return shard(scanned, int((await scanned.load(session))[1, -1]))
 
     scan = partial(_scan, container, columns, column, dtype)
@@ -147,14 +149,12 @@ class _Derived:
 class _Scanned:
     """Places found by reading every sample, which checked them too."""
 
-    file: File
-    num_samples: int
+    entry: Entry
     header_bytes = 0
     header = (0, False, -1)
 
     async def load(self, session: Session) -> NDArray[np.int64]:
-        numbers = await read_array(session, self.file, "<i8", 0, 2 * (self.num_samples + 1))
-        return numbers.reshape(2, -1)
+        return (await in_thread(partial(self.entry.read, "places"))).view("<i8").reshape(2, -1)
 
     def check(
         self, data: NDArray[np.uint8], starts: NDArray[np.int64], counts: NDArray[np.int64]
