@@ -103,10 +103,13 @@ class DocumentPlan:
     def _report(self) -> None:
         counts, limit = self.counts, f"{self.rules.limit_name}={self.rules.limit}"
         if self.num_rows == 0:
+            advice = "Check that the corpus holds whole documents, and any eos_id or bos_id."
+            if counts.dropped:
+                advice = f'Raise {self.rules.limit_name}, or pass overflow="truncate".'
             raise DataError(
                 f"There are no rows: of {counts.documents:,} documents, {counts.dropped:,} were "
                 f"dropped as longer than {limit}, and {counts.too_short:,} have under two tokens. "
-                "Check eos_id or bos_id, and overflow."
+                f"{advice}"
             )
         _log.log(
             logging.WARNING if counts.truncated or counts.dropped else logging.INFO,
@@ -203,17 +206,29 @@ class Planner:
         elif count:
             first = int(too_long.argmax())
             shard, offset = self._corpus.origin(int(starts[first]))
-            reason = (
-                " The corpus has a loss mask, and splitting could cut an answer from its prompt."
+            number = counts.documents + first
+            side = ("chosen", "rejected")[number % 2]
+            what = (
+                f"The {side} side of pair {number // 2:,}"
+                if rules.paired
+                else f"Document {number:,}"
             )
-            choices = '"truncate" or "drop"' if rules.paired else '"split", "truncate" or "drop"'
             raise DataError(
-                f"Document {counts.documents + first:,}, at token offset {offset:,} of "
-                f"{shard.url}, has {lengths[first]:,} tokens and needs {sizes[first]:,} columns, "
-                f"more than {rules.limit_name}={rules.limit}.{'' if rules.overflow else reason} "
-                f"Raise {rules.limit_name}, or pass overflow={choices}."
+                f"{what}, at token offset {offset:,} of {shard.url}, has {lengths[first]:,} tokens "
+                f"and needs {sizes[first]:,} columns, more than {rules.limit_name}={rules.limit}. "
+                f"Raise {rules.limit_name}, or pass {self._overflow_advice()}"
             )
         return sizes
+
+    def _overflow_advice(self) -> str:
+        if self._rules.paired:
+            return 'overflow="drop" to leave such pairs out, or "truncate" to cut their ends off.'
+        if self._corpus.stores_mask:
+            return (
+                'overflow="drop" to leave such documents out, or "truncate" to cut their ends off. '
+                'The corpus has a loss mask, so "split" could cut an answer from its prompt.'
+            )
+        return 'overflow="split", "truncate" or "drop".'
 
     def _write(self, starts: Indices, sizes: Indices, *, is_last: bool = False) -> None:
         row_starts = starts

@@ -15,7 +15,7 @@ def documents(
     corpus: Corpus,
     max_len: int,
     *,
-    pad_id: int,
+    pad_id: int = 0,
     multiple_of: int = 1,
     overflow: Overflow | None = None,
 ) -> "Documents":
@@ -27,7 +27,7 @@ def documents(
     Args:
         corpus: Tokens with a document index, an `eos_id` or a `bos_id`.
         max_len: The most columns that a document may fill.
-        pad_id: The id in padding. It may also occur in the text.
+        pad_id: The id in padding. It may also occur in the text, since masks go by lengths.
         multiple_of: A batch's width is rounded up to a multiple of this, which limits how many
             shapes a compiler sees.
         overflow: What becomes of a longer document: `"split"` over several rows, `"truncate"`,

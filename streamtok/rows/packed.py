@@ -15,7 +15,7 @@ def packed(
     corpus: Corpus,
     seq_len: int,
     *,
-    pad_id: int,
+    pad_id: int = 0,
     overflow: Overflow | None = None,
     max_document_len: int | None = None,
 ) -> "Packed":
@@ -27,7 +27,7 @@ def packed(
     Args:
         corpus: Tokens with a document index, an `eos_id` or a `bos_id`.
         seq_len: How many columns a batch has.
-        pad_id: The id in padding. It may also occur in the text.
+        pad_id: The id in padding. It may also occur in the text, since masks go by lengths.
         overflow: What becomes of a document that is too long: `"split"` into pieces, `"truncate"`,
             `"drop"` or `"error"`. By default it is split, or an error if there is a stored mask.
         max_document_len: The most columns that one document may fill. By default `seq_len`.
@@ -67,5 +67,5 @@ class Packed(PaddedRows):
         return super().mean_row_tokens * 5 // 4
 
     def identity(self) -> dict[str, Any]:
-        own = {"rows": "packed", "seq_len": self.seq_len, "max_document_len": self.plan.rules.limit}
-        return own | super().identity()
+        limits = {"seq_len": self.seq_len, "max_document_len": self.plan.rules.limit}
+        return {"rows": "packed"} | limits | super().identity()

@@ -16,7 +16,7 @@ def pairs(
     corpus: Corpus,
     max_len: int,
     *,
-    pad_id: int,
+    pad_id: int = 0,
     multiple_of: int = 1,
     overflow: Literal["truncate", "drop", "error"] | None = None,
 ) -> "Pairs":
@@ -27,7 +27,7 @@ def pairs(
     Args:
         corpus: What `tokenize` wrote from `chosen` and `rejected`, or `st.write(..., pairs=True)`.
         max_len: The most columns that a side may fill. One of n tokens fills n - 1.
-        pad_id: The id in padding. It may also occur in the text.
+        pad_id: The id in padding. It may also occur in the text, since masks go by lengths.
         multiple_of: A batch's width is rounded up to a multiple of this.
         overflow: What becomes of a longer side: `"truncate"` cuts its end off, and `"drop"` leaves
             out the whole pair. By default it is an error.

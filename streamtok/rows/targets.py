@@ -16,7 +16,7 @@ _MOST_TOKENS = 1 << 22
 
 def check_pairing(corpus: Corpus, *, paired: bool) -> None:
     for shard in corpus.shards:
-        if getattr(shard, "pairs", False) == paired or shard.num_tokens == 0:
+        if shard.pairs == paired or shard.num_tokens == 0:
             continue
         if paired:
             raise DataError(
@@ -63,9 +63,10 @@ async def _have_targets(rows: Rows, session: Session) -> AsyncIterator[NDArray[n
             count //= 2
             continue
         marked = np.flatnonzero(await rows.corpora[0].fetch(session, start, stop, "mask")) + start
-        found = marked.searchsorted(spans.starts + spans.lengths) > marked.searchsorted(
-            spans.starts + 1
-        )
+        first_targets, stops = spans.starts + 1, spans.starts + spans.lengths
+        has_target = marked.searchsorted(stops) > marked.searchsorted(first_targets)
         join = np.logical_or if rows.layout.lines == 1 else np.logical_and
-        yield join.reduceat(found, spans.edges[:-1])
-        first, count = first + count, count * (2 if stop - start < _MOST_TOKENS // 2 else 1)
+        yield join.reduceat(has_target, spans.edges[:-1])
+        first += count
+        if stop - start < _MOST_TOKENS // 2:
+            count *= 2

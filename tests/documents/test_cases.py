@@ -119,6 +119,34 @@ def test_documents_with_a_stored_mask_are_split_only_on_request(tmp_path):
     assert len(st.packed(corpus, 8, pad_id=0, overflow="split")) == 2
 
 
+def test_the_advice_for_a_long_answer_or_pair_is_not_to_split_it(tmp_path):
+    short, long = (np.arange(4), np.arange(4) > 1), (np.arange(12), np.arange(12) > 5)
+    st.write(tmp_path / "chats", [short, long], dtype="uint16")
+    st.write(tmp_path / "pairs", [short, short, short, long], dtype="uint16", pairs=True)
+
+    with pytest.raises(st.DataError, match='Raise max_len, or pass overflow="drop"'):
+        st.documents(st.open_corpus(tmp_path / "chats"), 8, overflow="error")
+    with pytest.raises(st.DataError, match=r'rejected side of pair 1,.*overflow="drop"') as error:
+        st.pairs(st.open_corpus(tmp_path / "pairs"), 8)
+    assert '"split"' not in str(error.value)
+
+
+@pytest.mark.parametrize("view", [st.documents, st.packed, st.pairs])
+def test_padding_is_0_by_default_and_a_real_0_is_still_learnt(tmp_path, view):
+    documents = [([0, 7, 0, 0, 0], [True] * 5), ([0, 0, 0], [True] * 3)]
+    st.write(tmp_path, documents, dtype="uint16", pairs=view is st.pairs)
+    corpus = st.open_corpus(tmp_path)
+
+    (batch,) = batches(view(corpus, 8), 2)
+    (other,) = batches(view(corpus, 8, pad_id=99), 2)
+
+    is_real = other["inputs"] != 99
+    assert is_real.sum() == 6 and not is_real.all()
+    assert (batch["inputs"] == other["inputs"] * is_real).all()
+    assert (batch["loss_mask"] == is_real).all()
+    assert ((batch["segment_ids"] > 0) == is_real).all()
+
+
 def test_a_corpus_with_no_index_and_no_separator_is_told_what_to_pass(make_rows):
     with pytest.raises(st.DataError, match=r"eos_id.*bos_id"):
         make_rows(st.open_corpus(np.arange(100)))
