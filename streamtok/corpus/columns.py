@@ -23,8 +23,8 @@ _BYTES_AT_ONCE = 2 << 20
 
 def column_names(corpus: TokenSpace) -> list[str]:
     """Return the columns that every shard has."""
-    each = [_columns(shard) for shard in _stored(corpus).shards]
-    return [name for name in each[0] if all(name in own for own in each)]
+    by_shard = [_columns(shard) for shard in _stored(corpus).shards]
+    return [name for name in by_shard[0] if all(name in columns for columns in by_shard)]
 
 
 def read_column(corpus: TokenSpace, name: str) -> NDArray[Any]:
@@ -61,13 +61,13 @@ def columns_at(corpus: TokenSpace, numbers: Indices) -> dict[str, dict[int, Any]
     found: dict[str, dict[int, Any]] = {name: {} for name in column_names(corpus)}
     first = 0
     for shard, held in with_session(partial(held_documents, corpus)) if found else ():
-        own = numbers[(numbers >= first) & (numbers < first + len(held))]
+        in_shard = numbers[(numbers >= first) & (numbers < first + len(held))]
         for name, values in found.items():
             parts, done = _parsed(_columns(shard)[name], np.dtype(object)), first - held.start
-            while len(own) and done <= own.max():
+            while len(in_shard) and done <= in_shard.max():
                 part = next(parts)
-                here = own[(own >= done) & (own < done + len(part))]
-                values.update(zip(here.tolist(), part[here - done], strict=True))
+                in_part = in_shard[(in_shard >= done) & (in_shard < done + len(part))]
+                values.update(zip(in_part.tolist(), part[in_part - done], strict=True))
                 done += len(part)
         first += len(held)
     return found
@@ -132,9 +132,9 @@ def _columns(shard: Shard) -> dict[str, KeptColumn]:
 def _dtype(corpus: TokenSpace, name: str) -> np.dtype[Any]:
     shards = _stored(corpus).shards
     for shard in shards:
-        if name not in (own := _columns(shard)):
+        if name not in (columns := _columns(shard)):
             raise DataError(
-                f"{shard.url} has no column {name!r}. It has {name_some([*own]) or 'none'}. A "
+                f"{shard.url} has no column {name!r}. It has {name_some([*columns]) or 'none'}. A "
                 "column is stored by st.write(keep=[...]) or `streamtok tokenize --keep`."
             )
     return dtype_of({kind for shard in shards for kind in _columns(shard)[name].kinds})

@@ -86,7 +86,7 @@ class Corpus(TokenSpace):
         if not isinstance(shard, Stretches):
             return super().cache_key
         view = (self.first_token, self.num_tokens, self.eos_id, self.bos_id)
-        made = (self.fingerprint["sample"], [own.signature for own in self.shards])
+        made = (self.fingerprint["sample"], [part.signature for part in self.shards])
         return shard.whole.cache_key and repr((shard.whole.cache_key, view, made))
 
     def impossible_id_error(self, token: int, token_id: int) -> DataError:
@@ -118,4 +118,4 @@ class StitchedCorpus(Corpus):
             first_token=0,
             fingerprint=data | {"num_tokens": num_tokens, "sample": sample},
         )
-        return cls(**{own.name: getattr(plain, own.name) for own in fields(Corpus)})
+        return cls(**{field.name: getattr(plain, field.name) for field in fields(Corpus)})

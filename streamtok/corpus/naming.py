@@ -26,26 +26,29 @@ class RowDocuments:
     def numbers(self) -> dict[int, list[int]]:
         """For each row, its documents in the order that they come in it."""
         found: defaultdict[int, list[int]] = defaultdict(list)
-        for number, spans in self._spans.items():
-            corpus = self._corpora[number]
-            if has_boundaries(stored := stored_corpus(corpus)):
-                parts = [
-                    (row, part) for row, *span in spans for part in stored_spans(corpus, *span)
-                ]
-                held = with_session(partial(documents_in, stored, spans=[p for _, p in parts]))
-                for (row, _), own in zip(parts, held, strict=True):
-                    found[row] += own
-        return {row: [*dict.fromkeys(own)] for row, own in found.items()}
+        for nth, spans in self._spans.items():
+            corpus = self._corpora[nth]
+            if not has_boundaries(stored := stored_corpus(corpus)):
+                continue
+            parts = [(row, part) for row, *span in spans for part in stored_spans(corpus, *span)]
+            held = with_session(partial(documents_in, stored, spans=[part for _, part in parts]))
+            for (row, _), documents in zip(parts, held, strict=True):
+                found[row] += documents
+        return {row: [*dict.fromkeys(documents)] for row, documents in found.items()}
 
     def columns(self, row: int) -> dict[str, list[Any]]:
-        values = self._values.get(row, {})
-        return {name: [own[number] for number in self.numbers[row]] for name, own in values.items()}
+        return {
+            name: [column[document] for document in self.numbers[row]]
+            for name, column in self._values.get(row, {}).items()
+        }
 
     @cached_property
     def _values(self) -> dict[int, dict[str, dict[int, Any]]]:
+        """For each row, the columns of its corpus, each by document."""
         found: dict[int, dict[str, dict[int, Any]]] = {}
-        for number, spans in self._spans.items():
+        for nth, spans in self._spans.items():
             rows = {row for row, _, _ in spans}
-            wanted = np.array([own for row in rows for own in self.numbers.get(row, ())], np.int64)
-            found |= dict.fromkeys(rows, columns_at(stored_corpus(self._corpora[number]), wanted))
+            documents = [document for row in rows for document in self.numbers.get(row, ())]
+            columns = columns_at(stored_corpus(self._corpora[nth]), np.array(documents, np.int64))
+            found |= dict.fromkeys(rows, columns)
         return found

@@ -38,7 +38,7 @@ def describe_vocabulary(tokenizer_json: str | bytes) -> Record:
         if id not in added:
             groups[id // _GROUP_IDS][id] = token
     return {
-        "ordinary": " ".join(f"{_hash([*own])}:{_hash(own)}" for own in groups.values()),
+        "ordinary": " ".join(f"{_hash([*group])}:{_hash(group)}" for group in groups.values()),
         "added": {str(id): text for id, text in added.items() if not _RESERVED.search(text)},
     }
 
@@ -67,7 +67,7 @@ def require_one_vocabulary(recorded: Iterable[tuple[str, Record]]) -> None:
 
 
 def _disagreement(one: Record, other: Record) -> str | None:
-    ours, theirs = (dict(g.split(":") for g in own["ordinary"].split()) for own in (one, other))
+    ours, theirs = _hashes_by_group(one), _hashes_by_group(other)
     shared = ours.keys() & theirs.keys()
     if not shared or any(ours[ids] != theirs[ids] for ids in shared):
         return "whose ids mean different things"
@@ -75,6 +75,10 @@ def _disagreement(one: Record, other: Record) -> str | None:
         if other["added"].get(id, text) != text:
             return f"and id {id} means {text!r} in one but {other['added'][id]!r} in the other"
     return None
+
+
+def _hashes_by_group(vocabulary: Record) -> dict[str, str]:
+    return dict(group.split(":") for group in vocabulary["ordinary"].split())
 
 
 def _doubt(one: Record, other: Record) -> str:
