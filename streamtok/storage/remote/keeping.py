@@ -21,6 +21,7 @@ import anyio
 import numpy as np
 
 from streamtok.concurrency import in_thread
+from streamtok.core import span_checksums
 from streamtok.errors import printable
 from streamtok.storage.files import File, Keep, Traffic
 from streamtok.storage.kept import SEGMENT_BYTES, TABLE_BYTES, Room, locked, stem_of
@@ -123,32 +124,30 @@ class _Need:
         # Locked, or two ranks could both find a chunk unclaimed.
         with locked(self.path) as descriptor:
             table, now = os.pread(descriptor, TABLE_BYTES, 0).ljust(TABLE_BYTES), int(time.time())
-            for chunk in sorted(self.missing):
-                state, checksum = _ENTRY.unpack_from(table, _entry_at(chunk))
-                if state == _PRESENT:
-                    size = min(_CHUNK, self.file.size - chunk)
-                    data = memoryview(os.pread(descriptor, size, _data_at(chunk)))
-                    if len(data) == size and self._checksum(chunk, data) == checksum:
-                        self.take(chunk, data)
-                if chunk in self.missing and abs(now - state) > _CLAIM_S:
-                    self._claimed.add(chunk)
+            entries = {chunk: _ENTRY.unpack_from(table, _entry_at(chunk)) for chunk in self.missing}
+            present = {chunk for chunk, (state, _) in entries.items() if state == _PRESENT}
+            for start, stop in _runs(present, self.file.size):
+                data = memoryview(os.pread(descriptor, stop - start, _data_at(start)))
+                for chunk, checksum in zip(_chunks(start, stop), self._sums(data), strict=False):
+                    if checksum == entries[chunk][1]:
+                        self.take(chunk, data[chunk - start :][:_CHUNK])
+            self._claimed = {c for c in self.missing if abs(now - entries[c][0]) > _CLAIM_S}
             self._mark_claimed(descriptor, now)
             with contextlib.suppress(PermissionError):
                 os.utime(descriptor)  # Shows that it is in use.
 
     def write(self, offset: int, data: memoryview) -> None:
-        chunks = _chunks(offset, offset + len(data))
-        sums = [self._checksum(chunk, data[chunk - offset :][:_CHUNK]) for chunk in chunks]
-        entries = b"".join(_ENTRY.pack(_PRESENT, checksum) for checksum in sums)
+        entries = b"".join(_ENTRY.pack(_PRESENT, checksum) for checksum in self._sums(data))
         with locked(self.path) as descriptor:
             os.pwrite(descriptor, data, _data_at(offset))
             os.pwrite(descriptor, entries, _entry_at(offset))
-        self._claimed = self._claimed.difference(chunks)
+        self._claimed = self._claimed.difference(_chunks(offset, offset + len(data)))
 
     def release(self) -> None:
         if self._claimed:
-            with contextlib.suppress(OSError), locked(self.path) as descriptor:
-                self._mark_claimed(descriptor, _ABSENT)
+            # Not locked, since a reader that is leaving must not wait.
+            with contextlib.suppress(OSError), open(self.path, "r+b", buffering=0) as segment:
+                self._mark_claimed(segment.fileno(), _ABSENT)
             self._claimed = set()
 
     def _mark_claimed(self, descriptor: int, state: int) -> None:
@@ -156,9 +155,9 @@ class _Need:
             entries = _ENTRY.pack(state, 0) * len(_chunks(start, stop))
             os.pwrite(descriptor, entries, _entry_at(start))
 
-    def _checksum(self, chunk: int, data: memoryview) -> int:
-        # It covers the place too, in case a file is copied or renamed.
-        return zlib.crc32(data, zlib.crc32(f"{self.path.name}{chunk}".encode()))
+    def _sums(self, data: memoryview) -> list[int]:
+        key = zlib.crc32(self.path.name.encode())  # In case a file is copied or renamed.
+        return [checksum ^ key for checksum in memoryview(span_checksums(data, _CHUNK)).cast("I")]
 
 
 def _cut_at_segments(start: int, stop: int) -> Iterable[tuple[int, int]]:
