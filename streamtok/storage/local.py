@@ -6,7 +6,6 @@ notices a file that was replaced or deleted.
 
 import asyncio
 import errno
-import logging
 import os
 import stat
 import time
@@ -16,13 +15,13 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-import anyio
 import numpy as np
 
 from streamtok.concurrency import in_thread, map_concurrently
 from streamtok.core import is_on_local_disk, map_ranges
 from streamtok.errors import StorageError, printable
 from streamtok.storage.files import File, Read, Store, Traffic, is_skipped_folder
+from streamtok.storage.patience import Patience, TransientError
 
 T = TypeVar("T")
 
@@ -31,9 +30,6 @@ _READS_PER_HOP = 256
 _LEAST_MAPPED_BYTES = 32 << 10  # Less is quicker to copy.
 # What a network mount says while its server restarts, or of a handle that it has forgotten.
 _PASSING_ERRORS = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT)
-_WARN_AFTER_S = 2.0
-
-_log = logging.getLogger("streamtok")
 
 
 class LocalBackend:
@@ -41,6 +37,7 @@ class LocalBackend:
         self._store = store
         self._traffic = traffic
         self._threads = asyncio.Semaphore(_THREADS)
+        self._patience = Patience(store, traffic)
 
     async def stat(self, path: str) -> File | None:
         try:
@@ -83,20 +80,7 @@ class LocalBackend:
         """Nothing stays open between reads."""
 
     async def _patiently(self, read: Callable[[], T]) -> T:
-        pause_s, deadline = 0.05, None
-        while True:
-            try:
-                return await in_thread(read, self._threads)
-            except StorageError as error:
-                deadline = deadline or time.monotonic() + self._store.patience_s
-                left_s = deadline - time.monotonic()
-                if getattr(error.__cause__, "errno", None) not in _PASSING_ERRORS or left_s <= 0:
-                    raise
-                if pause_s < _WARN_AFTER_S <= 2 * pause_s:
-                    _log.warning("%s Retrying for up to %.0f s more.", error, left_s)
-            self._traffic.retries += 1
-            await anyio.sleep(min(pause_s, left_s))
-            pause_s = min(2 * pause_s, 5.0)
+        return await self._patience.repeat(lambda _waited_s: in_thread(read, self._threads))
 
     def _walk(
         self, folder: str, prefix: str, recursive: bool, parents: frozenset[tuple[int, int]]
@@ -165,6 +149,7 @@ def _view(ranges: Sequence[tuple[File, int, int]]) -> list[Any]:
 
 @contextmanager
 def _opened(file: File) -> Iterator[int]:
+    started = time.monotonic()
     try:
         descriptor = os.open(file.path, os.O_RDONLY)
         try:
@@ -176,6 +161,9 @@ def _opened(file: File) -> Iterator[int]:
     except StorageError:
         raise
     except OSError as error:
+        if error.errno in _PASSING_ERRORS:
+            lost_s = time.monotonic() - started
+            raise TransientError(os.strerror(error.errno), path=file.path, lost_s=lost_s) from error
         raise _unreadable(file.path, error) from error
     file.check_unchanged(status.st_size, _version(status))
 

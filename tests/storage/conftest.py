@@ -6,7 +6,7 @@ from typing import Any
 import fsspec
 import pytest
 
-from tests.storage.helpers import CLOUDS, DATA, THROUGH_BOTOCORE, FakeAsyncFileSystem, cloud_at
+from tests.storage.helpers import CLOUDS, DATA, THROUGH_S3FS, FakeAsyncFileSystem, cloud_at
 from tests.support.fault_proxy import FaultProxy
 from tests.support.http_server import HttpServer
 
@@ -49,7 +49,7 @@ def s3_url(s3):
     return url
 
 
-@pytest.fixture(params=["local", "s3", "s3 through botocore", "http", "memory", "fake", *CLOUDS])
+@pytest.fixture(params=["local", "s3", "s3 through s3fs", "http", "memory", "fake", *CLOUDS])
 def place(request, tmp_path):
     def write(name, data):
         path = tmp_path / name
@@ -86,7 +86,7 @@ def place(request, tmp_path):
     else:
         s3 = request.getfixturevalue("s3")
         url = s3.new_prefix()
-        options = s3.storage_options | ({} if request.param == "s3" else THROUGH_BOTOCORE)
+        options = s3.storage_options | ({} if request.param == "s3" else THROUGH_S3FS)
         yield Place(
             url,
             lambda n, data: s3.put(f"{url}/{n}", data),

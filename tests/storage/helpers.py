@@ -15,7 +15,7 @@ from streamtok.storage import Listing, Traffic, with_session
 from tests.support import clouds
 
 DATA = random.Random(0).randbytes(100_000)
-THROUGH_BOTOCORE = {"version_aware": True}
+THROUGH_S3FS = {"config_kwargs": {"connector_args": {"keepalive_timeout": 10}}}
 """A setting that only s3fs knows, so that it makes the requests."""
 CLOUDS = {"gs": clouds.Google, "az": clouds.Azure, "hf": clouds.Hub}
 

@@ -1,5 +1,6 @@
 """Google Cloud Storage, Azure and the Hub, through their real libraries, on loopback."""
 
+import asyncio
 import pickle
 import time
 from dataclasses import replace
@@ -121,14 +122,16 @@ def test_the_project_that_pays_is_named(cloud):
 
 
 @only("az")
-def test_azure_is_read_with_a_shared_access_signature_or_a_token(cloud, monkeypatch):
+@pytest.mark.parametrize("is_async", [True, False])
+def test_azure_is_read_with_a_shared_access_signature_or_a_token(cloud, monkeypatch, is_async):
     signed = f"BlobEndpoint={cloud.endpoint}/account;SharedAccessSignature=sv=1&sig=mine"
     assert read(open_file(cloud.file_url, {"connection_string": signed})) == DATA[1_000:3_000]
     assert cloud.requests[-1][0].endswith("?sv=1&sig=mine")
 
     class Login:
-        async def get_token(self, *_, **__):
-            return SimpleNamespace(token=TOKEN, expires_on=time.time() + 3600)
+        def get_token(self, *_, **__):
+            grant = SimpleNamespace(token=TOKEN, expires_on=time.time() + 3600)
+            return asyncio.sleep(0, grant) if is_async else grant
 
         async def close(self):
             pass
@@ -171,3 +174,34 @@ def test_a_hub_file_keeps_its_identity_until_its_own_content_changes(cloud):
     assert stamp(open_file(cloud.file_url, cloud.given)) == first
     (cloud.folder / "a.bin").write_bytes(DATA[::-1])
     assert stamp(open_file(cloud.file_url, cloud.given)) != first
+
+
+@only("hf")
+@pytest.mark.parametrize("protocol", ["hf", "http"])
+def test_the_hub_is_asked_once_where_a_file_lies_whatever_the_ranges(cloud, protocol):
+    if protocol == "hf":
+        file = open_file(cloud.file_url, cloud.given)
+    else:
+        url = f"{cloud.endpoint}/datasets/org/name/resolve/main/a.bin"
+        file = open_file(url, {"headers": {"Authorization": f"Bearer {TOKEN}"}})
+    cloud.requests.clear()
+    assert one_by_one(file, 30) == DATA[:30]
+    resolves = [headers.get("Range") for path, headers in cloud.requests if "/resolve/" in path]
+    assert resolves == ([None] if protocol == "hf" else ["bytes=0-0", None])
+
+
+@only("gs")
+def test_a_token_that_fails_to_renew_is_asked_for_again(cloud, monkeypatch):
+    from gcsfs.credentials import GoogleCredentials
+    from gcsfs.retry import HttpError
+
+    file, failures = open_file(cloud.file_url, cloud.given), [HttpError({"code": 401})] * 2
+    apply = GoogleCredentials.apply
+
+    def renew(credentials, headers):
+        if failures:
+            raise failures.pop()
+        apply(credentials, headers)
+
+    monkeypatch.setattr(GoogleCredentials, "apply", renew)
+    assert (read(file), failures) == (DATA[1_000:3_000], [])

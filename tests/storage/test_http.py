@@ -33,7 +33,7 @@ def test_a_signature_and_a_password_reach_the_server_untouched_and_nobody_else(w
     [
         (403, {}, "HTTP 403"),
         (503, {}, "Gave up"),
-        (302, {"Location": f"/a.bin?{SIGNATURE}"}, "TooManyRedirects"),
+        (302, {"Location": f"/a.bin?{SIGNATURE}"}, "too many redirects"),
         (206, {"Content-Length": "many"}, "Gave up"),
     ],
 )
@@ -53,6 +53,7 @@ BAD_REPLIES = {
     "another range": lambda h, b: (206, h | {"Content-Range": "bytes 0-1999/100000"}, DATA[:2000]),
     "no range": lambda h, b: (206, {"Content-Length": 2000}, DATA[:2000]),
     "too long": lambda h, b: (206, h | {"Content-Length": 2001}, b"x" + b),
+    "too long with no length": lambda h, b: (206, {"Content-Range": h["Content-Range"]}, DATA),
     "cut": lambda h, b: (206, h, b[:999]),
     "cut with no length": lambda h, b: (206, {"Content-Range": h["Content-Range"]}, b[:999]),
     "all with no length": lambda h, b: (200, {}, bytes(5000)),
@@ -100,11 +101,28 @@ def test_a_change_is_noticed_without_an_etag(web, tmp_path, validator, new):
         read(file)
 
 
-def test_redirects_are_followed_without_passing_the_password_on(web, tmp_path):
-    moved = (302, {"Location": f"{web.endpoint}/a.bin", "Content-Length": 0}, b"")
-    with HttpServer(tmp_path, tamper=lambda *_: moved) as front:
-        assert read(open_file(signed(front))) == DATA[1_000:3_000]
-    assert "Authorization" not in web.requests[-1][1]
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # aiohttp 4 will drop `auth`.
+@pytest.mark.parametrize("login", ["url", "headers", "cookies", "auth"])
+def test_a_key_follows_a_redirect_within_its_host_and_never_to_another(web, tmp_path, login):
+    options = {
+        "headers": {"headers": {"X-Api-Key": "hunter2", "User-Agent": "me"}},
+        "cookies": {"cookies": {"id": "hunter2"}},
+        "auth": {"auth": aiohttp.BasicAuth("me", "hunter2")},
+    }.get(login)
+
+    def redirect(asked, *_):
+        place = f"{web.endpoint}/a.bin" if "moved" in asked.path else "/moved"
+        return 302, {"Location": place, "Content-Length": 0}, b""
+
+    def has_key(request):
+        return "hunter2" in str(request) or base64.b64encode(b"me:hunter2").decode() in str(request)
+
+    with HttpServer(tmp_path, tamper=redirect) as front:
+        url = signed(front) if login == "url" else f"{front.endpoint}/a.bin"
+        assert read_in_parts(open_file(url, options), 5) == DATA
+    assert all(map(has_key, front.requests))
+    assert not any(map(has_key, web.requests))
+    assert web.requests[-1][1]["User-Agent"] == ("me" if login == "headers" else "streamtok")
 
 
 def test_a_folder_page_or_a_compressed_body_is_not_taken_for_tokens(web):
@@ -148,7 +166,7 @@ def test_where_a_redirect_led_is_used_until_it_expires(web, tmp_path):
 
     with HttpServer(tmp_path, tamper=redirect) as front:
         assert with_session(work) == DATA[:20]
-    assert len(front.requests) == 1 + 2  # The first is asked again by aiohttp, which follows it.
+    assert len(front.requests) == 1 + 2  # The first shows that it redirects.
 
 
 def test_https_checks_the_certificate_unless_told_whom_to_trust(tmp_path, monkeypatch):

@@ -32,7 +32,7 @@ if __name__ == "__main__":
         with_session(lambda session: Listing(session, options).match(source)).files[0]
         for source, options in [
             (url, {"endpoint_url": endpoint}),
-            (url, {"endpoint_url": endpoint, "version_aware": True}),
+            (url, {"endpoint_url": endpoint, "max_paths": 9}),
             (web_url, {}),
         ]
     ]

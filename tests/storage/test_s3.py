@@ -1,17 +1,15 @@
 import json
 import random
-import subprocess
-import sys
+from types import SimpleNamespace
 
 import botocore.credentials
 import pytest
 
 from streamtok.errors import StorageError
 from streamtok.storage import File, Listing, Store, Traffic, with_session
-from streamtok.storage.remote.aws import account_for
+from streamtok.storage.remote.aws import bucket_for, signed
 from tests.storage.helpers import (
     DATA,
-    THROUGH_BOTOCORE,
     everything_shown,
     match,
     open_file,
@@ -20,8 +18,6 @@ from tests.storage.helpers import (
 )
 from tests.support.http_server import HttpServer, self_signed
 from tests.support.s3_server import KEY, SECRET
-
-both_paths = pytest.mark.parametrize("extra", [{}, THROUGH_BOTOCORE], ids=["ours", "boto"])
 
 
 def test_each_range_is_one_request(proxy, s3_url):
@@ -32,9 +28,8 @@ def test_each_range_is_one_request(proxy, s3_url):
     assert counts["requests"] == traffic.requests == 40 + traffic.hedges
 
 
-@both_paths
-def test_passing_faults_cost_one_request_each_and_change_nothing(proxy, s3_url, extra, caplog):
-    file, state = open_file(s3_url, proxy.options | extra), random.getstate()
+def test_passing_faults_cost_one_request_each_and_change_nothing(proxy, s3_url, caplog):
+    file, state = open_file(s3_url, proxy.options), random.getstate()
     proxy.set(script=["throttle", "throttle", "cut", "cut", "hang"])
     assert read(file) == DATA[1_000:3_000]
     assert proxy.counts()["ranges"] == 6
@@ -42,11 +37,10 @@ def test_passing_faults_cost_one_request_each_and_change_nothing(proxy, s3_url, 
     assert not caplog.text
 
 
-@both_paths
-def test_an_outage_warns_once_then_ends_in_an_error_without_secrets(proxy, s3_url, extra, caplog):
+def test_an_outage_warns_once_then_ends_in_an_error_without_secrets(proxy, s3_url, caplog):
     secrets = {"token": "session-token", "secret": "secret-access-key"}
     file = open_file(s3_url, proxy.options)
-    file = File(Store("s3", proxy.options | extra | secrets, 0.6), file.path, file.size, "v")
+    file = File(Store("s3", proxy.options | secrets, 0.6), file.path, file.size, "v")
     proxy.set(throttle=0.5, reset=0.5)
     with pytest.raises(StorageError, match=rf"Gave up on {s3_url}.*patience_s") as error:
         read_in_parts(file, 8)
@@ -59,7 +53,7 @@ def test_an_outage_warns_once_then_ends_in_an_error_without_secrets(proxy, s3_ur
 
 def test_a_store_that_stops_answering_is_an_error_and_not_a_missing_file(proxy, s3_url):
     proxy.set(stall=1)
-    with pytest.raises(StorageError, match="no full answer"):
+    with pytest.raises(StorageError, match="no answer for"):
         match(s3_url, proxy.options, patience_s=0)
 
 
@@ -135,10 +129,14 @@ def stand_in(server, **options):
     return File(store, "bucket/a.bin", len(DATA), "")
 
 
+ACCESS_POINT = "arn:aws:s3:us-west-2:123456789012:accesspoint/tokens"
 MOVED = {
     "a header": (301, {"x-amz-bucket-region": "eu-west-1"}, b""),
-    "the region": (400, {}, b"<Error><Region>eu-west-1</Region></Error>"),
-    "the endpoint": (301, {}, b"<Error><Endpoint>b.s3.eu-west-1.amazonaws.com</Endpoint></Error>"),
+    "the region": (
+        400,
+        {},
+        b"<Error><Code>AuthorizationHeaderMalformed</Code><Region>eu-west-1</Region></Error>",
+    ),
 }
 
 
@@ -149,7 +147,8 @@ def test_a_bucket_in_another_region_is_found_once(web, named_by):
     web.tamper = lambda asked, *reply: reply if "/eu-west-1/" in str(asked.headers) else moved
     file = stand_in(web)
     assert read(file) == read(file) == DATA[1_000:3_000]
-    assert ["/eu-west-1/" in str(h) for _, h in web.requests] == [False, False, True, True]
+    assert ["/eu-west-1/" in str(h) for _, h in web.requests[-3:]] == [True] * 3
+    assert len(web.requests) <= 6
 
 
 def test_a_refusal_that_names_no_region_is_followed_by_a_request_that_does(web):
@@ -162,11 +161,16 @@ def test_a_refusal_that_names_no_region_is_followed_by_a_request_that_does(web):
     assert read(stand_in(web)) == DATA[1_000:3_000]
 
 
-@pytest.mark.parametrize("config", ["", "[default]\noutput = json"], ids=["ours", "boto"])
 @pytest.mark.parametrize(
     ("bucket", "options", "expected"),
     [
         ("data", {}, "https://data.s3.ap-east-1.amazonaws.com"),
+        (ACCESS_POINT, {}, "https://tokens-123456789012.s3-accesspoint.us-west-2.amazonaws.com"),
+        (
+            "data",
+            {"endpoint_url": "https://s3-accelerate.amazonaws.com"},
+            "https://data.s3-accelerate.amazonaws.com",
+        ),
         ("my.data", {}, "https://s3.ap-east-1.amazonaws.com/my.data"),
         ("data", {"endpoint_url": "https://r2.example:443/"}, "https://r2.example/data"),
         (
@@ -184,16 +188,71 @@ def test_a_refusal_that_names_no_region_is_followed_by_a_request_that_does(web):
         ),
     ],
 )
-def test_buckets_are_addressed_in_their_region(
-    tmp_path, monkeypatch, config, bucket, options, expected
-):
-    (tmp_path / "config").write_text(config)
-    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+def test_buckets_are_addressed_in_their_region(monkeypatch, bucket, options, expected):
     monkeypatch.setenv("AWS_DEFAULT_REGION", "ap-east-1")
     monkeypatch.delenv("AWS_ENDPOINT_URL")
-    account = account_for(Store("s3", options))
-    account.find_route(bucket)  # Sends nothing.
-    assert account.routes[bucket].origin.url + account.routes[bucket].path == expected
+    assert address(bucket, options) == f"{expected}/a.bin"
+
+
+@pytest.mark.parametrize(
+    ("file", "setting", "expected"),
+    [
+        ("SHARED_CREDENTIALS", "endpoint_url = https://private.example", "private.example/data"),
+        ("SHARED_CREDENTIALS", "region = cn-north-1", "data.s3.cn-north-1.amazonaws.com.cn"),
+        ("CONFIG", "s3 =\n  use_accelerate_endpoint = true", "data.s3-accelerate.amazonaws.com"),
+        ("CONFIG", "use_fips_endpoint = true", "data.s3-fips.us-east-1.amazonaws.com"),
+    ],
+)
+def test_either_of_aws_s_files_may_say_where_a_bucket_is(
+    tmp_path, monkeypatch, file, setting, expected
+):
+    (tmp_path / "file").write_text(f"[default]\n{setting}")
+    monkeypatch.setenv(f"AWS_{file}_FILE", str(tmp_path / "file"))
+    monkeypatch.delenv("AWS_DEFAULT_REGION")
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    assert address("data", {}) == f"https://{expected}/a.bin"
+
+
+def address(bucket, options):
+    template = bucket_for(bucket, options).find_route().objects  # Sends nothing.
+    return template.origin.url + signed(template, "GET", "a.bin")[0]
+
+
+def test_a_bucket_in_an_opt_in_region_is_found(web):
+    refusal = b"<Error><Code>IllegalLocationConstraintException</Code></Error>"
+
+    def tamper(asked, *reply):
+        if "/af-south-1/" in str(asked.headers):
+            return reply
+        said = {"x-amz-bucket-region": "af-south-1"} if asked.command == "HEAD" else {}
+        return 400, said | {"Content-Length": len(refusal)}, refusal
+
+    web.tamper = tamper
+    assert read(stand_in(web)) == DATA[1_000:3_000]
+
+
+@pytest.mark.parametrize(
+    ("status", "code"), [(400, "KMS.DisabledException"), (403, "RequestTimeTooSkewed")]
+)
+def test_s3_s_own_reason_is_shown_without_keys(web, status, code):
+    body = f"<Error><Code>{code}</Code><Message>It&apos;s no good, {KEY}.</Message></Error>"
+    web.tamper = lambda *_: (status, {"Content-Length": len(body)}, body.encode())
+    with pytest.raises(StorageError, match=rf"{code}: It's no good, \*\*\*\. Check") as error:
+        read(stand_in(web))
+    assert "anon" not in str(error.value)
+
+
+def test_s3_express_signs_with_the_keys_of_its_session(web):
+    keys = "<AccessKeyId>a</AccessKeyId><SecretAccessKey>b</SecretAccessKey>"
+    keys += "<SessionToken>granted</SessionToken><Expiration>2999-01-01T00:00:00Z</Expiration>"
+    grant = f"<CreateSessionResult><Credentials>{keys}</Credentials></CreateSessionResult>".encode()
+    web.tamper = lambda asked, *reply: (
+        (200, {"Content-Length": len(grant)}, grant) if "?session" in asked.path else reply
+    )
+    file, bucket = stand_in(web), "b--use1-az4--x-s3"
+    (web.folder / "bucket").rename(web.folder / bucket)
+    assert read(File(file.store, f"{bucket}/a.bin", file.size, "")) == DATA[1_000:3_000]
+    assert web.requests[-1][1]["X-Amz-S3Session-Token"] == "granted"
 
 
 def test_a_profile_gives_the_keys_and_the_endpoint(s3, s3_url, tmp_path, monkeypatch):
@@ -207,33 +266,42 @@ def test_a_profile_gives_the_keys_and_the_endpoint(s3, s3_url, tmp_path, monkeyp
     assert read(open_file(s3_url, {"profile": "training"})) == DATA[1_000:3_000]
 
 
-@both_paths
-def test_a_lookup_of_credentials_that_fails_in_mid_run_is_repeated(
-    proxy, s3_url, extra, monkeypatch
-):
-    import aiobotocore.credentials
+@pytest.fixture
+def lookups(monkeypatch):
+    """Counts searches for credentials. Those that are listed in `misses` find none."""
+    lookups = SimpleNamespace(count=0, misses=[])
 
-    misses = []
+    def look_up(_):
+        lookups.count += 1
+        keys = botocore.credentials.Credentials(KEY, SECRET)
+        return lookups.misses.pop() if lookups.misses else keys
 
-    def found(kind):
-        return misses.pop() if misses else kind(KEY, SECRET)
+    monkeypatch.setattr("botocore.credentials.CredentialResolver.load_credentials", look_up)
+    return lookups
 
-    async def found_async(_):
-        return found(aiobotocore.credentials.AioCredentials)
 
-    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
-    monkeypatch.setattr(
-        "botocore.credentials.CredentialResolver.load_credentials",
-        lambda _: found(botocore.credentials.Credentials),
-    )
-    monkeypatch.setattr(
-        "aiobotocore.credentials.AioCredentialResolver.load_credentials", found_async
-    )
-    file = open_file(s3_url, {"endpoint_url": proxy.endpoint, **extra})
-    misses.append(None)
-    proxy.set(script=["forbid"] * (1 if extra else 2))  # Ours asks again to learn the reason.
+def test_a_lookup_of_credentials_that_fails_in_mid_run_is_repeated(proxy, s3_url, lookups):
+    file = open_file(s3_url, {"endpoint_url": proxy.endpoint})
+    lookups.misses.append(None)
+    proxy.set(script=["forbid"] * 4)  # Each refusal is asked for again, to learn its reason.
     assert read(file) == DATA[1_000:3_000]
-    assert misses == []
+    assert (lookups.misses, lookups.count) == ([], 3)
+
+
+def test_refusals_that_are_meant_do_not_each_fetch_new_keys(proxy, s3_url, lookups):
+    file = open_file(s3_url, {"endpoint_url": proxy.endpoint})
+    proxy.set(forbid=1)
+    for _ in range(5):
+        with pytest.raises(StorageError, match="AccessDenied"):
+            read(file)
+    assert lookups.count == 2
+
+
+def test_a_signature_is_renewed_before_it_expires(web, monkeypatch):
+    monkeypatch.setattr("streamtok.storage.remote.aws._ROUTE_LIFE_S", 0)
+    file, before = stand_in(web), signed.cache_info().misses
+    assert read(file) == read(file)
+    assert signed.cache_info().misses >= before + 2
 
 
 def test_a_directory_bucket_is_asked_only_for_whole_folders(web):
@@ -261,15 +329,6 @@ def test_odd_names_are_listed_and_signed_as_they_are(s3):
     assert {read(file, 0, file.size).decode() for file in files} == set(names)
 
 
-def test_plain_keys_need_neither_botocore_nor_fsspec(s3, s3_url):
-    script = (
-        "import sys, streamtok as st;"
-        f"st.open_corpus({s3_url!r}, dtype='uint16', storage_options={s3.storage_options});"
-        "print({'botocore', 'fsspec'} & sys.modules.keys())"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
-
-
 def test_requester_pays_and_customer_keys_are_sent(web):
     key = {"SSECustomerAlgorithm": "AES256", "SSECustomerKey": "k" * 32, "ACL": "private"}
     assert read(stand_in(web, requester_pays=True, s3_additional_kwargs=key)) == DATA[1_000:3_000]
@@ -286,12 +345,11 @@ def test_a_configured_proxy_is_used(web, tmp_path):
     assert (len(middle.requests), web.requests) == (1, [])
 
 
-@both_paths
-def test_certificates_are_checked_against_the_authority_given(tmp_path, extra):
+def test_certificates_are_checked_against_the_authority_given(tmp_path):
     tls = self_signed(tmp_path / "ca.pem")
     with HttpServer(tmp_path, tls=tls) as server:
         for verify in (str(tmp_path / "ca.pem"), False):
-            file = stand_in(server, client_kwargs={"verify": verify}, **extra)
+            file = stand_in(server, client_kwargs={"verify": verify})
             assert read(file) == DATA[1_000:3_000]
         with pytest.raises(StorageError, match="AWS_CA_BUNDLE"):
-            read(stand_in(server, **extra))
+            read(stand_in(server))

@@ -126,7 +126,10 @@ class Azure(_Cloud):
 
 
 class Hub(_Cloud):
-    """Any change to the folder is a new commit, and older ones stay readable."""
+    """Any change to the folder is a new commit, and older ones stay readable.
+
+    Where a request for a range is redirected to, only that range may be read.
+    """
 
     url = "hf://datasets/org/name"
 
@@ -139,6 +142,8 @@ class Hub(_Cloud):
 
     def answer(self, request, path, query):
         if path.startswith("/cdn/"):
+            if query["Range"] not in ("any", request.headers["Range"]):
+                return 403, {}, b"Auth failed: invalid range"
             commit, _, name = path.removeprefix("/cdn/").partition("/")
             return range_of(self.commits[commit][name], request, {"ETag": "unrelated"})
         if request.headers.get("Authorization") != f"Bearer {TOKEN}":
@@ -152,7 +157,8 @@ class Hub(_Cloud):
             return _json({"id": "org/name", "sha": commit})
         if action == "resolve" and name in files:
             place = request.path.partition(f"/resolve/{revision}")[2]
-            return 302, {"Location": f"{self.front}/cdn/{commit}{place}?Signature=x"}, b""
+            signed = f"Range={request.headers['Range'] or 'any'}&Signature=x"
+            return 302, {"Location": f"{self.front}/cdn/{commit}{place}?{signed}"}, b""
         folders = {str(parent) for file in files for parent in Path(file).parents} - {"."}
         entries = [{"type": "directory", "path": folder, "oid": "0"} for folder in folders]
         for file, stored in files.items():

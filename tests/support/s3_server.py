@@ -18,9 +18,6 @@ from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from urllib.parse import quote, unquote
 
-import botocore.config
-import botocore.session
-
 KEY = "streamtok-test"
 SECRET = "streamtok-test-secret"
 REGION = "us-east-1"
@@ -149,6 +146,9 @@ class S3Server:
             time.sleep(0.05)
 
     def _connect(self, service):
+        import botocore.config  # Here, since tests that need no server must run without it.
+        import botocore.session
+
         return botocore.session.Session().create_client(
             service,
             endpoint_url=self.endpoint,

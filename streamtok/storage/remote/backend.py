@@ -15,10 +15,11 @@ import anyio
 
 from streamtok.concurrency import in_thread
 from streamtok.storage.files import DeniedError, File, Read, Traffic, is_skipped_folder
+from streamtok.storage.patience import TransientError
 from streamtok.storage.remote.congestion import Congestion
-from streamtok.storage.remote.failures import MissingError, TransientError
+from streamtok.storage.remote.failures import MissingError
 from streamtok.storage.remote.hedging import Race
-from streamtok.storage.remote.retry import DEADLINE_S, Retrier
+from streamtok.storage.remote.retry import Retrier
 
 _MOST_REQUEST_BYTES = 4 << 20
 _CLOSE_TIMEOUT_S = 0.4
@@ -118,8 +119,8 @@ class RemoteBackend:
         fetched = map(call.fetched.pop, range(len(parts)))
         views = []
         for _, start, stop in ranges:
-            own = [next(fetched) for _ in range(start, stop, _MOST_REQUEST_BYTES)]
-            views.append(own[0] if len(own) == 1 else memoryview(b"".join(own)))
+            pieces = [next(fetched) for _ in range(start, stop, _MOST_REQUEST_BYTES)]
+            views.append(pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces)))
         return views
 
     async def fill(self, reads: Sequence[Read]) -> None:
@@ -174,15 +175,11 @@ class RemoteBackend:
     async def _fetch(self, part: _Part) -> None:
         call, number, file, offset, size = part
         request = partial(self._request, file, offset, size)
-        data = await self._retrier.run(
-            lambda: Race(request, size, self._congestion, self._traffic).run(),
-            file.path,
-            size=size,
-            deadline_s=max(DEADLINE_S, 4 * self._congestion.overdue_s(size)),
-        )
+        new_race = partial(Race, request, size, self._congestion, self._traffic)
+        data = await self._retrier.run_attempts(new_race, file.path)
         call.unread[id(file)] -= 1
         if not call.unread[id(file)] and not self._client.pins(file):
-            await self._retrier.run(partial(self._confirm, file), file.path)
+            await self._retrier.run(partial(confirm_unchanged, self._client, file), file.path)
         call.fetched[number] = data
         if len(call.fetched) == call.num_parts:
             call.over.set()
@@ -193,11 +190,12 @@ class RemoteBackend:
         if len(data) == size:
             return data
         if not self._client.pins(file):
-            await self._confirm(file)
+            await confirm_unchanged(self._client, file)
         raise TransientError(f"{len(data):,} bytes came in place of {size:,}")
 
-    async def _confirm(self, file: File) -> None:
-        now = await self._client.stat(file.path)
-        if now is None:
-            raise file.changed("it is no longer a file")
-        file.check_unchanged(now.size, now.version)
+
+async def confirm_unchanged(client: Client, file: File) -> None:
+    now = await client.stat(file.path)
+    if now is None:
+        raise file.changed("it is no longer a file")
+    file.check_unchanged(now.size, now.version)

@@ -12,9 +12,12 @@ from urllib.parse import urlsplit
 
 from streamtok.storage.remote.failures import StatusError
 from streamtok.storage.remote.ranges import RangeServer
+from streamtok.storage.remote.silence import current_attempt
 
 # From a server that ignores Range, every read downloads all that comes before it.
 LARGEST_WITHOUT_RANGES = 16 << 20
+NO_BODY = range(0)
+"""As a span, asks for no range and reads only the head of the reply."""
 _MOST_PAGE_BYTES = 64 << 20
 _MOST_ERROR_BYTES = 64 << 10
 _ODD_FOR_S = 60
@@ -26,8 +29,6 @@ class Reply(NamedTuple):
     headers: Mapping[str, str]
     """By lower-case name."""
     body: memoryview
-    moved_to: str | None = None
-    """Where redirects led, if any were followed."""
 
 
 class Origin(NamedTuple):
@@ -41,11 +42,11 @@ class Origin(NamedTuple):
 
 
 class Pool:
-    """Keeps connections open between requests. It sets no limits and no deadlines."""
+    """Keeps connections open between requests. It sets no limits, and follows no redirects."""
 
     def __init__(self) -> None:
         self._servers: dict[Origin, RangeServer] = {}
-        self._odd_until: dict[tuple[Origin, bool], float] = {}
+        self._odd_until: dict[Origin, float] = {}
         self._session: Any = None
 
     async def request(
@@ -55,25 +56,23 @@ class Pool:
         target: str,
         headers: Mapping[str, str],
         span: range | None = None,
-        **for_aiohttp: Any,
     ) -> Reply:
         """Ask for `target`, a path and a query, or for the bytes of it in `span`."""
         headers = {**_STANDING, **headers}
-        if span is not None:
+        if span:
             headers["range"] = byte_range(span)
-            kind = origin, bool(for_aiohttp)  # Where a redirect led may be plain, on the same host.
-            is_plain = not origin.proxy and for_aiohttp.keys() <= {"allow_redirects"}
-            if is_plain and time.monotonic() >= self._odd_until.get(kind, 0):
-                if origin not in self._servers:
-                    self._servers[origin] = RangeServer(origin.url, _tls_context(origin))
-                status, said, body = await self._servers[origin].get(target, headers, span)
-                if body is not None:
-                    return Reply(status, said, body)
-                if StatusError(status, said).may_pass:  # A busy store is not asked twice.
-                    return Reply(status, said, memoryview(b""))
-                if status < (400 if for_aiohttp else 300):  # It is likely to do the same again.
-                    self._odd_until[kind] = time.monotonic() + _ODD_FOR_S
-        return await self._by_aiohttp(method, origin, target, headers, span, for_aiohttp)
+        if span and not origin.proxy and time.monotonic() >= self._odd_until.get(origin, 0):
+            if origin not in self._servers:
+                self._servers[origin] = RangeServer(origin.url, _tls_context(origin))
+            status, said, body = await self._servers[origin].get(target, headers, span)
+            if body is not None:
+                return Reply(status, said, body)
+            # The head says it all, and a busy store is not asked twice.
+            if 300 <= status < 400 or StatusError(status, said).may_pass:
+                return Reply(status, said, memoryview(b""))
+            if status < 300:  # It is likely to do the same again.
+                self._odd_until[origin] = time.monotonic() + _ODD_FOR_S
+        return await self._by_aiohttp(method, origin, target, headers, span)
 
     async def aclose(self) -> None:
         for server in self._servers.values():
@@ -89,7 +88,6 @@ class Pool:
         target: str,
         headers: Mapping[str, str],
         span: range | None,
-        options: dict[str, Any],
     ) -> Reply:
         import aiohttp  # Slow to import, and a loop over plain ranges never needs it.
         from yarl import URL
@@ -99,7 +97,6 @@ class Pool:
             timeout=aiohttp.ClientTimeout(total=None),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
-            requote_redirect_url=False,
             read_bufsize=1 << 20,
         )
         async with self._session.request(
@@ -108,27 +105,30 @@ class Pool:
             headers={name.title(): value for name, value in headers.items()},
             proxy=origin.proxy,
             ssl=_tls_context(origin) or origin.tls is not False,
-            **{"allow_redirects": False} | options,
+            allow_redirects=False,
         ) as reply:
             said = {name.lower(): value for name, value in reply.headers.items()}
-            body = await read_body(reply.content, reply.status, span)
-            return Reply(reply.status, said, body, str(reply.url) if reply.history else None)
+            return Reply(reply.status, said, await _read_body(reply.content, reply.status, span))
 
 
 def byte_range(span: range) -> str:
     return f"bytes={span[0]}-{span[-1]}"
 
 
-async def read_body(stream: Any, status: int, span: range | None) -> memoryview:
+async def _read_body(stream: Any, status: int, span: range | None) -> memoryview:
     """Read as much of a body as can be of use."""
     if status >= 300 or span is None:
         room = _MOST_ERROR_BYTES if status >= 300 else _MOST_PAGE_BYTES
+    elif status == 200:
+        room = min(span.stop, LARGEST_WITHOUT_RANGES)
     else:
-        room = min(span.stop, LARGEST_WITHOUT_RANGES) if status == 200 else len(span)
-    chunks = []
+        room = len(span) + 1  # One more shows a reply that is too long.
+    chunks, attempt = [], current_attempt.get()
     while room and (chunk := await stream.read(room)):
         chunks.append(chunk)
         room -= len(chunk)
+        if attempt is not None:
+            attempt.hear(len(chunk))
     return memoryview(b"".join(chunks))
 
 
@@ -138,13 +138,14 @@ def most_connections() -> int:
     return 256 if allowed == resource.RLIM_INFINITY else max(4, min(256, allowed // 4))
 
 
-def proxy_for(url: str) -> str | None:
-    """Return the proxy that the environment names for `url`, if any."""
+def proxy_for(url: str, proxies: Mapping[str, str] | None = None) -> str | None:
+    """Return the proxy that `proxies`, or else the environment, names for `url`, if any."""
     import urllib.request  # Slow to import, and needed only once for each host.
 
     parts = urlsplit(url)
-    proxy = urllib.request.getproxies().get(parts.scheme)
-    if not proxy or urllib.request.proxy_bypass(parts.netloc):
+    if proxies is None:
+        proxies = {} if urllib.request.proxy_bypass(parts.netloc) else urllib.request.getproxies()
+    if not (proxy := proxies.get(parts.scheme)):
         return None
     return proxy if "://" in proxy else f"http://{proxy}"
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from streamtok.errors import StorageError, printable
 from streamtok.storage.files import DeniedError, Store, changed_error
+from streamtok.storage.patience import TransientError
 
 _PASSING_STATUSES = {408, 425, 429, *range(500, 600)} - {501, 505}
 _PASSING_CODES = {"RequestTimeout", "SlowDown", "Throttling", "ThrottlingException"}
@@ -19,13 +20,14 @@ _MISTAKES = (ValueError, TypeError, AttributeError, LookupError, ImportError, No
 _WRONG_KIND_OF_PATH = (IsADirectoryError, NotADirectoryError)
 _LIMIT_RESET = re.compile(r"\br=0;\s*t=(\d+)")
 _PUBLIC_OPTIONS = {"endpoint_url", "region_name", "profile", "host", "verify"}
-_SECRET_URL_PARTS = re.compile(r"""(?<=//)[^/\s]*@|\?[^'"\n]+""")
+_SECRET_URL_PARTS = re.compile(r"""(?<=//)[^\s'"]*@|\?[^'"\n]+""")
 
 _CHECK_ACCESS = (
     "Check that the credentials (from storage_options or the environment) or the URL's signature "
-    "are present, unexpired and allowed to read it. For a public S3 bucket, pass "
-    "storage_options={'anon': True}."
+    "are present, unexpired and allowed to read it."
 )
+_PUBLIC_BUCKET = " For a public bucket, pass storage_options={'anon': True}."
+_UNKNOWN_KEYS = ("", "InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "ExpiredToken")
 
 
 class MissingError(StorageError):
@@ -36,19 +38,14 @@ class NoCredentialsError(Exception):
     """S3 needs keys, and none were given or found."""
 
 
-class TransientError(Exception):
-    """A failure that trying again may cure."""
-
-    def __init__(self, reason: str, retry_after_s: float = 0.0) -> None:
-        super().__init__(reason)
-        self.retry_after_s = retry_after_s
-
-
 class StatusError(Exception):
     """An HTTP reply that brings no data."""
 
-    def __init__(self, status: int, headers: Mapping[str, str], code: str = "") -> None:
-        super().__init__(f"HTTP {status} {code}".rstrip())
+    def __init__(
+        self, status: int, headers: Mapping[str, str], code: str = "", message: str = ""
+    ) -> None:
+        super().__init__(f"HTTP {status} {code}".rstrip() + f": {message}".rstrip(":. "))
+        self.code = code
         self.status = status
         self.headers = headers
         self.may_pass = status in _PASSING_STATUSES or code in _PASSING_CODES
@@ -82,13 +79,16 @@ def diagnose(error: Exception, store: Store, path: str) -> StorageError | Transi
         return MissingError(f"{what} Check the URL, and that it has not been moved or deleted.")
     if status in (412, 416):
         return changed_error(store.url(path), "it was replaced or cut short")
+    advice = _CHECK_ACCESS
+    if store.is_s3 and reply and reply.code in _UNKNOWN_KEYS:
+        advice += _PUBLIC_BUCKET
     if status in (401, 403) or isinstance(error, PermissionError):
-        return DeniedError(f"{what} {_CHECK_ACCESS}")
+        return DeniedError(f"{what} {advice}")
     if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes):
         return StorageError(f"{what} Name its authority in SSL_CERT_FILE, or AWS_CA_BUNDLE for S3.")
     if reply:
-        return StorageError(f"{what} {_CHECK_ACCESS}")
-    if isinstance(error, (*_MISTAKES, *_WRONG_KIND_OF_PATH)) or _is(error, "TooManyRedirects"):
+        return StorageError(f"{what} {advice}")
+    if isinstance(error, (*_MISTAKES, *_WRONG_KIND_OF_PATH)):
         return StorageError(f"{what} Check the URL and storage_options.")
     return TransientError(reason)
 

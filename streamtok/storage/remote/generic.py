@@ -19,6 +19,7 @@ from streamtok.storage.files import File, Store, is_skipped_folder
 from streamtok.storage.options import filesystem_class, options_for
 from streamtok.storage.remote.failures import MissingError
 from streamtok.storage.remote.retry import Retrier
+from streamtok.storage.remote.silence import excused
 
 Info = Mapping[str, Any]
 Instances = list[Any]
@@ -29,7 +30,8 @@ _VERSION_FIELDS = (
     *("generation", "etag", "ETag", "blob_id", "xet_hash", "sha"),
     *("mtime", "last_modified", "LastModified", "modificationTime", "modify", "created"),
 )
-_LISTING_DEADLINE_S = 60.0  # One `ls` may be many requests.
+# A filesystem does not tell us when bytes arrive, so a call gets time for all that it may do.
+_LISTING_S, _CALL_S, _SLOWEST_BYTES_PER_S = 60.0, 3.0, 256 << 10
 
 
 class GenericClient:
@@ -66,24 +68,25 @@ class GenericClient:
         return files
 
     async def read(self, file: File, offset: int, size: int) -> memoryview:
-        data = await self._call("cat_file", file.path, start=offset, end=offset + size)
-        return memoryview(data).toreadonly()
+        return await self._read_by_library(file, offset, size)
 
     def pins(self, file: File) -> bool:
         return False
 
     async def aclose(self) -> None:
-        # fsspec has no way to close a filesystem. These are the pools of gcsfs and adlfs.
+        # fsspec has no way to close a filesystem. These are the pools of gcsfs, adlfs and s3fs.
         for fs in (fs for idle in self._instances.values() for fs in idle if fs.async_impl):
-            for pool in filter(None, map(vars(fs).get, ("_session", "service_client"))):
+            for pool in filter(None, map(vars(fs).get, ("_session", "service_client", "_s3"))):
                 if inspect.isawaitable(closing := pool.close()):
                     await closing
         self._instances.clear()
 
+    async def _read_by_library(self, file: File, offset: int, size: int, **how: Any) -> memoryview:
+        data = await self._call("cat_file", file.path, start=offset, end=offset + size, **how)
+        return memoryview(data).toreadonly()
+
     async def _entries(self, folder: str) -> Entries:
-        listing = await self._retrier.run(
-            partial(self._call, "ls", folder, detail=True), folder, deadline_s=_LISTING_DEADLINE_S
-        )
+        listing = await self._retrier.run(partial(self._call, "ls", folder, detail=True), folder)
         # Filesystems respell paths, so only the last part of each name is taken from them.
         itself = self._class._strip_protocol(self._url(folder)).strip("/")
         entries: dict[tuple[str, str], Info] = {}
@@ -116,11 +119,13 @@ class GenericClient:
             instances.append(fs)
             return result
 
-        if not self._class.async_impl:
+        size = arguments.get("end", 0) - arguments.get("start", 0)
+        with excused(_LISTING_S if method == "ls" else _CALL_S + size / _SLOWEST_BYTES_PER_S):
+            if self._class.async_impl:
+                return await start(self._filesystem(path), f"_{method}")
             return await in_thread(call_sync, self._threads)
-        return await start(await self._filesystem(path), f"_{method}")
 
-    async def _filesystem(self, path: str) -> Any:
+    def _filesystem(self, path: str) -> Any:
         """Return the one instance of an async filesystem that serves `path`."""
         instances, options = self._instances_for(path)
         if not instances:

@@ -1,23 +1,19 @@
 """Checked range reads over HTTP: the client for `http(s)://`, and checks that S3 shares."""
 
-import asyncio
 import logging
 import re
 from collections.abc import Mapping
-from typing import Any
-from urllib.parse import quote, urlsplit
 
 from streamtok.errors import StorageError
 from streamtok.storage.files import URL_SECRET, File, Store
 from streamtok.storage.options import options_for
+from streamtok.storage.patience import TransientError
 from streamtok.storage.remote import connections
-from streamtok.storage.remote.connections import Origin, Reply
-from streamtok.storage.remote.failures import StatusError, TransientError
+from streamtok.storage.remote.connections import Reply
+from streamtok.storage.remote.failures import StatusError
+from streamtok.storage.remote.web import Web
 
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+|\*)")
-_FOLLOWING_S = 1.0
-_MOST_SHORTCUTS = 10_000
-_AS_GIVEN = "%/:?#[]@!$&'()*+,;="  # Tidying the escapes of a signed URL would spoil its signature.
 
 _log = logging.getLogger("streamtok")
 
@@ -31,7 +27,7 @@ class HttpClient:
 
     async def stat(self, path: str) -> File | None:
         # Not HEAD: many servers refuse it, and a URL signed for GET is not valid for it.
-        status, headers, *_ = await self._web.get(f"{self._store.protocol}://{path}", range(1))
+        status, headers, _ = await self._web.get(f"{self._store.protocol}://{path}", range(1))
         url = self._store.url(path)
         if status not in (200, 206, 416):
             raise StatusError(status, headers)
@@ -62,7 +58,7 @@ class HttpClient:
         if not file.version and URL_SECRET in self._store.left_out:
             raise StorageError(f"{file.url} has no ETag to show that it is still the same file.")
         span = range(offset, offset + size)
-        reply = await self._web.get(f"{self._store.protocol}://{file.path}", span)
+        reply = await self._web.get(file.address, span)
         return checked_range(file, span, reply)
 
     def pins(self, file: File) -> bool:
@@ -72,79 +68,12 @@ class HttpClient:
         await self._web.aclose()
 
 
-class Web:
-    """Asks for ranges of URLs, with the user's options, following redirects."""
-
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        self._options = options
-        self._pool = connections.Pool()
-        self._origins: dict[tuple[str, str], Origin] = {}
-        self._shortcuts: dict[str, str | None] = {}
-        self._following: dict[str, asyncio.Future[None]] = {}
-        self.expects_redirects = False
-        """Whether reads of a new URL wait a moment to see where the first of them leads."""
-        given = dict(options.get("headers") or {})
-        self._headers = {name.lower(): str(value) for name, value in given.items()}
-        self._login = {name: options[name] for name in ("auth", "cookies") if options.get(name)}
-
-    async def get(self, url: str, span: range, extra: Mapping[str, str] | None = None) -> Reply:
-        origin, target = self._split(url)
-        own = self._headers | {name.lower(): value for name, value in (extra or {}).items()}
-        if following := self._following.get(url):
-            await asyncio.wait([following], timeout=_FOLLOWING_S)
-        # Where a URL led is used again until that fails: hubs ration their redirects.
-        if shortcut := self._shortcuts.get(url):
-            there, headers = self._split(shortcut), own
-            if there[0] != origin:
-                headers = {k: v for k, v in headers.items() if k not in ("authorization", "cookie")}
-            reply = await self._pool.request("GET", *there, headers, span)
-            if not 300 <= reply.status < 500 or reply.status == 429:
-                return reply
-            self._shortcuts.pop(url, None)
-        login = self._login
-        if "@" in (address := urlsplit(url).netloc):
-            origin = origin._replace(url=f"{url.partition(':')[0]}://{quote(address, _AS_GIVEN)}")
-            login = {"auth": None} | login  # aiohttp takes it from the URL.
-        leads = self.expects_redirects and url not in self._shortcuts and url not in self._following
-        if leads:
-            self._following[url] = asyncio.get_running_loop().create_future()
-        try:
-            reply = await self._pool.request(
-                "GET", origin, target, own, span, allow_redirects=True, **login
-            )
-        finally:
-            if leads:
-                self._following.pop(url).set_result(None)
-        self.expects_redirects |= bool(reply.moved_to) and not login
-        if self.expects_redirects and reply.status == 206:
-            if len(self._shortcuts) >= _MOST_SHORTCUTS:
-                self._shortcuts.clear()
-            self._shortcuts[url] = None if login else reply.moved_to
-        return reply
-
-    async def aclose(self) -> None:
-        await self._pool.aclose()
-
-    def _split(self, url: str) -> tuple[Origin, str]:
-        scheme, login_and_host, path, query, _ = urlsplit(url)
-        host = login_and_host.rpartition("@")[2]
-        if (scheme, host) not in self._origins:
-            if not host:
-                raise ValueError("the URL names no host")
-            root = f"{scheme}://{host if host.isascii() else host.encode('idna').decode()}"
-            tls, proxy = self._options.get("ssl"), self._options.get("proxy")
-            proxy = str(proxy) if proxy else connections.proxy_for(root)
-            self._origins[scheme, host] = Origin(root, True if tls is None else tls, proxy)
-        target = (path or "/") + (f"?{query}" if query else "")
-        return self._origins[scheme, host], quote(target, _AS_GIVEN)
-
-
 def checked_range(file: File, span: range, reply: Reply, version: str | None = None) -> memoryview:
     """Check that a reply holds a range of the file as it was opened, and return that range.
 
     `version` is the one that the reply names, where that is not its ETag or time.
     """
-    status, headers, body, _ = reply
+    status, headers, body = reply
     if status not in (200, 206):
         raise StatusError(status, headers)
     if headers.get("content-encoding", "identity") != "identity" and not file.store.is_s3:
@@ -161,7 +90,7 @@ def checked_range(file: File, span: range, reply: Reply, version: str | None = N
     sent = _CONTENT_RANGE.fullmatch(headers.get("content-range", ""))
     if not sent or (int(sent[1]), int(sent[2])) != (span[0], span[-1]):
         raise TransientError(f"another range came in place of {connections.byte_range(span)}")
-    if int(headers.get("content-length", len(span))) != len(span):
+    if len(body) != len(span):
         raise TransientError("a reply's length did not match its range")
     return body
 

@@ -21,7 +21,8 @@ import aiohappyeyeballs
 import numpy as np
 
 from streamtok.concurrency import in_thread
-from streamtok.storage.remote.failures import TransientError
+from streamtok.storage.patience import TransientError
+from streamtok.storage.remote.silence import Attempt, current_attempt
 
 _MOST_HEAD_BYTES = 16 << 10
 # The engine lets go of a whole round at once. Spare ones never outnumber those that were in use.
@@ -142,9 +143,11 @@ class _Connection(asyncio.BufferedProtocol):
         self._headers: dict[str, str] = {}
         self._body: memoryview | None = None
         self._answer: asyncio.Future[Answer | Exception] | None = None
+        self._attempt: Attempt[Any] | None = None
 
     async def ask(self, request: bytes, span: range) -> Answer:
         self._span, self._answer = span, asyncio.get_running_loop().create_future()
+        self._attempt = current_attempt.get()
         self.transport.write(request)
         outcome = await self._answer
         if isinstance(outcome, Exception):
@@ -165,6 +168,8 @@ class _Connection(asyncio.BufferedProtocol):
             self.transport.abort()
             return
         self._filled += nbytes
+        if self._attempt is not None:
+            self._attempt.hear(nbytes)
         if self._body is None:
             if (end := self._head.find(b"\r\n\r\n", 0, self._filled)) >= 0:
                 self._start_body(end)
@@ -198,4 +203,4 @@ class _Connection(asyncio.BufferedProtocol):
     def _finish(self, outcome: Answer | Exception) -> None:
         if self._answer is not None and not self._answer.done():
             self._answer.set_result(outcome)
-        self._answer, self._body, self._filled = None, None, 0
+        self._answer, self._attempt, self._body, self._filled = None, None, None, 0

@@ -1,66 +1,61 @@
-"""S3: requests that we sign ourselves, or through s3fs where the settings are unusual."""
+"""S3: requests that botocore addresses and signs, sent on our own connections."""
 
 import asyncio
+import html
 import re
+import time
 from collections.abc import Mapping
 from functools import partial
-from typing import Protocol
-from urllib.parse import quote, unquote_plus, urlencode
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote_plus
 from xml.etree import ElementTree
 
 from streamtok.concurrency import in_thread
 from streamtok.storage.files import File, Store
-from streamtok.storage.remote import http
-from streamtok.storage.remote.aws import Account, Keys, Page, Route, account_for, signed_headers
+from streamtok.storage.patience import TransientError
+from streamtok.storage.remote.aws import Bucket, Route, Template, bucket_for, signed
 from streamtok.storage.remote.connections import Pool, Reply, most_connections
-from streamtok.storage.remote.failures import StatusError, TransientError
+from streamtok.storage.remote.failures import StatusError
+from streamtok.storage.remote.http import checked_range
 from streamtok.storage.remote.retry import Retrier
+from streamtok.storage.remote.silence import LOGGING_IN_S, excused
 
 _DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")
-# These have endpoints and signatures of their own.
-_UNUSUAL_BUCKETS = (*_DIRECTORY_BUCKETS, "--op-s3", "--ol-s3", ".mrap")
-_BUCKET = re.compile(r"[\w.-]+", re.ASCII)
-_CODE = re.compile(r"<Code>(\w{1,64})</Code>")
-_REGION = re.compile(r"<Region>([^<]+)</Region>|<Endpoint>[^<]*\bs3[.-]([a-z0-9-]+)\.amazonaws\.")
+_BUCKET_AND_KEY = re.compile(r"(arn:.*?accesspoint[:/][^/]+|[^/]*)/?(.*)", re.DOTALL)
+_WRONG_REGION_OR_KEYS = (301, 302, 307, 400, 401, 403)
 
 
-class Requests(Protocol):
-    """Single requests, which raise unless they succeed."""
-
-    async def head(self, bucket: str, key: str) -> Mapping[str, str]: ...
-
-    async def page(self, bucket: str, query: Mapping[str, str]) -> Page: ...
-
-    async def get(self, bucket: str, key: str, headers: dict[str, str], span: range) -> Reply: ...
-
-    async def aclose(self) -> None: ...
+class _Page(NamedTuple):
+    objects: list[tuple[str, int, str]]
+    """The key, the size and the ETag of each."""
+    next_token: str | None
 
 
 class S3Client:
-    def __init__(self, store: Store, retrier: Retrier) -> None:
+    def __init__(self, store: Store, retrier: Retrier, options: Mapping[str, Any]) -> None:
         self.most_at_once = most_connections()
         self._store = store
         self._retrier = retrier
-        self._account = account_for(store)
-        self._signed = SignedRequests(self._account)
-        self._botocore: Requests | None = None
+        self._options = options
+        self._buckets: dict[str, Bucket] = {}
+        self._pool = Pool()
+        self._routing = asyncio.Lock()
 
     async def stat(self, path: str) -> File | None:
-        bucket, _, key = path.partition("/")
+        bucket, key = _split(path)
         if not key:
             return None
-        headers = await self._requests(bucket).head(bucket, key)
-        self._account.has_worked = True
+        headers = (await self._send("HEAD", bucket, quote(key), {})).headers
         if not headers.get("content-length", "").isdecimal():
             raise TransientError("a reply came without the object's size")
         size, etag = int(headers["content-length"]), headers.get("etag", "")
         return File(self._store, path, size, etag.strip('"'))
 
     async def list(self, folder: str, *, recursive: bool, prefix: str) -> list[File]:
-        bucket, _, start = f"{folder}/{prefix}".partition("/")
+        bucket, start = _split(f"{folder}/{prefix}")
         # A directory bucket takes only a prefix that is a whole folder.
         asked = start[: start.rfind("/") + 1] if bucket.endswith(_DIRECTORY_BUCKETS) else start
-        query = {"prefix": asked} | ({} if recursive else {"delimiter": "/"})
+        first_query = query = quote(asked, safe="") + ("" if recursive else "&delimiter=%2F")
         files = []
         while True:
             page = await self._retrier.run(partial(self._page, bucket, query), folder)
@@ -69,145 +64,109 @@ class S3Client:
                 for key, size, etag in page.objects
                 if key.startswith(start) and not key.endswith("/")  # That stands for a folder.
             ]
-            if not page.is_truncated:
+            if page.next_token is None:
                 return files
-            query["continuation-token"] = page.next_token or ""
+            query = f"{first_query}&continuation-token={quote(page.next_token, safe='')}"
 
     async def read(self, file: File, offset: int, size: int) -> memoryview:
-        bucket, _, key = file.path.partition("/")
+        bucket, key = _split(file.path)
         span, headers = range(offset, offset + size), {}
-        if file.version and not self._account.options.get("local_expiry_check"):
+        if file.version and not self._options.get("local_expiry_check"):
             headers["if-match"] = f'"{file.version}"'
-        reply = await self._requests(bucket).get(bucket, key, headers, span)
-        self._account.has_worked = True
-        return http.checked_range(file, span, reply)
+        return checked_range(file, span, await self._send("GET", bucket, quote(key), headers, span))
 
     def pins(self, file: File) -> bool:
         return True
 
     async def aclose(self) -> None:
-        await self._signed.aclose()
-        if self._botocore is not None:
-            await self._botocore.aclose()
-
-    async def _page(self, bucket: str, query: Mapping[str, str]) -> Page:
-        page = await self._requests(bucket).page(bucket, query)
-        # An empty or foreign reply would pass for a listing with nothing in it.
-        if page.is_truncated is None or (page.is_truncated and not page.next_token):
-            raise TransientError("a page of the listing was incomplete")
-        self._account.has_worked = True
-        return page
-
-    def _requests(self, bucket: str) -> Requests:
-        if self._account.is_ordinary and not bucket.endswith(_UNUSUAL_BUCKETS):
-            return self._signed
-        if self._botocore is None:
-            from streamtok.storage.remote.s3_botocore import BotocoreRequests  # A slow import.
-
-            self._botocore = BotocoreRequests(self._account)
-        return self._botocore
-
-
-class SignedRequests:
-    def __init__(self, account: Account) -> None:
-        self._account = account
-        self._pool = Pool()
-        self._looking_up = asyncio.Lock()
-
-    async def head(self, bucket: str, key: str) -> Mapping[str, str]:
-        return (await self._send("HEAD", bucket, f"/{quote(key)}", {}, None)).headers
-
-    async def page(self, bucket: str, query: Mapping[str, str]) -> Page:
-        # Names are asked for URL-encoded, since XML cannot hold every character that they can.
-        fields = sorted({**query, "list-type": "2", "encoding-type": "url"}.items())
-        target = f"?{urlencode(fields, quote_via=quote)}"
-        return _parse_page((await self._send("GET", bucket, target, {}, None)).body)
-
-    async def get(self, bucket: str, key: str, headers: dict[str, str], span: range) -> Reply:
-        return await self._send("GET", bucket, f"/{quote(key)}", headers, span)
-
-    async def aclose(self) -> None:
         await self._pool.aclose()
 
+    async def _page(self, bucket: str, query: str) -> _Page:
+        page = _parse_page((await self._send("GET", bucket, query, {}, is_listing=True)).body)
+        if page is None:  # An empty or foreign reply would pass for a listing with nothing in it.
+            raise TransientError("a page of the listing was incomplete")
+        return page
+
     async def _send(
-        self, method: str, bucket: str, target: str, headers: dict[str, str], span: range | None
+        self,
+        method: str,
+        name: str,
+        filling: str,
+        headers: dict[str, str],
+        span: range | None = None,
+        *,
+        is_listing: bool = False,
     ) -> Reply:
-        account = self._account
-        if account.needs_keys or bucket not in account.routes:
-            await self._look_up(bucket)
-        # A refusal is followed up only if the bucket's region or the keys turn out to be others.
+        if (bucket := self._buckets.get(name)) is None:
+            bucket = self._buckets[name] = bucket_for(name, self._options)
+        route = bucket.route
+        if route is None or time.time() >= route.good_until:
+            route = await self._reroute(bucket, route, after_refusal=False)
         for _ in range(3):
-            route, keys = account.routes[bucket], account.keys
-            reply = await self._ask(route, keys, method, target, headers, span)
+            template = route.listing if is_listing else route.objects
+            target, signature = signed(template, method, filling)
+            sent = {**signature, **headers}
+            reply = await self._pool.request(method, template.origin, target, sent, span)
             if reply.status < 300:
+                bucket.has_worked = True
                 return reply
-            code = _CODE.search(str(reply.body, "latin-1"))
-            failure = StatusError(reply.status, reply.headers, code[1] if code else "")
-            if failure.may_pass or reply.status not in (301, 302, 307, 400, 401, 403):
+            failure = _failure(reply, template)
+            if failure.may_pass or reply.status not in _WRONG_REGION_OR_KEYS:
                 break
-            await self._reconsider(bucket, route, keys, reply)
-            if (account.routes[bucket], account.keys) == (route, keys):
+            refused, route = route, await self._reroute(bucket, route, after_refusal=True)
+            if route is refused:
                 break
         raise failure
 
-    async def _ask(
-        self,
-        route: Route,
-        keys: Keys | None,
-        method: str,
-        target: str,
-        headers: dict[str, str],
-        span: range | None,
-    ) -> Reply:
-        target = route.path + target
-        target = target if target.startswith("/") else f"/{target}"
-        pays = bool(self._account.options.get("requester_pays"))
-        headers = headers | signed_headers(keys, route, method, target, pays)
-        return await self._pool.request(method, route.origin, target, headers, span)
-
-    async def _look_up(self, bucket: str) -> None:
-        if not _BUCKET.fullmatch(bucket):
-            raise ValueError("a bucket's name may hold only letters, digits, '.', '-' and '_'")
-        async with self._looking_up:
-            if bucket not in self._account.routes:
-                await in_thread(partial(self._account.find_route, bucket))
-            if self._account.needs_keys:
-                await in_thread(self._account.renew)
-
-    async def _reconsider(self, bucket: str, route: Route, keys: Keys | None, reply: Reply) -> None:
-        account, region = self._account, _region(reply)
-        if region is None and (reply.status < 400 or (reply.status == 400 and not reply.body)):
-            # A refusal to list says more, as one of HEAD has no body.
-            target = "?list-type=2&max-keys=0"
-            region = _region(await self._ask(route, keys, "GET", target, {}, None))
-        async with self._looking_up:  # Of many reads refused together, only the first looks.
-            if region not in (None, route.region):
-                if account.routes[bucket] is route:
-                    await in_thread(partial(account.find_route, bucket, region))
-            elif keys is not None and account.keys is keys:
-                await in_thread(partial(account.renew, from_scratch=True))
+    async def _reroute(self, bucket: Bucket, old: Route | None, *, after_refusal: bool) -> Route:
+        with excused(LOGGING_IN_S):
+            async with self._routing:  # Of many reads that come here together, only one looks.
+                is_current = bucket.route is old
+                if is_current and (not after_refusal or bucket.may_reconsider):
+                    await in_thread(partial(bucket.find_route, reconsider=after_refusal))
+        assert bucket.route is not None
+        return bucket.route
 
 
-def _region(reply: Reply) -> str | None:
-    said = _REGION.search(str(reply.body, "latin-1"))
-    region = reply.headers.get("x-amz-bucket-region") or (said and (said[1] or said[2]))
-    return region if region and re.fullmatch(r"[A-Za-z0-9_-]+", region) else None
+def _split(path: str) -> tuple[str, str]:
+    """Return the bucket and the key.
+
+    >>> _split("arn:aws:s3:us-west-2:123456789012:accesspoint/tokens/web/a.bin")
+    ('arn:aws:s3:us-west-2:123456789012:accesspoint/tokens', 'web/a.bin')
+    """
+    parts = _BUCKET_AND_KEY.fullmatch(path)
+    assert parts is not None
+    return parts[1], parts[2]
 
 
-def _parse_page(body: memoryview) -> Page:
+def _failure(reply: Reply, template: Template) -> StatusError:
+    body = str(reply.body, "utf-8", "replace")
+    code = re.search(r"<Code>([\w.]{1,64})</Code>", body)
+    said = re.search(r"<Message>([^<]*)</Message>", body)
+    message = html.unescape(said[1]) if said else ""
+    if template.signer is not None:  # A store may quote what it was sent.
+        keys = template.signer.credentials
+        for secret in filter(None, (keys.token, keys.secret_key, keys.access_key)):
+            message = message.replace(secret, "***")
+    return StatusError(reply.status, reply.headers, code[1] if code else "", message)
+
+
+def _parse_page(body: memoryview) -> _Page | None:
+    """botocore's own parser reads every field and date, which is slow for a large corpus."""
     try:
         page = ElementTree.fromstring(body)
     except ElementTree.ParseError:
-        return Page([], None, None)
+        return None
     space = page.tag[: page.tag.find("}") + 1]
+    # Names are asked for URL-encoded, since XML cannot hold every character that they can.
     is_encoded = page.findtext(f"{space}EncodingType") == "url"
     objects = []
     for entry in page.iterfind(f"{space}Contents"):
         key, size, etag = (entry.findtext(space + tag, "") for tag in ("Key", "Size", "ETag"))
         if not key or not size.isdecimal():
-            return Page([], None, None)
+            return None
         objects.append((unquote_plus(key) if is_encoded else key, int(size), etag))
-    is_truncated = {"true": True, "false": False}.get(
-        page.findtext(f"{space}IsTruncated", "").lower()
-    )
-    return Page(objects, is_truncated, page.findtext(f"{space}NextContinuationToken"))
+    if page.findtext(f"{space}IsTruncated", "").lower() == "false":
+        return _Page(objects, None)
+    token = page.findtext(f"{space}NextContinuationToken")
+    return _Page(objects, token) if token else None

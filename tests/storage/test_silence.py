@@ -1,0 +1,71 @@
+"""A connection that falls silent is given up soon. A slow one, or a paused process, is not."""
+
+import asyncio
+import time
+
+import pytest
+
+from streamtok.errors import StorageError
+from streamtok.storage import Traffic
+from streamtok.storage.remote.silence import Attempt, Watch
+from tests.storage.helpers import DATA, open_file, read, read_in_parts
+from tests.support.fault_proxy import FaultProxy
+
+
+@pytest.fixture
+def proxy(web, monkeypatch):
+    monkeypatch.setattr(
+        "streamtok.storage.remote.congestion.Congestion.try_hedge", lambda *_: False
+    )
+    (web.folder / "large.bin").write_bytes(DATA * 40)
+    with FaultProxy(web.endpoint) as proxy:
+        yield proxy
+
+
+@pytest.mark.parametrize("fault", ["stall", "hang"])
+def test_silence_is_given_up_after_two_seconds_however_large_the_read(proxy, fault):
+    file = open_file(f"{proxy.endpoint}/large.bin", patience_s=0)
+    proxy.set(script=[fault])
+    with pytest.raises(StorageError, match="no answer for 2 s"):
+        read(file, 0, file.size)
+
+
+@pytest.mark.parametrize("by_aiohttp", [False, True])
+def test_a_slow_link_is_not_taken_for_a_silent_one(proxy, by_aiohttp):
+    options = {"proxy": proxy.endpoint} if by_aiohttp else {}
+    file = open_file(f"{proxy.endpoint}/large.bin", options, patience_s=0)
+    proxy.set(bytes_per_s=file.size / 3)
+    assert read(file, 0, file.size) == DATA * 40
+
+
+def test_a_store_that_is_slow_to_answer_is_waited_for_longer(proxy):
+    file, traffic = open_file(f"{proxy.endpoint}/a.bin"), Traffic()
+    proxy.set(latency_s=2.5)
+    assert read_in_parts(file, 200, traffic) == DATA
+    assert traffic.retries < 200  # Those that start after the first answer lose no attempt.
+
+
+@pytest.mark.asyncio
+async def test_time_that_the_process_did_not_run_is_not_silence():
+    async def request():
+        time.sleep(2.2)
+        await asyncio.sleep(0.1)
+        return "answer"
+
+    attempt, watch = Attempt(request), Watch()
+    watch.add(attempt)
+    assert await attempt.run() == "answer"
+    watch.remove(attempt)
+
+
+@pytest.mark.asyncio
+async def test_a_drip_counts_as_silence():
+    attempt = Attempt(asyncio.Event().wait)
+    running = asyncio.create_task(attempt.run())
+    await asyncio.sleep(0)
+    for _ in range(3):
+        attempt.tick(1)
+        attempt.hear(10)
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(running, 30)
+    assert attempt.fell_silent
