@@ -12,6 +12,7 @@ nav:
   - Fine-tuning: fine-tuning.md
   - Data:
       - Tokenizing text: tokenizing.md
+      - Which files belong: files.md
       - Formats: formats.md
       - Storage: storage.md
       - Writing shards: writing.md

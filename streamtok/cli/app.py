@@ -19,8 +19,10 @@ from streamtok.cli.inspect import inspect as inspect_corpus
 from streamtok.cli.output import FAILED, INTERRUPTED, MISUSED, NoteHandler, note
 from streamtok.cli.plan import plan
 from streamtok.cli.show import show
+from streamtok.cli.target import named_function
 from streamtok.cli.tokenize import TokenizeCommand, tokenize
 from streamtok.cli.verify import verify
+from streamtok.cli.wording import with_flags
 from streamtok.errors import StreamtokError
 
 app = typer.Typer(
@@ -63,8 +65,14 @@ def _register(function: Callable[..., None]) -> None:
             parameters.append(parameter)
 
     @functools.wraps(function)
-    def command(**arguments: Any) -> None:
-        handler = NoteHandler(logging.WARNING)
+    def command(context: typer.Context, **arguments: Any) -> None:
+        options = context.command.params
+        flags = {flag for option in options for flag in (*option.opts, *option.secondary_opts)}
+        # Arguments that the user's own function passes are to be mended there, in Python.
+        if named_function(arguments.get("target", [])):
+            flags = set()
+        reword = functools.partial(with_flags, flags=flags)
+        handler = NoteHandler(reword)
         logging.getLogger("streamtok").addHandler(handler)
         try:
             for name, group in groups.items():
@@ -72,7 +80,7 @@ def _register(function: Callable[..., None]) -> None:
                 arguments[name] = group(**fields)
             function(**arguments)
         except (StreamtokError, ValueError, TypeError) as error:
-            note(f"Error: {error}")
+            note(f"Error: {reword(str(error))}")
             raise typer.Exit(FAILED if isinstance(error, StreamtokError) else MISUSED) from error
         except KeyboardInterrupt:
             note("Interrupted.")
@@ -80,7 +88,9 @@ def _register(function: Callable[..., None]) -> None:
         finally:
             logging.getLogger("streamtok").removeHandler(handler)
 
-    flat = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in parameters]
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    parameters.append(inspect.Parameter("context", keyword, annotation=typer.Context))
+    flat = [parameter.replace(kind=keyword) for parameter in parameters]
     command.__signature__ = signature.replace(parameters=flat)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
     app.command(cls=TokenizeCommand if function is tokenize else None)(command)

@@ -44,12 +44,12 @@ def convert(
                 "or else be there twice. Write to another folder."
             )
     corpus = options.open(sources)
-    own_dtype = corpus.dtype.name if corpus.dtype.name in DTYPES else None
+    stored_dtype = corpus.dtype.name if corpus.dtype.name in DTYPES else None
     nearest = {1: "uint8", 2: "uint16"}.get(corpus.dtype.itemsize, "int64")
     manifest = write_to(
         folder,
         corpus,
-        dtype=out_dtype.value if out_dtype else own_dtype or nearest,
+        dtype=out_dtype.value if out_dtype else stored_dtype or nearest,
         shard_tokens=shard_tokens,
         name=name or options.split or "train",
         eos_id=None,

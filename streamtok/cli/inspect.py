@@ -36,9 +36,9 @@ def inspect(
 ) -> None:
     """Show the format, size, documents and some tokens of a corpus, or of each split."""
     splits = find_splits(sources, options)
-    corpora = {name: options.open(own) for name, own in (splits or {"": sources}).items()}
+    corpora = {name: options.open(paths) for name, paths in (splits or {"": sources}).items()}
     decoder = tokenizer_for(corpora.values(), tokenizer)
-    reports = {name: _report(own, decoder, samples, lengths) for name, own in corpora.items()}
+    reports = {name: _report(corpus, decoder, samples, lengths) for name, corpus in corpora.items()}
     if as_json:
         print_json({"splits": reports} if splits else reports[""])
         return
@@ -55,7 +55,7 @@ def _report(
     has_documents = corpus.num_documents is not None or has_separator
     summary = _summarise_lengths(corpus) if lengths and has_documents else None
     starts = sorted({corpus.num_tokens * i // samples for i in range(samples)})
-    recorded = (getattr(shard, "tokenizer", None) or {} for shard in corpus.shards)
+    recorded = (shard.tokenizer or {} for shard in corpus.shards)
     return {
         "format": ", ".join(dict.fromkeys(shard.format for shard in corpus.shards)),
         "dtype": corpus.dtype.name,
@@ -64,9 +64,10 @@ def _report(
         "num_documents": summary["count"] if summary else corpus.num_documents,
         "has_mask": corpus.has_mask,
         "trained": with_session(partial(_count_trained, corpus)) if corpus.has_mask else None,
-        "pairs": all(getattr(shard, "pairs", False) for shard in corpus.shards),
+        "pairs": all(shard.pairs for shard in corpus.shards),
         "columns": column_names(corpus),
-        "tokenizer": ", ".join({str(own.get("name")): 0 for own in recorded if own}) or None,
+        "tokenizer": ", ".join({str(record.get("name")): 0 for record in recorded if record})
+        or None,
         "eos_id": corpus.eos_id,
         "bos_id": corpus.bos_id,
         "shards": [{"url": shard.url, "num_tokens": shard.num_tokens} for shard in corpus.shards],
@@ -78,7 +79,7 @@ def _report(
 async def _count_trained(corpus: Corpus, session: Session) -> dict[str, int]:
     """Count the tokens that the mask marks. Unless manifests say, a large corpus is sampled."""
     size = corpus.num_tokens
-    counts = [getattr(shard, "num_trained", None) for shard in corpus.shards]
+    counts = [shard.num_trained for shard in corpus.shards]
     if None not in counts:
         return {"count": sum(filter(None, counts)), "among": size}
     starts = range(0, size, max(_MASK_READ_TOKENS, size // _MASK_READS))

@@ -36,6 +36,16 @@ ShardTokens = Annotated[int, Option(min=1, help="The most tokens in a shard.")]
 Overwrite = Annotated[
     bool, Option("--overwrite", help="Replace a corpus of that name, once the new one is whole.")
 ]
+SplitPatterns = Annotated[
+    list[str] | None,
+    Option(metavar="NAME=PATTERN", help="A split's files, such as 'test=*_test.*'. Repeatable."),
+]
+OneSplit = Annotated[
+    bool, Option("--one-split", help="Hold nothing out, whatever the files are named.")
+]
+CheckFiles = Annotated[
+    bool, Option(help="Refuse a folder that seems to lack a file, or to hold a stray one.")
+]
 
 
 @dataclass(frozen=True)
@@ -43,9 +53,14 @@ class CorpusOptions:
     """The arguments of `open_corpus`. A command that takes one gets each field as an option."""
 
     dtype: Annotated[Dtype | None, Option(help="For files that do not record it.")] = None
-    split: Annotated[str | None, Option(help="Take only files with this word in the name.")] = None
+    split: Annotated[str | None, Option(help="Take only the files of this split.")] = None
+    splits: SplitPatterns = None
+    one_split: OneSplit = False
     eos_id: Annotated[int | None, Option(help="The id that ends a document.")] = None
     bos_id: Annotated[int | None, Option(help="The id that starts a document.")] = None
+    stored_pad_id: Annotated[
+        int | None, Option(help="The id that fills out stored rows of one length.")
+    ] = None
     vocab_size: Annotated[int | None, Option(help="Any id outside it is an error.")] = None
     column: Annotated[str | None, Option(help="The column of a table that holds tokens.")] = None
     mask: Annotated[
@@ -60,8 +75,9 @@ class CorpusOptions:
         str | None, Option(help="The column with document boundaries, or 'rows' for one a row.")
     ] = None
     check_dtype: Annotated[
-        bool, Option(help="Refuse raw files that look wider than --dtype, or not like tokens.")
+        bool, Option(help="Refuse raw files that look wider or narrower than --dtype.")
     ] = True
+    check_files: CheckFiles = True
     check_tokenizer: Annotated[
         bool, Option(help="Refuse files whose recorded tokenizers give ids different meanings.")
     ] = True
@@ -78,8 +94,10 @@ class CorpusOptions:
             sources,
             dtype=self.dtype and self.dtype.value,
             split=self.split,
+            splits=parse_splits(self.splits, self.one_split),
             eos_id=self.eos_id,
             bos_id=self.bos_id,
+            pad_id=self.stored_pad_id,
             vocab_size=self.vocab_size,
             column=self.column,
             mask=False if self.no_mask else self.mask or None,
@@ -88,8 +106,21 @@ class CorpusOptions:
             cache_dir=self.cache_dir,
             patience_s=self.patience_s,
             check_dtype=self.check_dtype,
+            check_files=self.check_files,
             check_tokenizer=self.check_tokenizer,
         )
+
+
+def parse_splits(given: list[str] | None, one_split: bool) -> dict[str, list[str]] | None:
+    if given and one_split:
+        raise ValueError("Pass --splits or --one-split, not both.")
+    splits: dict[str, list[str]] = {}
+    for text in given or ():
+        name, _, pattern = text.partition("=")
+        if not name or not pattern:
+            raise ValueError(f"--splits takes NAME=PATTERN, such as 'test=*_test.*', not {text!r}.")
+        splits.setdefault(name, []).append(pattern)
+    return splits if given or one_split else None
 
 
 def parse_storage_options(text: str | None) -> dict[str, Any]:

@@ -6,7 +6,7 @@ Text passes through `printable` and is never read as markup, so data cannot stee
 import json
 import logging
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from streamtok.errors import printable
@@ -72,8 +72,12 @@ def note(message: str) -> None:
 
 
 class NoteHandler(logging.Handler):
+    def __init__(self, reword: Callable[[str], str]) -> None:
+        super().__init__(logging.WARNING)
+        self._reword = reword
+
     def emit(self, record: logging.LogRecord) -> None:
-        note(record.getMessage())
+        note(self._reword(record.getMessage()))
 
 
 def _cell(value: Any) -> str:

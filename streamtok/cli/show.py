@@ -14,7 +14,6 @@ from streamtok.cli.target import RowOptions, RunOptions, Target, open_target
 from streamtok.cli.tokens import describe_tokens, print_runs, share, tokenizer_for
 from streamtok.concurrency import map_concurrently
 from streamtok.corpus.boundaries import document_starts
-from streamtok.mixing.mixture import Mixture, MixtureSlice
 from streamtok.pipeline import Pipeline
 from streamtok.provenance import Origin
 from streamtok.rows import Rows
@@ -41,7 +40,7 @@ def show(
     pipeline = open_target(target, corpus, view, run)
     decoder = tokenizer_for(pipeline.rows.corpora, tokenizer)
     ranks = range(pipeline.world_size) if rank is None else [rank]
-    found = [row for own in ranks for row in _rows_of(pipeline, step, own, decoder)]
+    found = [row for number in ranks for row in _rows_of(pipeline, step, number, decoder)]
     runs = [run for row in found for span in row["spans"] for run in span["runs"]]
     num_tokens = sum(len(run["ids"]) for run in runs)
     num_trained = sum(len(run["ids"]) for run in runs if run["trained"])
@@ -57,7 +56,7 @@ def show(
         origin = f"number {row['source_row']}{source}, in epoch {row['epoch']}"
         print_text(f"rank {row['rank']}, row {row['row']}: {origin}")
         for nth, number in enumerate(row["documents"]):
-            values = "".join(f", {name}={own[nth]!r}" for name, own in row["columns"].items())
+            values = "".join(f", {name}={column[nth]!r}" for name, column in row["columns"].items())
             print_text(f"  document {number}{values}")
         for span in row["spans"]:
             side = f"{span['side']}: " if "side" in span else ""
@@ -71,25 +70,22 @@ def _rows_of(
     pipeline: Pipeline, step: int, rank: int, tokenizer: Tokenizer | None
 ) -> Iterator[dict[str, Any]]:
     origins = pipeline.locate(step, rank=rank)
-    rows = pipeline.rows.whole if isinstance(pipeline.rows, MixtureSlice) else pipeline.rows
-    sources: dict[str | None, Rows] = {None: rows}
-    if isinstance(rows, Mixture):
-        sources.update(rows.sources.items())
+    sources = {part.name: part.rows for part in pipeline.rows.parts}
 
     async def spans_of(session: Session, origin: Origin) -> list[dict[str, Any]]:
-        own = sources[origin.source]
-        spans = await own.spans(session, np.array([origin.source_row]))
+        rows = sources[origin.source]
+        spans = await rows.spans(session, np.array([origin.source_row]))
         ids, trained = [], []
-        starts = spans.starts + shift_of(own, pipeline.seed, origin.epoch)
+        starts = spans.starts + shift_of(rows, pipeline.seed, origin.epoch)
         for start, length in zip(starts.tolist(), spans.lengths.tolist(), strict=True):
-            tokens = await own.corpora[0].fetch(session, start, start + length)
+            tokens = await rows.corpora[0].fetch(session, start, start + length)
             ids += tokens.tolist()
-            trained += [False, *(await _counted(own, session, start, tokens)).tolist()]
+            trained += [False, *(await _counted(rows, session, start, tokens)).tolist()]
         found, done = [], 0
         for number, span in enumerate(origin.spans):
             part = slice(done, done := done + span.num_tokens)
-            shown = describe_tokens(ids[part], trained[part], own.corpora[0], tokenizer)
-            side = {"side": _SIDES[number]} if own.identity()["rows"] == "pairs" else {}
+            shown = describe_tokens(ids[part], trained[part], rows.corpora[0], tokenizer)
+            side = {"side": _SIDES[number]} if rows.identity()["rows"] == "pairs" else {}
             found.append(span._asdict() | side | shown)
         return found
 
@@ -97,8 +93,10 @@ def _rows_of(
         lambda session: map_concurrently(partial(spans_of, session), origins, at_once=_ROWS_AT_ONCE)
     )
     for row, (origin, spans) in enumerate(zip(origins, read, strict=True)):
-        corpus = sources[origin.source].corpora[:1]
-        is_quick = all(own.has_index or own.num_tokens <= _MOST_SCANNED_TOKENS for own in corpus)
+        corpora = sources[origin.source].corpora[:1]
+        is_quick = all(
+            corpus.has_index or corpus.num_tokens <= _MOST_SCANNED_TOKENS for corpus in corpora
+        )
         yield {
             "rank": rank,
             "row": row,

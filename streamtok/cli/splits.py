@@ -3,13 +3,13 @@
 import re
 
 from streamtok.cli.options import CorpusOptions, parse_storage_options
+from streamtok.corpus.files import splits_in
 from streamtok.formats.layout import (
     MANIFEST_SUFFIX,
     SHARD_FILE,
     SWAPPING_SUFFIX,
     UNFINISHED_SUFFIX,
 )
-from streamtok.formats.splits import splits_in
 from streamtok.storage import Listing, with_session
 
 _SIGNS = (MANIFEST_SUFFIX, SWAPPING_SUFFIX, UNFINISHED_SUFFIX)
@@ -18,11 +18,13 @@ _TOKEN_SUFFIXES = (".bin", ".npy", ".ds", ".parquet", ".arrow", ".mds")
 
 def find_splits(sources: list[str], options: CorpusOptions) -> dict[str, list[str]]:
     """Return the source of each name in a folder, if it has several and nothing else to read."""
-    if len(sources) > 1 or options.split is not None:
+    if len(sources) > 1 or options.split is not None or options.splits or options.one_split:
         return {}
 
     stores = parse_storage_options(options.storage_options)
-    match = with_session(lambda own: Listing(own, stores, options.patience_s).match(sources[0]))
+    match = with_session(
+        lambda session: Listing(session, stores, options.patience_s).match(sources[0])
+    )
     paths = [*map(match.relative, match.files)] if match.kind == "folder" else []
     paths = [path for path in paths if "/." not in f"/{path}"]
     found: dict[str, str] = {}

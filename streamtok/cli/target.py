@@ -86,9 +86,7 @@ class RowOptions:
     shift_each_epoch: Annotated[
         bool, Option("--shift-each-epoch", help="For windows: move their edges in each epoch.")
     ] = False
-    pad_id: Annotated[
-        int | None, Option(help="For other rows. By default the corpus's eos_id, or 0.")
-    ] = None
+    pad_id: Annotated[int | None, Option(help="For other rows. By default 0.")] = None
     overflow: Annotated[
         OverflowName | None, Option(help="For other rows: what becomes of a long document.")
     ] = None
@@ -109,10 +107,15 @@ class RunOptions:
     ] = None
 
 
+def named_function(target: list[str]) -> re.Match[str] | None:
+    """Match the file and the function of a target such as train.py:make_pipeline."""
+    return re.fullmatch(r"(.+\.py)(?::(\w*))?", target[0]) if len(target) == 1 else None
+
+
 def open_target(
     target: list[str], corpus: CorpusOptions, rows: RowOptions, run: RunOptions
 ) -> Pipeline:
-    named = re.fullmatch(r"(.+\.py)(?::(\w*))?", target[0]) if len(target) == 1 else None
+    named = named_function(target)
     if named is None:
         pipeline = _over_corpus(target, corpus, rows, run.world_size or 1)
     else:
@@ -149,11 +152,11 @@ def _over_corpus(
 
 
 def _rows_of(corpus: Corpus, options: RowOptions) -> Rows:
-    are_pairs = all(getattr(shard, "pairs", False) for shard in corpus.shards)
+    are_pairs = all(shard.pairs for shard in corpus.shards)
     kind = options.rows or (RowsName.pairs if are_pairs else RowsName.windows)
     make = _MAKERS[kind]
     takes = inspect.signature(make).parameters
-    given = {"pad_id": corpus.eos_id or 0} if "pad_id" in takes else {}
+    given = {}
     for name in (
         "stride",
         "document_masks",

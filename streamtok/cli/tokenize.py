@@ -9,12 +9,16 @@ from typer.core import TyperCommand
 
 from streamtok.cli.options import (
     AsJson,
+    CheckFiles,
     Destination,
     Dtype,
     Name,
+    OneSplit,
     Overwrite,
     ShardTokens,
+    SplitPatterns,
     StorageOptions,
+    parse_splits,
     parse_storage_options,
 )
 from streamtok.cli.output import print_corpora, print_json, print_text
@@ -83,9 +87,9 @@ def tokenize(
     val_fraction: Annotated[float, Option(help="The share of documents to hold out.")] = 0.0,
     name: Name = "train",
     val_name: Annotated[str, Option(help="The same, for the validation split.")] = "val",
-    one_split: Annotated[
-        bool, Option("--one-split", help="Join files that are named for different splits.")
-    ] = False,
+    splits: SplitPatterns = None,
+    one_split: OneSplit = False,
+    check_files: CheckFiles = True,
     shard_tokens: ShardTokens = DEFAULT_SHARD_TOKENS,
     overwrite: Overwrite = False,
     reference: Annotated[
@@ -122,7 +126,8 @@ def tokenize(
         val_fraction=val_fraction,
         name=name,
         val_name=val_name,
-        one_split=one_split,
+        splits=parse_splits(splits, one_split),
+        check_files=check_files,
         shard_tokens=shard_tokens,
         overwrite=overwrite,
         reference=reference,
@@ -134,6 +139,9 @@ def tokenize(
         print_json(asdict(report))
     elif report.corpora:
         print_corpora(report.folder, report.corpora)
+        for corpus in report.corpora:
+            if urls := [url for url, split in report.files.items() if split == corpus["name"]]:
+                print_text(f"{corpus['name']} is from {name_some(urls)}.")
     elif report.missing_parts:
         missing = name_some([*map(str, report.missing_parts)], 20)
         print_text(f"Part {part} is done. The corpus opens once these are too: {missing}.")

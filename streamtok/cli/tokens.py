@@ -14,7 +14,7 @@ def tokenizer_for(corpora: Iterable[Corpus], given: str | None) -> Tokenizer | N
     """Load the tokenizer that was given, or else the one that made all these corpora."""
     if given:
         return load_tokenizer(given)
-    records = [getattr(shard, "tokenizer", None) for own in corpora for shard in own.shards]
+    records = [shard.tokenizer for corpus in corpora for shard in corpus.shards]
     if not records or not records[0] or any(record != records[0] for record in records):
         return None
     try:
@@ -30,10 +30,10 @@ def describe_tokens(
     """Describe some tokens, and each run of them that is or is not `trained` on."""
 
     def part(start: int, stop: int) -> dict[str, Any]:
-        own = ids[start:stop]
+        some_ids = ids[start:stop]
         return {
-            "ids": own,
-            "text": tokenizer and tokenizer.text_of(own, corpus.eos_id, corpus.bos_id),
+            "ids": some_ids,
+            "text": tokenizer and tokenizer.text_of(some_ids, corpus.eos_id, corpus.bos_id),
         }
 
     runs, stop = [], 0

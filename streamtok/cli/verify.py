@@ -18,7 +18,6 @@ from streamtok.corpus.digests import Digest, find_digests
 from streamtok.corpus.indexes import starts_between
 from streamtok.errors import DataError, StreamtokError
 from streamtok.formats import Shard
-from streamtok.formats.support.decoding import DecodedShard
 from streamtok.limits import checked_int
 from streamtok.progress import progress
 from streamtok.storage import Session, with_session
@@ -38,8 +37,8 @@ class _Outcome(NamedTuple):
 def verify(sources: Sources, options: CorpusOptions, as_json: AsJson = False) -> None:
     """Check every byte against checksums and --vocab-size, and that there is something to learn."""
     if splits := find_splits(sources, options):
-        reports = {name: _split_report(own, options) for name, own in splits.items()}
-        problems = [problem for own in reports.values() for problem in own["problems"]]
+        reports = {name: _split_report(paths, options) for name, paths in splits.items()}
+        problems = [problem for part in reports.values() for problem in part["problems"]]
         report: dict[str, Any] = {"ok": not problems, "splits": reports, "problems": problems}
     else:
         try:
@@ -51,10 +50,10 @@ def verify(sources: Sources, options: CorpusOptions, as_json: AsJson = False) ->
     if as_json:
         print_json(report)
     else:
-        for number, (name, own) in enumerate(report.get("splits", {None: report}).items()):
+        for number, (name, part) in enumerate(report.get("splits", {None: report}).items()):
             if number:
                 print_text()
-            _print_report(name, own)
+            _print_report(name, part)
     if not report["ok"]:
         raise typer.Exit(FAILED)
 
@@ -75,24 +74,24 @@ def _report(sources: list[str], options: CorpusOptions) -> dict[str, Any]:
         async def check_all(session: Session) -> list[_Outcome]:
             work = zip(corpus.shards, await find_digests(corpus.shards, session), strict=True)
             check = partial(_check, session, vocab_size, advance)
-            return await map_concurrently(lambda own: check(*own), work, at_once=_SHARDS_AT_ONCE)
+            return await map_concurrently(lambda pair: check(*pair), work, at_once=_SHARDS_AT_ONCE)
 
         outcomes = with_session(check_all)
-    problems = [problem for own in outcomes for problem in own.problems]
-    num_trained = sum(own.num_trained for own in outcomes)
-    if not problems and not any(own.has_target for own in outcomes):
+    problems = [problem for outcome in outcomes for problem in outcome.problems]
+    num_trained = sum(outcome.num_trained for outcome in outcomes)
+    if not problems and not any(outcome.has_target for outcome in outcomes):
         problems.append(
             f"There is nothing to learn from {corpus.shards[0].url} or any shard after it: the "
             "mask marks no token after the first of a document, so the loss would be 0. A mask is "
-            "true where a token is trained on. Write it again, or pass mask=False (--no-mask)."
+            "true where a token is trained on. Write it again, or pass --no-mask."
         )
     return {
         "ok": not problems,
         "num_tokens": corpus.num_tokens,
         "num_trained": num_trained if corpus.has_mask else None,
         "num_shards": len(corpus.shards),
-        "num_shards_without_checksums": sum(not own.num_checksums for own in outcomes),
-        "num_checksums": sum(own.num_checksums for own in outcomes),
+        "num_shards_without_checksums": sum(not outcome.num_checksums for outcome in outcomes),
+        "num_checksums": sum(outcome.num_checksums for outcome in outcomes),
         "vocab_size": vocab_size,
         "problems": problems,
     }
@@ -102,8 +101,8 @@ def _vocab_size(corpus: Corpus, given: int | None) -> int | None:
     """Return the size given, or else the largest of the tokenizers that made all the shards."""
     if given is not None:
         return checked_int("--vocab-size", given, 1)
-    tokenizers = [getattr(shard, "tokenizer", None) or {} for shard in corpus.shards]
-    return max(own["vocab_size"] for own in tokenizers) if all(tokenizers) else None
+    tokenizers = [shard.tokenizer or {} for shard in corpus.shards]
+    return max(record["vocab_size"] for record in tokenizers) if all(tokenizers) else None
 
 
 async def _check(
@@ -114,12 +113,10 @@ async def _check(
     digests: list[Digest],
 ) -> _Outcome:
     # These come first, as they name the very file that is damaged.
-    problems = [str(own.mismatch()) for own in digests if not await own.matches(session)]
+    problems = [str(digest.mismatch()) for digest in digests if not await digest.matches(session)]
     learnt = 0, False
     try:
         if not problems:
-            if isinstance(shard, DecodedShard):
-                await shard.check_copy(session)
             learnt = await _read_through(session, shard, vocab_size, advance)
             if index := shard.documents:
                 for first in range(0, count := index.num_documents, _READ_DOCUMENTS):

@@ -1,61 +1,147 @@
-"""Chooses which of the files that a source names are shards of the wanted split."""
+"""Which files belong: the one rule for `open_corpus`, `tokenize` and the command.
+
+Where a name is plain it decides. Where it is not, the error names the file and the argument that
+settles it. Nothing here reads a file. docs/files.md gives the rule in words.
+"""
 
 import logging
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import compress
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from itertools import pairwise, takewhile
+from typing import NamedTuple, TypeAlias
 
 from streamtok.errors import DataError, name_some
-from streamtok.formats.splits import SPELLINGS, SPLIT_OF, has_word, splits_in
 from streamtok.storage import File, Match
 
 _log = logging.getLogger("streamtok")
 
-_SHARD_SUFFIXES = (".bin", ".npy", ".tokens", ".tok", ".ds", ".parquet", ".arrow", ".mds")
-_STRAY_SUFFIXES = re.compile(
-    r"\.(md|rst|txt|html|pdf|png|jpe?g|jsonl?|ya?ml|toml|ini|cfg|[ct]sv|log|out|err|py|pyc|ipynb|sh"
-    r"|pkl|pickle|model|vocab|tiktoken|lock|md5|sha1|sha256|crc)$|~$"
-    r"|\.(txt|jsonl?|log)\.(gz|zstd?|bz2|xz)$|\.log\.\d+$",
+Splits: TypeAlias = Mapping[str, str | Sequence[str]]
+"""For each split that the user names, the patterns of its files."""
+
+_SPELLINGS = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation", "validate"),
+    "test": ("test", "testing"),
+    "eval": ("eval", "evals", "evaluation", "evaluate"),
+    "dev": ("dev", "devtest"),
+    "holdout": ("holdout", "heldout"),
+}
+_SPLIT_OF = {
+    word + ending: split
+    for split, words in _SPELLINGS.items()
+    for word in words
+    for ending in ("", "set", "data", "dataset", "split")
+}
+HELD_OUT = frozenset(_SPELLINGS) - {"train"}
+
+_HIDDEN = re.compile(r"(^|/)(\.|~\$|__MACOSX/|__pycache__/)")
+_ABOUT_THE_DATA = re.compile(
+    r"^((README|LICEN[CS]E|COPYING|NOTICE|CHANGELOG|(MD5|SHA\d+)SUMS)([.-](md|txt|rst|MIT|APACHE))?"
+    r"|Makefile|Thumbs\.db|_SUCCESS|dataset[_-](infos?|dict|metadata)\.json)$",
     re.IGNORECASE,
 )
-_DOCUMENT_NAMES = re.compile(r"(README|LICEN[CS]E|NOTICE|Makefile)(\..*)?", re.IGNORECASE)
-_STRAY_NAMES = re.compile(
-    r"(Thumbs\.db|_SUCCESS|(MD5|SHA\d+)SUMS)(\..*)?"
-    # Megatron and GPT-NeoX keep their shuffled orders beside the data, as arrays of integers.
-    r"|.*(_(doc|sample|shuffle)_idx|-(document|sample|shuffle|dataset|dataset_sample)_index)\.npy",
+NEVER_DATA = re.compile(
+    r"\.(py|pyc|ipynb|sh|ya?ml|toml|ini|cfg|lock|md5|sha1|sha256|crc|png|jpe?g|gif|svg|out|err"
+    r"|log(\.\d+)?(\.gz|\.zstd?|\.bz2|\.xz)?)$|~$",
     re.IGNORECASE,
 )
-_STRAY_PARTS = re.compile(r"(^|/)(\.|(__MACOSX|__pycache__)/)")
+_BACKUP = re.compile(r"\.(bak|old|orig)$", re.IGNORECASE)
 _UNFINISHED = re.compile(
     r"(\.(part|partial|tmp|temp|crdownload|download|incomplete|filepart|aria2)|_\.gstmp"
     r"|(?<=\.bin|\.npy)\.[0-9a-f]{8})$",
     re.IGNORECASE,
 )
-_BACKUP = re.compile(r"\.(bak|old|orig)$", re.IGNORECASE)
-_OTHER_COLUMNS = re.compile(
-    r"(^|[_.-])(attention_mask|loss_mask|labels|position_ids|token_type_ids)([_.-]\d+)*\.(npy|bin)$"
+_COPY = re.compile(r"( ?\((\d+|copy)\)|( - |[ _-])copy( ?\d+| \(\d+\))?)(?=[./]|$)", re.IGNORECASE)
+
+_COLUMN_WORDS = r"labels|(attention|loss) mask|(position|token type) ids"
+_ARRAY_WORDS = (
+    rf"{_COLUMN_WORDS}|masks?|offsets|lengths|lens|sizes|indices|idx|doc index|weights|embeddings?"
+    r"|optimizer|scheduler|checkpoint|ckpt|(pytorch|adapter) model"
 )
+_EVERYDAY_WORDS = r"model|tokenizer|vocab|index|scores|metadata|config|manifest|schema|state|stats"
+OTHER_NAME = re.compile(rf"^({_ARRAY_WORDS}|{_EVERYDAY_WORDS}|meta)$")
+OTHER_COLUMN = re.compile(rf"\b({_COLUMN_WORDS})$")
+OTHER_ARRAY = re.compile(
+    rf"{OTHER_NAME.pattern}|\b({_ARRAY_WORDS})$|(?P<of>.+) ({_EVERYDAY_WORDS}|(?<=shard )meta)$"
+)
+"""Any integers pass for tokens, so the end of an array's name counts too."""
+
+_SUFFIXES = re.compile(
+    r"(\.(bin|npy|ds|mds|streamtok|txt|md|[ct]sv|(nd)?jsonl?|parquet|arrow|zstd?|snappy|gz))*\.\w+$"
+)
+_UUID = r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+_HASH = rf"(?<![0-9a-z])({_UUID}|(?=\d*[a-f])[0-9a-f]{{8,}})(?![0-9a-z])"
+_NUMBER_OR_HASH = re.compile(f"(?P<hash>{_HASH})|[0-9]+")
+_TOTAL = re.compile("[-_]of[-_]([0-9]+)")
+_UNIT = re.compile(r"[kmbgt](i?b|t)?(?![a-z0-9])", re.IGNORECASE)
+_YEAR, _MONTH = r"(?<!\d)(19\d\d|20[0-3]\d)", "(0[1-9]|1[0-2])"
+_DATE = re.compile(rf"{_YEAR}(\d\d){{0,5}}|\d\d{_MONTH}|([1-3]\d)?{_MONTH}[0-3]\d")
+_DATE_AROUND = re.compile(
+    rf"({_YEAR}{_MONTH}?([-_./= ]|(?<!\d)\d\d?|[twmd]|month|week|day|hour"
+    r"|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6})+"
+    rf"|(?<!\d)[1-3]\d-{_MONTH}-)\0|\0([-_./]\w{{1,3}}[-_./]|[-./]){_YEAR}(?!\d)",
+    re.IGNORECASE,
+)
+"""Matches a path in which a month, day or hour was replaced by a null character."""
+_SPARK = re.compile(r"part-\d+-.*[-.]c\d{3}\.")  # It writes no file for an empty partition.
+READ_AS_THEY_ARE = "pass check_files=False or a list of the files to read them as they are"
 
 
-def select_files(matches: list[Match], split: str | None) -> list[File]:
-    """Return the candidates for shards. Sidecars stay in, for the formats to claim."""
-    kept = [replace(match, files=_without_strays(match)) for match in matches]
-    if split is not None:
-        wanted = _of_split(kept, split)
-        kept = [replace(match, files=[f for f in match.files if f in wanted]) for match in kept]
-    if split is None or split.lower() not in SPLIT_OF:
-        for match, found in zip(kept, matches, strict=True):
-            # A DatasetDict says what its splits are, so its reader has the better error.
-            if split or "dataset_dict.json" not in map(found.relative, found.files):
-                _refuse_mixed_splits(match)
-    files = [file for match in kept for file in _without_doubtful(match)]
-    _check_repeats(files)
-    return files
+# Which files could be data
 
 
-def _check_repeats(files: list[File]) -> None:
+def without_strays(match: Match, kinds: Iterable[re.Pattern[str]]) -> tuple[Match, dict[File, str]]:
+    """Set aside what cannot be data, with the reason. `kinds` match the names of more such files.
+
+    What the user asks for by name stays, as with the pattern `*.log`.
+    """
+    if match.kind == "file":
+        return match, {}
+    reasons = {_ABOUT_THE_DATA: "about the data", _BACKUP: "a backup"}
+    reasons |= dict.fromkeys(kinds, "not data")
+    asked_for = match.path.rpartition("/")[2] if match.kind == "glob" else ""
+    strays = {file: "hidden" for file in match.files if _HIDDEN.search(match.relative(file))}
+    for names, reason in reasons.items():
+        if not names.search(asked_for):
+            strays = {file: reason for file in match.files if names.search(file.name)} | strays
+    if backups := [file.url for file, reason in strays.items() if reason == "a backup"]:
+        _log.warning("Ignoring backups: %s.", name_some(backups))
+    return only(match, set(match.files) - strays.keys()), strays
+
+
+def without_temporary(match: Match) -> Match:
+    """Drop temporary files, unless one is all that there is of a shard."""
+    if match.kind == "file" or _UNFINISHED.search(match.path):
+        return match
+    finished = {file.path: file for file in match.files if not _UNFINISHED.search(file.name)}
+    suffixes = {suffix(path) for path in finished} - {""}
+    for file in (file for file in match.files if file.path not in finished):
+        final = _UNFINISHED.sub("", file.path)
+        # aria2 downloads under the final name, and keeps this file beside it until it is done.
+        is_done = final in finished and not file.name.endswith(".aria2")
+        if not finished or (not is_done and suffix(final) in suffixes):
+            raise DataError(
+                f"{file.url} looks like a shard that is still being copied or written. Wait for "
+                "it or remove it, or choose the files with a pattern or a list."
+            )
+        _log.warning("Ignoring the temporary file %s.", file.url)
+    return replace(match, files=[*finished.values()])
+
+
+def only(match: Match, wanted: Collection[File]) -> Match:
+    return replace(match, files=[file for file in match.files if file in wanted])
+
+
+def suffix(path: str) -> str:
+    return os.path.splitext(path)[1]
+
+
+def refuse_repeats(files: Iterable[File]) -> None:
     seen: set[tuple[str, str]] = set()
     for file in files:
         if (key := (file.store.protocol, file.path)) in seen:
@@ -66,157 +152,393 @@ def _check_repeats(files: list[File]) -> None:
         seen.add(key)
 
 
-def _asks_for(match: Match, names: re.Pattern[str]) -> bool:
-    """Whether the user asked for such files by name, as the pattern *.txt does."""
-    return match.kind == "file" or (match.kind == "glob" and bool(names.search(match.path)))
+# Which split each is in
 
 
-def _without_strays(match: Match) -> list[File]:
-    if match.kind == "file" and match.files:
-        return match.files
-    is_asked_for = _asks_for(match, _STRAY_SUFFIXES)
-    documents = {file for file in match.files if _DOCUMENT_NAMES.fullmatch(file.name)}
-    if documents:
-        # A corpus of code has a makefile.bin beside its python.bin.
-        suffixes = {_suffix(file.name) for file in match.files if file not in documents} - {""}
-        documents = {f for f in documents if _suffix(f.name) not in (".bin", ".idx", *suffixes)}
-    files, ignored = [], []
-    for file in match.files:
-        path, name = match.relative(file), file.name
-        is_stray = file in documents or _STRAY_SUFFIXES.search(name) or _STRAY_NAMES.fullmatch(name)
-        if _STRAY_PARTS.search(path) or (is_stray and not is_asked_for):
-            ignored.append(path)
-        else:
-            files.append(file)
-    if not files and ignored:
-        raise DataError(
-            f"{match.url} holds no token files, only {name_some(ignored)}. If those are shards, "
-            f"name them or use a pattern such as *{_suffix(ignored[0])}."
-        )
-    if not files:
-        raise DataError(
-            f"No file matches {match.url}. Check the path, and that the data is there and can "
-            "be seen from this machine."
-        )
-    if ignored:
-        _log.debug("Not reading as shards, in %s: %s", match.url, name_some(ignored))
-    return files
+def assign_splits(
+    matches: list[Match],
+    splits: Splits | None,
+    recorded: Mapping[File, str] | None = None,
+    wanted: str = "train",
+) -> dict[File, str]:
+    """Return each file's split. A question is raised only if it bears on the split `wanted`.
 
+    `splits` comes first, then what the tool that wrote the files `recorded`, then their names.
+    """
+    names = _names(matches)
+    if splits is not None and not splits:
+        return dict.fromkeys(names, "train")
+    settled = {file: recorded[file] for file in names if recorded and file in recorded}
+    settled |= _saved_splits(matches) | _matched(names, splits or {})
+    spoken = {file: _splits_among(path) for file, path in names.items()}
+    # An empty file may only be a marker, such as DONE.
+    each_has = [words for file, words in spoken.items() if file.size or words] or [frozenset()]
+    in_all, in_any = frozenset.intersection(*each_has), frozenset().union(*each_has)
+    if not settled and len(in_any) <= 1 and in_all == in_any:
+        return dict.fromkeys(names, min(in_all, default=_split_of_roots(matches)))
 
-def _suffix(path: str) -> str:
-    return os.path.splitext(path)[1]
-
-
-def _without_doubtful(match: Match) -> list[File]:
-    """Drop backups and temporary files, unless one is all that there is of a shard."""
-    file_names = [file.name for file in match.files]
-
-    def having(names: re.Pattern[str]) -> list[File]:
-        if _asks_for(match, names):
-            return []
-        return list(compress(match.files, map(names.search, file_names)))
-
-    if (columns := having(_OTHER_COLUMNS)) and len(columns) < len(match.files):
-        raise DataError(
-            f"By its name, {columns[0].url} holds something other than tokens. Choose the token "
-            "files with a pattern or a list."
-        )
-    unfinished = having(_UNFINISHED)
-    dropped = {*unfinished, *having(_BACKUP)}
-    if not dropped:
-        return match.files
-    files = [file for file in match.files if file not in dropped]
-    paths, suffixes = {file.path for file in files}, {_suffix(f.name) for f in files}
-    for file in unfinished:
-        final = _UNFINISHED.sub("", file.path)
-        # aria2 downloads under the final name, and keeps this file beside it until it is done.
-        is_done = final in paths and not file.name.endswith(".aria2")
-        if not files or (not is_done and _suffix(final) in suffixes - {""}):
-            raise DataError(
-                f"{file.url} looks like a shard that is still being copied or written. Wait for "
-                "it or remove it, or choose the files with a pattern or a list."
-            )
-    names = name_some([match.relative(file) for file in match.files if file in dropped])
-    _log.warning("Ignoring backups and temporary files in %s: %s.", match.url, names)
-    return files
-
-
-def _deciding_name(relative_path: str) -> str:
-    """The innermost name that speaks of a split: test_run/train.bin is training data."""
-    names = reversed(relative_path.split("/"))
-    return next((name for name in names if splits_in(name)), "")
-
-
-def _refuse_mixed_splits(match: Match) -> None:
-    """Held-out files may be joined only with others of the same split."""
-    if not splits_in("/".join(map(match.relative, match.files))) - {"train"}:
-        return
-    named = {file: splits_in(_deciding_name(match.relative(file))) for file in match.files}
-    suffixes = {*_SHARD_SUFFIXES, *(_suffix(file.name) for file in named if named[file])}
-    groups: defaultdict[frozenset[str], list[str]] = defaultdict(list)
-    for file, splits in named.items():
-        if splits or (file.size and _suffix(file.name) in suffixes and file.name[:6] != "cache-"):
-            groups[splits].append(match.relative(file))
-    *others, held_out = sorted(groups, key=lambda splits: ("train" not in splits, len(splits)))
-    if others and held_out - {"train"}:
-        is_named = "train" in others[0]
-        raise DataError(
-            f"{match.url} mixes {'training' if is_named else 'other'} files "
-            f"({name_some(groups[others[0]])}) with held-out ones ({name_some(groups[held_out])}). "
-            f"Choose with split= and a word from the names you want, or with a pattern. To read "
-            "them all, pass a list of the files."
-        )
-
-
-def _of_split(matches: list[Match], split: str) -> set[File]:
-    """Choose in each source by itself, or one that names its splits another way would be lost."""
-    # Files that were named one by one count as their folder.
-    sources: defaultdict[tuple[str, str], dict[File, str]] = defaultdict(dict)
-    for match in matches:
-        paths = sources[match.store.url(match.root), match.root.rpartition("/")[2]]
-        paths.update((file, match.relative(file)) for file in match.files)
-    chosen = {source: _having_word(paths, source[1], split) for source, paths in sources.items()}
-    if not any(chosen.values()):
-        every = [path for paths in sources.values() for path in paths.values()]
-        raise DataError(
-            f"No file or subfolder has the word {split!r} in its name. There are "
-            f"{name_some(every)}. Pass a word from these as split, or leave it out."
-        )
-    for (url, folder), paths in sources.items():
-        is_left_out = split.lower() in SPLIT_OF and not chosen[url, folder]
-        if is_left_out and not splits_in("/".join([folder, *paths.values()])):
-            raise DataError(
-                f"{url} names no split, so split={split!r} would leave all of it out. Remove it "
-                "from the list, or choose the files with patterns and pass no split."
-            )
-    return {file for files in chosen.values() for file in files}
-
-
-def _spellings(split: str) -> tuple[str, ...]:
-    return SPELLINGS.get(SPLIT_OF.get(split.lower(), ""), (split,))
-
-
-def _having_word(paths: dict[File, str], folder: str, split: str) -> list[File]:
-    # Failing all else, the folder that the user named may itself be the split.
-    for names in (paths, {file: f"{folder}/{path}" for file, path in paths.items()}):
-        for words in ((split,), _spellings(split)):
-            if chosen := [file for file, name in names.items() if has_word(name, words)]:
-                _refuse_ambiguous([names[file] for file in chosen], split, words)
-                return chosen
-    return []
-
-
-def _refuse_ambiguous(paths: list[str], split: str, words: tuple[str, ...]) -> None:
-    if split.lower() not in SPLIT_OF:
-        return
-    others = tuple(word for word in SPLIT_OF if word not in _spellings(split.lower()))
-    rivals = [path for path in paths if has_word(_deciding_name(path), others)]
+    settled = _plainly_held_out(names, matches) | settled
     # A word in every name, as in test_data_train_0.bin, is a prefix and tells no files apart.
-    in_prefix = len(rivals) == len(paths) and all(
-        has_word(_deciding_name(path), words) for path in paths
-    )
-    if rivals and not in_prefix:
+    doubtful = HELD_OUT - (in_all - set(settled.values()))
+    doubtful &= HELD_OUT if wanted == "train" else {wanted}
+    if unclear := [file for file in names if file not in settled and spoken[file] & doubtful]:
+        split, path = min(spoken[unclear[0]] & doubtful), "/".join(names[unclear[0]])
         raise DataError(
-            f"split={split!r} is ambiguous: the path of {name_some(rivals)} names another split "
-            "too. Choose the files with a pattern or a list instead."
+            f"By name, {name_some([file.url for file in unclear])} may or may not be held out. Say "
+            f'which, as in splits={{"{split}": "{path}"}} or splits={{"train": "{path}"}}, where * '
+            "matches anything. If no file is held out, pass splits={}."
         )
+    return {file: settled.get(file, "train") for file in names}
+
+
+def files_of_split(
+    matches: list[Match], split: str | None, splits: Splits | None, recorded: Mapping[File, str]
+) -> list[Match]:
+    """Narrow the matches to `split`. With none, each folder or pattern must hold only one."""
+    if split is None:
+        # A list says that its entries go together, unless `splits` says otherwise.
+        groups = [matches] if splits else [[match] for match in matches if match.kind != "file"]
+        for group in groups:
+            _refuse_several(assign_splits(group, splits, recorded))
+        return matches
+    wanted = split_called(split)
+    split_of = assign_splits(matches, splits, recorded, wanted)
+    chosen = {f for f, name in split_of.items() if name == wanted or splits_in(name) == {wanted}}
+    if not chosen and (wanted not in _SPELLINGS or {*split_of.values()} == {"train"}):
+        chosen = _having_word(matches, split)
+        if splits is None:  # Questions that did not bear on the word may bear on these files.
+            split_of |= assign_splits([only(match, chosen) for match in matches], None, recorded)
+        _refuse_several({file: split for file, split in split_of.items() if file in chosen})
+    if not chosen:
+        raise DataError(
+            f"No file is in the split {split!r}. There are {_describe(split_of)}. Pass one of "
+            "these as split=, or leave it out."
+        )
+    return [only(match, chosen) for match in matches]
+
+
+def checked_splits(splits: object) -> dict[str, tuple[str, ...]] | None:
+    """
+    >>> checked_splits({"validation": "*_v.*"})
+    {'val': ('*_v.*',)}
+    """
+    if splits is None:
+        return None
+    misuse = 'splits must give names their patterns, as in splits={"test": "*_test.*"}, not '
+    if not isinstance(splits, Mapping):
+        raise ValueError(f"{misuse}{splits!r}.")
+    checked: defaultdict[str, tuple[str, ...]] = defaultdict(tuple)
+    for name, given in splits.items():
+        patterns = tuple(given) if isinstance(given, list | tuple) else (given,)
+        if not patterns or not all(isinstance(text, str) and text for text in (name, *patterns)):
+            raise ValueError(f"{misuse}{splits!r}.")
+        checked[split_called(name)] += patterns
+    return dict(checked)
+
+
+def split_called(name: str) -> str:
+    """
+    >>> [split_called(name) for name in ("Validation", "held_out", "test_sft")]
+    ['val', 'holdout', 'test_sft']
+    """
+    return _SPLIT_OF.get(re.sub("[-_]", "", name.lower()), name)
+
+
+def splits_in(name: str) -> frozenset[str]:
+    """
+    >>> [sorted(splits_in(name)) for name in ("web_valid0.bin", "myTestset.bin", "latest.bin")]
+    [['val'], ['test'], []]
+    """
+    return _splits_among([name])
+
+
+def _splits_among(names: Iterable[str]) -> frozenset[str]:
+    return frozenset(word for name in names for word in _words(name) if word in _SPELLINGS)
+
+
+def _words(name: str) -> tuple[str, ...]:
+    """
+    >>> _words("webValidation-00000-of-00001-9f3a77c1")
+    ('web', 'val')
+    """
+    return _words_of_unnumbered(_NUMBER_OR_HASH.sub(" ", _TOTAL.sub(" ", name)))
+
+
+@lru_cache(maxsize=4096)  # Without their numbers, a million shards have a few names.
+def _words_of_unnumbered(name: str) -> tuple[str, ...]:
+    spaced = re.sub("(?<=[a-z])(?=[A-Z][a-z])", " ", name).lower()
+    words = re.findall(r"[^\W_]+", re.sub("(hold|held)[-_ ]out", r"\1out", spaced))
+    return tuple(_SPLIT_OF.get(word, word) for word in words)
+
+
+def _stem(name: str) -> str:
+    return _SUFFIXES.sub("", name)
+
+
+def _names(matches: list[Match]) -> dict[File, list[str]]:
+    """Return the names on each file's path, below the folders that hold all the files."""
+    files = [file for match in matches for file in match.files]
+    folders = {folder: folder.split("/") for folder in {file.folder for file in files}}
+    levels = zip(*folders.values(), strict=False)
+    num_shared = len([*takewhile(lambda names: len(set(names)) == 1, levels)])
+    return {file: [*folders[file.folder][num_shared:], file.name] for file in files}
+
+
+def _split_of_roots(matches: list[Match]) -> str:
+    """Where no name tells the files apart, the folder that holds them may be a split."""
+    for match in matches:
+        for file in match.files[:1]:
+            for name in reversed(_from_root(match, file)[:-1]):
+                if len(words := _words(name)) == 1 and words[0] in _SPELLINGS:
+                    return words[0]
+    return "train"
+
+
+def _from_root(match: Match, file: File) -> list[str]:
+    return [match.root.rpartition("/")[2], *match.relative(file).split("/")]
+
+
+def _plainly_held_out(names: dict[File, list[str]], matches: list[Match]) -> dict[File, str]:
+    """Find names that are only a held-out word, or have a sibling with another split's word."""
+    siblings: defaultdict[tuple[object, ...], set[str]] = defaultdict(set)
+    candidates = []
+    for match in matches:
+        for file in match.files:
+            path = [*names[file][:-1], _stem(file.name)]
+            # Further up than the folder that was named, as in /home/dev, a word is never plain.
+            root_level = len(path) - len(_from_root(match, file))
+            for level, words in enumerate(map(_words, path)):
+                for at in (at for at, word in enumerate(words) if word in _SPELLINGS):
+                    family = siblings[(*path[:level], words[:at], words[at + 1 :])]
+                    family.add(words[at])
+                    is_alone = len(words) == 1 and level >= root_level
+                    candidates.append((file, words[at], is_alone, family))
+    # The innermost name comes last, and wins.
+    return {
+        file: split
+        for file, split, is_alone, family in candidates
+        if split in HELD_OUT and (is_alone or len(family) > 1)
+    }
+
+
+def _saved_splits(matches: list[Match]) -> dict[File, str]:
+    """Each folder of a saved `DatasetDict` is a split, whatever it is called."""
+    found = {}
+    for match in matches:
+        saved = {file.folder for file in match.nearby if file.name == "dataset_dict.json"}
+        for file in match.files if saved else ():
+            parent, _, name = file.folder.rpartition("/")
+            if parent in saved:
+                found[file] = split_called(name)
+    return found
+
+
+def _matched(names: dict[File, list[str]], splits: Splits) -> dict[File, str]:
+    """Return the files that the user's patterns name. Sidecars go with their shard."""
+    split_of: dict[tuple[str, str], str] = {}
+    for split, patterns in splits.items():
+        for pattern in patterns:
+            files = [file for file, path in names.items() if _fits(file, path, pattern)]
+            if not files:
+                raise DataError(
+                    f"In splits=, {pattern!r} matches none of "
+                    f"{name_some(['/'.join(path) for path in names.values()])}."
+                )
+            for file in files:
+                if (other := split_of.setdefault((file.folder, _stem(file.name)), split)) != split:
+                    raise DataError(f"splits= puts {file.url} in both {other!r} and {split!r}.")
+    keys = {file: (file.folder, _stem(file.name)) for file in names} if splits else {}
+    return {file: split_of[key] for file, key in keys.items() if key in split_of}
+
+
+def _fits(file: File, path: list[str], pattern: str) -> bool:
+    """Whether a pattern matches the file's name or a folder's, or the end of its whole path."""
+    is_name = fnmatchcase(f"/{'/'.join(path)}/", f"*/{pattern.strip('/')}/*")
+    return is_name or f"/{file.path}".endswith(f"/{pattern}")
+
+
+def _having_word(matches: list[Match], word: str) -> set[File]:
+    """Choose by any word, such as `fold1`. Failing all else it may be in the folder's own name."""
+    edge = "[a-z0-9]" if word[-1].isdigit() else "[a-z]"
+    whole = re.compile(rf"((?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))(?i:{re.escape(word)}(?!{edge}))")
+    paths = {file: _from_root(match, file) for match in matches for file in match.files}
+    below = {file for file, path in paths.items() if whole.search("/".join(path[1:]))}
+    return below or {file for file, path in paths.items() if whole.search(path[0])}
+
+
+def _refuse_several(split_of: dict[File, str]) -> None:
+    filled = {file: split for file, split in split_of.items() if file.size or split != "train"}
+    if len(set(filled.values())) > 1:
+        raise DataError(
+            f"The files are of several splits: {_describe(filled)}. Choose one with split=. If no "
+            "file is held out, pass splits={} or a list of the files."
+        )
+
+
+def _describe(split_of: dict[File, str]) -> str:
+    urls: defaultdict[str, list[str]] = defaultdict(list)
+    for file, split in split_of.items():
+        urls[split].append(file.url)
+    splits = sorted(urls, key=lambda split: split != "train")
+    return name_some([f"{split} ({name_some(urls[split], 2)})" for split in splits])
+
+
+# Whether a folder's files all belong, and are all there
+
+
+def refuse_strangers(files: list[File], suspect: re.Pattern[str]) -> None:
+    """Ask about names such as `labels`, and about `web_index` if it lies beside `web`."""
+    names = {
+        file: " ".join(word for word in _words(_stem(file.name)) if word not in _SPELLINGS)
+        for file in files
+    }
+    subjects = {None, *(name.removesuffix(" tokens") for name in names.values())}
+    odd = [
+        file.url
+        for file, name in names.items()
+        if (found := suspect.search(name)) and found.groupdict().get("of") in subjects
+    ]
+    if 0 < len(odd) < len(files):
+        raise DataError(
+            f"By name, {name_some(odd)} may hold something other than what the rest do. Choose the "
+            f"data with a pattern, or {READ_AS_THEY_ARE}."
+        )
+
+
+def refuse_doubles(files: list[File]) -> None:
+    """Ask about two links to one file, and about what browsers and file managers name a copy."""
+    by_path = {file.path: file for file in files}
+    by_version: dict[tuple[str, int], File] = {}
+    for file in (file for file in files if file.size):
+        original = by_path.get(_COPY.sub("", file.path), file)
+        first = by_version.setdefault((file.version, file.size), file)
+        if original is not file and original.size == file.size:
+            problem = f"By name and size, {file.url} is a copy of {original.url}"
+        # Some mounts give many files one inode, so it takes a link to be sure.
+        elif first is not file and file.store.is_local and _are_linked(first.path, file.path):
+            problem = f"{first.url} and {file.url} are links to one file"
+        else:
+            continue
+        raise DataError(
+            f"{problem}, which would be trained on twice an epoch. Choose one with a pattern, or "
+            f"{READ_AS_THEY_ARE}."
+        )
+
+
+def _are_linked(one: str, other: str) -> bool:
+    is_hard = os.stat(one).st_nlink > 1 and os.path.samefile(one, other)
+    return is_hard or os.path.realpath(one) == os.path.realpath(other)
+
+
+def refuse_holes(match: Match, files: list[File], hollow: Collection[File] = ()) -> None:
+    """Ask about a number that a series lacks, or whose file is among the `hollow` ones."""
+    uses: Counter[tuple[str, tuple[bool, str], int]] | None = None
+    for series in _series(match.root, files):
+        if not series.is_a_count(match.root):
+            continue
+        empty = [file for file in series.files.values() if file in hollow]
+        if 0 < len(empty) < len(series.files):  # If all are empty, they are markers.
+            raise DataError(
+                f"{empty[0].url} is empty, unlike the shards numbered next to it, so its copy or "
+                f"write may have failed. Restore it, or {READ_AS_THEY_ARE}."
+            )
+        holes = [number for number in series.holes() if _is_asked_for(series.path(number), match)]
+        if not holes:
+            continue
+        uses = _count_uses(match) if uses is None else uses
+        # Other splits, names or folders fill a hole if one count runs through them all.
+        for scope in (series.folder, ""):
+            if all(uses[scope, series.shape, number] == 1 for number in series.files):
+                holes = [number for number in holes if not uses[scope, series.shape, number]]
+        if holes:
+            raise DataError(
+                f"{match.store.url(series.path(holes[0]))} is missing from the numbered files of "
+                f"{match.url}. Restore it, or {READ_AS_THEY_ARE}."
+            )
+
+
+class _Series(NamedTuple):
+    """Files whose paths are `before`, a number, and something like `after`."""
+
+    before: str
+    after: str
+    width: int
+    files: dict[int, File]
+
+    @property
+    def folder(self) -> str:
+        return self.before.rpartition("/")[0]
+
+    @property
+    def shape(self) -> tuple[bool, str]:
+        """What `web_train_1.bin` and `val_2.bin` have in common, and `gpt2.bin` does not."""
+        middle = re.sub("[A-Za-z]+", "a", _NUMBER_OR_HASH.sub("0", _stem(self.after)))
+        return self.before[-1:].isalpha(), middle + suffix(f"0{self.after}")
+
+    @property
+    def total(self) -> int:
+        """How many there should be by a name such as train-00001-of-00004, or else 0."""
+        total = _TOTAL.match(self.after)
+        return int(total[1]) if total and max(self.files) <= int(total[1]) else 0
+
+    def path(self, number: int) -> str:
+        return f"{self.before}{number:0{self.width}}{re.sub(_HASH, '*', self.after)}"
+
+    def is_a_count(self, root: str) -> bool:
+        numbers = sorted(self.files)
+        if self.total or len(numbers) == 1:
+            return bool(self.total)
+        steps = [later - earlier for earlier, later in pairwise(numbers)]
+        is_dense = 2 * len(numbers) > sum(steps) + 1 or 4 * steps.count(1) > 3 * len(steps)
+        is_version = re.search("(?<![a-z])v$", self.before, re.IGNORECASE)
+        return is_dense and not (is_version or _UNIT.match(self.after) or self._are_dates(root))
+
+    def _are_dates(self, root: str) -> bool:
+        low, high = min(self.files), max(self.files)
+        if high > 100:
+            return all(_DATE.fullmatch(f"{number:0{self.width}}") for number in self.files)
+        could_be = low >= (0 if self.before.endswith(("T", "hour=")) else 1) and high <= 53
+        around = f"{self.before[root.rfind('/') + 1 :]}\0{self.after}"
+        return could_be and self.width <= 2 and bool(_DATE_AROUND.search(around))
+
+    def holes(self) -> Iterator[int]:
+        edges = sorted(self.files)
+        if self.total:
+            first = 1 if self.total in self.files else 0
+            edges = [first - 1, *edges, first + self.total]
+        for earlier, later in pairwise(edges):
+            yield from range(earlier + 1, min(later, earlier + 1000))
+
+
+def _series(root: str, files: Iterable[File]) -> Iterable[_Series]:
+    found: dict[tuple[str, str], _Series] = {}
+    for file in (file for file in files if not _SPARK.match(file.name)):
+        for digits in _NUMBER_OR_HASH.finditer(file.path, len(root)):
+            if digits["hash"]:
+                continue
+            before, after = file.path[: digits.start()], file.path[digits.end() :]
+            if total := _TOTAL.match(after):
+                alike = total[0]  # What follows it may differ in any way.
+            elif "/" in after:
+                alike = re.sub("[0-9]+", "0", after)  # A folder may be named after a hash in it.
+            else:
+                alike = _NUMBER_OR_HASH.sub("0", after)
+            if (before, alike) not in found:
+                found[before, alike] = _Series(before, after, len(digits[0]), {})
+            found[before, alike].files.setdefault(int(digits[0]), file)
+    return found.values()
+
+
+def _count_uses(match: Match) -> Counter[tuple[str, tuple[bool, str], int]]:
+    """Count the series of each shape that have each number, by folder and under "" in all."""
+    uses: Counter[tuple[str, tuple[bool, str], int]] = Counter()
+    visible = [f for f in match.nearby if f.size and not _HIDDEN.search(match.relative(f))]
+    for series in _series(match.root, visible):
+        shape = series.shape
+        uses.update((scope, shape, n) for scope in {series.folder, ""} for n in series.files)
+    return uses
+
+
+def _is_asked_for(path: str, match: Match) -> bool:
+    pattern = match.path.replace("**/", "*").rstrip("/")
+    return match.kind != "glob" or fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}/*")

@@ -1,6 +1,7 @@
 """Opens a corpus: finds its files, learns their format, and checks a sample of their tokens."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,24 +13,35 @@ from numpy.typing import DTypeLike, NDArray
 
 from streamtok.cache import default_cache_dir, entry_pattern
 from streamtok.concurrency import in_thread
+from streamtok.corpus import files as rule
 from streamtok.corpus.corpus import Corpus
-from streamtok.corpus.files import select_files
 from streamtok.corpus.fingerprint import fingerprint
 from streamtok.corpus.sampling import Sampler
 from streamtok.corpus.space import common_dtype
 from streamtok.corpus.vocabulary import Record, require_one_vocabulary
-from streamtok.errors import DataError
+from streamtok.errors import DataError, name_some
 from streamtok.formats import OpenOptions, Probe, Shard, open_shards
 from streamtok.formats.base import for_each
+from streamtok.formats.layout import MANIFEST_SUFFIX, SHARD_FILE, Manifest
 from streamtok.formats.memory import ArrayShard, SyntheticShard
 from streamtok.formats.plausibility import check_sample
 from streamtok.formats.raw import checked_dtype
 from streamtok.limits import MAX_SHARDS, MAX_TOKENS, checked_int
-from streamtok.storage import Listing, Match, Session, with_session
+from streamtok.storage import File, Listing, Match, Session, Store, with_session
 from streamtok.storage.files import DEFAULT_PATIENCE_S, Keep
 from streamtok.storage.listing import natural_key
 
 Location: TypeAlias = str | os.PathLike[str]
+
+_NEVER_TOKENS = re.compile(
+    r"\.(md|rst|txt|html|pdf|jsonl?|[ct]sv|pkl|pickle|model|vocab|tiktoken)$"
+    r"|\.(txt|jsonl?)\.(gz|zstd?|bz2|xz)$"
+    # Megatron and GPT-NeoX keep their shuffled orders beside the data, as arrays of integers.
+    r"|(_(doc|sample|shuffle)_idx|-(document|sample|shuffle|dataset|dataset_sample)_index)\.npy$",
+    re.IGNORECASE,
+)
+_LISTED_BY_AN_INDEX = ("streamtok", "mds", "litdata")
+_TABLES = ("parquet", "arrow")
 
 
 def open_corpus(
@@ -37,8 +49,10 @@ def open_corpus(
     *,
     dtype: DTypeLike | None = None,
     split: str | None = None,
+    splits: rule.Splits | None = None,
     eos_id: int | None = None,
     bos_id: int | None = None,
+    pad_id: int | None = None,
     vocab_size: int | None = None,
     column: str | None = None,
     mask: str | Sequence[str] | Literal[False] | None = None,
@@ -48,6 +62,7 @@ def open_corpus(
     keep_bytes: float = 0,
     patience_s: float = DEFAULT_PATIENCE_S,
     check_dtype: bool = True,
+    check_files: bool = True,
     check_tokenizer: bool = True,
 ) -> Corpus:
     """Open token files where they lie. Only their headers and a small sample are read.
@@ -58,9 +73,13 @@ def open_corpus(
             `train_10`), and the entries of a list in the order given.
         dtype: The stored type, for files that do not record it: uint8, uint16, uint32, int32 or
             int64. Files that do record it must agree.
-        split: Take only the files with this word in their name or subfolder.
+        split: Take only the files of this split, such as `"train"` or `"val"`. Any other word
+            takes the files that have it in their name or subfolder.
+        splits: The files of each split, where their names leave it open, as in
+            `{"test": "*_test.*"}`. An empty dict says that nothing is held out.
         eos_id: The id that ends a document. By default the one that `write` was given, if any.
         bos_id: The id that starts a document.
+        pad_id: The id that fills out rows of one length, where no mask says so. It gets no loss.
         vocab_size: Makes any id outside the vocabulary an error naming its shard and offset.
             By default the size that the shards record, if all do.
         column: Which column of a table holds the tokens. By default `input_ids`, then `tokens`.
@@ -74,8 +93,9 @@ def open_corpus(
         keep_bytes: How much of what is fetched from a remote store to keep under `cache_dir`, for
             later epochs and for this machine's other ranks. By default, nothing.
         patience_s: How long to keep retrying a remote read before it becomes an error.
-        check_dtype: Whether to refuse headerless files that look wider or narrower than `dtype`,
-            or like something other than tokens.
+        check_dtype: Whether to refuse headerless files that look wider or narrower than `dtype`.
+        check_files: Whether to refuse a folder or pattern that seems to lack a shard, or to hold
+            something that is not one. `False` takes it as a list of its files.
         check_tokenizer: Whether to refuse to join or mix this corpus with tokens whose recorded
             tokenizer gives the ids other meanings.
     """
@@ -95,6 +115,10 @@ def open_corpus(
     keep = Keep(cache or default_cache_dir(), keep_bytes) if keep_bytes else None
     given_dtype = None if dtype is None else checked_dtype(dtype)
     vocab_size = None if vocab_size is None else checked_int("vocab_size", vocab_size, 1)
+    highest_id = (vocab_size or 1 << 62) - 1
+    eos_id = None if eos_id is None else checked_int("eos_id", eos_id, 0, highest_id)
+    bos_id = None if bos_id is None else checked_int("bos_id", bos_id, 0, highest_id)
+    splits = rule.checked_splits(splits)
     options = OpenOptions(
         dtype=given_dtype,
         column=column,
@@ -102,26 +126,32 @@ def open_corpus(
         document_index=document_index if isinstance(document_index, str) else bool(document_index),
         cache_dir=cache,
         check_dtype=check_dtype,
+        check_files=check_files,
         vocab_size=vocab_size,
+        pad_id=None if pad_id is None else checked_int("pad_id", pad_id, 0, highest_id),
+        eos_id=eos_id,
+        bos_id=bos_id,
     )
-    highest_id = (vocab_size or 1 << 62) - 1
-    eos_id = None if eos_id is None else checked_int("eos_id", eos_id, 0, highest_id)
-    bos_id = None if bos_id is None else checked_int("bos_id", bos_id, 0, highest_id)
 
     async def open_it(session: Session) -> Corpus:
         sampler = Sampler(session)
         if isinstance(source, np.ndarray):
-            shards = [_array_shard(source, options.dtype, split)]
+            shards = [_array_shard(source, options.dtype, split or splits)]
         else:
             listing = Listing(session, storage_options, patience_s, keep)
             locations = _locations(source)
             found = list(zip(locations, await listing.match_all(locations), strict=True))
             matches = await for_each(lambda pair: _refined(listing, cache, *pair), found)
-            files = select_files(matches, split)
+            probe = Probe(listing, matches, options)
+            chosen = await _choose(probe, split, splits)
+            files = [file for match in chosen for file in match.files]
+            rule.refuse_repeats(files)
             _check_count(len(files) // 4)  # Up to three sidecars each; refuse before reading any.
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(sampler.read_ahead, files)
-                shards = await open_shards(files, Probe(listing, matches, options))
+                shards = await open_shards(files, probe)
+            if check_files:
+                _check_belonging(chosen, shards)
         if not document_index:
             shards = [replace(shard, documents=None) for shard in shards]
         corpus = _join(shards)
@@ -193,31 +223,98 @@ async def _refined(
     return match
 
 
+async def _choose(probe: Probe, split: str | None, splits: rule.Splits | None) -> list[Match]:
+    """Return the candidates for shards. Sidecars stay in, for the formats to claim."""
+    matches = [*map(_without_strays, probe.matches)]
+    if split is not None or splits or probe.options.check_files:
+        recorded = await _recorded_splits(matches, probe)
+        matches = rule.files_of_split(matches, split, splits, recorded)
+    return [*map(rule.without_temporary, matches)]
+
+
+def _without_strays(match: Match) -> Match:
+    if not match.files:
+        raise DataError(
+            f"No file matches {match.url}. Check the path, and that the data is there and can "
+            "be seen from this machine."
+        )
+    kept, _ = rule.without_strays(match, [rule.NEVER_DATA, _NEVER_TOKENS])
+    if not kept.files:
+        names = [match.relative(file) for file in match.files]
+        raise DataError(
+            f"{match.url} holds no token files, only {name_some(names)}. If those are shards, "
+            f"name them or use a pattern such as *{rule.suffix(names[0])}."
+        )
+    return kept
+
+
+async def _recorded_splits(matches: list[Match], probe: Probe) -> dict[File, str]:
+    """Names that `tokenize` wrote together are splits, even those such as `extra`."""
+    shards = [
+        (file, parts["name"])
+        for match in matches
+        for file in match.files
+        if (parts := SHARD_FILE.fullmatch(file.name))
+    ]
+    corpora = dict.fromkeys((file.store, file.folder, name) for file, name in shards)
+    unclear = {(store, folder) for store, folder, name in corpora if rule.splits_in(name) != {name}}
+    split_of: dict[tuple[Store, str, str], str] = {}
+
+    async def read_manifest(corpus: tuple[Store, str, str]) -> None:
+        store, folder, name = corpus
+        file = (await probe.listing.folder(store, folder) or {}).get(name + MANIFEST_SUFFIX)
+        # A job's first split lists the others. It is the one for training, if there is one.
+        if file and (others := Manifest.decode(file.url, await probe.manifest(file)).companions):
+            split_of[corpus] = name if rule.splits_in(name) else "train"
+            split_of.update({(store, folder, other): other for other in others})
+
+    await for_each(read_manifest, [corpus for corpus in corpora if corpus[:2] in unclear])
+    keys = {file: (file.store, file.folder, name) for file, name in shards}
+    return {file: rule.split_called(split_of[key]) for file, key in keys.items() if key in split_of}
+
+
+def _check_belonging(matches: list[Match], shards: list[Shard]) -> None:
+    """Ask what names leave open, now that the formats have told shards from sidecars."""
+    by_url = {shard.url: shard for shard in shards}
+    for match in (match for match in matches if match.kind != "file"):
+        found = {file: shard for file in match.files if (shard := by_url.get(file.url))}
+        filled = [file for file, shard in found.items() if shard.num_tokens]
+        rule.refuse_doubles(filled)
+        # Where an index lists the shards, it says which belong.
+        loose = [file for file, shard in found.items() if shard.format not in _LISTED_BY_AN_INDEX]
+        is_table = any(found[file].format in _TABLES for file in loose)
+        suspect = rule.OTHER_NAME if is_table else rule.OTHER_ARRAY
+        rule.refuse_strangers([file for file in loose if file.size], suspect)
+        rule.refuse_strangers([] if is_table else filled, rule.OTHER_COLUMN)
+        hollow = {file for file in loose if not file.size and found[file].dtype_is_given}
+        rule.refuse_holes(match, loose, hollow)
+
+
 def _stored_ids(shards: list[Shard]) -> tuple[int | None, int | None]:
     stored = {(shard.eos_id, shard.bos_id) for shard in shards if shard.num_tokens}
     return stored.pop() if len(stored) == 1 else (None, None)
 
 
 def _stored_vocab_size(shards: list[Shard]) -> int | None:
-    records = [getattr(shard, "tokenizer", None) for shard in shards if shard.num_tokens]
+    records = [shard.tokenizer for shard in shards if shard.num_tokens]
     return max(record["vocab_size"] for record in filter(None, records)) if all(records) else None
 
 
 def _stored_tokenizers(shards: list[Shard]) -> tuple[tuple[str, Record], ...]:
     firsts: dict[int, tuple[str, Record]] = {}
     for shard in shards:
-        if record := getattr(shard, "tokenizer", None):
+        if record := shard.tokenizer:
             firsts.setdefault(id(record), (shard.url, record))  # A manifest's shards share one.
     return tuple(firsts.values())
 
 
-def _array_shard(array: NDArray[Any], dtype: np.dtype[Any] | None, split: str | None) -> Shard:
+def _array_shard(array: NDArray[Any], dtype: np.dtype[Any] | None, split: object) -> Shard:
     if array.dtype.kind not in "iu" or array.ndim != 1:
         raise ValueError(
             f"An array of tokens must hold integers in one dimension, not {array.dtype} in shape "
             f"{array.shape}. To join its rows, pass array.reshape(-1)."
         )
-    if split is not None:
+    if split:
         raise ValueError("An array has no splits. Slice the corpus instead: corpus[:n].")
     dtype = dtype or array.dtype.newbyteorder("=")
     if len(array) and not np.can_cast(array.dtype, dtype):

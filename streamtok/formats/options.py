@@ -15,4 +15,8 @@ class OpenOptions:
     document_index: bool | str = True
     cache_dir: Path | None = None
     check_dtype: bool = True
+    check_files: bool = True
     vocab_size: int | None = None
+    pad_id: int | None = None
+    eos_id: int | None = None
+    bos_id: int | None = None

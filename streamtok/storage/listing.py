@@ -35,6 +35,8 @@ class Match:
     root: str = field(repr=False)
     """The folder that the user named outright. Only names below it say what a file holds."""
     files: list[File]
+    nearby: list[File] = field(default_factory=list, repr=False)
+    """All that was seen below `root` while looking, whether it matched or not."""
 
     @property
     def url(self) -> str:
@@ -155,7 +157,7 @@ class Listing:
             if file is not None:
                 return Match("file", store, path, folder, [file])
         files = await self._walk(store, root) if walking is None else walking
-        return Match("folder", store, path, root, _in_natural_order(files))
+        return Match("folder", store, path, root, _in_natural_order(files), files)
 
     async def _try_walk(self, store: Store, root: str) -> list[File] | None:
         """A file may be readable where nothing can be listed."""
@@ -177,7 +179,9 @@ class Listing:
         if not levels and (named := [file for file in found if file.path == root]):
             return Match("file", store, path, named[0].folder, named)
         files = [file for file in found if _matches(file.path[len(root) + 1 :].split("/"), levels)]
-        return Match("glob" if levels else "folder", store, path, root, _in_natural_order(files))
+        nearby = [*{*found, *(self._folders.get((store, root)) or {}).values()}]
+        kind: Literal["glob", "folder"] = "glob" if levels else "folder"
+        return Match(kind, store, path, root, _in_natural_order(files), nearby)
 
     async def _stat(self, store: Store, folder: str, name: str) -> File | None:
         try:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from numpy.typing import DTypeLike
 
+from streamtok.corpus.files import Splits, checked_splits
 from streamtok.tokenizing.options import Options, names_in, part_of
 from streamtok.tokenizing.report import Report
 from streamtok.writer import DEFAULT_SHARD_TOKENS
@@ -33,7 +34,9 @@ def tokenize(
     val_fraction: float = 0.0,
     name: str = "train",
     val_name: str = "val",
+    splits: Splits | None = None,
     one_split: bool = False,
+    check_files: bool = True,
     shard_tokens: int = DEFAULT_SHARD_TOKENS,
     overwrite: bool = False,
     reference: bool = False,
@@ -71,7 +74,11 @@ def tokenize(
         val_fraction: The share of training documents to hold out, chosen by their content.
         name: The name of the training split.
         val_name: The name of the validation split.
+        splits: The files of each split, where their names leave it open, as in
+            `{"test": "*_test.*"}`. An empty dict is the same as `one_split`.
         one_split: Put everything under `name`, even files that are named for other splits.
+        check_files: Whether to refuse a folder or pattern that seems to lack a file, or to hold
+            one that is not data. `False` takes it as a list of its files.
         shard_tokens: The most tokens in a shard.
         overwrite: Replace the splits of an earlier job, once the new ones are complete.
         reference: Use the tokenizers library alone, never gigatoken.
@@ -99,7 +106,9 @@ def tokenize(
         val_fraction=val_fraction,
         name=name,
         val_name=val_name,
-        one_split=one_split,
+        splits=checked_splits(splits),
+        one_split=one_split or splits == {},
+        check_files=check_files,
         shard_tokens=shard_tokens,
         overwrite=overwrite,
         reference=reference,

@@ -3,12 +3,14 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from streamtok.errors import DataError
+from streamtok.corpus import files as rule
+from streamtok.errors import DataError, name_some
 from streamtok.formats.layout import MANIFEST_SUFFIX, SHARD_FILE, SWAPPING_SUFFIX, UNFINISHED_SUFFIX
 from streamtok.storage import File, Listing, Match, with_session
+from streamtok.tokenizing.options import Options
 from streamtok.tokenizing.streams import COMPRESSIONS, opened
 
 FORMATS = {
@@ -20,19 +22,7 @@ FORMATS = {
 }
 SKIPPED_SUFFIX = ".skipped.jsonl"
 _SUFFIXES = re.compile(rf"(?:\.(?P<format>\w+))??(?:\.(?P<compression>{'|'.join(COMPRESSIONS)}))?$")
-_ABOUT = re.compile(r"(README|LICEN[CS]E|COPYING|NOTICE|_SUCCESS)(\.(md|txt|rst))?", re.IGNORECASE)
-_NOTES = re.compile(r".*\.(md|markdown|rst)|(.*[\W_])?(notes?|about|info|changelog)\.txt", re.I)
-_METADATA = re.compile(
-    r"(state|(.*[._-])?(infos?|dataset_dict|meta|metadata|config|stats|manifest|schema))\.json",
-    re.I,
-)
-SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "val")
-SPLITS |= dict.fromkeys(("holdout", "heldout"), "val")
-_SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(SPLITS)})(?:data)?(?:set|split)?(?![a-z])")
-_EVERYDAY_WORDS = {"dev", "eval", "evaluation", "testing"}
-"""Within a longer name, these name a split only beside a file that is named for another."""
-_HUB_SHARD = re.compile(r"((?:train|test|validation)_\w+)-\d{5}-of-\d{5}.*")
+_STORED_AS_VAL = ("dev", "eval", "holdout")
 
 
 @dataclass(frozen=True)
@@ -41,42 +31,55 @@ class Input:
     format: str
     compression: str
     split: str | None = None
-    """The split that its name or its folder gives it."""
+    """None is the training split."""
 
 
 def find_inputs(
-    sources: list[Any], format: str | None, options: Mapping[str, Any] | None
+    sources: list[Any], options: Options, storage_options: Mapping[str, Any] | None
 ) -> tuple[list[Input], dict[str, str]]:
     """Return the files to read, in the order given and then in natural order, and the others.
 
     The others come as a URL and why it is not read.
     """
-    matches = with_session(lambda session: Listing(session, options).match_all(sources))
-    inputs: list[Input] = []
-    left_out: dict[str, str] = {}
-    for match in matches:
-        files = [file for file in match.files if match.kind == "file" or not _is_output(file)]
-        reasons = _reasons_to_leave(match, files, format)
-        left_out |= {file.url: reason for file, reason in reasons.items()}
-        if not (wanted := [file for file in files if file not in reasons]):
+    format = options.format and FORMATS[options.format]
+    matches, not_read = [], {}
+    for found in with_session(lambda session: Listing(session, storage_options).match_all(sources)):
+        match, reasons = (found, {}) if found.kind == "file" else _data_in(found, format)
+        if not match.files:
             raise DataError(f"No file of text matches {match.url}. Check the path.")
-        inputs += [_input(match, file, format) for file in wanted]
-    seen: set[tuple[str, str]] = set()
-    for file in (each.file for each in inputs):
-        if (file.store.protocol, file.path) in seen:
-            raise DataError(f"{file.url} is named twice. Name it once.")
-        seen.add((file.store.protocol, file.path))
-        left_out.pop(file.url, None)
-    return _with_settled_splits(inputs), left_out
+        if options.check_files and match.kind != "file":
+            _check_belonging(match, format)
+        matches.append(match)
+        not_read |= reasons
+    files = [file for match in matches for file in match.files]
+    rule.refuse_repeats(files)
+    split_of = _splits(matches, options)
+    inputs = [_input(file, format, split_of.get(file)) for file in files]
+    return inputs, {file.url: reason for file, reason in not_read.items() if file not in split_of}
 
 
-def _input(match: Match, file: File, format: str | None) -> Input:
+def stored_split(name: str) -> str:
+    """Return the name that a split is written under: `val` for every kind of validation."""
+    split = rule.split_called(name)
+    return "val" if split in _STORED_AS_VAL else re.sub(r"[^\w.-]", "_", split)
+
+
+def _splits(matches: list[Match], options: Options) -> dict[File, str | None]:
+    split_of = rule.assign_splits(matches, {} if options.one_split else options.splits)
+    named = options.splits or {}
+    # With nothing to keep it apart from, test.jsonl is stored like any other file.
+    if not named and len(set(split_of.values())) == 1:
+        return dict.fromkeys(split_of)
+    return {f: split if split in named else stored_split(split) for f, split in split_of.items()}
+
+
+def _input(file: File, format: str | None, split: str | None) -> Input:
     if (format := format or _format(file)) is None:
         raise DataError(
-            f"The name of {file.url} does not say what it holds. Pass --format: jsonl for JSON, "
+            f'The name of {file.url} does not say what it holds. Pass format="jsonl" for JSON, '
             "csv for a table with a header, parquet, arrow, or text to store it as it stands."
         )
-    return Input(file, format, _suffix(file, "compression"), _split(match, file))
+    return Input(file, format, _suffix(file, "compression"), split)
 
 
 def _suffix(file: File, which: str) -> str:
@@ -93,39 +96,37 @@ def _is_output(file: File) -> bool:
     return bool(SHARD_FILE.fullmatch(file.name)) or file.name.endswith(ours)
 
 
-def _reasons_to_leave(match: Match, files: list[File], format: str | None) -> dict[File, str]:
-    if match.kind == "file":
-        return {}
-    reasons: dict[File, str] = {}
+def _data_in(found: Match, format: str | None) -> tuple[Match, dict[File, str]]:
+    """Return the files of a folder or pattern that could be data, and why the others are not."""
+    match = rule.only(found, {file for file in found.files if not _is_output(file)})
+    reasons = dict.fromkeys(_not_in_saved_datasets(match.files), "not part of the saved dataset")
+    match, strays = rule.without_strays(rule.only(match, {*match.files} - reasons.keys()), [])
+    reasons |= strays
+    # A format that no file is named for is meant for them all, as for a folder of source code.
+    if format is None or format in map(_format, match.files):
+        match, strays = rule.without_strays(match, [rule.NEVER_DATA])
+        reasons |= strays
+        for file in match.files:
+            if not file.size and not _format(file):
+                reasons[file] = "empty"
+            elif format and _format(file) not in (format, None):
+                reasons[file] = "other kind"
+    rest = rule.only(match, {*match.files} - reasons.keys())
+    match = rule.without_temporary(rest)
+    return match, reasons | dict.fromkeys({*rest.files} - {*match.files}, "temporary")
 
-    def leave(unwanted: list[File], reason: str) -> list[File]:
-        reasons.update({file: reason for file in unwanted if file not in reasons})
-        return [file for file in files if file not in reasons]
 
-    leave([f for f in files if re.search(r"(^|/)(\.|~\$|__MACOSX/)", match.relative(f))], "hidden")
-    leave(_not_in_saved_datasets(files), "not part of the saved dataset")
-    rest = leave([f for f in files if _ABOUT.fullmatch(match.relative(f))], "about the data")
-    metadata = [file for file in rest if _METADATA.fullmatch(file.name)]
-    if any(map(_format, set(rest) - set(metadata))):
-        rest = leave(metadata, "about the data")
-    if match.kind == "glob" and not match.path.endswith(("*", "/")):  # It names a kind of file.
-        return reasons
-    if any(_format(file) == (format or _format(file) or "") for file in rest):
-        rest = leave([f for f in rest if _format(f) != (format or _format(f) or "")], "other kind")
-
-    if format is None and (records := [f for f in rest if _format(f) not in ("text", None)]):
-        texts = [file for file in rest if _format(file) == "text"]
-        notes = [f for f in texts if _NOTES.fullmatch(f.name) or _ABOUT.fullmatch(f.name)]
-        is_minor = sum(f.size for f in texts) < sum(f.size for f in records) / 10
-        # More than a few, and the text may well be the data, with a table that describes it.
-        if is_minor or (notes == texts and len(notes) <= len(records) + 3):
-            rest = leave(texts, "about the data")
-    if format is None and len(kinds := {_format(file) or "" for file in rest}) > 1:
+def _check_belonging(match: Match, format: str | None) -> None:
+    kinds = {_format(file): file for file in reversed(match.files)}
+    if len(kinds) > 1 and (format is None or format in kinds):
+        examples = sorted(f"{kind or 'unknown'} ({file.url})" for kind, file in kinds.items())
         raise DataError(
-            f"{match.url} holds {' and '.join(sorted(kinds))} files. Choose with --format or a "
-            "pattern, or name each kind."
+            f"{match.url} holds files of several kinds: {name_some(examples)}. Choose with a "
+            f"pattern{'' if None in kinds else ' or format='}, or {rule.READ_AS_THEY_ARE}."
         )
-    return reasons
+    rule.refuse_strangers(match.files, rule.OTHER_NAME)
+    rule.refuse_doubles(match.files)
+    rule.refuse_holes(match, match.files)
 
 
 def _not_in_saved_datasets(files: list[File]) -> list[File]:
@@ -137,39 +138,8 @@ def _not_in_saved_datasets(files: list[File]) -> list[File]:
             with opened(file) as stream:
                 saved = json.load(stream).get("_data_files", [])
             listed[file.folder] = {each["filename"] for each in saved}
+    present = {(file.folder, file.name) for file in files}
     for folder, names in listed.items():
-        if missing := names - {file.name for file in files if file.folder == folder}:
+        if missing := [name for name in names if (folder, name) not in present]:
             raise DataError(f"{folder}/{min(missing)} is missing. Copy the dataset again.")
     return [file for file in files if file.name not in (listed.get(file.folder) or [file.name])]
-
-
-def _split(match: Match, file: File) -> str | None:
-    *folders, name = match.relative(file).split("/")
-    if shard := _HUB_SHARD.fullmatch(name):
-        return shard[1]
-    if folders and any(each.name == "dataset_dict.json" for each in match.files[:64]):
-        return SPLITS.get(folders[-1], re.sub(r"\W", "_", folders[-1]))
-    if match.kind == "folder" and not folders and match.root.rpartition("/")[2] in SPLITS:
-        folders = [match.root.rpartition("/")[2]]
-    for part in [name, *reversed(folders)]:
-        if word := _SPLIT_WORD.search(re.sub("(?<=[a-z])(?=[A-Z])", " ", part).lower()):
-            return word[1]
-    return None
-
-
-def _with_settled_splits(inputs: list[Input]) -> list[Input]:
-    """Keep the names of splits only where they are that, unlike a manual's page on testing."""
-    words = [each.split for each in inputs if each.split]
-    splits = {SPLITS.get(word, word) for word in words}
-    # Those that are a file's whole name. Pages of a manual are not .txt files.
-    names = (each.file.name.lower().split(".") for each in inputs)
-    whole = {name[0] for name in names if name[0] in SPLITS and {"md", "rst"}.isdisjoint(name)}
-    if all(each.format == "text" for each in inputs):
-        is_split = len(splits) > 1 and (len(words) >= 0.6 * len(inputs) or "train" in whole)
-    else:
-        is_plain = (whole or {*words} - _EVERYDAY_WORDS) and len(words) < len(inputs)
-        is_split = len(splits) > 1 or bool(is_plain)
-    return [
-        replace(each, split=SPLITS.get(each.split, each.split) if is_split and each.split else None)
-        for each in inputs
-    ]

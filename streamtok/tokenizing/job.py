@@ -31,6 +31,8 @@ _log = logging.getLogger("streamtok")
 
 _NOT_SETTINGS = ("overwrite", "ray", "part", "chat_template", "dtype", "skip_bad", "reference")
 """Options that change no token, or that the manifests cover."""
+_CHOOSE_FILES = ("splits", "check_files")
+"""Options whose effect is in the list of input files."""
 
 
 def run(
@@ -41,12 +43,14 @@ def run(
     storage_options: Mapping[str, Any] | None,
 ) -> Report:
     folder = open_folder(destination, storage_options)
-    sources, not_read = find_sources(source, options.format, storage_options)
+    sources, not_read = find_sources(source, options, storage_options)
     if not_read:
         _log.warning("Not reading %s.", name_some([*not_read]))
     recipe = Recipe(options, load_tokenizer(tokenizer), _read_template(options.chat_template))
     sources, head = peek(sources, recipe.reading)
     recipe = recipe.for_records(head)
+    files = {s.file.url: recipe.split_name(s.split) for s in sources if isinstance(s, Input)}
+    _tell_of_splits(files, options.name)
     num_parts = _count_parts(sources, options)
     with begin(
         folder,
@@ -79,6 +83,7 @@ def run(
         left_out=_left_out(states),
         num_quoting=sum(state["num_quoting"] for state in states),
         skipped_lists=[*map(folder.url, skipped_lists)],
+        files=files,
         files_not_read=not_read,
         engine=states[0]["engine"],
         missing_parts=missing_parts,
@@ -96,14 +101,14 @@ class _Parts:
     def write(self) -> list[dict[str, Any]]:
         """Write this run's parts. Return every part's state if all are done, or else their own."""
         options, everything = self.recipe.options, range(self.job.num_parts)
-        own = [options.part[0]] if options.part else everything
+        numbers = [options.part[0]] if options.part else everything
         # If gigatoken went wrong, records that can be read only once could not be done again.
         fast = not options.reference and not self._is_read_once
         try:
-            states = self._write(own, fast)
+            states = self._write(numbers, fast)
         except MismatchError as error:
             _log.warning("gigatoken is not used: %s. Starting again with tokenizers.", error)
-            states = self._write(own, fast=False)
+            states = self._write(numbers, fast=False)
         if options.part and not self.job.missing_parts():
             states = self._finished_states() or states
         if len(states) == len(everything) and len({state["engine"] for state in states}) > 1:
@@ -144,11 +149,18 @@ class _Parts:
         return states
 
 
+def _tell_of_splits(files: dict[str, str], training_name: str) -> None:
+    """Say what is held out before the work starts, while it is cheap to stop."""
+    for name in sorted({*files.values()} - {training_name}):
+        urls = [url for url, split in files.items() if split == name]
+        _log.info("Keeping %s apart, as the split %s.", name_some(urls), name)
+
+
 def _read_template(path: str | os.PathLike[str] | None) -> str | None:
     try:
         return None if path is None else Path(path).expanduser().read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
-        raise ValueError(f"--chat-template must be a file of Jinja: {error}.") from None
+        raise ValueError(f"chat_template must be a file of Jinja: {error}.") from None
 
 
 def _count_parts(sources: Sequence[Source], options: Options) -> int:
@@ -164,13 +176,13 @@ def _split_names(sources: Sequence[Source], recipe: Recipe) -> list[str]:
     names = {recipe.split_name(source.split) for source in sources}
     if not options.one_split and len(names) < len({source.split or "train" for source in sources}):
         raise ValueError(
-            "--name or --val-name is also the name of another split among the files. Change it, "
-            "or join them all with --one-split."
+            "name= or val_name= is also the name of another split among the files. Change it, "
+            "or join them all with one_split=True."
         )
     if options.val_fraction and options.val_name in names:
         raise ValueError(
-            "The files have a validation split of their own. Leave out --val-fraction, or join "
-            "all the files first with --one-split."
+            "The files have a validation split of their own. Leave out val_fraction, or join "
+            "all the files first with one_split=True."
         )
     names |= {options.val_name} if options.val_fraction else set()
     return sorted(names, key=lambda name: (name != options.name, name != options.val_name, name))
@@ -180,6 +192,8 @@ def _settings(sources: Sequence[Source], recipe: Recipe, num_parts: int) -> dict
     """Return what makes two runs the same job. A lone part checks the text itself as it reads."""
     files = [source for source in sources if isinstance(source, Input)]
     inputs: list[Any] = [(each.file.url, each.format) for each in files]
+    if recipe.options.splits:
+        inputs += [each.split for each in files]
 
     async def stamps(session: Session) -> list[str]:
         stamp = partial(read_stamp, session=session, samples=4)
@@ -189,7 +203,8 @@ def _settings(sources: Sequence[Source], recipe: Recipe, num_parts: int) -> dict
         inputs += with_session(stamps)
         for given in (source.records for source in sources if isinstance(source, Given)):
             inputs.append(getattr(given, "_fingerprint", None) or _digest(given))
-    options = {k: v for k, v in asdict(recipe.options).items() if k not in _NOT_SETTINGS}
+    left_out = _NOT_SETTINGS + _CHOOSE_FILES
+    options = {k: v for k, v in asdict(recipe.options).items() if k not in left_out}
     template = recipe.template or getattr(recipe.tokenizer.loaded, "chat_template", None)
     return options | {
         "eos_id": recipe.eos_id,
@@ -219,8 +234,8 @@ def _nothing_to_write(
 ) -> DataError:
     if options.val_fraction and {*empty} in ({options.name}, {options.val_name}):
         return DataError(
-            "With so few documents, --val-fraction leaves one split empty. Change it, make each "
-            "line a document with --per-line, or hold out corpus[-n:] instead."
+            "With so few documents, val_fraction leaves one split empty. Change it, make each "
+            "line a document with per_line=True, or hold out corpus[-n:] instead."
         )
     message = f"The input holds nothing to store or learn for {name_some(empty)}."
     if left_out := _left_out(states):
@@ -242,7 +257,7 @@ def _warn_of_losses(report: Report) -> None:
     if report.num_quoting:
         _log.warning(
             "%s of %s records quote a special token, which was stored as characters. If the text "
-            "was formatted on purpose, pass --special-tokens parse.",
+            'was formatted on purpose, pass special_tokens="parse".',
             f"{report.num_quoting:,}",
             f"{report.num_records:,}",
         )

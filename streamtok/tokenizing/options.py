@@ -35,7 +35,9 @@ class Options:
     val_fraction: float
     name: str
     val_name: str
+    splits: dict[str, tuple[str, ...]] | None
     one_split: bool
+    check_files: bool
     shard_tokens: int
     overwrite: bool
     reference: bool
@@ -46,26 +48,27 @@ class Options:
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 raise ValueError(
-                    f"--{name.replace('_', '-')} must be one of "
-                    f"{', '.join(filter(None, choices))}, not {value!r}."
+                    f"{name} must be one of {', '.join(filter(None, choices))}, not {value!r}."
                 )
         if not 0 <= self.val_fraction < 1:
-            raise ValueError(f"--val-fraction must be from 0 to below 1, not {self.val_fraction}.")
+            raise ValueError(f"val_fraction must be from 0 to below 1, not {self.val_fraction}.")
         if self.val_fraction and self.name == self.val_name:
-            raise ValueError("--name and --val-name must differ.")
+            raise ValueError("name= and val_name= must differ.")
         for edge in ("eos", "bos"):
             if (id := getattr(self, f"{edge}_id")) is not None:
-                checked_int(f"--{edge}-id", id, 0, (1 << 63) - 1)
+                checked_int(f"{edge}_id", id, 0, (1 << 63) - 1)
                 if getattr(self, f"no_{edge}"):
-                    raise ValueError(f"Pass --{edge}-id or --no-{edge}, not both.")
+                    raise ValueError(f"Pass {edge}_id= or no_{edge}=True, not both.")
+        if self.splits and self.one_split:
+            raise ValueError("Pass splits= or one_split=True, not both.")
         if self.ray and self.part:
-            raise ValueError("Pass --ray or --part, not both.")
-        checked_int("--shard-tokens", self.shard_tokens, 1, MAX_TOKENS)
+            raise ValueError("Pass ray= or part=, not both.")
+        checked_int("shard_tokens", self.shard_tokens, 1, MAX_TOKENS)
         try:
             "a".encode(self.encoding)
         except LookupError:
             raise ValueError(
-                f"--encoding must be a name such as cp1252 or utf-16, not {self.encoding!r}."
+                f"encoding must be a name such as cp1252 or utf-16, not {self.encoding!r}."
             ) from None
 
 
@@ -78,7 +81,7 @@ def names_in(option: str, given: str | Sequence[str], *, commas: bool) -> tuple[
     if commas:
         names = [name.strip() for each in names for name in each.split(",")]
     if not all(names) or len(set(names)) < len(names):
-        raise ValueError(f"--{option} must name each field once, not {given!r}.")
+        raise ValueError(f"{option} must name each field once, not {given!r}.")
     return tuple(names)
 
 
@@ -88,5 +91,5 @@ def part_of(given: str | tuple[int, int] | None) -> tuple[int, int] | None:
     text = given if isinstance(given, str) else "/".join(map(str, given))
     numbers = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text)
     if not numbers or not int(numbers[1]) < int(numbers[2]) <= MAX_SHARDS:
-        raise ValueError(f"--part must be I/N, with I from 0 to N - 1, such as 0/8, not {text!r}.")
+        raise ValueError(f"part must be I/N, with I from 0 to N - 1, such as 0/8, not {text!r}.")
     return int(numbers[1]), int(numbers[2])

@@ -23,6 +23,8 @@ class Report:
     """How many records spell out a special token, which was encoded as characters."""
     skipped_lists: list[str]
     """The files that list bad records."""
+    files: dict[str, str]
+    """Each file that was read, with the split that it went to."""
     files_not_read: dict[str, str]
     """Files beside the data, each with the reason."""
     engine: str

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any, TypeAlias
 
-from streamtok.tokenizing.inputs import FORMATS, SPLITS, Input, find_inputs
+from streamtok.tokenizing.inputs import Input, find_inputs, stored_split
+from streamtok.tokenizing.options import Options
 from streamtok.tokenizing.readers import FileReader, Reading, Records
 
 WHOLE = range(sys.maxsize)
@@ -65,15 +66,13 @@ def reader_of(source: Source, share: range, reading: Reading) -> FileReader | Gi
 
 
 def find_sources(
-    source: Any, format: str | None, options: Mapping[str, Any] | None
+    source: Any, options: Options, storage_options: Mapping[str, Any] | None
 ) -> tuple[Sequence[Source], dict[str, str]]:
     """Return what to read, and the files that are not read with the reason for each."""
     if isinstance(source, str | os.PathLike):
         source = [source]
-    if isinstance(source, Mapping):
-        if not all(hasattr(split, "column_names") for split in source.values()):
-            raise TypeError("source is a dict. Pass a list of dicts, or a DatasetDict.")
-        return [Given(each, SPLITS.get(name, name)) for name, each in source.items()], {}
+    if isinstance(source, Mapping) and not all(hasattr(v, "column_names") for v in source.values()):
+        raise TypeError("source is a dict. Pass a list of dicts, or a DatasetDict.")
     if hasattr(source, "columns") and hasattr(source, "to_dict"):  # Its iterator gives headings.
         raise TypeError("source is a data frame. Pass its rows as dicts, or save it as Parquet.")
     if isinstance(source, bytes) or not isinstance(source, Iterable):
@@ -85,7 +84,11 @@ def find_sources(
     if isinstance(source, list | tuple) and source and isinstance(source[0], str | os.PathLike):
         if any(len(path) > 4096 or "\n" in path for path in map(os.fspath, source)):
             raise ValueError("A list of strings names files. For texts, pass iter(texts).")
-        return find_inputs([*source], format and FORMATS[format], options)
+        return find_inputs([*source], options, storage_options)
+    if options.splits:
+        raise ValueError("splits= names files, but the source is records. Pass a DatasetDict.")
+    if isinstance(source, Mapping):
+        return [Given(records, stored_split(name)) for name, records in source.items()], {}
     return [Given(source)], {}
 
 

@@ -70,15 +70,16 @@ def test_text_and_file_names_reach_the_terminal_as_plain_text(tmp_path):
 def test_every_argument_of_open_corpus_is_an_option(written):
     names = list(inspect.signature(st.open_corpus).parameters)[1:]
     names.remove("keep_bytes")  # It is for later epochs, and no command has any.
+    names[names.index("pad_id")] = "stored_pad_id"  # `plan` and `show` have a --pad-id for rows.
     options = run("inspect", "--help").stdout
 
     assert [name for name in names if f"--{name.replace('_', '-')}" not in options] == []
-    assert "patience_s" in error_of("inspect", written, "--patience-s", 0, status=2)
+    assert "--patience-s must" in error_of("inspect", written, "--patience-s", 0, status=2)
 
 
 def test_misuse_exits_with_2(written):
     assert "JSON object" in error_of("inspect", written, "--storage-options", "anon", status=2)
-    assert "vocab_size" in error_of("inspect", written, "--vocab-size", 0, status=2)
+    assert "--vocab-size must" in error_of("inspect", written, "--vocab-size", 0, status=2)
 
 
 def test_verify_notices_a_flipped_bit_in_any_file_and_names_the_file(written):
@@ -258,14 +259,17 @@ def test_splits_are_found_beside_subfolders_and_in_them(tmp_path, tokenized):
 
 
 @pytest.mark.parametrize("part", ["tokens", "ends", "mask"])
-def test_damage_in_the_cache_is_neither_verified_nor_given_a_checksum(tmp_path, part):
+def test_damage_in_the_cache_is_not_given_a_checksum(tmp_path, part):
     table = pa.table({"input_ids": [[1, 2], [3, 4]], "loss_mask": [[0, 1], [0, 1]]})
     pq.write_table(table, tmp_path / "a.parquet")
     source = tmp_path / "a.parquet", "--cache-dir", tmp_path / "cache"
     run("verify", *source)
     flip(next(tmp_path.glob(f"cache/*/{part}")), 0)
-    assert "cached copy" in run_json("verify", *source, status=1)["problems"][0]
-    assert "cached copy" in error_of("convert", *source, "-o", tmp_path / "copy")
+    assert "built again" in run("convert", *source, "-o", tmp_path / "copy").stderr
+    copy = st.open_corpus(tmp_path / "copy")
+    (batch,) = st.Pipeline(st.documents(copy, 1), 2, shuffle=False, output="numpy")
+    assert (batch["inputs"].tolist(), batch["targets"].tolist()) == ([[1], [3]], [[2], [4]])
+    assert run_json("verify", tmp_path / "copy")["num_trained"] == 2
 
 
 def test_convert_keeps_what_the_manifest_records(tokenized, tmp_path):

@@ -15,6 +15,7 @@ def assert_only_a_list_opens(folder, names, message):
     for source in (folder, folder / "**" / "*.bin"):
         assert_refused(source, f"{message}.*list of the files", dtype="uint16")
     assert len(st.open_corpus([folder / n for n in names], dtype="uint16").shards) == len(names)
+    assert len(chosen(folder, check_files=False)) == len(names)
 
 
 @pytest.mark.parametrize(
@@ -24,13 +25,14 @@ def assert_only_a_list_opens(folder, names, message):
         ["train.bin", "eval.bin"],
         ["train.bin", "dev_0.bin"],
         ["0.bin", "heldout/0.bin"],
-        ["web.bin", "webTest.bin"],
         ["web.bin", "testset.bin"],
         ["web.bin", "evals.bin"],
         ["web.bin", "valsplit.bin"],
         ["val.bin", "test.bin"],
         ["train_0.bin", "model.bin"],
-        ["train_0.bin", "lookup.bin"],
+        ["shard_0.bin", "shard_0_meta.bin"],
+        ["web_tokens.bin", "web_index.bin"],
+        ["train.bin", "train_scores.bin"],
         ["shard_0.bin", "doc_offsets_0.bin"],
         ["a.bin", "pytorch_model-00001-of-00001.bin"],
     ],
@@ -46,6 +48,7 @@ def test_a_file_whose_name_sets_it_apart_is_not_trained_on(tmp_path, names):
         ["test_run_0.bin", "test_run_1.bin"],
         ["devices.bin", "latest.bin", "medieval.bin", "values.bin"],
         ["books_0.bin", "train_0.bin", "train_extra.bin"],
+        ["role_model.bin", "stackexchange.bin", "stackexchange_meta.bin"],
         ["model_0.bin", "model_1.bin"],
         ["code/python.bin", "web/train.bin"],
     ],
@@ -58,13 +61,16 @@ def test_names_that_only_look_so_pass(tmp_path, names):
 def test_a_split_that_is_another_word_still_keeps_held_out_files_apart(tmp_path):
     make(tmp_path, "shard_0.bin", "val.bin", "web_train.bin", "web_val.bin")
     assert chosen(tmp_path, split="shard") == ["shard_0.bin"]
-    assert_refused(tmp_path, "mixes training files", dtype="uint16", split="web")
+    assert_refused(tmp_path, "several splits", dtype="uint16", split="web")
 
 
 def test_data_that_was_added_under_another_name_belongs(tmp_path):
     for name in ("train", "more", "index"):
         st.write(tmp_path, DOCS, dtype="uint16", name=name)
     assert st.open_corpus(tmp_path).num_documents == 3 * len(DOCS)
+    assert st.open_corpus(tmp_path, split="train").num_documents == 3 * len(DOCS)
+    st.write(tmp_path, DOCS, dtype="uint16", name="labels")
+    assert_refused(tmp_path, "labels_00000.bin may hold something other")
 
 
 @pytest.mark.parametrize("kind", ["float16", "bfloat16", "float32", "float64"])

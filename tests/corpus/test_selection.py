@@ -70,7 +70,8 @@ def test_an_unknown_binary_among_raw_shards_is_not_read_as_one(tmp_path, names):
     for source in (tmp_path, tmp_path / "**" / "*"):
         assert_refused(source, f"{names[-1]} may not be tokens.*{names[0]}", dtype="uint16")
     assert chosen(tmp_path, "*" + names[0][1:]) == names[:-1]
-    assert chosen(tmp_path, check_dtype=False) == names
+    assert_refused(tmp_path, "may not be tokens", dtype="uint16", check_dtype=False)
+    assert chosen(tmp_path, check_files=False) == names
     listed = st.open_corpus([tmp_path / name for name in names], dtype="uint16")
     assert len(listed.shards) == len(names)
 
@@ -79,9 +80,9 @@ def test_an_unknown_binary_among_raw_shards_is_not_read_as_one(tmp_path, names):
     ("names", "split"),
     [
         (["train.bin", "val.bin"], "train"),
-        (["fineweb_train_000001.bin", "fineweb_val_000000.bin", "pretrained.bin"], "train"),
+        (["fineweb_train_000001.bin", "fineweb_val_000000.bin"], "train"),
         (["train/0.bin", "test/0.bin"], "train"),
-        (["TRAIN0.bin", "constraint.bin"], "train"),
+        (["TRAIN0.bin", "VAL0.bin"], "train"),
         (["validation/0.bin", "train/0.bin", "eval.bin"], "val"),
         (["fold1.bin", "fold10.bin"], "fold1"),
     ],
@@ -90,7 +91,7 @@ def test_split_picks_whole_words_in_names_and_subfolders(tmp_path, names, split)
     assert chosen(make(tmp_path / "train_and_test", *names), split=split) == names[:1]
 
 
-@pytest.mark.parametrize("other", ["val.bin", "x_valid_0.bin", "validation/0.bin", "test.bin"])
+@pytest.mark.parametrize("other", ["val.bin", "valid_0.bin", "validation/0.bin", "test.bin"])
 def test_mixed_splits_are_refused_by_name_unless_listed(tmp_path, other):
     make(tmp_path, "train.bin", other)
     for source in (tmp_path, tmp_path / "**" / "*.bin"):
@@ -100,10 +101,11 @@ def test_mixed_splits_are_refused_by_name_unless_listed(tmp_path, other):
     )
 
 
-def test_an_absent_or_ambiguous_split_is_refused(tmp_path):
+def test_an_absent_split_is_refused(tmp_path):
     make(tmp_path, "train/train.bin", "train/val.bin")
-    assert_refused(tmp_path, "word 'dev'", dtype="uint16", split="dev")
-    assert_refused(tmp_path, "ambiguous", dtype="uint16", split="train")
+    assert_refused(tmp_path, "No file is in the split 'dev'", dtype="uint16", split="dev")
+    assert chosen(tmp_path, split="train") == ["train/train.bin"]
+    assert_refused(tmp_path / "train" / "val.bin", "No file is", dtype="uint16", split="train")
 
 
 def test_a_file_named_twice_is_refused(tmp_path):
@@ -142,7 +144,7 @@ def test_leftovers_are_ignored_aloud(tmp_path, caplog, name):
 def test_as_bytes_notes_cannot_be_told_from_shards(tmp_path):
     for name in ("a.bin", "notes"):
         (tmp_path / name).write_text(NOTES, "utf-8")
-    assert_refused(tmp_path, "notes may be notes or shards", dtype="uint8")
+    assert_refused(tmp_path, "notes may not be tokens", dtype="uint8")
     assert st.open_corpus(tmp_path / "*.bin", dtype="uint8").num_tokens == len(NOTES.encode())
 
 
@@ -185,7 +187,7 @@ def test_a_half_copied_shard_of_another_split_does_no_harm(tmp_path):
             "text",
         ),
         ("a.bin.offsets", DATA, "copy or a sidecar"),
-        ("attention_mask.bin", DATA, "other than tokens"),
+        ("attention_mask.bin", DATA, "something other"),
         ("b.parquet", DATA, "cannot be decoded"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -253,12 +255,14 @@ def test_split_loses_no_source_of_a_list(tmp_path):
     for source in (folders, [file for folder in folders for file in folder.iterdir()]):
         corpus = st.open_corpus(source, dtype="uint16", split="train")
         assert [shard.url for shard in corpus.shards] == wanted
-    assert_refused([*folders, tmp_path / "x"], "x names no split", dtype="uint16", split="train")
+    corpus = st.open_corpus([*folders, tmp_path / "x"], dtype="uint16", split="train")
+    assert [shard.url for shard in corpus.shards] == [*wanted, str(tmp_path / "x/0.bin")]
+    assert_refused(folders, "several splits", dtype="uint16")
 
 
 def test_each_split_has_its_usual_spellings(tmp_path):
     make(tmp_path, "training/0.bin", "val/validation_0.bin")
-    assert_refused(tmp_path, "mixes training files", dtype="uint16")
+    assert_refused(tmp_path, "several splits", dtype="uint16")
     assert chosen(tmp_path, split="train") == ["training/0.bin"]
     assert chosen(tmp_path, split="val") == ["val/validation_0.bin"]
 

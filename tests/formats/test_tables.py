@@ -133,7 +133,7 @@ def test_a_dataset_dict_needs_a_split_whatever_its_splits_are_called(tmp_path):
     w.table(tmp_path / "sft" / "data.arrow", {"input_ids": DOCS[:5]})
     w.table(tmp_path / "dev" / "data.arrow", {"input_ids": DOCS[5:]})
     (tmp_path / "dataset_dict.json").write_text('{"splits": ["sft", "dev"]}')
-    assert_refused(tmp_path, "splits dev, sft")
+    assert_refused(tmp_path, "splits: dev .* sft")
     assert_holds(tmp_path, DOCS[5:], split="dev")
 
 

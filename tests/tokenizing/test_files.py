@@ -212,50 +212,6 @@ def test_a_quote_is_text_in_a_tsv_that_was_saved_without_quoting(save, out):
         st.tokenize(cut_short, out, tokenizer="bytes", overwrite=True)
 
 
-FOLDERS = {
-    "strays": (["p10.txt", "p2.txt", "-README.md", "-.hidden.txt", "-logo.png"], {"train": [1, 0]}),
-    "docs": (["api/README.md", "dev/setup.md", "index.md", "test.md", "x.md"], {"train": range(5)}),
-    "notes": (["a.jsonl", "license.jsonl", "-dataset_info.json", "-notes.txt"], {"train": [0, 1]}),
-    "splits": (
-        ["test-0.jsonl", "train-0.jsonl", "train-1.jsonl", "validation-0.jsonl"],
-        {"train": [1, 2], "val": [3], "test": [0]},
-    ),
-    "folders": (["dev/1.txt", "train/pos/1.txt"], {"train": [1], "val": [0]}),
-    "unnamed": (["data.jsonl", "test.jsonl"], {"train": [0], "test": [1]}),
-    "words": (["contest.jsonl", "dev-blog.jsonl", "trains.jsonl"], {"train": [0, 1, 2]}),
-    "long": (["testing.jsonl", "training.jsonl"], {"train": [1], "test": [0]}),
-    "joined": (
-        ["myTestData.jsonl", "trainset.jsonl", "valset.jsonl"],
-        {"train": [1], "val": [2], "test": [0]},
-    ),
-    "dev": (["data.jsonl", "dev.jsonl"], {"train": [0], "val": [1]}),
-    "extras": (["a.txt", "b.txt", "test.txt", "train.txt"], {"train": [0, 1, 3], "test": [2]}),
-    "topics": (["by_state.json", "unit-testing.json"], {"train": [0, 1]}),
-    "alone": (["test.jsonl"], {"train": [0]}),
-}
-
-
-@pytest.mark.parametrize("case", FOLDERS)
-def test_a_folder_gives_its_splits_and_names_what_is_not_read(save, tmp_path, case):
-    """A name that starts with a dash is that of a file that is not read."""
-    names, splits = FOLDERS[case]
-    for name in names:
-        save(name.lstrip("-"), jsonl([name]) if ".json" in name else name.encode())
-    for _ in range(2):  # The second run has the first one's output among the files.
-        report = st.tokenize(tmp_path, tmp_path / "out", tokenizer="bytes", overwrite=True)
-        assert [corpus["name"] for corpus in report.corpora] == [*splits]
-        for split, numbers in splits.items():
-            assert texts_in(tmp_path / "out", split=split) == [names[n] for n in numbers]
-        assert {*report.files_not_read} == {f"{tmp_path}/{n[1:]}" for n in names if n[0] == "-"}
-
-
-def test_a_folder_with_two_kinds_of_data_is_ambiguous(save, out):
-    save("in/book.txt", b"a long book")
-    folder = save("in/a.jsonl", jsonl(["a"])).parent
-    assert "jsonl and text files" in error_of("tokenize", folder, "-o", out, *BYTES)
-    assert "a.jsonl" in run("tokenize", folder, "-o", out, *BYTES, "--format", "text").stderr
-
-
 def test_a_jobs_splits_replace_those_of_the_job_before(save, out):
     sources = [save(f"{name}.jsonl", jsonl([name])) for name in ("train", "valid")]
     command = ("tokenize", *sources, "-o", out, *BYTES, "--overwrite")
