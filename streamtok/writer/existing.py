@@ -7,7 +7,6 @@ from streamtok.errors import DataError, name_some
 from streamtok.formats.layout import (
     MANIFEST_SUFFIX,
     SHARD_KINDS,
-    UNFINISHED_SUFFIX,
     Manifest,
     NewerManifestError,
     is_shard_file,
@@ -30,21 +29,20 @@ def find_existing(folder: Folder, name: str, listed: dict[str, int]) -> Existing
     manifest_file = name + MANIFEST_SUFFIX
     data = folder.read(manifest_file) if manifest_file in listed else None
     manifest = None if data is None else _decoded(folder.url(manifest_file), data)
-    own: list[str] = []
+    shard_files: list[str] = []
     if manifest and manifest.name == name:
-        own = [*manifest.files]
-    # A damaged manifest still shows whose shards these are. So does a marker that has content,
-    # which version 1 kept while it wrote shards in place.
-    elif data is not None or listed.get(name + UNFINISHED_SUFFIX):
+        shard_files = [*manifest.files]
+    elif data is not None:  # A damaged manifest still shows whose shards these are.
         numbers = takewhile(lambda number: shard_file(name, number, "bin") in listed, count())
-        own = [shard_file(name, number, kind) for number in numbers for kind in SHARD_KINDS]
-    if others := sorted({file for file in listed if is_shard_file(file, name)} - set(own)):
+        shard_files = [shard_file(name, number, kind) for number in numbers for kind in SHARD_KINDS]
+    if others := sorted({file for file in listed if is_shard_file(file, name)} - set(shard_files)):
         raise DataError(
             f"{folder.url()} already holds {name_some(others, 3)}, which would pass for part of "
             f"{name!r} but which no manifest lists. Choose another folder or name, or move that "
             "away: overwriting replaces only what streamtok wrote."
         )
-    return Existing([file for file in (*own, manifest_file) if file in listed], data, manifest)
+    files = [file for file in (*shard_files, manifest_file) if file in listed]
+    return Existing(files, data, manifest)
 
 
 def left_behind(folder: Folder, first: Manifest, names: list[str]) -> list[str]:

@@ -2,13 +2,12 @@
 
 import contextlib
 import errno
-import fcntl
 import os
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,9 @@ from streamtok.storage.files import split_url
 Append = Callable[[bytes | memoryview], None]
 
 _CALLS_AT_ONCE = 32
+_SMALLEST_PART_BYTES = 5 << 20
+_SUBFOLDER_TRIES = 5
+"""Another writer that finds a new subfolder empty removes it."""
 
 
 class OtherWriterError(StorageError):
@@ -66,10 +68,6 @@ class Folder(ABC):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.store, self.path)
 
-    def locked(self, name: str) -> contextlib.AbstractContextManager[None]:
-        """Refuse a second writer of `name` at once, if the store can. Nothing else relies on it."""
-        return contextlib.nullcontext()
-
     def move_all(self, moves: Mapping[str, str]) -> None:
         self._for_each(lambda old_name: self.move(old_name, moves[old_name]), moves)
 
@@ -78,6 +76,10 @@ class Folder(ABC):
 
     def remove_if_empty(self, subfolder: str) -> None:  # noqa: B027
         """Buckets have no folders."""
+
+    def unfinished_moves(self, names: Collection[str]) -> list[Callable[[], None]]:
+        """Return a way to cancel each move to these names that anyone has begun and not ended."""
+        return []
 
     @abstractmethod
     def files(self, subfolder: str = "") -> dict[str, int]:
@@ -101,7 +103,7 @@ class Folder(ABC):
 
     @abstractmethod
     def move(self, old_name: str, new_name: str) -> None:
-        """Rename a file, if it is there."""
+        """Rename a file, if it and the subfolder that it goes to are there."""
 
     @abstractmethod
     def remove(self, name: str) -> None:
@@ -113,26 +115,6 @@ class Folder(ABC):
 
 
 class LocalFolder(Folder):
-    @contextlib.contextmanager
-    def locked(self, name: str) -> Iterator[None]:
-        path = Path(self.path, f".{name}.lock")
-        with self._reporting(""):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            lock = path.open("ab")
-        with lock:
-            # The system drops this lock if its holder is killed.
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                taken = not os.path.samestat(os.fstat(lock.fileno()), path.stat())
-            except OSError as error:  # Some cluster filesystems have no locks at all.
-                taken = error.errno in (errno.EAGAIN, errno.EACCES, errno.ENOENT)
-            if taken:
-                raise OtherWriterError(self, name)
-            try:
-                yield
-            finally:
-                path.unlink(missing_ok=True)
-
     def files(self, subfolder: str = "") -> dict[str, int]:
         sizes = {}
         with self._reporting(subfolder), contextlib.suppress(FileNotFoundError):
@@ -176,17 +158,18 @@ class LocalFolder(Folder):
                     portal.call(file.close)
 
     def put(self, name: str, data: bytes) -> None:
-        with self._stored_aside(name, data) as aside:
-            aside.replace(Path(self.path, name))
+        self._store(name, data, os.replace)
 
     def put_first(self, name: str, data: bytes) -> bytes | None:
-        path = Path(self.path, name)
-        with self._stored_aside(name, data) as aside, contextlib.suppress(FileExistsError):
-            try:
-                os.link(aside, path)
-            except OSError:  # Mounted buckets and exFAT have no links.
-                with path.open("xb") as file:
-                    file.write(data)
+        def link(aside: Path, path: Path) -> None:
+            with contextlib.suppress(FileExistsError):
+                try:
+                    os.link(aside, path)
+                except OSError:  # Mounted buckets and exFAT have no links.
+                    with path.open("xb") as file:
+                        file.write(data)
+
+        self._store(name, data, link)
         return self.read(name)
 
     def move(self, old_name: str, new_name: str) -> None:
@@ -201,8 +184,9 @@ class LocalFolder(Folder):
         with contextlib.suppress(OSError):
             os.rmdir(Path(self.path, subfolder))
 
-    @contextlib.contextmanager
-    def _stored_aside(self, name: str, data: bytes) -> Iterator[Path]:
+    def _store(self, name: str, data: bytes, place: Callable[[Path, Path], None]) -> None:
+        """Write a file under another name, and have `place` give it this one."""
+        path = Path(self.path, name)
         # Not in the subfolder, which another writer may be emptying.
         aside = Path(self.path, f".{secrets.token_hex(8)}.draft")
         with self._reporting(name):
@@ -212,8 +196,13 @@ class LocalFolder(Folder):
                     file.write(data)
                     file.flush()
                     os.fsync(file.fileno())
-                Path(self.path, name).parent.mkdir(exist_ok=True)
-                yield aside
+                for tries_left in reversed(range(_SUBFOLDER_TRIES)):
+                    try:
+                        path.parent.mkdir(parents=True, exist_ok=True)
+                        return place(aside, path)
+                    except (FileNotFoundError, FileExistsError):
+                        if not tries_left:
+                            raise
             finally:
                 aside.unlink(missing_ok=True)
 
@@ -289,17 +278,44 @@ class RemoteFolder(Folder):
         return self.read(name)
 
     def move(self, old_name: str, new_name: str) -> None:
-        with self._reporting(new_name), contextlib.suppress(FileNotFoundError):
-            # The `mv` of a bucket would list it first, and copy all the same.
-            rename = (
-                self._filesystem.cp_file if self._filesystem.async_impl else self._filesystem.mv
-            )
-            rename(self._address(old_name), self._address(new_name))
+        filesystem = self._filesystem
+        # The `mv` of a bucket would list it first, and copy all the same.
+        rename = filesystem.cp_file if filesystem.async_impl else filesystem.mv
+        with self._reporting(new_name):
+            try:
+                rename(self._address(old_name), self._address(new_name))
+            except FileNotFoundError:
+                # A copy in parts that was aborted says the same.
+                if filesystem.exists(self._address(old_name)):
+                    raise
         self.remove(old_name)
 
     def remove(self, name: str) -> None:
         with self._reporting(name), contextlib.suppress(FileNotFoundError):
             self._filesystem.rm_file(self._address(name))
+
+    def unfinished_moves(self, names: Collection[str]) -> list[Callable[[], None]]:
+        """S3 copies a large file in parts, and a last request puts them in place."""
+        if not self.store.is_s3:
+            return []
+        sizes = self.files()
+        cancels: list[Callable[[], None]] = []
+
+        def find(name: str) -> None:
+            bucket, key, _ = self._filesystem.split_path(self._address(name))
+            listing = self._ask_s3(name, "list_multipart_uploads", Bucket=bucket, Prefix=key)
+            abort = partial(self._ask_s3, name, "abort_multipart_upload", Bucket=bucket, Key=key)
+            for upload in listing.get("Uploads", []):
+                cancels.append(partial(abort, UploadId=upload["UploadId"]))
+
+        self._for_each(find, [name for name in names if sizes.get(name, 0) > _SMALLEST_PART_BYTES])
+        return cancels
+
+    def _ask_s3(self, name: str, method: str, **request: str) -> Any:
+        # Credentials that may write need not be allowed to see uploads.
+        with self._reporting(name), contextlib.suppress(FileNotFoundError, PermissionError):
+            return self._filesystem.call_s3(method, **request)
+        return {}
 
     def _for_each(self, work: Callable[[str], None], names: Iterable[str]) -> None:
         with ThreadPoolExecutor(_CALLS_AT_ONCE if self._filesystem.async_impl else 1) as threads:

@@ -11,24 +11,17 @@ import logging
 import re
 import secrets
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
-from functools import partial
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from streamtok.errors import DataError, StreamtokError, name_some
-from streamtok.formats.layout import (
-    MANIFEST_SUFFIX,
-    UNFINISHED_SUFFIX,
-    Manifest,
-    ShardRecord,
-    shard_file,
-)
+from streamtok.formats.layout import Manifest, ShardRecord, shard_file
 from streamtok.limits import MAX_SHARDS
-from streamtok.writer.drafts import Drafts
+from streamtok.writer.drafts import Drafts, ListedJob, key_of
 from streamtok.writer.existing import Existing, find_existing, left_behind
 from streamtok.writer.folders import Append, Folder, OtherWriterError
 from streamtok.writer.shards import ShardWriter
-from streamtok.writer.swap import Plan, is_swapping, settle, swap
+from streamtok.writer.swap import SwapPlan, settle, swap
 
 _log = logging.getLogger("streamtok")
 _NAME = re.compile(r"\w[\w.-]{0,199}")
@@ -38,7 +31,6 @@ class OtherJobError(DataError):
     """The folder holds the saved work of a job whose settings were `theirs`."""
 
     def __init__(self, folder: Folder, ours: dict[str, Any] | None, theirs: dict[str, Any]) -> None:
-        self.theirs = theirs
         why = "it was given other options"
         for key, value in (ours or {}).items():
             if theirs.get(key) != value:
@@ -86,27 +78,34 @@ def begin(
     Runs with equal arguments are one job, and continue each other's work. So `settings` must
     cover all else that decides the output. Without them, a job is like no other.
     """
-    names = [split.name for split in splits]
-    for name in names:
-        if not isinstance(name, str) or not _NAME.fullmatch(name):
-            raise ValueError(
-                'name must be a word such as "train", of letters, digits, "_", "-" and ".", not '
-                f"{name!r}."
-            )
-    if len(set(names)) < len(names):
-        raise ValueError(f"Each split needs a name of its own, but they are {name_some(names)}.")
+    _check_names([split.name for split in splits])
     settings = json.loads(json.dumps(settings))
     identity = [settings, [asdict(split) for split in splits], shard_tokens, num_parts]
-    digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
-    key = secrets.token_hex(8) if settings is None else digest[:16]
-    job = Job(folder, tuple(splits), shard_tokens, overwrite, settings, num_parts, key, {})
-    with folder.locked(names[0]) if num_parts == 1 else contextlib.nullcontext():
-        try:
-            yield job._start()
-        except BaseException:
-            with contextlib.suppress(StreamtokError):
-                job._give_up()
-            raise
+    key = secrets.token_hex(8)
+    digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
+    if settings is None:
+        digest = key
+    job = Job(folder, tuple(splits), shard_tokens, overwrite, settings, num_parts, digest, key)
+    for plan in settle(folder, job.names):
+        if plan.outcome["digest"] == digest:
+            yield replace(job, published=_published(folder, plan))
+            return
+    job.drafts.tidy()
+    existing = job._to_replace()
+    rivals = job._rivals()
+    try:
+        key = job.drafts.join(ListedJob(digest, key, job.names, settings))
+        job = replace(job, key=key, replaced={name: old.data for name, old in existing.items()})
+        # Or the folder's other names would open without these.
+        job.drafts.mark([name for name in job.names if not existing[name].files])
+        if rivals and overwrite and num_parts == 1:  # Killed jobs would fill the disk.
+            job.drafts.end_jobs(rivals)
+            job.drafts.tidy()
+        yield job
+    except BaseException:
+        with contextlib.suppress(StreamtokError):
+            job._give_up()
+        raise
 
 
 @dataclass(frozen=True)
@@ -119,11 +118,24 @@ class Job:
     overwrite: bool
     settings: dict[str, Any] | None
     num_parts: int
+    digest: str
+    """Equal for runs that continue each other's work."""
     key: str
-    replaced: dict[str, bytes | None]
+    """Starts the names of its drafts. The same settings get another once the job has ended."""
+    replaced: dict[str, bytes | None] = field(default_factory=dict)
     """The manifests that this job replaces or removes, as they were when it began."""
     published: Published | None = None
     """Set if the job had finished before, all but the swap."""
+    finished_here: list[dict[str, Any]] = field(default_factory=list)
+    """The record of a lone part. The stored one may be a rival's, from a generator of its own."""
+
+    @property
+    def names(self) -> list[str]:
+        return [split.name for split in self.splits]
+
+    @property
+    def drafts(self) -> Drafts:
+        return Drafts(self.folder, self.names[0])
 
     @contextlib.contextmanager
     def part(self, number: int = 0) -> Iterator["Part"]:
@@ -142,14 +154,14 @@ class Job:
     def missing_parts(self) -> list[int]:
         files = self.drafts.files()
         missing = [n for n in range(self.num_parts) if f"{self.key}.{n}.done" not in files]
-        return missing if f"{self.key}.job" in files else []
+        return missing if self._is_wanted() else []
 
     def publish(self) -> Published | None:
         """Put the corpora in place. Return None if that falls to another part's process."""
         if self.published:
             return self.published
         if self.missing_parts():
-            self._other_jobs()
+            self._rivals()
             return None
         try:
             return self._publish()
@@ -159,117 +171,106 @@ class Job:
                 raise
         return None
 
-    @property
-    def drafts(self) -> Drafts:
-        return Drafts(self.folder, self.splits[0].name)
-
     def check_wanted(self) -> None:
-        if self.drafts.load(f"{self.key}.job") is None:
-            raise OtherWriterError(self.folder, self.drafts.name)
+        if not self._is_wanted():
+            raise OtherWriterError(self.folder, self.names[0])
 
-    def _start(self) -> "Job":
-        names = [split.name for split in self.splits]
-        if published := self._settle(names):
-            return replace(self, published=published)
-        existing = self._existing(names)
-        files = [file for own in existing.values() for file in own.files]
+    def check_drafts(self, saved: dict[str, Any], drafted: dict[str, int]) -> None:
+        for file, size in _sizes(saved).items():
+            if drafted.get(file) != size:
+                self.forget_part(saved["number"])
+                raise DataError(
+                    f"{self.folder.url(self.drafts.path(file))} is missing or has another size. "
+                    "Run the same write again, which will do that part from its start."
+                )
+
+    def forget_part(self, number: int) -> None:
+        self.drafts.remove([f"{self.key}.{number}.{kind}" for kind in ("done", "saved")])
+
+    def _is_wanted(self) -> bool:
+        listed = self.drafts.job(self.digest)
+        return listed is not None and listed.key == self.key
+
+    def _to_replace(self) -> dict[str, Existing]:
+        """Describe what has our names, and the splits that would go with it."""
+        existing = self._existing(self.names)
+        files = [file for old in existing.values() for file in old.files]
         if files and not self.overwrite:
             raise DataError(
                 f"{self.folder.url()} already holds {name_some(files, 3)}. Choose another folder "
                 "or name, or replace it with overwrite=True (--overwrite)."
             )
-        if self.settings is not None and (first := existing[names[0]].manifest):
-            existing |= self._existing(left_behind(self.folder, first, names))
-        others = self._other_jobs()
-        if others and self.num_parts == 1 and self.folder.store.is_local:
-            # Killed jobs would fill the disk. The lock may not reach other machines, so this is
-            # done in an order that is safe if they are alive: they cannot publish, then they go.
-            self.drafts.end_jobs(others)
-            self._settle(names)
-            self.drafts.remove(others)
-        self.drafts.save(f"{self.key}.job", {"names": names, "settings": self.settings})
-        for name in names:
-            if not existing[name].files:  # Or the folder's other names would open without it.
-                self.folder.put(name + UNFINISHED_SUFFIX, b"")
-        return replace(self, replaced={name: own.data for name, own in existing.items()})
-
-    def _settle(self, names: list[str]) -> Published | None:
-        """Deal with any swap that was cut short. Return what it published, if it was ours."""
-        for plan in [settle(self.folder, name) for name in names]:
-            if plan and plan.job["key"] == self.key:
-                manifests = [
-                    Manifest.decode(self.folder.url(file), self.folder.read(file) or b"")
-                    for file in plan.manifests.values()
-                ]
-                return Published(manifests, plan.job["states"], plan.job["removed"])
-        return None
+        if self.settings is not None and (first := existing[self.names[0]].manifest):
+            existing |= self._existing(left_behind(self.folder, first, self.names))
+        return existing
 
     def _existing(self, names: list[str]) -> dict[str, Existing]:
         listed = self.folder.files()
         return {name: find_existing(self.folder, name, listed) for name in names}
 
-    def _other_jobs(self) -> list[str]:
-        """Return the files of other jobs, and refuse to cost them their saved work unasked."""
-        files = [file for file in self.drafts.files() if not file.endswith(".plan")]
-        others = [file for file in files if not file.startswith((self.key, "."))]
-        for key in {file.partition(".")[0] for file in others if _is_saved_work(file)}:
-            job = self.drafts.load(f"{key}.job")
-            if job and job["settings"] is not None and not self.overwrite:
-                raise OtherJobError(self.folder, self.settings, job["settings"])
-        return others
+    def _rivals(self) -> list[str]:
+        """Return the keys of other jobs, and refuse to cost them their saved work unasked."""
+        rivals = [job for job in self.drafts.jobs() if job.digest != self.digest]
+        for rival in rivals:
+            if rival.settings is not None and not self.overwrite and self._has_saved(rival.key):
+                raise OtherJobError(self.folder, self.settings, rival.settings)
+        return [rival.key for rival in rivals]
+
+    def _has_saved(self, key: str) -> bool:
+        records = (file for file in self.drafts.files() if file.endswith((".saved", ".done")))
+        return key in map(key_of, records)
 
     def _publish(self) -> Published:
-        parts = [self.drafts.load(f"{self.key}.{n}.done") for n in range(self.num_parts)]
+        stored = (self.drafts.load(f"{self.key}.{n}.done") for n in range(self.num_parts))
+        parts = self.finished_here or [*stored]
         self.check_wanted()
         manifests, moves = _joined(self.splits, parts)
         if empty := [manifest.name for manifest in manifests if not manifest.num_tokens]:
-            self.drafts.sweep([file for file in self.drafts.files() if file.startswith(self.key)])
+            self._end()
             raise EmptySplitError(empty)
-        texts = {manifest.file_name: manifest.encode() for manifest in manifests}
-        removed = [name for name in self.replaced if name + MANIFEST_SUFFIX not in texts]
+        texts = {manifest.file_name: manifest.encode().decode() for manifest in manifests}
+        removed = [name for name in self.replaced if name not in self.names]
         states = [part["state"] for part in parts]
 
-        def make_plan() -> Plan:
+        def make_plan() -> SwapPlan:
             drafted = self.drafts.files()
             self.check_wanted()
-            existing = self._existing([*self.replaced])
-            for name, own in existing.items():
-                if own.data not in (None, self.replaced[name]):
-                    raise _ReplacedError(self.folder, name)
+            old_files = self._old_files()
             for part in parts:
                 self.check_drafts(part, drafted)
-            new = {*moves.values(), *texts}
-            old = [file for own in existing.values() for file in own.files if file not in new]
-            staged = {f"{self.key}.{secrets.token_hex(6)}.json": file for file in texts}
-            for draft, file in staged.items():
-                self.folder.put(self.drafts.path(draft), texts[file])
-            return Plan(moves, staged, old, {"key": self.key, "states": states, "removed": removed})
+            new_files = {*moves.values(), *texts}
+            return SwapPlan(
+                moves=moves,
+                manifests=texts,
+                removed=[file for file in old_files if file not in new_files],
+                ended=[job.key for job in self.drafts.jobs()],
+                outcome={"digest": self.digest, "states": states, "removed": removed},
+            )
 
-        swap(self.drafts, self.key, self.replaced, make_plan)
-        if any(self.folder.read(file) != text for file, text in texts.items()):
-            raise OtherWriterError(self.folder, self.drafts.name)
+        swap(self.folder, self.key, [*self.replaced], make_plan)
         for name in removed:
             _log.warning(
                 "Removed %r, which was written along with the data that is replaced.", name
             )
         return Published(manifests, states, removed)
 
-    def check_drafts(self, saved: dict[str, Any], drafted: dict[str, int]) -> None:
-        for name, size in _sizes(saved).items():
-            if drafted.get(name) != size:
-                self.drafts.remove([f"{self.key}.{saved['number']}.{k}" for k in ("saved", "done")])
-                raise DataError(
-                    f"{self.folder.url(self.drafts.path(name))} is missing or has another size. "
-                    "Run the same write again, which will do that part from its start."
-                )
+    def _old_files(self) -> list[str]:
+        """Return the files of the corpora to replace, which must be those that we began with."""
+        existing = self._existing([*self.replaced])
+        for name, old in existing.items():
+            if old.data not in (None, self.replaced[name]):
+                raise _ReplacedError(self.folder, name)
+        return [file for old in existing.values() for file in old.files]
 
     def _give_up(self) -> None:
-        """Remove all trace of the job, unless it can be continued or its swap must be."""
-        own = [file for file in self.drafts.files() if file.startswith(self.key)]
-        may_continue = self.settings is not None and any(map(_is_saved_work, own))
-        if self.num_parts == 1 and not may_continue and not is_swapping(self.drafts, self.key):
-            self.drafts.sweep(own)
-            self.drafts.unmark({s.name for s in self.splits if self.folder.read(s.file_name)})
+        """Remove all trace of the job, unless it can be continued."""
+        if self.num_parts == 1 and (self.settings is None or not self._has_saved(self.key)):
+            self._end()
+
+    def _end(self) -> None:
+        self.drafts.end_jobs([self.key])
+        self.drafts.unmark({*self.names})  # We may have marked them after a rival ended the job.
+        self.drafts.tidy()
 
 
 class Part:
@@ -299,7 +300,7 @@ class Part:
 
     def restart(self) -> None:
         """Forget what earlier runs did."""
-        self._job.drafts.remove([self._file("done"), self._file("saved")])
+        self._job.forget_part(self._number)
         self._start_from(None)
         self.is_done = False
 
@@ -310,7 +311,9 @@ class Part:
     def finish(self, state: Any = None) -> None:
         for writer in self.splits.values():
             writer.close_shard()
-        self._record("done", state)
+        record = self._record("done", state)
+        if self._job.num_parts == 1:
+            self._job.finished_here[:] = [record]
         self.is_done = True
 
     def _file(self, kind: str) -> str:
@@ -321,7 +324,7 @@ class Part:
         self.splits: dict[str, ShardWriter] = {}
         prefix = f"{self._job.key}.{secrets.token_hex(6)}."
         for split in self._job.splits:
-            shards = [ShardRecord(**s) for s in saved["shards"][split.name]] if saved else []
+            shards = _shards(saved, split.name) if saved else []
             draft = replace(split, name=prefix + split.name, shards=tuple(shards))
             writer = ShardWriter(draft, self._job.shard_tokens, self._create)
             self.splits[split.name] = self.writers.enter_context(writer)
@@ -332,22 +335,41 @@ class Part:
         self.unsaved.add(name)
         return self._job.folder.create(self._job.drafts.path(name))
 
-    def _record(self, kind: str, state: Any) -> None:
+    def _record(self, kind: str, state: Any) -> dict[str, Any]:
         self._job.check_wanted()
         shards = {name: [*map(asdict, writer.shards)] for name, writer in self.splits.items()}
         saved = {"number": self._number, "state": state, "shards": shards}
         self.unsaved -= _sizes(saved).keys()
         self._job.drafts.save(self._file(kind), saved)
         self.state = state
+        return saved
 
 
-def _is_saved_work(file: str) -> bool:
-    return file.endswith((".saved", ".done"))
+def _check_names(names: list[str]) -> None:
+    for name in names:
+        if not isinstance(name, str) or not _NAME.fullmatch(name):
+            raise ValueError(
+                'name must be a word such as "train", of letters, digits, "_", "-" and ".", not '
+                f"{name!r}."
+            )
+    if len(set(names)) < len(names):
+        raise ValueError(f"Each split needs a name of its own, but they are {name_some(names)}.")
+
+
+def _published(folder: Folder, plan: SwapPlan) -> Published:
+    manifests = [
+        Manifest.decode(folder.url(file), text.encode()) for file, text in plan.manifests.items()
+    ]
+    return Published(manifests, plan.outcome["states"], plan.outcome["removed"])
+
+
+def _shards(saved: dict[str, Any], name: str) -> list[ShardRecord]:
+    return [ShardRecord(**shard) for shard in saved["shards"][name]]
 
 
 def _sizes(saved: dict[str, Any]) -> dict[str, int]:
-    shards = [shard for own in saved["shards"].values() for shard in own]
-    return {name: file["bytes"] for shard in shards for name, file in shard["files"].items()}
+    shards = [shard for name in saved["shards"] for shard in _shards(saved, name)]
+    return {file: record["bytes"] for shard in shards for file, record in shard.files.items()}
 
 
 def _joined(
@@ -357,14 +379,16 @@ def _joined(
     manifests = []
     moves: dict[str, str] = {}
     for split in splits:
-        drafts = [ShardRecord(**shard) for part in parts for shard in part["shards"][split.name]]
+        drafts = [shard for part in parts for shard in _shards(part, split.name)]
         if len(drafts) > MAX_SHARDS:
             raise DataError(f"That makes over {MAX_SHARDS:,} shards. Raise shard_tokens.")
         shards = []
         for number, shard in enumerate(drafts):
-            final = partial(shard_file, split.name, number)
-            moves |= {name: final(name.rpartition(".")[2]) for name in shard.files}
-            shards.append(replace(shard, files={moves[n]: f for n, f in shard.files.items()}))
+            files = {}
+            for draft, record in shard.files.items():
+                moves[draft] = shard_file(split.name, number, kind=draft.rpartition(".")[2])
+                files[moves[draft]] = record
+            shards.append(replace(shard, files=files))
         manifests.append(replace(split, shards=tuple(shards)))
     companions = {manifest.name: manifest.checksum for manifest in manifests[1:]}
     return [replace(manifests[0], companions=companions), *manifests[1:]], moves

@@ -1,3 +1,4 @@
+import functools
 import itertools
 
 import numpy as np
@@ -39,29 +40,50 @@ class Killed(BaseException):
     pass
 
 
-def before_each_step(act, patch):
-    """Call `act` with a rising number before each change that is made to a local folder."""
+def every_step(method, name):
+    return True
+
+
+def before_each_step(act, patch, counts=every_step):
+    """Call `act` with a rising number before each change that is made to a folder."""
     steps = itertools.count()
 
     def watched(real):
-        def method(*arguments):
-            act(next(steps))
-            return real(*arguments)
+        @functools.wraps(real)
+        def method(folder, *arguments):
+            leaves_drafts = real.__name__ == "move" and arguments[0].startswith(".")
+            if counts(real.__name__, arguments[leaves_drafts]):
+                act(next(steps))
+            return real(folder, *arguments)
 
         return method
 
-    for name in {"create", "put", "put_first", "move", "remove"} & {*vars(folders.LocalFolder)}:
-        patch.setattr(folders.LocalFolder, name, watched(getattr(folders.LocalFolder, name)))
+    patch.setattr(folders, "_CALLS_AT_ONCE", 1)
+    for kind in (folders.LocalFolder, folders.RemoteFolder):
+        for name in ("create", "put", "put_first", "move", "remove"):
+            patch.setattr(kind, name, watched(getattr(kind, name)))
 
 
-def kill_at(step, patch):
+def kill_at(step, patch, counts=every_step):
     """From that step on nothing more happens to the folder, not even cleaning up."""
 
     def act(now):
         if now >= step:
             raise Killed
 
-    before_each_step(act, patch)
+    before_each_step(act, patch, counts)
+
+
+def kill_before(method, name_ending, patch):
+    """Likewise, from the first such step on a file whose name ends so."""
+    is_dead = False
+
+    def counts(this_method, name):
+        nonlocal is_dead
+        is_dead |= this_method == method and name.endswith(name_ending)
+        return is_dead
+
+    kill_at(0, patch, counts)
 
 
 def interrupt_at(step, patch):

@@ -60,7 +60,7 @@ def test_of_parts_that_finish_together_one_publishes(place):
     with job_of(folder, ["train"], num_parts=4, **options) as job, ThreadPoolExecutor(4) as workers:
         jobs = [pickle.loads(pickle.dumps(job)) if not options else job for _ in range(4)]
         list(workers.map(lambda n: fill(jobs[n], n, {"train": [[n]]}), range(4)))
-        published = [*workers.map(lambda own: own.publish(), jobs)]
+        published = [*workers.map(lambda copy: copy.publish(), jobs)]
     assert sum(map(bool, published)) == 1
     assert seen(folder, **options) == [[0], [1], [2], [3]]
 
@@ -79,8 +79,8 @@ def test_splits_change_together_wherever_a_job_is_killed_and_it_can_be_run_again
                 break
             except Killed:
                 pass
-        now = {name: own for name in old if (own := seen(folder, split=name))}
-        assert any(all(both.get(n) == own for n, own in now.items()) for both in (old, new))
+        now = {name: found for name in old if (found := seen(folder, split=name))}
+        assert any(all(both.get(n) == found for n, found in now.items()) for both in (old, new))
         run(folder, new, seed=1, overwrite=True)
         assert contents(folder) == contents(tmp_path / "unbroken"), step
 
@@ -117,6 +117,27 @@ def test_another_jobs_saved_work_is_dropped_only_on_request(tmp_path):
     assert (seen(tmp_path), len(contents(tmp_path))) == ([[7]], 4)
 
 
+def test_of_two_runs_with_equal_settings_the_one_that_succeeds_has_stored_its_own_data(tmp_path):
+    with job_of(tmp_path, ["train"]) as first, job_of(tmp_path, ["train"]) as second:
+        with first.part() as first_part, second.part() as second_part:
+            for token, part in enumerate((first_part, second_part)):
+                part.splits["train"].add(np.array([token]), np.array([1]))
+                part.finish()
+        first.publish()
+        with pytest.raises(st.StorageError, match="Another writer"):
+            second.publish()
+    assert (seen(tmp_path), len(contents(tmp_path))) == ([[0]], 4)
+
+
+def test_overwriting_first_frees_the_room_that_a_killed_write_took(tmp_path):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+        kill_at(5, patch)
+        st.write(tmp_path, [[1]], dtype="uint16")
+    assert any(tmp_path.glob(".*/*.bin"))
+    with job_of(tmp_path, ["train"], overwrite=True):
+        assert not any(tmp_path.glob(".*/*.bin"))
+
+
 def test_a_part_whose_shard_was_lost_is_done_again(tmp_path):
     run(tmp_path, {"train": [[1]]}, 0, num_parts=2)
     next(tmp_path.glob(".*/*.bin")).unlink()
@@ -130,3 +151,35 @@ def test_an_empty_split_leaves_nothing(tmp_path):
     with pytest.raises(EmptySplitError, match="val"):
         run(tmp_path, {"train": [[1]], "val": []})
     assert contents(tmp_path) == {}
+
+
+def left_by_0_2(name, tmp_path):
+    """A folder in which 0.2.0 was killed while it replaced `train` and `val` with `train`."""
+    return shutil.copytree(Path(__file__).parent / "left_by_0_2" / name, tmp_path / name)
+
+
+def test_a_job_that_0_2_left_is_continued(tmp_path):
+    folder, new = left_by_0_2("job", tmp_path), {"train": [[3, 4], [5]]}
+    with job_of(folder, new, seed=1, overwrite=True) as job, job.part() as part:
+        assert part.splits["train"].num_stored == 1
+    run(folder, new, seed=1, overwrite=True)
+    run(tmp_path / "unbroken", new, seed=1)
+    assert contents(folder) == contents(tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("name", ["train", "val"])
+def test_a_swap_that_0_2_left_is_refused_and_left_as_it_is(tmp_path, name):
+    folder = left_by_0_2("swap", tmp_path)
+    before = contents(folder)
+    with pytest.raises(st.DataError, match="run it again with that version"):
+        run(folder, {name: [[7]]}, overwrite=True)
+    assert (contents(folder), seen(folder, split=name)) == (before, None)
+
+
+def test_shards_that_0_1_left_unfinished_are_refused_and_stay_marked(tmp_path):
+    (tmp_path / "train.unfinished").write_text("{}")
+    (tmp_path / "train_00000.bin").write_bytes(b"ab")
+    before = contents(tmp_path)
+    with pytest.raises(st.DataError, match="no manifest lists"):
+        run(tmp_path, {"train": [[7]]}, overwrite=True)
+    assert contents(tmp_path) == before

@@ -1,6 +1,5 @@
-"""Writers that meet. Locks are made to do nothing here, as between the nodes of some clusters."""
+"""Writers that meet."""
 
-import fcntl
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,11 +13,6 @@ OLD, FIRST, SECOND = [[1, 2]] * 3, [[3, 4]] * 2, [[5, 6]]
 SMALL = {"dtype": "uint16", "shard_tokens": 2}
 
 
-@pytest.fixture
-def no_locks(monkeypatch):
-    monkeypatch.setattr(fcntl, "flock", lambda *_: None)
-
-
 def succeeds(folder, documents, **options):
     try:
         st.write(folder, documents, **SMALL, **options)
@@ -27,19 +21,38 @@ def succeeds(folder, documents, **options):
     return True
 
 
-def test_with_a_lock_the_second_writer_is_refused_at_once(tmp_path):
+def test_the_writer_that_finishes_second_is_refused(tmp_path):
     def documents():
         yield [1]
-        with pytest.raises(st.StorageError, match="Another writer"):
-            st.write(tmp_path, SECOND, overwrite=True, **SMALL)
+        st.write(tmp_path, SECOND, **SMALL)
         yield [2]
 
-    st.write(tmp_path, documents(), **SMALL)
-    assert seen(tmp_path) == [[1], [2]]
+    with pytest.raises(st.StorageError, match="Another writer"):
+        st.write(tmp_path, documents(), **SMALL)
+    assert (seen(tmp_path), len(contents(tmp_path))) == (SECOND, 4)
+
+
+def test_a_writer_that_is_refused_does_not_stop_one_that_is_running(tmp_path):
+    for step in itertools.count():
+        folder, refused = tmp_path / str(step), []
+        st.write(folder, OLD, **SMALL)
+
+        def act(now, step=step, folder=folder, refused=refused):
+            if now == step:
+                refused.append(not succeeds(folder, SECOND))
+
+        with pytest.MonkeyPatch.context() as patch:
+            before_each_step(act, patch)
+            st.write(folder, [[3]], overwrite=True, **SMALL)
+        assert (seen(folder), len(contents(folder))) == ([[3]], 4), step
+        if not refused:
+            break
+        assert refused == [True]
+    assert step > 10
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
-def test_of_writers_that_run_together_one_wins_whole(place, no_locks, overwrite):
+def test_of_writers_that_run_together_one_wins_whole(place, overwrite):
     folder, options = place
     if overwrite:
         st.write(folder, OLD, **SMALL, **options)
@@ -69,7 +82,7 @@ def test_other_names_may_be_written_at_the_same_time(place):
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
-def test_a_rival_may_come_and_go_at_any_step_of_a_write(tmp_path, no_locks, overwrite):
+def test_a_rival_may_come_and_go_at_any_step_of_a_write(tmp_path, overwrite):
     for step in itertools.count():
         folder, rival = tmp_path / str(step), []
         if overwrite:
