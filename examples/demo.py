@@ -32,7 +32,8 @@ console = Console(markup=False, highlight=False, soft_wrap=True)
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=1000, help="steps in each of the two runs")
-    parser.add_argument("--device", default="cpu", help="a torch device, such as cuda")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", default=device, help="a torch device; a GPU if there is one")
     args = parser.parse_args()
     if args.steps < 2:
         parser.error("--steps must be at least 2, to leave a half to resume")

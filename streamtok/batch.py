@@ -1,9 +1,11 @@
-"""Host batches: what the engine hands to outputs. Those for a device stay narrow until there."""
+"""What the engine hands to outputs: groups that the core wrote, or batches that users made."""
 
+import math
 import sys
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,81 +24,98 @@ DELIVERED_DTYPES: dict[str, np.dtype[Any]] = {
 }
 
 
+class Annotation(ABC):
+    """A stage that only adds keys, and reads integers of any width. Workers can run it."""
+
+    @abstractmethod
+    def extras(self, batch: Batch) -> Batch:
+        """Return the keys to add: Python numbers, and arrays with one axis."""
+
+    def __call__(self, batch: Batch) -> Batch:
+        extras = self.extras(batch)
+        return batch | extras
+
+
+class Field(NamedTuple):
+    """One key of all the batches in a group."""
+
+    first_byte: int
+    values: NDArray[Any]
+    """The batches' values end to end, along one axis."""
+    stacks: list[tuple[int, ...]]
+    """For each stretch of batches that have one shape: how many they are, and then that shape."""
+
+    def stacked(self, values: Any) -> Iterator[Any]:
+        """Cut the values, or a copy of them in any framework, into an array for each stack."""
+        start = 0
+        for stack in self.stacks:
+            stop = start + math.prod(stack)
+            yield values[start:stop].reshape(stack)
+            start = stop
+
+    def arrays(self) -> list[NDArray[Any]]:
+        """Return a view for each batch."""
+        return [array for stack in self.stacked(self.values) for array in stack]
+
+
+@dataclass(slots=True)
+class Group:
+    """Consecutive batches in one allocation.
+
+    For the host, the fields have their `DELIVERED_DTYPES`. For a device they are narrow, and if
+    each row is one run of tokens, `tokens` of `[B, T + 1]` stands for `inputs` and `targets`.
+    """
+
+    memory: Any
+    """The allocation, as it was made: an array of bytes, or a pinned tensor."""
+    fields: dict[str, Field]
+    token_counts: list[int]
+    """Rows times columns, for each batch to deliver. After an error, not all of them are."""
+    width_varies: bool
+    """Whether its rows decide a batch's width, so that another rank's may have another."""
+    extras: list[Batch] = field(default_factory=list)
+    """What annotations add to each batch, if there are any."""
+
+    def batches(self) -> list[Batch]:
+        """Return the batches as views, in the dtypes that they were written in."""
+        arrays = {key: values.arrays() for key, values in self.fields.items()}
+        if (tokens := arrays.pop("tokens", None)) is not None:
+            inputs, targets = [rows[:, :-1] for rows in tokens], [rows[:, 1:] for rows in tokens]
+            arrays = {"inputs": inputs, "targets": targets} | arrays
+        return self.joined(arrays, self.extras)
+
+    def joined(self, arrays: Mapping[str, Iterable[Any]], extras: list[Batch]) -> list[Batch]:
+        """Make the batches from a list of arrays for each key."""
+        batches: list[Batch] = [{} for _ in self.token_counts]
+        for key, of_key in arrays.items():
+            for batch, array in zip(batches, of_key, strict=False):
+                batch[key] = array
+        for batch, added in zip(batches, extras, strict=False):
+            batch.update(added)
+        return batches
+
+
 class Arrays(Protocol):
     """How one kind of output makes its arrays."""
-
-    def adopt(self, wide: NDArray[Any]) -> Any:
-        """Deliver an array that the engine wrote, and that nothing else refers to."""
 
     def place(self, leaf: Any) -> Any:
         """Deliver a user's array as it is. Anything but an array of numbers passes through."""
 
 
-class DeviceArrays(Protocol):
-    """How an output that copies to a device widens its arrays."""
-
-    def upload(self, compact: NDArray[Any]) -> Any:
-        """Move an array to where it will be widened. The result can be sliced, and no more."""
-
-    def widen(self, uploaded: Any, dtype: np.dtype[Any]) -> Any:
-        """Copy an uploaded array, or a slice of one, to a contiguous array of the caller's own."""
-
-
 class HostBatch(Protocol):
+    """One batch that a stage or a collate function makes."""
+
     @property
     def num_tokens(self) -> int:
         """How many (input, target) columns the batch holds, padding included."""
 
-    def expand(self, arrays: Any) -> Any:
+    def expand(self, arrays: Arrays) -> Any:
         """Make the batch that the user sees."""
 
 
 @dataclass(slots=True)
-class WideBatch:
-    """Arrays in their `DELIVERED_DTYPES`, for the host."""
-
-    wide: dict[str, NDArray[Any]]
-
-    @property
-    def num_tokens(self) -> int:
-        return self.wide["inputs"].size
-
-    def expand(self, arrays: Arrays) -> Batch:
-        return dict(zip(self.wide, map(arrays.adopt, self.wide.values()), strict=True))
-
-
-@dataclass(slots=True)
-class CompactBatch:
-    """Arrays in narrow dtypes, for a device.
-
-    `tokens`, of shape `[B, T + 1]`, stands for both `inputs` and `targets`. Rows that are not one
-    run of tokens give those two keys instead. The others are keys of `DELIVERED_DTYPES`.
-    """
-
-    compact: dict[str, NDArray[Any]]
-    width_varies: bool = False
-    """Whether its rows decide its width, so that another rank's batch may have another."""
-
-    @property
-    def num_tokens(self) -> int:
-        tokens = self.compact.get("tokens")
-        return (self.compact["inputs"] if tokens is None else tokens[:, 1:]).size
-
-    def expand(self, arrays: DeviceArrays) -> Batch:
-        batch = {}
-        for key, compact in self.compact.items():
-            uploaded = arrays.upload(compact)
-            if key == "tokens":
-                batch["inputs"] = arrays.widen(uploaded[:, :-1], _INT64)
-                batch["targets"] = arrays.widen(uploaded[:, 1:], _INT64)
-            else:
-                batch[key] = arrays.widen(uploaded, DELIVERED_DTYPES[key])
-        return batch
-
-
-@dataclass(slots=True)
 class FinishedBatch:
-    """A batch already in its final form, such as a user's stage or collate function returns."""
+    """A batch in its final form, but for the kind of its arrays."""
 
     tree: Any
 

@@ -1,13 +1,15 @@
 """Threads, tasks and the queues between them. Nothing here knows about tokens."""
 
-from streamtok.concurrency.handoff import Credits, Handoff, work_in_order
+from streamtok.concurrency.handoff import Countdown, Credits, Empty, Handoff, work_in_order
 from streamtok.concurrency.tasks import Ahead, Budget, Work, map_concurrently
 from streamtok.concurrency.threads import LoopThread, in_thread, root_cause, run_blocking
 
 __all__ = [
     "Ahead",
     "Budget",
+    "Countdown",
     "Credits",
+    "Empty",
     "Handoff",
     "LoopThread",
     "Work",

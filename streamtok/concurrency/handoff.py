@@ -17,6 +17,10 @@ from streamtok.concurrency.threads import in_thread, resolve, root_cause
 T = TypeVar("T")
 
 
+class Empty(Exception):
+    """Not `queue.Empty`, which a user's stage might raise."""
+
+
 class Handoff(Generic[T]):
     """A queue to one reader, plain or async. Iterating over it raises the errors that it holds.
 
@@ -27,6 +31,7 @@ class Handoff(Generic[T]):
     def __init__(self) -> None:
         self.items: deque[T | BaseException] = deque()
         self.is_closed = False
+        self._is_abandoned = False
         self._signal: SimpleQueue[None] = SimpleQueue()
         self._waiters: set[asyncio.Future[None]] = set()
 
@@ -36,6 +41,8 @@ class Handoff(Generic[T]):
 
     def put(self, item: T | BaseException) -> None:
         self.items.append(item)
+        if self._is_abandoned:
+            self.items.clear()
         self._wake()
 
     async def fill(self, items: AsyncIterable[T]) -> None:
@@ -53,6 +60,12 @@ class Handoff(Generic[T]):
         self.is_closed = True
         self._wake()
 
+    def abandon(self) -> None:
+        """Close, and let go of what it holds and of whatever is still put."""
+        self._is_abandoned = True
+        self.items.clear()
+        self.close()
+
     def wait(self) -> None:
         while not (self.items or self.is_closed):
             self._signal.get()
@@ -67,24 +80,30 @@ class Handoff(Generic[T]):
             finally:
                 self._waiters.discard(waiter)
 
+    def take(self) -> T:
+        """Return the next item or raise the next error. With neither, raise `Empty`."""
+        try:
+            item = self.items.popleft()
+        except IndexError:
+            raise Empty from None
+        try:
+            if isinstance(item, BaseException):
+                raise item
+            return item
+        finally:
+            del item  # An error and its traceback would keep each other alive.
+
     def __iter__(self) -> Iterator[T]:
-        while True:
-            self.wait()
-            if not self.items:
-                return
-            yield self._take()
+        with contextlib.suppress(Empty):
+            while True:
+                self.wait()
+                yield self.take()
 
     async def __aiter__(self) -> AsyncIterator[T]:
-        while True:
-            await self.wait_async()
-            if not self.items:
-                return
-            yield self._take()
-
-    def _take(self) -> T:
-        if isinstance(item := self.items.popleft(), BaseException):
-            raise item
-        return item
+        with contextlib.suppress(Empty):
+            while True:
+                await self.wait_async()
+                yield self.take()
 
     def _wake(self) -> None:
         if self._signal.empty():
@@ -113,6 +132,17 @@ class Credits:
     def close(self) -> None:
         self.is_closed = True
         self.release(0)
+
+
+class Countdown:
+    def __init__(self, count: int) -> None:
+        self._left, self._lock = count, threading.Lock()
+
+    def count_down(self, count: int) -> bool:
+        """Return whether that was the end. Of threads that get there together, one is told so."""
+        with self._lock:
+            self._left -= count
+            return self._left == 0
 
 
 async def work_in_order(

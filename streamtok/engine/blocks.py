@@ -17,13 +17,13 @@ from streamtok.engine.plan import Plan
 from streamtok.engine.stats import Meter
 from streamtok.storage import Session, with_session
 
-GROUPS_AT_ONCE = 16
+LOADS_AT_ONCE = 16
 _PLANS_AT_ONCE = 4
 _LARGE_PLAN_ROWS = 32_768
 _HEAD_START_S = 0.004
-_FIRST_GROUP_TOKENS = 512 << 10
-_MOST_GROUP_TOKENS = 16 << 20
-_MOST_GROUP_BLOCKS = 256
+_FIRST_LOAD_TOKENS = 512 << 10
+_MOST_LOAD_TOKENS = 16 << 20
+_MOST_LOAD_BLOCKS = 256
 
 
 class Arrival(NamedTuple):
@@ -39,10 +39,10 @@ class Fetcher:
         self.held = Budget(most_tokens)
         self._job, self._session, self._meter = job, session, meter
         self._corpora = [*map(fetched_from, job.rows.corpora)]
-        self._finds_documents = [own.finds_documents for own in job.rows.layout.labellings]
+        self._finds_documents = [rule.finds_documents for rule in job.rows.layout.labellings]
         self._loaded_tokens = 0
 
-    async def groups(self, plans: AsyncIterator[Plan]) -> AsyncGenerator[Work[Arrival], None]:
+    async def loads(self, plans: AsyncIterator[Plan]) -> AsyncGenerator[Work[Arrival], None]:
         # The limit on tokens leaves out the plans' own tables, and plans over a small corpus.
         open_plans, loop = Budget(_PLANS_AT_ONCE), asyncio.get_running_loop()
 
@@ -62,7 +62,7 @@ class Fetcher:
         async for plan in plans:
             is_first = self._loaded_tokens == 0 and len(plan.batches.steps) == 1
             await open_plans.acquire(weight(plan))
-            for numbers, num_tokens, ready_rows in self._grouped(plan):
+            for numbers, num_tokens, ready_rows in self._cut_into_loads(plan):
                 await self.held.acquire(num_tokens)
                 yield partial(arrive, numbers, Arrival(plan, ready_rows, partial(let_go, plan)))
             del plan
@@ -72,17 +72,17 @@ class Fetcher:
                     await open_plans.wait_for(_PLANS_AT_ONCE)
             await open_plans.wait_for(1)
 
-    def _grouped(self, plan: Plan) -> Iterator[tuple[range, int, int]]:
+    def _cut_into_loads(self, plan: Plan) -> Iterator[tuple[range, int, int]]:
         edges, count = np.r_[0, np.cumsum(plan.places[:, 3])], len(plan.places)
         first_rows, start = np.r_[plan.places[:, 4], plan.num_rows], 0
         while True:
             # They start small, so that the first batches are early, and grow to need fewer hops.
-            size = max(self._loaded_tokens // 4, _FIRST_GROUP_TOKENS)
+            size = max(self._loaded_tokens // 4, _FIRST_LOAD_TOKENS)
             if self._loaded_tokens == 0:
                 size = edges[min(count, first_rows.searchsorted(self._job.batch_size))]
-            size = max(1, min(size, _MOST_GROUP_TOKENS, self.held.total // 8))
+            size = max(1, min(size, _MOST_LOAD_TOKENS, self.held.total // 8))
             stop = min(
-                int(edges.searchsorted(edges[start] + size)), start + _MOST_GROUP_BLOCKS, count
+                int(edges.searchsorted(edges[start] + size)), start + _MOST_LOAD_BLOCKS, count
             )
             self._loaded_tokens += (num_tokens := int(edges[stop] - edges[start]))
             yield range(start, stop), num_tokens, int(first_rows[stop])
@@ -90,9 +90,8 @@ class Fetcher:
                 return
 
     def read_again(self, plan: Plan, numbers: Sequence[int]) -> None:
-        """Replace maps with copies, which says what became of a file or gets past the fault."""
-        mapped = [n for n in numbers if (block := plan.blocks[n]) and block.is_mapped]
-        with_session(partial(self._load, plan, mapped, copies=True))
+        """Replace blocks with copies, which says what became of a file or gets past the fault."""
+        with_session(partial(self._load, plan, numbers, copies=True))
 
     async def _load(
         self, plan: Plan, numbers: Sequence[int], session: Session, *, copies: bool = False

@@ -1,21 +1,19 @@
 """Memory for batches. The caller owns what it is given, so it is used again only once dropped."""
 
-import math
 import sys
 from collections import defaultdict, deque
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 _LEAST_KEPT_BYTES = 16 << 10  # Below this, malloc is as quick.
-_ALIGNMENT = 64
+ALIGNMENT = 64
 
 
 class Buffers:
     """Hands out arrays in memory that is already mapped. Use it from one thread.
 
-    The allocator gives arrays of a batch's size back to the system when they are freed, and
+    The allocator gives arrays of a group's size back to the system when they are freed, and
     faulting their pages in again costs several times as much as filling them.
 
     Every slice, tensor or memoryview of an array keeps its buffer alive, so a buffer's reference
@@ -30,12 +28,11 @@ class Buffers:
         # What an unused buffer's count looks like depends on the interpreter, so ask it.
         self._unused = _references(deque([(np.empty(0, np.uint8), 0)]))
 
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-        size = math.prod(shape) * dtype.itemsize
-        if size < _LEAST_KEPT_BYTES:
-            return np.empty(shape, dtype)
-        step = 1 << size.bit_length() - 2  # Few sizes, even if each batch has a width of its own.
-        size = -(-size // step) * step
+    def empty(self, nbytes: int) -> NDArray[np.uint8]:
+        if nbytes < _LEAST_KEPT_BYTES:
+            return np.empty(nbytes, np.uint8)
+        step = 1 << nbytes.bit_length() - 2  # Few sizes, even if each batch has a width of its own.
+        size = -(-nbytes // step) * step
         kept = self._kept[size]
         # One that the caller keeps must not stand in the way of the others.
         for _ in range(min(2, len(kept))):
@@ -46,7 +43,7 @@ class Buffers:
         else:
             kept.rotate(min(2, len(kept)))
             self._add(size)
-        return np.ndarray(shape, dtype, *kept[-1])
+        return np.ndarray(nbytes, np.uint8, *kept[-1])
 
     def _add(self, size: int) -> None:
         # Forgetting a buffer is always safe: whoever still uses it keeps it alive.
@@ -54,8 +51,8 @@ class Buffers:
             while self._kept[other] and self.nbytes + size > self._most_bytes:
                 self._kept[other].popleft()
                 self.nbytes -= other
-        buffer = np.empty(size + _ALIGNMENT, np.uint8)
-        self._kept[size].append((buffer, -buffer.ctypes.data % _ALIGNMENT))
+        buffer = np.empty(size + ALIGNMENT, np.uint8)
+        self._kept[size].append((buffer, -buffer.ctypes.data % ALIGNMENT))
         self.nbytes += size
 
 

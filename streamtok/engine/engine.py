@@ -1,27 +1,26 @@
 """Joins the stages on a private thread, and gives their batches to the training loop."""
 
-import asyncio
-from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator
-from concurrent.futures import Executor, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
 
-from streamtok.batch import HostBatch
 from streamtok.concurrency import (
     Ahead,
     Budget,
     Credits,
+    Empty,
     Handoff,
     LoopThread,
+    in_thread,
     root_cause,
     work_in_order,
 )
-from streamtok.engine.batches import WORKERS, Batcher, Parcel, record_works
-from streamtok.engine.blocks import GROUPS_AT_ONCE, Arrival, Fetcher
+from streamtok.engine.batches import WORKERS, Batcher, Made, Parcel, record_works
+from streamtok.engine.blocks import LOADS_AT_ONCE, Arrival, Fetcher
+from streamtok.engine.groups import Groups
 from streamtok.engine.job import Job
 from streamtok.engine.plan import plans
 from streamtok.engine.stats import Meter
@@ -36,13 +35,20 @@ class Engine:
 
     def __init__(self, job: Job, output: Output, meter: Meter) -> None:
         self.job, self._output, self._meter = job, output, meter
-        self._compact = output.prepares_on == "transfer" and not job.stages
-        self._sizes = job.sizes(compact=self._compact)
+        self._transfers = output.prepares_on == "transfer" and job.buffering.device_prefetch > 0
+        self._is_narrow = output.prepares_on == "transfer" and not job.user_stages
+        self._sizes = job.sizes(narrow=self._is_narrow)
         self._prefetch = Credits(self._sizes.prefetch)
+        self._device_prefetch = Credits(job.buffering.device_prefetch)
         self._held = Budget(0)
         self._loading: Ahead[Arrival] | None = None
         self._arrivals: Handoff[Arrival] = Handoff()
-        self._handoff: Handoff[Parcel] = Handoff()
+        self._written: Handoff[Parcel] = Handoff()
+        self._staged: Handoff[Parcel] = Handoff()
+        self._ready: Handoff[Parcel] = Handoff()
+        self._in_hand: Parcel | None = None
+        self._left_in_hand = 0
+        self._is_stopped = False
         self.thread = LoopThread(self._main, name="streamtok")
         self.thread.start()
 
@@ -50,52 +56,63 @@ class Engine:
 
     @property
     def is_ready(self) -> bool:
-        return bool(self._handoff.items) or self._handoff.is_closed
+        return self._in_hand is not None or self._ready.is_ready
 
     def wait(self) -> None:
         with self._meter.waiting():
-            self._handoff.wait()
+            self._ready.wait()
 
     async def wait_async(self) -> None:
         with self._meter.waiting():
-            await self._handoff.wait_async()
+            await self._ready.wait_async()
 
-    def take(self) -> tuple[int, Any]:
-        """Return the next step and its batch, once `is_ready`, or raise what stopped it."""
-        items, meter = self._handoff.items, self._meter
-        if not items:
-            raise RuntimeError("The pipeline's thread has stopped, as it does at exit.")
-        ready = items[0]
-        if isinstance(ready, BaseException):
-            items.popleft()
-            raise ready
-        step, batch = ready.batches.popleft()
-        if not ready.batches:
-            items.popleft()
-            ready.on_taken()
-        num_tokens, prepared = batch if type(batch) is tuple else self._prepare(batch)
-        batch = self._output.hand_over(prepared)
-        meter.batches += 1
-        meter.tokens += num_tokens
+    def take(self) -> tuple[int, Any] | None:
+        """Return the next step and its batch, or raise what stopped it. None if it must wait."""
+        try:
+            if (parcel := self._in_hand or self._next_parcel()) is None:
+                return None
+            step, num_tokens, batch = next(parcel.prepared or parcel.prepare(self._output))
+        except (StopIteration, StopAsyncIteration) as error:
+            raise RuntimeError("A stage or dataset raised StopIteration.") from error
+        self._left_in_hand -= 1
+        if not self._left_in_hand:
+            self._in_hand = None
+            self._prefetch.release(len(parcel.steps))
+            if self._transfers:
+                self._device_prefetch.release(1)
+        self._meter.batches += 1
+        self._meter.tokens += num_tokens
         return step, batch
 
     def stop(self) -> None:
         """Let go of everything, without waiting. Safe from any thread and from a finalizer."""
         if not self.thread.is_inherited:
+            self._is_stopped = True
             self.thread.stop()
-            self._handoff.close()
+            self._ready.abandon()
+            self._in_hand = None
 
     def queue_depths(self) -> dict[str, int]:
-        waiting = [item for item in list(self._handoff.items) if isinstance(item, Parcel)]
-        ready, loading = sum(len(parcel.batches) for parcel in waiting), self._loading
-        fetching = 0 if loading is None else len(loading)
-        return {"fetch": fetching, "batch": len(self._arrivals.items), "ready": ready}
+        waiting = [item for item in list(self._ready.items) if isinstance(item, Parcel)]
+        return {
+            "fetch": len(self._loading or ()),
+            "batch": len(self._arrivals.items),
+            "ready": self._left_in_hand + sum(len(parcel.steps) for parcel in waiting),
+        }
 
     def pool_bytes(self) -> int:
         return self._held.used and self._held.used * self.job.token_bytes
 
-    def _prepare(self, batch: HostBatch) -> tuple[int, Any]:
-        return batch.num_tokens, self._output.prepare(batch)
+    def _next_parcel(self) -> Parcel | None:
+        was_closed = self._ready.is_closed
+        try:
+            self._in_hand = parcel = self._ready.take()
+        except Empty:
+            if was_closed and not self._is_stopped:
+                raise RuntimeError("The pipeline's thread has stopped, as at exit.") from None
+            return None
+        self._left_in_hand = len(parcel.steps)
+        return parcel
 
     # The private thread's side
 
@@ -105,53 +122,59 @@ class Engine:
                 await self._run(session, tasks)
                 tasks.cancel_scope.cancel()
         except Exception as error:
-            self._handoff.put(root_cause(error))
+            self._ready.put(root_cause(error))
         finally:
             self._held, self._loading = Budget(0), None
-            self._arrivals.items.clear()
-            for queue in self._prefetch, self._arrivals, self._handoff:
-                queue.close()
+            for queue in self._arrivals, self._written, self._staged:
+                queue.abandon()
+            for gate in self._prefetch, self._device_prefetch, self._ready:
+                gate.close()
 
     async def _run(self, session: Session, tasks: TaskGroup) -> None:
-        job, sizes, meter = self.job, self._sizes, self._meter
+        job = self.job
+        works, workers = self._works(session, tasks)
+        if not (job.user_stages or self._transfers):
+            return await work_in_order(works, workers, self._ready)
+        parcels = self._written
+        tasks.start_soon(work_in_order, works, workers, parcels)
+        if job.user_stages:
+            staged = staged_parcels(job, parcels, self._meter)
+            results = Ahead(tasks, staged, job.buffering.stage_workers)
+            if not self._transfers:
+                return await self._ready.fill(results)
+            tasks.start_soon(self._staged.fill, results)
+            parcels = self._staged
+        return await in_thread(partial(self._transfer, parcels), name="transfer")
+
+    def _works(
+        self, session: Session, tasks: TaskGroup
+    ) -> tuple[Iterator[Callable[[], Made]], int]:
+        """Start fetching. Return the work for the batch stage, and how many threads it gets."""
+        job, sizes, meter, output = self.job, self._sizes, self._meter, self._output
         if isinstance(job.rows, Records):
-            works = record_works(job, job.rows, self._prefetch, meter)
             workers = max(1, min(job.rows.threads, sizes.prefetch))
-        else:
-            fetcher = Fetcher(job, sizes.block_tokens, session, meter)
-            groups = fetcher.groups(plans(job, sizes, session, meter, hurries=True))
-            self._held, self._loading = fetcher.held, Ahead(tasks, groups, GROUPS_AT_ONCE)
-            tasks.start_soon(self._arrivals.fill, self._loading)
-            prepares = self._output.prepares_on == "worker" and not job.stages
-            prepare = self._prepare if prepares else None
-            batcher = Batcher(job, fetcher, self._prefetch, meter, prepare, compact=self._compact)
-            works, workers = batcher.works(self._arrivals), WORKERS
+            return record_works(job, job.rows, self._prefetch, meter), workers
+        fetcher = Fetcher(job, sizes.block_tokens, session, meter)
+        loads = fetcher.loads(plans(job, sizes, session, meter, hurries=True))
+        self._held, self._loading = fetcher.held, Ahead(tasks, loads, LOADS_AT_ONCE)
+        tasks.start_soon(self._arrivals.fill, self._loading)
 
-        transfers = self._output.prepares_on == "transfer" and job.buffering.device_prefetch > 0
-        if not (job.stages or transfers):
-            return await work_in_order(works, workers, self._handoff)
-        made: Handoff[Parcel] = Handoff()
-        tasks.start_soon(work_in_order, works, workers, made)
-        parcels: AsyncIterable[Parcel] = made
-        if job.stages:
-            parcels = Ahead(tasks, staged_parcels(job, made, meter), job.buffering.stage_workers)
-        # One thread, because a device and a stream are current per thread. It starts on first use.
-        with ThreadPoolExecutor(1, "streamtok-transfer") as executor:
-            return await self._handoff.fill(self._sent(parcels, executor) if transfers else parcels)
+        staging_memory = output.staging_memory if self._transfers and self._is_narrow else None
+        groups = Groups(job, sizes, staging_memory, narrow=self._is_narrow)
+        workers_prepare = output.prepares_on == "worker" and not job.user_stages
+        batcher = Batcher(job, groups, fetcher, meter, output if workers_prepare else None)
+        return batcher.works(self._arrivals, self._prefetch, sizes.group_batches), WORKERS
 
-    async def _sent(
-        self, parcels: AsyncIterable[Parcel], executor: Executor
-    ) -> AsyncIterator[Parcel]:
-        on_device = Budget(self.job.buffering.device_prefetch)
-
-        def on_taken() -> None:
-            self.thread.call_soon(partial(on_device.release, 1))
-            self._prefetch.release(1)
-
-        async for parcel in parcels:
-            while parcel.batches:
-                await on_device.acquire(1)
-                step, batch = parcel.batches.popleft()
+    def _transfer(self, parcels: Handoff[Parcel]) -> None:
+        """Copy parcels to the device on one thread, as a device and a stream are per thread."""
+        try:
+            self._output.enter_thread()
+            for parcel in parcels:
+                if not self._device_prefetch.acquire(1):
+                    return
                 with self._meter.working("transfer"):
-                    batch = await asyncio.wrap_future(executor.submit(self._prepare, batch))
-                yield Parcel(deque([(step, batch)]), on_taken, parcel.positions)
+                    parcel.prepare(self._output)
+                self._ready.put(parcel)
+                del parcel
+        except BaseException as error:
+            self._ready.put(error)

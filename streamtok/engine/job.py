@@ -1,17 +1,24 @@
 """What one run of the engine is to deliver, and how much memory it may use to do so."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
-from streamtok.batch import Stage
+import numpy as np
+
+from streamtok.batch import DELIVERED_DTYPES, Annotation, Stage
+from streamtok.corpus import common_dtype
 from streamtok.limits import MAX_BATCH_BYTES
 from streamtok.order import Indices, Order, Ranks, Timeline
 from streamtok.rows import Rows
 from streamtok.rows.records import Records
 
 _MIB = 1 << 20
-_QUEUED_BYTES = 18 * _MIB
+_GROUP_BYTES = 12 * _MIB  # As delivered. Buffers round it up to 16 MiB at most.
+_GROUPS_AHEAD = 3
+_MOST_PREFETCH = 384
 _PLAN_TOKENS = 8 * _MIB
 _PLAN_ROWS = 16_384
 _LEAST_HELD_ROWS = 4
@@ -31,6 +38,8 @@ class Buffering:
 class Sizes:
     prefetch: int
     """How many batches may exist that the loop has not taken."""
+    group_batches: int = 1
+    """How many batches may share an allocation."""
     plan_rows: int = 0
     """How many rows to plan at once, if a round has fewer."""
     block_tokens: int = 0
@@ -67,36 +76,76 @@ class Job:
     def token_bytes(self) -> int:
         return max(corpus.dtype.itemsize + corpus.has_mask for corpus in self.rows.corpora)
 
-    def sizes(self, *, compact: bool = False) -> Sizes:
+    @cached_property
+    def annotations(self) -> list[Annotation]:
+        """The stages, if they are all such as workers can run."""
+        annotations = [stage for stage in self.stages if isinstance(stage, Annotation)]
+        are_all = len(annotations) == len(self.stages) and not isinstance(self.rows, Records)
+        return annotations if are_all else []
+
+    @property
+    def user_stages(self) -> Sequence[Stage]:
+        return () if self.annotations else self.stages
+
+    def dtypes(self, *, narrow: bool) -> dict[str, np.dtype[Any]]:
+        """Return the fields of a group: as they are delivered, or as narrow as they can be."""
+        layout = self.rows.layout
+        keys = ["inputs", "targets"]
+        if layout.has_loss_mask or self.pads:
+            keys += ["loss_mask"]
+        if layout.has_segments:
+            keys += ["segment_ids", "position_ids"]
+        if layout.source_numbers is not None:
+            keys += ["source"]
+        dtypes = {key: DELIVERED_DTYPES[key] for key in keys}
+        if not narrow:
+            return dtypes
+        if layout.has_segments:
+            dtypes["segment_ids"] = dtypes["position_ids"] = np.min_scalar_type(layout.widest)
+        tokens = common_dtype(corpus.dtype for corpus in self.rows.corpora)
+        pad_id = max(layout.filler_id, *(labelling.pad_id for labelling in layout.labellings))
+        if pad_id > np.iinfo(tokens).max:
+            tokens = common_dtype([tokens, np.min_scalar_type(pad_id)])
+        if layout.is_one_span:
+            return {"tokens": tokens} | {key: dtypes[key] for key in keys[2:]}
+        return dtypes | {"inputs": tokens, "targets": tokens}
+
+    def shape(self, key: str, num_rows: int, width: int) -> tuple[int, ...]:
+        """Return the shape that a field has in one batch."""
+        if key == "source":
+            return (num_rows,)
+        if key == "tokens":
+            return num_rows, width + 1
+        lines = self.rows.layout.lines
+        return (num_rows, width) if lines == 1 else (num_rows, lines, width)
+
+    def batch_bytes(self, *, narrow: bool) -> int:
+        return sum(
+            math.prod(self.shape(key, self.batch_size, self.rows.layout.widest)) * dtype.itemsize
+            for key, dtype in self.dtypes(narrow=narrow).items()
+        )
+
+    def sizes(self, *, narrow: bool = False) -> Sizes:
         """Divide memory between blocks and batches, or say why it can't be."""
         rows, limit, prefetch = self.rows, self.buffering.memory_bytes, self.buffering.prefetch
         workers = self.buffering.stage_workers
         if isinstance(rows, Records):
             return Sizes(prefetch or max(8, 2 * rows.threads, 2 * workers))
         layout = rows.layout
-        columns = self.batch_size * layout.lines * layout.widest
-        if 16 * columns > MAX_BATCH_BYTES:
+        if 16 * self.batch_size * layout.lines * layout.widest > MAX_BATCH_BYTES:
             raise ValueError(
                 f"A batch of {self.batch_size:,} rows of {layout.widest:,} tokens is above the "
                 f"limit of {MAX_BATCH_BYTES >> 30} GiB. batch_size counts rows."
             )
-        labels = (layout.has_loss_mask or self.pads) + 12 * layout.has_segments
-        batch_bytes = columns * (16 + labels)
-        if compact:
-            batch_bytes = columns * (self.token_bytes * (2 - layout.is_one_span) + -(-labels // 2))
+        batch_bytes = self.batch_bytes(narrow=narrow)
+        full_group = max(1, _GROUP_BYTES // self.batch_bytes(narrow=False))
         if prefetch is None:
-            most = max(8, 2 * workers) if self.stages else 256
-            prefetch = min(max(_QUEUED_BYTES // batch_bytes, 3, workers), most)
+            most = max(8, 2 * workers) if self.user_stages else _MOST_PREFETCH
+            prefetch = min(max(_GROUPS_AHEAD * full_group, workers), most)
             if limit is not None:
                 prefetch = min(prefetch, 1 + limit // 4 // batch_bytes)
 
-        plan_rows = max(1, min(_PLAN_TOKENS // rows.mean_row_tokens, _PLAN_ROWS))
-        round_tokens = -(-self.order.round_rows // self.ranks.world_size) * rows.mean_row_tokens
-        open_tokens = max(round_tokens, plan_rows * rows.mean_row_tokens)
-        # All lanes change block together, so leave room to fetch the next round early.
-        ahead_bytes = min(max(open_tokens * self.token_bytes, 32 * _MIB), 200 * _MIB)
         least_tokens = _LEAST_HELD_ROWS * rows.max_row_tokens
-        block_tokens = open_tokens + ahead_bytes // self.token_bytes + least_tokens
         if limit is not None:
             if limit < (minimum := least_tokens * self.token_bytes):
                 raise ValueError(
@@ -104,7 +153,23 @@ class Job:
                     f"{layout.columns:,} tokens is {minimum} bytes."
                 )
             prefetch = min(prefetch, 1 + (limit - minimum) // 2 // batch_bytes)
-            spare_bytes = limit - (prefetch - 1) * batch_bytes
-            block_tokens = min(block_tokens, spare_bytes // self.token_bytes)
-        memory_bytes = block_tokens * self.token_bytes + (prefetch - 1) * batch_bytes
-        return Sizes(prefetch, plan_rows, block_tokens, block_tokens >= round_tokens, memory_bytes)
+        group = 1 if self.user_stages else max(1, min(full_group, prefetch // _GROUPS_AHEAD))
+        # The batch in the loop's hands holds the rest of its group.
+        held_bytes = (prefetch - 1 + group - 1) * batch_bytes
+
+        plan_rows = max(1, min(_PLAN_TOKENS // rows.mean_row_tokens, _PLAN_ROWS))
+        round_tokens = -(-self.order.round_rows // self.ranks.world_size) * rows.mean_row_tokens
+        open_tokens = max(round_tokens, plan_rows * rows.mean_row_tokens)
+        # All lanes change block together, so leave room to fetch the next round early.
+        ahead_bytes = min(max(open_tokens * self.token_bytes, 32 * _MIB), 200 * _MIB)
+        block_tokens = open_tokens + ahead_bytes // self.token_bytes + least_tokens
+        if limit is not None:
+            block_tokens = min(block_tokens, (limit - held_bytes) // self.token_bytes)
+        return Sizes(
+            prefetch,
+            group,
+            plan_rows,
+            block_tokens,
+            holds_a_round=block_tokens >= round_tokens,
+            memory_bytes=block_tokens * self.token_bytes + held_bytes,
+        )

@@ -4,6 +4,7 @@ A plan ends where no block is partly served, which may be inside a batch. Such a
 plans, and each writes its own rows.
 """
 
+from bisect import bisect_right
 from collections.abc import AsyncGenerator
 from copy import deepcopy
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamtok.concurrency import in_thread
+from streamtok.concurrency import Countdown, in_thread
 from streamtok.core import Block
 from streamtok.engine.cover import Shards
 from streamtok.engine.job import Job, Sizes
@@ -76,6 +77,16 @@ class Plan:
     runs: Indices
     line_edges: Indices
     blocks: list[Block | None]
+    unwritten: Countdown
+    """Of its batches. The worker that ends it lets go of the blocks."""
+
+    def count_whole(self, num_rows: int) -> int:
+        """Return how many batches have ended within the first rows."""
+        return max(0, bisect_right(self.edges, num_rows) - 1)
+
+    def ends_inside(self, nth: int) -> bool:
+        """Whether a batch goes on in the next plan."""
+        return self.edges[nth + 1] > self.num_rows
 
 
 async def plans(
@@ -138,7 +149,7 @@ async def _line_up(job: Job, session: Session, step: int, most_steps: int) -> Li
         columns[is_real] = join.reduceat(spans.lengths - 1, spans.edges[:-1])
         widths = -(-columns.max(axis=1) // layout.multiple_of) * layout.multiple_of
     edges = np.r_[0, np.cumsum(is_real.sum(axis=1))]
-    batches = Batches(steps, widths, positions if job.stages else none, corpus)
+    batches = Batches(steps, widths, positions if job.user_stages else none, corpus)
     return Lineup(positions[is_real], spans, batches, edges)
 
 
@@ -155,8 +166,16 @@ def _next_plan(job: Job, sizes: Sizes, shards: Shards, left: list[Lineup], is_wh
             left.append(later)
         cover = shards.cover(lineup.spans, None)
     edges = cover.span_edges[lineup.spans.edges if job.rows.layout.lines == 1 else slice(None)]
-    batches = lineup.batches, lineup.edges.tolist(), len(lineup.positions)
-    return Plan(*batches, cover.blocks, cover.runs, edges, [None] * len(cover.blocks))
+    return Plan(
+        batches=lineup.batches,
+        edges=lineup.edges.tolist(),
+        num_rows=len(lineup.positions),
+        places=cover.blocks,
+        runs=cover.runs,
+        line_edges=edges,
+        blocks=[None] * len(cover.blocks),
+        unwritten=Countdown(len(lineup.batches.steps)),
+    )
 
 
 def _neighbours(job: Job, lineup: Lineup) -> Indices | None:

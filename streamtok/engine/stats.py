@@ -28,7 +28,7 @@ class Stats:
         requests: Reads made, retries and hedges included.
         retries: Requests that repeated a failed one.
         hedges: Requests that raced a slow one.
-        queue_depths: What is waiting now: `"fetch"` and `"batch"` count groups of blocks on their
+        queue_depths: What is waiting now: `"fetch"` and `"batch"` count sets of blocks on their
             way and arrived, `"ready"` counts batches that the loop could take at once.
         pool_bytes: The size of the blocks now held or on their way, mapped ones included.
         bottleneck: The stage that the loop waited for most: `"plan"`, `"fetch"`, `"batch"`,

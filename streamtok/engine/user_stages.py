@@ -15,7 +15,7 @@ from streamtok.engine.batches import Parcel
 from streamtok.engine.job import Job
 from streamtok.engine.stats import Meter
 from streamtok.order import NO_POSITION, row_seeds
-from streamtok.outputs import NumpyArrays
+from streamtok.outputs import NumpyOutput
 
 
 async def staged_parcels(
@@ -27,13 +27,12 @@ async def staged_parcels(
 
 
 async def _run_stages(job: Job, meter: Meter, threads: asyncio.Semaphore, parcel: Parcel) -> Parcel:
-    step, host_batch = parcel.batches.pop()
-    stages = deque(job.stages)
+    stages = deque(job.user_stages)
     batch: Any = None
     stage: Stage | None = None
 
     def expand() -> Any:
-        expanded = host_batch.expand(NumpyArrays())
+        ((_, _, expanded),) = parcel.prepare(NumpyOutput())
         if not isinstance(expanded, Mapping):
             return expanded
         positions = parcel.positions[parcel.positions != NO_POSITION]
@@ -61,12 +60,11 @@ async def _run_stages(job: Job, meter: Meter, threads: asyncio.Semaphore, parcel
                     batch = _checked(await batch, stage)
         except Exception as error:
             if stage is not None:
-                error.add_note(f"In the stage {_name(stage)}, at step {step}.")
+                error.add_note(f"In the stage {_name(stage)}, at step {parcel.steps[0]}.")
             raise
     if isinstance(batch, Mapping):
         batch = {key: value for key, value in batch.items() if key != "row_seeds"}
-    parcel.batches.append((step, FinishedBatch(batch)))
-    return parcel
+    return Parcel(parcel.steps, parcel.positions, FinishedBatch(batch))
 
 
 def _is_async(stage: Stage) -> bool:

@@ -1,10 +1,10 @@
 """Segments: the runs of columns that belong to one document. NumPy, so no device ever waits."""
 
-from functools import partial
+from dataclasses import dataclass
 
 import numpy as np
 
-from streamtok.batch import Batch, Stage
+from streamtok.batch import Annotation, Batch, Stage
 from streamtok.limits import checked_int
 
 _INT32_MAX = (1 << 31) - 1
@@ -28,10 +28,18 @@ def varlen(max_segments: int | None = None) -> Stage:
     """
     if max_segments is not None:
         max_segments = checked_int("max_segments", max_segments, 1, _INT32_MAX)
-    return partial(_varlen, max_segments=max_segments)
+    return Varlen(max_segments)
 
 
-def _varlen(batch: Batch, *, max_segments: int | None) -> Batch:
+@dataclass(frozen=True)
+class Varlen(Annotation):
+    max_segments: int | None
+
+    def extras(self, batch: Batch) -> Batch:
+        return _offsets(batch, self.max_segments)
+
+
+def _offsets(batch: Batch, max_segments: int | None) -> Batch:
     rows = batch.get("segment_ids", batch.get("inputs")) if isinstance(batch, dict) else None
     if rows is None or rows.ndim != 2:
         raise ValueError(
@@ -52,4 +60,4 @@ def _varlen(batch: Batch, *, max_segments: int | None) -> Batch:
         )
     offsets = np.full((max_segments or len(starts)) + 1, rows.size, np.int32)
     offsets[: len(starts)] = starts
-    return batch | {"cu_seqlens": offsets, "max_seqlen": int(np.diff(offsets).max(initial=0))}
+    return {"cu_seqlens": offsets, "max_seqlen": int(np.diff(offsets).max(initial=0))}

@@ -6,11 +6,11 @@ A framework is imported only when its output is asked for.
 from importlib.util import find_spec
 from typing import Any
 
-from streamtok.outputs.base import DirectOutput, Output
-from streamtok.outputs.host import NumpyArrays
+from streamtok.outputs.base import Output
+from streamtok.outputs.host import NumpyOutput
 
 __all__ = [
-    "NumpyArrays",
+    "NumpyOutput",
     "Output",
     "check_output",
     "check_output_ranks",
@@ -31,7 +31,7 @@ def open_output(kind: str, device: Any) -> Output:
                 f"output='numpy' delivers host arrays, so it cannot use device={device!r}. "
                 "Leave out device, or pass output='torch' or output='jax'."
             )
-        return DirectOutput(NumpyArrays())
+        return NumpyOutput()
     if kind == "torch":
         from streamtok.outputs.to_torch import open_torch
 

@@ -1,39 +1,33 @@
 """What the engine needs of an output."""
 
-from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeAlias
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, Literal, TypeAlias
 
-from streamtok.batch import Arrays, HostBatch
+from streamtok.batch import Group, HostBatch
 
 Thread: TypeAlias = Literal["worker", "transfer", "delivery"]
 
 
-class Output(Protocol):
-    """Turns host batches into the arrays of one framework, on one device.
+class Output(ABC):
+    """Turns what the engine wrote into the arrays of one framework, on one device.
 
-    An output is made on the caller's thread when a loop starts, and serves that loop only.
+    An output is made on the caller's thread when a loop starts, and serves that loop only. Both
+    ways to prepare return an iterator, which the caller's thread advances as it takes each batch.
     """
 
-    @property
-    def prepares_on(self) -> Thread:
-        """Where `prepare` runs. An output with a transfer thread is given compact batches."""
-
-    def prepare(self, batch: HostBatch) -> Any:
-        """Expand a batch. Unless on workers, calls come in order, all from one thread."""
-
-    def hand_over(self, prepared: Any) -> Any:
-        """Finish on the consumer's thread, at the moment the batch is delivered."""
-
-
-@dataclass(frozen=True, slots=True)
-class DirectOutput:
-    """An output with nothing to overlap: it only wraps or moves finished arrays."""
-
-    arrays: Arrays
     prepares_on: Thread = "worker"
+    """An output with a transfer thread is given narrow groups, in order."""
 
-    def prepare(self, batch: HostBatch) -> Any:
-        return batch.expand(self.arrays)
+    @abstractmethod
+    def prepare_group(self, group: Group) -> Iterator[Any]: ...
 
-    def hand_over(self, prepared: Any) -> Any:
-        return prepared
+    @abstractmethod
+    def prepare_batch(self, batch: HostBatch) -> Iterator[Any]: ...
+
+    def enter_thread(self) -> None:  # noqa: B027
+        """Make one of the engine's threads ready to call this output."""
+
+    def staging_memory(self, nbytes: int) -> Any:
+        """Return memory that a device can copy from, or None if any memory will do."""
+        return None

@@ -1,159 +1,200 @@
-"""CUDA: batches cross the bus compact, on a stream of their own, and are widened on the device.
+"""CUDA: a group crosses the bus narrow, in one copy on a stream of its own, and is widened there.
 
 The host never waits for the device. Two calls make that safe, both at the moment of delivery:
-the consumer's stream waits for the batch's event, so no kernel reads an unfinished copy; and each
-tensor is recorded on that stream, so its memory is not given to a later batch while queued
+the consumer's stream waits for the group's event, so no kernel reads an unfinished copy; and each
+allocation is recorded on that stream, so its memory is not given to a later group while queued
 kernels still read it.
 """
 
+import ctypes
+import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
-from typing import Any, Protocol
+from typing import Any, TypeVar
+from weakref import WeakSet
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from streamtok.batch import HostBatch
-from streamtok.outputs.base import Thread
+from streamtok.batch import DELIVERED_DTYPES, Batch, Field, Group, HostBatch
+from streamtok.outputs.base import Output, Thread
+from streamtok.outputs.gpu import Gpu
 from streamtok.outputs.host import is_numeric
+from streamtok.outputs.mirrors import keep_mirror
+
+T = TypeVar("T")
+_freed_through_cuda: WeakSet[Any] = WeakSet()
 
 
-class Gpu(Protocol):
-    """The calls the transfer makes, so that it can be tested on a simulated device."""
-
-    def side_stream(self) -> AbstractContextManager[Any]:
-        """Queue work and allocate on the transfer stream, then restore the thread's own."""
-
-    def pinned_empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        """Allocate page-locked host memory, which is not used again until its copy is done."""
-
-    def copy(self, source: Any, dtype: torch.dtype) -> Any:
-        """Queue a copy of a host or device tensor into a new, contiguous device tensor."""
-
-    def record_event(self) -> Any:
-        """Mark the end of the work queued so far on the current stream."""
-
-    def wait_event(self, event: Any) -> None:
-        """Hold back later work on the current stream until `event` has passed."""
-
-    def record_stream(self, tensor: Any) -> None:
-        """Keep the tensor's memory, once freed, until the current stream has caught up."""
-
-
-@dataclass(slots=True)
-class InFlight:
-    """A batch whose copies are queued. They have finished once `event` has passed."""
-
-    batch: Any
-    tensors: list[Any]
-    event: Any
-
-
-class CudaOutput:
+class CudaOutput(Output):
     prepares_on: Thread = "transfer"
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
 
-    def prepare(self, batch: HostBatch) -> InFlight:
-        arrays = _GpuArrays(self._gpu)
+    def enter_thread(self) -> None:
+        self._gpu.ignore_captures()
+
+    def staging_memory(self, nbytes: int) -> torch.Tensor:
+        self.enter_thread()
         with self._gpu.side_stream():
-            expanded = batch.expand(arrays)
-            return InFlight(expanded, arrays.delivered, self._gpu.record_event())
+            return _pinned(self._gpu, (nbytes,), torch.uint8)
 
-    def hand_over(self, prepared: InFlight) -> Any:
-        self._gpu.wait_event(prepared.event)
-        for tensor in prepared.tensors:
-            self._gpu.record_stream(tensor)
-        return prepared.batch
+    def prepare_group(self, group: Group) -> Iterator[Batch]:
+        with _transfer(self._gpu) as transfer:
+            uploaded = transfer.upload(group.memory)
+            arrays: dict[str, list[torch.Tensor]] = {}
+            for key, field in group.fields.items():
+                arrays |= transfer.widen(uploaded, key, field)
+            if segments := group.fields.get("segment_ids"):
+                # A copy, or a kept batch would hold pinned memory.
+                on_host = segments._replace(values=segments.values.copy()).arrays()
+                for tensor, values in zip(arrays["segment_ids"], on_host, strict=True):
+                    keep_mirror(tensor, values)
+            return transfer.handed_over(group.joined(arrays, transfer.place_extras(group.extras)))
+
+    def prepare_batch(self, batch: HostBatch) -> Iterator[Any]:
+        with _transfer(self._gpu) as transfer:
+            placed = batch.expand(transfer)
+            segments = placed.get("segment_ids") if isinstance(placed, dict) else None
+            if (source := transfer.sources.get(id(segments))) is not None:
+                keep_mirror(segments, np.array(source))  # type: ignore[arg-type]
+            return transfer.handed_over([placed])
 
 
-class _GpuArrays:
-    """Queues the copies of one batch, and notes which tensors the consumer will get."""
+@contextmanager
+def _transfer(gpu: Gpu) -> Iterator["_Transfer"]:
+    # With no transfer thread this is the caller's, whose mode may end before the group does.
+    with gpu.side_stream(), torch.inference_mode(False):
+        yield _Transfer(gpu)
+
+
+class _Transfer:
+    """Queues the copies for some batches, and notes which memory the consumer will get."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self.delivered: list[Any] = []
+        self._delivered: list[torch.Tensor] = []
+        self.sources: dict[int, NDArray[Any]] = {}
+        """The array that each placed tensor was copied from, under the tensor's id."""
 
-    def upload(self, compact: NDArray[Any]) -> Any:
-        # A new pinned tensor each time: torch pools them, and knows when a copy has finished.
-        pinned = self._gpu.pinned_empty(compact.shape, _torch_dtype(compact.dtype))
-        pinned.numpy()[...] = compact
-        return self._gpu.copy(pinned, pinned.dtype)
+    def upload(self, host: NDArray[Any] | torch.Tensor) -> torch.Tensor:
+        """Copy to the device, through a new pinned tensor unless `host` is one."""
+        if isinstance(host, np.ndarray):
+            pinned = _pinned(self._gpu, host.shape, _torch_dtype(host.dtype))
+            pinned.numpy()[...] = host
+            host = pinned
+        return self._gpu.copy(host, self._gpu.empty(host.shape, host.dtype))
 
-    def widen(self, uploaded: Any, dtype: np.dtype[Any]) -> Any:
-        return self._deliver(self._gpu.copy(uploaded, _torch_dtype(dtype)))
+    def widen(self, uploaded: torch.Tensor, key: str, field: Field) -> dict[str, list[Any]]:
+        """Widen a field of all the batches at once. Return each batch's part, under its keys."""
+        stop = field.first_byte + field.values.nbytes
+        narrow = uploaded[field.first_byte : stop].view(_torch_dtype(field.values.dtype))
+        if key != "tokens":
+            wide = self._converted(narrow, _torch_dtype(DELIVERED_DTYPES[key]))
+            return {key: _parts(field, wide)}
+        width = field.stacks[0][-1] - 1
+        both = narrow.view(-1, width + 1).unfold(1, width, 1).transpose(0, 1)
+        inputs, targets = self._converted(both, torch.int64).flatten(1)
+        field = field._replace(stacks=[(*stack[:-1], width) for stack in field.stacks])
+        return {"inputs": _parts(field, inputs), "targets": _parts(field, targets)}
+
+    def place_extras(self, extras: list[Batch]) -> list[Batch]:
+        """Copy what annotations added, with one upload for each key."""
+        placed = [dict(added) for added in extras]
+        for key in [key for added in extras[:1] for key in added if is_numeric(added[key])]:
+            joined = self.place(np.concatenate([added[key] for added in extras]))
+            parts = joined.unsafe_split_with_sizes([len(added[key]) for added in extras])
+            for added, part in zip(placed, parts, strict=True):
+                added[key] = part
+        return placed
 
     def place(self, leaf: Any) -> Any:
         if is_numeric(leaf):
-            return self._deliver(self.upload(leaf))
+            tensor = self._deliver(self.upload(leaf))
+            self.sources[id(tensor)] = leaf
+            return tensor
         if isinstance(leaf, torch.Tensor) and leaf.is_cpu:
-            pinned = self._gpu.pinned_empty(tuple(leaf.shape), leaf.dtype).copy_(leaf.detach())
-            return self._deliver(self._gpu.copy(pinned, leaf.dtype))
+            pinned = _pinned(self._gpu, leaf.shape, leaf.dtype).copy_(leaf.detach())
+            return self._deliver(self.upload(pinned))
         # A tensor already on a device stays put: we cannot know which stream is writing it.
         return leaf
 
-    def _deliver(self, tensor: Any) -> Any:
-        self.delivered.append(tensor)
+    def handed_over(self, batches: list[T]) -> Iterator[T]:
+        event = self._gpu.record_event()
+        _freed_through_cuda.add(event)
+        return _hand_over(self._gpu, event, self._delivered, batches)
+
+    def _converted(self, narrow: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return self._deliver(self._gpu.copy(narrow, self._gpu.empty(narrow.shape, dtype)))
+
+    def _deliver(self, tensor: torch.Tensor) -> torch.Tensor:
+        _freed_through_cuda.add(tensor.untyped_storage())
+        self._delivered.append(tensor)
         return tensor
 
 
+def _hand_over(gpu: Gpu, event: Any, tensors: list[torch.Tensor], batches: list[T]) -> Iterator[T]:
+    """Runs on the consumer's thread, whose stream may change from one batch to the next."""
+    streams = set()
+    for batch in batches:
+        if (stream := gpu.current_stream_id()) not in streams:
+            gpu.wait_event(event)
+            for tensor in tensors:
+                gpu.record_stream(tensor)
+            streams.add(stream)
+        yield batch
+
+
+def _parts(field: Field, wide: torch.Tensor) -> list[torch.Tensor]:
+    # Ordinary views share a version, so changing one in place would fail another's backward pass.
+    return [
+        part
+        for stack in field.stacked(wide)
+        for part in stack.flatten(0, 1).unsafe_split_with_sizes([stack.shape[1]] * len(stack))
+    ]
+
+
+def _pinned(gpu: Gpu, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    pinned = gpu.pinned_empty(shape, dtype)
+    _freed_through_cuda.add(pinned.untyped_storage())
+    return pinned
+
+
+@cache
 def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
     return torch.from_numpy(np.empty(0, dtype.newbyteorder("="))).dtype
 
 
-def check_gpu(device: torch.device) -> None:
-    """Counting, unlike `is_available`, does not start CUDA, which would not survive a fork."""
-    count = torch.cuda.device_count()
-    if count == 0:
-        raise ValueError(
-            f"device='{device}' needs CUDA, but this torch ({torch.__version__}) finds no GPU. "
-            "Check the driver and that torch was built for CUDA, or pass device='cpu'."
-        )
-    if (device.index or 0) >= count:
-        raise ValueError(
-            f"device='{device}' does not exist: this process sees {count} GPU(s). Check "
-            "CUDA_VISIBLE_DEVICES and LOCAL_RANK."
-        )
+def _never_free_in_child() -> None:
+    """A forked process that calls CUDA aborts, as a DataLoader's worker would in a collection."""
+    for inherited in list(_freed_through_cuda):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
 
 
-class TorchGpu:
-    """One CUDA device, through `torch.cuda` alone: its events do not mix with `torch.Event`."""
-
-    def __init__(self, device: torch.device) -> None:
-        check_gpu(device)
-        # The current device belongs to a thread, so settle what "cuda" means on the caller's.
-        index = torch.cuda.current_device() if device.index is None else device.index
-        self._device = torch.device("cuda", index)
-
-    @contextmanager
-    def side_stream(self) -> Iterator[None]:
-        # A new thread starts on GPU 0, and leaving a bare stream context would go back there and
-        # open a CUDA context on it, from every rank. Leaving a device context does not.
-        with torch.cuda.device(self._device), torch.cuda.stream(_transfer_stream(self._device)):
-            yield
-
-    def pinned_empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
-
-    def copy(self, source: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        target = torch.empty(source.shape, dtype=dtype, device=self._device)
-        return target.copy_(source, non_blocking=True)
-
-    def record_event(self) -> Any:
-        return torch.cuda.current_stream(self._device).record_event()
-
-    def wait_event(self, event: torch.cuda.Event) -> None:
-        torch.cuda.current_stream(self._device).wait_event(event)
-
-    def record_stream(self, tensor: torch.Tensor) -> None:
-        tensor.record_stream(torch.cuda.current_stream(self._device))
+os.register_at_fork(after_in_child=_never_free_in_child)
 
 
-@cache
-def _transfer_stream(device: torch.device) -> torch.cuda.Stream:
-    # One for all loops: torch caches freed memory by stream, so each new one would strand some.
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+def try_out(gpu: Gpu) -> None:
+    """Send a few tokens of each width as a loop would, and raise unless they arrive as they are."""
+    output = CudaOutput(gpu)
+
+    def send(tokens: NDArray[Any]) -> Iterator[Batch]:
+        memory = output.staging_memory(tokens.nbytes)
+        values = memory.numpy().view(tokens.dtype)
+        values[:] = tokens.ravel()
+        fields = {"tokens": Field(0, values, [tokens.shape])}
+        return output.prepare_group(Group(memory, fields, [4, 4], width_varies=False))
+
+    with ThreadPoolExecutor(1) as thread:
+        for dtype in np.uint8, np.uint16, np.uint32:
+            tokens = (np.iinfo(dtype).max - np.arange(12)).astype(dtype).reshape(2, 2, 3)
+            _, second = thread.submit(send, tokens).result()
+            with gpu.side_stream():
+                back = gpu.copy(second["targets"], _pinned(gpu, (2, 2), torch.int64))
+                gpu.record_event().synchronize()
+            if back.tolist() != tokens[1, :, 1:].tolist():
+                raise RuntimeError(f"{np.dtype(dtype)} tokens came back changed")

@@ -1,16 +1,26 @@
 """NumPy arrays on the host, which every other output starts from."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streamtok.batch import is_tensor
+from streamtok.batch import Group, HostBatch, is_tensor, map_leaves
+from streamtok.outputs.base import Output
 
 
-class NumpyArrays:
-    def adopt(self, wide: NDArray[Any]) -> NDArray[Any]:
-        return wide
+class NumpyOutput(Output):
+    def prepare_group(self, group: Group) -> Iterator[Any]:
+        arrays = {key: map(self.adopt, field.arrays()) for key, field in group.fields.items()}
+        return iter(group.joined(arrays, map_leaves(self.place, group.extras)))
+
+    def prepare_batch(self, batch: HostBatch) -> Iterator[Any]:
+        return iter([batch.expand(self)])
+
+    def adopt(self, array: NDArray[Any]) -> Any:
+        """Deliver an array that the engine wrote, and that nothing else refers to."""
+        return array
 
     def place(self, leaf: Any) -> Any:
         if is_tensor(leaf):

@@ -5,7 +5,7 @@ first axis. Processes that hold the same part of that axis share a data rank.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,12 +14,12 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from numpy.typing import NDArray
 
-from streamtok.batch import CompactBatch, HostBatch, is_tensor, map_leaves
+from streamtok.batch import DELIVERED_DTYPES, Batch, Group, HostBatch, is_tensor, map_leaves
 from streamtok.errors import DataError
-from streamtok.outputs.base import Thread
+from streamtok.outputs.base import Output, Thread
 
 
-class JaxOutput:
+class JaxOutput(Output):
     prepares_on: Thread = "transfer"
 
     def __init__(self, device: Any) -> None:
@@ -33,21 +33,42 @@ class JaxOutput:
         # `jax.default_device` holds for one thread only, and batches are put from another.
         self._default_device = jax.config.jax_default_device  # type: ignore[attr-defined]
 
-    def prepare(self, batch: HostBatch) -> Any:
+    def prepare_group(self, group: Group) -> Iterator[Any]:
         # JAX trusts all processes to state one global shape, and hangs later if they do not.
-        if self._world_size > 1 and isinstance(batch, CompactBatch) and batch.width_varies:
+        if self._world_size > 1 and group.width_varies:
             raise ValueError(
                 "documents pads each rank's batch to its own longest row, so the processes' "
                 "batches cannot be joined into one JAX array. Set multiple_of to max_len."
             )
-        host = batch.expand(_FreshArrays())
+        sent = []
+        try:
+            for narrow in group.batches():
+                sent.append(self._send(self._widened(narrow)))
+        except Exception as error:
+            return _followed_by(sent, error)
+        return iter(sent)
+
+    def prepare_batch(self, batch: HostBatch) -> Iterator[Any]:
+        return iter([self._send(batch.expand(self))])
+
+    def place(self, leaf: Any) -> Any:
+        if is_tensor(leaf):
+            leaf = leaf.numpy(force=True)
+        elif isinstance(leaf, jax.Array):
+            leaf = np.asarray(leaf)
+        return _fresh(leaf, leaf.dtype.newbyteorder("=")) if _holds_numbers(leaf) else leaf
+
+    def _widened(self, narrow: Batch) -> Batch:
+        return {
+            key: _fresh(leaf, DELIVERED_DTYPES[key]) if key in DELIVERED_DTYPES else leaf
+            for key, leaf in narrow.items()
+        }
+
+    def _send(self, host: Any) -> Any:
         with jax.default_device(self._default_device):
             if not isinstance(host, Mapping):
                 return map_leaves(partial(self._put, None), host)
             return {key: map_leaves(partial(self._put, key), value) for key, value in host.items()}
-
-    def hand_over(self, prepared: Any) -> Any:
-        return prepared
 
     def _put(self, key: Any, leaf: Any) -> Any:
         if not _holds_numbers(leaf):
@@ -135,30 +156,23 @@ def _leading_axes(sharding: Sharding, count: int) -> Sharding:
     return sharding
 
 
-class _FreshArrays:
-    """Host arrays that nothing else refers to: JAX reads them late, and on a CPU for ever."""
+def _followed_by(batches: list[Any], error: Exception) -> Iterator[Any]:
+    yield from batches
+    raise error
 
-    def upload(self, compact: NDArray[Any]) -> NDArray[Any]:
-        return compact
 
-    def widen(self, uploaded: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-        dtype = jax.dtypes.canonicalize_dtype(dtype)
-        if dtype.kind in "iu" and uploaded.size and not np.can_cast(uploaded.dtype, dtype):
-            for extreme in int(uploaded.min()), int(uploaded.max()):
-                if not np.iinfo(dtype).min <= extreme <= np.iinfo(dtype).max:
-                    raise DataError(
-                        f"The batch holds {extreme:,}, which does not fit JAX's {dtype}. If it is "
-                        "a token, check the corpus's dtype. If it is meant, call "
-                        "jax.config.update('jax_enable_x64', True) or use output='numpy'."
-                    )
-        return np.array(uploaded, dtype, order="C")
-
-    def place(self, leaf: Any) -> Any:
-        if is_tensor(leaf):
-            leaf = leaf.numpy(force=True)
-        elif isinstance(leaf, jax.Array):
-            leaf = np.asarray(leaf)
-        return self.widen(leaf, leaf.dtype.newbyteorder("=")) if _holds_numbers(leaf) else leaf
+def _fresh(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Make a copy that nothing else refers to: JAX reads it late, and on a CPU for ever."""
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    if dtype.kind in "iu" and array.size and not np.can_cast(array.dtype, dtype):
+        for extreme in int(array.min()), int(array.max()):
+            if not np.iinfo(dtype).min <= extreme <= np.iinfo(dtype).max:
+                raise DataError(
+                    f"The batch holds {extreme:,}, which does not fit JAX's {dtype}. If it is "
+                    "a token, check the corpus's dtype. If it is meant, call "
+                    "jax.config.update('jax_enable_x64', True) or use output='numpy'."
+                )
+    return np.array(array, dtype, order="C")
 
 
 def _holds_numbers(leaf: Any) -> bool:

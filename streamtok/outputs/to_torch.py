@@ -1,22 +1,31 @@
-"""Torch tensors on the CPU, or on any device that a plain `.to` can reach."""
+"""Torch tensors: on the CPU, on a GPU, or on any device that a plain `.to` can reach."""
 
+import logging
+from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 
-from streamtok.outputs.base import DirectOutput, Output
-from streamtok.outputs.cuda import CudaOutput, TorchGpu, check_gpu
-from streamtok.outputs.host import is_numeric, plain
+from streamtok.batch import FinishedBatch, Group
+from streamtok.outputs.base import Output, Thread
+from streamtok.outputs.cuda import CudaOutput, try_out
+from streamtok.outputs.gpu import Gpu, check_gpu, current_gpu
+from streamtok.outputs.host import NumpyOutput, is_numeric, plain
+
+_log = logging.getLogger("streamtok")
 
 
 def open_torch(device: Any) -> Output:
     """Make the output for a torch device, its name or its index. None is the CPU."""
     target = _parse_device(device)
-    if target.type == "cuda":
-        return CudaOutput(TorchGpu(target))
     if target.type == "cpu":
-        return DirectOutput(CpuTensors())
+        return CpuOutput()
+    if target.type == "cuda":
+        target = current_gpu(target)
+        gpu = _working_gpu(target)
+        return MovedOutput(target) if gpu is None else CudaOutput(gpu)
     try:
         torch.empty(0, device=target)
     except Exception as error:  # Each backend has its own way of saying that it is missing.
@@ -24,8 +33,25 @@ def open_torch(device: Any) -> Output:
             f"device='{target}' cannot be used with this torch ({torch.__version__}). "
             "Install a build that supports it, or pass device='cpu'."
         ) from error
-    # Not every backend may be called from a second thread, so these copy at delivery.
-    return DirectOutput(MovedTensors(target), prepares_on="delivery")
+    return MovedOutput(target)
+
+
+@cache
+def _working_gpu(device: torch.device) -> Gpu | None:
+    # One for all loops: torch caches freed memory by stream, so each new one would strand some.
+    try:
+        try_out(gpu := Gpu(device))
+    except torch.OutOfMemoryError:
+        raise  # That says nothing of the next attempt.
+    except Exception as error:
+        _log.warning(
+            "Copying ahead to %s failed its check (%s), so each batch will be copied as it is "
+            "delivered. The batches are the same, but the loop waits for each copy.",
+            device,
+            str(error),
+        )
+        return None
+    return gpu
 
 
 def check_torch(device: Any) -> None:
@@ -49,11 +75,11 @@ def _parse_device(device: Any) -> torch.device:
         raise ValueError(f"device={device!r} is not a torch device: {error}") from error
 
 
-class CpuTensors:
-    """Tensors over NumPy's arrays."""
+class CpuOutput(NumpyOutput):
+    """Tensors over NumPy's arrays. Each has a storage of its own, so saving one saves no more."""
 
-    def adopt(self, wide: NDArray[Any]) -> torch.Tensor:
-        return torch.from_numpy(wide)
+    def adopt(self, array: NDArray[Any]) -> torch.Tensor:
+        return torch.from_numpy(array)
 
     def place(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
@@ -61,14 +87,16 @@ class CpuTensors:
         return torch.from_numpy(plain(leaf)) if is_numeric(leaf) else leaf
 
 
-class MovedTensors(CpuTensors):
+class MovedOutput(CpuOutput):
     """Tensors widened on the CPU, since few backends have narrow unsigned types, then moved."""
+
+    prepares_on: Thread = "delivery"  # Not every backend may be called from a second thread.
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def adopt(self, wide: NDArray[Any]) -> torch.Tensor:
-        return super().adopt(wide).to(self._device)
+    def prepare_group(self, group: Group) -> Iterator[Any]:
+        return (FinishedBatch(batch).expand(self) for batch in group.batches())
 
     def place(self, leaf: Any) -> Any:
         if is_numeric(leaf):

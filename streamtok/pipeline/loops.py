@@ -6,6 +6,7 @@ An engine lives only while a loop needs it. Nothing but the user refers to the i
 
 import asyncio
 import gc
+import threading
 import weakref
 from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias
 
@@ -91,6 +92,7 @@ class Loop:
         self._pipeline = pipeline
         self._extent = extent
         self._is_finished = False
+        self._turn = threading.RLock()  # Threads that share an iterator take turns.
         self.engine: Engine | None = None
         self.epoch: int | None = None
         """The epoch that this loop has delivered from, and will end with."""
@@ -98,23 +100,27 @@ class Loop:
         """How far this loop has come. One over a whole epoch goes by this, not by the cursor."""
 
     def next(self) -> Batch:
-        while (engine := self._running_engine()) is not None:
-            if engine.is_ready:
-                return self._take(engine)
-            try:
-                engine.wait()
-            except BaseException:
-                self.release()
-                raise
+        with self._turn:
+            while (engine := self._running_engine()) is not None:
+                if taken := self._take(engine):
+                    return taken[1]
+                try:
+                    engine.wait()
+                except BaseException:
+                    self.release()
+                    raise
         self._loops.join()
         raise StopIteration
 
     async def next_async(self) -> Batch:
         # Always yield, or with batches always ready a cancellation would go unnoticed.
         await asyncio.sleep(0)
-        while (engine := self._running_engine()) is not None:
-            if engine.is_ready:
-                return self._take(engine)
+        while True:
+            with self._turn:
+                if (engine := self._running_engine()) is None:
+                    break
+                if taken := self._take(engine):
+                    return taken[1]
             await engine.wait_async()
         self._loops.join()
         raise StopAsyncIteration
@@ -176,10 +182,12 @@ class Loop:
             "To look at the next batch, call pipeline.peek()."
         )
 
-    def _take(self, engine: Engine) -> Batch:
+    def _take(self, engine: Engine) -> tuple[int, Batch] | None:
+        """Take a step and its batch, if one is ready, and move the cursor past it."""
         loops, job = self._loops, engine.job
         try:
-            step, batch = take(engine)
+            if (taken := engine.take()) is None:
+                return None
         except KeyboardInterrupt:
             self.release()
             raise
@@ -187,6 +195,7 @@ class Loop:
             loops.move(Cursor(job.timeline, job.timeline.next_step(loops.cursor.step)))
             raise
         # Only now, so that an iterator that delivered nothing changes nothing.
+        step = taken[0]
         self.step = step + 1
         loops.cursor = cursor = Cursor(job.timeline, step + 1)
         if job.stop_step is not None:
@@ -196,15 +205,14 @@ class Loop:
                 self.stop_engine()
                 if self.epoch not in (None, cursor.epoch):
                     self.finish()
-        return batch
+        return taken
 
 
 def take(engine: Engine) -> tuple[int, Batch]:
-    """Return the step and batch that an engine has ready."""
-    try:
-        return engine.take()
-    except (StopIteration, StopAsyncIteration) as error:
-        raise RuntimeError("A stage or dataset raised StopIteration.") from error
+    """Wait for an engine's next step and its batch."""
+    while (taken := engine.take()) is None:
+        engine.wait()
+    return taken
 
 
 class BatchIterator:

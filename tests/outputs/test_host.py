@@ -75,11 +75,28 @@ def test_whatever_the_caller_keeps_of_a_batch_never_changes(kind, keep, key):
     assert kept.tolist() == before
 
 
+@pytest.mark.parametrize("batch_size", [1, 32, 700])
+@pytest.mark.parametrize("options", [{}, {"prefetch": 3000}])
+def test_a_kept_batch_holds_at_most_16_mib_beyond_itself(batch_size, options):
+    corpus = st.synthetic(6_000_000, vocab_size=1000)
+    pipeline = st.Pipeline(st.windows(corpus, 2047), batch_size, output="numpy", **options)
+    beyond = set()
+    for batch in pipeline:
+        allocation = batch["inputs"]
+        while allocation.base is not None:
+            allocation = allocation.base
+        assert np.shares_memory(allocation, batch["targets"])
+        beyond.add(allocation.nbytes - 2 * batch["inputs"].nbytes)
+
+    assert max(beyond) <= 16 << 20
+    assert batch_size == 700 or max(beyond) > 1 << 20
+
+
 def test_memory_that_nothing_refers_to_is_used_again():
     buffers, held = Buffers(1 << 30), []
-    kept = buffers.empty((8, 1024), np.dtype(np.int64))
+    kept = buffers.empty(64 << 10)
     for _ in range(100):
-        held = [*held[-3:], buffers.empty((8, 1024), np.dtype(np.int64))]
+        held = [*held[-3:], buffers.empty(64 << 10)]
         assert not any(np.shares_memory(a, b) for a, b in combinations([kept, *held], 2))
 
     assert buffers.nbytes <= 7 * kept.nbytes
@@ -88,7 +105,7 @@ def test_memory_that_nothing_refers_to_is_used_again():
 @pytest.mark.parametrize("row_bytes", [64 << 10, 1 << 20])
 def test_buffers_stay_bounded_while_shapes_change_and_batches_are_kept(row_bytes):
     buffers = Buffers(20 * row_bytes)
-    kept = [buffers.empty((1 + step % 7, row_bytes), np.dtype(np.uint8)) for step in range(200)]
+    kept = [buffers.empty((1 + step % 7) * row_bytes) for step in range(200)]
 
     assert 0 < buffers.nbytes <= 20 * row_bytes < sum(array.nbytes for array in kept)
 
@@ -158,7 +175,7 @@ def test_only_jax_has_an_opinion_on_ranks():
 def test_numpy_output_imports_no_framework(pytestconfig):
     script = (
         "import sys; from streamtok.outputs import open_output;"
-        "open_output('numpy', None).arrays.place(1);"
+        "open_output('numpy', None).place(1);"
         "assert not {'torch', 'jax'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, cwd=pytestconfig.rootpath)
@@ -175,6 +192,6 @@ def test_a_pool_made_under_a_debugger_does_not_hand_out_a_kept_array():
         pool = Buffers(1 << 20)
     finally:
         sys.settrace(tracer_before)
-    kept, fresh = (pool.empty((8, 1024), np.dtype(np.int64)) for _ in range(2))
+    kept, fresh = (pool.empty(64 << 10) for _ in range(2))
 
     assert not np.shares_memory(kept, fresh)

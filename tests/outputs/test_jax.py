@@ -100,10 +100,10 @@ def test_a_batch_the_mesh_does_not_divide_is_refused_with_the_fix():
 def test_a_value_beyond_int32_is_an_error_and_never_wraps(dtype, fits, too_far):
     output = open_output("jax", None)
     compact = counting_batch(0, dtype=dtype)
-    compact.compact["tokens"][-1, -1] = fits
+    compact.fields["tokens"].values[-1] = fits
     assert as_lists(deliver(output, compact)) == expected(compact)
 
-    compact.compact["tokens"][-1, -1] = too_far
+    compact.fields["tokens"].values[-1] = too_far
     for batch in compact, FinishedBatch({"ids": np.array([0, too_far])}):
         with pytest.raises(DataError, match=f"{too_far:,}.*int32"):
             deliver(output, batch)

@@ -242,3 +242,14 @@ def test_importing_streamtok_imports_nothing_heavy():
     heavy = "{'torch', 's3fs', 'jax', 'pyarrow', 'aiohttp', 'transformers'}"
     code = f"import streamtok, sys; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_threads_that_share_an_iterator_get_each_batch_once_and_all_end(rows):
+    for _ in range(10):
+        batches, seen = iter(pipeline(rows, 4, prefetch=3)), []
+        drain = lambda batches=batches, seen=seen: seen.extend(take(batches))  # noqa: E731
+        threads = [threading.Thread(target=drain, daemon=True) for _ in range(3)]
+        for thread in threads:
+            thread.start()
+        wait_until(lambda threads=threads: not any(thread.is_alive() for thread in threads))
+        assert sorted(seen) == sorted(EPOCH)

@@ -78,7 +78,8 @@ def test_no_more_batches_are_made_than_prefetch_allows(rows, monkeypatch, stages
     made, assemble = [], streamtok.core.assemble
 
     def counted(*arguments):
-        made.extend(first_line for first_line, *_ in arguments[-1] if first_line >= 0)
+        for first_line, stop_line, *_ in arguments[-1]:
+            made.extend(line for line in range(first_line, stop_line, 4) if line >= 0)
         return assemble(*arguments)
 
     monkeypatch.setattr("streamtok.engine.batches.assemble", counted)
