@@ -1,10 +1,10 @@
 """One shuffled epoch from warm local tokens, beside a nanoGPT-style loop and the floor.
 
 Each contender makes the same number of int64 torch batches, with its start-up inside the clock.
+streamtok also runs with batches of 4 rows, which is a GPU's usual share.
 """
 
 import argparse
-import statistics
 import threading
 import time
 from collections import Counter, deque
@@ -18,7 +18,7 @@ import torch
 import streamtok as st
 from benchmarks.data import random_shards, warm
 
-BATCH_SIZE, SEQ_LEN = 32, 2048
+BATCH_SIZE, SMALL_BATCH_SIZE, SEQ_LEN = 32, 4, 2048
 Pairs = Iterator[tuple[torch.Tensor, torch.Tensor]]
 WORK = {
     "MainThread": "the training loop",
@@ -29,10 +29,14 @@ WORK = {
 }
 
 
-def streamtok_epoch(path: Path, num_batches: int) -> Pairs:
+def streamtok_epoch(path: Path, num_batches: int, batch_size: int = BATCH_SIZE) -> Pairs:
     corpus = st.open_corpus(path, dtype="uint16")
-    for batch in st.Pipeline(st.windows(corpus, SEQ_LEN), BATCH_SIZE):
+    for batch in st.Pipeline(st.windows(corpus, SEQ_LEN)[: num_batches * BATCH_SIZE], batch_size):
         yield batch["inputs"], batch["targets"]
+
+
+def small_batches(path: Path, num_batches: int) -> Pairs:
+    return streamtok_epoch(path, num_batches, SMALL_BATCH_SIZE)
 
 
 def memmap_loop(path: Path, num_batches: int) -> Pairs:
@@ -59,13 +63,13 @@ def floor(path: Path, num_batches: int) -> Pairs:
 
 
 def tokens_per_s(pairs: Pairs, num_batches: int) -> float:
-    started, count = time.perf_counter(), 0
-    for inputs, targets in pairs:
-        assert inputs.shape == targets.shape == (BATCH_SIZE, SEQ_LEN)
-        assert inputs.dtype == targets.dtype == torch.int64
-        count += 1
-    assert count == num_batches
-    return count * BATCH_SIZE * SEQ_LEN / (time.perf_counter() - started)
+    started, num_tokens = time.perf_counter(), 0
+    for inputs, targets in pairs:  # noqa: B007
+        num_tokens += inputs.numel()
+    elapsed_s = time.perf_counter() - started
+    assert num_tokens == num_batches * BATCH_SIZE * SEQ_LEN
+    assert inputs.shape == targets.shape and inputs.dtype == targets.dtype == torch.int64
+    return num_tokens / elapsed_s
 
 
 def cpu_s_by_thread(path: Path, num_batches: int) -> Counter[str]:
@@ -91,19 +95,22 @@ def main() -> None:
     profiles = []
     with random_shards(arguments.tokens, 1) as folder:
         for _ in range(arguments.rounds):
-            for contender in (memmap_loop, streamtok_epoch, floor):
+            for contender in (memmap_loop, streamtok_epoch, small_batches, floor):
                 warm(folder)
                 speed = tokens_per_s(contender(folder / "train_0.bin", num_batches), num_batches)
                 speeds.setdefault(contender.__name__, []).append(speed)
             profiles.append(cpu_s_by_thread(folder / "train_0.bin", num_batches))
-    for name, own in speeds.items():
-        ratios = [mine / loop for mine, loop in zip(own, speeds["memmap_loop"], strict=True)]
+    for name, rounds in speeds.items():
+        to_loop, to_streamtok = (
+            np.divide(rounds, speeds[other]) for other in ("memmap_loop", "streamtok_epoch")
+        )
         print(
-            f"{name:16} {statistics.median(own) / 1e6:6.0f} M tokens/s  "
-            f"{statistics.median(ratios):5.1f}x the loop ({min(ratios):.1f} to {max(ratios):.1f})"
+            f"{name:16} {np.median(rounds) / 1e6:6.0f} M tokens/s  {np.median(to_loop):5.1f}x the "
+            f"loop ({min(to_loop):.1f} to {max(to_loop):.1f}), {np.median(to_streamtok):4.0%} of "
+            f"streamtok's ({min(to_streamtok):.0%} to {max(to_streamtok):.0%})"
         )
     for work in profiles[0]:
-        print(f"{statistics.median(own[work] for own in profiles):5.2f} CPU s an epoch: {work}")
+        print(f"{np.median([profile[work] for profile in profiles]):5.2f} CPU s an epoch: {work}")
 
 
 if __name__ == "__main__":
