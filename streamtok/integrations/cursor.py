@@ -16,22 +16,22 @@ def begin_run(pipeline: Pipeline) -> None:
             "A pipeline with evaluation=True is never shuffled, and starts again in every loop, so "
             "it cannot be trained on or resumed. Leave that out of the training pipeline."
         )
-    pipeline.seek(pipeline._placed_step)
+    pipeline.seek(pipeline._run.placed_step)
 
 
 @contextmanager
 def moved_by_trainer(pipeline: Pipeline) -> Iterator[None]:
     """Keep a trainer's own seeks and loads from deciding where a later run begins."""
-    placed_step = pipeline._placed_step
+    placed_step = pipeline._run.placed_step
     try:
         yield
     finally:
-        pipeline._placed_step = placed_step
+        pipeline._run.placed_step = placed_step
 
 
 def state_at(pipeline: Pipeline, step: int) -> dict[str, str]:
     """Return the state from before `step`, for a trainer that has fetched more than it trained."""
-    return state.encode(replace(state.decode(pipeline.state_dict()), step=step))
+    return state.encode(replace(pipeline._run.state(), step=step))
 
 
 def is_endless(pipeline: Pipeline) -> bool:
@@ -48,11 +48,10 @@ def has_skips(pipeline: Pipeline) -> bool:
 
 def steps_done_in_epoch(pipeline: Pipeline) -> int:
     """The epoch's length less the steps left. After a change of size, that is not those taken."""
-    whole_epoch = len(pipeline)  # First, since it also notices a new process group.
     timeline, epoch_start = _timeline(pipeline), pipeline.epoch * len(pipeline.rows)
     if any(start <= epoch_start and pipeline.position <= stop for start, stop in timeline.skips):
         return 0
-    return max(0, whole_epoch - (timeline.epoch_stop(pipeline.step) - pipeline.step))
+    return max(0, len(pipeline) - (timeline.epoch_stop(pipeline.step) - pipeline.step))
 
 
 def evaluation_counts(pipeline: Pipeline, step: int) -> list[int]:
@@ -65,6 +64,8 @@ def evaluation_counts(pipeline: Pipeline, step: int) -> list[int]:
 
 def check_ranks(pipeline: Pipeline, rank: int, world_size: int) -> None:
     """Refuse a pipeline that is not shared out as the trainer's data-parallel processes are."""
+    # The trainer may have begun its process group after the user looked at some batches.
+    pipeline._run.are_ranks_fixed = False
     if (pipeline.rank, pipeline.world_size) != (rank, world_size):
         raise UsageError(
             f"The pipeline is rank {pipeline.rank} of {pipeline.world_size}, but this process is "
@@ -83,4 +84,4 @@ def check_epochs_alike(pipeline: Pipeline) -> None:
 
 
 def _timeline(pipeline: Pipeline) -> Timeline:
-    return state.decode(pipeline.state_dict()).timeline
+    return pipeline._run.cursor.timeline

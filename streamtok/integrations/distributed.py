@@ -1,6 +1,9 @@
 """Data-parallel ranks, for jobs that are parallel in other ways too."""
 
+from collections.abc import Iterable
 from typing import Any, TypedDict
+
+from streamtok.pipeline.parallelism import shares_rows
 
 
 class DataRanks(TypedDict):
@@ -29,6 +32,7 @@ def data_ranks(mesh_or_group: Any, *dims: str) -> DataRanks:
             "data_ranks takes a DeviceMesh and the names of its data-parallel dimensions, or a "
             f"ProcessGroup that this process belongs to, not {(mesh_or_group, *dims)!r}."
         )
+    _refuse_shared_rows([mesh_or_group.group_desc])
     return DataRanks(rank=mesh_or_group.rank(), world_size=mesh_or_group.size())
 
 
@@ -39,6 +43,7 @@ def _mesh_ranks(mesh: Any, dims: tuple[str, ...]) -> DataRanks:
             f"Name the mesh's data-parallel dimensions, as in data_ranks(mesh, 'dp'). It has "
             f"{list(names) or 'no mesh_dim_names'}, and was given {list(dims)}."
         )
+    _refuse_shared_rows(dims or names)
     coordinate = mesh.get_coordinate()
     if coordinate is None:
         raise ValueError("This process is not in the mesh, so it has no data-parallel rank.")
@@ -47,3 +52,12 @@ def _mesh_ranks(mesh: Any, dims: tuple[str, ...]) -> DataRanks:
         rank = rank * mesh.size(axis) + coordinate[axis]
         world_size *= mesh.size(axis)
     return DataRanks(rank=rank, world_size=world_size)
+
+
+def _refuse_shared_rows(names: Iterable[str]) -> None:
+    for name in filter(shares_rows, names):
+        raise ValueError(
+            f"The processes along {name!r} work on the same rows, so it is not data-parallel. Give "
+            "data_ranks only the dimensions or the group whose processes need different rows, as "
+            "in data_ranks(mesh, 'dp')."
+        )

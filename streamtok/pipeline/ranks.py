@@ -9,8 +9,10 @@ from streamtok.errors import UsageError
 from streamtok.limits import MAX_WORLD_SIZE, checked_int
 from streamtok.order import Ranks
 from streamtok.outputs import output_ranks
+from streamtok.pipeline.settings import Settings
 
 GROUP = "torch.distributed"
+_ARGUMENTS, _SHARDING = "the arguments", "the JAX sharding"
 _log = logging.getLogger("streamtok")
 _LAUNCHERS = {
     "HOROVOD": "horovodrun",
@@ -34,16 +36,27 @@ def checked_ranks(rank: int | None, world_size: int | None) -> Ranks:
     return Ranks(int(rank), world_size)
 
 
-def detect_ranks(output: str, device: Any) -> tuple[Ranks, str]:
+def first_ranks(settings: Settings) -> tuple[Ranks, bool]:
+    """Return a new pipeline's ranks, and whether a process group's would take their place."""
+    if settings.ranks is not None:
+        ranks, origin = settings.ranks, _ARGUMENTS
+    else:
+        ranks, origin = _detect_ranks(settings.output, settings.device)
+    _announce(ranks, origin)
+    return ranks, origin not in (_ARGUMENTS, _SHARDING)
+
+
+def _detect_ranks(output: str, device: Any) -> tuple[Ranks, str]:
     """Return the ranks, and where they came from."""
     if (from_sharding := output_ranks(output, device)) is not None:
-        return checked_ranks(*from_sharding), "the JAX sharding"
+        return checked_ranks(*from_sharding), _SHARDING
     if (from_group := group_ranks()) is not None:
         return from_group, GROUP
     rank, world_size = (_from_environment(name) for name in ("RANK", "WORLD_SIZE"))
     if None in (rank, world_size) and (launched := _launcher_ranks()) is not None:
-        own = launched[0]
-        if own.world_size > 1 and rank in (None, own.rank) and world_size in (None, own.world_size):
+        task = launched[0]
+        agrees = rank in (None, task.rank) and world_size in (None, task.world_size)
+        if task.world_size > 1 and agrees:
             return launched
     if not rank and world_size in (None, 1):
         return Ranks(0, 1), "the default"
@@ -59,7 +72,7 @@ def detect_ranks(output: str, device: Any) -> tuple[Ranks, str]:
     return checked_ranks(rank, world_size), "RANK and WORLD_SIZE"
 
 
-def announce(ranks: Ranks, origin: str) -> None:
+def _announce(ranks: Ranks, origin: str) -> None:
     if origin in ("srun", *_LAUNCHERS.values()):
         _log.warning(
             "This is rank %d of %d, as %s says, so it gets only its share of the rows. If the "
@@ -93,6 +106,12 @@ def group_ranks() -> Ranks | None:
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
         return Ranks(distributed.get_rank(), distributed.get_world_size())
     return None
+
+
+def default_group() -> object | None:
+    """Return torch's default process group, if there is one. Much quicker than `group_ranks`."""
+    groups = getattr(sys.modules.get("torch.distributed"), "group", None)
+    return None if groups is None else groups.WORLD
 
 
 def refuse_dataloader_workers() -> None:

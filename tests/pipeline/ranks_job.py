@@ -5,8 +5,10 @@ import json
 import os
 import sys
 
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 
 import streamtok as st
 from tests.support.counting import counting_rows, pipeline, take
@@ -33,24 +35,24 @@ def case(name, run):
 
 
 def train(rows, batch_size=2, *, before=lambda _: None, **options):
-    own = pipeline(rows, batch_size, **options)
-    before(own)
-    take(own, 2)
+    loader = pipeline(rows, batch_size, **options)
+    before(loader)
+    take(loader, 2)
 
 
-def load_on_rank_0(own):
+def load_on_rank_0(loader):
     if RANK == 0:
-        saved = pipeline(own.rows, 8, rank=0, world_size=1)
+        saved = pipeline(loader.rows, 8, rank=0, world_size=1)
         saved.seek(5)
-        own.load_state_dict(saved.state_dict())
+        loader.load_state_dict(saved.state_dict())
 
 
 def retry(rows):
-    own = pipeline(rows, 2, seed=RANK)
+    loader = pipeline(rows, 2, seed=RANK)
     try:
-        take(own, 1)
+        take(loader, 1)
     except st.UsageError:
-        take(own, 1)
+        take(loader, 1)
 
 
 def extras_on_rank_0(rows):
@@ -61,16 +63,16 @@ def extras_on_rank_0(rows):
 
 
 def uneven_loops(rows):
-    own = pipeline(rows, 2)
+    loader = pipeline(rows, 2)
     for _ in range(RANK + 1):
-        take(own, 1)
+        take(loader, 1)
 
 
 def restarted(rows):
     if RANK == 0:
         train(rows)
     os.environ["TORCHELASTIC_RESTART_COUNT"] = "1"
-    train(rows, before=lambda own: own.seek(7))
+    train(rows, before=lambda loader: loader.seek(7))
     del os.environ["TORCHELASTIC_RESTART_COUNT"]
 
 
@@ -79,7 +81,7 @@ def main():
     case("seed", lambda rows: train(rows, seed=1337 + RANK))
     case("position", lambda rows: train(rows, before=load_on_rank_0))
     case("batch_size", lambda rows: train(rows, 2 + RANK % 2))
-    case("skips", lambda rows: train(rows, before=lambda own: own.skip([9] if RANK else [])))
+    case("skips", lambda rows: train(rows, before=lambda loader: loader.skip([9] if RANK else [])))
     case("seed, retried", retry)
     case("seed, by data rank", lambda rows: train(rows, seed=RANK // 2, **HALVES))
     case("ok: alike", train)
@@ -99,6 +101,21 @@ def main():
     ]
     dist.new_group(group_desc="EXPERT_TENSOR_PARALLEL_GROUP")
     case("ok: hybrid sharding and other groups", train)
+    meshes = [init_device_mesh("cpu", (2, 2), mesh_dim_names=("inter", "intra"))]
+    gc.collect()
+    case("'intra', which may be for anything", train)
+    model = fully_shard(torch.nn.Linear(4, 4), mesh=meshes[0])
+    case("ok: any names, once FSDP has the mesh", train)
+    meshes = [init_device_mesh("cpu", (1, 4))]
+    case("mesh_dim_names, of which there are none", train)
+    model = FullyShardedDataParallel(
+        torch.nn.Linear(4, 4),
+        device_mesh=meshes[0],
+        device_id=torch.device("cpu"),
+        sharding_strategy=ShardingStrategy.HYBRID_SHARD,
+    )
+    case("ok: no names, once the older FSDP has the mesh", train)
+    del model
     early = pipeline(counting_rows(99), 2)
     meshes = [init_device_mesh("cpu", (4,), mesh_dim_names=("cp",))]
     case("'cp'", train)
@@ -107,6 +124,9 @@ def main():
     gc.collect()
     case("'tensor_parallel'", train)
     case("ok: data_ranks", lambda rows: train(rows, **st.data_ranks(meshes[0], "data_parallel")))
+    meshes = [init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "model"))]
+    gc.collect()
+    case("'model'", train)
     meshes.clear()
     gc.collect()
     dist.destroy_process_group()

@@ -39,8 +39,8 @@ def test_a_launchers_rank_is_taken_and_announced(
         monkeypatch.setenv(name, value)
     assert pipeline(counting_rows(99), 2, rank=0, world_size=1).world_size == 1
     assert not caplog.text
-    own = pipeline(counting_rows(99), 2)
-    assert (own.rank, own.world_size) == expected
+    loader = pipeline(counting_rows(99), 2)
+    assert (loader.rank, loader.world_size) == expected
     if launcher:
         assert launcher in caplog.text and "rank=0, world_size=1" in caplog.text
     else:
@@ -72,12 +72,12 @@ def test_real_processes_are_refused_where_they_would_get_the_wrong_rows_and_only
     finally:
         for job in jobs:
             job.kill()
-    assert len(ranks[0]) == 22
+    assert len(ranks[0]) == 27
     for name in ranks[0]:
         errors = [outcomes[name] for outcomes in ranks]
         if name.startswith("ok:"):
             assert errors == [None] * 4, name
-        elif name.startswith("'"):
-            assert all(name.split(",")[0] in own and "st.data_ranks" in own for own in errors)
+        elif name.startswith(("'", "mesh_dim_names")):
+            assert all(name.split(",")[0] in error and "st.data_ranks" in error for error in errors)
         else:
             assert errors[0] is None and f"{name.split(',')[0]} is " in errors[3], name

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import streamtok as st
-from streamtok.order import Ranks
 from streamtok.pipeline import state as state_format
 from tests.support.counting import counting_rows, pipeline, row_numbers, take, write_shards
 
@@ -209,15 +208,6 @@ def test_a_pipeline_pickled_inside_a_loop_goes_on_with_that_epoch():
     batches = iter(own)
     take(batches, 2)
     assert take(pickle.loads(pickle.dumps(own))) == take(batches)
-
-
-def test_a_pickled_pipeline_keeps_its_position_when_the_process_group_starts_later(monkeypatch):
-    own = st.Pipeline(ROWS, 4, repeat=True, output="numpy")
-    take(own, 10)
-    copy = pickle.loads(pickle.dumps(own))
-    found = (Ranks(1, 2), "torch.distributed")
-    monkeypatch.setattr("streamtok.pipeline.pipeline.detect_ranks", lambda *_: found)
-    assert (copy.world_size, copy.position) == (own.world_size, own.position) == (2, 40)
 
 
 TRAINER = """

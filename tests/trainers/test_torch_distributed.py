@@ -35,12 +35,8 @@ def test_a_pipeline_built_before_the_process_group_seeks_in_steps_of_all_ranks(r
     assert setting.joined(runs[0]["sought"]) == setting.plain_run(12)[3:4]
 
 
-def test_a_loop_begun_before_the_process_group_shares_out_the_rest_of_its_epoch(runs):
-    order = [row for (row,) in setting.plain_run(1)]
-    peeked = 12 // len(runs[0]["begun"])
-
-    expected = [sorted(order[start : start + 12]) for start in range(peeked, 96 - 11, 12)]
-    assert setting.joined(runs[0]["begun"]) == expected
+def test_a_loop_begun_before_the_process_group_is_refused_its_next_batch(runs):
+    assert all("init_process_group before the first loop" in error for error in runs[0]["begun"])
 
 
 def test_tensor_parallel_peers_get_the_same_batches_and_the_others_disjoint_ones(meshes):
@@ -65,6 +61,12 @@ def test_data_ranks_come_from_a_mesh_or_a_group(meshes, given, ranks):
 
 
 def test_data_ranks_guesses_no_dimension_and_refuses_another_processs_group(meshes):
-    unnamed, unknown, foreign = meshes["refusals"][0]
+    unnamed, unknown, foreign = meshes["refusals"][0][:3]
 
     assert "['dp', 'tp']" in unnamed and "['data']" in unknown and "belongs to" in foreign
+
+
+def test_data_ranks_refuses_a_dimension_whose_peers_share_rows(meshes):
+    shared = meshes["refusals"][0][3:]
+
+    assert len(shared) == 4 and all("not data-parallel" in error for error in shared)

@@ -67,7 +67,8 @@ def meshes():
         "two": st.data_ranks(deep, "dp_shard", "dp_replicate"),
         "refusals": [],
     }
-    for arguments in (flat,), (flat, "data"), (dist.new_group([3]),):
+    shared = (flat, "tp"), (flat, "dp", "tp"), (flat["tp"],), (flat.get_group("tp"),)
+    for arguments in (flat,), (flat, "data"), (dist.new_group([3]),), *shared:
         try:
             st.data_ranks(*arguments)
         except (ValueError, TypeError) as error:
@@ -88,7 +89,10 @@ def main():
         setting.report(rank, meshes())
         return
     results = train_or_resume(folder, early)
-    results["begun"] = [setting.numbers(batch["inputs"]) for batch in begun]
+    try:
+        next(begun)
+    except st.UsageError as error:
+        results["begun"] = str(error)
     sought.seek(3)
     setting.report(rank, results | {"sought": [setting.numbers(next(iter(sought))["inputs"])]})
 

@@ -1,0 +1,103 @@
+"""Refuses to give each process its own rows in a job where some of them must share theirs.
+
+Nothing but its name says what a mesh's dimension or a process group is for. Where the name is
+plain it decides, and where it is not, the user is asked.
+"""
+
+import gc
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from streamtok.errors import UsageError
+from streamtok.pipeline.ranks import group_ranks
+
+# Whole names only: peers in "dp_cp" or "expert_tensor_parallel_group" hold different rows.
+_SHARES_ROWS = re.compile(
+    r"(mesh_)?(tp|cp|sp|pp|mp|tensor|context|seq|sequence|pipe|pipeline|model)"
+    r"([-_ ]?model)?([-_ ]?parallel(ism)?)?([-_ ]?group)?",
+    re.IGNORECASE,
+)
+# By its first word, as in "dp_shard". Expert-parallel peers have rows of their own too.
+_FOR_DATA = re.compile(
+    r"(e?dp|ddp|e?fsdp|hsdp|data|batch|replica[a-z]*|shard[a-z]*|ep|experts?)([-_ ].*)?",
+    re.IGNORECASE,
+)
+_ADVICE = (
+    'Pass **st.data_ranks(mesh, "dp"), naming the data-parallel dimensions, or with Megatron '
+    "**st.data_ranks(mpu.get_data_parallel_group()). If every process really needs its own rows, "
+    "pass rank=dist.get_rank() and world_size=dist.get_world_size()."
+)
+
+
+def shares_rows(name: str) -> bool:
+    """Whether the peers in a dimension or group of this name plainly need the same rows."""
+    return _SHARES_ROWS.fullmatch(name) is not None
+
+
+def refuse_model_parallelism() -> None:
+    """For ranks that were taken from the whole group, which suits data parallelism alone."""
+    if (group := group_ranks()) is None or group.world_size == 1:
+        return
+    for name, size in _named_groups():
+        if size > 1 and shares_rows(name):
+            raise UsageError(
+                f"This job has a group of {size} processes named {name!r}. They need the same "
+                f"rows, but the pipeline was given no ranks, so each would get its own. {_ADVICE}"
+            )
+
+
+def refuse_unclear_meshes() -> None:
+    """Likewise for a mesh of several dimensions, unless all of them are plainly for data.
+
+    Call it at the first batch. By then FSDP has taken its mesh, whatever the names in that.
+    """
+    for mesh in _meshes():
+        names = mesh.mesh_dim_names or [""] * mesh.ndim
+        is_for_data = all(
+            size == 1 or _FOR_DATA.fullmatch(name)
+            for name, size in zip(names, mesh.shape, strict=True)
+        )
+        if mesh.ndim > 1 and not is_for_data and mesh not in _hybrid_sharding_meshes():
+            raise UsageError(
+                f"This job has a mesh of shape {tuple(mesh.shape)}, with "
+                f"{mesh.mesh_dim_names or 'no mesh_dim_names'}, and the pipeline was given no "
+                f"ranks. It cannot tell which processes need the same rows. {_ADVICE}"
+            )
+
+
+def _named_groups() -> Iterator[tuple[str, int]]:
+    from torch.distributed.distributed_c10d import _world
+
+    # A dimension that spans the job gets no group of its own.
+    for mesh in _meshes():
+        yield from zip(mesh.mesh_dim_names or (), mesh.shape, strict=False)
+    for group in list(_world.pg_map):
+        yield group.group_desc, group.size()
+    # Older versions of Megatron give their groups no description.
+    megatron = sys.modules.get("megatron.core.parallel_state")
+    if megatron is not None and megatron.model_parallel_is_initialized():
+        yield "tensor_model_parallel", megatron.get_tensor_model_parallel_world_size()
+        yield "pipeline_model_parallel", megatron.get_pipeline_model_parallel_world_size()
+        yield "context_parallel", megatron.get_context_parallel_world_size()
+
+
+def _meshes() -> list[Any]:
+    from torch.distributed.device_mesh import DeviceMesh
+
+    return _instances(DeviceMesh)
+
+
+def _hybrid_sharding_meshes() -> list[Any]:
+    """Return the meshes over which either version of FSDP both replicates and shards."""
+    from torch.distributed.fsdp import FullyShardedDataParallel
+    from torch.distributed.fsdp._fully_shard._fsdp_common import HSDPMeshInfo
+
+    wrapped = [model._device_mesh for model in _instances(FullyShardedDataParallel)]
+    return wrapped + [info.mesh for info in _instances(HSDPMeshInfo)]
+
+
+def _instances(kind: type) -> list[Any]:
+    """Torch keeps no list of these."""
+    return [found for found in gc.get_referrers(kind) if type(found) is kind]

@@ -1,0 +1,68 @@
+"""Puts a run where a state says, keeping the skips and batch sizes of both."""
+
+from dataclasses import replace
+
+from streamtok.errors import CheckpointError
+from streamtok.order import Timeline
+from streamtok.pipeline.loops import Cursor
+from streamtok.pipeline.run import Run
+from streamtok.pipeline.state import State
+
+
+def resume(run: Run, saved: State, *, forget_skips: bool) -> None:
+    """A state that is refused leaves the run as it was."""
+    settings = run.settings
+    rows, saved, differences = run.new_rows.continuing(saved, settings.shuffle)
+    if saved.seed != settings.seed:
+        differences.append(f"seed was {saved.seed} and is now {settings.seed}")
+    if differences:
+        raise CheckpointError(
+            f"The state is from another run: {'; '.join(differences)}. Resuming would repeat "
+            "or lose rows. Build the pipeline as it was, or start without the state."
+        )
+    keeps_order = rows is run.rows or settings.evaluation
+    order = run.order if keeps_order else rows.order(settings.shuffle, settings.seed)
+    loaded = _before_change(saved.timeline, rows.first_change(saved.rows), forget_skips)
+    earlier = run.cursor.timeline
+    if earlier.skips and not run.is_fresh:
+        earlier = _before_change(earlier, rows.first_change(run.rows.identity()), forget_skips)
+    step = 0 if settings.evaluation else saved.step
+    sizes = run.sizes_from(step)
+    if saved.batch_sizes is not None:
+        sizes = sizes.resuming(*saved.batch_sizes, run.ranks.world_size)
+    if sizes.schedule != run.sizes.schedule:
+        run.check_fit(sizes, run.ranks)
+
+    run.sizes, run.rows, run.order = sizes, rows, order
+    timeline = run.ahead(Cursor(loaded, step)).timeline
+    if run.is_fresh:
+        timeline = timeline.skipping(run.skipped_steps)
+    else:
+        timeline = _with_skips_of(earlier, timeline, step)
+    run.is_placed, run.disagreement = True, None
+    run.place(Cursor(timeline, step))
+
+
+def _before_change(timeline: Timeline, changed: int | None, forget: bool) -> Timeline:
+    """Return a saved timeline for rows that are in another order from position `changed` on."""
+    if changed is None or not timeline.skips or timeline.skips[-1][1] <= changed:
+        return timeline
+    if not forget:
+        raise CheckpointError(
+            f"The run skips steps up to position {timeline.skips[-1][1]}, and the mixture now "
+            f"differs from position {changed} on, so the skipped rows would come back in other "
+            f"steps. Start the new weights at position {timeline.skips[-1][1]} or later. Or load "
+            "with forget_skips=True, then find those rows again and skip their new steps."
+        )
+    kept = [(start, min(stop, changed)) for start, stop in timeline.skips]
+    return replace(timeline, skips=()).without(kept)
+
+
+def _with_skips_of(earlier: Timeline, loaded: Timeline, step: int) -> Timeline:
+    """Leave the rows that one timeline skips out of another, which is to go on from `step`."""
+    position = loaded.position(step)
+    ahead = loaded.without((max(start, position), stop) for start, stop in earlier.skips)
+    every = loaded.without(earlier.skips)
+    # Skips behind the cursor matter only after a seek. Made at another step size, they might move
+    # the cursor, and lose rows.
+    return every if every.position(step) == ahead.position(step) else ahead
