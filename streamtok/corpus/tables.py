@@ -8,7 +8,7 @@ import hashlib
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import anyio
 import numpy as np
@@ -96,12 +96,6 @@ async def cached_tables(
 
 async def _fill_folder(build: BuildTables, session: Session, folder: Path) -> None:
     await build(session, Tables(folder))
-
-
-async def build_once(cache_dir: Path | None, kind: str, key: object, build: Any) -> Tables:
-    """As `cached_tables`, given a `partial` whose last argument is the session."""
-    *arguments, session = build.args
-    return await cached_tables(cache_dir, kind, key, partial(build.func, *arguments), session)
 
 
 async def write_in_thread(work: Callable[[], None]) -> None:

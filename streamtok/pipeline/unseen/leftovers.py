@@ -12,7 +12,7 @@ import numpy as np
 
 from streamtok.corpus import Corpus, StitchedCorpus
 from streamtok.corpus.stitched import Computed, Listed, Places, Stretches
-from streamtok.corpus.tables import Tables, build_once, write_in_thread
+from streamtok.corpus.tables import Tables, cached_tables, write_in_thread
 from streamtok.order import Indices
 from streamtok.order.remainder import RowSet, merged
 from streamtok.rows import Rows
@@ -72,11 +72,8 @@ def leftovers(rows: Rows, left: RowSet, run: object) -> tuple[StitchedCorpus | N
         return None, 0
     else:
         key = corpus.cache_key and (corpus.cache_key, recipe)
-        tables = with_session(
-            lambda session: build_once(
-                corpus.cache_dir, "unseen", key, partial(_list_pieces, whole, runs, session)
-            )
-        )
+        build = partial(_list_pieces, whole, runs)
+        tables = with_session(partial(cached_tables, corpus.cache_dir, "unseen", key, build))
     places = [group for group in [Listed(tables), *places] if group.count]
     return _stitched(corpus, places, recipe), lost
 
