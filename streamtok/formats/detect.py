@@ -4,6 +4,7 @@ from streamtok.formats import raw
 from streamtok.formats.agreement import agreed_shards
 from streamtok.formats.base import Claim, Format, Probe
 from streamtok.formats.forbidden import refuse_forbidden_sidecars
+from streamtok.formats.prepacked import as_prepacked
 from streamtok.formats.readers import (
     arrow,
     datatrove,
@@ -49,7 +50,8 @@ async def open_shards(files: list[File], probe: Probe) -> list[Shard]:
         refuse_forbidden_sidecars(claimed, probe)  # An index would have had the dtype.
         raise
     refuse_forbidden_sidecars(claimed, probe)
-    return await agreed_shards({file: claimed[file] for file in files if claimed[file]}, probe)
+    shards = await agreed_shards({file: claimed[file] for file in files if claimed[file]}, probe)
+    return await as_prepacked(shards, probe)
 
 
 async def _offer(

@@ -32,7 +32,8 @@ def windows(
         corpus: The tokens.
         seq_len: How many columns a batch has. Each row is cut from `seq_len + 1` tokens.
         stride: How many tokens apart rows start. The default, `seq_len`, makes each token a target
-            once. `seq_len + 1` gives disjoint chunks, and 1 a row at every offset.
+            once. `seq_len + 1` gives disjoint chunks, and 1 a row at every offset. If the files
+            hold rows of `seq_len + 1` tokens, the default makes each of those one window.
         document_masks: Adds `segment_ids`, `position_ids`, and a `loss_mask` that leaves out
             predicting one document's text from another. The corpus needs a document index, an
             `eos_id` or a `bos_id`; it is not scanned.
@@ -42,7 +43,9 @@ def windows(
     if not isinstance(corpus, Corpus):
         raise TypeError(f"windows takes a corpus from open_corpus, not {type(corpus).__name__}.")
     seq_len = checked_int("seq_len", seq_len, 1, MAX_SEQ_LEN)
-    stride = seq_len if stride is None else checked_int("stride", stride, 1, MAX_TOKENS)
+    if stride is None:
+        stride = seq_len + 1 if _stores_rows_of(corpus, seq_len + 1) else seq_len
+    stride = checked_int("stride", stride, 1, MAX_TOKENS)
     for name, flag in ("document_masks", document_masks), ("shift_each_epoch", shift_each_epoch):
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, not {flag!r}.")
@@ -57,6 +60,11 @@ def windows(
     rows = Windows(corpus, seq_len, stride, document_masks, shift_each_epoch)
     require_targets(rows)
     return rows
+
+
+def _stores_rows_of(corpus: Corpus, row_tokens: int) -> bool:
+    lengths = {shard.row_tokens for shard in corpus.shards if shard.num_tokens}
+    return lengths == {row_tokens} and corpus.first_token % row_tokens == 0
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,172 @@
+"""Rows that were packed or padded to one length before they were stored.
+
+A `.npy` says so by its shape, and a table by its rows' lengths. Such a row is not one document,
+and it need not go on in the next. Nothing marks its padding, so that is asked about.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamtok.core import Problem
+from streamtok.errors import DataError
+from streamtok.formats.base import Probe, for_each
+from streamtok.formats.options import OpenOptions
+from streamtok.formats.shard import InPlace, Shard
+from streamtok.formats.support.padding import LEAST_ROWS, padding_id, runs_at_ends
+from streamtok.storage import File, Read, Session
+
+_TABLES = ("parquet", "arrow", "mds", "litdata")
+_ROWS_COMPARED = 4096
+_ROWS_SAMPLED = 32
+_TOKENS_SAMPLED = 1 << 20
+
+
+async def as_prepacked(shards: list[Shard], probe: Probe) -> list[Shard]:
+    """Return the shards, having those with rows of one length mind their edges and padding."""
+    options, session = probe.options, probe.session
+    shards = await _with_row_tokens(shards, session)
+    if options.pad_id is not None:
+        if other := next((s for s in shards if s.num_tokens and not s.row_tokens), None):
+            raise DataError(
+                f"pad_id= is for rows of one length, and {other.url} has none. Leave pad_id out."
+            )
+    elif options.mask is not False:
+        unmasked: defaultdict[int, list[Shard]] = defaultdict(list)
+        for shard in shards:
+            if shard.row_tokens and not shard.has_mask:
+                unmasked[shard.row_tokens].append(shard)
+        await for_each(lambda size: _refuse_padding(unmasked[size], size, session), unmasked)
+    return [PrepackedShard.of(shard, options) if shard.row_tokens else shard for shard in shards]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class PrepackedShard(Shard):
+    """Its documents end with each row and at each separator. Its padding gets no loss."""
+
+    stored: Shard
+    row_tokens: int
+    pad_id: int | None
+
+    @classmethod
+    def of(cls, stored: Shard, options: OpenOptions) -> Shard:
+        has_separators = options.eos_id is not None or options.bos_id is not None
+        if stored.documents is None:
+            finds_starts = has_separators or options.pad_id is not None
+        else:  # A row with a mask is one example, which may have a separator after each turn.
+            finds_starts = has_separators and not stored.has_mask
+        finds_starts = finds_starts and options.document_index is True
+        if not finds_starts and options.pad_id is None:
+            return stored
+        described = {field.name: getattr(stored, field.name) for field in fields(Shard)}
+        described |= {"eos_id": options.eos_id, "bos_id": options.bos_id}
+        if finds_starts:
+            described |= {"documents": None, "finds_starts": True}
+        return cls(**described, stored=stored, pad_id=options.pad_id)
+
+    @property
+    def has_mask(self) -> bool:
+        return self.pad_id is not None or self.stored.has_mask
+
+    @property
+    def stores_mask(self) -> bool:
+        return self.stored.stores_mask
+
+    async def mask_reads(
+        self, session: Session, start: int, out: NDArray[np.uint8]
+    ) -> Sequence[Read]:
+        if self.pad_id is None:
+            return await self.stored.mask_reads(session, start, out)
+        # Whether a token is padding depends on the rest of its row.
+        first_row, skipped = divmod(start, self.row_tokens)
+        num_rows = -(-(skipped + len(out)) // self.row_tokens)
+        rows = np.empty((num_rows, self.row_tokens), self.dtype)
+        reads = await self.stored.token_reads(session, first_row * self.row_tokens, rows.ravel())
+        await session.fill([*reads, *await self.stored.mask_reads(session, start, out)])
+        leading, trailing = runs_at_ends(rows, self.pad_id)
+        if self.pad_id == self.eos_id:  # The first of the run ends the row's last document.
+            trailing = np.pad(trailing[:, :-1], ((0, 0), (1, 0)))
+        if self.pad_id == self.bos_id:
+            leading = np.pad(leading[:, 1:], ((0, 0), (0, 1)))
+        out[(leading | trailing).ravel()[skipped : skipped + len(out)]] = 0
+        return []
+
+    async def document_starts(
+        self, session: Session, start: int, tokens: NDArray[Any]
+    ) -> NDArray[np.int64]:
+        begins = tokens == (-1 if self.bos_id is None else self.bos_id)
+        if self.eos_id not in (None, self.bos_id):
+            begins[1:] |= tokens[:-1] == self.eos_id
+        if self.pad_id is not None:  # A run of separators is padding, not many empty documents.
+            begins[1:] &= tokens[1:] != tokens[:-1]
+        begins[-start % self.row_tokens :: self.row_tokens] = True
+        return np.flatnonzero(begins)
+
+    async def token_reads(self, session: Session, start: int, out: NDArray[Any]) -> Sequence[Read]:
+        return await self.stored.token_reads(session, start, out)
+
+    async def in_place(self, session: Session, start: int, stop: int) -> InPlace | None:
+        return await self.stored.in_place(session, start, stop) if self.pad_id is None else None
+
+    def damage(self, problem: Problem, token: int) -> DataError:
+        return self.stored.damage(problem, token)
+
+    @property
+    def content_key(self) -> object | None:
+        return self.stored.content_key
+
+    def source_files(self) -> list[File]:
+        return self.stored.source_files()
+
+    def part_checksums(self) -> dict[str, str]:
+        return self.stored.part_checksums()
+
+    def version_1_arguments(self) -> dict[str, str]:
+        return self.stored.version_1_arguments()
+
+
+async def _with_row_tokens(shards: list[Shard], session: Session) -> list[Shard]:
+    """Note which tables have rows of one length. For each length, the longest table is read."""
+    by_length: defaultdict[int, list[Shard]] = defaultdict(list)
+    for shard in shards:
+        if shard.format in _TABLES and shard.documents and shard.num_tokens:
+            length, spare = divmod(shard.num_tokens, shard.documents.num_documents)
+            if length > 1 and spare == 0:
+                by_length[length].append(shard)
+
+    async def is_even(length: int) -> bool:
+        index = max(by_length[length], key=lambda shard: shard.num_tokens).documents
+        if index is None or index.num_documents < LEAST_ROWS:
+            return False
+        ends = await index.ends(session, 0, min(index.num_documents, _ROWS_COMPARED))
+        return bool((np.diff(ends, prepend=0) == length).all())
+
+    evenness = zip(by_length, await for_each(is_even, by_length), strict=True)
+    lengths = {shard: length for length, even in evenness if even for shard in by_length[length]}
+    return [replace(s, row_tokens=lengths[s]) if s in lengths else s for s in shards]
+
+
+async def _refuse_padding(shards: list[Shard], row_tokens: int, session: Session) -> None:
+    """Look at some rows, evenly spread from the first to the last."""
+    firsts = np.cumsum([0, *(shard.num_tokens // row_tokens for shard in shards)])
+    count = min(_ROWS_SAMPLED, int(firsts[-1]), _TOKENS_SAMPLED // row_tokens)
+    numbers = np.linspace(0, firsts[-1] - 1, count).astype(np.int64)
+    holders = firsts.searchsorted(numbers, "right") - 1
+    rows = np.empty((count, row_tokens), np.int64)
+
+    async def reads_for(nth: int) -> Sequence[Read]:
+        start = int(numbers[nth] - firsts[holders[nth]]) * row_tokens
+        return await shards[holders[nth]].token_reads(session, start, rows[nth])
+
+    await session.fill([read for some in await for_each(reads_for, range(count)) for read in some])
+    if (pad_id := padding_id(rows)) is not None:
+        padded = shards[holders[(rows[:, [0, -1]] == pad_id).any(axis=1).argmax()]]
+        raise DataError(
+            f"The rows of {padded.url} all have {row_tokens:,} tokens, and look padded with the id "
+            f"{pad_id}. If they are, pass pad_id={pad_id} to leave that out of the loss, and the "
+            "eos_id too if it is the same id. To train on every token, pass mask=False."
+        )
