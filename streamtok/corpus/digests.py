@@ -16,6 +16,7 @@ from streamtok.formats.readers.manifest import WrittenShard
 from streamtok.formats.support.decoding import require
 from streamtok.storage import File, Listing, Session
 from streamtok.storage.files import DeniedError
+from streamtok.storage.kept import forget
 
 _READ_BYTES = 16 << 20
 _LISTS = re.compile(r"(MD5|SHA\d+)SUMS(\.txt)?|.+\.(md5|sha1|sha256|sha512)", re.IGNORECASE)
@@ -45,7 +46,10 @@ class Digest(NamedTuple):
         for start in range(0, self.file.size, _READ_BYTES):
             data = await session.read(self.file, start, min(self.file.size, start + _READ_BYTES))
             await in_thread(partial(digest.update, data))
-        return digest.hexdigest() == self.expected.lower()
+        is_match = digest.hexdigest() == self.expected.lower()
+        if not is_match:
+            forget(self.file, 0, self.file.size)
+        return is_match
 
 
 async def find_digests(shards: Sequence[Shard], session: Session) -> list[list[Digest]]:

@@ -25,7 +25,6 @@ from numpy.typing import NDArray
 from streamtok.corpus.space import TokenSpace
 from streamtok.formats import Shard
 from streamtok.formats.readers.manifest import WrittenShard
-from streamtok.formats.support.decoding import DecodedShard
 
 _CHECKSUMMED = {"tokens": "tokens", "mask": "loss mask", "ends": "document boundaries"}
 
@@ -35,9 +34,7 @@ def fingerprint(corpus: TokenSpace, samples: Iterable[NDArray[Any]]) -> dict[str
     filled = [shard for shard in corpus.shards if shard.num_tokens]
     marks = [f"{shard.num_tokens}:{shard.signature}" for shard in filled]
     checksums = [*map(_checksums, filled)]
-    as_before = dict(
-        item for s in filled if isinstance(s, DecodedShard) for item in s.as_before.items()
-    )
+    as_before = dict(item for shard in filled for item in shard.version_1_arguments().items())
     return (
         ({"as_before": as_before} if as_before else {})
         | {
@@ -49,9 +46,9 @@ def fingerprint(corpus: TokenSpace, samples: Iterable[NDArray[Any]]) -> dict[str
             "order": _joined(marks),
         }
         | {
-            part: _joined(own.get(part, "") for own in checksums)
+            part: _joined(recorded.get(part, "") for recorded in checksums)
             for part in _CHECKSUMMED
-            if any(part in own for own in checksums)
+            if any(part in recorded for recorded in checksums)
         }
     )
 
@@ -100,13 +97,10 @@ def data_differences(
 
 
 def _checksums(shard: Shard) -> dict[str, str]:
-    if isinstance(shard, DecodedShard):
-        unused = () if shard.documents else ("ends",)
-        return {part: str(crc) for part, crc in shard.crcs.items() if part not in unused}
     if not isinstance(shard, WrittenShard):
-        return {}
+        return shard.part_checksums()
     used = {"bin": "tokens", "mask": shard.mask and "mask", "idx": shard.documents and "ends"}
-    parts = {used.get(file.name.rpartition(".")[2]): own for file, own in shard.checksums.items()}
+    parts = {used.get(file.name.rpartition(".")[2]): sha for file, sha in shard.checksums.items()}
     return {part: checksum for part, checksum in parts.items() if part}
 
 

@@ -19,6 +19,7 @@ from streamtok.formats.options import OpenOptions
 from streamtok.formats.shard import ContiguousShard, Shard, StoredArray
 from streamtok.limits import MAX_MANIFEST_BYTES
 from streamtok.storage import File, Listing, Match, Session, Store
+from streamtok.storage.kept import forget
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -77,6 +78,7 @@ class Probe:
                 self._parsed[file] = json.loads(await self.manifest(file))
             return self._parsed[file]
         except (ValueError, RecursionError) as error:
+            forget(file, 0, file.size)
             raise damaged(file, f"it is not JSON ({error})") from error
 
 

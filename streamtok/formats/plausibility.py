@@ -48,7 +48,7 @@ def _are_halves(sample: NDArray[Any]) -> bool:
     if highs.max() >= (32 if sample.itemsize == 2 else 1) or highs.min() >= 4:
         return False
     is_varied = len(np.unique(lows)) >= 3 * len(np.unique(highs))
-    return is_varied and 4 * np.count_nonzero(lows > highs.max()) > len(lows)
+    return is_varied and bool((lows > highs.max()).mean() > 0.25)
 
 
 def _are_pairs(sample: NDArray[Any]) -> bool:
@@ -61,7 +61,7 @@ def _are_pairs(sample: NDArray[Any]) -> bool:
     if (sample.itemsize == 2 and halves.max() >= 128) or lows.max() > 4 * int(highs.max()):
         return False
     # Large ids that count up keep their high half from one to the next.
-    return len(np.unique(highs)) >= 3 and 4 * np.count_nonzero(np.diff(highs)) > len(highs)
+    return len(np.unique(highs)) >= 3 and bool((np.diff(highs) != 0).mean() > 0.25)
 
 
 def _are_floats(words: NDArray[np.uint16]) -> bool:

@@ -3,16 +3,13 @@
 Any file could be one, so this format comes last, and refuses what is plainly something else.
 """
 
-import os
-import re
-from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from streamtok.errors import DataError, name_some
+from streamtok.errors import DataError
 from streamtok.formats import foreign
 from streamtok.formats.base import Claim, Probe, contiguous
 from streamtok.formats.layout import DTYPES
@@ -21,9 +18,7 @@ from streamtok.formats.plausibility import check_sample
 from streamtok.formats.shard import ContiguousShard, StoredArray
 from streamtok.storage import File
 
-_TOKEN_SUFFIXES = (".bin", ".npy", ".tokens", ".tok", ".raw", ".dat")
 _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt")
-_DIGITS = re.compile("[0-9]+")
 
 
 class UnknownDtypeError(DataError):
@@ -80,27 +75,6 @@ def dtype_of_width(file: File, head: bytes, width: int, options: OpenOptions) ->
     sample = np.frombuffer(head, dtype, len(head) // width)
     check_sample(file.url, sample, file.size // width, options)
     return dtype
-
-
-def refuse_odd_suffixes(files: list[File]) -> None:
-    """Refuse raw files that are not named alike: offsets or weights would pass for tokens."""
-    kinds: defaultdict[str, list[File]] = defaultdict(list)
-    for file in files:
-        suffix = os.path.splitext(_series(file))[1].lower()
-        kinds["tokens" if suffix in _TOKEN_SUFFIXES else suffix].append(file)
-    if len(kinds) > 1:
-        usual = kinds.pop(max(kinds, key=lambda kind: (kind == "tokens", len(kinds[kind]))))
-        odd = [file.url for group in kinds.values() for file in group]
-        raise DataError(
-            f"{name_some(odd)} may not be tokens: the suffix differs from that of {usual[0].url}, "
-            "and nothing in a raw file says what it holds. Choose the shards with a pattern or a "
-            "list, or pass check_dtype=False to read them all."
-        )
-
-
-def _series(file: File) -> str:
-    """Return what the names of numbered shards have in common."""
-    return _DIGITS.sub("0", file.name)
 
 
 def _refuse_foreign(file: File, head: bytes, dtype: np.dtype[Any] | None) -> None:

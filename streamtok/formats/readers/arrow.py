@@ -44,12 +44,9 @@ async def claim_saved(files: list[File], probe: Probe) -> Claim:
     """Take the folders that `save_to_disk` wrote, and what `map` left behind."""
     files = [file for file in files if file.name.endswith(".arrow") or file.name == "state.json"]
     found = [file for file in files if file not in probe.named]
-    await _refuse_several_splits(found, probe)
-    tables = [file for file in found if file.name.endswith(".arrow")]
-    if all(file.name == "state.json" and file not in probe.named for file in files):
-        return {}
     claimed = await claim_listed(files, probe, "state.json", partial(_parse_state, probe))
     listed = {file.folder for file in claimed}
+    tables = [file for file in found if file.name.endswith(".arrow")]
     for table in {file.folder: file for file in tables if file.folder not in listed}.values():
         if state := await probe.beside(table, "state.json"):
             raise DataError(
@@ -67,19 +64,6 @@ async def claim_saved(files: list[File], probe: Probe) -> Claim:
         names = name_some([file.url for file in leftovers])
         _log.warning("Ignoring %s, left behind by `map` or an earlier save.", names)
     return claimed | {file: [] for file in leftovers}
-
-
-async def _refuse_several_splits(files: list[File], probe: Probe) -> None:
-    splits: dict[tuple[Any, str], set[str]] = {}
-    for file in files:
-        parent, _, name = file.folder.rpartition("/")
-        splits.setdefault((file.store, parent), set()).add(name)
-    for (store, parent), names in splits.items():
-        if len(names) > 1 and await probe.listing.find(store, parent, "dataset_dict.json"):
-            raise DataError(
-                f"{store.url(parent)} holds the splits {name_some(sorted(names))}. Choose one with "
-                "split=, or pass its folder."
-            )
 
 
 def _parse_state(probe: Probe, index: File, content: Any) -> list[Entry] | None:

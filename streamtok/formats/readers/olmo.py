@@ -25,6 +25,7 @@ from streamtok.formats.readers import npy
 from streamtok.formats.shard import ContiguousShard, StoredArray, StoredLabels
 from streamtok.formats.support.offsets import table
 from streamtok.storage import File, Session, with_session
+from streamtok.storage.kept import forget
 
 _log = logging.getLogger("streamtok")
 
@@ -193,7 +194,11 @@ async def _open_mask(file: File, shard: ContiguousShard, probe: Probe) -> Stored
 
 
 async def _read_ends(file: File, session: Session) -> NDArray[np.int64]:
-    return await in_thread(partial(_parse, file, await session.read(file, 0, file.size)))
+    try:
+        return await in_thread(partial(_parse, file, await session.read(file, 0, file.size)))
+    except DataError:
+        forget(file, 0, file.size)
+        raise
 
 
 def _parse(file: File, data: bytearray) -> NDArray[np.int64]:
