@@ -9,7 +9,7 @@ from streamtok.corpus import Corpus, open_corpus, synthetic
 from streamtok.engine import Stats
 from streamtok.errors import CheckpointError, DataError, StorageError, StreamtokError, UsageError
 from streamtok.integrations.distributed import data_ranks
-from streamtok.masks import attention_mask, flex_mask, varlen
+from streamtok.masks import attention_mask, flex_block_mask, flex_mask, varlen
 from streamtok.mixing import mix
 from streamtok.order import Lanes
 from streamtok.pipeline import Pipeline
@@ -40,6 +40,7 @@ __all__ = [
     "attention_mask",
     "data_ranks",
     "documents",
+    "flex_block_mask",
     "flex_mask",
     "mix",
     "open_corpus",

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+_FLEX_BLOCK = 128
+
 
 def attention_mask(segment_ids: Any, *, dtype: Any = None) -> Any:
     """Return a causal, per-document `[B, 1, T, T]` mask, for a torch, NumPy or JAX array.
@@ -52,6 +54,33 @@ def flex_mask(segment_ids: Any) -> Callable[[Any, Any, Any, Any], Any]:
         return _may_attend(segment_ids[row, query], segment_ids[row, key], query, key)
 
     return within_document
+
+
+def flex_block_mask(segment_ids: Any) -> Any:
+    """Return `attention_mask` as FlexAttention's `block_mask`, for a torch tensor.
+
+    It goes by blocks of 128 tokens, where `create_block_mask` first fills a `[B, T, T]` mask.
+    """
+    torch = _library_of(segment_ids)
+    if torch.__name__ != "torch":
+        raise TypeError("FlexAttention takes tensors. Build the pipeline with output='torch'.")
+    from torch.nn.attention.flex_attention import BlockMask
+
+    width = segment_ids.shape[1]
+    ids = torch.nn.functional.pad(segment_ids, (0, -width % _FLEX_BLOCK))
+    columns = torch.arange(ids.shape[1], device=ids.device)
+    opens = (ids != ids.roll(1, 1)) | (ids == 0)
+    # The earliest key that each query sees, as [B, 1, blocks of queries, queries in a block].
+    earliest = (columns * opens).cummax(1).values.view(len(ids), 1, -1, _FLEX_BLOCK)
+    starts = columns[::_FLEX_BLOCK]
+    is_touched = (starts <= starts[:, None]) & (starts + _FLEX_BLOCK > earliest[..., :1])
+    is_full = (starts < starts[:, None]) & (starts >= earliest[..., -1:])
+    lists = []
+    for blocks in (is_touched & ~is_full).int(), is_full.int():
+        lists += [blocks.sum(-1).int(), blocks.argsort(dim=-1, descending=True, stable=True).int()]
+    return BlockMask.from_kv_blocks(
+        *lists, BLOCK_SIZE=_FLEX_BLOCK, mask_mod=flex_mask(segment_ids), seq_lengths=(width, width)
+    )
 
 
 def _may_attend(query_segment: Any, key_segment: Any, query: Any, key: Any) -> Any:

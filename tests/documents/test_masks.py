@@ -105,6 +105,30 @@ def test_flex_attention_gets_the_same_mask_and_skips_empty_blocks():
     assert blocks.to_dense()[0, 0].tolist() == [[1, 0], [0, 1]]
 
 
+@pytest.mark.parametrize("width", [7, 256, 1000])
+def test_the_block_mask_is_the_one_that_torch_makes_from_a_dense_mask(width):
+    opens = np.random.default_rng(width).random((6, width)) < 1 / 300
+    ids = torch.from_numpy(opens.cumsum(1) + 1)
+    ids[0], ids[1], ids[2, width // 2 :], ids[3] = 0, 1, 0, torch.arange(width) // 128 + 1
+
+    found = st.flex_block_mask(ids)
+
+    expected = create_block_mask(st.flex_mask(ids), 6, None, width, width, device="cpu")
+    assert found.shape == expected.shape
+    for name in "kv_num_blocks", "kv_indices", "q_num_blocks", "q_indices":
+        for kind in name, f"full_{name}":
+            torch.testing.assert_close(getattr(found, kind), getattr(expected, kind))
+
+
+def test_the_block_mask_of_a_long_row_needs_no_dense_mask():
+    ids = torch.arange(1 << 14)[None] // 1000 + 1
+
+    with torch.profiler.profile(profile_memory=True) as profile:
+        st.flex_block_mask(ids)
+
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < ids.numel() ** 2 / 100
+
+
 def test_varlen_covers_the_whole_batch_at_a_fixed_shape_if_asked():
     free, fixed = st.varlen()({"segment_ids": SEGMENTS}), st.varlen(9)({"segment_ids": SEGMENTS})
 
