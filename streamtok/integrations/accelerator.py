@@ -38,17 +38,18 @@ def prepare_pipeline(
         evaluation: If true, or if the pipeline was built with that, every loop gives each row once,
             `accelerator.gather_for_metrics` returns one result a row, and no state is saved.
     """
-    convert = partial(model_inputs, model=model)
     peers = count_peers(accelerator, model)
     deepspeed = deepspeed_config(accelerator)
     if evaluation or pipeline.evaluation:
         loader: TrainingLoader | EvaluationLoader
+        convert = partial(model_inputs, model=model, keep_rows=True)
         loader = EvaluationLoader(pipeline, accelerator, convert, peers)
     else:
-        saved = (own for own in accelerator._custom_objects if isinstance(own, TrainingLoader))
-        if earlier := [own for own in saved if own.pipeline is pipeline]:
-            earlier[0].convert = convert
-            return earlier[0]  # The same run, which goes on.
+        convert = partial(model_inputs, model=model)
+        for earlier in accelerator._custom_objects:
+            if isinstance(earlier, TrainingLoader) and earlier.pipeline is pipeline:
+                earlier.convert = convert
+                return earlier  # The same run, which goes on.
         loader = TrainingLoader(pipeline, accelerator, convert, peers)
         cursor.begin_run(pipeline)
         accelerator.register_for_checkpointing(loader)
@@ -91,6 +92,7 @@ class Loader(DataLoaderStateMixin):  # type: ignore[misc]
     ) -> None:
         ranks = accelerator.process_index // peers, accelerator.num_processes // peers
         cursor.check_ranks(pipeline, *ranks)
+        pipeline._deliver_on(accelerator.device)
         self.pipeline, self.convert, self.dataset = pipeline, convert, pipeline.rows
         self.gradient_state = accelerator.gradient_state
         self.is_endless = cursor.is_endless(pipeline)

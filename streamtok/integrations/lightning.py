@@ -81,8 +81,8 @@ class PipelineDataModule(L.LightningDataModule):
 
     def teardown(self, stage: str) -> None:
         trainer: Any = self.trainer
-        own = _Training | _JoinedPredictions
-        trainer.callbacks = [c for c in trainer.callbacks if not isinstance(c, own)]
+        ours = _Training | _JoinedPredictions
+        trainer.callbacks = [added for added in trainer.callbacks if not isinstance(added, ours)]
         for source in self._sources.values():
             if isinstance(source, Pipeline):
                 source.close()
@@ -135,6 +135,7 @@ class PipelineDataModule(L.LightningDataModule):
         assert self.trainer is not None
         replicas = self.trainer.distributed_sampler_kwargs or {"num_replicas": 1, "rank": 0}
         cursor.check_ranks(pipeline, replicas["rank"], replicas["num_replicas"])
+        pipeline._deliver_on(self.trainer.strategy.root_device)
         return pipeline
 
 
@@ -320,9 +321,10 @@ class _JoinedPredictions(L.Callback):
     def on_predict_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if trainer.world_size == 1 or not trainer.predict_loop.return_predictions:
             return
-        own, gathered = trainer.predict_loop.predictions, [None] * trainer.world_size
+        results, gathered = trainer.predict_loop.predictions, [None] * trainer.world_size
         replicas = trainer.distributed_sampler_kwargs or {"rank": 0}
-        torch.distributed.all_gather_object(gathered, (replicas["rank"], own))
+        torch.distributed.all_gather_object(gathered, (replicas["rank"], results))
         by_rank: dict[int, list[Any]] = dict(gathered)  # type: ignore[arg-type]
         ranks = [by_rank[rank] for rank in sorted(by_rank)]
-        own[:] = [rank[step] for step in range(len(ranks[0])) for rank in ranks if step < len(rank)]
+        steps = range(len(ranks[0]))
+        results[:] = [rank[step] for step in steps for rank in ranks if step < len(rank)]

@@ -140,7 +140,7 @@ def _blends(args: Any) -> list[tuple[list[str] | None, tuple[float, float] | Non
     listed = [given.get(split) for split in _SPLITS]
     if not any(listed):
         raise ValueError("There is no data. Pass --data-path, or --train-data-path.")
-    return [(own.split() if isinstance(own, str) else own, (0, 1)) for own in listed]
+    return [(blend.split() if isinstance(blend, str) else blend, (0, 1)) for blend in listed]
 
 
 def _part_of(corpus: Corpus, start: float, stop: float) -> Corpus:
@@ -171,7 +171,7 @@ def _pad(args: Any, tokenizer: Any) -> int | None:
             return getattr(tokenizer, name)
 
     special = [
-        own for key, own in (known("special_tokens_dict") or {}).items() if key != "pad_token"
+        token for key, token in (known("special_tokens_dict") or {}).items() if key != "pad_token"
     ]
     is_ambiguous = known("pad") in (*special, known("eos"), known("eod"))
     is_allowed = getattr(args, "allow_ambiguous_pad_tokens", False)

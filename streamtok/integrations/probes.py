@@ -5,34 +5,55 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from streamtok.integrations import edges
 from streamtok.rows.collate import IGNORED_LABEL
 
 _DOCUMENT_TOKENS = 4
 
 
-def separates_documents(model: nn.Module, device: torch.device) -> bool:
+def separates_documents(model: nn.Module, device: torch.device, with_edges: bool = False) -> bool:
     """Whether a document's logits have a gradient of exactly zero in the tokens before it.
 
     A leak too small to move a fresh model's logits still has a gradient, and grows in training.
     """
-    with _trying_out(model) as callable_model, torch.inference_mode(False), torch.enable_grad():
-        tokens = torch.arange(2, 2 + 4 * _DOCUMENT_TOKENS, device=device).view(2, -1)
-        positions = torch.arange(_DOCUMENT_TOKENS, device=device).repeat(2, 2)
-        arguments = as_packed({"input_ids": tokens, "position_ids": positions}, model)
+    with _trying_out(model) as callable_model, torch.enable_grad():
+        arguments = _four_documents(model, device, with_edges)
         with _embeddings_of(arguments["input_ids"], model) as embeddings:
             try:
-                logits = callable_model(**arguments)[0]
-            except TypeError:  # It takes no position_ids.
+                logits = _logits_in(callable_model(**arguments))
+            except (TypeError, ValueError):  # It takes no position_ids, or lacks kernels for edges.
                 return False
         if not embeddings:
             return False
         last_document = logits.flatten(0, 1)[-_DOCUMENT_TOKENS:]
         last_document[:, :8].float().sum().backward(inputs=embeddings)
-    gradients = [own.grad.flatten(0, 1) for own in embeddings if own.grad is not None]
+    gradients = [leaf.grad.flatten(0, 1) for leaf in embeddings if leaf.grad is not None]
     return not any(gradient[:-_DOCUMENT_TOKENS].any() for gradient in gradients)
+
+
+def packed_logits(model: nn.Module, device: torch.device) -> Tensor:
+    """Return the logits of a few documents in one row, given with their edges."""
+    with _trying_out(model) as callable_model, torch.no_grad():
+        return _logits_in(callable_model(**_four_documents(model, device, with_edges=True))).float()
+
+
+def _logits_in(output: Any) -> Tensor:
+    """They come first, unless the loss of a router does."""
+    logits: Tensor = output[0] if output[0].ndim else output[1]
+    return logits
+
+
+def _four_documents(model: nn.Module, device: torch.device, with_edges: bool) -> dict[str, Any]:
+    tokens = torch.arange(2, 2 + 4 * _DOCUMENT_TOKENS, device=device).view(2, -1)
+    positions = torch.arange(_DOCUMENT_TOKENS, device=device).repeat(2, 2)
+    arguments = {"input_ids": tokens, "position_ids": positions}
+    if with_edges:
+        return edges.with_edges(arguments, np.array([[1, 2], [1, 2]]).repeat(_DOCUMENT_TOKENS, 1))
+    return as_packed(arguments, model)
 
 
 def takes_shifted_labels(model: nn.Module, device: torch.device) -> bool:
@@ -58,10 +79,22 @@ def shifts_labels(model: nn.Module, device: torch.device) -> bool:
 
 def as_packed(arguments: dict[str, Tensor], model: nn.Module) -> dict[str, Any]:
     """Transformers looks for restarts only if given no cache and no attention mask."""
-    if "flash" in str(setting(model, "_attn_implementation")):
+    if uses_flash(model):
         # With FlashAttention, also only in a batch of one row.
         arguments = {key: value.reshape(1, -1) for key, value in arguments.items()}
     return {**arguments, "use_cache": False}
+
+
+def uses_flash(model: nn.Module) -> bool:
+    return "flash" in str(setting(model, "_attn_implementation"))
+
+
+def is_compiled(model: nn.Module) -> bool:
+    """Whether any part of the model is, by `torch.compile` on it or its `forward`, or in place."""
+    return torch.compiler.is_compiling() or any(
+        module._compiled_call_impl or hasattr(module.forward, "_torchdynamo_orig_callable")
+        for module in model.modules()
+    )
 
 
 def context_length(model: nn.Module) -> int:
@@ -92,7 +125,7 @@ def _trying_out(model: nn.Module) -> Iterator[nn.Module]:
     is_sharded = hasattr(model, "_fsdp_wrapped_module")
     model.eval()
     try:
-        with torch.compiler.set_stance("force_eager"):
+        with torch.compiler.set_stance("force_eager"), torch.inference_mode(False):
             yield model if is_sharded else unwrapped(model)
     finally:
         for module, training in modes.items():

@@ -120,7 +120,9 @@ class PipelineValidator(Validator):  # type: ignore[misc]
         # The loader is built anew for each validation, and its corpus need not be.
         self.dl_config = replace(config.dataloader, rows=cache(config.dataloader.rows), repeat=True)
         if config.steps == -1:
-            given = {own.name: getattr(self.dl_config, own.name) for own in fields(self.dl_config)}
+            given = {
+                item.name: getattr(self.dl_config, item.name) for item in fields(self.dl_config)
+            }
             given |= {"repeat": False, "options": given["options"] | _EVALUATION}
             is_staged = self.parallelism_context.pp_enabled
             group = self.parallelism.num_pp_microbatches if is_staged else 1

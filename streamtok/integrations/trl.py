@@ -40,7 +40,7 @@ class _PipelineTrainer(Trainer):
     """Builds TRL's trainer around a dataset of one row, since it accepts no other type."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        parent = next(own for own in type(self).__mro__ if own.__module__.startswith("trl."))
+        parent = next(base for base in type(self).__mro__ if base.__module__.startswith("trl."))
         given = inspect.signature(parent).bind(*args, **kwargs).arguments
         pipeline, config = given.get("train_dataset"), given.get("args")
         self._stand_in, self._was_given_collator = None, given.get("data_collator") is not None
@@ -76,15 +76,15 @@ class SFTTrainer(_PipelineTrainer, sft_trainer.SFTTrainer):
     that the corpus's mask marks.
     """
 
-    def _arguments(self, batch: Batch) -> dict[str, Any]:
-        arguments = super()._arguments(batch)
+    def _arguments(self, batch: Batch, *, evaluating: bool) -> dict[str, Any]:
+        arguments = super()._arguments(batch, evaluating=evaluating)
         if not {"position_ids", "attention_mask"} & arguments.keys():
             # TRL counts tokens by one of the two.
             arguments["attention_mask"] = torch.ones_like(arguments["input_ids"])
         return arguments
 
     def _reject_skip_prepare_without_labels(self, named: dict[str, Any], collator: Any) -> None:
-        others = {name: own for name, own in named.items() if not isinstance(own, Pipeline)}
+        others = {name: data for name, data in named.items() if not isinstance(data, Pipeline)}
         super()._reject_skip_prepare_without_labels(others, collator)
 
 
@@ -94,7 +94,7 @@ class DPOTrainer(_PipelineTrainer, dpo_trainer.DPOTrainer):
     `eval_loss` is the mean over pairs. `predict` returns the chosen and the rejected side apart.
     """
 
-    def _arguments(self, batch: Batch) -> dict[str, Any]:
+    def _arguments(self, batch: Batch, *, evaluating: bool) -> dict[str, Any]:
         if "inputs" not in batch or batch["inputs"].ndim != 3:
             raise ValueError(
                 "DPOTrainer compares two answers, and these rows hold one. Build the pipeline on "
@@ -103,7 +103,7 @@ class DPOTrainer(_PipelineTrainer, dpo_trainer.DPOTrainer):
         # TRL's layout: whole sequences, all the chosen ones and then all the rejected ones.
         is_answer = F.pad(counted_targets(batch) != IGNORED_LABEL, (1, 0))
         tokens = torch.cat([batch["inputs"][..., :1], batch["targets"]], dim=-1)
-        tokens, is_answer = (own.transpose(0, 1).flatten(0, 1) for own in (tokens, is_answer))
+        tokens, is_answer = (pairs.transpose(0, 1).flatten(0, 1) for pairs in (tokens, is_answer))
         columns = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
         arguments = {
             "input_ids": tokens,
@@ -120,28 +120,28 @@ class DPOTrainer(_PipelineTrainer, dpo_trainer.DPOTrainer):
     ) -> Any:
         """Leave out filler and pairs with no answer, which TRL would count at a constant loss."""
         is_real, usual = _real_pairs(inputs), cast(Any, super().compute_loss)
-        own = torch.stack([is_real.sum(), (~is_real).sum()])
-        counts, left_out = self.accelerator.gather(own[None]).T.tolist()
+        tally = torch.stack([is_real.sum(), (~is_real).sum()])
+        counts, left_out = self.accelerator.gather(tally[None]).T.tolist()
         if not any(left_out):
             return usual(model, inputs, return_outputs, *args, **kwargs)
-        own_count = int(own[0])
+        num_pairs = int(tally[0])
         # The other processes wait for this one's passes, so it makes them even with no pair.
-        is_real[0] |= own_count == 0
+        is_real[0] |= num_pairs == 0
         kept = {key: value[is_real.repeat(2)] for key, value in inputs.items()}
-        kept["completion_mask"][:, -1] |= own_count == 0
-        with _changed(self.accelerator, "gather", self._uneven_gather(counts, own_count)):
+        kept["completion_mask"][:, -1] |= num_pairs == 0
+        with _changed(self.accelerator, "gather", self._uneven_gather(counts, num_pairs)):
             result = usual(model, kept, return_outputs, *args, **kwargs)
         # Gradients are averaged over processes, so this makes every pair weigh the same.
-        share = own_count * len(counts) / max(1, sum(counts)) if model.training else 1
+        share = num_pairs * len(counts) / max(1, sum(counts)) if model.training else 1
         return (result[0] * share, result[1]) if return_outputs else result * share
 
-    def _uneven_gather(self, counts: list[int], own_count: int) -> Any:
+    def _uneven_gather(self, counts: list[int], num_pairs: int) -> Any:
         """TRL gathers its metrics as sums, or as one value for each pair."""
         gather, most = self.accelerator.gather, max(1, *counts)
 
         def uneven(values: Tensor) -> Tensor:
             if values.ndim == 0:
-                return gather(values * (own_count > 0))
+                return gather(values * (num_pairs > 0))
             parts = gather(F.pad(values.detach(), (0, most - len(values)))).split(most)
             real = torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
             return real if len(real) else values.new_zeros(1)

@@ -120,6 +120,7 @@ def check_sharded_gradients():
     fully_shard(model.model.layers[0])
     fully_shard(model)
     inputs = model_inputs(pipeline.peek(), model)
+    assert "cu_seq_lens_q" in inputs
     plain = new_model()
     model(**inputs).loss.backward()
     plain(**inputs).loss.backward()

@@ -5,7 +5,9 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -26,6 +28,19 @@ def ragged_corpus(count=41):
     random = np.random.default_rng(0)
     documents = [[*random.integers(2, VOCAB_SIZE, n), 1] for n in random.integers(1, 9, count)]
     return st.open_corpus(np.concatenate(documents).astype(np.uint16), eos_id=1), documents
+
+
+@contextmanager
+def attention_calls():
+    """Note how many keys each call of torch's fused attention has, and whether it has a mask."""
+    calls, usual = [], torch.nn.functional.scaled_dot_product_attention
+
+    def noting(query, key, value, attn_mask=None, **options):
+        calls.append((key.shape[2], attn_mask is not None))
+        return usual(query, key, value, attn_mask=attn_mask, **options)
+
+    with mock.patch("torch.nn.functional.scaled_dot_product_attention", noting):
+        yield calls
 
 
 def numbers(tokens):
@@ -65,8 +80,10 @@ def launch(job, folder, world_size, *, starts_its_own=False, exit_code=0):
     log = folder / f"{job}-{world_size}.log"
     with log.open("w") as output:
         processes = [
-            subprocess.Popen(command, cwd=ROOT, env=environment | own, stdout=output, stderr=output)
-            for own in ([{}] if starts_its_own else ranks)
+            subprocess.Popen(
+                command, cwd=ROOT, env=environment | rank, stdout=output, stderr=output
+            )
+            for rank in ([{}] if starts_its_own else ranks)
         ]
         try:
             assert all(process.wait(300) == exit_code for process in processes), log.read_text()

@@ -125,7 +125,8 @@ def test_rows_as_long_as_the_context_stay_inside_it_and_score_every_target(
 
     inputs = model_inputs(batch, model, own_loss=own_loss)
 
-    assert inputs["input_ids"].shape[1] == 9 + own_loss
+    columns = batch["segment_ids"].count_nonzero() if rows == "packed" else 9
+    assert inputs["input_ids"].shape[1] == columns + own_loss
     assert inputs.get("position_ids", torch.tensor(0)).max() < 9
     assert model(**inputs).loss.item() == pytest.approx(expected, rel=1e-5)
 
@@ -160,7 +161,7 @@ def test_a_batch_with_no_target_has_a_loss_and_gradients_of_zero(hf, model_input
     for more in {}, {"num_items_in_batch": 0}:
         loss = model(**model_inputs(batch, model), **more).loss
         loss.backward()
-        assert loss == 0 and not any(own.grad.any() for own in model.parameters())
+        assert loss == 0 and not any(weight.grad.any() for weight in model.parameters())
     model.lm_head.weight.data.fill_(torch.nan)
     batch["loss_mask"][0, 0] = True
     assert model(**model_inputs(batch, model)).loss.isnan()
@@ -207,7 +208,7 @@ def test_a_fresh_hybrid_is_refused_and_a_mixture_of_experts_is_not(hf, model_inp
             assert "position_ids" in model_inputs(batch, model.requires_grad_(False))
 
 
-def test_a_model_is_tried_out_in_one_call_that_is_never_compiled(hf, model_inputs):
+def test_a_compiled_model_is_tried_out_in_one_call_that_is_not_compiled(hf, model_inputs):
     model, calls, graphs = hf.new_model(), [], []
     model.register_forward_pre_hook(lambda *_: calls.append(1))
     model.model.compile(backend=lambda graph, _: graphs.append(graph) or graph)

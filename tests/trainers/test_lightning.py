@@ -20,6 +20,18 @@ def lit():
     return lightning_job
 
 
+def test_the_pipelines_deliver_on_the_trainers_device(lit):
+    data = lit.new_data(4)
+    data.trainer = lit.new_trainer()
+    data.trainer.strategy.connect(lit.Recording())
+    data.trainer.strategy._root_device = torch.device("meta")
+
+    data.setup("fit")
+
+    for loader in data.train_dataloader(), data.val_dataloader():
+        assert next(iter(loader))["inputs"].is_meta
+
+
 def stream(batch_size, count, num_batches):
     pipeline = st.Pipeline(setting.counting_rows(count), batch_size, repeat=True)
     return [setting.numbers(batch["inputs"]) for batch in islice(pipeline, num_batches)]

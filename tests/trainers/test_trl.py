@@ -27,8 +27,8 @@ def test_the_losses_are_trls_own(job, tmp_path, kind, lora):
     options = {"train_sampling_strategy": "sequential", "pad_to_multiple_of": None, **sizes}
     pipeline = st.Pipeline(job.rows_of(kind, tmp_path / "rows"), 4, shuffle=False, last_batch="pad")
     trainers = []
-    for data, own in (dataset, options), (pipeline, {}):
-        trainers.append(job.new_trainer(kind, tmp_path, data, lora=lora, **own))
+    for data, arguments in (dataset, options), (pipeline, {}):
+        trainers.append(job.new_trainer(kind, tmp_path, data, lora=lora, **arguments))
         for module in trainers[-1].model.modules():
             module.p = 0.0  # Dropout depends on how wide the batch is padded.
         trainers[-1].train()
@@ -55,6 +55,27 @@ def test_packed_rows_have_the_loss_of_trls_padded_ones(job, tmp_path):
     assert job.logged(ours) == pytest.approx(job.logged(theirs), abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    "options", [{"lora": True}, {"loss_type": "dft"}, {"label_smoothing_factor": 0.1}], ids=str
+)
+def test_attending_by_document_changes_no_loss_or_metric(job, tmp_path, options):
+    rows = job.rows_of("sft", tmp_path / "rows", view=st.packed)
+    trainers = []
+    for attention in "eager", "sdpa":
+        model = job.new_model(attn_implementation=attention)
+        trainer = job.new_trainer("sft", tmp_path, st.Pipeline(rows, 2), model=model, **options)
+        for module in trainer.model.modules():
+            module.p = 0.0
+        with setting.attention_calls() as calls:
+            trainer.train(), trainer.evaluate()
+        trainers.append(trainer)
+
+    masked, by_document = trainers
+    assert not any(has_mask for _, has_mask in calls[-20:])
+    for key in "loss", "grad_norm", "eval_loss", "mean_token_accuracy", "entropy":
+        assert job.logged(by_document, key) == pytest.approx(job.logged(masked, key), rel=1e-3)
+
+
 @pytest.mark.parametrize("kind", ["sft", "dpo"])
 def test_a_resumed_run_with_lora_equals_an_unbroken_one(job, tmp_path, kind):
     rows = job.rows_of(kind, tmp_path / "rows")
@@ -74,7 +95,7 @@ def test_pairs_train_and_evaluate_alike_on_two_processes(job, tmp_path):
     ranks = setting.launch("trl_job", tmp_path, 2)
     alone = job.five_pairs(tmp_path, 4)
 
-    rejected = [job.new_tokenizer().encode(own["rejected"]) for own in job.examples("dpo", 5)]
+    rejected = [job.new_tokenizer().encode(pair["rejected"]) for pair in job.examples("dpo", 5)]
     assert ranks.pop("answers") == [[[*ids, 1] for ids in rejected]] * 2
     for key, (found, _) in ranks.items():
         assert found == pytest.approx(alone[key], rel=1e-3, abs=1e-4), key
@@ -116,14 +137,19 @@ def test_the_manual_and_the_readmes_ten_lines_fine_tune_a_model(job, tmp_path, m
         re.findall(r"```python\n(.*?)```", (setting.ROOT / page).read_text(), re.DOTALL)
         for page in ("docs/fine-tuning.md", "README.md")
     )
-    (ten_lines,) = {own for own in blocks + readme if name in own and "SFTTrainer(" in own}
+    (ten_lines,) = {code for code in blocks + readme if name in code and "SFTTrainer(" in code}
     tokenizer = job.transformers.AutoTokenizer.from_pretrained(name)
     tiny = job.new_model(vocab_size=len(tokenizer))
     tiny.save_pretrained(tmp_path / "tiny"), tokenizer.save_pretrained(tmp_path / "tiny")
     monkeypatch.chdir(tmp_path)
 
-    exec("\n".join(blocks).replace(name, "tiny").replace("1024", "128"), {})
+    with setting.attention_calls() as calls:
+        exec("\n".join(blocks[:2]).replace(name, "tiny").replace("1024", "128"), names := {})
+    exec("\n".join(blocks[2:]).replace("1024", "128"), names)
 
+    assert blocks[1] == ten_lines
+    lengths = sorted(st.open_corpus("chats").document_lengths() - 1)
+    assert sorted(length for length, has_mask in calls[-3:] if not has_mask) == lengths
     tuned = job.transformers.AutoModelForCausalLM.from_pretrained("tuned")
     assert len(ten_lines.splitlines()) <= 10
     assert not tuned.lm_head.weight.equal(tiny.lm_head.weight)

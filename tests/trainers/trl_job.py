@@ -21,12 +21,12 @@ OURS, THEIRS = (
 
 def new_tokenizer(prefix="w"):
     words = ["<pad>", "<end>", *(f"{prefix}{number}" for number in range(2, setting.VOCAB_SIZE))]
-    own = tokenizers.Tokenizer(
+    backend = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({word: number for number, word in enumerate(words)}, "<pad>")
     )
-    own.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=own, pad_token="<pad>", eos_token="<end>"
+        tokenizer_object=backend, pad_token="<pad>", eos_token="<end>"
     )
 
 
@@ -51,7 +51,7 @@ def new_trainer(kind, folder, data, *, lora=False, model=None, **arguments):
     quiet = {"use_cpu": True, "bf16": False, "disable_tqdm": True, "logging_steps": 1}
     defaults = {"learning_rate": 0.01, "save_strategy": "no", "num_train_epochs": 2}
     config = trl.SFTConfig if kind == "sft" else trl.DPOConfig
-    own = {"ref_model": new_model()} if kind == "dpo" and not lora else {}
+    reference = {"ref_model": new_model()} if kind == "dpo" and not lora else {}
     trainer = (THEIRS if isinstance(data, datasets.Dataset) else OURS)[kind](
         model or new_model(),
         args=config(str(folder), **quiet | defaults | arguments),
@@ -59,7 +59,7 @@ def new_trainer(kind, folder, data, *, lora=False, model=None, **arguments):
         eval_dataset=data,
         processing_class=new_tokenizer(),
         peft_config=peft.LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1) if lora else None,
-        **own,
+        **reference,
     )
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer

@@ -1,0 +1,138 @@
+"""Makes a transformers model that uses `sdpa` attend by document when it is given their edges.
+
+Our functions are registered under `sdpa`'s own name, so the model's config stays as it is and
+nothing of ours is saved with it. They leave every call to transformers unless its mask is a
+`_Mask`, which only a model that passed `install` is handed, by a hook. As the edges travel in
+the layers' arguments, a layer that is computed again for its gradients gets them again.
+"""
+
+import logging
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor, nn
+
+from streamtok.integrations import kernels, probes
+from streamtok.integrations.hooks import Unsaved
+from streamtok.outputs.mirrors import on_host
+
+_log = logging.getLogger("streamtok")
+_attend = torch.compiler.disable(kernels.attend)
+
+
+class _Mask(kernels.Documents):
+    """Stands in for `attention_mask`. It is no tensor, so a model that uses it as one fails."""
+
+    ndim = 4  # As a finished mask has, so that no model reshapes it or takes it for padding.
+    is_prepared = False
+    """Whether the model has made it into a layer's mask, and so has said what its window is."""
+
+    def __init__(self, precisions: set[torch.dtype], *documents: Any) -> None:
+        super().__init__(*documents)
+        self.shape = (int(self.lengths.sum()),)
+        self.precisions = precisions
+        """Those that the model has attended by document in."""
+
+
+def install(model: nn.Module, device: torch.device) -> bool:
+    """Switch the model over if its logits on a few tokens stay the same, and say if it was."""
+    _register()
+    precisions: set[torch.dtype] = set()
+    hand_over = Unsaved(partial(_hand_over_edges, precisions))
+    backbones = [
+        module
+        for module in model.modules()
+        if isinstance(module, transformers.PreTrainedModel)
+        # A model's head may read the mask too, for the loss of its router.
+        and not isinstance(module, transformers.GenerationMixin)
+    ]
+    hooks = []
+    try:
+        expected = probes.packed_logits(model, device)
+        hooks = [part.register_forward_pre_hook(hand_over, with_kwargs=True) for part in backbones]
+        found = probes.packed_logits(model, device)
+        if not precisions:
+            raise NotImplementedError("the edges do not reach its attention")
+        rounding = max(torch.finfo(dtype).eps for dtype in precisions)
+        if not (found - expected).norm() <= max(0.01, 8 * rounding) * expected.norm():
+            raise ArithmeticError("its logits would change")
+    except Exception as error:
+        _log.warning(
+            "%s cannot attend by document, so packed rows cost more: %s",
+            type(probes.unwrapped(model)).__name__,
+            error,
+        )
+        for hook in hooks:
+            hook.remove()
+        return False
+    return True
+
+
+@cache
+def _register() -> None:
+    attentions, masks = transformers.AttentionInterface, transformers.AttentionMaskInterface
+    attentions.register("sdpa", partial(_attention, attentions()["sdpa"]))
+    masks.register("sdpa", partial(_mask, masks()["sdpa"]))
+
+
+def _hand_over_edges(
+    precisions: set[torch.dtype], model: Any, args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """With any mask given, transformers does not wait for the device to look for restarts."""
+    edges = kwargs.get("cu_seq_lens_q")
+    others = [kwargs.get(name) for name in ("attention_mask", "cache", "past_key_values")]
+    if edges is None or kwargs.get("use_cache") or any(other is not None for other in others):
+        return None
+    if model.config.get_text_config()._attn_implementation != "sdpa":
+        return None
+    return args, kwargs | {"attention_mask": _mask_of(precisions, edges)}
+
+
+@torch.compiler.disable
+def _mask_of(precisions: set[torch.dtype], edges: Tensor) -> _Mask:
+    return _Mask(precisions, edges, np.diff(on_host(edges)))
+
+
+def _mask(usual: Any, *args: Any, **options: Any) -> Any:
+    """The window is taken from here, since not every model tells its attention function."""
+    mask = options.get("attention_mask")
+    if not isinstance(mask, _Mask):
+        return usual(*args, **options)
+    if mask.is_prepared:
+        return mask
+    if not options.get("allow_is_causal_skip"):
+        raise NotImplementedError("its mask is more than causal")
+    prepared = _Mask(mask.precisions, mask.edges, mask.lengths, options.get("local_size"))
+    prepared.is_prepared = True
+    return prepared
+
+
+def _attention(
+    usual: Any,
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    *args: Any,
+    **options: Any,
+) -> Any:
+    if not isinstance(attention_mask, _Mask):
+        return usual(module, query, key, value, attention_mask, *args, **options)
+    if not attention_mask.is_prepared:
+        raise NotImplementedError("it makes its masks in a way of its own")
+    if args or any(options.get(name) is not None for name in ("softcap", "s_aux", "position_bias")):
+        raise NotImplementedError("it changes the scores of its attention")
+    if (len(query), query.shape[2], key.shape[2]) != (1, *attention_mask.shape * 2):
+        raise ValueError(
+            f"cu_seq_lens_q is for one row of {attention_mask.shape[0]:,} tokens, but the model "
+            f"got {len(query)} of {query.shape[2]:,}. To cut up or extend the result of "
+            "model_inputs, call it with keep_rows=True."
+        )
+    attention_mask.precisions.add(kernels.working_dtype(query))
+    heads = [part.squeeze(0).transpose(0, 1) for part in (query, key, value)]
+    scale, dropout = options.get("scaling"), options.get("dropout", 0.0)
+    return _attend(*heads, attention_mask, scale=scale, dropout=dropout)[None], None

@@ -1,0 +1,81 @@
+"""The part of our `Trainer` that scores each row of a pipeline once, and gives results by row."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from accelerate.utils import recursively_apply
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from streamtok.integrations.accelerator import EvaluationLoader
+from streamtok.integrations.causal_lm import scores_filler
+from streamtok.rows.collate import IGNORED_LABEL
+
+
+class EvaluatingTrainer(transformers.Trainer):
+    _evaluation: EvaluationLoader | None = None
+    _scores: Tensor
+    """An evaluation's summed loss, and how many targets that is over."""
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        """Report the mean loss per target. The mean over batches would vary with their size."""
+        if not isinstance(dataloader, EvaluationLoader):
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+        usual = self.gather_function, self.args.per_device_eval_batch_size
+        gather = partial(dataloader.gather, use_gather_object=self.args.eval_use_gather_object)
+        self.gather_function = gather
+        self.args.per_device_eval_batch_size = dataloader.pipeline.batch_size
+        self._evaluation, self._scores = dataloader, torch.zeros(2, device=self.args.device)
+        try:
+            output = super().evaluation_loop(dataloader, *args, **kwargs)
+        finally:
+            self._evaluation = None
+            self.gather_function, self.args.per_device_eval_batch_size = usual
+        total, num_targets = self._scores.tolist()
+        key = f"{kwargs.get('metric_key_prefix', 'eval')}_loss"
+        if output.metrics is not None and num_targets:
+            output.metrics[key] = total / num_targets
+        return output
+
+    def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._evaluation is None:
+            return super().prediction_step(model, inputs, *args, **kwargs)
+        loss, logits, labels = super().prediction_step(model, dict(inputs), *args, **kwargs)
+        if scores_filler(inputs) and (real := self._evaluation.without_filler(inputs)):
+            loss = super().prediction_step(model, real, *args, **kwargs)[0]
+        if loss is not None and (count := self._count_scored(inputs)) is not None:
+            score = torch.stack([loss.float(), count.float()])
+            losses, counts = self.accelerator.gather(score[None]).unbind(1)
+            weights = counts.mean().expand_as(counts) if self._divides_by_all() else counts
+            total = (losses * weights).where(weights > 0, 0).sum()
+            self._scores += torch.stack([total, counts.sum()])
+        if logits is None or "input_ids" not in inputs:
+            return loss, logits, labels
+        # Undo the two special layouts: rows joined into one, and rows without their last column.
+        shape, num_rows = inputs["input_ids"].shape, self._evaluation.batch_rows
+
+        def by_row(values: Tensor) -> Tensor:
+            is_joined = shape[0] == 1 and values.shape[:2] == shape
+            return values.reshape(num_rows, -1, *values.shape[2:]) if is_joined else values
+
+        logits, labels = recursively_apply(by_row, (logits, labels))
+        inputs.update(recursively_apply(by_row, inputs))
+        if "shift_labels" in inputs and isinstance(logits, Tensor):
+            labels = F.pad(inputs["shift_labels"], (1, 0), value=IGNORED_LABEL)
+            logits = F.pad(logits, (0, 0, 0, labels.shape[1] - logits.shape[1]))
+        return loss, logits, labels
+
+    def _count_scored(self, inputs: dict[str, Any]) -> Tensor | None:
+        """Return how many things a batch's loss is the mean of."""
+        labels = inputs.get("shift_labels", inputs.get("labels"))
+        if labels is None:
+            return None
+        is_shifted_later = self._loss_shifts_labels and "shift_labels" not in inputs
+        return ((labels[..., 1:] if is_shifted_later else labels) != IGNORED_LABEL).sum()
+
+    def _divides_by_all(self) -> bool:
+        """Whether an evaluation step divides its loss by the mean count of all processes."""
+        takes_count = self.model_accepts_loss_kwargs or self.compute_loss_func is not None
+        return bool(takes_count and self.args.average_tokens_across_devices)
