@@ -9,7 +9,7 @@ train.streamtok.json    the manifest
 train.unfinished        present from the start of a first write until the manifest is there
 train.swapping          present while new files are being put in place
 
-Version 1 had no columns, no `.crc` and no pairs.
+For what version 1 lacked, see `manifest_1`.
 """
 
 import hashlib
@@ -125,7 +125,7 @@ class Manifest:
                     f"to version {VERSION}. Upgrade streamtok."
                 )
             _require(stored.pop("sha256") == _digest(stored))
-            shards = tuple(ShardRecord(**_known(ShardRecord, own)) for own in stored["shards"])
+            shards = tuple(ShardRecord(**_known(ShardRecord, shard)) for shard in stored["shards"])
             manifest = cls(**_known(cls, stored | {"shards": shards}))
             manifest._check()
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
@@ -146,25 +146,30 @@ class Manifest:
             _require(shard.num_documents is None or _is_count(shard.num_documents, 1))
             _require(shard.num_trained is None or _is_count(shard.num_trained, 0, shard.num_tokens))
             _require(not self.pairs or (shard.num_documents or 1) % 2 == 0)
-            sequences = shard.num_documents or -(-shard.num_tokens // MAX_SEQUENCE_TOKENS)
-            sizes = {
-                "bin": shard.num_tokens * np.dtype(self.dtype).itemsize,
-                "idx": INDEX_HEADER_BYTES + 20 * sequences + 8,
-            }
-            if shard_file(self.name, number, "mask") in shard.files:
-                sizes["mask"] = shard.num_tokens
-            if shard.columns:
-                _require(all(column["name"] and column["kinds"] for column in shard.columns))
-                sizes["columns"] = sum(column["bytes"] for column in shard.columns)
-            if self.version > 1:
-                sizes["crc"] = 4 * sum(map(count_spans, sizes.values()))
-            expected = {shard_file(self.name, number, kind): size for kind, size in sizes.items()}
-            _require(expected == {name: file["bytes"] for name, file in shard.files.items()})
-            _require(all(re.fullmatch("[0-9a-f]{64}", f["sha256"]) for f in shard.files.values()))
+            _require(all(column["name"] and column["kinds"] for column in shard.columns))
+            sizes = {name: file["bytes"] for name, file in shard.files.items()}
+            _require(sizes == self._expected_sizes(number, shard))
+        _require(all(re.fullmatch("[0-9a-f]{64}", file["sha256"]) for file in self.files.values()))
+
+    def _expected_sizes(self, number: int, shard: ShardRecord) -> dict[str, int]:
+        """Return the size in bytes that each file of a shard must have, by name."""
+        sequences = shard.num_documents or -(-shard.num_tokens // MAX_SEQUENCE_TOKENS)
+        sizes = {
+            "bin": shard.num_tokens * np.dtype(self.dtype).itemsize,
+            "idx": INDEX_HEADER_BYTES + 20 * sequences + 8,
+        }
+        if shard_file(self.name, number, "mask") in shard.files:
+            sizes["mask"] = shard.num_tokens
+        if shard.columns:
+            sizes["columns"] = sum(column["bytes"] for column in shard.columns)
+        if self.version > 1:
+            sizes["crc"] = 4 * sum(map(count_spans, sizes.values()))
+        return {shard_file(self.name, number, kind): size for kind, size in sizes.items()}
 
 
 def _known(kind: Any, stored: dict[str, Any]) -> dict[str, Any]:
-    return {own.name: stored[own.name] for own in fields(kind) if own.name in stored}
+    names = {known.name for known in fields(kind)}
+    return {name: value for name, value in stored.items() if name in names}
 
 
 def _digest(stored: dict[str, Any]) -> str:

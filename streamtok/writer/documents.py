@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from streamtok.corpus import common_dtype
 from streamtok.errors import DataError
 from streamtok.formats.support.columns import Documents
-from streamtok.writer.shards import PIECE_TOKENS, Columns, Piece
+from streamtok.writer.shards import CHUNK_TOKENS, Chunk, Columns
 
 _BATCH_DOCUMENTS = 4096
 
@@ -35,7 +35,7 @@ def flat_tokens(documents: Any) -> NDArray[Any] | None:
 
 def sequence_batches(documents: Iterable[Any], together: int) -> Iterator[Batch]:
     """Gather ids, or tuples of ids and a mask, into batches of a multiple of `together`."""
-    held: list[Piece] = []
+    held: list[Chunk] = []
     num_tokens, has_masks = 0, None
     for number, document in enumerate(documents):
         tokens, mask = _checked(document, f"Document {number:,}")
@@ -55,7 +55,7 @@ def sequence_batches(documents: Iterable[Any], together: int) -> Iterator[Batch]
 
 
 def is_full(num_held: int, num_tokens: int, together: int) -> bool:
-    is_large = num_tokens > PIECE_TOKENS or num_held >= _BATCH_DOCUMENTS
+    is_large = num_tokens > CHUNK_TOKENS or num_held >= _BATCH_DOCUMENTS
     return is_large and num_held > 0 and num_held % together == 0
 
 
@@ -88,7 +88,7 @@ def _is_tokens_and_mask(documents: Any) -> bool:
     return mask.ndim == 1 and mask.shape == tokens.shape and bool(np.isin(mask, (0, 1)).all())
 
 
-def _checked(document: Any, label: str) -> Piece:
+def _checked(document: Any, label: str) -> Chunk:
     mask = None
     if isinstance(document, tuple) and len(document) == 2 and np.ndim(document[0]) > 0:
         document, mask = document
@@ -132,7 +132,7 @@ def as_ids(values: Any, label: str) -> NDArray[Any]:
     return ids
 
 
-def _joined(documents: list[Piece]) -> Batch:
+def _joined(documents: list[Chunk]) -> Batch:
     lengths = np.array([len(tokens) for tokens, _ in documents], np.int64)
     masks = [mask for _, mask in documents if mask is not None]
     tokens = concatenated([tokens for tokens, _ in documents])

@@ -1,9 +1,11 @@
 """What a write would replace. Only files that a manifest lists are ever replaced or removed."""
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import count, takewhile
 
 from streamtok.errors import DataError, name_some
+from streamtok.formats import manifest_1
 from streamtok.formats.layout import (
     MANIFEST_SUFFIX,
     SHARD_KINDS,
@@ -47,20 +49,17 @@ def find_existing(folder: Folder, name: str, listed: dict[str, int]) -> Existing
 
 def left_behind(folder: Folder, first: Manifest, names: list[str]) -> list[str]:
     """Return the splits that were written along with `first`, and that `names` do not replace."""
-    found = []
-    for name in [*first.companions] if first.version > 1 else ["val"] * bool(first.tokenizer):
-        data = None if name in names else folder.read(name + MANIFEST_SUFFIX)
-        if data is None or (other := _decoded(folder.url(name + MANIFEST_SUFFIX), data)) is None:
-            continue
-        if first.companions.get(name) == other.checksum:
-            found.append(name)
-        elif first.version == other.version == 1 and first.tokenizer == other.tokenizer:
-            raise DataError(
-                f"{folder.url()} also holds {name!r}, whose files do not say whether it was held "
-                f"out from the old {first.name!r}. If so, the new one would contain it. Write "
-                "both again, or move it away during this write."
-            )
-    return found
+    if manifest_1.applies(first):
+        manifest_1.refuse_possible_companion(folder.url(), first, names, partial(_find, folder))
+    others = {name: _find(folder, name) for name in first.companions if name not in names}
+    return [
+        name for name, other in others.items() if other and other.checksum == first.companions[name]
+    ]
+
+
+def _find(folder: Folder, name: str) -> Manifest | None:
+    data = folder.read(name + MANIFEST_SUFFIX)
+    return None if data is None else _decoded(folder.url(name + MANIFEST_SUFFIX), data)
 
 
 def _decoded(url: str, data: bytes) -> Manifest | None:

@@ -34,11 +34,11 @@ class OtherJobError(DataError):
         why = "it was given other options"
         for key, value in (ours or {}).items():
             if theirs.get(key) != value:
-                why = f"its --{key.replace('_', '-')} was {theirs.get(key)!r}, not {value!r}"
+                why = f"its {key} was {theirs.get(key)!r}, not {value!r}"
                 break
         super().__init__(
             f"{folder.url()} holds an interrupted `streamtok tokenize` job, which cannot continue "
-            f"because {why}. Run it as it was, or start again with overwrite=True (--overwrite)."
+            f"because {why}. Run it as it was, or start again with overwrite=True."
         )
 
 
@@ -198,7 +198,7 @@ class Job:
         if files and not self.overwrite:
             raise DataError(
                 f"{self.folder.url()} already holds {name_some(files, 3)}. Choose another folder "
-                "or name, or replace it with overwrite=True (--overwrite)."
+                "or name, or replace it with overwrite=True."
             )
         if self.settings is not None and (first := existing[self.names[0]].manifest):
             existing |= self._existing(left_behind(self.folder, first, self.names))

@@ -24,14 +24,14 @@ from streamtok.formats.support.kept import encode_values
 from streamtok.limits import MAX_SHARDS
 from streamtok.writer.folders import Append
 
-Piece: TypeAlias = tuple[NDArray[Any], NDArray[Any] | None]
+Chunk: TypeAlias = tuple[NDArray[Any], NDArray[Any] | None]
 """Tokens, and their mask if there is one."""
-Reader: TypeAlias = Callable[[int, int], Piece]
+Reader: TypeAlias = Callable[[int, int], Chunk]
 """Returns tokens `start` to `stop` of what is being added."""
 Columns: TypeAlias = Mapping[str, Any]
 """For each name, a list or an array of one value for each document."""
 
-PIECE_TOKENS = 1 << 21
+CHUNK_TOKENS = 1 << 21
 _MEGATRON_CODES = {"uint8": 1, "int32": 4, "int64": 5, "uint16": 8}
 _FAIRSEQ_UINT32 = 9
 _PAIRS = (
@@ -102,11 +102,11 @@ class ShardWriter:
         self._check_documents(lengths, read(0, 0)[1] is not None, columns)
         ends = np.cumsum(lengths)
         together = self._together
-        cuts = ends[together - 1 :: together]
+        cuts = ends[together - 1 :: together]  # Where a shard may end: never inside a pair.
         first = start = 0
         while first < len(lengths):
             limit = start + max(0, self._shard_tokens - self._num_tokens)
-            if self._num_tokens == 0 and ends[-1] > start:
+            if self._num_tokens == 0 and ends[-1] > start:  # A new shard takes one of any length.
                 limit = max(limit, cuts[np.searchsorted(cuts, start, "right")])
             # Empty documents always fit, so they never start a shard.
             stop = together * int(np.searchsorted(cuts, limit, "right"))
@@ -116,7 +116,7 @@ class ShardWriter:
             self._copy(read, start, int(ends[stop - 1]), ends)
             self._lengths.append(lengths[first:stop].astype("<i4"))
             for name, values in columns.items():
-                self._keep(name, values[first:stop])
+                self._add_values(name, values[first:stop])
             first, start = stop, int(ends[stop - 1])
         self.num_documents += len(lengths)
 
@@ -145,8 +145,9 @@ class ShardWriter:
         for data in _megatron_index(lengths, self._dtype, self._highest_id):
             self._write("idx", data)
         columns = []
-        for name, (chunks, kinds) in self._columns.items():
-            self._write("columns", line := b"[%b]\n" % b",".join(chunks))
+        for name, (encoded, kinds) in self._columns.items():
+            line = b"[%b]\n" % b",".join(encoded)
+            self._write("columns", line)
             columns.append({"name": name, "bytes": len(line), "kinds": sorted(kinds)})
         for file in [self._files[kind] for kind in SHARD_KINDS if kind in self._files]:
             self._write("crc", file.table())
@@ -182,7 +183,7 @@ class ShardWriter:
         if self._together > 1 and (len(lengths) % 2 or not masked):
             raise DataError(_PAIRS)
 
-    def _keep(self, name: str, values: Any) -> None:
+    def _add_values(self, name: str, values: Any) -> None:
         try:
             data, kinds = encode_values(values)
         except (TypeError, ValueError) as error:
@@ -190,25 +191,24 @@ class ShardWriter:
                 f"The field {name!r} cannot be kept: {error}. A column holds numbers, text, "
                 "booleans, dates, or lists and dicts of those."
             ) from error
-        chunks, known = self._columns.setdefault(name, ([], set()))
-        chunks.append(data)
-        known |= kinds
+        encoded, known_kinds = self._columns.setdefault(name, ([], set()))
+        encoded.append(data)
+        known_kinds |= kinds
 
     def _copy(self, read: Reader, start: int, stop: int, ends: NDArray[np.int64] | None) -> None:
         limits = np.iinfo(self._dtype)
-        for at in range(start, stop, PIECE_TOKENS):
-            tokens, mask = read(at, min(stop, at + PIECE_TOKENS))
-            lowest, highest = (
-                int(tokens.min()) if tokens.dtype.kind == "i" else 0,
-                int(tokens.max()),
-            )
+        for at in range(start, stop, CHUNK_TOKENS):
+            tokens, mask = read(at, min(stop, at + CHUNK_TOKENS))
+            lowest = int(tokens.min()) if tokens.dtype.kind == "i" else 0
+            highest = int(tokens.max())
             if lowest < 0 or highest > limits.max:
                 index = int(tokens.argmin() if lowest < 0 else tokens.argmax())
                 raise self._impossible_id(int(tokens[index]), at + index, ends)
             self._highest_id = max(self._highest_id, highest)
             self._write("bin", tokens.astype(self._dtype).view(np.uint8).data)
             if mask is not None:
-                self._write("mask", (trained := mask != 0).view(np.uint8).data)
+                trained = mask != 0
+                self._write("mask", trained.view(np.uint8).data)
                 self._num_trained += int(np.count_nonzero(trained))
         self._num_tokens += stop - start
 
@@ -250,6 +250,7 @@ class _CheckedFile:
         self._append(data)
         self._hash.update(data)
         self._size += len(data)
+        # First complete the span that the last call left open.
         lacking = -len(self._open_span) % SPAN_BYTES
         self._open_span += data[:lacking]
         if len(data) >= lacking:

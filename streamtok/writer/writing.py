@@ -19,7 +19,12 @@ from streamtok.writer.copying import copy_corpus, described_like, refuse_own_fol
 from streamtok.writer.documents import Batch, ended, flat_tokens, sequence_batches
 from streamtok.writer.folders import Folder, open_folder
 from streamtok.writer.jobs import begin
-from streamtok.writer.records import dataset_batches, is_stored_dataset, record_batches
+from streamtok.writer.records import (
+    dataset_batches,
+    is_stored_dataset,
+    record_batches,
+    refuse_padded_documents,
+)
 from streamtok.writer.shards import ShardWriter, reader_of
 
 DEFAULT_SHARD_TOKENS = 1 << 28
@@ -60,8 +65,8 @@ def write(
             `open_corpus`. For a flat array or a corpus it is only recorded.
         keep: Keys of the dicts to store for each document, for `corpus.column`.
         column: The key that holds the tokens. By default `input_ids`, then `tokens`.
-        mask: The key that says what to train on, or `False` for none. By default it is known by
-            its name, as in a table that `open_corpus` reads.
+        mask: The key that says what to train on, or `False` for none, even if the documents
+            look padded. By default it is known by its name, as in a table that `open_corpus` reads.
         document_index: The key that says where documents begin inside a packed record, or
             `"rows"` if each record is one. By default it is known by its name.
         pairs: Whether the documents are preference pairs, for `st.pairs`: chosen, then rejected.
@@ -155,13 +160,19 @@ def _batches(
     documents: Iterable[Any], options: OpenOptions, keep: Sequence[str], together: int
 ) -> Iterator[Batch]:
     if is_stored_dataset(documents):
-        return dataset_batches(documents, options, keep)
+        yield from dataset_batches(documents, options, keep)
+        return
     rest = iter(documents)
     first = [*islice(rest, 1)]
     if not first or isinstance(first[0], Mapping):
-        return record_batches(chain(first, rest), options, keep, together)
-    _refuse_keys(options, keep)
-    return sequence_batches(chain(first, rest), together)
+        yield from record_batches(chain(first, rest), options, keep, together)
+        return
+    _refuse_keys(options if options.mask else replace(options, mask=None), keep)
+    for batch in sequence_batches(chain(first, rest), together):
+        if options.mask is False and batch.documents.mask is not None:
+            raise ValueError("mask=False is given, but so are masks. Leave out one or the other.")
+        refuse_padded_documents(batch.documents, options)
+        yield batch
 
 
 def _refuse_keys(options: OpenOptions, keep: Sequence[str] | None) -> None:

@@ -4,6 +4,7 @@ import itertools
 import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -104,6 +105,19 @@ def test_a_corpus_of_version_1_can_be_replaced(tmp_path):
     assert (seen(folder), len(contents(folder))) == ([[1]], 4)
 
 
+def test_a_val_of_version_1_that_may_be_held_out_is_not_left_beside_a_new_train(tmp_path):
+    golden = Path(__file__).parent / "golden_1" / "train.streamtok.json"
+    empty = replace(
+        Manifest.decode("", golden.read_bytes()), tokenizer={"vocab_size": 9}, shards=()
+    )
+    for name in ("train", "val"):
+        (tmp_path / f"{name}.streamtok.json").write_bytes(replace(empty, name=name).encode())
+    with pytest.raises(st.DataError, match="whether it was held out"):
+        run(tmp_path, {"train": [[1]]}, overwrite=True)
+    run(tmp_path, {"train": [[1]], "val": [[2]]}, overwrite=True)
+    assert seen(tmp_path, split="val") == [[2]]
+
+
 def test_another_jobs_saved_work_is_dropped_only_on_request(tmp_path):
     with pytest.raises(Killed), job_of(tmp_path, ["train", "val"]) as job, job.part() as part:
         part.splits["train"].add(np.arange(4), np.array([2, 2]))
@@ -111,7 +125,7 @@ def test_another_jobs_saved_work_is_dropped_only_on_request(tmp_path):
         raise Killed
     with job_of(tmp_path, ["train", "val"]) as job, job.part() as part:
         assert (part.state, part.splits["train"].num_documents) == ("half", 1)
-    with pytest.raises(OtherJobError, match="--seed was 0, not 1"):
+    with pytest.raises(OtherJobError, match="seed was 0, not 1"):
         run(tmp_path, {"train": [[7]]}, seed=1)
     run(tmp_path, {"train": [[7]]}, seed=1, overwrite=True)
     assert (seen(tmp_path), len(contents(tmp_path))) == ([[7]], 4)

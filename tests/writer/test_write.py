@@ -28,7 +28,7 @@ def test_documents_and_masks_come_back_whole_in_shards_that_are_as_full_as_allow
     documents = np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(batching, "_BATCH_DOCUMENTS", batch_documents)
-        patch.setattr(shards, "PIECE_TOKENS", 4)
+        patch.setattr(shards, "CHUNK_TOKENS", 4)
         st.write(
             folder, ((d, d % 3 == 0) for d in documents), dtype=dtype, shard_tokens=shard_tokens
         )
@@ -179,3 +179,14 @@ def test_a_full_disk_is_an_error_and_leaves_nothing(tmp_path, monkeypatch, num_t
     with pytest.raises(st.StreamtokError, match="No space left"):
         st.write(tmp_path, np.ones(num_tokens, np.uint8), dtype="uint8")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_an_array_that_looks_padded_is_written_only_on_request(tmp_path):
+    rows = np.random.default_rng(0).integers(1, 500, (64, 40))
+    rows[np.arange(40) >= np.arange(64)[:, None] % 30 + 5] = 0
+    with pytest.raises(st.DataError, match="look padded with the id 0"):
+        st.write(tmp_path, rows, dtype="uint16")
+    with pytest.raises(ValueError, match="but so are masks"):
+        st.write(tmp_path, zip(rows, rows > 0, strict=True), dtype="uint16", mask=False)
+    st.write(tmp_path, rows, dtype="uint16", mask=False)
+    assert documents_of(st.open_corpus(tmp_path)) == rows.tolist()

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from streamtok.core import Problem
 from streamtok.errors import DataError, name_some, printable
+from streamtok.formats import manifest_1
 from streamtok.formats.base import Claim, Probe, check_rising, check_size, for_each
 from streamtok.formats.layout import (
     INDEX_HEADER_BYTES,
@@ -24,13 +25,13 @@ from streamtok.formats.layout import (
     SWAPPING_SUFFIX,
     UNFINISHED_SUFFIX,
     Manifest,
+    ShardRecord,
     checksum_key,
     count_spans,
     is_shard_file,
     shard_file,
 )
-from streamtok.formats.readers.megatron import MegatronIndex
-from streamtok.formats.shard import ContiguousShard, DocumentIndex, InPlace, StoredArray
+from streamtok.formats.shard import ContiguousShard, InPlace, StoredArray
 from streamtok.formats.support.checksums import SpanChecksums
 from streamtok.formats.support.kept import KeptColumn
 from streamtok.storage import File, Read, Session, Store
@@ -41,11 +42,18 @@ from streamtok.storage.files import DeniedError
 class WrittenShard(ContiguousShard):
     checksums: dict[File, str]
     """The SHA-256 that each of its files was written with."""
-    tokenizer: dict[str, object] | None = None
-    pairs: bool = False
-    """Whether documents 2i and 2i + 1 are the chosen and the rejected side of a pair."""
-    num_trained: int | None = None
-    """How many tokens its mask marks, where the manifest says."""
+
+    def file_checksums(self) -> dict[File, str]:
+        return self.checksums
+
+    def part_checksums(self) -> dict[str, str]:
+        by_kind = {file.name.rpartition(".")[2]: sha256 for file, sha256 in self.checksums.items()}
+        parts = {"tokens": by_kind["bin"]}
+        if self.documents:
+            parts["ends"] = by_kind["idx"]
+        if self.mask:
+            parts["mask"] = by_kind["mask"]
+        return parts
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -55,6 +63,14 @@ class CheckedShard(WrittenShard):
     token_checksums: SpanChecksums
     mask_checksums: SpanChecksums | None
     columns: dict[str, KeptColumn]
+
+    @property
+    def checks_reads(self) -> bool:
+        return True
+
+    @property
+    def content_key(self) -> object:
+        return [*self.checksums.values()]
 
     async def in_place(self, session: Session, start: int, stop: int) -> InPlace | None:
         if self.tokens.dtype != self.dtype:
@@ -118,10 +134,13 @@ def _corpus_name(file_name: str) -> str | None:
 async def _refuse_manifests_without_shards(probe: Probe) -> None:
     """Where a folder holds several names, losing all the shards of one must not go unnoticed."""
     for match in probe.matches:
-        names = {(f.folder, _corpus_name(f.name)) for f in match.files if f.name.endswith(".bin")}
-        for file in match.files if match.kind == "folder" else ():
+        if match.kind != "folder":
+            continue
+        shards = [file for file in match.files if file.name.endswith(".bin")]
+        corpora = {(file.folder, _corpus_name(file.name)) for file in shards}
+        for file in match.files:
             name = file.name.removesuffix(MANIFEST_SUFFIX)
-            if name != file.name and name[:1] != "." and (file.folder, name) not in names:
+            if name != file.name and name[:1] != "." and (file.folder, name) not in corpora:
                 raise DataError(
                     f"The shards that {file.url} lists are missing. Copy them again, or delete "
                     "the manifest if they were removed on purpose."
@@ -214,12 +233,50 @@ async def _open_shard(file: File, manifest: Manifest, number: int, probe: Probe)
     members: dict[str, File] = {}
     for kind in SHARD_KINDS:
         if stored := record.files.get(name := shard_file(manifest.name, number, kind)):
-            member = _checked(await probe.beside(file, name), name, file, stored["bytes"])
-            members[kind] = member if manifest.version == 1 else replace(member, version="")
-    checksums = {member: record.files[member.name]["sha256"] for member in members.values()}
-    dtype, count = np.dtype(manifest.dtype), record.num_documents
+            members[kind] = _checked(await probe.beside(file, name), name, file, stored["bytes"])
     use_mask = "mask" in members and probe.options.mask is not False
-    common: dict[str, Any] = {
+    if manifest_1.applies(manifest):
+        index = manifest_1.document_index(members["idx"], record, manifest.dtype)
+        return WrittenShard(documents=index, **_shard_fields(manifest, record, members, use_mask))
+    return _checked_shard(manifest, record, members, use_mask)
+
+
+def _checked_shard(
+    manifest: Manifest, record: ShardRecord, members: dict[str, File], use_mask: bool
+) -> CheckedShard:
+    # Checksums show a change, so a file's time or ETag need not stay the same.
+    members = {kind: replace(member, version="") for kind, member in members.items()}
+    spans, at = {}, 0
+    for kind, member in members.items():
+        if kind != "crc":
+            key = checksum_key(record.files[member.name]["sha256"])
+            spans[kind] = SpanChecksums(member, members["crc"], at, key)
+            at += 4 * count_spans(member.size)
+    columns, stop = {}, 0
+    for column in record.columns:
+        start, stop = stop, stop + column["bytes"]
+        kinds = frozenset(column["kinds"])
+        columns[column["name"]] = KeptColumn(spans["columns"], start, stop, kinds)
+    index = None
+    if record.num_documents:
+        token_bytes = np.dtype(manifest.dtype).itemsize
+        index = _CheckedIndex(spans["idx"], record.num_documents, record.num_tokens, token_bytes)
+    return CheckedShard(
+        documents=index,
+        token_checksums=spans["bin"],
+        mask_checksums=spans["mask"] if use_mask else None,
+        columns=columns,
+        **_shard_fields(manifest, record, members, use_mask),
+    )
+
+
+def _shard_fields(
+    manifest: Manifest, record: ShardRecord, members: dict[str, File], use_mask: bool
+) -> dict[str, Any]:
+    """Return what every `WrittenShard` is made with. `members` are its files, by kind."""
+    checksums = {member: record.files[member.name]["sha256"] for member in members.values()}
+    dtype = np.dtype(manifest.dtype)
+    return {
         "url": members["bin"].url,
         "format": "streamtok",
         "dtype": dtype,
@@ -234,37 +291,3 @@ async def _open_shard(file: File, manifest: Manifest, number: int, probe: Probe)
         "num_trained": record.num_trained if use_mask else None,
         "checksums": checksums,
     }
-    index: DocumentIndex | None = None
-    if manifest.version == 1:
-        if count:
-            index = MegatronIndex(
-                file=members["idx"],
-                num_tokens=record.num_tokens,
-                num_sequences=count,
-                num_documents=count,
-                token_bytes=dtype.itemsize,
-                lengths_at=INDEX_HEADER_BYTES,
-                starts_at=INDEX_HEADER_BYTES + 4 * count,
-                documents_at=None,
-            )
-        return WrittenShard(documents=index, **common)
-
-    table, spans, at = members.pop("crc"), {}, 0
-    for kind, member in members.items():
-        spans[kind] = SpanChecksums(member, table, at, checksum_key(checksums[member]))
-        at += 4 * count_spans(member.size)
-    columns, at = {}, 0
-    for column in record.columns:
-        start, at = at, at + column["bytes"]
-        columns[column["name"]] = KeptColumn(
-            spans["columns"], start, at, frozenset(column["kinds"])
-        )
-    if count:
-        index = _CheckedIndex(spans["idx"], count, record.num_tokens, dtype.itemsize)
-    return CheckedShard(
-        documents=index,
-        token_checksums=spans["bin"],
-        mask_checksums=spans["mask"] if use_mask else None,
-        columns=columns,
-        **common,
-    )
