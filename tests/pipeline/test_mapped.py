@@ -70,13 +70,13 @@ def test_a_mapped_shard_with_checksums_may_be_touched_or_copied_again(tmp_path, 
     assert sum(map(is_right, batches)) == 89
 
 
-def test_a_cleared_cache_is_not_blamed_on_the_remote_file_that_it_was_made_from(tmp_path, mapped):
+def test_a_cache_that_is_cleared_while_it_is_mapped_is_made_again(tmp_path, mapped):
     writers.mds(tmp_path, [{"tokens": [TOKENS]}], {"tokens": "ndarray:uint32"}, compression="zstd")
     with HttpServer(tmp_path) as server:
         _, batches = begun(f"{server.endpoint}/index.json", mapped, cache_dir=tmp_path / ".cache")
         shutil.rmtree(tmp_path / ".cache")
-        with pytest.raises(st.StorageError, match=r"\.cache.*No such file"):
-            list(batches)
+        assert [*map(is_right, batches)] == [True] * 99
+        assert [*tmp_path.glob(".cache/*/tokens")]
 
 
 @pytest.fixture
