@@ -28,9 +28,10 @@ def padding_id(rows: NDArray[Any]) -> int | None:
     >>> padding_id(np.array([[5, 0, 0, 0, 0, 6] + [0] * 9, range(15)])) is None
     True
     """
+    # Padding lies on one side of some text, so a row that ends as it starts shows none.
+    ends = np.hstack([rows[:, :2], rows[:, -2:]])
+    rows = rows[(ends != rows[:, :1]).any(axis=1)]
     repeats = rows[:, 1:] == rows[:, :-1]
-    has_text = ~repeats.all(axis=1)
-    rows, repeats = rows[has_text], repeats[has_text]
     at_ends = runs_at_ends(rows, rows[:, :1])[0] | runs_at_ends(rows, rows[:, -1:])[1]
     ids, counts = np.unique(rows[:, 1:][repeats & at_ends[:, 1:]], return_counts=True)
     if len(ids) == 0 or counts.max() < _LEAST_REPEATS:
