@@ -22,7 +22,7 @@ from streamtok.cli.show import show
 from streamtok.cli.target import named_function
 from streamtok.cli.tokenize import TokenizeCommand, tokenize
 from streamtok.cli.verify import verify
-from streamtok.cli.wording import with_flags
+from streamtok.cli.wording import flags_of, with_flags
 from streamtok.errors import StreamtokError
 
 app = typer.Typer(
@@ -61,16 +61,13 @@ def _register(function: Callable[..., None]) -> None:
         if isinstance(group := parameter.annotation, type) and dataclasses.is_dataclass(group):
             groups[name] = group
             parameters += inspect.signature(group, eval_str=True).parameters.values()
-        else:
+        elif name != "context":
             parameters.append(parameter)
 
     @functools.wraps(function)
     def command(context: typer.Context, **arguments: Any) -> None:
-        options = context.command.params
-        flags = {flag for option in options for flag in (*option.opts, *option.secondary_opts)}
         # Arguments that the user's own function passes are to be mended there, in Python.
-        if named_function(arguments.get("target", [])):
-            flags = set()
+        flags = set() if named_function(arguments.get("target", [])) else flags_of(context)
         reword = functools.partial(with_flags, flags=flags)
         handler = NoteHandler(reword)
         logging.getLogger("streamtok").addHandler(handler)
@@ -78,6 +75,8 @@ def _register(function: Callable[..., None]) -> None:
             for name, group in groups.items():
                 fields = {f.name: arguments.pop(f.name) for f in dataclasses.fields(group)}
                 arguments[name] = group(**fields)
+            if "context" in signature.parameters:
+                arguments["context"] = context
             function(**arguments)
         except (StreamtokError, ValueError, TypeError) as error:
             note(f"Error: {reword(str(error))}")

@@ -12,6 +12,7 @@ from streamtok.cli.options import AsJson, CorpusOptions, Sources
 from streamtok.cli.output import FAILED, print_fields, print_json, print_text
 from streamtok.cli.splits import find_splits
 from streamtok.cli.tokens import share
+from streamtok.cli.wording import flags_of, with_flags
 from streamtok.concurrency import map_concurrently
 from streamtok.corpus import Corpus
 from streamtok.corpus.digests import Digest, find_digests
@@ -34,7 +35,9 @@ class _Outcome(NamedTuple):
     has_target: bool = False
 
 
-def verify(sources: Sources, options: CorpusOptions, as_json: AsJson = False) -> None:
+def verify(
+    context: typer.Context, sources: Sources, options: CorpusOptions, as_json: AsJson = False
+) -> None:
     """Check every byte against checksums and --vocab-size, and that there is something to learn."""
     if splits := find_splits(sources, options):
         reports = {name: _split_report(paths, options) for name, paths in splits.items()}
@@ -54,6 +57,8 @@ def verify(sources: Sources, options: CorpusOptions, as_json: AsJson = False) ->
             if number:
                 print_text()
             _print_report(name, part)
+            for problem in part["problems"]:
+                print_text(with_flags(problem, flags_of(context)))
     if not report["ok"]:
         raise typer.Exit(FAILED)
 
@@ -170,5 +175,3 @@ def _print_report(name: str | None, report: dict[str, Any]) -> None:
         fields["checksums"] = checksums
         fields["vocabulary"] = report["vocab_size"] or "not checked: pass --vocab-size"
     print_fields(fields | {"result": "no problem found" if report["ok"] else "FAILED"})
-    for problem in report["problems"]:
-        print_text(problem)

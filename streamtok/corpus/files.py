@@ -172,17 +172,22 @@ def assign_splits(
     settled |= _saved_splits(matches) | _matched(names, splits or {})
     spoken = {file: _splits_among(path) for file, path in names.items()}
     # An empty file may only be a marker, such as DONE.
-    each_has = [words for file, words in spoken.items() if file.size or words] or [frozenset()]
-    in_all, in_any = frozenset.intersection(*each_has), frozenset().union(*each_has)
-    if not settled and len(in_any) <= 1 and in_all == in_any:
-        return dict.fromkeys(names, min(in_all, default=_split_of_roots(matches)))
+    distinct = {words for file, words in spoken.items() if file.size or words}
+    if not settled and len(distinct) <= 1 and len(in_all := frozenset().union(*distinct)) <= 1:
+        return dict.fromkeys(names, min(in_all, default=_split_of_folders(matches)))
 
     settled = _plainly_held_out(names, matches) | settled
+    doubtful = HELD_OUT if wanted == "train" else HELD_OUT & {wanted}
     # A word in every name, as in test_data_train_0.bin, is a prefix and tells no files apart.
-    doubtful = HELD_OUT - (in_all - set(settled.values()))
-    doubtful &= HELD_OUT if wanted == "train" else {wanted}
-    if unclear := [file for file in names if file not in settled and spoken[file] & doubtful]:
-        split, path = min(spoken[unclear[0]] & doubtful), "/".join(names[unclear[0]])
+    prefixes = _in_all(path[-1:] for path in names.values())
+    prefixes |= _in_all(path[:-1] for path in names.values())
+    prefixes -= set(settled.values())
+    doubts = {
+        file: (words & doubtful) - (prefixes if "train" in words else set())
+        for file, words in spoken.items()
+    }
+    if unclear := [file for file in names if file not in settled and doubts[file]]:
+        split, path = min(doubts[unclear[0]]), "/".join(names[unclear[0]])
         raise DataError(
             f"By name, {name_some([file.url for file in unclear])} may or may not be held out. Say "
             f'which, as in splits={{"{split}": "{path}"}} or splits={{"train": "{path}"}}, where * '
@@ -256,6 +261,10 @@ def _splits_among(names: Iterable[str]) -> frozenset[str]:
     return frozenset(word for name in names for word in _words(name) if word in _SPELLINGS)
 
 
+def _in_all(paths: Iterable[list[str]]) -> frozenset[str]:
+    return HELD_OUT.intersection(*set(map(_splits_among, paths)))
+
+
 def _words(name: str) -> tuple[str, ...]:
     """
     >>> _words("webValidation-00000-of-00001-9f3a77c1")
@@ -284,14 +293,13 @@ def _names(matches: list[Match]) -> dict[File, list[str]]:
     return {file: [*folders[file.folder][num_shared:], file.name] for file in files}
 
 
-def _split_of_roots(matches: list[Match]) -> str:
-    """Where no name tells the files apart, the folder that holds them may be a split."""
-    for match in matches:
-        for file in match.files[:1]:
-            for name in reversed(_from_root(match, file)[:-1]):
-                if len(words := _words(name)) == 1 and words[0] in _SPELLINGS:
-                    return words[0]
-    return "train"
+def _split_of_folders(matches: list[Match]) -> str:
+    """Where no name tells the files apart, a folder that holds them all may be a split."""
+    paths = (_from_root(match, file) for match in matches for file in match.files)
+    root, *below = next(paths, [""])
+    root_words = _words(root) if len(_words(root)) == 1 else ()
+    found = _splits_among([*root_words, *below])
+    return min(found) if len(found) == 1 else "train"
 
 
 def _from_root(match: Match, file: File) -> list[str]:
@@ -446,10 +454,11 @@ def refuse_holes(match: Match, files: list[File], hollow: Collection[File] = ())
         if not holes:
             continue
         uses = _count_uses(match) if uses is None else uses
+        shape = series.shape
         # Other splits, names or folders fill a hole if one count runs through them all.
         for scope in (series.folder, ""):
-            if all(uses[scope, series.shape, number] == 1 for number in series.files):
-                holes = [number for number in holes if not uses[scope, series.shape, number]]
+            if all(uses[scope, shape, number] == 1 for number in series.files):
+                holes = [number for number in holes if not uses[scope, shape, number]]
         if holes:
             raise DataError(
                 f"{match.store.url(series.path(holes[0]))} is missing from the numbered files of "

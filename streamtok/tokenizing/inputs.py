@@ -42,7 +42,8 @@ def find_inputs(
     The others come as a URL and why it is not read.
     """
     format = options.format and FORMATS[options.format]
-    matches, not_read = [], {}
+    matches: list[Match] = []
+    not_read: dict[File, str] = {}
     for found in with_session(lambda session: Listing(session, storage_options).match_all(sources)):
         match, reasons = (found, {}) if found.kind == "file" else _data_in(found, format)
         if not match.files:

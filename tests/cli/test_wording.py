@@ -62,6 +62,11 @@ def test_the_same_error_reads_differently_in_python_and_in_every_command(tmp_pat
         assert "such as --dtype uint16." in error_of(*command, source)
 
 
+def test_the_problems_that_verify_lists_name_flags(tmp_path):
+    np.save(source := tmp_path / "a.npy", np.arange(100, dtype=np.uint16))
+    assert "--vocab-size 99." in run("verify", source, "--vocab-size", 99, status=1).stdout
+
+
 def test_the_advice_can_be_pasted(tmp_path):
     for folder, command in (
         (Tokens(tmp_path / "a", ["wiki", "wiki_test"]), ("inspect", "--dtype", "uint16")),

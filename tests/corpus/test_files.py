@@ -130,6 +130,16 @@ def test_other_names_are_data(folder_of, names):
     assert folder_of(names).split() == names
 
 
+@pytest.mark.parametrize(
+    "names",
+    [["c4-validation", "web/train_val"], ["train/val_web", "val/eval"], ["val/dev", "val_web"]],
+    ids=str,
+)
+def test_a_word_that_every_file_has_for_another_reason_is_no_prefix(folder_of, names):
+    with pytest.raises(st.DataError, match="may or may not"):
+        folder_of(names).split("train")
+
+
 def test_what_is_certain_beside_a_question_stays_in_its_split(folder_of):
     folder, answer = folder_of(["dev.to", "val", "wiki"]), {"train": "dev.to*"}
     assert folder.split("train", splits=answer) == ["dev.to", "wiki"]
