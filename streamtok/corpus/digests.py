@@ -12,7 +12,6 @@ from streamtok.concurrency import in_thread
 from streamtok.errors import DataError
 from streamtok.formats import OpenOptions, Probe, Shard
 from streamtok.formats.base import for_each
-from streamtok.formats.readers.manifest import WrittenShard
 from streamtok.formats.support.decoding import require
 from streamtok.storage import File, Listing, Session
 from streamtok.storage.files import DeniedError
@@ -55,17 +54,18 @@ class Digest(NamedTuple):
 async def find_digests(shards: Sequence[Shard], session: Session) -> list[list[Digest]]:
     """Return, for each shard, a checksum for each of its files that has one."""
     probe = Probe(Listing(session), [], OpenOptions())
-    sources = [[] if isinstance(shard, WrittenShard) else shard.source_files() for shard in shards]
+    sources = [[] if shard.file_checksums() else shard.source_files() for shard in shards]
     folders: defaultdict[object, dict[str, File]] = defaultdict(dict)
     for file in (file for files in sources for file in files):
         folders[file.store, file.folder][file.name] = file
     is_mds = any(shard.format == "mds" for shard in shards)
     found = await for_each(partial(_in_folder, probe, is_mds), folders.values())
     by_file = {digest.file: digest for digests in found for digest in digests}
+    for shard in shards:
+        for file, sha256 in shard.file_checksums().items():
+            by_file[file] = Digest(file, "sha256", sha256, "the manifest")
     return [
-        [Digest(file, "sha256", value, "the manifest") for file, value in shard.checksums.items()]
-        if isinstance(shard, WrittenShard)
-        else [by_file[file] for file in files if file in by_file]
+        [by_file[file] for file in shard.file_checksums() or files if file in by_file]
         for shard, files in zip(shards, sources, strict=True)
     ]
 

@@ -23,8 +23,6 @@ from typing import Any
 from numpy.typing import NDArray
 
 from streamtok.corpus.space import TokenSpace
-from streamtok.formats import Shard
-from streamtok.formats.readers.manifest import WrittenShard
 
 _CHECKSUMMED = {"tokens": "tokens", "mask": "loss mask", "ends": "document boundaries"}
 
@@ -33,7 +31,7 @@ def fingerprint(corpus: TokenSpace, samples: Iterable[NDArray[Any]]) -> dict[str
     layout = [f"{shard.format} {shard.dtype.name} {shard.num_tokens}" for shard in corpus.shards]
     filled = [shard for shard in corpus.shards if shard.num_tokens]
     marks = [f"{shard.num_tokens}:{shard.signature}" for shard in filled]
-    checksums = [*map(_checksums, filled)]
+    checksums = [shard.part_checksums() for shard in filled]
     as_before = dict(item for shard in filled for item in shard.version_1_arguments().items())
     return (
         ({"as_before": as_before} if as_before else {})
@@ -94,14 +92,6 @@ def data_differences(
         was, now = (identity.get("slice", "all") for identity in (saved, current))
         return [f"the slice of the corpus was {was} and is now {now}"]
     return []
-
-
-def _checksums(shard: Shard) -> dict[str, str]:
-    if not isinstance(shard, WrittenShard):
-        return shard.part_checksums()
-    used = {"bin": "tokens", "mask": shard.mask and "mask", "idx": shard.documents and "ends"}
-    parts = {used.get(file.name.rpartition(".")[2]): sha for file, sha in shard.checksums.items()}
-    return {part: checksum for part, checksum in parts.items() if part}
 
 
 def _joined(words: Iterable[str]) -> str:

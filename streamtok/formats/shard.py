@@ -124,10 +124,6 @@ class Shard(ABC):
         """Return the arguments that read it as it was read for states of version 1, if any."""
         return {}
 
-    async def check_copy(self, session: Session) -> None:
-        """Raise if it is read from a copy in the cache, and that is damaged."""
-        return
-
     @abstractmethod
     async def token_reads(self, session: Session, start: int, out: NDArray[Any]) -> Sequence[Read]:
         """Return the reads that fill `out`, of any wide enough dtype, with tokens from `start`.

@@ -65,7 +65,7 @@ def test_padding_with_the_end_token_keeps_one_of_them(stored):
 def test_a_copy_keeps_padding_out_of_the_loss(stored, tmp_path_factory):
     copy = tmp_path_factory.mktemp("copy")
     st.write(copy, st.open_corpus(stored(PADDED), pad_id=0), dtype="int32")
-    np.testing.assert_array_equal(mask_of(st.open_corpus(copy)), IS_TEXT.ravel())
+    assert_holds(copy, PADDED, mask=IS_TEXT.ravel())
 
 
 def test_text_that_repeats_a_token_is_not_padding(tmp_path):
@@ -103,9 +103,9 @@ def test_windows_as_long_as_the_rows_are_the_rows(stored):
     np.testing.assert_array_equal(batch["targets"], PACKED[:, 1:])
 
 
-@pytest.mark.parametrize("kind", ["dicts", "dataset"])
+@pytest.mark.parametrize("kind", ["array", "dicts", "dataset"])
 def test_padded_records_are_not_written_as_text(tmp_path, kind):
-    records = [{"input_ids": row} for row in PADDED]
+    records = PADDED if kind == "array" else [{"input_ids": row} for row in PADDED]
     if kind == "dataset":
         records = pytest.importorskip("datasets").Dataset.from_list(records)
     with pytest.raises(st.DataError, match=r"padded with the id 0.*mask=False"):
