@@ -146,17 +146,23 @@ class Mixture(Rows):
             Phase(start, tuple(weights.get(name, 0) for name in names))
             for start, weights in self.schedule.items()
         ]
-        plain = None
-        if self.began is not None:
-            source = names.index(self.began.name)
-            order = cast(SingleOrder, self.sources.rows[source].order(self.began.shuffle, seed))
-            plain = PlainStart(source, order, phases[1].start if phases[1:] else MAX_POSITION)
         sources = [
             Source(name, len(rows), rows.block_rows > 1) for name, rows in self.sources.items()
         ]
-        sequences = Sequences(sources, seed if shuffle else None, block_rows, plain)
+        sequences = Sequences(
+            sources, seed if shuffle else None, block_rows, self._plain_start(seed)
+        )
         blend = MixtureOrder if self.endless else FiniteOrder
         return blend(sequences, phases, lanes=lanes.count, block_rows=block_rows)
+
+    def _plain_start(self, seed: int) -> PlainStart | None:
+        """The plain rows that the run began on are its first phase."""
+        if self.began is None:
+            return None
+        source = self.sources.names.index(self.began.name)
+        order = cast(SingleOrder, self.sources.rows[source].order(self.began.shuffle, seed))
+        _, *later_starts = self.schedule
+        return PlainStart(source, order, later_starts[0] if later_starts else MAX_POSITION)
 
     # What a checkpoint records
 

@@ -14,6 +14,7 @@ from streamtok.corpus import Corpus, StitchedCorpus
 from streamtok.corpus.stitched import Computed, Listed, Places, Stretches
 from streamtok.corpus.tables import Tables, cached_tables, write_in_thread
 from streamtok.order import Indices
+from streamtok.order.orders import Blocks
 from streamtok.order.remainder import RowSet, merged
 from streamtok.rows import Rows
 from streamtok.rows.base import unsliced
@@ -37,50 +38,57 @@ _CUTTING = {
 def leftovers(rows: Rows, left: RowSet, run: object) -> tuple[StitchedCorpus | None, int]:
     """Return the corpus, and how many targets it has to leave out. `run` fixed the order."""
     whole, first_row = unsliced(rows)
-    corpus = rows.corpora[0]
-    num_blocks = sum(len(blocks.numbers) for blocks in left.blocks)
+    if isinstance(whole, Windows):
+        return _left_of_windows(rows, whole, left, run)
+    if not left:
+        return None, 0
+    corpus, runs = rows.corpora[0], first_row + left.listed(left.blocks)
+    recipe = _recipe(run, rows, [], runs)
+    key = corpus.cache_key and (corpus.cache_key, recipe)
+    build = partial(_list_pieces, whole, runs)
+    tables = with_session(partial(cached_tables, corpus.cache_dir, "unseen", key, build))
+    return _stitched(corpus, [Listed(tables)], recipe), 0
+
+
+def _left_of_windows(
+    rows: Rows, windows: Windows, left: RowSet, run: object
+) -> tuple[StitchedCorpus | None, int]:
+    """`rows` are the windows, or a slice of them. Blocks too many to list are computed."""
+    first_row = unsliced(rows)[1]
     computed = []
-    if isinstance(whole, Windows) and num_blocks > _MOST_LISTED_BLOCKS:
+    if sum(len(blocks.numbers) for blocks in left.blocks) > _MOST_LISTED_BLOCKS:
         computed = [blocks for blocks in left.blocks if len(blocks.numbers) > 1]
     runs = first_row + left.listed([blocks for blocks in left.blocks if blocks not in computed])
+    stretches, tables = _window_stretches(windows, runs, has_tail=rows is windows), Tables({})
+    if not left:
+        return None, int((np.diff(stretches) - 1).sum())
+    Listed.append(tables, *stretches.T, is_first=True)
+
+    places: list[Places] = [Listed(tables)]
+    lost, stride = 0, windows.stride
+    shared = max(0, windows.seq_len - stride)
+    for blocks in computed:  # Their neighbours are unknown, so keep clear of both.
+        length = (blocks.rows - 1) * stride + windows.seq_len + 1 - 2 * shared
+        lost += len(blocks.numbers) * min(shared, blocks.rows * stride)
+        if length > 1:
+            places.append(Computed(blocks, stride, first_row * stride + shared, length))
+    return _stitched(windows.corpus, places, _recipe(run, rows, computed, runs)), lost
+
+
+def _recipe(run: object, rows: Rows, computed: list[Blocks], runs: Indices) -> object:
+    """Return all that decides which tokens are left, for the fingerprint of their corpus."""
+    whole, first_row = unsliced(rows)
     settings = [item for item in sorted(whole.identity().items()) if item[0] in _CUTTING]
     numbers = [(blocks.numbers.start, blocks.numbers.stop, blocks.rows) for blocks in computed]
-    recipe = (
-        run,
-        settings,
-        first_row,
-        len(rows),
-        numbers,
-        hashlib.blake2b(runs.astype("<i8").tobytes()).hexdigest(),
-    )
-
-    places: list[Places] = []
-    lost = 0
-    if isinstance(whole, Windows):
-        shared = max(0, whole.seq_len - whole.stride)
-        for blocks in computed:  # Their neighbours are unknown, so keep clear of both.
-            length = (blocks.rows - 1) * whole.stride + whole.seq_len + 1 - 2 * shared
-            lost += len(blocks.numbers) * min(shared, blocks.rows * whole.stride)
-            if length > 1:
-                offset = first_row * whole.stride + shared
-                places.append(Computed(blocks, whole.stride, offset, length))
-        stretches, tables = _window_stretches(whole, runs, has_tail=rows is whole), Tables({})
-        if not left:
-            return None, int((np.diff(stretches) - 1).sum())
-        Listed.append(tables, *stretches.T, is_first=True)
-    elif not left:
-        return None, 0
-    else:
-        key = corpus.cache_key and (corpus.cache_key, recipe)
-        build = partial(_list_pieces, whole, runs)
-        tables = with_session(partial(cached_tables, corpus.cache_dir, "unseen", key, build))
-    places = [group for group in [Listed(tables), *places] if group.count]
-    return _stitched(corpus, places, recipe), lost
+    listed = hashlib.blake2b(runs.astype("<i8").tobytes()).hexdigest()
+    return run, settings, first_row, len(rows), numbers, listed
 
 
 def _stitched(corpus: Corpus, places: list[Places], recipe: object) -> StitchedCorpus | None:
     shards = [
-        Stretches.of(corpus, group, masks_seams=True, cuts_documents=True) for group in places
+        Stretches.of(corpus, group, masks_seams=True, cuts_documents=True)
+        for group in places
+        if group.count
     ]
     return StitchedCorpus.of(shards, recipe) if shards else None
 
