@@ -6,7 +6,7 @@ nothing of ours is saved with it. They leave every call to transformers unless i
 the layers' arguments, a layer that is computed again for its gradients gets them again.
 """
 
-import logging
+from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any
 
@@ -19,7 +19,6 @@ from streamtok.integrations import kernels, probes
 from streamtok.integrations.hooks import Unsaved
 from streamtok.outputs.mirrors import on_host
 
-_log = logging.getLogger("streamtok")
 _attend = torch.compiler.disable(kernels.attend)
 
 
@@ -37,8 +36,8 @@ class _Mask(kernels.Documents):
         """Those that the model has attended by document in."""
 
 
-def install(model: nn.Module, device: torch.device) -> bool:
-    """Switch the model over if its logits on a few tokens stay the same, and say if it was."""
+def install(model: nn.Module, device: torch.device) -> None:
+    """Switch the model over if its logits on a few tokens stay the same. If not, raise why not."""
     _register()
     precisions: set[torch.dtype] = set()
     hand_over = Unsaved(partial(_hand_over_edges, precisions))
@@ -49,26 +48,17 @@ def install(model: nn.Module, device: torch.device) -> bool:
         # A model's head may read the mask too, for the loss of its router.
         and not isinstance(module, transformers.GenerationMixin)
     ]
-    hooks = []
-    try:
-        expected = probes.packed_logits(model, device)
-        hooks = [part.register_forward_pre_hook(hand_over, with_kwargs=True) for part in backbones]
+    expected = probes.packed_logits(model, device)
+    with ExitStack() as hooks:
+        for backbone in backbones:
+            hooks.enter_context(backbone.register_forward_pre_hook(hand_over, with_kwargs=True))
         found = probes.packed_logits(model, device)
         if not precisions:
             raise NotImplementedError("the edges do not reach its attention")
         rounding = max(torch.finfo(dtype).eps for dtype in precisions)
         if not (found - expected).norm() <= max(0.01, 8 * rounding) * expected.norm():
             raise ArithmeticError("its logits would change")
-    except Exception as error:
-        _log.warning(
-            "%s cannot attend by document, so packed rows cost more: %s",
-            type(probes.unwrapped(model)).__name__,
-            error,
-        )
-        for hook in hooks:
-            hook.remove()
-        return False
-    return True
+        hooks.pop_all()
 
 
 @cache

@@ -1,5 +1,6 @@
 """Turns a batch into the arguments of a Hugging Face causal language model."""
 
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -14,6 +15,7 @@ from streamtok.integrations.hooks import Unsaved
 from streamtok.outputs.mirrors import on_host
 from streamtok.rows.collate import IGNORED_LABEL
 
+_log = logging.getLogger("streamtok")
 _ROW_KEYS = "inputs", "targets", "segment_ids", "position_ids"
 _PIPELINE_KEYS = {*_ROW_KEYS, "loss_mask", "source", "cu_seqlens", "max_seqlen"}
 _findings: WeakKeyDictionary[nn.Module, dict[object, bool]] = WeakKeyDictionary()
@@ -214,10 +216,16 @@ def _takes_edges(model: nn.Module, device: torch.device) -> bool:
         # Here, since Lightning's users need not have transformers.
         from streamtok.integrations import by_document
 
-        is_linear = by_document.install(model, device)
-    else:
-        is_linear = probes.uses_flash(model)
-    return is_linear and probes.separates_documents(model, device, with_edges=True)
+        try:
+            by_document.install(model, device)
+        except Exception as error:
+            if _found(probes.separates_documents, model, device):
+                name = type(probes.unwrapped(model)).__name__
+                _log.warning("%s cannot attend by document, so its rows cost more: %s", name, error)
+            return False
+    elif not probes.uses_flash(model):
+        return False
+    return probes.separates_documents(model, device, with_edges=True)
 
 
 def _found(

@@ -1,7 +1,6 @@
 """Causal attention within each document of one long row, at the cost of the documents alone."""
 
 import logging
-import math
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import cache
@@ -86,12 +85,14 @@ def _in_one_call(
     varlen_attn = import_module("torch.nn.attention.varlen").varlen_attn  # Older torch has none.
     edges, longest = documents.edges.to(query.device), documents.longest
     look_back = -1 if documents.window is None else documents.window - 1
-    is_usual = scale is None or math.isclose(scale, query.shape[2] ** -0.5)
     output: Tensor = varlen_attn(
         *(heads.contiguous() for heads in (query, key, value)),
-        *(edges, edges, longest, longest),
+        edges,
+        edges,
+        longest,
+        longest,
         window_size=(look_back, 0),
-        **({} if is_usual else {"scale": scale}),
+        scale=scale,
     )
     return output
 

@@ -336,6 +336,31 @@ def test_context_parallelism_gets_the_rows_that_it_can_shard(hf, tmp_path):
         model_inputs(whole_batch(), model)
 
 
+@pytest.mark.parametrize(
+    ("way", "shape"),
+    [
+        ("plain", (1, sum(LENGTHS))),
+        ("compiled", (12, 15)),
+        ("fp8", (12, 16)),
+        ("sharded", (12, 16)),
+    ],
+)
+def test_the_trainer_drops_padding_unless_something_needs_the_shape(
+    hf, tmp_path, monkeypatch, way, shape
+):
+    rows = st.documents(CORPUS, 15, pad_id=0, multiple_of=15)
+    compiling = {"torch_compile_backend": "eager"} if way == "compiled" else {}
+    trainer = hf.Recording(tmp_path, st.Pipeline(rows, 12), max_steps=1, **compiling)
+    trainer.train()
+    if way == "fp8":
+        monkeypatch.setattr(type(trainer.accelerator), "mixed_precision", "fp8")
+    if way == "sharded":
+        monkeypatch.setattr(trainer, "get_cp_size", lambda: 2)
+
+    assert next(iter(trainer.get_train_dataloader()))["input_ids"].shape == shape
+    assert trainer.losses[0] == pytest.approx(loss_alone(hf.new_model()).item(), rel=1e-4)
+
+
 def test_packed_rows_are_predicted_by_row(hf, tmp_path):
     from accelerate import Accelerator
 

@@ -81,10 +81,13 @@ class Trainer(ResumingTrainer, EvaluatingTrainer):
         own_loss = self.label_smoother is not None or self.compute_loss_func is not None
         # A subclass's compute_loss may shift the labels itself, so it needs the extra column.
         library = self.compute_loss.__module__.partition(".")[0]
-        keep_padding = evaluating or library not in ("transformers", "trl")
+        is_overridden = library not in ("transformers", "trl")
+        # FP8 takes only multiples of 16 tokens, which the rows' length was chosen for.
+        keep_padding = evaluating or is_overridden or self.accelerator.mixed_precision == "fp8"
         may_go_by_row = keep_padding or own_loss or has_added_arrays(batch)
         keep_rows = None if may_go_by_row else False
-        if self.args.n_gpu > 1:  # DataParallel deals out rows.
+        # DataParallel deals out rows, and context parallelism cuts them up.
+        if self.args.n_gpu > 1 or self.get_cp_size() > 1:
             keep_rows = True
         return arguments_for(
             batch,
