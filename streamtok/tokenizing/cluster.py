@@ -23,8 +23,8 @@ _RETRIES = 10
 
 def count_parts(sources: Sequence[Source]) -> int:
     """It depends on the input alone, so that a job can continue on a cluster of another size."""
-    each = _PART_BYTES if isinstance(sources[0], Input) else _PART_RECORDS
-    return min(max(_FEWEST_PARTS, sum(map(size_of, sources)) // each), _MOST_PARTS)
+    part_size = _PART_BYTES if isinstance(sources[0], Input) else _PART_RECORDS
+    return min(max(_FEWEST_PARTS, sum(map(size_of, sources)) // part_size), _MOST_PARTS)
 
 
 def run_parts(write: Callable[[int], Any], job: Job, address: bool | str) -> list[Any]:

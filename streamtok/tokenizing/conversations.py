@@ -30,6 +30,7 @@ COLUMNS = (
 )
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
 _ROLES |= {"model": "assistant", "observation": "tool", "function_response": "tool"}
+_ROLES |= {"function_call": "assistant"}
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
 
 
@@ -44,92 +45,115 @@ class Example(NamedTuple):
 
 
 def kind_of(records: list[Mapping[str, Any]], fields: tuple[str, ...], can_chat: bool) -> str:
-    """Return what the first record that is of any known kind holds.
+    """Return what the first record that is of any known kind holds."""
+    kinds = (
+        _kind_in_fields(record, fields) if fields else _kind_by_columns(record, can_chat)
+        for record in map(_plain, records)
+    )
+    return next(filter(None, kinds), "text")
 
-    Without a chat template, a record's `text` is read in place of its conversation.
-    """
-    for record in map(_plain, records):
-        if fields:
-            try:
-                value = value_of(record, fields[0])
-            except BadRecordError:
-                continue
-            if value:
-                is_chat = len(fields) == 1 and isinstance(value, list) and _is_messages(value)
-                return "conversations" if is_chat else "text"
-        elif shape := _shape_of(record):
-            kind = "pairs" if shape == "chosen" else "conversations"
-            if record.get("text"):
-                if not can_chat and kind != "pairs" and shape != "completion":
-                    break
-                _log.warning("Reading %s. To read the text instead, pass --field text.", kind)
-            return kind
-        elif record.get("text"):
-            break
-    return "text"
+
+def _kind_in_fields(record: Mapping[str, Any], fields: tuple[str, ...]) -> str | None:
+    try:
+        value = value_of(record, fields[0])
+    except BadRecordError:
+        return None
+    if len(fields) == 1 and isinstance(value, list) and _is_messages(value):
+        return "conversations"
+    return "text" if value else None
+
+
+def _kind_by_columns(record: Mapping[str, Any], can_chat: bool) -> str | None:
+    """Without a chat template, a record's `text` is read in place of its conversation."""
+    shape = _shape_of(record)
+    if shape is None:
+        return "text" if record.get("text") else None
+    kind = "pairs" if shape == "chosen" else "conversations"
+    if record.get("text"):
+        if not can_chat and shape not in ("chosen", "completion"):
+            return "text"
+        _log.warning("Reading %s. To read the text instead, pass --field text.", kind)
+    return kind
 
 
 def example_of(record: Any, fields: tuple[str, ...], always_chat: bool) -> Example | LeftOut:
     """With `always_chat`, a prompt and its answers that are plain text are taken as two turns."""
     if not isinstance(record, Mapping):
         raise BadRecordError("is not an object with a conversation, as the first records are")
-    prompt: Any = []
     record = _plain(record)
-    always_chat |= "system" in record  # Plain text has no place for it.
-    match shape := "field" if fields else _shape_of(record):
-        case "chosen":
-            prompt, answers = _prompt_of(record), [record["chosen"], record["rejected"]]
-            answers = [_parsed(each) if _is_messages(each) else each for each in answers]
-            always_chat |= not isinstance(record.get("prompt") or prompt or "", str)
-        case "completion":
-            if str(record.get("label")).lower() == "false":
-                return LeftOut("labelled as undesirable")
-            prompt, answers = record["prompt"], [record["completion"]]
-            if _is_messages(prompt):
-                prompt = _parsed(prompt)
-                answers = [_parsed(each) if _is_messages(each) else each for each in answers]
-        case "instruction":
-            prompt, answers = _prompt_of(record), [_first(record, _OUTPUTS)]
-        case None if any(name in record for name in HEADINGS[1:]) and not record.get("text"):
-            if all(record.get(name) in (None, "", []) for name in (*_CHATS, "chosen", "rejected")):
-                return LeftOut("with no answer")
-            raise BadRecordError("lacks a part of its conversation or pair")
-        case None:
-            raise BadRecordError(f"has no conversation, only {name_some([*map(str, record)], 12)}")
-        case _:
-            chat = value_of(record, fields[0]) if fields else record[shape]
-            answers, always_chat = [_parsed(chat or [])], True
+    shape = fields[0] if fields else _shape_of(record)
+    if shape is None:
+        return _without_example(record)
+    if fields or shape in _CHATS:
+        return _checked(_chat_example(record, [], [_parsed(value_of(record, shape) or [])]))
+    if shape == "completion" and str(record.get("label")).lower() == "false":
+        return LeftOut("labelled as undesirable")
 
-    if not always_chat and all(isinstance(each, str) for each in (prompt or "", *answers)):
-        prompt = prompt or ""
-        if shape == "chosen" and not prompt:
-            prompt = "".join(shared_start(*answers)).removesuffix(" ")
-            answers = [answer[len(prompt) :] for answer in answers]
-        return _checked(Example(prompt, answers, {}))
+    prompt, answers = _prompt_and_answers(record, shape)
+    is_text = all(isinstance(part, str) for part in (prompt or "", *answers))
+    # Plain text has no place for a system prompt.
+    if is_text and not always_chat and "system" not in record:
+        return _checked(_text_example(prompt or "", answers))
+    return _checked(_chat_example(record, prompt, answers))
 
-    is_text = isinstance(prompt, str)
-    prompt, answers = _messages(prompt, "user"), [_messages(each, "assistant") for each in answers]
-    if shape == "chosen" and all(each and each[0]["role"] != "assistant" for each in answers):
-        # Each side may be the whole conversation. Then a prompt beside them repeats its start.
+
+def _without_example(record: Mapping[str, Any]) -> LeftOut:
+    """A record whose columns are there but empty is left out. Any other is bad."""
+    if record.get("text") or not any(name in record for name in HEADINGS[1:]):
+        raise BadRecordError(f"has no conversation, only {name_some([*map(str, record)], 12)}")
+    if any(record.get(name) not in (None, "", []) for name in (*_CHATS, "chosen", "rejected")):
+        raise BadRecordError("lacks a part of its conversation or pair")
+    return LeftOut("with no answer")
+
+
+def _prompt_and_answers(record: Mapping[str, Any], shape: str) -> tuple[Any, list[Any]]:
+    if shape == "chosen":
+        return _prompt_of(record), [*map(_text_or_messages, (record["chosen"], record["rejected"]))]
+    if shape == "instruction":
+        return _prompt_of(record), [_first(record, _OUTPUTS)]
+    if _is_messages(record["prompt"]):
+        return _parsed(record["prompt"]), [_text_or_messages(record["completion"])]
+    return record["prompt"], [record["completion"]]
+
+
+def _text_example(prompt: str, answers: list[str]) -> Example:
+    if len(answers) == 2 and not prompt:
+        prompt = "".join(shared_start(*answers)).removesuffix(" ")
+        answers = [answer[len(prompt) :] for answer in answers]
+    return Example(prompt, answers, {})
+
+
+def _chat_example(
+    record: Mapping[str, Any], given_prompt: Any, given_answers: list[Any]
+) -> Example:
+    prompt = _messages(given_prompt, "user")
+    answers = [_messages(answer, "assistant") for answer in given_answers]
+    if len(answers) == 2 and all(side and side[0]["role"] != "assistant" for side in answers):
+        # Each side is the whole conversation, so a prompt beside them may repeat its start.
         shared = shared_start(*answers)
-        repeated = next((n for n, each in enumerate(prompt) if each in shared), len(prompt))
-        prompt = ([] if is_text and shared else prompt[:repeated]) + shared
+        if shared and isinstance(given_prompt, str):
+            prompt = []
+        prompt = [*takewhile(lambda message: message not in shared, prompt), *shared]
         answers = [answer[len(shared) :] for answer in answers]
-    roles = [message["role"] for message in prompt + answers[0]]
-    if (system := record.get("system")) and "system" not in roles:
-        prompt = _messages(system, "system") + prompt
-    settings = _parsed(record.get("chat_template_kwargs") or {})
-    if not isinstance(settings, dict):
-        raise BadRecordError(f"has {shown(settings)} as chat_template_kwargs, not an object")
-    settings = {name: value for name, value in settings.items() if value is not None}
+    has_system = any(message["role"] == "system" for message in prompt + answers[0])
+    if record.get("system") and not has_system:
+        prompt = _messages(record["system"], "system") + prompt
+    return Example(prompt, answers, _settings_of(record))
+
+
+def _settings_of(record: Mapping[str, Any]) -> dict[str, Any]:
+    given = _parsed(record.get("chat_template_kwargs") or {})
+    if not isinstance(given, dict):
+        raise BadRecordError(f"has {shown(given)} as chat_template_kwargs, not an object")
+    settings = {name: value for name, value in given.items() if value is not None}
     if tools := _parsed(record.get("tools") or []):
         settings["tools"] = [*map(_parsed, tools)] if isinstance(tools, list) else [tools]
-    return _checked(Example(prompt, answers, settings))
+    return settings
 
 
 def shared_start(one: Iterable[Any], other: Iterable[Any]) -> list[Any]:
-    both = zip(one, other, strict=False)
-    return [item for item, _ in takewhile(lambda two: two[0] == two[1], both)]
+    pairs = zip(one, other, strict=False)
+    return [item for item, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
 
 
 def _checked(example: Example) -> Example | LeftOut:
@@ -171,7 +195,7 @@ def _first(record: Mapping[str, Any], names: tuple[str, ...]) -> Any:
 
 def _prompt_of(record: Mapping[str, Any]) -> Any:
     if record.get("prompt") and "chosen" in record:
-        return _parsed(record["prompt"]) if _is_messages(record["prompt"]) else record["prompt"]
+        return _text_or_messages(record["prompt"])
     asked = [_first(record, ("instruction", "question")), _first(record, ("input", "context"))]
     if not any(asked):
         return _parsed(_first(record, _CHATS) or [])
@@ -182,7 +206,11 @@ def _prompt_of(record: Mapping[str, Any]) -> Any:
         turns = [*history, "\n\n".join(filter(None, asked))]
     except (TypeError, ValueError):
         raise BadRecordError("has an instruction, input or history that is not text") from None
-    return [{"role": ("user", "assistant")[n % 2], "content": each} for n, each in enumerate(turns)]
+    return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(turns)]
+
+
+def _text_or_messages(value: Any) -> Any:
+    return _parsed(value) if _is_messages(value) else value
 
 
 def _is_messages(value: Any) -> bool:
@@ -221,25 +249,32 @@ def _message(given: Any) -> dict[str, Any]:
         message["role"], message["content"] = message.pop("from"), message.pop("value", "")
     role = str(message.get("role")).lower()
     if role == "function_call":
-        calls = _parsed(message.get("content"))
-        message["content"] = ""
-        calls = calls if isinstance(calls, list) else [calls]
-        role, message["tool_calls"] = (
-            "assistant",
-            [{"type": "function", "function": c} for c in calls],
-        )
+        message |= {"content": "", "tool_calls": _tool_calls(message.get("content"))}
     message["role"] = _ROLES.get(role, role)
     if message["role"] not in _KNOWN_ROLES:
         raise BadRecordError(
             f"has a message from {shown(given.get('role', given.get('from')))}. The roles are "
             "system, user, assistant and tool"
         )
-    content = message.get("content")
-    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
-        texts = [part.get("text") for part in content]
-        content = "".join(texts) if all(isinstance(text, str) for text in texts) else content
-    if content is None and message["role"] == "assistant":
+    if message.get("content") is None and message["role"] == "assistant":
         return message if message.get("tool_calls") else message | {"content": ""}
-    if not isinstance(content, str):
-        raise BadRecordError(f"has {shown(content)} as a message's content, not text")
-    return message | {"content": content}
+    return message | {"content": _text_of(message.get("content"))}
+
+
+def _tool_calls(content: Any) -> list[dict[str, Any]]:
+    calls = _parsed(content)
+    calls = calls if isinstance(calls, list) else [calls]
+    return [{"type": "function", "function": call} for call in calls]
+
+
+def _text_of(content: Any) -> str:
+    """A content is a string, or a list of parts that each have a `text`."""
+    if isinstance(content, str):
+        return content
+    if isinstance(content, list) and all(map(_is_text_part, content)):
+        return "".join(part["text"] for part in content)
+    raise BadRecordError(f"has {shown(content)} as a message's content, not text")
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text"), str)

@@ -15,7 +15,9 @@ _NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(?P<fraction>([.,]\d+)?([eE][-+]\d{1,2
 _CELLS = {"": None, "true": True, "false": False}
 
 
-def text_documents(record: Any, fields: tuple[str, ...], encode: Encode) -> Any:
+def text_documents(
+    record: Any, fields: tuple[str, ...], encode: Encode
+) -> list[Document] | LeftOut:
     """Return the documents of a record's text, or why it has none."""
     if isinstance(record, str):
         text = record

@@ -1,6 +1,6 @@
 """Batches of documents to ids, with the tokens around each text and the mask of what is learnt."""
 
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,13 +8,19 @@ from numpy.typing import NDArray
 
 from streamtok.tokenizing.cutting import Encoded, without_context
 from streamtok.tokenizing.engines import Bytes, Fast, Reference
-from streamtok.tokenizing.records import Document
+from streamtok.tokenizing.records import Document, segments_of
 
 
 class Tokens(NamedTuple):
     ids: NDArray[Any]
     lengths: NDArray[np.int64]
     mask: NDArray[np.bool_] | None
+
+    def of(self, documents: NDArray[np.bool_]) -> "Tokens":
+        """Return those of the documents that are marked."""
+        wanted = documents.repeat(self.lengths)
+        mask = None if self.mask is None else self.mask[wanted]
+        return Tokens(self.ids[wanted], self.lengths[documents], mask)
 
 
 class Encoder(NamedTuple):
@@ -53,28 +59,26 @@ class Encoder(NamedTuple):
             first = np.searchsorted(switches, spans[:, 0], "right")
             last = np.searchsorted(switches, spans[:, 1], "left")
             found[number] = np.array(ids, np.uint32), (first % 2 == 1) | (last > first)
-        each_ids, masks = zip(*(found[number] for number in range(len(documents))), strict=True)
-        lengths = np.array([*map(len, each_ids)])
-        return Tokens(np.concatenate(each_ids).astype(self.dtype), lengths, np.concatenate(masks))
+        all_ids, masks = zip(*(found[number] for number in range(len(documents))), strict=True)
+        lengths = np.array([*map(len, all_ids)])
+        return Tokens(np.concatenate(all_ids).astype(self.dtype), lengths, np.concatenate(masks))
 
 
 def _by_segments(documents: list[Document], fast: Fast) -> dict[int, tuple[Any, Any]]:
     """Return the ids and mask of each document that gives the same ids when cut at its switches."""
-    segments = [
-        [each.text[start:stop] for start, stop in pairwise((0, *each.switches, len(each.text)))]
-        for each in documents
-    ]
-    whole = _split(fast.encode([each.text for each in documents]))
-    ids, lengths = fast.encode([segment for own in segments for segment in own])
+    segments = [segments_of(document.text, document.switches) for document in documents]
+    whole_ids = _split(fast.encode([document.text for document in documents]))
+    ids, lengths = fast.encode([*chain.from_iterable(segments)])
     counts = np.array([*map(len, segments)])
     firsts = np.cumsum(counts) - counts
-    mask = ((np.arange(len(lengths)) - firsts.repeat(counts)) % 2 == 1).repeat(lengths)
-    totals = np.add.reduceat(lengths, firsts)
-    joined = zip(whole, _split((ids, totals)), _split((mask, totals)), strict=True)
+    is_learnt = (np.arange(len(lengths)) - firsts.repeat(counts)) % 2 == 1
+    document_lengths = np.add.reduceat(lengths, firsts)
+    joined_ids = _split((ids, document_lengths))
+    masks = _split((is_learnt.repeat(lengths), document_lengths))
     return {
-        number: (own, own_mask)
-        for number, (own, in_segments, own_mask) in enumerate(joined)
-        if own.tobytes() == in_segments.tobytes()
+        number: (whole, masks[number])
+        for number, whole in enumerate(whole_ids)
+        if whole.tobytes() == joined_ids[number].tobytes()
     }
 
 

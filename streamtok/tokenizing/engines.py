@@ -80,21 +80,23 @@ class Reference:
             )
 
     def encode(self, texts: list[str]) -> Encoded:
-        cut = [[*pieces([text], PIECE_CHARS, self._encode)] or [("", 0)] for text in texts]
-        short, dropped = zip(*chain.from_iterable(cut), strict=True)
-        steps = np.cumsum([*map(len, short)]) // (2 * step_chars())
-        edges = [0, *np.flatnonzero(np.diff(steps)) + 1, len(short)]
-        encoded = (self._encode([*short[first:stop]]) for first, stop in pairwise(edges))
-        ids, counts = map(np.concatenate, zip(*encoded, strict=True))
-        ids, counts = without_context((ids, counts), np.array(dropped))
-        return ids, np.diff(np.cumsum(counts)[np.cumsum([*map(len, cut)]) - 1], prepend=0)
+        by_text = [[*pieces([text], PIECE_CHARS, self._encode)] or [("", 0)] for text in texts]
+        piece_texts, dropped = zip(*chain.from_iterable(by_text), strict=True)
+        # The library's results are large, so it is given a little at a time.
+        steps = np.cumsum([*map(len, piece_texts)]) // (2 * step_chars())
+        edges = [0, *np.flatnonzero(np.diff(steps)) + 1, len(piece_texts)]
+        encoded = (self._encode([*piece_texts[start:stop]]) for start, stop in pairwise(edges))
+        ids, piece_lengths = map(np.concatenate, zip(*encoded, strict=True))
+        ids, piece_lengths = without_context((ids, piece_lengths), np.array(dropped))
+        last_pieces = np.cumsum([*map(len, by_text)]) - 1
+        return ids, np.diff(np.cumsum(piece_lengths)[last_pieces], prepend=0)
 
     def offsets(self, texts: list[str]) -> list[tuple[list[int], NDArray[Any]]]:
         encodings = self._backend.encode_batch(texts)
-        return [(each.ids, np.array(each.offsets).reshape(-1, 2)) for each in encodings]
+        return [(text.ids, np.array(text.offsets).reshape(-1, 2)) for text in encodings]
 
     def _encode(self, texts: list[str]) -> Encoded:
-        ids = [each.ids for each in self._backend.encode_batch_fast(texts)]
+        ids = [encoding.ids for encoding in self._backend.encode_batch_fast(texts)]
         lengths = np.fromiter(map(len, ids), np.int64, len(ids))
         return np.fromiter(chain.from_iterable(ids), np.uint32, int(lengths.sum())), lengths
 
@@ -161,8 +163,8 @@ class Fast:
         sample: set[int] = set()
         while self._owed_chars > 0 and len(sample) < len(texts):
             # Of a few at random, one that is not ASCII: that is where tokenizers tend to differ.
-            some = self._random.choices(range(len(texts)), k=2)
-            if (number := min(some, key=lambda number: texts[number].isascii())) not in sample:
+            drawn = self._random.choices(range(len(texts)), k=2)
+            if (number := min(drawn, key=lambda number: texts[number].isascii())) not in sample:
                 self._owed_chars -= 64 + min(len(texts[number]), _SAMPLE_CHARS)
                 sample.add(number)
         return sample
@@ -182,18 +184,18 @@ class Fast:
         for code in set(codes[~self._is_tried[codes]].tolist()):
             if unicodedata.ucd_3_2_0.category(char := chr(code)) == "Cn":
                 trial = [_TRIAL.format(char)]
-                ours, theirs = self._encode(trial)[0], self._reference.encode(trial)[0]
-                self._differs[code] = not np.array_equal(ours, theirs)
+                fast_ids, right_ids = self._encode(trial)[0], self._reference.encode(trial)[0]
+                self._differs[code] = not np.array_equal(fast_ids, right_ids)
             self._is_tried[code] = True
         return _RECLASSED in text or bool(self._differs[codes].any())
 
     def _redo(
         self, texts: list[str], ids: NDArray[Any], lengths: NDArray[np.int64], numbers: set[int]
     ) -> Encoded:
-        each = np.split(ids, np.cumsum(lengths)[:-1])
+        ids_by_text = np.split(ids, np.cumsum(lengths)[:-1])
         for number in numbers:
-            each[number] = self._reference.encode([texts[number]])[0]
-        return np.concatenate(each), np.array([*map(len, each)])
+            ids_by_text[number] = self._reference.encode([texts[number]])[0]
+        return np.concatenate(ids_by_text), np.array([*map(len, ids_by_text)])
 
 
 def _with_every_byte(spec: str) -> tuple[str, int | None]:
@@ -210,6 +212,7 @@ def _with_every_byte(spec: str) -> tuple[str, int | None]:
     missing = sorted(set(ByteLevel.alphabet()) - model["vocab"].keys())
     if not missing:
         return spec, None
-    first = max([*model["vocab"].values(), *(each["id"] for each in fields["added_tokens"])]) + 1
+    added_ids = [token["id"] for token in fields["added_tokens"]]
+    first = max([*model["vocab"].values(), *added_ids]) + 1
     model["vocab"] |= {byte: first + number for number, byte in enumerate(missing)}
     return json.dumps(fields), first

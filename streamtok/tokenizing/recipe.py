@@ -148,17 +148,17 @@ class Recipe:
         if isinstance(prepared, LeftOut) or not self.options.keep:
             return prepared
         kept = kept_values(record, self.options.keep)
-        own = ascii(kept).encode()
-        checksums = [(zlib.crc32(own, checksum), key) for checksum, key in prepared.checksums]
+        kept_bytes = ascii(kept).encode()
+        checksums = [(zlib.crc32(kept_bytes, stored), key) for stored, key in prepared.checksums]
         return prepared._replace(checksums=checksums, kept=kept)
 
     def _text(self, record: Any) -> Prepared | LeftOut:
         if type(record) is Document:
-            documents: Any = [record]
+            documents: list[Document] | LeftOut = [record]
         else:
             documents = text_documents(record, self.options.field or ("text",), self._encode)
-            if isinstance(documents, LeftOut):
-                return documents
+        if isinstance(documents, LeftOut):
+            return documents
         checksums, is_quoting = [], False
         for document in documents:
             checksum = zlib.crc32(document.text.encode())
@@ -174,15 +174,14 @@ class Recipe:
         if (len(example.answers) == 2) != (self.kind == "pairs"):
             raise BadRecordError(f"is of another kind than the first records, the {self.kind}")
         # Pairs with one prompt stay on one side of a split, and so do copies of a conversation.
-        content = ascii(example).encode()
-        checksum = zlib.crc32(content)
+        checksum = zlib.crc32(ascii(example).encode())
         key = zlib.crc32(ascii(example.prompt).encode()) if self.kind == "pairs" else checksum
         is_quoting = self._specials.are_in(repr(example))
         documents = self._template.documents(example, self.options.train_on, is_quoting)
         if isinstance(documents, LeftOut):
             return documents
         for document in documents:
-            document.text.encode()
+            document.text.encode()  # Raises for half of a surrogate pair.
         return Prepared(documents, [(checksum, key)] * len(documents), (), is_quoting)
 
     @cached_property

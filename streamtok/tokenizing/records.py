@@ -1,5 +1,7 @@
 """What passes between reading and encoding."""
 
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 
@@ -16,6 +18,11 @@ class Document(NamedTuple):
     """With a mask: the characters at which it turns on, off, on and so forth."""
     first_checksum: int | None = None
     """In the later pieces of a text: the first piece's, which decides the split of them all."""
+
+
+def segments_of(text: str, switches: Sequence[int]) -> list[str]:
+    """Cut a text where its mask turns on or off. The odd segments are learnt."""
+    return [text[start:stop] for start, stop in pairwise([0, *switches, len(text)])]
 
 
 class LeftOut(NamedTuple):

@@ -99,8 +99,8 @@ class _Share:
         }
         self._num_records = self._num_quoting = 0
         self._left_out: Counter[str] = Counter()
-        own = f".part-{number}" if job.num_parts > 1 else ""
-        self._skipped_name = f"{recipe.options.name}{own}{SKIPPED_SUFFIX}"
+        part_suffix = f".part-{number}" if job.num_parts > 1 else ""
+        self._skipped_name = f"{recipe.options.name}{part_suffix}{SKIPPED_SUFFIX}"
         self._append_skipped: Append | None = None
 
     def state(self) -> dict[str, Any]:
@@ -136,8 +136,8 @@ class _Share:
         was_quoting = False
         for source, share in ranges:
             reader = reader_of(source, share, recipe.reading)
-            own = self._splits[recipe.split_name(source.split)]
-            may_hold_out = held_out_below > 0 and own is self._splits.get(options.name)
+            source_split = self._splits[recipe.split_name(source.split)]
+            may_hold_out = held_out_below > 0 and source_split is self._splits.get(options.name)
             for number, record in reader.records(advance):
                 is_new = type(record) is not Document or record.starts_text
                 self._num_records += is_new
@@ -150,12 +150,13 @@ class _Share:
                     self._left_out[prepared.reason] += 1
                     continue
                 documents, checksums, kept, is_quoting = prepared
-                self._num_quoting += is_quoting and (is_new or not was_quoting)
-                was_quoting = is_quoting or (was_quoting and not is_new)
+                was_quoting = was_quoting and not is_new  # A long text's pieces count once.
+                self._num_quoting += is_quoting and not was_quoting
+                was_quoting = was_quoting or is_quoting
                 for document, (checksum, key) in zip(documents, checksums, strict=True):
                     # Chosen by content, so that copies of a document never fall on both sides.
                     is_held_out = may_hold_out and _scrambled(key) < held_out_below
-                    split = self._splits[options.val_name] if is_held_out else own
+                    split = self._splits[options.val_name] if is_held_out else source_split
                     before = split.checksum
                     split.checksum = zlib.crc32(struct.pack("<I", checksum), before)
                     yield _Entry(document, kept, split, before)
@@ -183,7 +184,7 @@ class _Share:
             "--overwrite."
         )
         most_chars = min(BATCH_CHARS, step_chars() * (2 if self._encoder.fast else 1))
-        together = 2 if self._recipe.kind == "pairs" else 1
+        documents_per_record = 2 if self._recipe.kind == "pairs" else 1
         batch: list[_Entry] = []
         num_chars = 0
         for entry in entries:
@@ -192,7 +193,7 @@ class _Share:
             if split.num_read > split.num_stored:
                 batch.append(entry)
                 num_chars += len(entry.document.text) + _CHARS_PER_DOCUMENT
-                if num_chars >= most_chars and len(batch) % together == 0:
+                if num_chars >= most_chars and len(batch) % documents_per_record == 0:
                     yield batch
                     batch, num_chars = [], 0
             elif split.num_read == split.num_stored and split.checksum != split.stored_checksum:
@@ -209,15 +210,9 @@ class _Share:
                 continue
             ids, lengths, mask = tokens
             if len(entries) < len(batch):
-                own = np.array([entry.split is split for entry in batch])
-                wanted = own.repeat(lengths)
-                ids, lengths, mask = (
-                    ids[wanted],
-                    lengths[own],
-                    mask if mask is None else mask[wanted],
-                )
-            keep = enumerate(self._recipe.options.keep)
-            columns = {name: [entry.kept[place] for entry in entries] for place, name in keep}
+                ids, lengths, mask = tokens.of(np.array([entry.split is split for entry in batch]))
+            names = enumerate(self._recipe.options.keep)
+            columns = {name: [entry.kept[place] for entry in entries] for place, name in names}
             num_shards, first = len(split.shards.shards), split.shards.num_documents
             split.shards.add(ids, lengths, mask, columns)
             if len(split.shards.shards) > num_shards:

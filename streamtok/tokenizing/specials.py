@@ -31,17 +31,21 @@ class Specials:
         """Break up the tokens that a JSON value quotes, so that `meant` passes over them."""
         if isinstance(value, str):
             while self.are_in(value):  # Tokens may overlap.
-                value = self._pattern.sub(lambda m: m[0][0] + self._shield + m[0][1:], value)
+                value = self._pattern.sub(self._broken_up, value)
             return value
         if isinstance(value, dict):
-            return {self.shielded(key): self.shielded(each) for key, each in value.items()}
-        return [self.shielded(each) for each in value] if isinstance(value, list) else value
+            return {self.shielded(key): self.shielded(item) for key, item in value.items()}
+        return [*map(self.shielded, value)] if isinstance(value, list) else value
+
+    def _broken_up(self, token: re.Match[str]) -> str:
+        return token[0][0] + self._shield + token[0][1:]
 
     def meant(self, text: str) -> str:
         """Respell the tokens in a template's output, and restore the text that was shielded."""
         if not self._tokens:
             return text
-        return self._pattern.sub(lambda m: self._spellings[m[0]], text).replace(self._shield, "")
+        respelt = self._pattern.sub(lambda token: self._spellings[token[0]], text)
+        return respelt.replace(self._shield, "")
 
     def respelt(self, spec: str) -> str:
         """Return a `tokenizer.json` that knows these tokens by their new spellings alone."""
@@ -61,5 +65,7 @@ class Specials:
         if model.get("unk_token") in gone:
             model["unk_token"] = gone[model["unk_token"]]
         if "merges" in model:
-            model["merges"] = [m for m in model["merges"] if not gone.keys() & {*m, "".join(m)}]
+            model["merges"] = [
+                pair for pair in model["merges"] if not gone.keys() & {*pair, "".join(pair)}
+            ]
         return json.dumps(fields)

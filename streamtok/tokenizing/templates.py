@@ -9,12 +9,12 @@ the model would be given, to the token that ends the turn and the line break tha
 import re
 import secrets
 from functools import cached_property, lru_cache
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from streamtok.errors import DataError
 from streamtok.tokenizing.conversations import Example, Messages, shared_start
-from streamtok.tokenizing.records import BadRecordError, Document, LeftOut
+from streamtok.tokenizing.records import BadRecordError, Document, LeftOut, segments_of
 from streamtok.tokenizing.specials import Specials
 from streamtok.tokenizing.tokenizers import Tokenizer
 
@@ -54,29 +54,33 @@ class Template:
     def specials(self) -> Specials:
         return Specials(self._control_tokens, parse=self._parse)
 
-    def documents(self, example: Example, train_on: str, is_quoting: bool) -> Any:
+    def documents(
+        self, example: Example, train_on: str, is_quoting: bool
+    ) -> list[Document] | LeftOut:
         """Return a document for each answer, or why there is nothing to learn."""
         if isinstance(example.prompt, str):
             start = 0 if train_on == "all" else len(example.prompt)
-            return [Document(example.prompt + each, switches=(start,)) for each in example.answers]
+            texts = [example.prompt + answer for answer in example.answers]
+            return [Document(text, switches=(start,)) for text in texts]
         prompt, answers, settings = self.specials.shielded([*example]) if is_quoting else example
         documents = []
         for answer in answers:
             messages = prompt + answer
             turns = [n for n in range(len(prompt), len(messages)) if _is_taught(messages[n])]
             turns = turns[-1:] if train_on == "last" else turns
-            if train_on != "all" and not any(_says_something(messages[n]) for n in turns):
-                return LeftOut("with no answer")
             if train_on == "all":
                 text, switches = self._render([messages], settings)[0], [0]
-            else:
+            elif any(_says_something(messages[number]) for number in turns):
                 filled = None if settings else self._fill(messages, turns)
                 text, switches = filled or self._locate(messages, settings, turns)
-            edges = pairwise([0, *switches, len(text)])
-            segments = [self.specials.meant(text[start:stop]) for start, stop in edges]
+            else:
+                return LeftOut("with no answer")
+            segments = [*map(self.specials.meant, segments_of(text, switches))]
             _check_calls([messages[number] for number in turns], "".join(segments[1::2]))
-            switches = [*accumulate(map(len, segments[:-1]))]
-            documents.append(Document("".join(segments), 0, False, False, tuple(switches)))
+            text, switches = "".join(segments), _switches_between(segments)
+            documents.append(
+                Document(text, starts_text=False, ends_text=False, switches=(*switches,))
+            )
         return documents
 
     @cached_property
@@ -91,7 +95,8 @@ class Template:
             return tokens
         added = {id: token.content for id, token in loaded.added_tokens_decoder.items()}
         is_heading = re.compile(r"<(?!.*think).+>|\[.+\]").fullmatch
-        return tokens | {id: own for id, own in added.items() if own in text and is_heading(own)}
+        headings = {id: token for id, token in added.items() if token in text and is_heading(token)}
+        return tokens | headings
 
     @cached_property
     def _end_token(self) -> re.Pattern[str]:
@@ -137,7 +142,7 @@ class Template:
         for words in (contents, [*map(str.strip, contents)]):
             segments = [segment.format(*words) for segment in form]
             if "".join(segments) == text:
-                return text, [*accumulate(map(len, segments[:-1]))]
+                return text, _switches_between(segments)
         return None
 
     def _make_form(self, roles: tuple[str, ...], turns: tuple[int, ...]) -> list[str] | None:
@@ -149,8 +154,7 @@ class Template:
             text, switches = self._locate(blanks, {}, [*turns])
         except BadRecordError:
             return None
-        segments = (text[start:stop] for start, stop in pairwise([0, *switches, len(text)]))
-        escaped = (re.sub("([{}])", r"\1\1", segment) for segment in segments)
+        escaped = (re.sub("([{}])", r"\1\1", segment) for segment in segments_of(text, switches))
         return [re.sub(rf"{_BLANK}(\d+)w", r"{\1}", segment) for segment in escaped]
 
     def _locate(
@@ -163,10 +167,7 @@ class Template:
             (with_marks,) = self._render([marked], settings, source=_GENERATION.sub(_tag, source))
         else:
             text, with_marks = self._render([messages, marked], settings)
-        parts = _MARK.split(with_marks)
-        if "".join(parts[::2]) != text:
-            raise _inexact("what it writes depends on how a message starts or ends")
-        marks = [*zip(parts[1::2], accumulate(map(len, parts[:-1:2])), strict=True)]
+        marks = _marks_in(with_marks, text)
         places = dict(marks)
         for number, message in enumerate(marked):
             if message is not messages[number] and f"b{number}" not in places:
@@ -195,16 +196,21 @@ class Template:
                 start = place
             elif mark == "h":
                 if number in turns and place > start:
-                    ended = self._end_token.fullmatch(
-                        _ATOM.findall(text[start:place].rstrip() or " ")[-1]
-                    )
-                    end = None if ended else self._end_token.match(text, place)
-                    switches += [max([start, *switches[-1:]]), end.end() if end else place]
+                    stop = self._through_end_token(text, start, place)
+                    switches += [max([start, *switches[-1:]]), stop]
                 following = messages[number + 1 : number + 2]
                 number += bool(following) and following[0]["role"] == "assistant"
         if not switches:
             raise _inexact("its generation tags mark none of them")
         return switches
+
+    def _through_end_token(self, text: str, start: int, stop: int) -> int:
+        """Move a turn's stop past the end token that follows, unless the turn ends with one."""
+        last_atom = _ATOM.findall(text[start:stop].rstrip() or " ")[-1]
+        if self._end_token.fullmatch(last_atom):
+            return stop
+        token = self._end_token.match(text, stop)
+        return token.end() if token else stop
 
     def _start(
         self, text: str, places: dict[str, int], marked: Messages, number: int, settings: Any
@@ -214,18 +220,21 @@ class Template:
             after, opening = places[f"b{number - 1}"], habits.opening
             blank = marked[number - 1]["content"].rpartition(_mark(f"b{number - 1}"))[2]
         elif number:
-            *before, opening = _MARK.split(self._render([marked[:number]], settings, True)[0])
+            *before, opening = _MARK.split(
+                self._render([marked[:number]], settings, prompt=True)[0]
+            )
             after, blank = places.get(before[-1], 0) if before else 0, ""
             opening += habits.unprompted
         else:  # No prompt comes before it, so look for the heading that a prompt would end with.
             chat = [{"role": "user", "content": _USER}]
-            closed, prompted = (self._render([chat], settings, each)[0] for each in (False, True))
+            (closed,) = self._render([chat], settings)
+            (prompted,) = self._render([chat], settings, prompt=True)
             opening = prompted[len(_shared_start(closed, prompted)) :] + habits.unprompted
             after, blank = max(0, text.find(opening.removesuffix(habits.prefill))), ""
-        for each in (opening, opening.removesuffix(habits.prefill)):
-            for whole in (blank + each, each):  # The template may trim the user's words.
-                if (whole or number) and text.startswith(whole, after):
-                    return after + len(whole)
+        for heading in (opening, opening.removesuffix(habits.prefill)):
+            for lead in (blank + heading, heading):  # The template may trim the user's words.
+                if (lead or number) and text.startswith(lead, after):
+                    return after + len(lead)
         raise _inexact(f"message {number + 1} does not start as its generation prompt does")
 
     def _stop(
@@ -244,11 +253,8 @@ class Template:
         else:
             limit = places[f"a{number + 1}"] if following else len(text)
         turn, ends = text[start:limit], [habits.end if following else habits.last_end]
-        if marked[number].get("tool_calls"):  # Such a turn may end with a token of its own.
-            alone = self._render([marked[: number + 1]], settings)[0]
-            tokens = self._end_token.findall(alone[alone.rfind(_KEY) :])
-            is_usual = ends[0].strip() in map(str.strip, tokens[-2:])
-            ends += [] if is_usual or not tokens or not alone.endswith(tokens[-1]) else tokens[-1:]
+        if marked[number].get("tool_calls"):
+            ends += self._ends_of_call(marked[: number + 1], settings, usual_end=ends[0])
         elif following == "user":
             content = marked[number + 1]["content"]
             for after in (habits.between + content[: content.index(_KEY)], habits.between):
@@ -263,6 +269,14 @@ class Template:
             raise _inexact(f"nothing shows where message {number + 1} ends")
         return start + max(stops)
 
+    def _ends_of_call(self, marked: Messages, settings: Any, usual_end: str) -> list[str]:
+        """A turn that calls a tool may end with another token. Return it, if the last turn does."""
+        (text,) = self._render([marked], settings)
+        tokens = self._end_token.findall(text[text.rfind(_KEY) :])
+        if usual_end.strip() in map(str.strip, tokens[-2:]):
+            return []
+        return [token for token in tokens[-1:] if text.endswith(token)]
+
     def _habits_with(self, settings: dict[str, Any]) -> _Habits:
         key = repr(settings | {"tools": "tools" in settings})
         if key not in self._habits:
@@ -275,7 +289,7 @@ class Template:
         user, answer = {"role": "user", "content": _USER}, {"role": "assistant", "content": _ANSWER}
         chats = [[user], [user, answer], [user, answer, user]]
         rendered = [*self._render(chats, settings), *self._render(chats[:1], settings, True)]
-        closed, last, earlier, opening = (each.partition(_USER)[2] for each in rendered)
+        closed, last, earlier, opening = (text.partition(_USER)[2] for text in rendered)
         if _ANSWER not in last or _USER not in earlier.partition(_ANSWER)[2]:
             raise _inexact("it does not write the turns one after another")
         heading, _, between = earlier.partition(_USER)[0].partition(_ANSWER)
@@ -285,19 +299,34 @@ class Template:
         shared = _shared_start(opening, heading)
         if shared != opening and re.search(r"\w", re.sub("<[^<>]*>", "", heading[len(shared) :])):
             raise _inexact("its generation prompt is not how it starts the assistant's turns")
+        end, last_end = self._turn_ends(between, last.partition(_ANSWER)[2])
+        return _Habits(opening, opening[len(shared) :], unprompted, between, end, last_end)
 
-        last_end = last.partition(_ANSWER)[2]
+    def _turn_ends(self, between: str, after_last: str) -> tuple[str, str]:
+        """Return what ends a turn that others follow, and the last, from all that follows each."""
+        last_end = after_last
         if token := self._end_token.search(last_end):
             second = self._end_token.match(_shared_start(last_end, between), token.end())
             is_double = second and re.search("end|eot", second[0], re.IGNORECASE)
             last_end = last_end[: (second if second and is_double else token).end()]
         if between.startswith(last_end) and last_end.strip():
-            end = last_end
-        elif token := self._end_token.search(between):
-            end = between[: token.end()].rstrip("\n")
-        else:
-            end = _shared_start(last_end, between)
-        return _Habits(opening, opening[len(shared) :], unprompted, between, end, last_end)
+            return last_end, last_end
+        if token := self._end_token.search(between):
+            return between[: token.end()].rstrip("\n"), last_end
+        return _shared_start(last_end, between), last_end
+
+
+def _switches_between(segments: list[str]) -> list[int]:
+    return [*accumulate(map(len, segments[:-1]))]
+
+
+def _marks_in(with_marks: str, text: str) -> list[tuple[str, int]]:
+    """Return each mark's name, and its place in the text that was rendered without marks."""
+    parts = _MARK.split(with_marks)
+    stretches, names = parts[::2], parts[1::2]
+    if "".join(stretches) != text:
+        raise _inexact("what it writes depends on how a message starts or ends")
+    return [*zip(names, _switches_between(stretches), strict=True)]
 
 
 def _is_taught(message: dict[str, Any]) -> bool:
@@ -326,9 +355,12 @@ def _marked(messages: Messages) -> Messages:
         before, role, after = roles[number : number + 3]
         content = message.get("content", "")
         words = content.strip()
-        if (after == role and words) if role == "assistant" else "assistant" in (before, after):
+        is_answer = role == "assistant"
+        precedes_answer = after == "assistant" and (words or not is_answer)
+        follows_answer = before == "assistant" and not is_answer
+        if precedes_answer or follows_answer:
             lead = content[: len(content) - len(content.lstrip())]
-            first = _mark(f"a{number}") if before == "assistant" != role else ""
+            first = _mark(f"a{number}") if follows_answer else ""
             content = f"{lead}{first}{words}{_mark(f'b{number}')}{content[len(lead + words) :]}"
             message = message | {"content": content}
         marked.append(message)
