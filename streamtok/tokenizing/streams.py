@@ -113,7 +113,7 @@ def opened(
 def _open(file: File) -> IO[bytes]:
     if file.store.is_local:
         return open(file.path, "rb", buffering=0)
-    return open_filesystem(file.store).open(f"{file.store.protocol}://{file.path}", "rb")
+    return open_filesystem(file.store).open(file.address, "rb")
 
 
 class _Counted(io.RawIOBase):
