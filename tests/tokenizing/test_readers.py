@@ -54,6 +54,17 @@ def test_a_tsv_with_a_quoted_header_has_no_bare_quotes(save, out):
         st.tokenize(source, out, tokenizer="bytes")
 
 
+@pytest.mark.parametrize("rows", [b"type,body\ntext,a\n", b"type,body\nlink,a\ntext,b\ntext,c\n"])
+def test_a_row_that_holds_the_word_text_is_not_the_header(save, out, rows):
+    with pytest.raises(st.DataError, match="line 2, has no field 'text', only type, body"):
+        st.tokenize(save("a.csv", rows), out, tokenizer="bytes")
+
+
+def test_details_that_are_set_apart_above_a_table_are_passed_over(save, out):
+    st.tokenize(save("a.csv", b"Exported,today\n,\nid,text\n1,a\n"), out, tokenizer="bytes")
+    assert texts_in(out) == ["a"]
+
+
 COMPRESSORS = {
     "gz": gzip.compress,
     "bz2": bz2.compress,

@@ -63,6 +63,11 @@ def _find_header(lines: list[str], headings: frozenset[str]) -> tuple[int, str]:
     # With no heading anywhere the first line is taken, so that the error can list its columns.
     choices = [choice for choice in choices if wanted.intersection(names(*choice))] or choices
     number, delimiter = min(choices, key=lambda choice: (choice[0], -len(names(*choice))))
+    # A title is narrower than its table or set apart from it. Under any other line this is a row
+    # that happens to hold the word, such as one whose `type` is `text`.
+    *widths_above, width = (sum(map(bool, names(n, delimiter))) for n in range(number + 1))
+    if widths_above and widths_above[-1] and max(widths_above) >= max(width, 2):
+        number = widths_above.index(max(widths_above))
     # With one column, a comma is text even outside quotes.
     return number, delimiter if len(names(number, delimiter)) > 1 else _NO_DELIMITER
 

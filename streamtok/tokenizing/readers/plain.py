@@ -43,7 +43,8 @@ def _documents(share: FileShare, stream: io.TextIOWrapper) -> Positioned:
         except FileFaultError as error:
             if position > text_start:  # Its start is stored, so it cannot be skipped.
                 raise
-            yield position, *error.args
+            number, fault = error.args
+            yield position, number, fault
 
 
 def _stretches(stream: io.TextIOWrapper, separator: str | None) -> Iterator[tuple[int, str]]:
