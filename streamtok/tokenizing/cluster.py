@@ -32,7 +32,7 @@ def run_parts(write: Callable[[int], Any], job: Job, address: bool | str) -> lis
     try:
         import ray
     except ImportError:
-        raise StreamtokError('--ray needs an extra: pip install "streamtok[ray]".') from None
+        raise StreamtokError('Ray needs an extra: pip install "streamtok[ray]".') from None
     with ExitStack() as stack:
         if not ray.is_initialized():
             try:

@@ -72,7 +72,7 @@ def _kind_by_columns(record: Mapping[str, Any], can_chat: bool) -> str | None:
     if record.get("text"):
         if not can_chat and shape not in ("chosen", "completion"):
             return "text"
-        _log.warning("Reading %s. To read the text instead, pass --field text.", kind)
+        _log.warning('Reading %s. To read the text instead, pass field="text".', kind)
     return kind
 
 

@@ -44,7 +44,7 @@ def cut(stretches: Iterable[str], encode: Encode) -> Iterator[Document]:
     yield document
 
 
-def value_of(record: Any, field: str, option: str = "--field") -> Any:
+def value_of(record: Any, field: str, option: str = "field=") -> Any:
     """Look up a field, whose name may lead through nested objects.
 
     >>> value_of({"doc": {"text": "a"}}, "doc.text"), value_of({"doc": None}, "doc.text")
@@ -63,8 +63,8 @@ def value_of(record: Any, field: str, option: str = "--field") -> Any:
 
 def kept_values(record: Any, keep: tuple[str, ...]) -> tuple[Any, ...]:
     if isinstance(record, str | Document):
-        raise BadRecordError("is bare text, with no fields for --keep")
-    values = (value_of(record, name, "--keep") for name in keep)
+        raise BadRecordError("is bare text, with no fields for keep=")
+    values = (value_of(record, name, "keep=") for name in keep)
     return tuple(map(_typed, values) if isinstance(record, Cells) else values)
 
 

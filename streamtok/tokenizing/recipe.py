@@ -51,11 +51,11 @@ class Recipe:
         recipe = replace(self, kind=conversations.kind_of(records, self.options.field, can_chat))
         if recipe.kind == "text" and (self.template or self.options.train_on == "last"):
             raise ValueError(
-                "--chat-template and --train-on are for conversations, but the first records hold "
+                "chat_template and train_on are for conversations, but the first records hold "
                 f"none. Their fields are: {name_some([*map(str, records[0] if records else [])])}."
             )
         if recipe.kind == "pairs" and self.options.train_on == "all":
-            raise ValueError("Only the answers of a pair count. Leave out --train-on all.")
+            raise ValueError('Only the answers of a pair count. Leave out train_on="all".')
         return recipe
 
     def split_name(self, split: str | None) -> str:
@@ -81,8 +81,8 @@ class Recipe:
         if self.tokenizer.eos_id is None and self.tokenizer.spec:
             special = [f"{id} ({token})" for id, token in self.tokenizer.special_tokens.items()]
             raise ValueError(
-                f"{self.tokenizer.name!r} does not say which token ends a document. Pass --eos-id "
-                f"or --no-eos. Its special tokens are: {name_some(special, 8) or 'none'}."
+                f"{self.tokenizer.name!r} does not say which token ends a document. Pass eos_id= "
+                f"or no_eos=True. Its special tokens are: {name_some(special, 8) or 'none'}."
             )
         return self.tokenizer.eos_id
 
@@ -110,7 +110,7 @@ class Recipe:
             if self._highest_id <= np.iinfo(name).max:
                 return name
         raise ValueError(
-            f"Ids go up to {self._highest_id:,}, which {name} cannot hold. Change --dtype."
+            f"Ids go up to {self._highest_id:,}, which {name} cannot hold. Change dtype=."
         )
 
     @cached_property

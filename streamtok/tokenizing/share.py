@@ -164,8 +164,8 @@ class _Share:
     def _skip(self, name: str, unit: str, number: int, reason: str) -> None:
         if not self._recipe.options.skip_bad:
             raise DataError(
-                f"{name}, {unit} {number}, {reason}. With --skip-bad, such records are listed in "
-                "a file and left out."
+                f"{name}, {unit} {number}, {reason}. With skip_bad=True, such records are listed "
+                "in a file and left out."
             )
         if self._append_skipped is None:
             self._append_skipped = self._stack.enter_context(
@@ -181,7 +181,7 @@ class _Share:
         changed = ChangedError(
             f"{self._folder.url()} holds an interrupted job, which cannot continue because text "
             "that it has already tokenized has changed. Run it as it was, or start again with "
-            "--overwrite."
+            "overwrite=True."
         )
         most_chars = min(BATCH_CHARS, step_chars() * (2 if self._encoder.fast else 1))
         documents_per_record = 2 if self._recipe.kind == "pairs" else 1

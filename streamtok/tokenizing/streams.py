@@ -101,7 +101,7 @@ def opened(
         ) from None
     except UnicodeError as error:
         raise DataError(
-            f"{file.url} is in another encoding ({error}). Name it with --encoding."
+            f"{file.url} is in another encoding ({error}). Name it with encoding=."
         ) from None
     except Exception as error:  # Each decompressor and store has exceptions of its own.
         raise StorageError(

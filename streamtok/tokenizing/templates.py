@@ -109,7 +109,7 @@ class Template:
             raise DataError(
                 f"The records are conversations, but {self._tokenizer.name!r} has no chat "
                 "template. Use the tokenizer of an instruction-tuned model, or pass "
-                "--chat-template FILE. To store one field as plain text, name it with --field."
+                "a file as chat_template=. To store one field as plain text, name it with field=."
             )
         return loaded.get_chat_template(self._text, settings.get("tools"))
 
@@ -385,12 +385,12 @@ def _check_calls(messages: Messages, text: str) -> None:
             if name not in text:
                 raise BadRecordError(
                     f"calls the tool {name!r}, which the chat template leaves out. Pass one that "
-                    "writes tool calls, with --chat-template"
+                    "writes tool calls, with chat_template="
                 )
 
 
 def _inexact(why: str) -> BadRecordError:
     return BadRecordError(
         f"has no exact mask under this chat template, because {why}. Pass a template with "
-        "{% generation %} tags as --chat-template, or --train-on all"
+        '{% generation %} tags as chat_template=, or train_on="all"'
     )

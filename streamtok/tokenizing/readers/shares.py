@@ -19,7 +19,7 @@ from streamtok.tokenizing.streams import READ_SIZE, opened
 
 MAX_RECORD_BYTES = 256 << 20
 BOM = "\ufeff"
-_OTHER_ENCODING = "Name the file's encoding, such as --encoding cp1252 or --encoding utf-16"
+_OTHER_ENCODING = 'Name the encoding, such as encoding="cp1252" or encoding="utf-16"'
 
 Records: TypeAlias = Iterator[tuple[int, Any]]
 """Each record with its line or row, counted from 1."""
