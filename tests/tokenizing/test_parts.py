@@ -48,7 +48,7 @@ def test_three_parts_share_one_file_and_give_what_one_process_does(
 def test_parts_of_different_jobs_are_never_joined(save, out):
     command = ("tokenize", save("a.jsonl", jsonl(TEXTS)), "-o", out, *BYTES, "--part")
     assert "opens once these are too: 1" in run(*command, "0/2").stdout
-    assert "--parts was 2" in error_of(*command, "1/3")
+    assert "parts was 2" in error_of(*command, "1/3")
     assert "--eos-id" in error_of(*command, "1/2", "--eos-id", 0)
     assert "from 0" in error_of(*command, "2/2", status=2)
     save("a.jsonl", jsonl(TEXTS[::-1]))
