@@ -2,7 +2,8 @@
 
 MinIO is a real server. The other stores are stand-ins on one small Python server, read through
 their real libraries, so compare their speed with that of the S3 stand-in. The clock covers opening
-the corpus and every batch. Bytes are counted by the proxy.
+the corpus and every batch. Bytes are counted by the proxy. It fails if an epoch takes over 15 s,
+which is the limit for the default 52 MB.
 """
 
 import argparse
@@ -20,11 +21,13 @@ import streamtok as st
 from benchmarks.data import random_shards
 from tests.support import clouds
 from tests.support.fault_proxy import FaultProxy
-from tests.support.s3_server import S3Server
+from tests.support.s3_server import ENVIRONMENT, S3Server
 
 BATCH_SIZE, SEQ_LEN, NUM_SHARDS = 8, 2048, 8
 FAULTS = {"throttle": 0.05, "cut": 0.02, "reset": 0.02, "stall": 0.005}
 STAND_INS = {"S3": clouds.S3, "Google": clouds.Google, "Azure": clouds.Azure, "Hub": clouds.Hub}
+STORES = [*STAND_INS, "MinIO"]
+LONGEST_EPOCH_S = 15
 
 
 class Served(NamedTuple):
@@ -63,7 +66,7 @@ def serving(name: str, folder: Path) -> Iterator[Served]:
     )
     server.start()
     url, endpoint, environment = ours.recv()
-    os.environ.update(environment)
+    os.environ.update(ENVIRONMENT | environment | {"HF_ENDPOINT": endpoint})
 
     def options_for(front: str) -> Any:
         ours.send(front)
@@ -86,21 +89,22 @@ def stand_in(name: str, folder: Path, parent: Connection) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, default=13_000_000)
+    parser.add_argument("--tokens", type=int, default=26_000_000)
     parser.add_argument("--latency-ms", type=float, default=0.0)
     parser.add_argument("--ranks", type=int, default=4, help="more ranks make more, smaller reads")
     parser.add_argument("--seeds", type=int, default=3, help="how many faulty epochs to run")
+    parser.add_argument("--stores", nargs="+", choices=STORES, default=STORES)
     args = parser.parse_args()
 
     shares = ", ".join(f"{share:.1%} {name}" for name, share in FAULTS.items())
     print(f"{args.tokens:,} tokens, {args.latency_ms:g} ms away, {args.ranks} ranks in turn")
     print(f"Faults: {shares}")
-    print("store   run        seconds  x S3  requests  retries  hedges  faults  bytes/byte")
+    print("store   run        seconds  requests  retries  hedges  faults  bytes/byte")
     runs = {"clean": {}} | {f"faulty {n}": FAULTS | {"seed": n} for n in range(args.seeds)}
     seconds = {}
     with random_shards(args.tokens, NUM_SHARDS) as folder:
         expected = epoch(folder, None, args.ranks)[0]
-        for store in (*STAND_INS, "MinIO"):
+        for store in args.stores:
             with serving(store, folder) as (url, endpoint, options_for):
                 # Untimed, so that no run pays for importing a library.
                 st.open_corpus(url, dtype="uint16", storage_options=options_for(endpoint))
@@ -115,12 +119,15 @@ def main() -> None:
                             f"The {run} epoch from {store} differs from the local one."
                         )
                     print(
-                        f"{store:<8}{run:<9}{took:>9.2f}{took / seconds['S3', run]:>6.2f}"
+                        f"{store:<8}{run:<9}{took:>9.2f}"
                         f"{counts['requests']:>10,}{retries:>9,}{hedges:>8,}"
                         f"{sum(counts[fault] for fault in FAULTS):>8,}"
                         f"{counts['body_bytes'] / (2 * args.tokens):>12.3f}"
                     )
-    print("Every epoch was identical to the local one.")
+    slowest_s = max(seconds.values())
+    print(f"Every epoch was identical to the local one. The slowest took {slowest_s:.1f} s.")
+    if slowest_s > LONGEST_EPOCH_S:
+        raise SystemExit(f"That is more than {LONGEST_EPOCH_S} s.")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
-from streamtok.errors import StorageError, printable
+from streamtok.errors import StorageError, name_some, printable
 from streamtok.storage.secrets import kept_options, kept_path, shown_path
 
 DEFAULT_PATIENCE_S = 360.0
@@ -46,7 +46,7 @@ class Store:
     patience_s: float = DEFAULT_PATIENCE_S
     keep: Keep | None = None
     left_out: set[str] = field(default_factory=set)
-    """The names of the secrets that were lost when this store or its files were pickled."""
+    """The names of the options that were lost when this store or its files were pickled."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickle may end up in a checkpoint, which people share.
@@ -71,6 +71,16 @@ class Store:
     @property
     def is_s3(self) -> bool:
         return self.protocol in ("s3", "s3a")
+
+    def with_note(self, error: StorageError) -> StorageError:
+        """Add the likely cause to a failure, if this store has lost its secrets."""
+        if not self.left_out:
+            return error
+        return type(error)(
+            f"{error} This corpus came from a pickle, which leaves out secrets "
+            f"({name_some(sorted(self.left_out))}). Put credentials in the environment, or call "
+            "open_corpus again with them and load the old pipeline's state_dict() into a new one."
+        )
 
     def url(self, path: str) -> str:
         """Name a path for people, without the password or signature that it may carry."""

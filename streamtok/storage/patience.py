@@ -56,11 +56,12 @@ class Patience:
                 waited_s += error.lost_s
             attempts += 1
             if waited_s >= patience_s:
-                raise StorageError(
+                gave_up = StorageError(
                     f"Gave up on {url} after {waited_s:.0f} s and {attempts} "
                     f"attempt{'s' * (attempts > 1)}. The last failure: {reason}. Check the store "
                     "and the network, or pass a larger patience_s to open_corpus."
                 )
+                raise self._store.with_note(gave_up)
             if waited_s + retry_after_s >= min(_WARN_AFTER_S, patience_s / 4):
                 self._warn(f"Reading {url} has been failing for {waited_s:.0f} s ({reason}).")
             self._traffic.retries += 1

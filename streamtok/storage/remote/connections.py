@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from streamtok.storage.remote.failures import StatusError
-from streamtok.storage.remote.ranges import RangeServer
+from streamtok.storage.remote.ranges import STANDING_HEADERS, RangeServer
 from streamtok.storage.remote.silence import current_attempt
 
 # From a server that ignores Range, every read downloads all that comes before it.
@@ -21,7 +21,6 @@ NO_BODY = range(0)
 _MOST_PAGE_BYTES = 64 << 20
 _MOST_ERROR_BYTES = 64 << 10
 _ODD_FOR_S = 60
-_STANDING = {"user-agent": "streamtok", "accept-encoding": "identity"}
 
 
 class Reply(NamedTuple):
@@ -58,9 +57,6 @@ class Pool:
         span: range | None = None,
     ) -> Reply:
         """Ask for `target`, a path and a query, or for the bytes of it in `span`."""
-        headers = {**_STANDING, **headers}
-        if span:
-            headers["range"] = byte_range(span)
         if span and not origin.proxy and time.monotonic() >= self._odd_until.get(origin, 0):
             if origin not in self._servers:
                 self._servers[origin] = RangeServer(origin.url, _tls_context(origin))
@@ -99,6 +95,7 @@ class Pool:
             auto_decompress=False,
             read_bufsize=1 << 20,
         )
+        headers = {**STANDING_HEADERS, **headers, **({"range": byte_range(span)} if span else {})}
         async with self._session.request(
             method,
             URL(origin.url + target, encoded=True),

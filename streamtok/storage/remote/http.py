@@ -1,7 +1,6 @@
 """Checked range reads over HTTP: the client for `http(s)://`, and checks that S3 shares."""
 
 import logging
-import re
 from collections.abc import Mapping
 
 from streamtok.errors import StorageError
@@ -13,7 +12,6 @@ from streamtok.storage.remote.connections import Reply
 from streamtok.storage.remote.failures import StatusError
 from streamtok.storage.remote.web import Web
 
-_CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+|\*)")
 
 _log = logging.getLogger("streamtok")
 
@@ -87,8 +85,7 @@ def checked_range(file: File, span: range, reply: Reply, version: str | None = N
             raise TransientError("a reply came with neither a range nor a length")
         _check_small(file)
         return body[span.start : span.stop]
-    sent = _CONTENT_RANGE.fullmatch(headers.get("content-range", ""))
-    if not sent or (int(sent[1]), int(sent[2])) != (span[0], span[-1]):
+    if not headers.get("content-range", "").startswith(f"bytes {span.start}-{span.stop - 1}/"):
         raise TransientError(f"another range came in place of {connections.byte_range(span)}")
     if len(body) != len(span):
         raise TransientError("a reply's length did not match its range")

@@ -24,6 +24,7 @@ from streamtok.concurrency import in_thread
 from streamtok.storage.patience import TransientError
 from streamtok.storage.remote.silence import Attempt, current_attempt
 
+STANDING_HEADERS = {"user-agent": "streamtok", "accept-encoding": "identity"}
 _MOST_HEAD_BYTES = 16 << 10
 # The engine lets go of a whole round at once. Spare ones never outnumber those that were in use.
 _MOST_SPARE_BUFFERS, _SPARE_BYTES = 4096, range(64 << 10, (1 << 20) + 1)
@@ -54,18 +55,11 @@ class RangeServer:
         self._resolving = asyncio.Lock()
 
     async def get(self, target: str, headers: Mapping[str, str], span: range) -> Answer:
-        fields = {"host": self._url.netloc, **headers}
-        lines = [
-            f"GET {target} HTTP/1.1",
-            *[f"{k.title()}: {v}" for k, v in fields.items()],
-            "\r\n",
-        ]
-        head = "\r\n".join(lines)
-        if not head.count("\r") == head.count("\n") == len(lines):
-            raise ValueError("a header or a key holds a line break")
+        head = _request_head(self._url.netloc, target, tuple(headers.items()))
+        request = b"%bRange: bytes=%d-%d\r\n\r\n" % (head, span.start, span.stop - 1)
         connection = self._take_idle() or await self._connect()
         try:
-            answer = await connection.ask(head.encode(), span)
+            answer = await connection.ask(request, span)
         except BaseException:
             connection.transport.abort()  # The rest of this reply would pass for the next.
             raise
@@ -109,6 +103,15 @@ class RangeServer:
         return connection
 
 
+@functools.lru_cache(maxsize=4096)  # A file's reads differ only in their range.
+def _request_head(host: str, target: str, headers: tuple[tuple[str, str], ...]) -> bytes:
+    fields = {"host": host, **STANDING_HEADERS, **dict(headers)}
+    lines = [f"GET {target} HTTP/1.1", *[f"{k.title()}: {v}" for k, v in fields.items()]]
+    if any("\r" in line or "\n" in line for line in lines):
+        raise ValueError("a header or a key holds a line break")
+    return "".join(f"{line}\r\n" for line in lines).encode()
+
+
 class _Buffers:
     """Uses memory again once nothing refers to it: fresh pages cost as much as receiving does."""
 
@@ -138,6 +141,7 @@ class _Connection(asyncio.BufferedProtocol):
     def __init__(self, buffers: _Buffers) -> None:
         self._buffers = buffers
         self._head = bytearray(_MOST_HEAD_BYTES)
+        self._head_view = memoryview(self._head)
         self._filled = 0
         self._span = range(0)
         self._headers: dict[str, str] = {}
@@ -161,7 +165,7 @@ class _Connection(asyncio.BufferedProtocol):
         self._finish(exc or TransientError("the connection closed before the reply was complete"))
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return (self._body or memoryview(self._head))[self._filled :]
+        return (self._body or self._head_view)[self._filled :]
 
     def buffer_updated(self, nbytes: int) -> None:
         if self._answer is None:  # Nothing was asked, so the next reply could not be trusted.
@@ -181,15 +185,11 @@ class _Connection(asyncio.BufferedProtocol):
     def _start_body(self, head_end: int) -> None:
         first, *lines = self._head[:head_end].decode("latin-1").split("\r\n")
         status = int(found[1]) if (found := _STATUS_LINE.match(first)) else 0
-        headers = self._headers = {}
-        for line in lines:
-            name, _, value = line.partition(":")
-            name, value = name.lower(), value.strip()
-            headers[name] = f"{headers[name]}, {value}" if name in headers else value
-        early, span = memoryview(self._head)[head_end + 4 : self._filled], self._span
+        headers = self._headers = _parse_headers(lines)
+        early, span = self._head_view[head_end + 4 : self._filled], self._span
         if (
             status == 206
-            and headers.get("content-range", "").startswith(f"bytes {span[0]}-{span[-1]}/")
+            and headers.get("content-range", "").startswith(f"bytes {span.start}-{span.stop - 1}/")
             and headers.get("content-length") == str(len(span))
             and "transfer-encoding" not in headers
             and headers.get("content-encoding", "identity") in _AS_STORED
@@ -204,3 +204,19 @@ class _Connection(asyncio.BufferedProtocol):
         if self._answer is not None and not self._answer.done():
             self._answer.set_result(outcome)
         self._answer, self._attempt, self._body, self._filled = None, None, None, 0
+
+
+def _parse_headers(lines: list[str]) -> dict[str, str]:
+    headers = dict(map(_parse_header, lines))
+    if len(headers) == len(lines):
+        return headers
+    headers = {}
+    for name, value in map(_parse_header, lines):
+        headers[name] = f"{headers[name]}, {value}" if name in headers else value
+    return headers
+
+
+@functools.lru_cache(maxsize=1024)  # Most lines are the same in every reply.
+def _parse_header(line: str) -> tuple[str, str]:
+    name, _, value = line.partition(":")
+    return name.lower(), value.strip()

@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
 
-from streamtok.errors import StorageError, name_some
 from streamtok.storage.files import Store, Traffic
 from streamtok.storage.patience import Patience, TransientError
 from streamtok.storage.remote.failures import diagnose
@@ -23,21 +22,11 @@ class Retrier:
         self._patience = Patience(store, traffic)
         self._watch = Watch()
 
-    async def run(self, request: Callable[[], Awaitable[T]], path: str) -> T:
-        return await self.run_attempts(partial(Attempt, request), path)
+    def run(self, request: Callable[[], Awaitable[T]], path: str) -> Awaitable[T]:
+        return self.run_attempts(partial(Attempt, request), path)
 
-    async def run_attempts(self, new_attempt: Callable[[], Attempt[T]], path: str) -> T:
-        try:
-            return await self._patience.repeat(partial(self._try, new_attempt, path))
-        except StorageError as error:
-            if self._store.left_out:
-                raise type(error)(
-                    f"{error} This corpus came from a pickle, which leaves out secrets "
-                    f"({name_some(sorted(self._store.left_out))}). Put credentials in the "
-                    "environment, or call open_corpus again with them and load the old "
-                    "pipeline's state_dict() into a new one."
-                ) from None
-            raise
+    def run_attempts(self, new_attempt: Callable[[], Attempt[T]], path: str) -> Awaitable[T]:
+        return self._patience.repeat(partial(self._try, new_attempt, path))
 
     async def _try(self, new_attempt: Callable[[], Attempt[T]], path: str, waited_s: float) -> T:
         attempt, left_s = new_attempt(), self._store.patience_s - waited_s
@@ -63,6 +52,8 @@ class Retrier:
             if attempt.fell_silent:
                 failure = TransientError(f"no answer for {attempt.silent_s:.0f} s")
             failure.path, failure.lost_s = path, attempt.silent_s
+        else:
+            failure = self._store.with_note(failure)
         # Raised out here, where Python does not attach the original as its context.
         failure.__context__ = None
         raise failure

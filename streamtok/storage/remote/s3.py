@@ -5,7 +5,7 @@ import html
 import re
 import time
 from collections.abc import Mapping
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote_plus
 from xml.etree import ElementTree
@@ -42,10 +42,10 @@ class S3Client:
         self._routing = asyncio.Lock()
 
     async def stat(self, path: str) -> File | None:
-        bucket, key = _split(path)
+        bucket, key = _quoted(path)
         if not key:
             return None
-        headers = (await self._send("HEAD", bucket, quote(key), {})).headers
+        headers = (await self._send("HEAD", bucket, key, {})).headers
         if not headers.get("content-length", "").isdecimal():
             raise TransientError("a reply came without the object's size")
         size, etag = int(headers["content-length"]), headers.get("etag", "")
@@ -69,11 +69,11 @@ class S3Client:
             query = f"{first_query}&continuation-token={quote(page.next_token, safe='')}"
 
     async def read(self, file: File, offset: int, size: int) -> memoryview:
-        bucket, key = _split(file.path)
+        bucket, key = _quoted(file.path)
         span, headers = range(offset, offset + size), {}
         if file.version and not self._options.get("local_expiry_check"):
             headers["if-match"] = f'"{file.version}"'
-        return checked_range(file, span, await self._send("GET", bucket, quote(key), headers, span))
+        return checked_range(file, span, await self._send("GET", bucket, key, headers, span))
 
     def pins(self, file: File) -> bool:
         return True
@@ -137,6 +137,12 @@ def _split(path: str) -> tuple[str, str]:
     parts = _BUCKET_AND_KEY.fullmatch(path)
     assert parts is not None
     return parts[1], parts[2]
+
+
+@lru_cache(maxsize=4096)
+def _quoted(path: str) -> tuple[str, str]:
+    bucket, key = _split(path)
+    return bucket, quote(key)
 
 
 def _failure(reply: Reply, template: Template) -> StatusError:

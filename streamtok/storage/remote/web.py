@@ -16,6 +16,7 @@ from streamtok.storage.secrets import kept_options
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 10
 _MOST_PLACES = 10_000
+_SOMEWHERE = ""  # The place of a URL that has been redirected only for one range.
 _AS_GIVEN = "%/:?#[]@!$&'()*+,;="  # Tidying the escapes of a signed URL would spoil its signature.
 
 
@@ -34,7 +35,7 @@ class Web:
     async def get(self, url: str, span: range, login: Mapping[str, str] | None = None) -> Reply:
         """Ask for a range. `login` holds more headers for the URL's host."""
         headers = self._headers | {name.lower(): value for name, value in (login or {}).items()}
-        return await self._get(url, span, headers, _MOST_REDIRECTS)
+        return await self._get(url, span, headers, hops=0)
 
     def expect_redirects(self, url: str) -> None:
         """Spare the first reads from `url`'s host a redirect each."""
@@ -43,32 +44,35 @@ class Web:
     async def aclose(self) -> None:
         await self._pool.aclose()
 
-    async def _get(self, url: str, span: range, headers: dict[str, str], hops_left: int) -> Reply:
+    async def _get(self, url: str, span: range, headers: dict[str, str], hops: int) -> Reply:
         origin, target, login = self._split(url)
         headers = headers | login
         ask = partial(self._pool.request, "GET", origin, target, headers)
 
         async def go_on(place: str) -> Reply:
-            if not hops_left:
+            if hops == _MOST_REDIRECTS:
                 raise ValueError("there are too many redirects")
             # Keys may follow from HTTP to HTTPS, and nowhere else.
             trusted = origin.url, origin.url.replace("http://", "https://")
             is_same = self._split(place)[0].url in trusted
             sent = headers if is_same else self._harmless_headers
-            return await self._get(place, span, sent, hops_left - 1)
+            return await self._get(place, span, sent, hops + 1)
 
-        if origin in self._redirecting:
-            if (known := self._places.get(url)) not in (None, url):
-                reply = await go_on(known)
-                if not 400 <= reply.status < 500 or reply.status == 429:  # Else it has expired.
-                    return reply
-            if known != url and (place := await self._locate(url, known, ask)) != url:
-                return await go_on(place)
+        known = self._places.get(url)
+        if known not in (None, _SOMEWHERE, url):
+            reply = await go_on(known)
+            if not 400 <= reply.status < 500 or reply.status == 429:  # Else it has expired.
+                return reply
+        # A host that redirects one of our files will do so with the others.
+        is_expected = known is not None or (origin in self._redirecting and not hops)
+        if is_expected and known != url and (place := await self._locate(url, known, ask)) != url:
+            return await go_on(place)
         reply = await ask(span)
         if (moved_to := _moved_to(url, reply)) is None:
             return reply
         self._redirecting.add(origin)
-        self._places.pop(url, None)
+        if self._places.get(url) in (None, url):
+            self._remember(url, _SOMEWHERE)
         return await go_on(moved_to)
 
     async def _locate(
@@ -76,14 +80,21 @@ class Web:
     ) -> str:
         """Ask where `url` leads. With a range, the Hub would sign the answer for that one alone."""
         async with self._locks.setdefault(url, asyncio.Lock()):
-            if self._places.get(url) in (None, expired):  # Or another read has just asked.
+            if self._places.get(url) in (
+                None,
+                _SOMEWHERE,
+                expired,
+            ):  # Or another read has just asked.
                 reply = await ask(NO_BODY)
                 if (failure := StatusError(reply.status, reply.headers)).may_pass:
                     raise failure
-                if len(self._places) >= _MOST_PLACES:
-                    self._places.clear()
-                self._places[url] = _moved_to(url, reply) or url
+                self._remember(url, _moved_to(url, reply) or url)
             return self._places[url]
+
+    def _remember(self, url: str, place: str) -> None:
+        if len(self._places) >= _MOST_PLACES:
+            self._places.clear()
+        self._places[url] = place
 
     def _split(self, url: str) -> tuple[Origin, str, dict[str, str]]:
         """Return the origin, the path and query, and a header for any login in the URL."""
