@@ -5,11 +5,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+HARMLESS_HEADERS = ("user-agent", "accept", "cache-control")
 _HARMLESS = {
     *("endpoint_url", "endpoint", "proxy", "http", "https", "host", "port", "user"),
     *("profile", "region_name", "verify", "addressing_style", "signature_version"),
     *("project", "requester_pays", "account_name", "account_host", "tenant_id", "client_id"),
-    *("user-agent", "accept", "cache-control", "key_filename"),
+    *("key_filename", *HARMLESS_HEADERS),
 }
 _GROUPS = ("client_kwargs", "config_kwargs", "headers", "proxies")
 _WAYS_TO_LOG_IN = ("anon", "google_default", "cache", "cloud", "browser")  # gcsfs's `token`.
@@ -55,7 +56,7 @@ def kept_options(options: Mapping[Any, Any], left_out: list[str]) -> dict[Any, A
     >>> kept_options({"s3": {"novel": "x", "endpoint_url": "http://a"}}, names), names
     ({'s3': {'endpoint_url': 'http://a'}}, ['novel'])
     """
-    kept = {}
+    kept: dict[Any, Any] = {}
     for name, value in options.items():
         if isinstance(value, Mapping) and (name in _GROUPS or is_protocol(name)):
             kept[name] = kept_options(value, left_out)

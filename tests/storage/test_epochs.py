@@ -160,8 +160,8 @@ def test_with_keep_bytes_eight_ranks_fetch_three_epochs_once(
 
     def run(source, rank, **options):
         rows = st.windows(st.open_corpus(source, dtype="uint32", **options), SEQ_LEN)
-        with st.Pipeline(rows, 4, rank=rank, world_size=8, output="numpy") as own:
-            return [batch["inputs"] for _ in range(3) for batch in own]
+        with st.Pipeline(rows, 4, rank=rank, world_size=8, output="numpy") as batches:
+            return [batch["inputs"] for _ in range(3) for batch in batches]
 
     options = {"storage_options": proxy.options, "keep_bytes": 4e6, "cache_dir": tmp_path}
     with ThreadPoolExecutor(8) as ranks:

@@ -12,7 +12,6 @@ from streamtok.storage.remote.connections import Reply
 from streamtok.storage.remote.failures import StatusError
 from streamtok.storage.remote.web import Web
 
-
 _log = logging.getLogger("streamtok")
 
 

@@ -27,7 +27,8 @@ class HubClient(CloudClient):
         super().__init__(store, retrier)
         from huggingface_hub import HfApi
 
-        self._api = HfApi(endpoint=self._options.get("endpoint"), token=self._options.get("token"))
+        endpoint, token = map(self._options.get, ("endpoint", "token"))
+        self._api: Any = HfApi(endpoint=endpoint, token=token)
         self._web.expect_redirects(self._api.endpoint)
         self._commits: dict[tuple[str, ...], str] = {}
         self._resolving = asyncio.Lock()

@@ -11,7 +11,7 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from streamtok.storage.remote.connections import NO_BODY, Origin, Pool, Reply, proxy_for
 from streamtok.storage.remote.failures import StatusError
-from streamtok.storage.secrets import kept_options
+from streamtok.storage.secrets import HARMLESS_HEADERS
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 10
@@ -24,7 +24,9 @@ class Web:
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = options
         self._headers = _standing_headers(options)
-        self._harmless_headers = kept_options(self._headers, [])
+        self._harmless_headers = {
+            name: value for name, value in self._headers.items() if name in HARMLESS_HEADERS
+        }
         self._pool = Pool()
         self._origins: dict[tuple[str, str], Origin] = {}
         self._redirecting: set[Origin] = set()
