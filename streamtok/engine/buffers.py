@@ -1,61 +1,59 @@
-"""Memory for batches. The caller owns what it is given, so it is used again only once dropped."""
+"""Memory for groups. The caller owns what it is given, so it is used again only once dropped."""
 
+import contextlib
+import mmap
 import sys
-from collections import defaultdict, deque
+from collections import deque
 
 import numpy as np
 from numpy.typing import NDArray
 
 _LEAST_KEPT_BYTES = 16 << 10  # Below this, malloc is as quick.
-ALIGNMENT = 64
+_MOST_SPARE_BYTES = 12 << 20
 
 
 class Buffers:
-    """Hands out arrays in memory that is already mapped. Use it from one thread.
+    """Hands out arrays in memory that is already mapped. Use it from one thread at a time.
 
-    The allocator gives arrays of a group's size back to the system when they are freed, and
-    faulting their pages in again costs several times as much as filling them.
+    Faulting in the pages of a new array costs several times as much as filling them. The buffers
+    are maps of their own, because malloc would keep those that are freed, for each thread apart.
 
     Every slice, tensor or memoryview of an array keeps its buffer alive, so a buffer's reference
     count tells whether anyone can still see it.
     """
 
-    def __init__(self, most_bytes: int) -> None:
-        self.nbytes = 0
-        self._most_bytes = most_bytes
-        # By size, the longest-held first, each with where its aligned part begins.
-        self._kept: defaultdict[int, deque[tuple[NDArray[np.uint8], int]]] = defaultdict(deque)
+    def __init__(self, buffer_bytes: int, most_buffers: int) -> None:
+        self._buffer_bytes = buffer_bytes
+        # The longest-held first. Forgetting one is always safe: whoever uses it keeps it alive.
+        self._kept: deque[NDArray[np.uint8]] = deque(maxlen=most_buffers)
         # What an unused buffer's count looks like depends on the interpreter, so ask it.
-        self._unused = _references(deque([(np.empty(0, np.uint8), 0)]))
+        self._unused = _references(deque([np.empty(0, np.uint8)]), 0)
 
     def empty(self, nbytes: int) -> NDArray[np.uint8]:
-        if nbytes < _LEAST_KEPT_BYTES:
+        size = self._buffer_bytes
+        if nbytes < max(_LEAST_KEPT_BYTES, size // 16, size - _MOST_SPARE_BYTES):
             return np.empty(nbytes, np.uint8)
-        step = 1 << nbytes.bit_length() - 2  # Few sizes, even if each batch has a width of its own.
-        size = -(-nbytes // step) * step
-        kept = self._kept[size]
-        # One that the caller keeps must not stand in the way of the others.
-        for _ in range(min(2, len(kept))):
-            is_unused = _references(kept) == self._unused
-            kept.rotate(-1)
-            if is_unused:
+        for nth in range(len(self._kept)):
+            if _references(self._kept, nth) == self._unused:
+                self._kept.append(self._pop(nth))
                 break
         else:
-            kept.rotate(min(2, len(kept)))
-            self._add(size)
-        return np.ndarray(nbytes, np.uint8, *kept[-1])
+            self._kept.append(_mapped(size))
+        return self._kept[-1][:nbytes]
 
-    def _add(self, size: int) -> None:
-        # Forgetting a buffer is always safe: whoever still uses it keeps it alive.
-        for other in [size, *self._kept]:
-            while self._kept[other] and self.nbytes + size > self._most_bytes:
-                self._kept[other].popleft()
-                self.nbytes -= other
-        buffer = np.empty(size + ALIGNMENT, np.uint8)
-        self._kept[size].append((buffer, -buffer.ctypes.data % ALIGNMENT))
-        self.nbytes += size
+    def _pop(self, nth: int) -> NDArray[np.uint8]:
+        buffer = self._kept[nth]
+        del self._kept[nth]
+        return buffer
 
 
-def _references(kept: deque[tuple[NDArray[np.uint8], int]]) -> int:
+def _mapped(size: int) -> NDArray[np.uint8]:
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.ndarray(size, np.uint8, pages)
+
+
+def _references(kept: deque[NDArray[np.uint8]], nth: int) -> int:
     # From one place, and through no variable: a debugger may hold on to those.
-    return sys.getrefcount(kept[0][0])
+    return sys.getrefcount(kept[nth])

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streamtok.batch import Field, Group
-from streamtok.engine.buffers import ALIGNMENT, Buffers
+from streamtok.engine.buffers import Buffers
 from streamtok.engine.job import Job, Sizes
 from streamtok.engine.plan import Plan
 
+_ALIGNMENT = 64
 _CORE_OUTPUTS = ("inputs", "targets", "loss_mask", "segment_ids", "position_ids")
 
 
@@ -35,8 +36,11 @@ class Groups:
         self._layout = job.rows.layout
         self._dtypes = job.dtypes(narrow=narrow)
         self._source_numbers = np.array(self._layout.source_numbers or (), np.int64)
-        most_batches = sizes.prefetch + sizes.group_batches + 2
-        self._buffers = Buffers(most_batches * job.batch_bytes(narrow=narrow) * 3 // 2)
+        batches_bytes = sizes.group_batches * job.batch_bytes(narrow=narrow)
+        self._buffers = Buffers(
+            batches_bytes + len(self._dtypes) * _ALIGNMENT,
+            most_buffers=sizes.prefetch // sizes.group_batches + 2,
+        )
 
     def stacks(self, plan: Plan, batches: range) -> list[Stack]:
         job, edges, widths = self._job, plan.edges, plan.batches.widths
@@ -59,7 +63,7 @@ class Groups:
                 (stop - start, *self._job.shape(key, num_rows, width))
                 for start, stop, num_rows, width in stacks
             ]
-            first_byte = -(-nbytes // ALIGNMENT) * ALIGNMENT
+            first_byte = -(-nbytes // _ALIGNMENT) * _ALIGNMENT
             nbytes = first_byte + sum(map(math.prod, shapes)) * dtype.itemsize
             places[key] = first_byte, nbytes, shapes
 

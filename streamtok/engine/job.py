@@ -16,7 +16,7 @@ from streamtok.rows import Rows
 from streamtok.rows.records import Records
 
 _MIB = 1 << 20
-_GROUP_BYTES = 12 * _MIB  # As delivered. Buffers round it up to 16 MiB at most.
+_GROUP_BYTES = 12 * _MIB  # As delivered.
 _GROUPS_AHEAD = 3
 _MOST_PREFETCH = 384
 _PLAN_TOKENS = 8 * _MIB

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import weakref
 from itertools import combinations
 
 import numpy as np
@@ -83,7 +84,7 @@ def test_a_kept_batch_holds_at_most_16_mib_beyond_itself(batch_size, options):
     beyond = set()
     for batch in pipeline:
         allocation = batch["inputs"]
-        while allocation.base is not None:
+        while isinstance(allocation.base, np.ndarray):
             allocation = allocation.base
         assert np.shares_memory(allocation, batch["targets"])
         beyond.add(allocation.nbytes - 2 * batch["inputs"].nbytes)
@@ -93,21 +94,23 @@ def test_a_kept_batch_holds_at_most_16_mib_beyond_itself(batch_size, options):
 
 
 def test_memory_that_nothing_refers_to_is_used_again():
-    buffers, held = Buffers(1 << 30), []
+    buffers, held, seen = Buffers(64 << 10, 8), [], []
     kept = buffers.empty(64 << 10)
     for _ in range(100):
         held = [*held[-3:], buffers.empty(64 << 10)]
         assert not any(np.shares_memory(a, b) for a, b in combinations([kept, *held], 2))
+        seen.append(weakref.ref(held[-1].base))
 
-    assert buffers.nbytes <= 7 * kept.nbytes
+    assert len({id(buffer()) for buffer in seen}) <= 6 and all(b() is not None for b in seen)
 
 
-@pytest.mark.parametrize("row_bytes", [64 << 10, 1 << 20])
-def test_buffers_stay_bounded_while_shapes_change_and_batches_are_kept(row_bytes):
-    buffers = Buffers(20 * row_bytes)
-    kept = [buffers.empty((1 + step % 7) * row_bytes) for step in range(200)]
+def test_buffers_stay_bounded_after_many_were_kept():
+    buffers = Buffers(1 << 20, 4)
+    kept = [buffers.empty((1 + step % 7) << 17) for step in range(200)]
+    seen = [weakref.ref(array.base) for array in kept]
+    kept.clear()
 
-    assert 0 < buffers.nbytes <= 20 * row_bytes < sum(array.nbytes for array in kept)
+    assert sum(buffer() is not None for buffer in seen) == 4
 
 
 @pytest.mark.filterwarnings("error")
@@ -189,7 +192,7 @@ def test_a_pool_made_under_a_debugger_does_not_hand_out_a_kept_array():
 
     sys.settrace(debugger)
     try:
-        pool = Buffers(1 << 20)
+        pool = Buffers(64 << 10, 4)
     finally:
         sys.settrace(tracer_before)
     kept, fresh = (pool.empty(64 << 10) for _ in range(2))
