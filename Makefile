@@ -10,9 +10,9 @@ export PATH := $(CURDIR)/.tools/minio/bin:$(CURDIR)/.tools/nginx/bin:$(PATH)
 C_SOURCES := $(wildcard streamtok/core/*.c)
 C_FILES := $(C_SOURCES) $(wildcard streamtok/core/*.h)
 STRICT_CC = $(CC) -shared -fPIC -Wall -Wextra -Werror -DPy_LIMITED_API=0x030B0000 $(C_SOURCES) \
-	-I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
+	-I"$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')"
 
-.PHONY: demo test test-sanitized test-slow test-lowest lint docs bench
+.PHONY: demo test test-sanitized test-slow test-lowest lint docs bench gpu
 
 # An old pip finds no boto3 that suits both s3fs and moto.
 # torch 2.13 has no wheel for Python 3.15, which gets the newest torch instead.
@@ -72,3 +72,11 @@ docs: $(VENV)/installed-dev
 bench: $(VENV)/installed-dev
 	bash benchmarks/compare/install.sh
 	$(BIN)/python -m benchmarks.compare --chart docs/assets/throughput.svg $(ARGS)
+
+# In $(PYTHON)'s own environment, which has the build of torch that suits the GPU. It downloads nothing.
+gpu:
+	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch finds no GPU.")'
+	$(STRICT_CC) -O3 -fvisibility=hidden -o streamtok/core/_native.abi3.so
+	$(PYTHON) -m pytest tests/outputs/test_cuda*.py tests/trainers/test_attention_hardware.py
+	$(PYTHON) -m benchmarks.gpu
+	$(PYTHON) -m benchmarks.finetune

@@ -1,11 +1,10 @@
-"""What a loader costs a real training step on a GPU, and whether its copies overlap the compute.
+"""What a loader costs a training step on a GPU, and how fast it delivers with nothing else to do.
 
     python -m benchmarks.gpu [--traces FOLDER]
 
-The same model is trained on a batch that is already on the device, on streamtok, and on a
-`DataLoader(pin_memory=True)` over a memmap, in turn, for several rounds. A last, profiled run of
-each gives the figures on copies, and a trace to open in Perfetto. `--device cpu` only checks that
-the benchmark runs.
+Three models are trained on a batch that is already on the device, on streamtok, and on a tuned
+`DataLoader`, in turn, for several rounds. A last, profiled run of each gives the figures on copies,
+and a trace to open in Perfetto. `--device cpu --tiny` only checks that the benchmark runs.
 """
 
 import argparse
@@ -21,23 +20,41 @@ from statistics import median
 
 import numpy as np
 import torch
-from rich.console import Console
-from rich.table import Column, Table
-from torch.utils.data import DataLoader, Dataset, RandomSampler
+from torch.utils.data import DataLoader
 
 import streamtok as st
 from examples.tiny_gpt import TinyGPT, next_token_loss
 
 Pair = tuple[torch.Tensor, torch.Tensor]
-WARM_UP_STEPS = 10
-PROFILED_STEPS = 20
+VOCAB_SIZE = 50_304
+
+
+@dataclass(frozen=True)
+class Case:
+    title: str
+    batch_size: int
+    seq_len: int
+    steps: int
+    width: int = 0
+    """Of the model. Without one, batches are only delivered."""
+    layers: int = 0
+    is_graph: bool = False
+
+
+CASES = [
+    Case("GPT-2 124M, bound by the GPU", 16, 2048, steps=20, width=768, layers=12),
+    Case("GPT-2 124M, bound by launches", 2, 1024, steps=400, width=768, layers=12),
+    Case("A small model as a CUDA graph", 8, 1024, steps=400, width=128, layers=4, is_graph=True),
+    Case("Delivery alone", 4, 2048, steps=5000),
+    Case("Delivery alone", 32, 2048, steps=2000),
+]
+TINY_CASES = [Case("A check", 2, 8, steps=2, width=64, layers=1), Case("Delivery alone", 2, 8, 2)]
 
 
 @dataclass(frozen=True)
 class Job:
     shard: Path
-    batch_size: int
-    seq_len: int
+    case: Case
     workers: int
     device: torch.device
 
@@ -60,30 +77,36 @@ def main(argv: list[str] | None = None) -> None:
     if args.device.type == "cuda" and not torch.cuda.is_available():
         print(f"torch {torch.__version__} finds no CUDA GPU here, so nothing was measured.")
         return
+    if args.device.index is not None:
+        torch.cuda.set_device(args.device)
+    on_gpu = args.device.type == "cuda"
+    print(f"{torch.cuda.get_device_name() if on_gpu else 'no GPU'}, torch {torch.__version__}")
+    traces = args.traces or Path(tempfile.mkdtemp(prefix="streamtok-traces-"))
+    traces.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="streamtok-gpu-") as scratch:
-        shard = Path(scratch, "train.bin")
-        np.random.default_rng(0).integers(0, args.vocab_size, args.tokens, np.uint16).tofile(shard)
-        job = Job(shard, args.batch_size, args.seq_len, args.workers, args.device)
-        if job.on_gpu and job.device.index is not None:
-            torch.cuda.set_device(job.device)
-        model = TinyGPT(args.vocab_size, args.seq_len, width=args.width, layers=args.layers)
-        step = training_step(model, job)
-
-        rounds = [
-            {
-                name: measure(job, LOADERS[name], step, args.steps)
-                for name in (reversed(LOADERS) if number % 2 else LOADERS)
-            }
-            for number in range(args.rounds)
-        ]
-        traces = args.traces or Path(tempfile.mkdtemp(prefix="streamtok-traces-"))
-        traces.mkdir(parents=True, exist_ok=True)
-        copies = {
-            name: profile(job, loader, step, traces / f"{name}.json")
-            for name, loader in LOADERS.items()
-        }
-    report(job, rounds, copies)
-    print(f"Traces are in {traces}")
+        shard, num_tokens = Path(scratch, "train.bin"), 5000 if args.tiny else 1 << 29
+        np.random.default_rng(0).integers(0, VOCAB_SIZE, num_tokens, np.uint16).tofile(shard)
+        for number, case in enumerate(TINY_CASES if args.tiny else CASES):
+            job = Job(shard, case, args.workers, args.device)
+            step = training_step(job) if case.width else lambda pair: None
+            loaders = {name: LOADERS[name] for name in list(LOADERS)[0 if case.width else 1 :]}
+            rounds = [
+                {
+                    name: measure(job, loaders[name], step)
+                    for name in (reversed(loaders) if nth % 2 else loaders)
+                }
+                for nth in range(args.rounds)
+            ]
+            print(f"\n{case.title}, {case.batch_size} x {case.seq_len:,}")
+            if case.width:
+                copies = {
+                    name: profile(job, loader, step, traces / f"{number}-{name}.json")
+                    for name, loader in loaders.items()
+                }
+                report_steps(rounds, copies)
+            else:
+                report_delivery(case, rounds)
+    print(f"\nMedians of {args.rounds} rounds. Traces are in {traces}")
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -92,10 +115,9 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     )
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--traces", type=Path, help="where to save the profiler's traces")
-    sizes = {"tokens": 200_000_000, "batch-size": 32, "seq-len": 2048, "vocab-size": 4096}
-    sizes |= {"width": 256, "layers": 2, "workers": 4, "steps": 200, "rounds": 5}
-    for name, default in sizes.items():
-        parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default:,}")
+    parser.add_argument("--workers", type=int, default=4, help="the DataLoader's")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--tiny", action="store_true")
     return parser.parse_args(argv)
 
 
@@ -106,39 +128,39 @@ def resident(job: Job) -> Generator[Pair, None, None]:
 
 
 def from_streamtok(job: Job) -> Generator[Pair, None, None]:
-    rows = st.windows(st.open_corpus(job.shard, dtype="uint16"), job.seq_len)
-    with st.Pipeline(rows, job.batch_size, repeat=True, device=job.device) as pipeline:
+    rows = st.windows(st.open_corpus(job.shard, dtype="uint16"), job.case.seq_len)
+    with st.Pipeline(rows, job.case.batch_size, repeat=True, device=job.device) as pipeline:
         for batch in pipeline:
             yield batch["inputs"], batch["targets"]
 
 
-class MemmapWindows(Dataset):
+class GatheredBatches:
+    """One gather a batch, in the stored dtype: the least that a `DataLoader`'s worker can do."""
+
     def __init__(self, job: Job) -> None:
-        self.tokens = np.memmap(job.shard, np.uint16, mode="r")
-        self.seq_len = job.seq_len
+        tokens, row_tokens = np.memmap(job.shard, np.int16, "r"), job.case.seq_len + 1
+        self.rows = tokens[: len(tokens) // row_tokens * row_tokens].reshape(-1, row_tokens)
+        self.order = np.random.default_rng(0).permutation(len(self.rows))
+        self.batch_size = job.case.batch_size
 
     def __len__(self) -> int:
-        return (len(self.tokens) - 1) // self.seq_len
+        return 1 << 30  # One endless pass, so that it is not charged for restarting its workers.
 
-    def __getitem__(self, row: int) -> Pair:
-        start = row * self.seq_len
-        window = torch.from_numpy(self.tokens[start : start + self.seq_len + 1].astype(np.int64))
-        return window[:-1], window[1:]
+    def __getitem__(self, step: int) -> torch.Tensor:
+        start = step % (len(self.rows) // self.batch_size) * self.batch_size
+        return torch.from_numpy(np.asarray(self.rows[self.order[start : start + self.batch_size]]))
 
 
 def from_dataloader(job: Job) -> Generator[Pair, None, None]:
-    dataset = MemmapWindows(job)
-    # One endless pass, so that it is not charged for restarting its workers.
-    sampler = RandomSampler(dataset, num_samples=1 << 40)
-    loader = DataLoader(
-        dataset, job.batch_size, sampler=sampler, num_workers=job.workers, pin_memory=job.on_gpu
-    )
-    for inputs, targets in loader:
-        yield inputs.to(job.device, non_blocking=True), targets.to(job.device, non_blocking=True)
+    loader = DataLoader(GatheredBatches(job), None, num_workers=job.workers, pin_memory=job.on_gpu)
+    for narrow in loader:
+        rows = narrow.to(job.device, non_blocking=True).view(torch.uint16)
+        yield rows[:, :-1].to(torch.int64), rows[:, 1:].to(torch.int64)
 
 
 Loader = Callable[[Job], Generator[Pair, None, None]]
-Step = Callable[[Pair], None]
+Step = Callable[[Pair], object]
+Rounds = list[dict[str, tuple[float, float]]]
 LOADERS: dict[str, Loader] = {
     "resident": resident,
     "streamtok": from_streamtok,
@@ -146,21 +168,41 @@ LOADERS: dict[str, Loader] = {
 }
 
 
-def training_step(model: TinyGPT, job: Job) -> Step:
-    optimizer = torch.optim.AdamW(model.to(job.device).parameters(), fused=job.on_gpu)
+def training_step(job: Job) -> Step:
+    """Each step reads its loss, or the host would run ahead and its waits would cost nothing."""
+    case = job.case
+    sizes = {"width": case.width, "layers": case.layers, "heads": case.width // 64}
+    model = TinyGPT(VOCAB_SIZE, case.seq_len, **sizes).to(job.device, torch.bfloat16)
+    optimizer = torch.optim.AdamW(
+        model.parameters(), 1e-5, fused=job.on_gpu, capturable=case.is_graph
+    )
 
-    def step(pair: Pair) -> None:
-        for tensor in pair:
-            if (tensor.shape, tensor.dtype) != ((job.batch_size, job.seq_len), torch.int64):
-                raise RuntimeError(f"A loader gave {tensor.dtype} of shape {tensor.shape}.")
-        with torch.autocast(job.device.type, torch.bfloat16, enabled=job.on_gpu):
-            loss = next_token_loss(model(pair[0]), pair[1])
+    def learn(inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        optimizer.zero_grad()
+        loss = next_token_loss(model(inputs), targets)
         loss.backward()
         optimizer.step()
-        optimizer.zero_grad()
-        loss.item()  # Else the host would run ahead, and its waits would cost the GPU nothing.
+        return loss.detach()
 
-    return step
+    if not case.is_graph:
+        return lambda pair: learn(*pair).item()
+
+    static = [tensor.clone() for tensor in next(resident(job))]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(3):
+            learn(*static)
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        loss = learn(*static)
+
+    def replay(pair: Pair) -> None:
+        for fixed, new in zip(static, pair, strict=True):
+            fixed.copy_(new)
+        graph.replay()
+        loss.item()
+
+    return replay
 
 
 def train(job: Job, batches: Iterator[Pair], step: Step, steps: int) -> tuple[float, float]:
@@ -177,17 +219,19 @@ def train(job: Job, batches: Iterator[Pair], step: Step, steps: int) -> tuple[fl
     return (time.perf_counter() - started) / steps, waited_s / steps
 
 
-def measure(job: Job, loader: Loader, step: Step, steps: int) -> tuple[float, float]:
+def measure(job: Job, loader: Loader, step: Step) -> tuple[float, float]:
+    """Time steps after half as many to warm up."""
     with closing(loader(job)) as batches:
-        train(job, batches, step, WARM_UP_STEPS)
-        return train(job, batches, step, steps)
+        for tensor in next(batches):
+            assert tensor.shape == (job.case.batch_size, job.case.seq_len)
+            assert (tensor.dtype, tensor.device.type) == (torch.int64, job.device.type)
+        train(job, batches, step, job.case.steps // 2)
+        return train(job, batches, step, job.case.steps)
 
 
 def profile(job: Job, loader: Loader, step: Step, trace: Path) -> Copies | None:
-    with closing(loader(job)) as batches:
-        train(job, batches, step, WARM_UP_STEPS)
-        with torch.profiler.profile() as profiler:
-            train(job, batches, step, PROFILED_STEPS)
+    with closing(loader(job)) as batches, torch.profiler.profile() as profiler:
+        train(job, batches, step, min(job.case.steps, 20))
     profiler.export_chrome_trace(str(trace))
     return summarize_copies(json.loads(trace.read_bytes())["traceEvents"])
 
@@ -214,31 +258,28 @@ def summarize_copies(events: list[dict]) -> Copies | None:
     return Copies(nbytes, own_stream_us / total_us, float(overlapped_us) / total_us)
 
 
-def report(
-    job: Job, rounds: list[dict[str, tuple[float, float]]], copies: dict[str, Copies | None]
-) -> None:
-    hardware = torch.cuda.get_device_name(job.device) if job.on_gpu else f"{job.device}, no GPU"
-    table = Table(
-        Column("Batches", no_wrap=True),
-        *("Step, ms", "Against resident", "Loop waits"),
-        *("KiB copied a step", "On own stream", "During compute"),
-        box=None,
-        title=f"{job.batch_size} x {job.seq_len:,} on {hardware}, median of {len(rounds)} rounds",
-    )
+def report_steps(rounds: Rounds, copies: dict[str, Copies | None]) -> None:
     for name, copied in copies.items():
-        cells = [
-            f"{median(times[name][0] for times in rounds) * 1e3:.2f}",
-            f"{median(times[name][0] / times['resident'][0] for times in rounds):.3f}x",
-            f"{median(times[name][1] / times[name][0] for times in rounds):.2%}",
-        ]
+        ratios = [times[name][0] / times["resident"][0] for times in rounds]
+        line = (
+            f"  {name:11}{median(times[name][0] for times in rounds) * 1e3:8.2f} ms a step, "
+            f"{median(ratios):.3f}x resident ({min(ratios):.3f} to {max(ratios):.3f}), "
+            f"{median(times[name][1] for times in rounds) * 1e6:.0f} us in next"
+        )
         if copied is not None:
-            cells.append(f"{copied.nbytes / PROFILED_STEPS / 1024:,.0f}")
-            cells += [f"{copied.own_stream_share:.0%}", f"{copied.overlapped_share:.0%}"]
-        table.add_row(name, *cells)
-    Console().print(table)
-    print("The DataLoader is used as is usual: its loop copies on the compute stream.")
-    if job.on_gpu and copies["streamtok"] is None:
-        print("The profiler recorded no copies or no kernels. Check that CUPTI is installed.")
+            line += f"; of copying, {copied.own_stream_share:.0%} on its own stream"
+            line += f" and {copied.overlapped_share:.0%} during compute"
+        print(line)
+
+
+def report_delivery(case: Case, rounds: Rounds) -> None:
+    for name in rounds[0]:
+        speed = case.batch_size * case.seq_len / median(times[name][0] for times in rounds)
+        ratios = [times["DataLoader"][0] / times[name][0] for times in rounds]
+        print(
+            f"  {name:11}{speed / 1e6:8.0f} M tokens/s, {median(ratios):.1f}x the DataLoader "
+            f"({min(ratios):.1f} to {max(ratios):.1f})"
+        )
 
 
 if __name__ == "__main__":

@@ -123,11 +123,11 @@ static bool add_batch(Work *work, const Batch *batch) {
             continue;
         Line *line = &work->lines[work->num_lines++];
         *line = (Line){.width = batch->width, .filler_id = work->filler_id};
-        Column *own[] = {&line->inputs, &line->targets, &line->loss_mask, &line->segment_ids,
-                         &line->position_ids};
+        Column *outputs[] = {&line->inputs, &line->targets, &line->loss_mask, &line->segment_ids,
+                             &line->position_ids};
         for (int i = 0; i < OUTPUTS; i++)
             if (columns[i].data)
-                *own[i] = (Column){columns[i].data + nth * strides[i], columns[i].size};
+                *outputs[i] = (Column){columns[i].data + nth * strides[i], columns[i].size};
         if (!is_filler && !add_runs(work, line, number))
             return false;
     }

@@ -39,10 +39,10 @@ class Shards:
         bases = _bases_of(corpora)
         places, starts = [], []
         for number, corpus in enumerate(corpora):
-            own = np.array(corpus.shard_starts)
-            kept = np.flatnonzero(np.diff(own.clip(0, len(corpus))))
-            places.append([np.full_like(kept, number), kept, bases[number] + own[kept]])
-            starts.append(bases[number] + own[kept].clip(0))
+            shard_starts = np.array(corpus.shard_starts)
+            kept = np.flatnonzero(np.diff(shard_starts.clip(0, len(corpus))))
+            places.append([np.full_like(kept, number), kept, bases[number] + shard_starts[kept]])
+            starts.append(bases[number] + shard_starts[kept].clip(0))
         self._corpus, self._number, self._origin = np.hstack(places)
         self._edges = np.concatenate([*starts, bases[-1:]])
 

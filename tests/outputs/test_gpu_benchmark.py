@@ -15,18 +15,14 @@ def test_without_a_gpu_it_says_so_and_succeeds(capsys):
 
 
 @pytest.mark.slow
-def test_every_loader_is_timed_and_traced(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(gpu, "PROFILED_STEPS", 2)
-    sizes = "--tokens 5000 --batch-size 2 --seq-len 8 --vocab-size 16 --width 8 --layers 1"
-    gpu.main(
-        [*f"--device cpu {sizes} --workers 0 --steps 2 --rounds 1".split(), f"--traces={tmp_path}"]
-    )
+def test_every_loader_is_timed_and_traced(tmp_path, capsys):
+    gpu.main(["--device=cpu", "--tiny", "--workers=0", "--rounds=1", f"--traces={tmp_path}"])
 
     printed = capsys.readouterr().out
-    assert "no GPU" in printed and "1.000x" in printed
+    assert "no GPU" in printed and "1.000x resident" in printed and "1.0x the DataLoader" in printed
     for name in "resident", "streamtok", "DataLoader":
         assert name in printed
-        assert json.loads((tmp_path / f"{name}.json").read_bytes())["traceEvents"]
+        assert json.loads((tmp_path / f"0-{name}.json").read_bytes())["traceEvents"]
 
 
 def test_copies_are_compared_with_the_models_stream():
