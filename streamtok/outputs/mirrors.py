@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from torch.utils.weak import WeakIdKeyDictionary
 
 # Beside the tensors and not on them, so that a saved batch is plain tensors.
-_mirrors = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_mirrors: Any = WeakIdKeyDictionary()
 
 
 def keep_mirror(tensor: torch.Tensor, values: NDArray[Any]) -> None:
