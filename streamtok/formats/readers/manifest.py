@@ -154,7 +154,9 @@ async def _claim_corpus(name: str, chosen: list[File], probe: Probe) -> Claim:
         _refuse_marked(await probe.beside(chosen[0], name + SWAPPING_SUFFIX))
     if file is None:
         await _refuse_leftovers(name, chosen, probe)
-        return {}
+        # Other formats take the tokens, and must not take their columns for more.
+        columns = {member.name.removesuffix(".bin") + ".columns" for member in chosen}
+        return {member: [] for member in chosen if member.name in columns}
     manifest = Manifest.decode(file.url, await probe.manifest(file))
     if manifest.name != name:
         raise DataError(
