@@ -17,7 +17,6 @@ from streamtok.cache import SPAN_BYTES, Entry, cached, spans_holding
 from streamtok.concurrency import in_thread
 from streamtok.formats import Shard
 from streamtok.formats.base import for_each
-from streamtok.formats.readers.manifest import CheckedShard
 from streamtok.formats.support.identity import MOST_SAMPLES, read_stamp
 from streamtok.order import Indices
 from streamtok.storage import File, Session, with_session
@@ -111,9 +110,7 @@ def files_digest(shards: Iterable[Shard]) -> str | None:
     for shard in shards:
         labels = shard.documents is None, shard.finds_starts, shard.has_mask
         parts.append((shard.format, shard.dtype.name, shard.num_tokens, labels))
-        if isinstance(shard, CheckedShard):  # Its reads are checked against these.
-            parts.append([*shard.checksums.values()])
-        elif shard.content_key is not None:
+        if shard.content_key is not None:
             parts.append(shard.content_key)
         else:
             files = shard.source_files()
