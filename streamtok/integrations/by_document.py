@@ -14,12 +14,16 @@ import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from streamtok.integrations import kernels, probes
 from streamtok.integrations.hooks import Unsaved
 from streamtok.outputs.mirrors import on_host
 
-_attend = torch.compiler.disable(kernels.attend)
+# A compiler would trace these again for each new set of lengths.
+_uncompiled: Any = torch.compiler.disable
+_attend = _uncompiled(kernels.attend)
 
 
 class _Mask(kernels.Documents):
@@ -63,9 +67,10 @@ def install(model: nn.Module, device: torch.device) -> None:
 
 @cache
 def _register() -> None:
-    attentions, masks = transformers.AttentionInterface, transformers.AttentionMaskInterface
-    attentions.register("sdpa", partial(_attention, attentions()["sdpa"]))
-    masks.register("sdpa", partial(_mask, masks()["sdpa"]))
+    ALL_ATTENTION_FUNCTIONS.register("sdpa", partial(_attention, ALL_ATTENTION_FUNCTIONS["sdpa"]))
+    ALL_MASK_ATTENTION_FUNCTIONS.register(
+        "sdpa", partial(_mask, ALL_MASK_ATTENTION_FUNCTIONS["sdpa"])
+    )
 
 
 def _hand_over_edges(
@@ -81,7 +86,7 @@ def _hand_over_edges(
     return args, kwargs | {"attention_mask": _mask_of(precisions, edges)}
 
 
-@torch.compiler.disable
+@_uncompiled  # type: ignore[untyped-decorator]
 def _mask_of(precisions: set[torch.dtype], edges: Tensor) -> _Mask:
     return _Mask(precisions, edges, np.diff(on_host(edges)))
 

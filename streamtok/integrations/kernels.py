@@ -66,14 +66,20 @@ def _one_by_one(
     dropout: float = 0.0,
 ) -> Tensor:
     lengths, window, outputs = documents.lengths.tolist(), documents.window, []
-    pieces = [heads.transpose(0, 1)[None].split(lengths, dim=2) for heads in (query, key, value)]
+    pieces = [torch.split(part.transpose(0, 1)[None], lengths, 2) for part in (query, key, value)]
     with sdpa_kernel(_ANY_LENGTH) if query.is_cuda else nullcontext():
-        for length, *heads in zip(lengths, *pieces, strict=True):
+        for length, queries, keys, values in zip(lengths, *pieces, strict=True):
             band = None
             if window is not None and length > window:
                 band = query.new_ones((length, length), dtype=torch.bool).tril_().triu_(1 - window)
             output = F.scaled_dot_product_attention(
-                *heads, attn_mask=band, dropout_p=dropout, is_causal=band is None, scale=scale
+                queries,
+                keys,
+                values,
+                attn_mask=band,
+                dropout_p=dropout,
+                is_causal=band is None,
+                scale=scale,
             )
             outputs.append(output[0].transpose(0, 1))
     return torch.cat(outputs)

@@ -30,7 +30,7 @@ def separates_documents(model: nn.Module, device: torch.device, with_edges: bool
         if not embeddings:
             return False
         last_document = logits.flatten(0, 1)[-_DOCUMENT_TOKENS:]
-        last_document[:, :8].float().sum().backward(inputs=embeddings)
+        torch.autograd.backward(last_document[:, :8].float().sum(), inputs=embeddings)
     gradients = [leaf.grad.flatten(0, 1) for leaf in embeddings if leaf.grad is not None]
     return not any(gradient[:-_DOCUMENT_TOKENS].any() for gradient in gradients)
 

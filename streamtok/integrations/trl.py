@@ -98,7 +98,7 @@ class DPOTrainer(_PipelineTrainer, dpo_trainer.DPOTrainer):
         if "inputs" not in batch or batch["inputs"].ndim != 3:
             raise ValueError(
                 "DPOTrainer compares two answers, and these rows hold one. Build the pipeline on "
-                "st.pairs(corpus, max_len, pad_id=...)."
+                "st.pairs(corpus, max_len)."
             )
         # TRL's layout: whole sequences, all the chosen ones and then all the rejected ones.
         is_answer = F.pad(counted_targets(batch) != IGNORED_LABEL, (1, 0))

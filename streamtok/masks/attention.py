@@ -75,12 +75,19 @@ def flex_block_mask(segment_ids: Any) -> Any:
     starts = columns[::_FLEX_BLOCK]
     is_touched = (starts <= starts[:, None]) & (starts + _FLEX_BLOCK > earliest[..., :1])
     is_full = (starts < starts[:, None]) & (starts >= earliest[..., -1:])
-    lists = []
-    for blocks in (is_touched & ~is_full).int(), is_full.int():
-        lists += [blocks.sum(-1).int(), blocks.argsort(dim=-1, descending=True, stable=True).int()]
     return BlockMask.from_kv_blocks(
-        *lists, BLOCK_SIZE=_FLEX_BLOCK, mask_mod=flex_mask(segment_ids), seq_lengths=(width, width)
+        *_listed(is_touched & ~is_full),
+        *_listed(is_full),
+        BLOCK_SIZE=_FLEX_BLOCK,
+        mask_mod=flex_mask(segment_ids),
+        seq_lengths=(width, width),
     )
+
+
+def _listed(is_chosen: Any) -> tuple[Any, Any]:
+    """Return how many blocks of keys are chosen, and the blocks' numbers with those first."""
+    chosen = is_chosen.int()
+    return chosen.sum(-1).int(), chosen.argsort(dim=-1, descending=True, stable=True).int()
 
 
 def _may_attend(query_segment: Any, key_segment: Any, query: Any, key: Any) -> Any:

@@ -85,7 +85,10 @@ def test_the_gradients_are_those_of_each_document_alone(
 ):
     model = new_model(kind, **options).train()
     expected = gradient_of(model, loss_alone(model))
-    model.to(getattr(torch, precision, torch.float32)).activation_checkpointing_enable()
+    model.activation_checkpointing_enable()
+    if precision != "autocast":
+        for weight in model.parameters():  # Not the rotary frequencies, which need their digits.
+            weight.data, weight.grad = weight.data.to(getattr(torch, precision)), None
 
     with torch.autocast(DEVICE, torch.bfloat16, enabled=precision == "autocast"):
         loss = model(**model_inputs(whole_batch(), model)).loss
