@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from streamtok.concurrency import in_thread, map_concurrently
 from streamtok.corpus.indexes import count_ends, starts_between
 from streamtok.corpus.space import TokenSpace
-from streamtok.corpus.tables import Tables, cached_tables, write_in_thread
+from streamtok.corpus.tables import Append, cached_tables
 from streamtok.errors import DataError
 from streamtok.formats import DocumentIndex, Shard
 from streamtok.order import Indices
@@ -153,6 +153,17 @@ async def end_chunks(corpus: TokenSpace, session: Session) -> list[Chunk]:
     return [partial(_read_chunk, runs, corpus.num_tokens) for runs in chunks]
 
 
+async def feed_ends(
+    corpus: TokenSpace, session: Session, take: Callable[[Indices], None], doing: str
+) -> None:
+    """Give all the document ends to `take`, a chunk at a time, in a thread."""
+    chunks = await end_chunks(corpus, session)
+    with progress(f"{doing} {corpus.num_tokens:,} tokens", len(chunks)) as advance:
+        for chunk in chunks:
+            await in_thread(partial(take, await chunk(session)))
+            advance(1)
+
+
 async def _read_chunk(runs: list[_Run], num_tokens: int, session: Session) -> Indices:
     async def read(run: _Run) -> Indices:
         return await run.read(session, run.first, run.stop) + run.shift
@@ -222,12 +233,12 @@ async def _doubt_separators(corpus: TokenSpace, session: Session) -> None:
     _log.warning("%s", doubt)
 
 
-async def _scan(corpus: TokenSpace, session: Session, tables: Tables) -> None:
+async def _scan(corpus: TokenSpace, session: Session, append: Append) -> None:
     size = corpus.num_tokens
     with progress(f"Finding the documents in {size:,} tokens", size) as advance:
         for start in range(0, size - 1, _SCAN_TOKENS):
             tokens = await corpus.fetch(session, start, min(start + _SCAN_TOKENS + 1, size))
             ends = start + await document_starts(corpus, session, start, tokens)
-            await write_in_thread(partial(tables.append, "ends", ends))
+            await in_thread(partial(append, "ends", ends))
             advance(len(tokens) - 1)
-    await write_in_thread(partial(tables.append, "ends", np.array([size])))
+    await in_thread(partial(append, "ends", np.array([size])))

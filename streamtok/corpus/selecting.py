@@ -9,12 +9,13 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from streamtok.corpus.boundaries import count_documents, end_chunks
+from streamtok.concurrency import in_thread
+from streamtok.corpus.boundaries import count_documents, end_chunks, feed_ends
 from streamtok.corpus.columns import aligned, column_names, column_values
 from streamtok.corpus.selected import Selected, TableIndex
 from streamtok.corpus.space import TokenSpace
-from streamtok.corpus.stitched import MAX_GAP_TOKENS, Listed, Space
-from streamtok.corpus.tables import Tables, cached_tables, write_in_thread
+from streamtok.corpus.stitched import MAX_GAP_TOKENS, Listed, Lister, Space
+from streamtok.corpus.tables import Append, cached_tables
 from streamtok.errors import DataError, name_some
 from streamtok.order import Indices
 from streamtok.progress import progress
@@ -156,20 +157,17 @@ def _judged(corpus: TokenSpace, keep: Callable[..., Any], count: int) -> Iterato
             advance(size)
 
 
-async def _build(corpus: TokenSpace, bits: Bits, session: Session, tables: Tables) -> None:
-    chunks, builder = await end_chunks(corpus, session), _Builder(corpus, bits, tables)
-    with progress(f"Selecting from {corpus.num_tokens:,} tokens", len(chunks)) as advance:
-        for chunk in chunks:
-            await write_in_thread(partial(builder.add, await chunk(session)))
-            advance(1)
-    await write_in_thread(builder.finish)
+async def _build(corpus: TokenSpace, bits: Bits, session: Session, append: Append) -> None:
+    builder = _Builder(corpus, bits, append)
+    await feed_ends(corpus, session, builder.add, "Selecting from")
+    await in_thread(builder.finish)
 
 
 class _Builder:
     """Takes document ends in order, and writes a selection's tables."""
 
-    def __init__(self, corpus: TokenSpace, bits: Bits, tables: Tables) -> None:
-        self._bits, self._tables = bits, tables
+    def __init__(self, corpus: TokenSpace, bits: Bits, append: Append) -> None:
+        self._bits, self._append, self._stretches = bits, append, Lister(append)
         self._num_seen = self._last_end = self._num_documents = self._num_tokens = 0
         self._in_gaps = self._last_stop = 0
         self._open = np.empty(0, np.int64)
@@ -184,7 +182,7 @@ class _Builder:
         kept = flags[first % 8 :][: len(ends)].view(bool)
         lengths = np.diff(ends, prepend=self._last_end)
         kept_ends = self._num_tokens + np.cumsum(lengths[kept])
-        self._tables.append("ends", kept_ends)
+        self._append("ends", kept_ends)
         self._num_seen, self._last_end = stop, int(ends[-1])
         self._num_documents += len(kept_ends)
         self._num_tokens = int(kept_ends.max(initial=self._num_tokens))
@@ -199,10 +197,10 @@ class _Builder:
                 f"{self._num_seen:,} documents. Check keep."
             )
         self._turn(np.full(len(self._open), self._last_end))
-        self._tables.append("files", self._kept_files)
+        self._append("files", self._kept_files)
         digest = int(self._digest.hexdigest(), 16)
         summary = [self._num_documents, self._num_tokens, self._in_gaps, digest]
-        self._tables.append("summary", np.array(summary))
+        self._append("summary", np.array(summary))
 
     def _turn(self, offsets: Indices) -> None:
         """At each of these, a stretch starts or the open one ends."""
@@ -211,7 +209,7 @@ class _Builder:
         if len(offsets) == 0:
             return
         starts, stops = offsets[0::2], offsets[1::2]
-        Listed.append(self._tables, starts, stops, is_first=not self._last_stop)
+        self._stretches.add(starts, stops)
         self._digest.update(offsets.astype("<i8").data)
         gaps = starts - np.r_[self._last_stop or starts[0], stops[:-1]]
         self._in_gaps += int(gaps[gaps <= MAX_GAP_TOKENS].sum())

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from streamtok.corpus.boundaries import document_starts, has_boundaries
 from streamtok.corpus.space import Channel, TokenSpace
-from streamtok.corpus.tables import Tables
+from streamtok.corpus.tables import Append, Tables
 from streamtok.formats import Shard
 from streamtok.order import BLOCK_TOKENS, Indices
 from streamtok.order.orders import Blocks
@@ -65,15 +65,6 @@ class Listed:
         self.count = tables.length("origins")
         self._pages = tables.read("pages")
 
-    @staticmethod
-    def append(tables: Tables, starts: Indices, stops: Indices, *, is_first: bool) -> None:
-        count = 0 if is_first else tables.length("origins")
-        total = 0 if is_first else tables.read("edges", count, count + 1)[0]
-        edges = total + np.r_[0, np.cumsum(stops - starts)]
-        tables.append("origins", starts)
-        tables.append("edges", edges if is_first else edges[1:])
-        tables.append("pages", edges[:-1][-count % _PAGE_STRETCHES :: _PAGE_STRETCHES])
-
     def around(self, start: int, stop: int) -> range:
         first, last = self._pages.searchsorted((start + 1, stop)).tolist()
         return range((first - 1) * _PAGE_STRETCHES, min(last * _PAGE_STRETCHES, self.count))
@@ -91,6 +82,21 @@ class Listed:
         numbers = np.add.outer(pages * _PAGE_STRETCHES, np.arange(_PAGE_STRETCHES)).ravel()
         numbers = numbers[numbers < self.count]
         return self._tables.take("origins", numbers), self._tables.take("edges", numbers)
+
+
+class Lister:
+    """Writes the tables that `Listed` reads."""
+
+    def __init__(self, append: Append) -> None:
+        self._append, self._count, self._num_tokens = append, 0, 0
+        append("edges", np.zeros(1, np.int64))
+
+    def add(self, starts: Indices, stops: Indices) -> None:
+        edges = self._num_tokens + np.r_[0, np.cumsum(stops - starts)]
+        self._append("origins", starts)
+        self._append("edges", edges[1:])
+        self._append("pages", edges[:-1][-self._count % _PAGE_STRETCHES :: _PAGE_STRETCHES])
+        self._count, self._num_tokens = self._count + len(starts), edges.item(-1)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

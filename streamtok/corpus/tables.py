@@ -10,73 +10,57 @@ from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
-import anyio
 import numpy as np
 
-from streamtok.cache import SPAN_BYTES, Entry, cached, spans_holding
-from streamtok.concurrency import in_thread
+from streamtok.cache import Entry, cached
 from streamtok.formats import Shard
 from streamtok.formats.base import for_each
 from streamtok.formats.support.identity import MOST_SAMPLES, read_stamp
 from streamtok.order import Indices
 from streamtok.storage import File, Session, with_session
+from streamtok.storage.sealed import SPAN_BYTES, spans_holding
 
 _STORED = np.dtype("<i8")
 _VALUES_IN_SPAN = SPAN_BYTES // _STORED.itemsize
 _SAMPLES_IN_ALL = 8192
 
 
+Append: TypeAlias = Callable[[str, Indices], None]
+"""Adds values to the end of the table of that name. It blocks."""
+BuildTables: TypeAlias = Callable[[Session, Append], Awaitable[None]]
+
+
 class Tables:
-    """Named columns of int64: in the cache, in a folder that is being filled, or in memory.
+    """Named columns of int64, in the cache or else in memory. The methods block."""
 
-    The methods block.
-    """
-
-    def __init__(self, home: Entry | Path | dict[str, bytearray]) -> None:
-        self._home = home
+    def __init__(self, entry: Entry | None = None) -> None:
+        self._entry = entry
+        self._in_memory: dict[str, bytearray] = {}
 
     def append(self, name: str, values: Indices) -> None:
-        assert not isinstance(self._home, Entry)
-        data = np.ascontiguousarray(values, _STORED).tobytes()
-        if isinstance(self._home, dict):
-            self._home.setdefault(name, bytearray()).extend(data)
-        else:
-            with open(self._home / name, "ab") as file:
-                file.write(data)
+        self._in_memory.setdefault(name, bytearray()).extend(_stored(values))
 
     def length(self, name: str) -> int:
-        if isinstance(self._home, Entry):
-            return self._home.size(name) // _STORED.itemsize
-        return len(self._unchecked(name))
+        size = self._entry.file(name).size if self._entry else len(self._in_memory[name])
+        return size // _STORED.itemsize
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> Indices:
-        stop = self.length(name) if stop is None else stop
-        if isinstance(self._home, Entry):
-            size = _STORED.itemsize
-            return self._home.read(name, start * size, stop * size).view(_STORED)
-        return np.array(self._unchecked(name)[start:stop])
+        stop, size = self.length(name) if stop is None else stop, _STORED.itemsize
+        if self._entry is None:
+            return np.frombuffer(self._in_memory[name][start * size : stop * size], _STORED)
+        return self._entry.read(name, start * size, stop * size).view(_STORED)
 
     def take(self, name: str, indices: Indices) -> Indices:
         """Return the values at some indices, in one read for each cluster."""
-        if isinstance(self._home, Entry):
-            spans, places = spans_holding(indices, _VALUES_IN_SPAN)
-            return self._home.read_spans(name, spans).view(_STORED)[places]
-        return self._unchecked(name)[indices]
+        if self._entry is None:
+            return np.frombuffer(self._in_memory[name], _STORED)[indices]
+        spans, places = spans_holding(indices, _VALUES_IN_SPAN)
+        return self._entry.read_spans(name, spans).view(_STORED)[places]
 
     def pairs_at(self, name: str, indices: Indices) -> tuple[Indices, Indices]:
         """Return the values at some indices, and those just after."""
         values = self.take(name, np.r_[indices, indices + 1])
         return values[: len(indices)], values[len(indices) :]
-
-    def _unchecked(self, name: str) -> Indices:
-        assert not isinstance(self._home, Entry)
-        if isinstance(self._home, dict):
-            return np.frombuffer(self._home[name], _STORED)
-        path = self._home / name
-        return np.memmap(path, _STORED, "r") if path.stat().st_size else np.empty(0, _STORED)
-
-
-BuildTables: TypeAlias = Callable[[Session, Tables], Awaitable[None]]
 
 
 async def cached_tables(
@@ -87,20 +71,22 @@ async def cached_tables(
     `build` must pickle: the tables hold on to it, in case they have to be built again.
     """
     if key is None:
-        tables = Tables({})
-        await build(session, tables)
+        tables = Tables()
+        await build(session, tables.append)
         return tables
     return Tables(await cached(cache_dir, kind, key, partial(_fill_folder, build), session))
 
 
 async def _fill_folder(build: BuildTables, session: Session, folder: Path) -> None:
-    await build(session, Tables(folder))
+    def append(name: str, values: Indices) -> None:
+        with open(folder / name, "ab") as file:
+            file.write(_stored(values))
+
+    await build(session, append)
 
 
-async def write_in_thread(work: Callable[[], None]) -> None:
-    """Wait for `work` even if cancelled: left running, it could append to the next attempt."""
-    with anyio.CancelScope(shield=True):
-        await in_thread(work)
+def _stored(values: Indices) -> bytes:
+    return np.ascontiguousarray(values, _STORED).tobytes()
 
 
 def files_digest(shards: Iterable[Shard]) -> str | None:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from streamtok.cache import STORE
 from streamtok.concurrency import Work, map_concurrently
 from streamtok.core import Block, Values, type_of
 from streamtok.corpus.indexes import starts_between
 from streamtok.errors import StorageError
 from streamtok.formats.shard import InPlace, Shard
+from streamtok.formats.support.decoding import CACHE
 from streamtok.order import Indices
 from streamtok.storage import Read, Session
 
@@ -60,9 +60,9 @@ async def load(session: Session, wanted: Sequence[Wanted], *, copies: bool = Fal
     await each(locate, wanted)
     works: list[Work[Any]] = []
     in_place = [(block, block.in_place) for block in wanted if block.in_place]
-    if in_files := [block for block, place in in_place if place.tokens.file.store is not STORE]:
+    if in_files := [block for block, place in in_place if place.tokens.file.store is not CACHE]:
         works.append(partial(_view, session, in_files))
-    if in_cache := [block for block, place in in_place if place.tokens.file.store is STORE]:
+    if in_cache := [block for block, place in in_place if place.tokens.file.store is CACHE]:
         works.append(partial(_view_cached, session, in_cache))
     if reads:
         works.append(partial(session.fill, reads))

@@ -14,12 +14,11 @@ import numpy as np
 
 from streamtok.concurrency import in_thread
 from streamtok.corpus import Corpus
-from streamtok.corpus.boundaries import end_chunks, require_boundaries
-from streamtok.corpus.tables import Tables, cached_tables, write_in_thread
+from streamtok.corpus.boundaries import feed_ends, require_boundaries
+from streamtok.corpus.tables import Append, Tables, cached_tables
 from streamtok.errors import DataError
 from streamtok.order import Indices
 from streamtok.packing import Packer, split
-from streamtok.progress import progress
 from streamtok.rows.spans import Spans
 from streamtok.storage import Session, with_session
 
@@ -132,20 +131,17 @@ def checked_overflow(corpus: Corpus, overflow: Overflow | None) -> Overflow | No
     return "split" if overflow is None and not corpus.stores_mask else overflow
 
 
-async def _plan(corpus: Corpus, rules: Rules, session: Session, tables: Tables) -> None:
-    chunks, planner = await end_chunks(corpus, session), Planner(corpus, rules, tables)
-    with progress(f"Planning rows of {corpus.num_tokens:,} tokens", len(chunks)) as advance:
-        for chunk in chunks:
-            await write_in_thread(partial(planner.add, await chunk(session)))
-            advance(1)
-    await write_in_thread(planner.finish)
+async def _plan(corpus: Corpus, rules: Rules, session: Session, append: Append) -> None:
+    planner = Planner(corpus, rules, append)
+    await feed_ends(corpus, session, planner.add, "Planning rows of")
+    await in_thread(planner.finish)
 
 
 class Planner:
     """Takes document ends in order, and writes the plan's tables."""
 
-    def __init__(self, corpus: Corpus, rules: Rules, tables: Tables) -> None:
-        self._corpus, self._rules, self._tables = corpus, rules, tables
+    def __init__(self, corpus: Corpus, rules: Rules, append: Append) -> None:
+        self._corpus, self._rules, self._append = corpus, rules, append
         self._packer = None if rules.capacity is None else Packer(rules.capacity)
         self._counts = DocumentCounts()
         self._digest = hashlib.blake2b(digest_size=6)
@@ -184,10 +180,10 @@ class Planner:
             raise DataError("The corpus has an odd number of documents, so they are not pairs.")
         self._write(np.empty(0, np.int64), np.empty(0, np.int64), is_last=True)
         if self._packer is not None:
-            self._tables.append("rows", np.array([self._num_pieces]))
+            self._append("rows", np.array([self._num_pieces]))
         summary = [self._num_rows, int(self._digest.hexdigest(), 16), *astuple(self._counts)]
-        self._tables.append("summary", np.array(summary))
-        self._tables.append("shard_edges", self._shard_edges)
+        self._append("summary", np.array(summary))
+        self._append("shard_edges", self._shard_edges)
 
     def _within_limit(self, starts: Indices, lengths: Indices, sizes: Indices) -> Indices:
         rules, counts = self._rules, self._counts
@@ -234,11 +230,11 @@ class Planner:
         row_starts = starts
         if self._packer is not None:
             starts, sizes, openers = self._packer.add(starts, sizes, is_last=is_last)
-            self._tables.append("rows", self._num_pieces + openers)
+            self._append("rows", self._num_pieces + openers)
             row_starts = starts[openers]
         elif self._rules.paired:
             row_starts = starts[::2]
-        self._tables.append("pieces", np.stack([starts, sizes], axis=1))
+        self._append("pieces", np.stack([starts, sizes], axis=1))
         self._shard_edges += row_starts.searchsorted(self._shard_starts)
         self._num_pieces += len(starts)
         self._num_rows += len(row_starts)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from streamtok.corpus import Corpus
-from streamtok.corpus.tables import Tables, cached_tables
+from streamtok.corpus.tables import Append, cached_tables
 from streamtok.order import Indices, default_block_rows
 from streamtok.rows.base import Rows
 from streamtok.rows.document_plan import DocumentCounts, DocumentPlan
@@ -62,8 +62,8 @@ class PaddedRows(Rows):
         tables = with_session(partial(cached_tables, cache_dir, "targets", key, self._count))
         return tables.read("count").item()
 
-    async def _count(self, session: Session, tables: Tables) -> None:
-        tables.append("count", np.array([await count_without_targets(self, session)]))
+    async def _count(self, session: Session, append: Append) -> None:
+        append("count", np.array([await count_without_targets(self, session)]))
 
     def _layout(self, columns: int, multiple_of: int) -> Layout:
         # Only with BOS does a piece run on into the next document, by one token.

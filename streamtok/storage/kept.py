@@ -9,39 +9,42 @@ import hashlib
 import os
 import re
 import time
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from pathlib import Path
 
 from streamtok.storage.files import File, Keep
+from streamtok.storage.sealed import Sealed
 from streamtok.storage.secrets import kept_options
 
-SEGMENT_BYTES, TABLE_BYTES = 8 << 20, 4096
+SEGMENT_BYTES = 8 << 20
+_LEDGER_BYTES = 4096
 _RECOUNT_S = 600
 # Named as the cache's other entries are, so that listings pass over it.
 _FOLDER = f"blocks-{hashlib.blake2b(b'1', digest_size=16).hexdigest()}"
-_LAYOUT_VERSION = 2
+_LAYOUT_VERSION = 3
 _NAMES_A_STORE = re.compile(r"ENDPOINT|EMULATOR|ACCOUNT_NAME|AWS_PROFILE")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class _CheckedFile(File):
-    key: int
+class _MarkedFile(File):
+    kept_version: int | None
 
 
-def checked(file: File, key: int) -> File:
-    """Let a file with no version be kept, for a reader that checks it and can `forget` it."""
+def kept_as(file: File, version: int | None) -> File:
+    """Name the version to keep a file as, for a reader that checks it. With None it is not kept."""
     if file.store.keep is None:
         return file
     given = {field.name: getattr(file, field.name) for field in fields(File) if field.init}
-    return _CheckedFile(**given, key=key)
+    return _MarkedFile(**given, kept_version=version)
 
 
 def stem_of(file: File) -> str | None:
     """Return how the paths of a file's segments start, or None if it may not be kept."""
     store = file.store
     # Without a version, a replaced file could not be told from the one kept.
-    version = file.key if isinstance(file, _CheckedFile) else file.version or None
+    version = file.kept_version if isinstance(file, _MarkedFile) else file.version or None
     if store.keep is None or store.is_local or version is None:
         return None
     settings = [
@@ -52,12 +55,18 @@ def stem_of(file: File) -> str | None:
     return f"{store.keep.cache_dir / _FOLDER / hashlib.blake2b(key, digest_size=16).hexdigest()}-"
 
 
+def segment_of(file: File, stem: str, offset: int) -> Sealed:
+    number = offset // SEGMENT_BYTES
+    path, size = f"{stem}{number}", min(SEGMENT_BYTES, file.size - number * SEGMENT_BYTES)
+    return Sealed(path, size, key=zlib.crc32(os.path.basename(path).encode()))
+
+
 def forget(file: File, start: int, stop: int) -> None:
     """Drop whatever is kept of some bytes that turned out to be wrong."""
     if stem := stem_of(file):
         for number in range(start // SEGMENT_BYTES, -(-stop // SEGMENT_BYTES)):
-            with contextlib.suppress(OSError), locked(Path(f"{stem}{number}")) as descriptor:
-                os.pwrite(descriptor, bytes(TABLE_BYTES), 0)
+            with contextlib.suppress(OSError):
+                os.unlink(f"{stem}{number}")
 
 
 class Room:
@@ -68,12 +77,16 @@ class Room:
         self._unused: list[Path] = []
         self._recount_at = 0.0
 
-    def create(self, path: Path, size: int) -> bool:
+    def holds(self, segment: Sealed) -> bool:
+        path = Path(segment.path)
+        return path.exists() or self._create(path, segment.stored_bytes)
+
+    def _create(self, path: Path, size: int) -> bool:
         path.parent.mkdir(parents=True, exist_ok=True)
         with locked(path.parent / "used", os.O_CREAT) as ledger:
             if path.exists():
                 return True
-            said, most = os.pread(ledger, 20, 0), self._keep.most_bytes - TABLE_BYTES
+            said, most = os.pread(ledger, 20, 0), self._keep.most_bytes - _LEDGER_BYTES
             used = int(said) if said.isdigit() else None
             if used is None or (used + size > most and time.monotonic() >= self._recount_at):
                 used = self._recount(path.parent)
@@ -104,7 +117,7 @@ class Room:
 
 
 @contextlib.contextmanager
-def locked(path: Path, flags: int = 0) -> Iterator[int]:
+def locked(path: str | Path, flags: int = 0) -> Iterator[int]:
     with open(os.open(path, os.O_RDWR | flags, 0o666), "r+b", buffering=0) as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         try:

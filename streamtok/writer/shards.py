@@ -19,9 +19,9 @@ from streamtok.formats.layout import (
     checksum_key,
     shard_file,
 )
-from streamtok.formats.support.checksums import checksums_of
 from streamtok.formats.support.kept import encode_values
 from streamtok.limits import MAX_SHARDS
+from streamtok.storage.sealed import checksums_of
 from streamtok.writer.folders import Append
 
 Chunk: TypeAlias = tuple[NDArray[Any], NDArray[Any] | None]

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamtok as st
-from streamtok.corpus.tables import Tables
+from streamtok.corpus import tables
 from streamtok.formats.support import decoding
 from tests.formats import writers as w
 from tests.formats.checks import assert_holds, assert_refused
@@ -108,15 +108,15 @@ def test_builders_that_no_lock_keeps_apart_all_get_the_right_rows(tmp_path, monk
         return len(st.packed(corpus, 32, pad_id=0))
 
     expected = count_rows("alone")
-    append, both = Tables.append, threading.Barrier(2)
+    stored, both = tables._stored, threading.Barrier(2)
 
-    def append_in_step(*arguments):
+    def store_in_step(values):
         both.wait(10)
-        append(*arguments)
+        return stored(values)
 
     with monkeypatch.context() as patch, ThreadPoolExecutor(2) as nodes:
         patch.setattr(fcntl, "flock", flock)
-        patch.setattr(Tables, "append", append_in_step)
+        patch.setattr(tables, "_stored", store_in_step)
         assert [*nodes.map(count_rows, "cc")] == [expected] * 2
     assert count_rows("c") == expected
     assert len(entries(tmp_path / "c")) == 1

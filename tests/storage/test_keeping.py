@@ -1,11 +1,12 @@
 """`keep_bytes`: fetched data is kept on disk, within a bound, and is never stale or damaged."""
 
-import errno
+import multiprocessing
 import os
 import random
+import resource
 import shutil
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -58,7 +59,7 @@ def size_of(cache_dir):
 
 EDGES = some.builds(
     lambda edge, step: max(0, min(len(DATA) - 1, edge + step)),
-    some.sampled_from([0, 32 << 10, 8 * MIB, 16 * MIB, len(DATA)]),
+    some.sampled_from([0, 4096, 8 * MIB, 16 * MIB, len(DATA)]),
     some.integers(-2, 2) | some.integers(-70_000, 70_000),
 )
 
@@ -72,9 +73,14 @@ def test_any_ranges_are_right_and_are_fetched_only_once(server, tmp_path_factory
     assert fetched(file, ranges[::-1]) == 0
 
 
-def test_readers_that_want_the_same_bytes_at_once_share_them(server, tmp_path):
+def processes(count, **options):
+    return ProcessPoolExecutor(count, multiprocessing.get_context("fork"), **options)
+
+
+@pytest.mark.parametrize("pool", [ThreadPoolExecutor, processes])
+def test_readers_that_want_the_same_bytes_at_once_share_them(server, tmp_path, pool):
     file = kept(server, tmp_path)
-    with ThreadPoolExecutor(4) as readers:
+    with pool(4) as readers:
         assert sum(readers.map(fetched, [file] * 4)) <= 1.05 * len(DATA)
 
 
@@ -119,19 +125,18 @@ def test_a_replaced_file_is_never_served_from_the_old_copy(tmp_path, validator):
             assert fetched(kept(server, tmp_path / "cache"), [(0, 100)], data) == 100
 
 
-@pytest.mark.parametrize("fails_from", [0, 100])
-def test_a_full_disk_only_warns(server, tmp_path, monkeypatch, caplog, fails_from):
-    real = os.pwrite
-
-    def pwrite(descriptor, data, offset):
-        if len(data) < fails_from:
-            return real(descriptor, data, offset)
-        real(descriptor, data[: len(data) // 2], offset)
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    monkeypatch.setattr(os, "pwrite", pwrite)
-    assert fetched(kept(server, tmp_path)) >= len(DATA)
-    assert caplog.text.count("No space left") == 1
+@pytest.mark.parametrize("has_segments", [False, True])
+def test_a_full_disk_only_warns(server, tmp_path, caplog, has_segments):
+    file = kept(server, tmp_path)
+    if has_segments:
+        fetched(file, [(0, 1), (8 * MIB, 8 * MIB + 1)])
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2 * MIB, limits[1]))
+    try:
+        assert fetched(file) >= len(DATA) - 8192
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert caplog.text.count("Could not keep") == 1
 
 
 def test_a_failed_read_leaves_no_claim_for_the_next_to_wait_on(tmp_path):
@@ -141,12 +146,13 @@ def test_a_failed_read_leaves_no_claim_for_the_next_to_wait_on(tmp_path):
         server.tamper = lambda *_: (403, {"Content-Length": 0}, b"")
         with pytest.raises(StorageError, match="403"):
             fetched(file, [(0, 100)])
-        assert segments(tmp_path / "cache")[0].read_bytes()[:8] == bytes(8)
+        assert segments(tmp_path / "cache")[0].read_bytes() == bytes(104)
 
 
 def test_the_claim_of_a_killed_reader_runs_out(server, tmp_path):
     file = kept(server, tmp_path)
     fetched(file, [(0, 100)])
     with segments(tmp_path)[0].open("r+b") as segment:
-        segment.write((int(time.time()) - 5).to_bytes(8, "little"))
-    assert fetched(file, [(0, 100)]) == 32 << 10
+        segment.seek(8 * MIB)
+        segment.write((int(time.time()) - 5).to_bytes(4, "little"))
+    assert fetched(file, [(0, 100)]) == 4096

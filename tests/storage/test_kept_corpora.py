@@ -123,7 +123,8 @@ def test_flipped_bits_in_the_kept_copy_change_no_row(server):
     files = sorted(server.folder.parent.glob("c/blocks-*/*"))
     assert len(files) > 3
     for path in files:
-        for limit in 16, path.stat().st_size:  # In the table of chunks, then anywhere.
-            offset = generator.randrange(limit)
+        size = path.stat().st_size
+        for first in size - 4, 0:  # In the checksums, then anywhere.
+            offset = generator.randrange(first, size)
             w.overwrite(path, offset, bytes([path.read_bytes()[offset] ^ 1 << offset % 8]))
             assert epoch(corpus) == expected

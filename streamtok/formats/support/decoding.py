@@ -11,8 +11,8 @@ import threading
 import zlib
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
@@ -25,18 +25,26 @@ from streamtok.concurrency import in_thread, map_concurrently
 from streamtok.errors import DataError, StorageError, StreamtokError, printable
 from streamtok.formats.base import HEAD_BYTES, Probe, damaged
 from streamtok.formats.shard import InPlace, Shard
-from streamtok.formats.support.checksums import stored_in_cache
+from streamtok.formats.support.checksums import SpanChecksums
 from streamtok.formats.support.columns import Documents
 from streamtok.formats.support.identity import read_stamp
 from streamtok.progress import progress
-from streamtok.storage import File, Read, Session
-from streamtok.storage.kept import forget
+from streamtok.storage import File, Read, Session, Store
+from streamtok.storage.kept import kept_as
 
 T = TypeVar("T")
 
 _LAYOUT_VERSION = 2
 _FILES_AT_ONCE = 4
 _READ_AHEAD_BYTES = 4 << 20
+
+
+class _CacheStore(Store):
+    def __reduce__(self) -> Any:
+        return "CACHE"  # So that it is still itself after pickling.
+
+
+CACHE = _CacheStore(patience_s=0)  # What cannot be read is built again, so nothing is waited for.
 
 
 @dataclass(frozen=True)
@@ -79,9 +87,21 @@ class DecodedShard(Shard):
     async def in_place(self, session: Session, start: int, stop: int) -> InPlace | None:
         if self.stored_dtype != self.dtype:
             return None
-        size, stored = self.dtype.itemsize, partial(stored_in_cache, session, self.entry)
-        tokens = await stored("tokens", start * size, stop * size)
-        return InPlace(tokens, await stored("mask", start, stop) if self.has_mask else None)
+        size, tokens, mask = self.dtype.itemsize, *self._checksums
+        try:
+            stored = await tokens.stored(session, start * size, stop * size)
+            stored_mask = await mask.stored(session, start, stop) if self.has_mask else None
+        except StorageError:  # A file is gone or cut short. Copying from it builds it again.
+            return None
+        return InPlace(stored, stored_mask)
+
+    @cached_property
+    def _checksums(self) -> list[SpanChecksums]:
+        return [
+            SpanChecksums(file, file, sealed.size, sealed.key)
+            for sealed in map(self.entry.file, ("tokens", "mask"))
+            for file in [File(CACHE, sealed.path, sealed.stored_bytes, version="")]
+        ]
 
     @property
     def content_key(self) -> str:
@@ -129,9 +149,9 @@ def decoded(
             url=file.url,
             format=format,
             dtype=dtype.newbyteorder("="),
-            num_tokens=entry.size("tokens") // dtype.itemsize,
+            num_tokens=entry.file("tokens").size // dtype.itemsize,
             signature=facts["signature"],
-            documents=_DecodedEnds(entry, entry.size("ends") // 8),
+            documents=_DecodedEnds(entry, entry.file("ends").size // 8),
             dtype_is_given=dtype_is_given,
             source=file,
             entry=entry,
@@ -169,7 +189,7 @@ async def resolve(shards: Sequence[Shard | Pending], probe: Probe) -> list[Shard
         place = file.url if file.version else file.path
         key = (_LAYOUT_VERSION, place, await read_stamp(file, probe.session), shard.key)
         entry = await cached(probe.options.cache_dir, "decoded", key, build_with_bar, probe.session)
-        entry.build = partial(_build_again, file, shard.write)
+        entry = replace(entry, build=partial(_build_again, file, shard.write))
         unread_bytes -= file.size
         if advance is not None:
             advance(file.size - source.bytes_read)
@@ -213,9 +233,6 @@ class Source(io.RawIOBase):
     async def feed(self, write: Callable[["Source", Path], None], folder: Path) -> None:
         try:
             await in_thread(partial(write, self, folder))
-        except DataError:
-            forget(self.file, 0, self.file.size)  # It may have been damaged on its way here.
-            raise
         finally:
             self.abandoned.set()
 
@@ -255,7 +272,8 @@ class Source(io.RawIOBase):
 
     def _fetch(self, start: int, stop: int) -> bytearray:
         if not self.abandoned.is_set():
-            read = self._session.read(self.file, start, stop)
+            # Its decoded copy is what is kept.
+            read = self._session.read(kept_as(self.file, None), start, stop)
             future = asyncio.run_coroutine_threadsafe(read, self._loop)
             while not self.abandoned.is_set():
                 try:

@@ -10,9 +10,10 @@ from functools import partial
 
 import numpy as np
 
+from streamtok.concurrency import in_thread
 from streamtok.corpus import Corpus, StitchedCorpus
-from streamtok.corpus.stitched import Computed, Listed, Places, Stretches
-from streamtok.corpus.tables import Tables, cached_tables, write_in_thread
+from streamtok.corpus.stitched import Computed, Listed, Lister, Places, Stretches
+from streamtok.corpus.tables import Append, Tables, cached_tables
 from streamtok.order import Indices
 from streamtok.order.orders import Blocks
 from streamtok.order.remainder import RowSet, merged
@@ -59,10 +60,10 @@ def _left_of_windows(
     if sum(len(blocks.numbers) for blocks in left.blocks) > _MOST_LISTED_BLOCKS:
         computed = [blocks for blocks in left.blocks if len(blocks.numbers) > 1]
     runs = first_row + left.listed([blocks for blocks in left.blocks if blocks not in computed])
-    stretches, tables = _window_stretches(windows, runs, has_tail=rows is windows), Tables({})
+    stretches, tables = _window_stretches(windows, runs, has_tail=rows is windows), Tables()
     if not left:
         return None, int((np.diff(stretches) - 1).sum())
-    Listed.append(tables, *stretches.T, is_first=True)
+    Lister(tables.append).add(*stretches.T)
 
     places: list[Places] = [Listed(tables)]
     lost, stride = 0, windows.stride
@@ -106,12 +107,13 @@ def _window_stretches(windows: Windows, runs: Indices, *, has_tail: bool) -> Ind
     return np.stack([starts, stops], axis=1)[stops - starts > 1]
 
 
-async def _list_pieces(rows: Rows, runs: Indices, session: Session, tables: Tables) -> None:
-    for nth, numbers in enumerate(_rows_in(runs)):
+async def _list_pieces(rows: Rows, runs: Indices, session: Session, append: Append) -> None:
+    lister = Lister(append)
+    for numbers in _rows_in(runs):
         spans = await rows.spans(session, numbers)
         # The pieces of a long document overlap by a token, and become whole again.
         pieces = merged(np.stack([spans.starts, spans.starts + spans.lengths], axis=1), overlap=1)
-        await write_in_thread(partial(Listed.append, tables, *pieces.T, is_first=nth == 0))
+        await in_thread(partial(lister.add, *pieces.T))
 
 
 def _rows_in(runs: Indices) -> Iterator[Indices]:

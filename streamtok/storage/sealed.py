@@ -1,0 +1,98 @@
+"""The form of every file in the cache: its bytes, then a checksum for each span of them.
+
+A read checks only the spans that it uses. What is missing, cut off or half written fails its
+checksum like any other damage, so races, crashes and a failing disk never give wrong bytes.
+"""
+
+import os
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamtok.core import span_checksums
+
+SPAN_BYTES = 4096
+Spans: TypeAlias = NDArray[np.int64]
+"""Numbers of spans, in rising order."""
+
+
+class Found(NamedTuple):
+    data: NDArray[np.uint8]
+    """Some spans, back to back."""
+    seals: NDArray[np.uint32]
+    """What is stored as the checksum of each."""
+    is_sound: NDArray[np.bool_]
+
+
+@dataclass(frozen=True, slots=True)
+class Sealed:
+    """The methods block."""
+
+    path: str
+    size: int
+    """Without the checksums."""
+    key: int
+    """The checksums are XORed with it, so that no other file fits this one's place."""
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.size + 4 * -(-self.size // SPAN_BYTES)
+
+    def read(self, spans: Spans) -> Found:
+        pages, places = spans_holding(spans, SPAN_BYTES // 4)
+        with open(self.path, "rb", buffering=0) as file:
+            data = _gather(file.fileno(), spans, 0, self.size)
+            seals = _gather(file.fileno(), pages, self.size, self.stored_bytes).view("<u4")[places]
+        return Found(data, seals, checksums_of(data.data) ^ self.key == seals)
+
+    def write(self, first_span: int, seals: NDArray[np.uint32], data: memoryview | None) -> None:
+        with open(self.path, "r+b") as file:
+            file.seek(first_span * SPAN_BYTES)
+            file.write(data or b"")
+            file.seek(self.size + 4 * first_span)
+            file.write(seals.astype("<u4").data)
+
+
+def checksums_of(data: bytes | memoryview) -> NDArray[np.uint32]:
+    """Return the CRC-32C of each span of some bytes. The last span may be short.
+
+    >>> hex(checksums_of(b"123456789")[0])
+    '0xe3069283'
+    """
+    return np.frombuffer(span_checksums(data, SPAN_BYTES), "<u4")
+
+
+def spans_between(start: int, stop: int) -> Spans:
+    return np.arange(start // SPAN_BYTES, -(-stop // SPAN_BYTES))
+
+
+def spans_holding(
+    indices: NDArray[np.int64], values_in_span: int
+) -> tuple[Spans, NDArray[np.int64]]:
+    """Return the spans that hold some values, and where those lie once the spans are joined.
+
+    >>> spans_holding(np.array([71, 3, 75]), 10)
+    (array([0, 7]), array([11,  3, 15]))
+    """
+    holders, offsets = np.divmod(indices, values_in_span)
+    spans = np.sort(holders)
+    is_first = np.ones(len(spans), bool)
+    is_first[1:] = spans[1:] != spans[:-1]
+    spans = spans[is_first]
+    return spans, spans.searchsorted(holders) * values_in_span + offsets
+
+
+def _gather(descriptor: int, spans: Spans, start: int, stop: int) -> NDArray[np.uint8]:
+    """Read spans of the bytes from `start` to `stop`. Neighbours are read together."""
+    past_the_end = max(0, start + (spans.item(-1) + 1) * SPAN_BYTES - stop)
+    data = np.empty(len(spans) * SPAN_BYTES - past_the_end, np.uint8)
+    firsts = [0, *(np.flatnonzero(spans[1:] - spans[:-1] > 1) + 1).tolist()]
+    for first, end in zip(firsts, [*firsts[1:], len(spans)], strict=True):
+        unread = data.data[first * SPAN_BYTES : end * SPAN_BYTES]
+        offset = start + spans.item(first) * SPAN_BYTES
+        while unread and (count := os.preadv(descriptor, [unread], offset)):
+            unread, offset = unread[count:], offset + count
+        unread[:] = bytes(len(unread))  # The file was cut short.
+    return data
