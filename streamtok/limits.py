@@ -1,4 +1,4 @@
-"""The sizes streamtok accepts, and the check that refuses an integer argument outside them."""
+"""The sizes streamtok accepts, and the checks of arguments that are integers or flags."""
 
 import operator
 from typing import SupportsIndex
@@ -24,3 +24,9 @@ def checked_int(name: str, value: SupportsIndex, low: int, high: int = MAX_POSIT
     if number > high:
         raise ValueError(f"{name} is {number:,}, above the limit of {high:,}.")
     return number
+
+
+def check_flags(**flags: object) -> None:
+    for name, flag in flags.items():
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, not {flag!r}.")

@@ -84,4 +84,4 @@ def check_epochs_alike(pipeline: Pipeline) -> None:
 
 
 def _timeline(pipeline: Pipeline) -> Timeline:
-    return pipeline._run.cursor.timeline
+    return pipeline._run.timeline

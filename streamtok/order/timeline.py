@@ -72,6 +72,9 @@ class Timeline:
         """Return the first position of `next_step(step)`."""
         return self._find(step)[1]
 
+    def epoch(self, step: int) -> int:
+        return self.position(step) // self.num_rows
+
     def step_at(self, position: int) -> int | None:
         """Return the step that holds a position, or None if it is skipped or dropped."""
         step = self._first_step_from(position + 1) - 1
@@ -81,7 +84,7 @@ class Timeline:
 
     def epoch_stop(self, step: int) -> int:
         """Return the first step that starts in a later epoch than `step`."""
-        next_epoch = (self.position(step) // self.num_rows + 1) * self.num_rows
+        next_epoch = (self.epoch(step) + 1) * self.num_rows
         pace = self._pace_before(next_epoch)
         return self.next_step(min(self._cell_at(pace, next_epoch), self.pace_of(pace.step)[1]))
 

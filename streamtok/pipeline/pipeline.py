@@ -7,23 +7,16 @@ from typing import Any, Literal, NoReturn, Self
 
 from streamtok import provenance
 from streamtok.batch import Batch, Stage
-from streamtok.engine import Stats
-from streamtok.errors import UsageError
-from streamtok.limits import MAX_POSITION, checked_int
-from streamtok.order import Lanes
-from streamtok.outputs import check_output
-from streamtok.pipeline import resuming, skips, state
+from streamtok.engine import Buffering, Job, Stats
+from streamtok.errors import DataError, UsageError
+from streamtok.limits import MAX_POSITION, check_flags, checked_int
+from streamtok.order import EpochEnd, Lanes, Shuffle
+from streamtok.outputs import check_output, check_short_batches
+from streamtok.pipeline import loops, resuming, skips, state
 from streamtok.pipeline.batch_sizes import BatchSizes, checked_size
-from streamtok.pipeline.loops import BatchIterator, Loop
-from streamtok.pipeline.ranks import checked_ranks, refuse_dataloader_workers
+from streamtok.pipeline.parallelism import refuse_model_parallelism
+from streamtok.pipeline.ranks import checked_ranks, first_ranks, refuse_dataloader_workers
 from streamtok.pipeline.run import Run
-from streamtok.pipeline.settings import (
-    Settings,
-    checked_buffering,
-    checked_shuffle,
-    checked_stages,
-)
-from streamtok.pipeline.wiring import LoopWiring
 from streamtok.rows import Rows
 
 
@@ -53,10 +46,11 @@ class Pipeline:
         stages: Functions from a NumPy batch to a batch, plain or `async`, run in order off the
             caller's thread. They also see `row_seeds`, one per row, to make random ones resumable.
         stage_workers: How many batches may be in `stages` at once.
-        prefetch: The most batches made ahead of the loop. By default about 18 MiB of them, and
-            from 3 to 256.
-        device_prefetch: How many of those are copied to the device ahead. With 0, each is copied
-            on the caller's thread as it is delivered.
+        prefetch: The most batches made ahead of the loop. By default about 36 MiB of them, and
+            from 3 to 384.
+        device_prefetch: How many groups of batches, each of at most 12 MiB or one batch, are copied
+            to the device ahead. With 0, a group is copied on the caller's thread when its first
+            batch is asked for.
         memory_bytes: A bound on the tokens and batches held on the host. A low one gives the same
             batches, with less prefetching and smaller reads. The minimum is four rows.
     """
@@ -81,24 +75,56 @@ class Pipeline:
         device_prefetch: int = 2,
         memory_bytes: int | None = None,
     ) -> None:
-        if evaluation is True and not isinstance(shuffle, bool):
-            raise ValueError(
-                "evaluation=True gives each row once, in stored order. Leave out shuffle."
+        if not isinstance(rows, Rows):
+            raise TypeError(
+                f"A Pipeline takes rows, not {type(rows).__name__}. Wrap a corpus in "
+                "st.windows(corpus, seq_len), or a dataset in st.records(dataset)."
             )
-        self._settings = Settings(
-            rows=rows,
-            shuffle=False if evaluation else checked_shuffle(shuffle),
+        if len(rows) == 0:
+            raise DataError("There are no rows, so an epoch would be empty. Check the slice.")
+        if last_batch not in ("drop", "keep", "pad"):
+            raise ValueError(f'last_batch must be "drop", "keep" or "pad", not {last_batch!r}.')
+        check_flags(repeat=repeat, evaluation=evaluation)
+        epoch_end: EpochEnd = "drop" if last_batch == "drop" else "keep"
+        if evaluation:
+            if repeat or not isinstance(shuffle, bool):
+                raise ValueError(
+                    "evaluation=True gives each row once, in stored order. Leave out "
+                    f"{'repeat' if repeat else 'shuffle'}."
+                )
+            shuffle, epoch_end = False, "keep"
+            last_batch = "keep" if last_batch == "keep" else "pad"
+        elif repeat or rows.endless:
+            epoch_end = "cross"
+        check_output(output, device)
+        if last_batch == "keep" and epoch_end != "cross":
+            check_short_batches(output, device)
+        ranks, follows_group = first_ranks(rank, world_size, output, device)
+        if follows_group:
+            refuse_model_parallelism()
+
+        self._rows, self._last_batch = rows, last_batch
+        self._given_ranks, self._given_device = (rank, world_size), device
+        self._run_as_left = Run(
+            new_rows=rows.each_row_once() if evaluation else rows,
+            sizes=BatchSizes.of(batch_size),
+            shuffle=_checked_shuffle(shuffle),
             seed=checked_int("seed", seed, -(1 << 64), 1 << 64),
-            repeat=repeat,
             evaluation=evaluation,
-            last_batch="pad" if evaluation and last_batch == "drop" else last_batch,
-            ranks=None if rank is None and world_size is None else checked_ranks(rank, world_size),
+            epoch_end=epoch_end,
+            pads=last_batch == "pad",
+            ranks=ranks,
+            follows_group=follows_group,
             output=output,
             device=device,
-            stages=checked_stages(stages),
-            buffering=checked_buffering(prefetch, device_prefetch, memory_bytes, stage_workers),
+            stages=_checked_stages(stages),
+            buffering=Buffering(
+                None if prefetch is None else checked_int("prefetch", prefetch, 1),
+                checked_int("device_prefetch", device_prefetch, 0),
+                None if memory_bytes is None else checked_int("memory_bytes", memory_bytes, 0),
+                checked_int("stage_workers", stage_workers, 1, 1024),
+            ),
         )
-        self._run_as_left = Run(self._settings, BatchSizes.of(batch_size))
 
     @property
     def _run(self) -> Run:
@@ -114,40 +140,39 @@ class Pipeline:
 
     # Looping
 
-    def __iter__(self) -> BatchIterator:
+    def __iter__(self) -> loops.BatchIterator:
         refuse_dataloader_workers()
-        run = self._run
-        run.loops.cursor = run.next_cursor()
-        return BatchIterator(Loop(run.loops, LoopWiring(run), self._settings.extent))
+        return loops.BatchIterator(self._run)
 
-    def __aiter__(self) -> BatchIterator:
+    def __aiter__(self) -> loops.BatchIterator:
         return self.__iter__()
 
     def peek(self) -> Batch:
         """Return the next batch, and leave it the next. A running loop is not disturbed."""
-        return LoopWiring(self._run).peek()
+        return loops.peek(self._run)
 
     def for_evaluation(self, last_batch: Literal["keep", "pad"] = "pad") -> "Pipeline":
         """Return a new pipeline with these rows and settings, and `evaluation=True`."""
-        settings, run = self._settings, self._run
+        run, (rank, world_size) = self._run, self._given_ranks
         evaluating = Pipeline(
-            settings.rows,
+            self.rows,
             next(reversed(run.sizes.schedule.values())),
-            seed=settings.seed,
+            seed=run.seed,
             evaluation=True,
             last_batch=last_batch,
-            output=settings.output,
-            device=settings.device,
-            stages=settings.stages,
-            **(vars(settings.ranks) if settings.ranks else {}),
-            **vars(settings.buffering),
+            rank=rank,
+            world_size=world_size,
+            output=run.output,
+            device=self._given_device,
+            stages=run.stages,
+            **vars(run.buffering),
         )
         evaluating._run.device = run.device
         return evaluating
 
     def _deliver_on(self, device: Any) -> None:
         """From the next engine on, put torch batches on a trainer's device. The user's own wins."""
-        if self._settings.output == "torch" and self._settings.device is None:
+        if self._run.output == "torch" and self._given_device is None:
             check_output("torch", device)
             self._run.device = device
 
@@ -164,7 +189,10 @@ class Pipeline:
 
     def close(self) -> None:
         """End the running loop, if any, and wait for its threads. A new loop may follow."""
-        self._run_as_left.loops.close()
+        run = self._run_as_left
+        if (loop := run.running) is not None:
+            run.finish(loop)
+        run.join()
 
     def __enter__(self) -> Self:
         return self
@@ -180,32 +208,32 @@ class Pipeline:
 
     def stats(self) -> Stats:
         """Report speed, waiting, traffic, queue depths and the bottleneck."""
-        loops = self._run.loops
-        engine = loop.engine if (loop := loops.running) else None
+        run = self._run_as_left
+        engine = loop.engine if (loop := run.running) else None
         depths = {"fetch": 0, "batch": 0, "ready": 0} | (engine.queue_depths() if engine else {})
-        return loops.meter.stats(depths, engine.pool_bytes() if engine else 0)
+        return run.meter.stats(depths, engine.pool_bytes() if engine else 0)
 
     # The cursor
 
     @property
     def rows(self) -> Rows:
         """The rows that it delivers."""
-        return self._settings.rows
+        return self._rows
 
     @property
     def last_batch(self) -> Literal["drop", "keep", "pad"]:
         """What becomes of an epoch's last, short step."""
-        return self._settings.last_batch
+        return self._last_batch
 
     @property
     def seed(self) -> int:
         """What picks the order."""
-        return self._settings.seed
+        return self._run_as_left.seed
 
     @property
     def evaluation(self) -> bool:
         """Whether every loop gives all rows, from the start."""
-        return self._settings.evaluation
+        return self._run_as_left.evaluation
 
     @property
     def rank(self) -> int:
@@ -228,17 +256,17 @@ class Pipeline:
     @property
     def position(self) -> int:
         """Where the next batch starts in the order, in rows over all ranks and epochs."""
-        return self._run.cursor.position
+        return self._run.timeline.position(self._run.cursor)
 
     @property
     def epoch(self) -> int:
         """The epoch that the next batch starts in."""
-        return self._run.epoch
+        return self._run.timeline.epoch(self._run.cursor)
 
     @property
     def batch_size(self) -> int:
         """Rows in this rank's next batch. It may be set between batches, on every rank alike."""
-        return self._run.batch_size
+        return self._run.sizes.at(self._run.next_step)
 
     @batch_size.setter
     def batch_size(self, batch_size: int) -> None:
@@ -292,7 +320,7 @@ class Pipeline:
 
     def locate(self, step: int, *, rank: int | None = None) -> list[provenance.Origin]:
         """Say where each row of a step comes from, on this rank or another."""
-        job = self._run.whole_job()
+        job = self._whole_job()
         if rank is not None:
             job = replace(job, ranks=checked_ranks(rank, job.ranks.world_size))
         return provenance.locate(job, self._checked_step(step))
@@ -316,14 +344,32 @@ class Pipeline:
             source: Which source of a mixture to look in. With `shard`, all by default.
             epoch: Which pass over the corpus. In a mixture, each source counts its own.
         """
-        return provenance.find(self._run.whole_job(), token_offset, shard, source, epoch)
+        return provenance.find(self._whole_job(), token_offset, shard, source, epoch)
 
     def plan(self, tokens: float, *, tokens_per_s: float | None = None) -> provenance.Plan:
         """Work out what a run of so many tokens takes from each source, and needs of a rank.
 
         Both arguments count over all ranks. `tokens_per_s` gives the bandwidth.
         """
-        return provenance.plan(self._run.whole_job(), tokens, tokens_per_s)
+        return provenance.plan(self._whole_job(), tokens, tokens_per_s)
+
+    def _whole_job(self) -> Job:
+        return self._run.job(self._run.ahead())
 
     def _checked_step(self, step: int) -> int:
         return checked_int("step", step, 0, self._run.last_step)
+
+
+def _checked_shuffle(shuffle: object) -> Shuffle:
+    if shuffle is True:
+        return Lanes()
+    if shuffle is False or isinstance(shuffle, Lanes) or shuffle in ("exact", "shards"):
+        return shuffle
+    raise ValueError(f'shuffle must be True, False, "exact", "shards" or Lanes, not {shuffle!r}.')
+
+
+def _checked_stages(stages: Iterable[Stage]) -> tuple[Stage, ...]:
+    listed = tuple(stages) if isinstance(stages, Iterable) else None
+    if listed is None or not all(map(callable, listed)):
+        raise TypeError(f"stages must be a list of functions from batch to batch, not {stages!r}.")
+    return listed

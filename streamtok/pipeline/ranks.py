@@ -8,11 +8,8 @@ from typing import Any
 from streamtok.errors import UsageError
 from streamtok.limits import MAX_WORLD_SIZE, checked_int
 from streamtok.order import Ranks
-from streamtok.outputs import output_ranks
-from streamtok.pipeline.settings import Settings
+from streamtok.outputs import check_output_ranks, output_ranks
 
-GROUP = "torch.distributed"
-_ARGUMENTS, _SHARDING = "the arguments", "the JAX sharding"
 _log = logging.getLogger("streamtok")
 _LAUNCHERS = {
     "HOROVOD": "horovodrun",
@@ -36,22 +33,23 @@ def checked_ranks(rank: int | None, world_size: int | None) -> Ranks:
     return Ranks(int(rank), world_size)
 
 
-def first_ranks(settings: Settings) -> tuple[Ranks, bool]:
+def first_ranks(
+    rank: int | None, world_size: int | None, output: str, device: Any
+) -> tuple[Ranks, bool]:
     """Return a new pipeline's ranks, and whether a process group's would take their place."""
-    if settings.ranks is not None:
-        ranks, origin = settings.ranks, _ARGUMENTS
-    else:
-        ranks, origin = _detect_ranks(settings.output, settings.device)
-    _announce(ranks, origin)
-    return ranks, origin not in (_ARGUMENTS, _SHARDING)
-
-
-def _detect_ranks(output: str, device: Any) -> tuple[Ranks, str]:
-    """Return the ranks, and where they came from."""
+    if rank is not None or world_size is not None:
+        ranks = checked_ranks(rank, world_size)
+        check_output_ranks(output, device, ranks.rank, ranks.world_size)
+        return _announced(ranks, "the arguments"), False
     if (from_sharding := output_ranks(output, device)) is not None:
-        return checked_ranks(*from_sharding), _SHARDING
+        return _announced(checked_ranks(*from_sharding), "the JAX sharding"), False
+    return _announced(*_process_ranks()), True
+
+
+def _process_ranks() -> tuple[Ranks, str]:
+    """Return this process's place in the whole job, and where that came from."""
     if (from_group := group_ranks()) is not None:
-        return from_group, GROUP
+        return from_group, "torch.distributed"
     rank, world_size = (_from_environment(name) for name in ("RANK", "WORLD_SIZE"))
     if None in (rank, world_size) and (launched := _launcher_ranks()) is not None:
         task = launched[0]
@@ -72,7 +70,7 @@ def _detect_ranks(output: str, device: Any) -> tuple[Ranks, str]:
     return checked_ranks(rank, world_size), "RANK and WORLD_SIZE"
 
 
-def _announce(ranks: Ranks, origin: str) -> None:
+def _announced(ranks: Ranks, origin: str) -> Ranks:
     if origin in ("srun", *_LAUNCHERS.values()):
         _log.warning(
             "This is rank %d of %d, as %s says, so it gets only its share of the rows. If the "
@@ -81,6 +79,7 @@ def _announce(ranks: Ranks, origin: str) -> None:
         )
     else:
         _log.info("Rank %d of %d, from %s.", ranks.rank, ranks.world_size, origin)
+    return ranks
 
 
 def _launcher_ranks() -> tuple[Ranks, str] | None:

@@ -4,29 +4,26 @@ from dataclasses import replace
 
 from streamtok.errors import CheckpointError
 from streamtok.order import Timeline
-from streamtok.pipeline.loops import Cursor
 from streamtok.pipeline.run import Run
 from streamtok.pipeline.state import State
 
 
 def resume(run: Run, saved: State, *, forget_skips: bool) -> None:
     """A state that is refused leaves the run as it was."""
-    settings = run.settings
-    rows, saved, differences = run.new_rows.continuing(saved, settings.shuffle)
-    if saved.seed != settings.seed:
-        differences.append(f"seed was {saved.seed} and is now {settings.seed}")
+    rows, saved, differences = run.new_rows.continuing(saved, run.shuffle)
+    if saved.seed != run.seed:
+        differences.append(f"seed was {saved.seed} and is now {run.seed}")
     if differences:
         raise CheckpointError(
             f"The state is from another run: {'; '.join(differences)}. Resuming would repeat "
             "or lose rows. Build the pipeline as it was, or start without the state."
         )
-    keeps_order = rows is run.rows or settings.evaluation
-    order = run.order if keeps_order else rows.order(settings.shuffle, settings.seed)
+    order = run.order if rows is run.rows else run.order_of(rows)
     loaded = _before_change(saved.timeline, rows.first_change(saved.rows), forget_skips)
-    earlier = run.cursor.timeline
-    if earlier.skips and not run.is_fresh:
+    earlier = run.timeline
+    if earlier.skips and run.unsettled_skips is None:
         earlier = _before_change(earlier, rows.first_change(run.rows.identity()), forget_skips)
-    step = 0 if settings.evaluation else saved.step
+    step = 0 if run.evaluation else saved.step
     sizes = run.sizes_from(step)
     if saved.batch_sizes is not None:
         sizes = sizes.resuming(*saved.batch_sizes, run.ranks.world_size)
@@ -34,13 +31,13 @@ def resume(run: Run, saved: State, *, forget_skips: bool) -> None:
         run.check_fit(sizes, run.ranks)
 
     run.sizes, run.rows, run.order = sizes, rows, order
-    timeline = run.ahead(Cursor(loaded, step)).timeline
-    if run.is_fresh:
-        timeline = timeline.skipping(run.skipped_steps)
-    else:
+    timeline = run.resized(loaded, step)
+    if run.unsettled_skips is None:
         timeline = _with_skips_of(earlier, timeline, step)
-    run.is_placed, run.disagreement = True, None
-    run.place(Cursor(timeline, step))
+    else:
+        timeline = timeline.skipping(run.unsettled_skips)
+    run.placed_step, run.unsettled_skips, run.disagreement = step, None, None
+    run.move(timeline, step)
 
 
 def _before_change(timeline: Timeline, changed: int | None, forget: bool) -> Timeline:

@@ -157,10 +157,17 @@ def _warnings(job: Job, sources: dict[str, SourcePlan], waste: float) -> list[st
         found.append(
             f"A rank fetches {waste:.1f} bytes for each that it uses.{advice if is_uneven else ''}"
         )
-    if not job.sizes().holds_a_round:
-        enough = replace(job, buffering=replace(job.buffering, memory_bytes=None)).sizes()
-        found.append(
-            "memory_bytes is so low that rows will be read a few at a time, which is slow. "
-            f"{-(-enough.memory_bytes // 2**20):,} MiB would avoid that."
-        )
+    if warning := memory_warning(job):
+        found.append(warning)
     return found
+
+
+def memory_warning(job: Job) -> str | None:
+    if job.sizes().holds_a_round:
+        return None
+    enough = replace(job, buffering=replace(job.buffering, memory_bytes=None)).sizes()
+    return (
+        f"memory_bytes is {(job.buffering.memory_bytes or 0) / 2**20:.3g} MiB, so rows will be "
+        f"read a few at a time, which is slow. {-(-enough.memory_bytes // 2**20)} MiB would avoid "
+        "that. In a new run, so would shuffling fewer blocks at a time: shuffle=st.Lanes(count)."
+    )

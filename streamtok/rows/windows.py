@@ -9,7 +9,7 @@ import numpy as np
 from streamtok.corpus import Corpus
 from streamtok.corpus.boundaries import require_boundaries
 from streamtok.errors import DataError
-from streamtok.limits import MAX_SEQ_LEN, MAX_TOKENS, checked_int
+from streamtok.limits import MAX_SEQ_LEN, MAX_TOKENS, check_flags, checked_int
 from streamtok.order import Indices, default_block_rows
 from streamtok.rows.base import Rows
 from streamtok.rows.layout import Labelling, Layout
@@ -46,9 +46,7 @@ def windows(
     if stride is None:
         stride = seq_len + 1 if _stores_rows_of(corpus, seq_len + 1) else seq_len
     stride = checked_int("stride", stride, 1, MAX_TOKENS)
-    for name, flag in ("document_masks", document_masks), ("shift_each_epoch", shift_each_epoch):
-        if not isinstance(flag, bool):
-            raise TypeError(f"{name} must be True or False, not {flag!r}.")
+    check_flags(document_masks=document_masks, shift_each_epoch=shift_each_epoch)
     if corpus.num_tokens < (least := seq_len + (stride if shift_each_epoch else 1)):
         raise DataError(
             f"The corpus has {corpus.num_tokens:,} tokens, and one window of seq_len={seq_len} "
