@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamtok.corpus.boundaries import held_documents
-from streamtok.corpus.selected import Selected
-from streamtok.corpus.space import TokenSpace
+from streamtok.corpus.space import Part, TokenSpace
 from streamtok.errors import DataError, name_some
 from streamtok.formats import Shard
 from streamtok.formats.support.kept import KeptColumn, dtype_of
@@ -43,9 +42,9 @@ def column_values(
 ) -> Iterator[NDArray[Any]]:
     dtype = _dtype(corpus, name)
     for shard, held in with_session(partial(held_documents, corpus)):
-        if isinstance(shard, Selected):
-            whole = column_values(shard.whole, name, as_stored=as_stored)
-            chunks = aligned({"values": whole, "kept": shard.flags()})
+        if selection := _selection(corpus):
+            whole = column_values(selection.whole, name, as_stored=as_stored)
+            chunks = aligned({"values": whole, "kept": selection.flags()})
             parts: Iterator[NDArray[Any]] = (chunk["values"][chunk["kept"]] for chunk in chunks)
         else:
             parts = _parsed(_columns(shard)[name], np.dtype(object) if as_stored else dtype)
@@ -119,9 +118,12 @@ def _whole_values(text: str) -> tuple[list[Any], str]:
     return values, text[at:]
 
 
+def _selection(corpus: TokenSpace) -> Part | None:
+    return corpus.part if corpus.part and corpus.part.is_selection else None
+
+
 def _stored(corpus: TokenSpace) -> TokenSpace:
-    shard = corpus.shards[0]
-    return _stored(shard.whole) if isinstance(shard, Selected) else corpus
+    return _stored(selection.whole) if (selection := _selection(corpus)) else corpus
 
 
 def _columns(shard: Shard) -> dict[str, KeptColumn]:

@@ -11,11 +11,9 @@ from numpy.typing import NDArray
 
 from streamtok.corpus.boundaries import count_documents, end_chunks
 from streamtok.corpus.columns import read_column
-from streamtok.corpus.selected import Selected
 from streamtok.corpus.selecting import Keep, select
 from streamtok.corpus.space import TokenSpace
 from streamtok.corpus.stitched import Stretches
-from streamtok.errors import DataError
 from streamtok.storage import with_session
 
 
@@ -72,28 +70,6 @@ class Corpus(TokenSpace):
                 and each stored column.
         """
         return select(self, keep)
-
-    @cached_property
-    def file_starts(self) -> NDArray[np.int64]:
-        shard = self.shards[0]
-        if isinstance(shard, Selected):
-            return shard.file_starts - self.first_token
-        return super().file_starts
-
-    @cached_property
-    def cache_key(self) -> str | None:
-        shard = self.shards[0]
-        if not isinstance(shard, Stretches):
-            return super().cache_key
-        view = (self.first_token, self.num_tokens, self.eos_id, self.bos_id)
-        made = (self.fingerprint["sample"], [part.signature for part in self.shards])
-        return shard.whole.cache_key and repr((shard.whole.cache_key, view, made))
-
-    def impossible_id_error(self, token: int, token_id: int) -> DataError:
-        shard, offset = self.origin(token)
-        if not isinstance(shard, Stretches):
-            return super().impossible_id_error(token, token_id)
-        return shard.whole.impossible_id_error(int(shard.runs(offset, offset + 1)[0, 0]), token_id)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

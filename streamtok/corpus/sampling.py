@@ -9,7 +9,7 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,7 @@ from streamtok.corpus.space import TokenSpace
 from streamtok.errors import StorageError
 from streamtok.formats import Shard
 from streamtok.formats.base import contiguous
-from streamtok.formats.readers.manifest import CheckedShard
+from streamtok.formats.shard import ContiguousShard
 from streamtok.storage import File, Read, Session
 
 # Checkpoints depend on these two.
@@ -91,8 +91,8 @@ class Sampler:
 
 def _unchecked(shard: Shard) -> Shard:
     """Checksums would take two more round trips, and no sample is trained on."""
-    if isinstance(shard, CheckedShard):
-        return contiguous(shard.format, shard.tokens, shard.num_tokens, b"")
+    if shard.checks_reads:
+        return contiguous(shard.format, cast(ContiguousShard, shard).tokens, shard.num_tokens, b"")
     return shard
 
 

@@ -32,21 +32,21 @@ class Selected(Stretches):
     places: Listed
     bits: NDArray[np.uint8]
     """One for each document of `whole`. They stay in memory, since the cache is built from them."""
-    file_starts: Indices
-    """Where the tokens from each file of `whole` start, then where the last end."""
-    is_read_in_place: bool
-    """Whether the engine reads the blocks of `whole`. If not, it keeps copies without the gaps."""
+    is_selection: bool = True
+    tables: Tables
+
+    def file_starts(self) -> Indices:
+        return self.tables.read("files")
 
     def flags(self) -> Iterator[NDArray[np.bool_]]:
-        """Say of each document of `whole` whether it is kept. Some False may follow the last."""
+        """Some False may follow the last document."""
         for first in range(0, len(self.bits), _BYTES_AT_ONCE):
             some = self.bits[first : first + _BYTES_AT_ONCE]
             yield np.unpackbits(some, bitorder="little").view(bool)
 
 
 def in_place_selection(corpus: TokenSpace) -> Selected | None:
-    shard = corpus.shards[0]
-    return shard if isinstance(shard, Selected) and shard.is_read_in_place else None
+    return cast(Selected, corpus.part) if corpus.part and corpus.part.is_read_in_place else None
 
 
 def fetched_from(corpus: Space) -> Space:

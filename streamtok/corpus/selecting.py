@@ -54,7 +54,7 @@ def select(corpus: Space, keep: Keep) -> Space:
         places=Listed(tables),
         masks_seams=False,
         bits=bits,
-        file_starts=tables.read("files"),
+        tables=tables,
         is_read_in_place=in_gaps <= _MOST_IN_GAPS * num_tokens and _shows_its_edges(corpus),
         pairs=pairs,
         tokenizer=tokenizer if all(other == tokenizer for other in others) else None,

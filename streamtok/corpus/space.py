@@ -1,18 +1,18 @@
 """One token space over shards in a fixed order."""
 
+from abc import abstractmethod
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamtok.corpus.tables import files_digest
-from streamtok.corpus.vocabulary import Record
 from streamtok.errors import DataError
 from streamtok.formats import Shard
 from streamtok.limits import checked_int
@@ -31,6 +31,33 @@ def common_dtype(dtypes: Iterable[np.dtype[Any]]) -> np.dtype[Any]:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Part(Shard):
+    """A shard whose tokens are some of another corpus's."""
+
+    whole: "TokenSpace"
+    is_selection: bool = False
+    """Whether it is whole documents in stored order, which keep their columns and their files."""
+    is_read_in_place: bool = False
+    """Whether the engine reads the blocks of `whole`. If not, it keeps copies without the gaps."""
+
+    @abstractmethod
+    def runs(self, start: int, stop: int) -> NDArray[np.int64]:
+        """Return the start and stop in `whole` of each part of these tokens."""
+
+    @abstractmethod
+    def offsets_of(self, token: int) -> Iterator[int]:
+        """Yield where a token of `whole` is in this shard."""
+
+    def flags(self) -> Iterator[NDArray[np.bool_]]:
+        """Say of each document of `whole` whether it is kept. Only if `is_selection`."""
+        raise NotImplementedError
+
+    def file_starts(self) -> NDArray[np.int64]:
+        """Return where each file's tokens start, then the last's end. Only if `is_selection`."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class TokenSpace:
     """The part of a `Corpus` that knows nothing of documents, and that they are found in."""
 
@@ -42,7 +69,7 @@ class TokenSpace:
     vocab_size: int | None = None
     cache_dir: Path | None = None
     fingerprint: dict[str, Any] = field(default_factory=dict)
-    tokenizers: tuple[tuple[str, Record], ...] = ()
+    tokenizers: tuple[tuple[str, dict[str, Any]], ...] = ()
     """The tokenizers that its manifests record, each with a shard that it made."""
     first_token: int = 0
     """Where in its first shard a slice of a corpus starts."""
@@ -74,6 +101,11 @@ class TokenSpace:
             fingerprint=self.fingerprint | {"slice": [start, start + len(kept)]},
         )
 
+    @property
+    def part(self) -> Part | None:
+        """Its first shard, if it is made from another corpus. Then they are all parts of that."""
+        return shard if isinstance(shard := self.shards[0], Part) else None
+
     @cached_property
     def shard_starts(self) -> list[int]:
         """Where each shard starts, then where the last ends. In a slice these may lie outside."""
@@ -83,6 +115,8 @@ class TokenSpace:
     @cached_property
     def file_starts(self) -> NDArray[np.int64]:
         """Like `shard_starts`, but of the files behind a selection too."""
+        if self.part and self.part.is_selection:
+            return self.part.file_starts() - self.first_token
         return np.array(self.shard_starts)
 
     @cached_property
@@ -107,8 +141,11 @@ class TokenSpace:
     @cached_property
     def cache_key(self) -> str | None:
         """Text that changes whenever the tokens or documents do, or None if nothing is sure to."""
-        files = files_digest(self.shards)
         view = (self.first_token, self.num_tokens, self.eos_id, self.bos_id)
+        if self.part:
+            made = (self.fingerprint["sample"], [shard.signature for shard in self.shards])
+            return self.part.whole.cache_key and repr((self.part.whole.cache_key, view, made))
+        files = files_digest(self.shards)
         return files and repr((files, view, self.fingerprint["sample"]))
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
@@ -165,6 +202,9 @@ class TokenSpace:
 
     def impossible_id_error(self, token: int, token_id: int) -> DataError:
         shard, offset = self.origin(token)
+        if self.part:
+            in_whole = cast(Part, shard).runs(offset, offset + 1).item(0)
+            return self.part.whole.impossible_id_error(in_whole, token_id)
         return DataError(
             f"{shard.url} holds the id {token_id} at token offset {offset}, outside "
             f"vocab_size={self.vocab_size}. Check that it was written as {shard.dtype}, and with "

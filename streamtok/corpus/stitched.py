@@ -8,9 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamtok.corpus.boundaries import document_starts, has_boundaries
-from streamtok.corpus.space import Channel, TokenSpace
+from streamtok.corpus.space import Channel, Part, TokenSpace
 from streamtok.corpus.tables import Append, Tables
-from streamtok.formats import Shard
 from streamtok.order import BLOCK_TOKENS, Indices
 from streamtok.order.orders import Blocks
 from streamtok.storage import Read, Session
@@ -100,8 +99,7 @@ class Lister:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Stretches(Shard):
-    whole: TokenSpace
+class Stretches(Part):
     places: Places
     masks_seams: bool
     """Whether each stretch's first token is left out of the loss: it does not follow the last."""
@@ -152,7 +150,6 @@ class Stretches(Shard):
         return np.sort(np.concatenate(found))
 
     def runs(self, start: int, stop: int) -> Indices:
-        """Return the start and stop in `whole` of each part of these tokens."""
         origins, edges = self.places.read(self.places.around(start, stop))
         kept = edges.clip(start, stop)
         runs = (origins - edges[:-1])[:, None] + np.stack([kept[:-1], kept[1:]], axis=1)
@@ -199,9 +196,9 @@ def stored_spans(corpus: TokenSpace, start: int, stop: int) -> Iterator[tuple[in
     while start < stop:
         shard, offset = corpus.origin(start)
         length = min(stop - start, shard.num_tokens - offset)
-        if isinstance(shard, Stretches):
-            for run in shard.runs(offset, offset + length).tolist():
-                yield from stored_spans(shard.whole, *run)
+        if corpus.part:
+            for run in cast(Part, shard).runs(offset, offset + length).tolist():
+                yield from stored_spans(corpus.part.whole, *run)
         else:
             yield start, start + length
         start += length
@@ -209,19 +206,17 @@ def stored_spans(corpus: TokenSpace, start: int, stop: int) -> Iterator[tuple[in
 
 def stored_corpus(corpus: Space) -> Space:
     """Return the corpus whose shards are the files behind this one."""
-    shard = corpus.shards[0]
-    return stored_corpus(cast(Space, shard.whole)) if isinstance(shard, Stretches) else corpus
+    return stored_corpus(cast(Space, corpus.part.whole)) if corpus.part else corpus
 
 
 def from_stored(corpus: TokenSpace, token: int) -> list[int]:
     """Return where a token of `stored_corpus(corpus)` is in `corpus`, if it is there at all."""
     found = [token]
-    if isinstance(first := corpus.shards[0], Stretches):
+    if corpus.part:
         found = [
             start + offset
-            for inner in from_stored(first.whole, token)
+            for inner in from_stored(corpus.part.whole, token)
             for shard, start in zip(corpus.shards, corpus.shard_starts, strict=False)
-            if isinstance(shard, Stretches)
-            for offset in shard.offsets_of(inner)
+            for offset in cast(Part, shard).offsets_of(inner)
         ]
     return [offset for offset in found if 0 <= offset < corpus.num_tokens]

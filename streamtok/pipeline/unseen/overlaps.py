@@ -5,9 +5,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from streamtok.corpus.selected import Selected
-from streamtok.corpus.space import TokenSpace
-from streamtok.corpus.stitched import Stretches
+from streamtok.corpus.space import Part, TokenSpace
 from streamtok.errors import DataError
 from streamtok.rows import Rows
 from streamtok.rows.base import unsliced
@@ -32,7 +30,7 @@ class _Claims:
 
     def __init__(self) -> None:
         self._ranges: dict[str, list[tuple[int, int, str]]] = {}
-        self._selections: dict[str, dict[str, Selected]] = {}
+        self._selections: dict[str, dict[str, Part]] = {}
 
     def add(self, name: str, key: object, start: int, length: int) -> bool:
         """Return whether this is the first claim on `key`."""
@@ -41,14 +39,14 @@ class _Claims:
         return len(ranges) == 1
 
     def add_corpus(self, name: str, corpus: TokenSpace) -> None:
-        while isinstance(shard := corpus.shards[0], Stretches):
+        while part := corpus.part:
             data = dict(corpus.fingerprint)
             start = data.pop("slice", [0])[0]
             if not self.add(name, data, start, len(corpus)):
                 return
-            corpus = shard.whole
-            if isinstance(shard, Selected):
-                (others := self._selections.setdefault(repr(corpus.fingerprint), {}))[name] = shard
+            corpus = part.whole
+            if part.is_selection:
+                (others := self._selections.setdefault(repr(corpus.fingerprint), {}))[name] = part
                 if len(others) > 1:
                     return
         for shard, start in zip(corpus.shards, corpus.shard_starts, strict=False):
