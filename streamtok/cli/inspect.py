@@ -11,7 +11,7 @@ from streamtok.cli.output import print_fields, print_json, print_table, print_te
 from streamtok.cli.splits import find_splits
 from streamtok.cli.tokens import as_text, describe_tokens, print_runs, share, tokenizer_for
 from streamtok.corpus import Corpus
-from streamtok.corpus.columns import column_names
+from streamtok.space.columns import column_names
 from streamtok.storage import Session, with_session
 from streamtok.tokenizing.tokenizers import Tokenizer
 

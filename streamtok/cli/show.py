@@ -13,11 +13,11 @@ from streamtok.cli.output import print_json, print_text
 from streamtok.cli.target import RowOptions, RunOptions, Target, open_target
 from streamtok.cli.tokens import describe_tokens, print_runs, share, tokenizer_for
 from streamtok.concurrency import map_concurrently
-from streamtok.corpus.boundaries import document_starts
 from streamtok.pipeline import Pipeline
 from streamtok.provenance import Origin
 from streamtok.rows import Rows
 from streamtok.rows.shifts import shift_of
+from streamtok.space.boundaries import document_starts
 from streamtok.storage import Session, with_session
 from streamtok.tokenizing.tokenizers import Tokenizer
 

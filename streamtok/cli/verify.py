@@ -16,11 +16,11 @@ from streamtok.cli.wording import flags_of, with_flags
 from streamtok.concurrency import map_concurrently
 from streamtok.corpus import Corpus
 from streamtok.corpus.digests import Digest, find_digests
-from streamtok.corpus.indexes import starts_between
 from streamtok.errors import DataError, StreamtokError
 from streamtok.formats import Shard
 from streamtok.limits import checked_int
 from streamtok.progress import progress
+from streamtok.space.indexes import starts_between
 from streamtok.storage import Session, with_session
 
 _READ_BYTES = 16 << 20

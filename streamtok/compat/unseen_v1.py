@@ -6,7 +6,6 @@ Checkpoints of the stages that followed depend on every token of that, and on th
 from typing import Any, cast
 
 from streamtok.corpus import Corpus, StitchedCorpus
-from streamtok.corpus.stitched import Computed, Stretches
 from streamtok.mixing.weighted_order import MixtureOrder
 from streamtok.order import Order
 from streamtok.order.orders import Blocks, SingleOrder
@@ -14,6 +13,7 @@ from streamtok.rows import Rows
 from streamtok.rows.base import unsliced
 from streamtok.rows.saved_run import SavedRun
 from streamtok.rows.windows import Windows
+from streamtok.subsets.stitched import Computed, Stretches
 
 
 def applies(rows: Rows, saved: SavedRun) -> bool:

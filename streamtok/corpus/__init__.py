@@ -3,7 +3,7 @@
 from streamtok.corpus.corpus import Corpus, StitchedCorpus
 from streamtok.corpus.fingerprint import data_differences
 from streamtok.corpus.opening import open_corpus, synthetic
-from streamtok.corpus.space import Channel, common_dtype
+from streamtok.space.tokens import Channel, common_dtype
 
 __all__ = [
     "Channel",

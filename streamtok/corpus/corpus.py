@@ -9,12 +9,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from streamtok.corpus.boundaries import count_documents, end_chunks
-from streamtok.corpus.columns import read_column
-from streamtok.corpus.selecting import Keep, select
-from streamtok.corpus.space import TokenSpace
-from streamtok.corpus.stitched import Stretches
+from streamtok.space.boundaries import count_documents, end_chunks
+from streamtok.space.columns import read_column
+from streamtok.space.tokens import TokenSpace
 from streamtok.storage import with_session
+from streamtok.subsets.selecting import Keep, select
+from streamtok.subsets.stitched import Stretches
 
 
 class Corpus(TokenSpace):

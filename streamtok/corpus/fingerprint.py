@@ -22,7 +22,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from streamtok.corpus.space import TokenSpace
+from streamtok.space.tokens import TokenSpace
 
 _CHECKSUMMED = {"tokens": "tokens", "mask": "loss mask", "ends": "document boundaries"}
 

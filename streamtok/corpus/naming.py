@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from streamtok.corpus.boundaries import documents_in, has_boundaries
-from streamtok.corpus.columns import columns_at
-from streamtok.corpus.space import TokenSpace
-from streamtok.corpus.stitched import stored_corpus, stored_spans
+from streamtok.space.boundaries import documents_in, has_boundaries
+from streamtok.space.columns import columns_at
+from streamtok.space.tokens import TokenSpace
 from streamtok.storage import with_session
+from streamtok.subsets.stitched import stored_corpus, stored_spans
 
 
 class RowDocuments:

@@ -17,7 +17,6 @@ from streamtok.corpus import files as rule
 from streamtok.corpus.corpus import Corpus
 from streamtok.corpus.fingerprint import fingerprint
 from streamtok.corpus.sampling import Sampler
-from streamtok.corpus.space import common_dtype
 from streamtok.corpus.vocabulary import Record, require_one_vocabulary
 from streamtok.errors import DataError, name_some
 from streamtok.formats import OpenOptions, Probe, Shard, open_shards
@@ -27,6 +26,7 @@ from streamtok.formats.memory import ArrayShard, SyntheticShard
 from streamtok.formats.plausibility import check_sample
 from streamtok.formats.raw import checked_dtype
 from streamtok.limits import MAX_SHARDS, MAX_TOKENS, checked_int
+from streamtok.space.tokens import common_dtype
 from streamtok.storage import File, Listing, Match, Session, Store, with_session
 from streamtok.storage.files import DEFAULT_PATIENCE_S, Keep
 from streamtok.storage.listing import natural_key

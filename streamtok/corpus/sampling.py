@@ -15,11 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamtok.concurrency import map_concurrently
-from streamtok.corpus.space import TokenSpace
 from streamtok.errors import StorageError
 from streamtok.formats import Shard
 from streamtok.formats.base import contiguous
 from streamtok.formats.shard import ContiguousShard
+from streamtok.space.tokens import TokenSpace
 from streamtok.storage import File, Read, Session
 
 # Checkpoints depend on these two.

@@ -10,7 +10,6 @@ import numpy as np
 from streamtok.batch import Group, HostBatch
 from streamtok.concurrency import Credits
 from streamtok.core import NO_ID, Problem, assemble
-from streamtok.corpus.selected import fetched_from
 from streamtok.engine.blocks import Arrival, Fetcher
 from streamtok.engine.groups import Groups, Stack
 from streamtok.engine.job import Job
@@ -20,6 +19,7 @@ from streamtok.errors import DataError
 from streamtok.order import NO_POSITION, Indices
 from streamtok.outputs import Output
 from streamtok.rows.records import Records
+from streamtok.subsets.selected import fetched_from
 
 WORKERS = 2
 _RECORD_STEPS = 64

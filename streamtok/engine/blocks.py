@@ -10,12 +10,12 @@ import anyio
 import numpy as np
 
 from streamtok.concurrency import Budget, Work
-from streamtok.corpus.selected import fetched_from
 from streamtok.engine.job import Job
 from streamtok.engine.loading import Wanted, load
 from streamtok.engine.plan import Plan
 from streamtok.engine.stats import Meter
 from streamtok.storage import Session, with_session
+from streamtok.subsets.selected import fetched_from
 
 LOADS_AT_ONCE = 16
 _PLANS_AT_ONCE = 4

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamtok.corpus.selected import in_place_selection
-from streamtok.corpus.space import TokenSpace
-from streamtok.corpus.stitched import MAX_GAP_TOKENS
 from streamtok.order import BLOCK_TOKENS, Indices
 from streamtok.order.pairs import groups_of
 from streamtok.rows import Spans
+from streamtok.space.tokens import TokenSpace
+from streamtok.subsets.selected import in_place_selection
+from streamtok.subsets.stitched import MAX_GAP_TOKENS
 
 _MAX_BLOCK_TOKENS = 2 * BLOCK_TOKENS
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamtok.corpus.stitched import from_stored, stored_corpus
 from streamtok.engine import Job
 from streamtok.errors import name_some
 from streamtok.formats import Shard
@@ -19,6 +18,7 @@ from streamtok.rows import Rows
 from streamtok.rows.base import Part, unsliced
 from streamtok.rows.shifts import shift_of
 from streamtok.rows.windows import Windows
+from streamtok.subsets.stitched import from_stored, stored_corpus
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streamtok.corpus.naming import RowDocuments
-from streamtok.corpus.stitched import stored_corpus, stored_spans
 from streamtok.engine import Job
 from streamtok.order import NO_POSITION
 from streamtok.rows import Rows, Spans
@@ -15,6 +14,7 @@ from streamtok.rows.base import unsliced
 from streamtok.rows.shifts import shifted
 from streamtok.rows.windows import Windows
 from streamtok.storage import with_session
+from streamtok.subsets.stitched import stored_corpus, stored_spans
 
 
 class Span(NamedTuple):

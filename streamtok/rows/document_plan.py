@@ -14,12 +14,12 @@ import numpy as np
 
 from streamtok.concurrency import in_thread
 from streamtok.corpus import Corpus
-from streamtok.corpus.boundaries import feed_ends, require_boundaries
-from streamtok.corpus.tables import Append, Tables, cached_tables
 from streamtok.errors import DataError
 from streamtok.order import Indices
 from streamtok.packing import Packer, split
 from streamtok.rows.spans import Spans
+from streamtok.space.boundaries import feed_ends, require_boundaries
+from streamtok.space.tables import Append, Tables, cached_tables
 from streamtok.storage import Session, with_session
 
 Overflow: TypeAlias = Literal["split", "truncate", "drop", "error"]

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from streamtok.corpus import Corpus
-from streamtok.corpus.tables import Append, cached_tables
 from streamtok.order import Indices, default_block_rows
 from streamtok.rows.base import Rows
 from streamtok.rows.document_plan import DocumentCounts, DocumentPlan
 from streamtok.rows.layout import Labelling, Layout
 from streamtok.rows.spans import Spans
 from streamtok.rows.targets import count_without_targets, require_targets
+from streamtok.space.tables import Append, cached_tables
 from streamtok.storage import Session, with_session
 
 MAX_PAD_ID = (1 << 32) - 1

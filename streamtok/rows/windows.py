@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from streamtok.corpus import Corpus
-from streamtok.corpus.boundaries import require_boundaries
 from streamtok.errors import DataError
 from streamtok.limits import MAX_SEQ_LEN, MAX_TOKENS, check_flags, checked_int
 from streamtok.order import Indices, default_block_rows
@@ -15,6 +14,7 @@ from streamtok.rows.base import Rows
 from streamtok.rows.layout import Labelling, Layout
 from streamtok.rows.spans import Spans
 from streamtok.rows.targets import check_pairing, require_targets
+from streamtok.space.boundaries import require_boundaries
 from streamtok.storage import Session
 
 

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 
 from streamtok.concurrency import map_concurrently
 from streamtok.corpus import Corpus
-from streamtok.corpus.boundaries import has_boundaries
-from streamtok.corpus.columns import column_chunks, column_names
 from streamtok.corpus.digests import Digest, find_digests
-from streamtok.corpus.stitched import stored_corpus
 from streamtok.formats.layout import Manifest
 from streamtok.progress import progress
+from streamtok.space.boundaries import has_boundaries
+from streamtok.space.columns import column_chunks, column_names
 from streamtok.storage import Session, with_session
+from streamtok.subsets.stitched import stored_corpus
 from streamtok.writer.folders import Folder
 from streamtok.writer.shards import Chunk, Columns, Reader, ShardWriter
 

@@ -16,8 +16,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamtok as st
-from streamtok.corpus import tables
 from streamtok.formats.support import decoding
+from streamtok.space import tables
 from tests.formats import writers as w
 from tests.formats.checks import assert_holds, assert_refused
 from tests.support.http_server import HttpServer

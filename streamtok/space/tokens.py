@@ -12,10 +12,10 @@ from typing import Any, Literal, Self, TypeAlias, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from streamtok.corpus.tables import files_digest
 from streamtok.errors import DataError
 from streamtok.formats import Shard
 from streamtok.limits import checked_int
+from streamtok.space.tables import files_digest
 from streamtok.storage import Read, Session, with_session
 
 Channel: TypeAlias = Literal["tokens", "mask"]

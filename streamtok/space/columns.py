@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streamtok.corpus.boundaries import held_documents
-from streamtok.corpus.space import Part, TokenSpace
 from streamtok.errors import DataError, name_some
 from streamtok.formats import Shard
 from streamtok.formats.support.kept import KeptColumn, dtype_of
 from streamtok.order import Indices
+from streamtok.space.boundaries import held_documents
+from streamtok.space.tokens import Part, TokenSpace
 from streamtok.storage import with_session
 
 _BYTES_AT_ONCE = 2 << 20

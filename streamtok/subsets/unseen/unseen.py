@@ -11,10 +11,10 @@ from streamtok.errors import CheckpointError, DataError, name_some
 from streamtok.order import Order
 from streamtok.order.remainder import RowSet
 from streamtok.pipeline import state
-from streamtok.pipeline.unseen.leftovers import leftovers
-from streamtok.pipeline.unseen.overlaps import refuse_overlaps
 from streamtok.rows import Rows
 from streamtok.rows.saved_run import shuffle_from
+from streamtok.subsets.unseen.leftovers import leftovers
+from streamtok.subsets.unseen.overlaps import refuse_overlaps
 
 _log = logging.getLogger("streamtok")
 

@@ -15,13 +15,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamtok.concurrency import in_thread, map_concurrently
-from streamtok.corpus.indexes import count_ends, starts_between
-from streamtok.corpus.space import TokenSpace
-from streamtok.corpus.tables import Append, cached_tables
 from streamtok.errors import DataError
 from streamtok.formats import DocumentIndex, Shard
 from streamtok.order import Indices
 from streamtok.progress import progress
+from streamtok.space.indexes import count_ends, starts_between
+from streamtok.space.tables import Append, cached_tables
+from streamtok.space.tokens import TokenSpace
 from streamtok.storage import Session
 
 EndsReader: TypeAlias = Callable[[Session, int, int], Awaitable[Indices]]

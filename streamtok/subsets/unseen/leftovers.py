@@ -12,15 +12,15 @@ import numpy as np
 
 from streamtok.concurrency import in_thread
 from streamtok.corpus import Corpus, StitchedCorpus
-from streamtok.corpus.stitched import Computed, Listed, Lister, Places, Stretches
-from streamtok.corpus.tables import Append, Tables, cached_tables
 from streamtok.order import Indices
 from streamtok.order.orders import Blocks
 from streamtok.order.remainder import RowSet, merged
 from streamtok.rows import Rows
 from streamtok.rows.base import unsliced
 from streamtok.rows.windows import Windows
+from streamtok.space.tables import Append, Tables, cached_tables
 from streamtok.storage import Session, with_session
+from streamtok.subsets.stitched import Computed, Listed, Lister, Places, Stretches
 
 _MOST_LISTED_BLOCKS = 1 << 20
 _ROWS_AT_ONCE = 1 << 16

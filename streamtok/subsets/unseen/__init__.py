@@ -1,5 +1,5 @@
 """What a run has not trained on, as corpora for its next stage."""
 
-from streamtok.pipeline.unseen.unseen import Unseen, unseen
+from streamtok.subsets.unseen.unseen import Unseen, unseen
 
 __all__ = ["Unseen", "unseen"]

@@ -5,11 +5,11 @@ from typing import NoReturn
 
 import numpy as np
 
-from streamtok.corpus.space import Part, TokenSpace
 from streamtok.errors import DataError
 from streamtok.rows import Rows
 from streamtok.rows.base import unsliced
 from streamtok.rows.windows import Windows
+from streamtok.space.tokens import Part, TokenSpace
 
 
 def refuse_overlaps(sources: dict[str, Rows]) -> None:

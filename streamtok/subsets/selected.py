@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamtok.concurrency import in_thread
-from streamtok.corpus.space import TokenSpace
-from streamtok.corpus.stitched import Listed, Space, Stretches
-from streamtok.corpus.tables import Tables
 from streamtok.order import Indices
+from streamtok.space.tables import Tables
+from streamtok.space.tokens import TokenSpace
 from streamtok.storage import Session
+from streamtok.subsets.stitched import Listed, Space, Stretches
 
 _BYTES_AT_ONCE = 1 << 15
 

@@ -7,11 +7,11 @@ from typing import Any, Protocol, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from streamtok.corpus.boundaries import document_starts, has_boundaries
-from streamtok.corpus.space import Channel, Part, TokenSpace
-from streamtok.corpus.tables import Append, Tables
 from streamtok.order import BLOCK_TOKENS, Indices
 from streamtok.order.orders import Blocks
+from streamtok.space.boundaries import document_starts, has_boundaries
+from streamtok.space.tables import Append, Tables
+from streamtok.space.tokens import Channel, Part, TokenSpace
 from streamtok.storage import Read, Session
 
 Space = TypeVar("Space", bound=TokenSpace)

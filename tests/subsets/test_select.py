@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as some
 
 import streamtok as st
-from streamtok.corpus import boundaries, columns, stitched
-from streamtok.corpus.selected import fetched_from
+from streamtok.space import boundaries, columns
+from streamtok.subsets import stitched
+from streamtok.subsets.selected import fetched_from
 from tests.cli.running import run_json
 from tests.support.counting import write_shards
 

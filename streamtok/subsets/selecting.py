@@ -10,16 +10,16 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from streamtok.concurrency import in_thread
-from streamtok.corpus.boundaries import count_documents, end_chunks, feed_ends
-from streamtok.corpus.columns import aligned, column_names, column_values
-from streamtok.corpus.selected import Selected, TableIndex
-from streamtok.corpus.space import TokenSpace
-from streamtok.corpus.stitched import MAX_GAP_TOKENS, Listed, Lister, Space
-from streamtok.corpus.tables import Append, cached_tables
 from streamtok.errors import DataError, name_some
 from streamtok.order import Indices
 from streamtok.progress import progress
+from streamtok.space.boundaries import count_documents, end_chunks, feed_ends
+from streamtok.space.columns import aligned, column_names, column_values
+from streamtok.space.tables import Append, cached_tables
+from streamtok.space.tokens import TokenSpace
 from streamtok.storage import Session, with_session
+from streamtok.subsets.selected import Selected, TableIndex
+from streamtok.subsets.stitched import MAX_GAP_TOKENS, Listed, Lister, Space
 
 Keep: TypeAlias = Callable[[dict[str, NDArray[Any]]], ArrayLike] | Iterable[int] | ArrayLike
 Bits: TypeAlias = NDArray[np.uint8]
