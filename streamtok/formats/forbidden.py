@@ -5,7 +5,7 @@ import re
 from streamtok.errors import StorageError, name_some
 from streamtok.formats.base import Claim, Probe
 
-_MASK = re.compile(r"(\.mask|\.loss|_label_document\.bin|labels?_mask.*\.npy)$")
+_MASK = re.compile(r"(\.mask|\.loss|_label_document\.bin|(labels|_mask).*\.npy)$")
 _INDEX = re.compile(r"\.(idx|index|csv\.gz)$")
 _WITH_SIDECARS = ("raw", "npy", "olmo", "datatrove", "megatron")
 

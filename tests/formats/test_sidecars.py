@@ -157,6 +157,18 @@ def test_a_tokenizers_other_arrays_are_the_mask_of_its_input_ids(tmp_path, names
     assert_holds(tmp_path / "a_input_ids.npy", tokens, indexed=False, mask_option=False)
 
 
+def test_labels_that_copy_the_padding_do_not_outrank_the_attention_mask(tmp_path):
+    is_text = np.arange(20) < np.array([[20], [4], [9]])
+    tokens = np.arange(100, 160).reshape(3, 20) * is_text
+    np.save(tmp_path / "input_ids.npy", tokens)
+    np.save(tmp_path / "labels.npy", np.where(tokens % 2, -100, tokens))
+    np.save(tmp_path / "attention_mask.npy", is_text.astype(np.int64))
+    expected = (is_text & (tokens % 2 == 0)).ravel()
+    corpus = assert_holds(tmp_path, tokens, indexed=False, mask=expected)
+    (batch,) = st.Pipeline(st.windows(corpus, 59), 1, output="numpy")
+    np.testing.assert_array_equal(batch["loss_mask"][0], expected[1:])
+
+
 @pytest.mark.parametrize("labels", [np.arange(1, 61).reshape(3, 20), np.arange(3)])
 def test_shifted_labels_and_classes_beside_input_ids_are_a_question(tmp_path, labels):
     np.save(tmp_path / "input_ids.npy", np.arange(60).reshape(3, 20))

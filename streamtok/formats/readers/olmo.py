@@ -11,6 +11,7 @@ import logging
 import re
 import zlib
 from array import array
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -24,7 +25,7 @@ from streamtok.formats.raw import dtype_of_width, open_raw
 from streamtok.formats.readers import npy
 from streamtok.formats.shard import ContiguousShard, StoredArray, StoredLabels
 from streamtok.formats.support.offsets import table
-from streamtok.storage import File, Session, with_session
+from streamtok.storage import File, Read, Session, with_session
 from streamtok.storage.kept import forget
 
 _log = logging.getLogger("streamtok")
@@ -75,11 +76,33 @@ async def claim(files: list[File], probe: Probe) -> Claim:
         index, masks = sidecars[file]
         shard = await _open(file, index, totals.get(file), widths.get(file.folder, set()), probe)
         if masks and probe.options.mask is not False:
-            shard = replace(shard, mask=await _open_mask(masks[0], shard, probe))
+            mask, *others = [await _open_mask(mask, shard, probe) for mask in masks]
+            shard = replace(shard, mask=mask)
+            if others:
+                shard = _MultiplyMasked(**vars(shard), other_masks=others)
         claimed[file] = [shard]
 
     await for_each(take, sidecars)
     return claimed
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class _MultiplyMasked(ContiguousShard):
+    """A token counts only if all the masks say so: labels often copy the padding too."""
+
+    other_masks: list[StoredArray]
+
+    async def mask_reads(
+        self, session: Session, start: int, out: NDArray[np.uint8]
+    ) -> Sequence[Read]:
+        others = np.empty((len(self.other_masks), len(out)), np.uint8)
+        reads = [mask.read_into(start, others[n]) for n, mask in enumerate(self.other_masks)]
+        await session.fill([*reads, *await super().mask_reads(session, start, out)])
+        out[~others.all(axis=0)] = 0
+        return []
+
+    async def in_place(self, session: Session, start: int, stop: int) -> None:
+        return None
 
 
 @dataclass(eq=False)
@@ -109,11 +132,16 @@ class CsvIndex:
 
 
 async def _sidecars(probe: Probe, file: File) -> tuple[File | None, list[File]]:
-    """Return a file's index, and its masks. The first says most: any loss mask covers padding."""
+    """Return a file's index and its masks."""
+
+    async def found(renamings: Iterable[tuple[str, str]]) -> list[File]:
+        names = [file.name.replace(old, new) for old, new in renamings if old in file.name]
+        return [mask for name in names if (mask := await probe.beside(file, name))]
+
     index = await probe.beside(file, f"{file.name[:-4]}.csv.gz")
-    words = [*_MASK_NAMES, *(("input_ids", name) for name in _COLUMN_NAMES)]
-    names = [file.name.replace(word, mask_word) for word, mask_word in words if word in file.name]
-    return index, [mask for name in names if (mask := await probe.beside(file, name))]
+    # OLMo trains by its own mask alone.
+    masks = (await found(_MASK_NAMES))[:1]
+    return index, masks or await found(("input_ids", name) for name in _COLUMN_NAMES)
 
 
 async def _read_some(indexes: dict[File, File], probe: Probe) -> dict[File, tuple[int, int]]:
