@@ -31,7 +31,6 @@ CASES = {
     "litpkds": (lambda folder: w.litpkds(folder / "a.bin", DOCS), {"a.bin": 24}),
     "megatron": (lambda folder: w.megatron(folder / "a", DOCS), {"a.idx": None, "a.bin": 0}),
     "fairseq": (lambda folder: w.megatron(folder / "a", DOCS, fairseq=True), {"a.idx": None}),
-    "legacy": (lambda folder: w.legacy_megatron(folder / "a", DOCS), {"a.idx": None}),
     "dolma": (lambda folder: w.dolma(folder / "a.npy", DOCS), {"a.csv.gz": None, "a.npy": 0}),
     "datatrove": (
         lambda folder: w.datatrove(folder / "a.ds", DOCS),

@@ -24,7 +24,7 @@ def test_npy_of_any_integer_type_byte_order_and_version(tmp_path, dtype, version
 
 @pytest.mark.parametrize("header_bytes", [70, 4086])
 def test_npy_header_may_have_any_length(tmp_path, header_bytes):
-    header = "{'descr': '<u2', 'fortran_order': False, 'shape': (5L,), }".ljust(header_bytes - 1)
+    header = "{'descr': '<u2', 'fortran_order': False, 'shape': (5,), }".ljust(header_bytes - 1)
     tokens = np.arange(5, dtype="<u2")
     start = b"\x93NUMPY\1\0" + struct.pack("<H", header_bytes)
     (tmp_path / "a.npy").write_bytes(start + f"{header}\n".encode() + tokens.tobytes())

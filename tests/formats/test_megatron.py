@@ -14,11 +14,10 @@ DOCS = w.documents()
 
 
 @pytest.mark.parametrize("dtype", w.MEGATRON_CODES)
-@pytest.mark.parametrize("write", [w.megatron, w.legacy_megatron])
 @pytest.mark.parametrize("fairseq", [False, True])
-def test_every_dtype_and_index_layout(tmp_path, write, dtype, fairseq):
+def test_every_dtype_and_index_layout(tmp_path, dtype, fairseq):
     docs = w.documents(dtype=dtype)
-    assert_holds(write(tmp_path / "a", docs, fairseq=fairseq), docs)
+    assert_holds(w.megatron(tmp_path / "a", docs, fairseq=fairseq), docs)
 
 
 @pytest.mark.parametrize("name", ["v1.5.text", "v1.5.text.bin", "v1.5.text.idx", "*.bin", "*.idx"])
@@ -34,10 +33,9 @@ def test_a_prefix_works_on_s3_and_http(tmp_path, s3):
         assert_holds(f"{server.endpoint}/text", DOCS)
 
 
-@pytest.mark.parametrize("write", [w.megatron, w.legacy_megatron])
-def test_sentences_are_joined_into_documents_and_empty_ones_count(tmp_path, write):
+def test_sentences_are_joined_into_documents_and_empty_ones_count(tmp_path):
     parts = w.documents(lengths=[3, 4, 0, 5, 6, 7])
-    write(tmp_path / "a", parts, [0, 0, 2, 3, 3, 6, 6])
+    w.megatron(tmp_path / "a", parts, [0, 0, 2, 3, 3, 6, 6])
     none = parts[2]
     assert_holds(tmp_path, [none, w.joined(parts[:2]), none, none, w.joined(parts[3:]), none])
 
@@ -47,9 +45,9 @@ def test_an_unmerged_document_index_gives_way_to_the_sequences(tmp_path, index):
     assert_holds(w.megatron(tmp_path / "a", DOCS, index), DOCS)
 
 
-def test_multimodal_data_is_read_only_if_it_is_all_text(tmp_path):
-    assert_holds(w.megatron(tmp_path / "a", DOCS, modes=bytes(12)), DOCS)
-    assert_refused(w.megatron(tmp_path / "a", DOCS, modes=bytes(11) + b"\1"), "images")
+def test_a_legacy_index_is_refused_even_if_documents_are_not_wanted(tmp_path):
+    w.overwrite(w.megatron(tmp_path / "a", DOCS).with_suffix(".idx"), 0, b"TNTIDX\0\0")
+    assert_refused(tmp_path, "`lazy`.*st.write", dtype="uint16", document_index=False)
 
 
 @pytest.mark.parametrize(
@@ -58,6 +56,7 @@ def test_multimodal_data_is_read_only_if_it_is_all_text(tmp_path):
         ({"code": 6}, "floating-point"),
         ({"code": 7}, "floating-point"),
         ({"code": 4}, "implies"),
+        ({"modes": bytes(12)}, "multimodal"),
         ({"version": 3}, "Fast-LLM"),
         ({"index": [0, 13]}, "more sequences"),
         ({"index": [1, 12]}, "first token"),

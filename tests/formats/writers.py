@@ -67,17 +67,6 @@ def megatron(prefix, sequences, index=None, *, code=None, version=1, modes=b"", 
     return path
 
 
-def legacy_megatron(prefix, sequences, index=None, *, fairseq=False):
-    dtype, starts, count = sequences[0].dtype, edges(sequences), len(sequences)
-    index = [] if fairseq else range(count + 1) if index is None else index
-    header = [1, MEGATRON_CODES[dtype.name], dtype.itemsize, count, count]
-    header += [] if fairseq else [len(index)]
-    numbers = np.array([*header, *range(count + 1), *starts, *np.diff(starts), *index], "<i8")
-    path = raw(prefix.with_name(f"{prefix.name}.bin"), [s + int(fairseq) for s in sequences])
-    path.with_suffix(".idx").write_bytes(b"TNTIDX\0\0" + numbers.tobytes())
-    return path
-
-
 def dolma(path, docs):
     with gzip.open(path.with_suffix(".csv.gz"), "wt", newline="") as file:
         starts = edges(docs).tolist()

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from streamtok.errors import name_some
 from streamtok.formats.base import Claim, Probe, check_size, contiguous, damaged, for_each
-from streamtok.formats.readers.megatron import DTYPES, token_dtype
+from streamtok.formats.readers.megatron import token_dtype
 from streamtok.formats.shard import ContiguousShard, InPlace, StoredArray
 from streamtok.storage import File, Read, Session
 
@@ -51,11 +51,7 @@ class FilledShard(ContiguousShard):
 
 
 async def claim(files: list[File], probe: Probe) -> Claim:
-    shards = {
-        file: _open(file, head)
-        for file in files
-        if _has_header(file, head := await probe.head(file))
-    }
+    shards = {file: shard for file in files if (shard := _open(file, await probe.head(file)))}
     if probe.options.mask is not False:
         by_path = sorted(shards, key=lambda file: file.path)
         lasts = list({file.path.rpartition("_")[0]: file for file in by_path}.values())
@@ -70,18 +66,12 @@ async def claim(files: list[File], probe: Probe) -> Claim:
     return {file: [shard] for file, shard in shards.items()}
 
 
-def _has_header(file: File, head: bytes) -> bool:
-    """Whether a file starts as a lit-gpt file does, even a damaged one."""
-    magic, version, code, num_tokens = _HEADER.unpack_from(head.ljust(_HEADER.size, b"\0"))
-    if magic == _MAGIC or version != 1 or code not in DTYPES:
-        return bool(magic == _MAGIC)
-    return bool(file.size == _HEADER.size + num_tokens * np.dtype(DTYPES[code]).itemsize)
-
-
-def _open(file: File, head: bytes) -> ContiguousShard:
+def _open(file: File, head: bytes) -> ContiguousShard | None:
     magic, version, code, num_tokens = _HEADER.unpack_from(head.ljust(_HEADER.size, b"\0"))
     if magic != _MAGIC:
-        raise damaged(file, "it has a lit-gpt header that does not start with LITPKDS")
+        if version == 1 and file.size - _HEADER.size in (2 * num_tokens, 4 * num_tokens):
+            raise damaged(file, "it has a lit-gpt header that does not start with LITPKDS")
+        return None
     if version != 1:
         raise damaged(file, f"its LITPKDS header has version {version}, not 1")
     tokens = StoredArray(file, token_dtype(file, code), _HEADER.size)

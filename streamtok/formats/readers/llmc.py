@@ -11,14 +11,7 @@ from streamtok.storage import File
 
 _HEADER_BYTES = 1024
 _TOKENS = {20240520: (1, "<u2"), 20240801: (7, "<u4")}
-_NOT_TOKENS = {
-    20240522: "multiple-choice evaluation records",
-    20240326: "model weights",
-    20240803: "model weights or debug state",
-    20240327: "debug state",
-    20240527: "training state",
-    20240328: "a tokenizer",
-}
+_NOT_TOKENS = (20240522, 20240326, 20240803, 20240327, 20240527, 20240328)
 
 
 async def claim(files: list[File], probe: Probe) -> Claim:
@@ -28,8 +21,8 @@ async def claim(files: list[File], probe: Probe) -> Claim:
         magic, version, num_tokens = struct.unpack("<3I", head[:12].ljust(12, b"\0"))
         if magic in _NOT_TOKENS:
             raise DataError(
-                f"{file.url} is an llm.c file of {_NOT_TOKENS[magic]}, not of tokens. Choose the "
-                "token files with a pattern or a list."
+                f"{file.url} is an llm.c file of weights, state, evaluation records or a "
+                "tokenizer, not of tokens. Choose the token files with a pattern or a list."
             )
         if magic in _TOKENS:
             claimed[file] = [_open(file, head, magic, version, num_tokens)]

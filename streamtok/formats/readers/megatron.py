@@ -23,18 +23,19 @@ from streamtok.formats.base import (
     read_array,
 )
 from streamtok.formats.shard import ContiguousShard, StoredArray, StoredLabels
-from streamtok.storage import File, Read, Session
+from streamtok.storage import File, Session
 
-MAGIC = b"MMIDIDX\0\0"
-LEGACY_MAGIC = b"TNTIDX\0\0"
-DTYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
+_MAGIC = b"MMIDIDX\0\0"
+_LEGACY_MAGIC = b"TNTIDX\0\0"
+_DTYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 _LABELS = "_label_document.bin"
-_MODES_AT_ONCE = 1 << 24
 
 
 async def claim(files: list[File], probe: Probe) -> Claim:
     claimed: Claim = {}
     chosen = set(files)
+    shards: dict[File, ContiguousShard] = {}
+    label_files: set[File] = set()
 
     async def take(file: File) -> None:
         stem = file.name[:-4]
@@ -44,41 +45,47 @@ async def claim(files: list[File], probe: Probe) -> Claim:
             return
         claimed[index] = []
         head, tokens_head = await for_each(probe.head, [index, tokens])
-        if not any(magic.startswith(head[: len(magic)]) for magic in (MAGIC, LEGACY_MAGIC)):
-            if file is tokens and probe.options.document_index is False:
-                return
-            raise DataError(
-                f"{index.url} does not start as a Megatron index does. If it is damaged, copy it "
-                f"again. If it is another tool's, open {tokens.url} with document_index=False and "
-                "its dtype."
-            )
-        if await _is_label_file(tokens, chosen, probe):
-            claimed[file] = []
+        is_anothers = not head.startswith((_MAGIC, _LEGACY_MAGIC))
+        if is_anothers and file is tokens and probe.options.document_index is False:
             return
-        shard = await _open(tokens, index, head, tokens_head, probe)
-        if tokens.name.endswith(_LABELS) and shard.dtype.kind == "i":
-            raise DataError(
-                f"{tokens.url} holds labels, not tokens, and is not named after any file of "
-                "tokens beside it. NAME_label_document goes with NAME_document or "
-                "NAME_text_document: copy that here, or rename one of them."
-            )
-        claimed[file] = [await _with_labels(shard, probe)]
+        shard = await _open(tokens, index, head, tokens_head, probe.session)
+        if labels := await _labels_of(tokens, probe):
+            label_files.add(labels)
+            if probe.options.mask is not False:
+                shard = replace(shard, mask=await _open_labels(labels, shard, probe))
+        shards[file] = shard
 
     await for_each(take, [file for file in files if file.name.endswith((".bin", ".idx"))])
+    for file, shard in shards.items():
+        is_mask = shard.tokens.file in label_files
+        claimed[file] = [] if is_mask else [shard]
+        if not is_mask and shard.tokens.file.name.endswith(_LABELS) and shard.dtype.kind == "i":
+            raise DataError(
+                f"{shard.url} holds labels, not tokens. Pass the NAME_document or "
+                "NAME_text_document that it goes with, beside which NAME_label_document is found."
+            )
     return claimed
 
 
 async def _open(
-    tokens: File, index: File, head: bytes, tokens_head: bytes, probe: Probe
+    tokens: File, index: File, head: bytes, tokens_head: bytes, session: Session
 ) -> ContiguousShard:
     """Open a `.bin` and an `.idx` that starts with `head`, having checked that they agree."""
-    if head.startswith(MAGIC) and len(head) >= 26:
-        stored, layout = await _parse(tokens, index, head, probe.session)
-    elif head.startswith(LEGACY_MAGIC) and len(head) >= 48:
-        stored, layout = _parse_legacy(tokens, index, head)
-    else:
-        raise damaged(index, "it does not start with a whole Megatron header")
-    documents = await _checked(layout, tokens, probe.session)
+    if head.startswith(_LEGACY_MAGIC):
+        raise DataError(
+            f"{index.url} is an index of the old `lazy` or `cached` kind. Load the dataset with "
+            "the tool that wrote it and pass its items to st.write, or preprocess it again with "
+            "--dataset-impl mmap."
+        )
+    if not head.startswith(_MAGIC):
+        raise DataError(
+            f"{index.url} does not start as a Megatron index does. If it is damaged, copy it "
+            f"again. If it is another tool's, open {tokens.url} with document_index=False and "
+            "its dtype."
+        )
+    dtype, layout = _parse(tokens, index, head)
+    documents = await _checked(layout, tokens, session)
+    stored = StoredArray(tokens, dtype)
     return contiguous("megatron", stored, layout.num_tokens, tokens_head, documents=documents)
 
 
@@ -92,8 +99,7 @@ class MegatronIndex:
     num_documents: int
     token_bytes: int
     starts_at: int
-    lengths_at: int | None
-    """None in a legacy index, whose starts are in tokens and go on to the end of the last."""
+    lengths_at: int
     documents_at: int | None
     """None where every sequence is a document."""
 
@@ -108,60 +114,50 @@ class MegatronIndex:
 
     async def edges(self, session: Session, first: int, stop: int) -> NDArray[np.int64]:
         """Return the token at which each sequence from `first` to `stop`, inclusive, starts."""
-        is_last = self.lengths_at is not None and stop == self.num_sequences
+        is_last = stop == self.num_sequences
         count = stop - first + 1 - is_last
         edges = await read_array(session, self.file, "<i8", self.starts_at + 8 * first, count)
-        if self.lengths_at is not None:
-            at = self.lengths_at + 4 * first
-            lengths = await read_array(session, self.file, "<i4", at, stop - first)
-            if is_last:
-                edges = np.append(edges, self.num_tokens * self.token_bytes)
-            if (np.diff(edges) != lengths * self.token_bytes).any():
-                raise damaged(self.file, "its sequences' starts and lengths disagree")
-            edges //= self.token_bytes
+        at = self.lengths_at + 4 * first
+        lengths = await read_array(session, self.file, "<i4", at, stop - first)
+        if is_last:
+            edges = np.append(edges, self.num_tokens * self.token_bytes)
+        if (np.diff(edges) != lengths * self.token_bytes).any():
+            raise damaged(self.file, "its sequences' starts and lengths disagree")
+        edges //= self.token_bytes
         check_rising(self.file, edges, 0, self.num_tokens)
         return edges
 
 
 def token_dtype(file: File, code: int) -> np.dtype[Any]:
-    if code not in DTYPES:
+    if code not in _DTYPES:
         kind = "floating-point numbers" if code in (6, 7) else "an unknown type"
         raise DataError(
             f"{file.url} has dtype code {code}, which means {kind}, not token ids. Check that it "
             "is a token dataset and is undamaged."
         )
-    return np.dtype(DTYPES[code])
+    return np.dtype(_DTYPES[code])
 
 
-def _check_version(index: File, version: int) -> None:
+def _parse(tokens: File, index: File, head: bytes) -> tuple[np.dtype[Any], MegatronIndex]:
+    version, code, count, entries = struct.unpack_from("<QBQQ", head.ljust(34, b"\0"), 9)
     if version != 1:
         raise DataError(
             f"{index.url} is an index of version {version}, and only Megatron's version 1 is "
             "known (Fast-LLM writes 2 and 3). To read just the tokens, move the index away and "
             "pass their dtype."
         )
-
-
-async def _parse(
-    tokens: File, index: File, head: bytes, session: Session
-) -> tuple[StoredArray, MegatronIndex]:
-    version, code, count, entries = struct.unpack_from("<QBQQ", head.ljust(34, b"\0"), 9)
-    _check_version(index, version)
     dtype = token_dtype(index, code)
     is_fairseq = index.size == 26 + 12 * count
     lengths_at = 26 if is_fairseq else 34
     if not is_fairseq:
         size = 34 + 12 * count + 8 * entries
-        if index.size != size + count:
-            check_size(index, size, "its header")
-        for at in range(size, index.size, _MODES_AT_ONCE):
-            modes = await session.read(index, at, min(index.size, at + _MODES_AT_ONCE))
-            if np.frombuffer(modes, np.uint8).any():
-                raise DataError(
-                    f"{index.url} describes multimodal data, in which some sequences are images "
-                    "and not tokens. Preprocess the text alone."
-                )
-    return StoredArray(tokens, dtype), MegatronIndex(
+        if count and index.size == size + count:
+            raise DataError(
+                f"{index.url} describes multimodal data, in which some sequences may be images "
+                "and not tokens. Preprocess the text alone."
+            )
+        check_size(index, size, "its header")
+    return dtype, MegatronIndex(
         file=index,
         num_tokens=tokens.size // dtype.itemsize,
         num_sequences=count,
@@ -173,38 +169,11 @@ async def _parse(
     )
 
 
-def _parse_legacy(tokens: File, index: File, head: bytes) -> tuple[StoredArray, MegatronIndex]:
-    version, code, width, count, sizes, entries = struct.unpack_from("<6Q", head.ljust(56), 8)
-    _check_version(index, version)
-    dtype = token_dtype(index, code)
-    if width != dtype.itemsize:
-        raise damaged(index, f"it gives {width} bytes as the size of {dtype.name}")
-    array_bytes = 8 * (2 * (count + 1) + sizes)
-    is_fairseq = index.size == 48 + array_bytes
-    if not is_fairseq:
-        check_size(index, 56 + array_bytes + 8 * entries, "its header")
-    # fairseq's first array, which starts with 0, lies where Megatron counts its documents.
-    elif entries != 0:
-        raise damaged(index, "its document index is missing")
-    return (_PlusOne if is_fairseq else StoredArray)(tokens, dtype), MegatronIndex(
-        file=index,
-        num_tokens=tokens.size // width,
-        num_sequences=count,
-        num_documents=entries - 1,
-        token_bytes=width,
-        starts_at=(48 if is_fairseq else 56) + 8 * (count + 1),
-        lengths_at=None,
-        documents_at=56 + array_bytes if entries else None,
-    )
-
-
 async def _checked(index: MegatronIndex, tokens: File, session: Session) -> MegatronIndex:
     """Check an index's ends against the tokens, and settle what its documents are."""
     count, width = index.num_sequences, index.token_bytes
     wanted: dict[str, tuple[int, int]] = {}
-    if index.lengths_at is None:
-        wanted |= {"start": (index.starts_at, 8), "end": (index.starts_at + 8 * count, 8)}
-    elif count:
+    if count:
         wanted |= {"start": (index.starts_at, 8), "last": (index.starts_at + 8 * (count - 1), 8)}
         wanted["end"] = (index.lengths_at + 4 * (count - 1), 4)
     if index.documents_at is not None:
@@ -223,43 +192,24 @@ async def _checked(index: MegatronIndex, tokens: File, session: Session) -> Mega
     return index
 
 
-class _PlusOne(StoredArray):
-    """fairseq's legacy format stores each id plus one."""
-
-    def read_into(self, start: int, out: NDArray[Any]) -> Read:
-        stored = np.empty(len(out), self.dtype)
-        read = super().read_into(start, stored)
-        return read._replace(decode=lambda: np.subtract(stored, 1, out=out, casting="unsafe"))
-
-
-async def _is_label_file(file: File, chosen: set[File], probe: Probe) -> bool:
-    if not file.name.endswith(_LABELS):
-        return False
-    for infix in ("", "_text"):
-        name = f"{file.name.removesuffix(_LABELS)}{infix}_document"
-        if (tokens := await probe.beside(file, f"{name}.bin")) is not None:
-            if tokens not in chosen and await probe.beside(file, f"{name}.idx") not in chosen:
-                raise DataError(f"{file.url} holds labels, not tokens. Pass {tokens.url} instead.")
-            return True
-    return False
-
-
-async def _with_labels(shard: ContiguousShard, probe: Probe) -> ContiguousShard:
-    tokens = shard.tokens.file
-    if probe.options.mask is False or not tokens.name.endswith("_document.bin"):
-        return shard
+async def _labels_of(tokens: File, probe: Probe) -> File | None:
+    """Find the labels that GPT-NeoX writes as a second dataset."""
     stem = tokens.name.removesuffix("_document.bin")
-    for name in dict.fromkeys([stem + _LABELS, stem.removesuffix("_text") + _LABELS]):
-        if (file := await probe.beside(tokens, name)) is None:
-            continue
-        if (index := await probe.beside(tokens, f"{name[:-4]}.idx")) is None:
-            raise damaged(file, "its .idx is missing")
-        labels = await _open(file, index, await probe.head(index), b"", probe)
-        if labels.num_tokens != shard.num_tokens or labels.dtype.kind != "i":
-            raise DataError(
-                f"{file.url} should hold a signed label for each of the {shard.num_tokens:,} "
-                f"tokens of {shard.url}, but has {labels.num_tokens:,} of {labels.dtype}. Pass "
-                "mask=False to train on every token."
-            )
-        return replace(shard, mask=StoredLabels(file, labels.tokens.dtype))
-    return shard
+    if stem != tokens.name:
+        for name in (stem, stem.removesuffix("_text")):
+            if labels := await probe.beside(tokens, name + _LABELS):
+                return labels
+    return None
+
+
+async def _open_labels(file: File, shard: ContiguousShard, probe: Probe) -> StoredLabels:
+    if (index := await probe.beside(file, f"{file.name[:-4]}.idx")) is None:
+        raise damaged(file, "its .idx is missing")
+    labels = await _open(file, index, await probe.head(index), b"", probe.session)
+    if labels.num_tokens != shard.num_tokens or labels.dtype.kind != "i":
+        raise DataError(
+            f"{file.url} should hold a signed label for each of the {shard.num_tokens:,} tokens of "
+            f"{shard.url}, but has {labels.num_tokens:,} of {labels.dtype}. Pass mask=False to "
+            "train on every token."
+        )
+    return StoredLabels(file, labels.tokens.dtype)

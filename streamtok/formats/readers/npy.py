@@ -1,11 +1,9 @@
 """NumPy's `.npy` files. An array of several dimensions is read row after row."""
 
-import ast
+import io
 import math
-import re
-from typing import Any
 
-import numpy as np
+from numpy.lib.format import read_array_header_1_0, read_array_header_2_0
 
 from streamtok.errors import DataError
 from streamtok.formats.base import Claim, Probe, check_size, contiguous, damaged
@@ -47,11 +45,17 @@ async def stored_array(
     stop = start + int.from_bytes(head[8:start], "little")
     if stop > min(file.size, _MAX_HEADER_BYTES):
         raise damaged(file, f"its header claims to be {stop:,} bytes long")
-    text = head[start:stop] if stop <= len(head) else await probe.session.read(file, start, stop)
-    descr, fortran_order, shape = _parse(file, text.decode("latin-1"))
-    if not isinstance(descr, str) or not re.fullmatch(rf"[<>|]([{kinds}]1|[iu][248])", descr):
+    header = head[8:stop] if stop <= len(head) else await probe.session.read(file, 8, stop)
+    read_header = read_array_header_1_0 if head[6] == 1 else read_array_header_2_0
+    try:
+        shape, fortran_order, dtype = read_header(io.BytesIO(header))
+    except Exception as error:  # Python's parser has many ways to fail.
+        raise damaged(file, "its header cannot be read") from error
+    if min(shape, default=-1) < 0:
+        raise damaged(file, "its header does not describe an array of one or more dimensions")
+    if dtype.kind not in kinds:
         raise DataError(
-            f"{file.url} holds {descr!r:.80} values, but tokens are integers. If it is not a "
+            f"{file.url} holds {dtype.str} values, but tokens are integers. If it is not a "
             "shard, choose the files with a pattern or a list."
         )
     if fortran_order and sum(size > 1 for size in shape) > 1:
@@ -59,20 +63,5 @@ async def stored_array(
             f"{file.url} is in Fortran order, so the tokens of a row do not lie together. Save "
             "np.ascontiguousarray(array) instead."
         )
-    dtype = np.dtype(descr)
     check_size(file, stop + math.prod(shape) * dtype.itemsize, "its header")
     return StoredArray(file, dtype, stop), shape
-
-
-def _parse(file: File, text: str) -> tuple[Any, bool, tuple[int, ...]]:
-    # A backslash would make Python's parser warn, and no header of integers has one.
-    try:
-        header = None if "\\" in text else ast.literal_eval(re.sub(r"(?<=\d)L", "", text))
-    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-        header = None
-    match header:
-        case {"descr": descr, "fortran_order": bool(fortran_order), "shape": tuple(shape)} if (
-            shape and all(isinstance(size, int) and size >= 0 for size in shape)
-        ):
-            return descr, fortran_order, shape
-    raise damaged(file, "its header does not describe an array of one or more dimensions")
