@@ -4,8 +4,6 @@ import copy
 import numbers
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,12 +12,14 @@ from numpy.typing import NDArray
 from streamtok.errors import DataError, name_some
 from streamtok.formats import OpenOptions
 from streamtok.formats.readers.arrow import choose_columns, documents_of
-from streamtok.formats.support.columns import Columns, Documents, Kind, Lists
+from streamtok.formats.support.columns import Columns, Documents, Kind
+from streamtok.formats.support.edges import Lists
 from streamtok.formats.support.padding import LEAST_ROWS, padding_id
 from streamtok.writer.documents import Batch, as_ids, concatenated, is_full
 
 _SOURCE = "the records"
 _TABLE_BYTES = 16 << 20
+_LISTS_OF: dict[type, Kind] = {bool: "integers", int: "integers", float: "floats"}
 
 
 class _Record(NamedTuple):
@@ -39,7 +39,7 @@ def dataset_batches(dataset: Any, options: OpenOptions, keep: Sequence[str]) -> 
 
     _require(keep, dataset.column_names, "The dataset")
     columns = choose_columns(pa, "the dataset", dataset.data.schema, options, keep)
-    wanted = dataset.select_columns([*{*columns.names, *columns.others, *keep}])
+    wanted = dataset.select_columns([*{*columns.names, *keep}])
     num_rows = _TABLE_BYTES * len(wanted.data) // max(1, wanted.data.nbytes)
     for table in wanted.with_format("arrow").iter(max(2, num_rows - num_rows % 2)):
         for rows in table.combine_chunks().to_batches():
@@ -69,13 +69,7 @@ def record_batches(
             columns, last_kinds = chosen, kinds
             _require(keep, record, label)
         rows = {name: _row(record[name], name, columns, label) for name in columns.names}
-        for name in columns.others:
-            with suppress(DataError, ValueError):  # Then it is no mask or edges.
-                if len(row := _row(record[name], name, columns, label)):
-                    rows[name] = row
-        # A list that only some records have may still be a mask or edges.
-        is_unlike = held and held[-1].rows.keys() != rows.keys() and len(held) % together == 0
-        if is_unlike or is_full(len(held), num_tokens + len(rows[columns.tokens]), together):
+        if is_full(len(held), num_tokens + len(rows[columns.tokens]), together):
             yield _joined(held, columns, keep, options)
             held, num_tokens = [], 0
         # Copied, because a generator may fill the same objects again.
@@ -102,7 +96,9 @@ def refuse_padded_documents(documents: Documents, options: OpenOptions) -> None:
 
 def _kind(value: Any) -> Kind:
     if isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0:
-        return "numbers"
+        first = next(iter(value[:1]), None)
+        first = first.item() if first is not None and getattr(first, "ndim", 1) == 0 else first
+        return _LISTS_OF.get(type(first), "list")
     is_number = isinstance(value, numbers.Real) or hasattr(value, "__index__")
     return "number" if is_number else "other"
 
@@ -128,10 +124,9 @@ def _joined(
     held: list[_Record], columns: Columns, keep: Sequence[str], options: OpenOptions
 ) -> Batch:
     lists = {}
-    for name in set.intersection(*(set(record.rows) for record in held)):
+    for name in columns.names:
         rows = [record.rows[name] for record in held]
         lists[name] = Lists(concatenated(rows), np.array([*map(len, rows)], np.int64))
-    columns = replace(columns, others=tuple(sorted({*lists} - {*columns.names})))
     kept = {name: [record.kept[place] for record in held] for place, name in enumerate(keep)}
     return _batch(columns.combine(lists), kept, options)
 

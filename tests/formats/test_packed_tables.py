@@ -30,8 +30,6 @@ EDGES = {
     "cu_seqlens": [np.r_[0, np.cumsum(pack), -1] for pack in PACKS],
     "cu_doc_lens": [np.cumsum(pack) for pack in PACKS],
     "seq_start_id": STARTS,
-    "segment_ids": [row + 1 for row in NUMBERS],
-    "document_ids": [7 - 3 * row for row in NUMBERS],
     "attention_mask": [row + 1 for row in NUMBERS],
 }
 
@@ -50,7 +48,7 @@ def test_edges_inside_rows_are_honoured(tmp_path, name):
     assert assert_holds(tmp_path / "written", DOCS).column("n").tolist() == [0, 0, 0, 1, 2, 2, 3, 3]
 
 
-@pytest.mark.parametrize("name", ["seq_lengths", "position_ids", "cu_seqlens", "segment_ids"])
+@pytest.mark.parametrize("name", ["seq_lengths", "position_ids"])
 @pytest.mark.parametrize("pad", [(0, 3), (2, 0)])
 def test_edges_allow_for_padding(tmp_path, name, pad):
     def padded(rows):
@@ -60,16 +58,6 @@ def test_edges_allow_for_padding(tmp_path, name, pad):
     attention = padded(map(np.ones_like, ROWS))
     assert_holds(
         table(tmp_path, input_ids=padded(ROWS), attention_mask=attention, **{name: edges}), DOCS
-    )
-
-
-@pytest.mark.parametrize(
-    ("name", "first", "filling"), [("segment_ids", 1, 0), ("sequence_id", 0, -1)]
-)
-def test_tokens_with_no_document_are_padding(tmp_path, name, first, filling):
-    numbers = [np.r_[row + first, filling, filling] for row in NUMBERS]
-    assert_holds(
-        table(tmp_path, input_ids=[np.r_[row, 0, 0] for row in ROWS], **{name: numbers}), DOCS
     )
 
 
@@ -90,6 +78,8 @@ def test_mds_has_the_same_rules(tmp_path):
         {"seq_lengths": [[*pack, 1] for pack in PACKS]},
         {"cu_seqlens": [[0, 99]] * 4},
         {"position_ids": [10 * row for row in POSITIONS]},
+        {"attention_mask": [9 - row for row in NUMBERS]},
+        {"seq_start_id": [[0]] * 4, "attention_mask": [np.arange(len(row)) > 0 for row in ROWS]},
     ],
 )
 def test_edges_that_do_not_fit_are_refused(tmp_path, column):
@@ -114,19 +104,25 @@ def test_masks_are_known_by_their_usual_names(tmp_path, column):
 )
 def test_an_unknown_column_that_may_be_a_mask_must_be_explained(tmp_path, name, rows):
     path = table(tmp_path, **{name: rows})
-    assert_refused(path, f"mask='{name}'. If not, pass mask=False")
+    assert_refused(path, f"mask='{name}'.*To ignore it, pass mask=False")
     assert_holds(path, ROWS, mask=w.joined(ODD), mask_option=name)
     assert_holds(path, ROWS, mask_option=False)
     with pytest.raises(st.DataError, match=f"mask='{name}'"):
         st.write(tmp_path / "out", [{"input_ids": ROWS[0], name: rows[0]}], dtype="uint16")
 
 
-@pytest.mark.parametrize("rows", [PACKS, POSITIONS, STARTS, EDGES["document_ids"]])
-def test_an_unknown_column_that_may_be_edges_must_be_explained(tmp_path, rows):
-    path = table(tmp_path, x=rows)
-    assert_refused(path, "document_index='x'. If not, pass document_index='rows'")
-    assert_holds(path, DOCS, document_index="x")
-    assert_holds(path, ROWS, document_index="rows")
+@pytest.mark.parametrize(("name", "rows"), [("indices", STARTS), ("segment_ids", NUMBERS)])
+def test_an_unknown_column_that_may_be_edges_must_be_explained(tmp_path, name, rows):
+    path = table(tmp_path, **{name: rows})
+    assert_refused(path, "rename it seq_lengths.*mask=False, document_index='rows'", mask=False)
+    assert_refused(path, "rename it seq_lengths", document_index=name)
+    assert_holds(path, ROWS, mask_option=False, document_index="rows")
+
+
+def test_a_prompts_own_tokens_are_a_question_only_without_a_mask(tmp_path):
+    assert_refused(table(tmp_path / "a", prompt_ids=PACKS), "where a prompt ends")
+    path = table(tmp_path / "b", prompt_ids=PACKS, completion_ids=PACKS, completion_mask=ODD)
+    assert_holds(path, ROWS, mask=w.joined(ODD))
 
 
 @pytest.mark.parametrize(
@@ -137,9 +133,8 @@ def test_an_unknown_column_that_may_be_edges_must_be_explained(tmp_path, rows):
             "position_ids": [np.arange(len(row)) for row in ROWS],
             "seq_lengths": [[len(r)] for r in ROWS],
         },
-        {"targets": [row[::-1] for row in ROWS], "logprobs": [-row / 7 for row in ROWS]},
-        {"minhash": [[70, 12, 99]] * 4, "length": [*map(len, ROWS)], "prompt_id": range(4)},
-        {"document_ids": PACKS[::-1], "sources": [["a", "b"]] * 4, "words": [[None, 1]] * 4},
+        {"logprobs": [-row / 7 for row in ROWS], "sources": [["a", "b"]] * 4},
+        {"length": [[len(row)] for row in ROWS], "prompt_id": range(4)},
         {"rejected_input_ids": ROWS, "rejected_labels": LABELS, "rejected_attention_mask": ODD},
     ],
 )
@@ -148,9 +143,8 @@ def test_other_columns_raise_no_alarm(tmp_path, columns):
 
 
 def test_an_unknown_column_is_a_question_beside_known_ones_too(tmp_path):
-    path = table(tmp_path, labels=LABELS, x=ODD, seq_lengths=PACKS, y=POSITIONS)
-    assert_refused(path, r"If not, pass mask=\['labels'\]")
-    assert_refused(path, "If not, pass document_index='seq_lengths'", mask="labels")
+    path = table(tmp_path, labels=LABELS, x=ODD, seq_lengths=PACKS)
+    assert_refused(path, r"pass mask=\['labels'\], document_index='seq_lengths'")
     assert_holds(path, DOCS, mask=w.joined(ODD), mask_option="labels", document_index="seq_lengths")
 
 

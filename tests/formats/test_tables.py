@@ -45,10 +45,10 @@ def test_parquet_leaf_may_be_called_item(tmp_path):
 
 def test_the_column_is_chosen_by_name(tmp_path):
     other = [doc + 1 for doc in DOCS]
-    w.table(tmp_path / "a.parquet", {"ids": other, "tokens": other, "input_ids": DOCS})
+    w.table(tmp_path / "a.parquet", {"tokens": other, "input_ids": DOCS})
     assert_holds(tmp_path, DOCS)
     assert_holds(tmp_path, other, column="tokens")
-    assert_refused(tmp_path, "ids, tokens, input_ids", column="idz")
+    assert_refused(tmp_path, "tokens, input_ids", column="idz")
     assert_refused(tmp_path, "with mask=", mask="nothing")
 
 
@@ -99,7 +99,7 @@ def test_padding_on_either_side_is_left_out(tmp_path, prefix):
     ("columns", "message"),
     [
         ({"text": ["words"]}, "streamtok tokenize"),
-        ({"input_ids": [[1.0, 2.0]]}, "not of integers"),
+        ({"input_ids": [[1.0, 2.0]]}, "not a token id"),
         ({"input_ids": [[[1], [2]]]}, "not of integers"),
         ({"input_ids": [[1, None]]}, "nulls inside"),
         ({"input_ids": [[1, -100]]}, "not a token id"),

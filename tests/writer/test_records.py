@@ -54,8 +54,7 @@ def test_a_list_that_the_first_record_lacks_is_not_overlooked(tmp_path, first):
     for key, values in (known | {"mine": MASK[1]}).items():
         with pytest.raises(st.DataError, match=key):
             write(key, values)
-    assert write("doc_ids", [0, 0, 1, 1]) == [IDS[0], [5, 6], [7, 8], IDS[0]]
-    assert write("tags", ["a"]) == write("votes", [40, 2]) == [*IDS, IDS[0]]
+    assert write("tags", ["a"]) == write("scores", [0.5, 2.0]) == [*IDS, IDS[0]]
 
 
 def test_a_table_is_not_read_a_column_at_a_time(tmp_path):

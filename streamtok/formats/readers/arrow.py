@@ -10,15 +10,9 @@ import numpy as np
 from streamtok.errors import DataError, name_some, printable
 from streamtok.formats.base import Claim, Probe, damaged
 from streamtok.formats.options import OpenOptions
-from streamtok.formats.support.columns import (
-    RULES_VERSION,
-    SUGGESTIVE,
-    Columns,
-    Documents,
-    Kind,
-    Lists,
-)
+from streamtok.formats.support.columns import Columns, Documents, Kind
 from streamtok.formats.support.decoding import Pending, Source, decoded, require, resolve
+from streamtok.formats.support.edges import Lists
 from streamtok.formats.support.listed import Entry, claim_listed
 from streamtok.storage import File
 
@@ -93,7 +87,7 @@ def _kind(file: File, head: bytes) -> str | None:
 def _plan(file: File, kind: str, probe: Probe) -> Pending:
     options = probe.options
     format = "parquet" if kind == "parquet" else "arrow"
-    key = (RULES_VERSION, options.column, options.mask, options.document_index)
+    key = (options.column, options.mask, options.document_index)
     return decoded(file, format, key, partial(_decode, kind, options))
 
 
@@ -128,49 +122,24 @@ def choose_columns(
     pa: Any, url: str, schema: Any, options: OpenOptions, kept: Collection[str] = ()
 ) -> Columns:
     """Pick a table's columns. Those that are `kept` as plain data raise no question."""
-    kinds = {field.name: _column_kind(pa, field) for field in schema}
-    columns = Columns.choose(url, kinds, options, kept)
-    for name in columns.names:
-        if name in columns.prompt_lengths:
-            continue
-        element = _element_type(pa, schema.field(name).type)
-        is_flag = pa.types.is_boolean(element) or pa.types.is_floating(element)
-        if not (pa.types.is_integer(element) or (is_flag and name != columns.tokens)):
-            raise DataError(
-                f"Column {name!r} of {url} holds rows of {printable(str(element))}, not of "
-                "integers. Choose other columns with column=, mask= and document_index=."
-            )
-    return columns
+    kinds = {field.name: _column_kind(pa, field.type) for field in schema}
+    return Columns.choose(url, kinds, options, kept)
 
 
-def _column_kind(pa: Any, field: Any) -> Kind:
-    element = _element_type(pa, field.type)
-    if element is None:
-        is_number = pa.types.is_integer(field.type) or pa.types.is_floating(field.type)
-        return "number" if is_number else "other"
-    if pa.types.is_integer(element) or pa.types.is_boolean(element):
-        return "numbers"
-    # Lists of floats are mostly embeddings, which would be slow to read for nothing.
-    return "numbers" if pa.types.is_floating(element) and SUGGESTIVE.search(field.name) else "list"
+def _column_kind(pa: Any, stored: Any) -> Kind:
+    stored = getattr(stored, "storage_type", stored)  # Tensor columns are lists underneath.
+    if pa.types.is_integer(stored) or pa.types.is_floating(stored):
+        return "number"
+    if not (pa.types.is_nested(stored) and hasattr(stored, "value_type")):
+        # Bytes may be a packed array, which must be refused rather than overlooked.
+        return "list" if "binary" in str(stored) and not pa.types.is_nested(stored) else "other"
+    if pa.types.is_integer(stored.value_type) or pa.types.is_boolean(stored.value_type):
+        return "integers"
+    return "floats" if pa.types.is_floating(stored.value_type) else "list"
 
 
 def documents_of(batch: Any, columns: Columns) -> Documents:
-    table = {name: _lists(batch, name) for name in (*columns.names, *columns.others)}
-    for name in columns.names:
-        if table[name] is None:
-            raise DataError(
-                f"Column {name!r} of {columns.url} has nulls inside its rows. Remove them."
-            )
-    return columns.combine({name: lists for name, lists in table.items() if lists is not None})
-
-
-def _element_type(pa: Any, kind: Any) -> Any:
-    """Return what a column's rows are made of, or None if each is a single value."""
-    kind = getattr(kind, "storage_type", kind)  # Tensor columns are lists underneath.
-    if pa.types.is_nested(kind):
-        return getattr(kind, "value_type", None)
-    # Bytes may be a packed array, which must be refused rather than overlooked.
-    return kind if "binary" in str(kind) else None
+    return columns.combine({name: _lists(batch, name, columns.url) for name in columns.names})
 
 
 def _parquet_batches(reader: Any, columns: Columns) -> Iterator[Any]:
@@ -180,8 +149,7 @@ def _parquet_batches(reader: Any, columns: Columns) -> Iterator[Any]:
         values = max(group.column(leaf).num_values for leaf in range(group.num_columns))
         rows = max(1, _VALUES_AT_ONCE * group.num_rows // max(1, values))
         seen = 0
-        names = [*columns.names, *columns.others]
-        for batch in reader.iter_batches(min(rows, 1 << 16), [number], names, False):
+        for batch in reader.iter_batches(min(rows, 1 << 16), [number], columns.names, False):
             seen += batch.num_rows
             yield batch
         if seen != group.num_rows:
@@ -192,14 +160,20 @@ def _parquet_batches(reader: Any, columns: Columns) -> Iterator[Any]:
         raise ValueError("its row groups do not add up to its rows")
 
 
-def _lists(batch: Any, name: str) -> Lists | None:
-    """Flatten a column, going by its offsets, unless it holds nulls. A null row is an empty one."""
+def _lists(batch: Any, name: str, url: str) -> Lists:
+    """Flatten a column, going by its offsets. A null row is an empty one."""
     column = batch.column(name)
     column = getattr(column, "storage", column)
     column.validate(full=True)
     is_list = hasattr(column, "value_lengths")
     values = column.flatten() if is_list else column
     if values.null_count:
-        return None
+        raise DataError(f"Column {name!r} of {url} has nulls inside its rows. Remove them.")
+    numbers = values.to_numpy(zero_copy_only=False)
+    if numbers.dtype.kind not in "biuf":
+        raise DataError(
+            f"Column {name!r} of {url} holds rows of {printable(str(values.type))}, not of "
+            "integers. Choose other columns with column=, mask= and document_index=."
+        )
     lengths = column.value_lengths().fill_null(0).to_numpy() if is_list else np.ones(len(column))
-    return Lists(values.to_numpy(zero_copy_only=False), lengths.astype(np.int64))
+    return Lists(numbers, lengths.astype(np.int64))

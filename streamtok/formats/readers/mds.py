@@ -14,7 +14,7 @@ import numpy as np
 from streamtok.errors import DataError
 from streamtok.formats.base import Claim, Probe, check_size
 from streamtok.formats.shard import Shard
-from streamtok.formats.support.columns import SUGGESTIVE, Columns, Documents, Kind
+from streamtok.formats.support.columns import Columns, Documents, Kind
 from streamtok.formats.support.decoding import Pending, Source, decoded
 from streamtok.formats.support.listed import Entry, claim_listed, whole_number
 from streamtok.formats.support.samples import Column, Container, read_lists, split
@@ -61,7 +61,7 @@ def _entry(probe: Probe, index: File, shard: Any) -> Entry:
         is_zipped = file.name != names[0].rpartition("/")[2]
         check_size(file, sizes[is_zipped], index.url)
         container = Container(file, num_samples, compression if is_zipped else None, sizes[0])
-        if not is_zipped and len(choice.names) == 1 and not choice.others:
+        if not is_zipped and len(choice.names) == 1:
             return await open_scattered("mds", container, columns, column, probe)
         key = (columns, choice, num_samples)
         decode = partial(_decode, container, columns, replace(choice, url=file.url))
@@ -73,7 +73,7 @@ def _entry(probe: Probe, index: File, shard: Any) -> Entry:
 def _columns(
     index: File, fields: list[tuple[str, str, int | None]], probe: Probe
 ) -> tuple[tuple[Column, ...], Columns]:
-    kinds = {name: _kind(name, encoding) for name, encoding, _ in fields}
+    kinds = {name: _kind(encoding) for name, encoding, _ in fields}
     choice = Columns.choose(index.url, kinds, probe.options)
     columns = []
     for name, encoding, size in fields:
@@ -81,17 +81,18 @@ def _columns(
         if name in choice.prompt_lengths:
             dtype = np.dtype("int64" if encoding == "int" else encoding)
             column = replace(column, dtype=dtype.newbyteorder("<"))
-        elif name in (*choice.names, *choice.others):
+        elif name in choice.names:
             column = _typed(index, column, encoding, name == choice.tokens, probe)
         columns.append(column)
     return tuple(columns), choice
 
 
-def _kind(name: str, encoding: str) -> Kind:
+def _kind(encoding: str) -> Kind:
     if _SCALAR.fullmatch(encoding):
         return "number" if _NUMBER.fullmatch(encoding) else "other"
-    # Looking into a column takes a copy of the shard, so only a name can raise the doubt.
-    return "numbers" if encoding.startswith("ndarray") and SUGGESTIVE.search(name) else "list"
+    if encoding.startswith("ndarray"):
+        return "floats" if "float" in encoding else "integers"
+    return "list"
 
 
 def _typed(index: File, column: Column, encoding: str, is_tokens: bool, probe: Probe) -> Column:
@@ -121,8 +122,4 @@ def _decode(
     container: Container, columns: tuple[Column, ...], choice: Columns, source: Source
 ) -> Iterator[Documents]:
     for offsets, data in container.groups(source):
-        names = [*choice.names, *choice.others]
-        documents = choice.combine(read_lists(columns, names, split(offsets, data)))
-        if documents.tokens.dtype.kind not in "iu":
-            raise DataError(f"Column {choice.tokens!r} of {choice.url} does not hold token ids.")
-        yield documents
+        yield choice.combine(read_lists(columns, choice.names, split(offsets, data)))

@@ -1,7 +1,7 @@
 """Which columns of a table hold tokens, loss masks, padding and edges, and how they combine.
 
-Columns are known by their names. Another that could be a mask or edges is an error, until the
-user says what it is.
+Columns are known by their names, never by their values. Any other list of integers could be a mask
+or edges, so it is an error until the user says what it is.
 """
 
 import re
@@ -15,16 +15,12 @@ from numpy.typing import NDArray
 from streamtok.errors import DataError, name_some
 from streamtok.formats.options import OpenOptions
 from streamtok.formats.support import edges
-from streamtok.formats.support.edges import Lists as Lists
-from streamtok.formats.support.edges import Offsets, Padded, Way
+from streamtok.formats.support.edges import Flags, Lists, Offsets, Way
 
-Kind: TypeAlias = Literal["numbers", "list", "number", "other"]
-"""What a column has in each row. A "list" is read only if its name is known or given."""
+Kind: TypeAlias = Literal["integers", "floats", "list", "number", "other"]
+"""What a column has in each row: a list of integers, of floats or of other things, or one value."""
 
-RULES_VERSION = 2
-"""Part of a decoded table's name in the cache, so that a copy made by other rules is not used."""
-IGNORED_LABEL = -100
-
+_IGNORED_LABEL = -100
 _TOKENS = ("input_ids", "tokens")
 _LABELS = ("labels", "label_ids")
 _VERSION_1_MASKS = ("labels", "completion_mask", "assistant_masks", "loss_mask")
@@ -41,16 +37,16 @@ _EDGES: dict[str, Way] = {
     **dict.fromkeys(("cu_seqlens", "cu_seq_lens", "cu_seq_lens_q"), edges.by_offsets),
     **dict.fromkeys(("cu_doc_lens", "seq_start_id", "seq_boundaries"), edges.by_offsets),
 }
-_NUMBERINGS = ("segment_ids", "document_ids", "doc_ids", "sequence_id", "sequence_ids", "seq_idx")
-"""Edges if they have a value for each token. Otherwise they list where documents came from."""
-_HARMLESS = re.compile(r"token_type_ids|special_tokens_mask|word_ids|(global|decoder)_attention")
-_ABOUT_LOSS = re.compile("mask|weight|prompt|prefix|instruction|answer|response|completion")
-_ABOUT_PLACES = re.compile("len|start|offset|tokens")
-SUGGESTIVE = re.compile(
-    f"{_ABOUT_LOSS.pattern}|label|loss|target|train|assist"
-    "|len|pos|seg|seq|doc|bound|edge|start|end|offset|cu_"
+_HARMLESS = re.compile(
+    "token_type_ids|special_tokens_mask|word_ids|(global|decoder)_attention|^length$|_grid_thw$"
 )
-"""Where reading every column would cost much, these names are worth a look."""
+_WEIGHTS = re.compile("mask|weight|loss|label|train")
+"""Other lists of floats are embeddings or scores."""
+_PLACES = re.compile("len|pos|seg|seq|doc|bound|edge|start|end|offset|cu_|ind(ex|ices)")
+_PROMPT_OR_ANSWER = re.compile(
+    "(?=.*(prompt|prefix|instruction|answer|response|completion)).*(len|start|offset|tokens|ids)"
+)
+"""These matter only in a table that has no mask."""
 
 
 class Documents(NamedTuple):
@@ -58,7 +54,7 @@ class Documents(NamedTuple):
 
     tokens: NDArray[Any]
     lengths: Offsets
-    mask: NDArray[np.bool_] | None = None
+    mask: Flags | None = None
     per_row: Offsets | None = None
     """How many came from each row of a table, unless that is always one."""
     as_before: tuple[tuple[str, str], ...] = ()
@@ -74,10 +70,8 @@ class Columns:
     prompt_lengths: tuple[str, ...]
     """Those of `masks` that hold one number a row: how many tokens come before the loss."""
     attention: str | None
-    edges: tuple[str, ...]
-    """A document starts wherever one of these says so."""
-    others: tuple[str, ...] = field(compare=False)
-    """Lists of numbers that may be a mask or edges. `combine` looks at those it is given."""
+    edges: tuple[tuple[str, str], ...]
+    """Columns, each with its name in `_EDGES`. A document starts wherever one of them says so."""
     finds_masks: bool
     finds_edges: bool
 
@@ -86,7 +80,7 @@ class Columns:
         cls, url: str, kinds: Mapping[str, Kind], options: OpenOptions, kept: Collection[str] = ()
     ) -> "Columns":
         """Pick from a table's columns by name. Those that are `kept` as data raise no question."""
-        lists = [name for name, kind in kinds.items() if kind in ("numbers", "list")]
+        lists = [name for name, kind in kinds.items() if kind not in ("number", "other")]
         scalars = [name for name, kind in kinds.items() if kind == "number"]
 
         def require(argument: str, names: Collection[str], among: list[str]) -> None:
@@ -100,136 +94,145 @@ class Columns:
         tokens = options.column or next(filter(lists.__contains__, _TOKENS), " or ".join(_TOKENS))
         require("column", [tokens], lists)
 
-        finds_masks, finds_edges = options.mask is None, options.document_index is True
         masks = (options.mask,) if isinstance(options.mask, str) else options.mask or ()
         require("mask", masks, lists + scalars)
-        if finds_masks:
-            masks = _known_masks(url, tokens, kinds) or _companions(
-                tokens, _PROMPT_LENGTHS, scalars
+        if options.mask is None:
+            found = _companions(tokens, _MASKS, kinds)
+            for name, role in found.items():
+                if name not in lists and role not in _LABELS:  # A single label is a class.
+                    raise _no_mask(url, name, "does not hold a list in each row")
+            masks = tuple(name for name in found if name in lists)
+            masks = masks or tuple(_companions(tokens, _PROMPT_LENGTHS, scalars))
+
+        index, edge_roles = options.document_index, _companions(tokens, _EDGES, lists)
+        if index not in (True, False, "rows", *edge_roles):
+            raise DataError(
+                f"{url} has no column of document edges called {index!r}. If it holds lengths, "
+                "offsets or positions, rename it seq_lengths, cu_seqlens or position_ids."
             )
-        if finds_masks and not masks:
-            _refuse_unknown_counts(url, [name for name in scalars if name not in kept])
-
-        edge_names = _companions(tokens, _EDGES, lists) if finds_edges else ()
-        if isinstance(options.document_index, str) and options.document_index != "rows":
-            edge_names = (options.document_index,)
-            require("document_index", edge_names, lists)
-
-        attention = _companion(tokens, "attention_mask", lists)
-        known = {tokens, attention, *masks, *edge_names, *_of_other_tokens(tokens, lists)}
-        unknown = [name for name in lists if name not in known and not _HARMLESS.search(name)]
-        others = [name for name in unknown if kinds[name] == "numbers" and name not in kept]
-        return cls(
+        columns = cls(
             url=url,
             tokens=tokens,
             masks=masks,
             prompt_lengths=tuple(name for name in masks if name in scalars),
-            attention=attention,
-            edges=edge_names,
-            others=tuple(others) if finds_masks or finds_edges else (),
-            finds_masks=finds_masks,
-            finds_edges=finds_edges,
+            attention=next(iter(_companions(tokens, ["attention_mask"], lists)), None),
+            edges=tuple(pair for pair in edge_roles.items() if index in (True, pair[0])),
+            finds_masks=options.mask is None,
+            finds_edges=index is True,
         )
+        known = {*columns.names, *kept, *_usual_names(lists)}
+        for name, kind in kinds.items():
+            if name not in known and not _HARMLESS.search(name):
+                columns._refuse_unknown(name, kind)
+        return columns
 
     @property
     def names(self) -> list[str]:
         """The columns that `combine` needs."""
-        names = [self.tokens, *self.masks, self.attention, *self.edges]
+        names = [self.tokens, *self.masks, self.attention, *dict(self.edges)]
         return list(dict.fromkeys(filter(None, names)))
+
+    def _refuse_unknown(self, name: str, kind: Kind) -> None:
+        is_about_prompts = _PROMPT_OR_ANSWER.match(name) and not _WEIGHTS.search(name)
+        lacks_mask = self.finds_masks and not self.masks
+        if is_about_prompts and lacks_mask and kind in ("integers", "number"):
+            raise DataError(
+                f"Column {name!r} of {self.url} may say where a prompt ends. If it counts the "
+                f"tokens that get no loss at a row's start, pass mask={name!r}. To train on every "
+                "token, pass mask=False."
+            )
+        could_matter = kind == "integers" or (kind == "floats" and _WEIGHTS.search(name))
+        # Whoever has said what the mask is need only be asked about likely edges.
+        is_open = self.finds_masks or (self.finds_edges and _PLACES.search(name))
+        if could_matter and is_open and not is_about_prompts:
+            raise DataError(
+                f"Column {name!r} of {self.url} may say which tokens to train on, or where "
+                "documents begin, but its name is not known. If it is a mask (1, or anything but "
+                f"-100), pass mask={name!r}. If it holds lengths, offsets or positions, rename it "
+                "seq_lengths, cu_seqlens or position_ids; if it numbers the documents from 1, "
+                f"attention_mask. To ignore it, pass mask={[*self.masks] or False!r}, "
+                f"document_index={next(iter(dict(self.edges)), 'rows')!r}."
+            )
 
     def combine(self, table: Mapping[str, Lists]) -> Documents:
         """Turn rows into documents, leaving out their padding."""
-        attended = self._attended(table)
-        ways = self._ways(table, attended)
-        rows = attended
-        for name in (name for name, way in ways.items() if way is edges.by_numbers):
-            rows = edges.without_unnumbered(table[name], rows, zero_is_padding="segment" in name)
-        tokens = rows.unpadded(table[self.tokens].values)
-        if len(tokens) and tokens.min() < 0:
+        stored = table[self.tokens]
+        for name in filter(None, (self.attention, *self.masks)):
+            if name not in self.prompt_lengths and not table[name].is_like(stored):
+                raise DataError(
+                    f"Column {name!r} of {self.url} has rows of other lengths than "
+                    f"{self.tokens!r}. Mend or remove it, or choose others with column= and mask=."
+                )
+        kept = None
+        if self.attention and not table[self.attention].values.all():
+            kept = table[self.attention].values != 0
+        rows = stored.only(kept)
+        tokens, row_edges = rows.values, rows.edges
+        if len(tokens) and (tokens.dtype.kind not in "iu" or tokens.min() < 0):
             raise DataError(
                 f"Column {self.tokens!r} of {self.url} holds {tokens.min()}, which is not a token "
                 "id. Name the column of tokens with column=."
             )
-
-        starts = np.empty(0, np.int64)
-        for name, way in ways.items():
-            starts = np.union1d(starts, self._starts(name, way(table[name], rows)))
-        masks = {name: self._mask(name, table[name], rows, tokens, starts) for name in self.masks}
+        starts = self._starts(table, kept, row_edges)
+        masks = {
+            name: self._after_prompts(name, table[name].values, stored, kept, starts)
+            if name in self.prompt_lengths
+            else self._mask(name, table[name].only(kept).values, tokens)
+            for name in self.masks
+        }
         mask = np.logical_and.reduce([*masks.values()]) if masks else None
-        explained = {*ways, *_companions(self.tokens, _NUMBERINGS, self.others)}
-        for name in self.others:
-            if name in table and name not in explained:
-                self._refuse_unknown(name, table[name], rows)
 
-        as_before = self._version_1_mask(masks)
-        if len(starts) or rows is not attended:
-            as_before["document_index"] = '"rows"'
-        lengths = np.diff(np.sort(np.r_[rows.edges, starts]))
-        per_row = 1 + np.diff(starts.searchsorted(rows.edges)) if len(starts) else None
+        as_before = {"document_index": '"rows"'} if len(starts) else {}
+        if self.finds_masks and masks:
+            old = [*_companions(self.tokens, _VERSION_1_MASKS, masks)]
+            if not old or (np.logical_and.reduce([masks[name] for name in old]) != mask).any():
+                as_before = {"mask": repr(old or False)} | as_before
+        lengths = np.diff(np.sort(np.r_[row_edges, starts]))
+        per_row = 1 + np.diff(starts.searchsorted(row_edges)) if len(starts) else None
         return Documents(tokens, lengths, mask, per_row, (*as_before.items(),))
 
-    def _version_1_mask(self, masks: dict[str, NDArray[np.bool_]]) -> dict[str, str]:
-        """Return the argument that gives the mask which states of version 1 had, if it differs."""
-        if not (self.finds_masks and masks):
-            return {}
-        old = [*_companions(self.tokens, _VERSION_1_MASKS, masks)]
-        was, now = (np.logical_and.reduce([masks[n] for n in names]) for names in (old, masks))
-        return {} if old and (was == now).all() else {"mask": repr(old or False)}
-
-    def _attended(self, table: Mapping[str, Lists]) -> Padded:
-        rows = Padded(table[self.tokens].lengths, None)
-        if self.attention is None:
-            return rows
-        if not rows.fits(attention := table[self.attention]):
-            raise DataError(
-                f"Column {self.attention!r} of {self.url} has rows of other lengths than "
-                f"{self.tokens!r}, so its padding is unknown. Remove it, or name the tokens that "
-                "it belongs to with column=."
-            )
-        return rows if attention.values.all() else Padded(rows.lengths, attention.values != 0)
-
-    def _ways(self, table: Mapping[str, Lists], rows: Padded) -> dict[str, Way]:
-        """Return how to read each column that holds edges."""
-        ways = {}
-        for name in self.edges:
-            role = next((role for role in _EDGES if _companion(self.tokens, role, [name])), None)
-            ways[name] = _EDGES[role] if role else edges.plainest_way(table[name], rows)
-        candidates = [*self.edges, *(self.others if self.finds_edges else ())]
-        for name in _companions(self.tokens, _NUMBERINGS, candidates):
-            if name in table and rows.fits(table[name]):
-                ways[name] = edges.by_numbers
+    def _starts(
+        self, table: Mapping[str, Lists], kept: Flags | None, row_edges: Offsets
+    ) -> Offsets:
+        """Return where documents start inside the rows, not counting the padding."""
+        ways = {name: _EDGES[role] for name, role in self.edges}
         # Axolotl and LLaMA-Factory number a row's documents in its attention mask.
         if self.finds_edges and self.attention and table[self.attention].values.max(initial=0) > 1:
             ways[self.attention] = edges.by_numbers
-        return ways
-
-    def _starts(self, name: str, found: Offsets | None) -> Offsets:
-        if found is None:
-            raise DataError(
-                f"Column {name!r} of {self.url} does not divide the rows of {self.tokens!r} into "
-                "documents, as lengths, offsets or positions would. Mend it, name another with "
-                'document_index=, or pass document_index="rows" if each row is one document.'
-            )
-        return found
-
-    def _mask(
-        self, name: str, column: Lists, rows: Padded, tokens: NDArray[Any], starts: Offsets
-    ) -> NDArray[np.bool_]:
-        if name in self.prompt_lengths:
-            if len(starts) or (mask := rows.after_first(column.values)) is None:
-                raise _no_mask(
-                    self.url,
-                    name,
-                    "does not count the tokens of a prompt at the start of each row: it is too "
-                    "large, or the rows are packed or padded on the left",
+        starts = np.empty(0, np.int64)
+        for name, way in ways.items():
+            column = table[name]
+            has_one_a_token = column.is_like(table[self.tokens])
+            found = way(column.only(kept) if has_one_a_token else column, row_edges)
+            # Offsets could be meant with or without the padding, and nothing shows which.
+            if found is None or (way is edges.by_offsets and kept is not None):
+                raise DataError(
+                    f"Column {name!r} of {self.url} does not divide the rows of {self.tokens!r} "
+                    "into documents. Replace it with seq_lengths that add up to each row without "
+                    'its padding, or pass document_index="rows" if each row is one document.'
                 )
-            return mask
-        if not rows.fits(column):
-            raise _no_mask(self.url, name, f"has rows of other lengths than {self.tokens!r}")
-        values = rows.unpadded(column.values)
-        if not name.endswith(_LABELS) and _are_flags(values):
+            starts = np.union1d(starts, found)
+        return starts
+
+    def _after_prompts(
+        self, name: str, counts: NDArray[Any], rows: Lists, kept: Flags | None, starts: Offsets
+    ) -> Flags:
+        is_after = np.arange(len(rows.values)) >= np.repeat(rows.edges[:-1] + counts, rows.lengths)
+        fits = ((counts >= 0) & (counts % 1 == 0) & (counts <= rows.lengths)).all()
+        # A count could be meant with or without the padding that lies among those tokens.
+        if not fits or len(starts) or (kept is not None and not (kept | is_after).all()):
+            raise _no_mask(
+                self.url,
+                name,
+                "does not count the tokens of a prompt at the start of each row: it is too large, "
+                "or the rows are packed or padded on the left",
+            )
+        return is_after if kept is None else is_after[kept]
+
+    def _mask(self, name: str, values: NDArray[Any], tokens: NDArray[Any]) -> Flags:
+        if not name.endswith(_LABELS) and ((values == 0) | (values == 1)).all():
             return values != 0
-        counted = values != np.int64(IGNORED_LABEL)
+        counted = values != np.int64(_IGNORED_LABEL)
         if (counted & (values != tokens)).any():
             raise _no_mask(
                 self.url,
@@ -239,72 +242,29 @@ class Columns:
             )
         return counted
 
-    def _refuse_unknown(self, name: str, column: Lists, rows: Padded) -> None:
-        values = column.values
-        if len(values) == 0:
-            return
-        is_like_mask = _are_flags(values) or values.min() in (IGNORED_LABEL, -1)
-        if _ABOUT_LOSS.search(name) or (rows.fits(column) and is_like_mask):
-            if self.finds_masks:
-                raise DataError(
-                    f"Column {name!r} of {self.url} may say which tokens to train on, but its "
-                    f"name is not known. If it does (by 1, or by anything but -100), pass "
-                    f"mask={name!r}. If not, pass mask={[*self.masks] or False!r}."
-                )
-        elif self.finds_edges and edges.could_divide(column, rows):
-            raise DataError(
-                f"Column {name!r} of {self.url} may say where documents begin inside its rows, "
-                f"but its name is not known. If it does, pass document_index={name!r}. If not, "
-                f"pass document_index={(self.edges or ('rows',))[0]!r}."
-            )
+
+def _usual_names(lists: list[str]) -> set[str]:
+    """Return what goes with any column of tokens, such as rejected_labels, whether used or not."""
+    roles = (*_TOKENS, "attention_mask", *_MASKS, *_EDGES)
+    of_tokens = [name for name in lists if "input_ids" in name]
+    return {name.replace("input_ids", role) for name in ["input_ids", *of_tokens] for role in roles}
 
 
-def _known_masks(url: str, tokens: str, kinds: Mapping[str, Kind]) -> tuple[str, ...]:
-    masks = []
-    for name in _companions(tokens, _MASKS, kinds):
-        if kinds[name] in ("numbers", "list"):
-            masks.append(name)
-        elif name not in _companions(tokens, _LABELS, kinds):  # A single label is a class.
-            raise _no_mask(url, name, "does not hold a list in each row")
-    return tuple(masks)
+def _companions(tokens: str, roles: Collection[str], names: Collection[str]) -> dict[str, str]:
+    """Return the columns that play any of `roles` for the column `tokens`, each with its role.
 
-
-def _refuse_unknown_counts(url: str, scalars: list[str]) -> None:
-    for name in scalars:
-        if _ABOUT_LOSS.search(name) and _ABOUT_PLACES.search(name):
-            raise DataError(
-                f"Column {name!r} of {url} may say where a prompt ends, but its name is not known. "
-                f"If it counts the tokens that get no loss at a row's start, pass mask={name!r}. "
-                "To train on every token, pass mask=False."
-            )
-
-
-def _of_other_tokens(tokens: str, lists: list[str]) -> set[str]:
-    """Return the other columns of tokens, such as rejected_input_ids, and those that they have."""
-    rivals = [name for name in lists if "input_ids" in name and name != tokens]
-    roles = ("input_ids", "attention_mask", *_MASKS, *_EDGES, *_NUMBERINGS)
-    return {rival.replace("input_ids", role) for rival in rivals for role in roles}
-
-
-def _companions(tokens: str, roles: Collection[str], names: Collection[str]) -> tuple[str, ...]:
-    return tuple(filter(None, (_companion(tokens, role, names) for role in roles)))
-
-
-def _companion(tokens: str, role: str, names: Collection[str]) -> str | None:
-    """Return the column that plays `role` for the column `tokens`, if there is one.
-
-    >>> _companion("chosen_input_ids", "labels", ["labels", "chosen_labels"])
-    'chosen_labels'
+    >>> _companions("chosen_input_ids", ["labels"], ["labels", "chosen_labels"])
+    {'chosen_labels': 'labels'}
     """
-    choices = [role]
-    if "input_ids" in tokens:
+    found = {}
+    for role in roles:
+        name = tokens.replace("input_ids", role) if "input_ids" in tokens else role
         # The plain name belongs to the plain input_ids, if the table has that too.
-        choices = [tokens.replace("input_ids", role), *([] if "input_ids" in names else choices)]
-    return next((name for name in choices if name in names and name != tokens), None)
-
-
-def _are_flags(values: NDArray[Any]) -> bool:
-    return bool(((values == 0) | (values == 1)).all())
+        if name not in names and "input_ids" not in names:
+            name = role
+        if name in names and name != tokens:
+            found[name] = role
+    return found
 
 
 def _no_mask(url: str, name: str, how: str) -> DataError:

@@ -34,7 +34,7 @@ from streamtok.storage.kept import kept_as
 
 T = TypeVar("T")
 
-_LAYOUT_VERSION = 2
+_LAYOUT_VERSION = 3
 _FILES_AT_ONCE = 4
 _READ_AHEAD_BYTES = 4 << 20
 

@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 
 from streamtok.errors import DataError
 from streamtok.formats.base import check_rising, damaged
-from streamtok.formats.support.columns import Lists
 from streamtok.formats.support.decoding import Source, require
+from streamtok.formats.support.edges import Lists
 from streamtok.storage import File
 
 _GROUP_BYTES = 4 << 20
