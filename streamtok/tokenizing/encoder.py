@@ -51,24 +51,27 @@ class Encoder(NamedTuple):
 
     def _masked(self, documents: list[Document]) -> Tokens:
         """A token counts if any of its characters does."""
-        found = _by_segments(documents, self.fast) if self.fast else {}
-        rest = [number for number in range(len(documents)) if number not in found]
-        offsets = self.reference.offsets([documents[number].text for number in rest])
-        for number, (ids, spans) in zip(rest, offsets, strict=True):
-            switches = documents[number].switches
-            first = np.searchsorted(switches, spans[:, 0], "right")
-            last = np.searchsorted(switches, spans[:, 1], "left")
-            found[number] = np.array(ids, np.uint32), (first % 2 == 1) | (last > first)
+        if isinstance(self.reference, Bytes):  # Bytes can be cut anywhere.
+            found = _by_segments(documents, self.reference)
+        else:
+            found = _by_segments(documents, self.fast) if self.fast else {}
+            rest = [number for number in range(len(documents)) if number not in found]
+            offsets = self.reference.offsets([documents[number].text for number in rest])
+            for number, (ids, spans) in zip(rest, offsets, strict=True):
+                switches = documents[number].switches
+                first = np.searchsorted(switches, spans[:, 0], "right")
+                last = np.searchsorted(switches, spans[:, 1], "left")
+                found[number] = np.array(ids, np.uint32), (first % 2 == 1) | (last > first)
         all_ids, masks = zip(*(found[number] for number in range(len(documents))), strict=True)
         lengths = np.array([*map(len, all_ids)])
         return Tokens(np.concatenate(all_ids).astype(self.dtype), lengths, np.concatenate(masks))
 
 
-def _by_segments(documents: list[Document], fast: Fast) -> dict[int, tuple[Any, Any]]:
+def _by_segments(documents: list[Document], engine: Fast | Bytes) -> dict[int, tuple[Any, Any]]:
     """Return the ids and mask of each document that gives the same ids when cut at its switches."""
     segments = [segments_of(document.text, document.switches) for document in documents]
-    whole_ids = _split(fast.encode([document.text for document in documents]))
-    ids, lengths = fast.encode([*chain.from_iterable(segments)])
+    whole_ids = _split(engine.encode([document.text for document in documents]))
+    ids, lengths = engine.encode([*chain.from_iterable(segments)])
     counts = np.array([*map(len, segments)])
     firsts = np.cumsum(counts) - counts
     is_learnt = (np.arange(len(lengths)) - firsts.repeat(counts)) % 2 == 1

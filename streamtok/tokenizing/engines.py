@@ -54,14 +54,6 @@ class Bytes:
         lengths = np.fromiter(map(len, encoded), np.int64, len(encoded))
         return np.frombuffer(b"".join(encoded), np.uint8), lengths
 
-    def offsets(self, texts: list[str]) -> list[tuple[list[int], NDArray[Any]]]:
-        """Return each text's ids, and the characters that each id starts and stops at."""
-        found = []
-        for data in map(str.encode, texts):
-            starts = np.cumsum(np.frombuffer(data, np.uint8) >> 6 != 0b10) - 1
-            found.append(([*data], np.column_stack([starts, starts + 1])))
-        return found
-
 
 class Reference:
     """The tokenizers library, which is what `AutoTokenizer` runs."""

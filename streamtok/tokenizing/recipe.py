@@ -25,8 +25,10 @@ from streamtok.tokenizing.tokenizers import Tokenizer
 
 class Prepared(NamedTuple):
     documents: list[Document]
-    checksums: list[tuple[int, int]]
-    """For each document: of all that is stored, and of what decides whether it is held out."""
+    checksums: list[int]
+    """For each document, of all that is stored."""
+    key: int
+    """Decides whether they are held out."""
     kept: tuple[Any, ...]
     is_quoting: bool
 
@@ -149,7 +151,7 @@ class Recipe:
             return prepared
         kept = kept_values(record, self.options.keep)
         kept_bytes = ascii(kept).encode()
-        checksums = [(zlib.crc32(kept_bytes, stored), key) for stored, key in prepared.checksums]
+        checksums = [zlib.crc32(kept_bytes, checksum) for checksum in prepared.checksums]
         return prepared._replace(checksums=checksums, kept=kept)
 
     def _text(self, record: Any) -> Prepared | LeftOut:
@@ -162,10 +164,10 @@ class Recipe:
         checksums, is_quoting = [], False
         for document in documents:
             checksum = zlib.crc32(document.text.encode())
-            key = checksum if document.first_checksum is None else document.first_checksum
-            checksums.append((checksum ^ document.ends_text, key))
+            checksums.append(checksum ^ document.ends_text)
             is_quoting = is_quoting or self._specials.are_in(document.text)
-        return Prepared(documents, checksums, (), is_quoting)
+        key = checksum if document.first_checksum is None else document.first_checksum
+        return Prepared(documents, checksums, key, (), is_quoting)
 
     def _chat(self, record: Any) -> Prepared | LeftOut:
         example = conversations.example_of(record, self.options.field, self.template is not None)
@@ -182,7 +184,7 @@ class Recipe:
             return documents
         for document in documents:
             document.text.encode()  # Raises for half of a surrogate pair.
-        return Prepared(documents, [(checksum, key)] * len(documents), (), is_quoting)
+        return Prepared(documents, [checksum] * len(documents), key, (), is_quoting)
 
     @cached_property
     def _template(self) -> Template:

@@ -149,14 +149,14 @@ class _Share:
                 if isinstance(prepared, LeftOut):
                     self._left_out[prepared.reason] += 1
                     continue
-                documents, checksums, kept, is_quoting = prepared
+                documents, checksums, key, kept, is_quoting = prepared
                 was_quoting = was_quoting and not is_new  # A long text's pieces count once.
                 self._num_quoting += is_quoting and not was_quoting
                 was_quoting = was_quoting or is_quoting
-                for document, (checksum, key) in zip(documents, checksums, strict=True):
-                    # Chosen by content, so that copies of a document never fall on both sides.
-                    is_held_out = may_hold_out and _scrambled(key) < held_out_below
-                    split = self._splits[options.val_name] if is_held_out else source_split
+                # Chosen by content, so that copies of a document never fall on both sides.
+                is_held_out = may_hold_out and _scrambled(key) < held_out_below
+                split = self._splits[options.val_name] if is_held_out else source_split
+                for document, checksum in zip(documents, checksums, strict=True):
                     before = split.checksum
                     split.checksum = zlib.crc32(struct.pack("<I", checksum), before)
                     yield _Entry(document, kept, split, before)

@@ -16,7 +16,6 @@ from streamtok.storage import File, open_filesystem
 from streamtok.writer.folders import safe_reason
 
 READ_SIZE = 1 << 20
-_STORED_STEP = 1 << 16
 
 
 def _zstd(stream: IO[bytes]) -> Any:
@@ -27,13 +26,10 @@ def _zstd(stream: IO[bytes]) -> Any:
     return zstd.ZstdFile(stream, options={zstd.DecompressionParameter.window_log_max: 31})
 
 
-def _by_arrow(codec: str) -> Callable[[IO[bytes]], Any]:
-    def decompressed(stream: IO[bytes]) -> Any:
-        import pyarrow
+def _by_arrow(codec: str, stream: IO[bytes]) -> Any:
+    import pyarrow
 
-        return pyarrow.CompressedInputStream(stream, codec)
-
-    return decompressed
+    return pyarrow.CompressedInputStream(stream, codec)
 
 
 def _zip(stream: IO[bytes]) -> Any:
@@ -44,40 +40,13 @@ def _zip(stream: IO[bytes]) -> Any:
     return archive.open(names[0])
 
 
-class _Joined(io.RawIOBase):
-    """Streams back to back. `bz2.open` and `lzma.open` take a damaged one for the file's end."""
-
-    def __init__(self, new_decompressor: Callable[[], Any], stream: IO[bytes]) -> None:
-        self._new_decompressor, self._stream = new_decompressor, stream
-        self._decompressor = new_decompressor()
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while True:
-            stored = b""
-            if self._decompressor.eof:
-                stored = self._decompressor.unused_data.lstrip(b"\0")  # Zeros are padding.
-                while not stored and (more := self._stream.read(_STORED_STEP)):
-                    stored = more.lstrip(b"\0")
-                if not stored:
-                    return 0
-                self._decompressor = self._new_decompressor()
-            elif self._decompressor.needs_input and not (stored := self._stream.read(_STORED_STEP)):
-                raise EOFError("it ends in the middle of a stream")
-            if data := self._decompressor.decompress(stored, len(buffer)):
-                buffer[: len(data)] = data
-                return len(data)
-
-
 COMPRESSIONS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("gz", "gzip", "bgz"), gzip.open),
     **dict.fromkeys(("zst", "zstd"), _zstd),
-    **dict.fromkeys(("xz", "lzma"), partial(_Joined, lzma.LZMADecompressor)),
-    "bz2": partial(_Joined, bz2.BZ2Decompressor),
-    "lz4": _by_arrow("lz4"),
-    "br": _by_arrow("brotli"),
+    **dict.fromkeys(("xz", "lzma"), lzma.open),
+    "bz2": bz2.open,
+    "lz4": partial(_by_arrow, "lz4"),
+    "br": partial(_by_arrow, "brotli"),
     "zip": _zip,
 }
 
@@ -86,22 +55,20 @@ COMPRESSIONS: dict[str, Callable[[Any], Any]] = {
 def opened(
     file: File, compression: str = "", advance: Callable[[float], None] = lambda amount: None
 ) -> Iterator[io.BufferedReader]:
-    """Open a file. `advance` is told of each stored byte read."""
+    """Open a file. Read a compressed one to its end. `advance` is told of each stored byte."""
     try:
         with _open(file) as stored:
-            stream: Any = io.BufferedReader(_Counted(stored, file.url, advance), READ_SIZE)
-            if compression and file.size:
-                stream = io.BufferedReader(COMPRESSIONS[compression](stream), READ_SIZE)
-            yield stream
+            counted = _Counted(stored, file.url, advance)
+            unpacked = COMPRESSIONS[compression](counted) if compression and file.size else counted
+            yield io.BufferedReader(unpacked, READ_SIZE)
+            # These two take a later stream that is damaged for the file's end.
+            if isinstance(unpacked, bz2.BZ2File | lzma.LZMAFile) and not counted.has_ended:
+                raise EOFError("other bytes follow the compressed data. Unpack it first")
     except StreamtokError:
         raise
     except ImportError:
         raise StreamtokError(
             f'Reading {file.url} needs an extra: pip install "streamtok[tokenize]".'
-        ) from None
-    except UnicodeError as error:
-        raise DataError(
-            f"{file.url} is in another encoding ({error}). Name it with encoding=."
         ) from None
     except Exception as error:  # Each decompressor and store has exceptions of its own.
         raise StorageError(
@@ -121,6 +88,7 @@ class _Counted(io.RawIOBase):
         self._stream = stream
         self._advance = advance
         self.name = name
+        self.has_ended = False
 
     def readable(self) -> bool:
         return True
@@ -137,4 +105,5 @@ class _Counted(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         count = self._stream.readinto(buffer)  # type: ignore[attr-defined]
         self._advance(count)
+        self.has_ended = count == 0
         return count

@@ -74,6 +74,9 @@ FILES = {
     "a.jsonl.xz": joined(lzma.compress),
     "a.jsonl.zst": joined(long_zstd),
     "a.jsonl.lz4": joined(lambda data: pa.compress(data, "lz4", asbytes=True)),
+    "a.csv.xz": lzma.compress(table(",")),
+    "a.arrow.bz2": bz2.compress(arrow(pa.ipc.new_stream)),
+    "a.feather.xz": lzma.compress(arrow(pa.ipc.new_file)),
     "a.csv.br": pa.compress(table(","), "brotli", asbytes=True),
     "a.jsonl.zip": zipped(jsonl(TEXTS)),
     "a.parquet.gz": gzip.compress(parquet(TEXTS)),
@@ -123,7 +126,9 @@ BAD_FILES = {
     "field.jsonl": (b'{"text": "a"}\n{"body": "b"}', "line 2, has no field 'text', only body"),
     "number.json": (b'[{"text": "a"},\n {"text": 7}]', "line 2, has 7 as 'text', not text"),
     "cut.json": (b'[{"text": "a"},\n {"text": "b"}\n', "line 3, is not JSON"),
-    "comma.json": (b'[{"text": "a"}\n {"text": "b"}]', "line 2, is not JSON"),
+    "broken.json": (b'[{"text": "a"},\n {"text":\n b}]', "line 3, is not JSON"),
+    "nested.json": (b'[\n["question", "answer"]]', "line 2, has a bracket"),
+    "joined.csv": (b"id,text\n1,a\nid,url,text\n2,b.org,b\n", "line 3, has 3 cells"),
     "half.jsonl": (rb'{"text": "\ud83d"}', "line 1, has half of a"),
     "latin.txt": (b"a\n" * 600_000 + b"caf\xe9", "line 600001, has bytes that cannot be"),
     "cells.csv": (b'id,text\n1,"a\nb"\n2,c,d\n', "line 4, has 3 cells"),
@@ -149,9 +154,10 @@ def test_bad_input_is_refused_by_file_and_line_and_leaves_nothing(save, out, nam
     assert not out.exists() or contents(out) == {}
 
 
-def test_a_record_over_the_limit_is_refused(save, out, monkeypatch):
+@pytest.mark.parametrize("data", [jsonl(["8 chars.", "nine char"]), b'["a",\n"' + b"b" * 99])
+def test_a_record_over_the_limit_is_refused(save, out, monkeypatch, data):
     monkeypatch.setattr(shares, "MAX_RECORD_BYTES", 21)
-    source = save("a.jsonl", jsonl(["8 chars.", "nine char"]))
+    source = save("a.json", data)
     assert "line 2, starts a record that is over" in error_of("tokenize", source, "-o", out, *BYTES)
 
 
@@ -195,8 +201,8 @@ def test_numbers_in_a_spreadsheet_are_kept_as_numbers(save, out):
     assert [corpus.column(name).tolist() for name in ("id", "score")] == [["007", "008"], [0.5, 2]]
 
 
-def test_joined_tables_may_differ_in_their_columns(save, out):
-    source = save("a.csv", b"id,text\n1,a\ntext,id\nb,2\nid,url,text\n3,c.org,c\n4,d.org,id\n")
+def test_joined_tables_may_order_their_columns_in_other_ways(save, out):
+    source = save("a.csv", b"id,text\n1,a\ntext,id\nb,2\nid,text\n3,c\n4,id\n")
     st.tokenize(source, out, tokenizer="bytes", keep="id")
     assert texts_in(out) == ["a", "b", "c", "id"]
     assert st.open_corpus(out).column("id").tolist() == [1, 2, 3, 4]
@@ -207,7 +213,7 @@ def test_a_quote_is_text_in_a_tsv_that_was_saved_without_quoting(save, out):
     rows = "id\ttext\n" + "".join(f"{n}\t{text}\n" for n, text in enumerate(texts))
     st.tokenize(save("a.tsv", rows.encode()), out, tokenizer="bytes")
     assert texts_in(out) == texts
-    with pytest.raises(st.DataError, match="line 8, has quotes that do not pair, up to line 9"):
+    with pytest.raises(st.DataError, match="line 9, has 1 cells"):
         cut_short = save("b.tsv", (rows.replace('"Nor', "") + '6\t"two\nlin').encode())
         st.tokenize(cut_short, out, tokenizer="bytes", overwrite=True)
 

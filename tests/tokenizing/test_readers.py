@@ -38,14 +38,30 @@ def test_paired_quotes_that_nothing_settles_are_a_question(save, out, header):
         st.tokenize(save("a.tsv", bare_tsv(["first", *PAIRED], header)), out, tokenizer="bytes")
 
 
+def test_paired_quotes_join_no_rows_long_after_quotes_that_seemed_to_be_quoting(save, out):
+    source = save("a.tsv", bare_tsv(['"Whole"', *["plain"] * 1500, *PAIRED]))
+    with pytest.raises(st.DataError, match="line 1503, starts either"):
+        st.tokenize(source, out, tokenizer="bytes")
+
+
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
 @pytest.mark.parametrize("telling", ['He said "no".', "two\nlines", "a\ttab"])
 def test_a_tsv_that_was_saved_with_quoting_keeps_its_cells_whole(save, out, quoting, telling):
-    texts = ["if x:\n\treturn", "plain", telling]
+    texts = ["if x:\n\treturn\nend", "plain", telling]
     writer = csv.writer(table := io.StringIO(), delimiter="\t", quoting=quoting)
     writer.writerows([("id", "text"), *enumerate(texts)])
     st.tokenize(save("a.tsv", table.getvalue().encode()), out, tokenizer="bytes")
     assert texts_in(out) == texts
+
+
+def test_a_row_that_was_typed_into_a_quoted_tsv_leaves_the_others_as_they_were(save, out):
+    st.tokenize(save("a.tsv", bare_tsv(['"a ""b"""', 'c "d"'])), out, tokenizer="bytes")
+    assert texts_in(out) == ['a "b"', 'c "d"']
+
+
+def test_a_doubled_quote_shows_that_a_cell_of_several_lines_is_one(save, out):
+    st.tokenize(save("a.tsv", b'text\n"one\ntwo"\n"a ""b"""\n'), out, tokenizer="bytes")
+    assert texts_in(out) == ["one\ntwo", 'a "b"']
 
 
 def test_a_tsv_with_a_quoted_header_has_no_bare_quotes(save, out):
@@ -54,7 +70,7 @@ def test_a_tsv_with_a_quoted_header_has_no_bare_quotes(save, out):
         st.tokenize(source, out, tokenizer="bytes")
 
 
-@pytest.mark.parametrize("rows", [b"type,body\ntext,a\n", b"type,body\nlink,a\ntext,b\ntext,c\n"])
+@pytest.mark.parametrize("rows", [b"type,body\ntext,a\n", b"type,body\nlink,\ntext,b\ntext,c\n"])
 def test_a_row_that_holds_the_word_text_is_not_the_header(save, out, rows):
     with pytest.raises(st.DataError, match="line 2, has no field 'text', only type, body"):
         st.tokenize(save("a.csv", rows), out, tokenizer="bytes")
@@ -82,10 +98,10 @@ def test_a_later_stream_that_is_damaged_or_cut_is_an_error(save, out, suffix):
             st.tokenize(save(f"a.jsonl.{suffix}", first + broken), out, tokenizer="bytes")
 
 
-def test_padding_between_streams_ends_nothing(save, out):
-    padded = b"".join(lzma.compress(jsonl([text])) + bytes(1 << 17) for text in ("one", "two"))
-    st.tokenize(save("a.jsonl.xz", padded), out, tokenizer="bytes")
-    assert texts_in(out) == ["one", "two"]
+def test_padding_between_streams_is_not_taken_for_the_end(save, out):
+    padded = b"".join(lzma.compress(jsonl([text])) + bytes(1 << 10) for text in ("one", "two"))
+    with pytest.raises(st.StorageError, match="Unpack it first"):
+        st.tokenize(save("a.jsonl.xz", padded), out, tokenizer="bytes")
 
 
 @pytest.mark.parametrize("suffix", ["txt", "jsonl"])

@@ -41,3 +41,4 @@ def arrow_records(share: FileShare, stream: io.BufferedReader) -> Records:
                 yield from enumerate(rows, rows_before + start + 1)
         rows_before += len(batch)
         position = 0 if share.source.compression else max(position, stream.tell())
+    stream.read()  # Damage to a compressed file may show only at its end.

@@ -2,47 +2,37 @@
 
 import csv
 import io
-from collections.abc import Iterable, Iterator
-from itertools import chain, islice
-from typing import NamedTuple
+import re
+from collections.abc import Iterator
+from itertools import chain, islice, product
+from typing import Any
 
-from streamtok.tokenizing.readers.shares import (
-    BOM,
-    MAX_RECORD_BYTES,
-    FileFaultError,
-    FileShare,
-    Positioned,
-    Reading,
-    Records,
-    encoding_fault,
-)
+from streamtok.tokenizing.readers import shares
+from streamtok.tokenizing.readers.shares import BOM, FileFaultError, Reading, encoding_fault
 from streamtok.tokenizing.records import BadRecordError, Cells, LeftOut
 
 _HEADER_LINES = 20
+_QUOTING_LINES = 1000
+_DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
-_LOOK_AHEAD_ROWS = 1000
+_SAVE_AGAIN = "Save the table again as CSV, or as JSON Lines"
+_QUOTED_CELL = re.compile(r'(?<![^\t\n])"[^"]*(?:""[^"]*)*(?:"(?![^\t\n])|\Z)')
 
 
-class _Row(NamedTuple):
-    number: int
-    lines: list[str]
-    cells: list[str] | BadRecordError
-
-
-def csv_records(share: FileShare, stream: io.BufferedReader) -> Records:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
-    text = share.decoded(stream)
-    lines = (line.lstrip(BOM) for line in iter(lambda: text.readline(MAX_RECORD_BYTES), ""))
-    head = [*islice(lines, _HEADER_LINES)]
-    lines_above, delimiter = _find_header(head, share.reading.headings)
-    if delimiter == _NO_DELIMITER and ".tsv" in share.source.file.name.lower():
-        delimiter = "\t"
-    header_line = "".join(head[lines_above : lines_above + 1])
+def csv_records(share: shares.FileShare, stream: io.BufferedReader) -> shares.Records:
+    csv.field_size_limit(max(csv.field_size_limit(), shares.MAX_RECORD_BYTES))
+    lines: Iterator[str] = (line.lstrip(BOM) for line in share.decoded(stream))
+    head = [*islice(lines, _QUOTING_LINES)] or [""]
+    lines_above, delimiter = _find_header(head[:_HEADER_LINES], share.reading.headings)
+    header_line = head[lines_above]
+    if delimiter not in header_line:  # With one column, a comma is text even outside quotes.
+        delimiter = "\t" if ".tsv" in share.source.file.name.lower() else _NO_DELIMITER
+    lines = chain(head[lines_above:], lines)
+    if may_be_bare := delimiter == "\t" and '"' not in header_line and not _escapes("".join(head)):
+        lines = _with_quoting(lines)
     is_spaced = delimiter != "\t" and f"{delimiter} " in header_line
-    rows = _rows(chain(head[lines_above:], lines), lines_above + 1, delimiter, is_spaced)
-    if delimiter == "\t" and '"' not in header_line:
-        rows = _with_settled_quotes(rows, header_line.count("\t") + 1)
-    return share.within(_records(share.reading, rows))
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+    return share.within(_records(share.reading, rows, lines_above, may_be_bare))
 
 
 def _find_header(lines: list[str], headings: frozenset[str]) -> tuple[int, str]:
@@ -53,123 +43,70 @@ def _find_header(lines: list[str], headings: frozenset[str]) -> tuple[int, str]:
     """
     wanted = {heading.lower() for heading in headings}
 
-    def names(number: int, delimiter: str) -> list[str]:
-        cells = next(csv.reader([lines[number]], delimiter=delimiter))
-        return [cell.strip(' "').lower() for cell in cells]
+    def names(line: str, delimiter: str) -> list[str]:
+        cells = next(csv.reader([line], delimiter=delimiter))
+        return [*filter(None, (cell.strip(' "').lower() for cell in cells))]
 
-    choices = [(n, mark) for n, line in enumerate(lines) if line.strip() for mark in ",;\t|"]
-    if not choices:
-        return 0, ","
-    # With no heading anywhere the first line is taken, so that the error can list its columns.
-    choices = [choice for choice in choices if wanted.intersection(names(*choice))] or choices
-    number, delimiter = min(choices, key=lambda choice: (choice[0], -len(names(*choice))))
-    # A title is narrower than its table or set apart from it. Under any other line this is a row
-    # that happens to hold the word, such as one whose `type` is `text`.
-    *widths_above, width = (sum(map(bool, names(n, delimiter))) for n in range(number + 1))
-    if widths_above and widths_above[-1] and max(widths_above) >= max(width, 2):
-        number = widths_above.index(max(widths_above))
-    # With one column, a comma is text even outside quotes.
-    return number, delimiter if len(names(number, delimiter)) > 1 else _NO_DELIMITER
+    for number, mark in product(range(len(lines)), _DELIMITERS):
+        if wanted.isdisjoint(names(lines[number], mark)):
+            continue
+        # A title is narrower than its table or set apart from it. Under any other line this is a
+        # row that happens to hold the word, such as one whose `type` is `text`.
+        *above, width = (len(names(line, mark)) for line in lines[: number + 1])
+        if not above or above[-1] == 0 or max(above) < max(width, 2):
+            return number, mark
+    return 0, max(_DELIMITERS, key=lines[0].count)  # So that the error can list the columns.
 
 
-def _rows(lines: Iterable[str], number: int, delimiter: str, is_spaced: bool) -> Iterator[_Row]:
-    taken: list[str] = []
+def _with_quoting(lines: Iterator[str]) -> Iterator[str]:
+    """Many programs write TSV with no quoting. Add it, if the file's first quotes show that."""
+    for line in lines:
+        if '"' in line:
+            sample = [line, *islice(lines, _QUOTING_LINES)]
+            is_bare = _has_bare_quote("".join(sample))
+            yield from map(_quoted, chain(sample, lines)) if is_bare else chain(sample, lines)
+        else:
+            yield line
 
-    def take(line: str) -> str:
-        taken.append(line)
+
+def _has_bare_quote(text: str) -> bool:
+    return '"' in _QUOTED_CELL.sub("", text)
+
+
+def _escapes(text: str) -> bool:
+    """Whether it doubles quotes, as only a program that quotes does."""
+    return '""' in text and not _has_bare_quote(text)
+
+
+def _quoted(line: str) -> str:
+    if _escapes(line):  # The rows were not all written by one hand.
         return line
+    return '"' + line.removesuffix("\n").replace('"', '""').replace("\t", '"\t"') + '"'
 
-    rows = csv.reader(
-        map(take, lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True
-    )
+
+def _records(reading: Reading, rows: Any, lines_above: int, may_be_bare: bool) -> shares.Positioned:
+    header: list[str] = []
+    names: list[str] = []
+    position = 0
     while True:
+        number = lines_above + rows.line_num + 1
         try:
-            yield _Row(number, taken, next(rows))
+            cells = next(rows)
         except StopIteration:
             return
         except csv.Error as error:
-            where = f"up to line {number + len(taken) - 1}"
-            fault = BadRecordError(f"has quotes that do not pair, {where} ({error})")
-            yield _Row(number, taken, fault)
-        number, taken = number + len(taken), []
-
-
-def _with_settled_quotes(rows: Iterator[_Row], width: int) -> Iterator[_Row]:
-    """Many programs write TSV with no quoting, so a quote may be text.
-
-    A row that can be read both ways follows the rows, before it or soon after, that cannot.
-    """
-    proven: set[str] = set()
-    held: list[_Row] = []
-    for row in rows:
-        if not held and '"' not in row.lines[0]:
-            yield row
+            fault = f"has quotes that do not pair, up to line {lines_above + rows.line_num}"
+            yield position, number, BadRecordError(f"{fault} ({error}). {_SAVE_AGAIN}")
             continue
-        held.append(row)
-        if len(styles := _possible_styles(row, width)) == 1:
-            proven |= styles
-        if proven or len(held) == _LOOK_AHEAD_ROWS:
-            yield from _settled(held, width, proven)
-            held = []
-    yield from _settled(held, width, proven)
-
-
-def _possible_styles(row: _Row, width: int) -> set[str]:
-    """Return which can have written a row of TSV: a program that quotes, or one that does not."""
-    if '"' not in row.lines[0]:
-        return {"quoted", "bare"}
-    fits_quoted = isinstance(row.cells, list) and len(row.cells) == width
-    if any(line.count("\t") + 1 != width for line in row.lines if line.strip()):
-        return {"quoted"} if fits_quoted else set()
-    has_unescaped_quote = row.cells == _bare_cells(row.lines[0])
-    if has_unescaped_quote or not fits_quoted:
-        return {"bare"}
-    return {"quoted"} if '""' in "".join(row.lines) else {"quoted", "bare"}
-
-
-def _settled(rows: list[_Row], width: int, proven: set[str]) -> Iterator[_Row]:
-    for row in rows:
-        styles = _possible_styles(row, width)
-        styles = styles & proven or styles
-        if styles == {"bare"}:
-            for number, line in enumerate(row.lines, row.number):
-                yield _Row(number, [line], _bare_cells(line))
-        elif len(styles) == 2 and len(row.lines) > 1:
-            fault = BadRecordError(
-                f"starts either one quoted cell of {len(row.lines)} lines, or as many rows whose "
-                "quotes are text. Save the table as CSV or JSON Lines"
-            )
-            yield row._replace(cells=fault)
+        if not (text := "".join(cells)).strip():
+            continue
+        if header and sorted(cells) != header:
+            yield position, number, encoding_fault(text) or _record(cells, names, may_be_bare)
         else:
-            yield row
-
-
-def _bare_cells(line: str) -> list[str]:
-    return line.removesuffix("\n").split("\t")
-
-
-def _records(reading: Reading, rows: Iterator[_Row]) -> Positioned:
-    header: list[str] = []
-    position = 0
-    for number, _, cells in rows:
-        if isinstance(cells, BadRecordError):
-            yield position, number, cells
-        elif not header or _is_another_header(cells, header):
-            if header:
+            if header:  # Files were joined, and may have their columns in another order.
                 yield position, number, LeftOut("repeated header")
-            header, names = cells, _column_names(reading, number, cells)
-            num_named = max((place for place, name in enumerate(names, 1) if name), default=0)
-        elif (text := "".join(cells)).strip():
-            yield position, number, encoding_fault(text) or _record(cells, names, num_named)
-            position += len(text)
-
-
-def _is_another_header(cells: list[str], header: list[str]) -> bool:
-    """Files that were joined may order their columns in other ways, or have more or fewer."""
-    if len(cells) < 2 or not (cells[0] in header or header[0] in cells):
-        return cells == header
-    fewer, more = sorted(({*cells} - {""}, {*header} - {""}), key=len)
-    return cells == header or (len(fewer) > 1 and fewer <= more)
+            header, names = sorted(cells), _column_names(reading, number, cells)
+        position += len(text)
 
 
 def _column_names(reading: Reading, number: int, header: list[str]) -> list[str]:
@@ -182,9 +119,17 @@ def _column_names(reading: Reading, number: int, header: list[str]) -> list[str]
     return names
 
 
-def _record(cells: list[str], names: list[str], num_named: int) -> Cells | BadRecordError:
-    if len(cells) < num_named or any(cells[len(names) :]):
+def _record(cells: list[str], names: list[str], may_be_bare: bool) -> Cells | BadRecordError:
+    if any(names[len(cells) :]) or any(cells[len(names) :]):
         return BadRecordError(
-            f"has {len(cells)} cells, but the header has {len(names)}. Check its quotes"
+            f"has {len(cells)} cells, but the header has {len(names)}. Check its quotes, and save "
+            "tables with other columns as other files"
         )
+    if may_be_bare and len(lines := "\t".join(cells).split("\n")) > 1:
+        widths = {line.count("\t") + 1 for line in lines if line.strip()}
+        if widths == {len(names)}:
+            return BadRecordError(
+                f"starts either one quoted cell of {len(lines)} lines, or as many rows whose "
+                f"quotes are text. {_SAVE_AGAIN}"
+            )
     return Cells(zip(names, cells, strict=False))

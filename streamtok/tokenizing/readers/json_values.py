@@ -3,34 +3,29 @@
 import io
 import json
 import re
-from collections.abc import Callable
-from typing import Any
+from typing import IO, Any
 
-from streamtok.tokenizing.readers.shares import (
-    BOM,
-    FileFaultError,
-    FileShare,
-    Positioned,
-    Records,
-    check_size,
-    encoding_fault,
-)
+from streamtok.tokenizing.readers import shares
+from streamtok.tokenizing.readers.shares import BOM, FileFaultError, encoding_fault
 from streamtok.tokenizing.records import BadRecordError
-from streamtok.tokenizing.streams import READ_SIZE, opened
+from streamtok.tokenizing.streams import READ_SIZE
 
 _JSON = json.JSONDecoder(strict=False)  # A tab that was typed inside a string is a tab.
-_BLANKS = re.compile(r"[\s\ufeff\x1a\x1e]*")
+_GAP = re.compile(r"[\s\ufeff\x1a,\[\]]*")
 _LONGEST_WORD = 16  # Such as -Infinity, or an escape.
+_SPANS_LINES = re.compile(r"\[|\{(.*[{\[,:])?[ \t\r]*\n")
+"""A file is JSON Lines unless it starts with an array, or its first line must go on."""
 
 
-def json_records(share: FileShare, stream: io.BufferedReader) -> Records:
+def json_records(share: shares.FileShare, stream: io.BufferedReader) -> shares.Records:
     from msgspec.json import Decoder
 
-    if _spans_lines(share):
-        yield from share.within(_Scanner("", share.decoded(stream).read).records())
+    head = stream.peek()[: 1 << 16].decode(share.reading.encoding, "ignore")
+    if _SPANS_LINES.match(head.lstrip(BOM).lstrip()):
+        yield from share.within(_values(share.decoded(stream)))
         return
     decode = Decoder().decode
-    for number, line in share.lines(stream):
+    for number, line in share.within(share.lines(stream)):
         try:
             value = decode(line)
         except (ValueError, RecursionError):
@@ -39,86 +34,42 @@ def json_records(share: FileShare, stream: io.BufferedReader) -> Records:
             yield number, record
 
 
-def _spans_lines(share: FileShare) -> bool:
-    """Whether the file starts with an array, or with an object that is not on one line."""
-    with opened(share.source.file, share.source.compression) as stream:
-        head = share.decoded(stream).read(1 << 16).lstrip(BOM).lstrip()
-    try:
-        return head[:1] == "[" or "\n" in head[: _JSON.raw_decode(head)[1]]
-    except (ValueError, RecursionError):
-        return re.match(r"\{[ \t]*\n", head) is not None
-
-
 def _records_on(line: str) -> list[Any]:
     """Read a line that is not strict JSON: it is blank, holds NaN, or joins two files."""
     try:
-        return [record for _, _, record in _Scanner(line, lambda size: "").records()]
+        return [record for _, _, record in _values(io.StringIO(line))]
     except FileFaultError as error:
         return [encoding_fault(line) or BadRecordError(error.args[1])]
 
 
-class _Scanner:
-    """Hands Python's parser one record at a time.
+def _values(stream: IO[str]) -> shares.Positioned:
+    """Hand Python's parser one record at a time, passing over what stands between them.
 
     ijson would stream too, but it reads half of a surrogate pair as "?", refuses the NaN that
     Python writes, and takes quadratic time over a long text.
     """
-
-    def __init__(self, text: str, read: Callable[[int], str]) -> None:
-        self._text, self._read = text, read
-        self._at, self._chars_dropped, self._line = 0, 0, 1
-
-    def records(self) -> Positioned:
-        while first := self._next_char():
-            if first != "[":
-                yield self._record()
+    text, at, position, line, depth = "", 0, 0, 1, 0
+    while True:
+        gap = _GAP.match(text, at)[0]  # type: ignore[index]
+        at, position, line = at + len(gap), position + len(gap), line + gap.count("\n")
+        depth += gap.count("[") - gap.count("]")
+        if depth not in (0, 1):
+            raise FileFaultError(line, "has a bracket where a record should be")
+        try:
+            value, end = _JSON.raw_decode(text, at)
+        except (ValueError, RecursionError) as error:
+            end = getattr(error, "pos", at)
+            is_cut = end >= len(text) - _LONGEST_WORD or "Unterminated" in str(error)
+            if is_cut and len(text) - at > shares.MAX_RECORD_BYTES:
+                raise FileFaultError(line, shares.TOO_LONG) from None
+            # At least double what is unparsed, so that a long record is parsed only a few times.
+            if is_cut and (more := stream.read(max(READ_SIZE, len(text) - at))):
+                text, at = text[at:] + more, 0
                 continue
-            self._at += 1
-            while self._next_char() != "]":
-                yield self._record()
-                if (following := self._next_char()) == ",":
-                    self._at += 1
-                elif following != "]":
-                    fault = encoding_fault(following) or "is not JSON (Expecting ',' or ']')"
-                    raise FileFaultError(self._line, fault)
-            self._at += 1
-
-    def _next_char(self) -> str:
-        """Move to the next character that is not blank and return it, or "" at the end."""
-        while True:
-            self._move_to(_BLANKS.match(self._text, self._at).end())  # type: ignore[union-attr]
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
-
-    def _record(self) -> tuple[int, int, Any]:
-        while True:
-            try:
-                value, end = _JSON.raw_decode(self._text, self._at)
-            except (ValueError, RecursionError) as error:
-                end = getattr(error, "pos", self._at)
-                is_cut = end >= len(self._text) - _LONGEST_WORD or "Unterminated" in str(error)
-                if is_cut and self._read_more():
-                    continue
-                reason = getattr(error, "msg", "too long or too deeply nested")
-                fault = encoding_fault(self._text[self._at : end + 1]) or f"is not JSON ({reason})"
-                self._move_to(end)
-                raise FileFaultError(self._line, fault) from None
-            if end < len(self._text) or not self._read_more():  # A number may go on.
-                break
-        position, line = self._chars_dropped + self._at, self._line
-        record = encoding_fault(self._text[self._at : end]) or value
-        self._move_to(end)
-        return position, line, record
-
-    def _move_to(self, at: int) -> None:
-        self._line += self._text.count("\n", self._at, at)
-        self._at = at
-
-    def _read_more(self) -> bool:
-        """At least double what is unparsed, so that a long record is parsed only a few times."""
-        unparsed = self._text[self._at :]
-        check_size(self._line, len(unparsed))
-        if more := self._read(max(READ_SIZE, len(unparsed))):
-            self._chars_dropped += self._at
-            self._text, self._at = unparsed + more, 0
-        return bool(more)
+            if at == len(text) and depth == 0:
+                return
+            reason = getattr(error, "msg", "too long or too deeply nested")
+            fault = encoding_fault(text[at : end + 1]) or f"is not JSON ({reason})"
+            raise FileFaultError(line + text.count("\n", at, end), fault) from None
+        yield position, line, encoding_fault(text[at:end]) or value
+        at, position, line = end, position + end - at, line + text.count("\n", at, end)

@@ -22,7 +22,7 @@ def text_records(share: FileShare, stream: io.BufferedReader) -> Records:
     if not share.reading.per_line:
         yield from share.within(_documents(share, share.decoded(stream)))
         return
-    for number, line in share.lines(stream):
+    for number, line in share.within(share.lines(stream)):
         for text in line.decode(errors="surrogateescape").lstrip(BOM).rstrip("\n").split("\r"):
             if text.strip() not in ("", share.reading.separator):
                 yield number, encoding_fault(text) or text

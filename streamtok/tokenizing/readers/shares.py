@@ -18,6 +18,7 @@ from streamtok.tokenizing.records import BadRecordError, Document
 from streamtok.tokenizing.streams import READ_SIZE, opened
 
 MAX_RECORD_BYTES = 256 << 20
+TOO_LONG = f"starts a record that is over the limit of {MAX_RECORD_BYTES:,} bytes. Split it"
 BOM = "\ufeff"
 _OTHER_ENCODING = 'Name the encoding, such as encoding="cp1252" or encoding="utf-16"'
 
@@ -55,35 +56,27 @@ class FileShare:
         self.source, self.positions, self.reading = source, positions, reading
         self.name = source.file.url
         self.unit = "row" if source.format in ("parquet", "arrow") else "line"
-        self._is_utf8 = codecs.lookup(reading.encoding).name in ("utf-8", "utf-8-sig")
         self._bytes_passed = 0
 
     def decoded(self, stream: io.BufferedReader) -> io.TextIOWrapper:
         """Bytes that cannot be decoded are let through here, to be refused with their line."""
-        self._refuse_utf16(stream)
-        encoding = "utf-8-sig" if self._is_utf8 else self.reading.encoding
-        return io.TextIOWrapper(stream, encoding, "surrogateescape")
+        return io.TextIOWrapper(stream, self.reading.encoding, "surrogateescape")
 
-    def lines(self, stream: io.BufferedReader) -> Iterator[tuple[int, bytes]]:
-        """Yield the lines that start in the share, as UTF-8."""
-        self._refuse_utf16(stream)
-        start, stop, position = self.positions.start, self.positions.stop, 0
-        text: Any = stream if self._is_utf8 else self.decoded(stream)
-        read_line = partial(text.readline, MAX_RECORD_BYTES + 1)
-        if self._is_utf8 and start:
-            stream.seek(start - 1)
-            read_line()
-            position = self._bytes_passed = stream.tell()
-        for number, line in enumerate(iter(read_line, b"" if self._is_utf8 else ""), 1):
-            if position >= stop:
-                return
-            check_size(number, len(line))
-            if position >= start:
-                yield number, line if self._is_utf8 else line.encode(errors="surrogateescape")
+    def lines(self, stream: io.BufferedReader) -> Positioned:
+        """Yield the lines as UTF-8. In a file of UTF-8, start with the share's first."""
+        lines, position = iter(partial(stream.readline, MAX_RECORD_BYTES + 1), b""), 0
+        if codecs.lookup(self.reading.encoding).name not in ("utf-8", "utf-8-sig"):
+            lines = (line.encode(errors="surrogateescape") for line in self.decoded(stream))
+        elif self.positions.start:
+            position = self._bytes_passed = stream.seek(self.positions.start - 1) + len(next(lines))
+        for number, line in enumerate(lines, 1):
+            if len(line) > MAX_RECORD_BYTES:
+                raise FileFaultError(number, TOO_LONG)
+            yield position, number, line
             position += len(line)
 
     def within(self, records: Positioned) -> Records:
-        """Yield those of a whole file's records that lie in the share."""
+        """Yield those of a file's records that lie in the share."""
         for position, number, record in records:
             if position >= self.positions.stop:
                 return
@@ -101,21 +94,6 @@ class FileShare:
         with opened(self.source.file) as stream:
             sizes = (min(READ_SIZE, passed - start) for start in range(0, passed, READ_SIZE))
             return sum(stream.read(size).count(b"\n") for size in sizes)
-
-    def _refuse_utf16(self, stream: io.BufferedReader) -> None:
-        """No record of such a file can be read, so none is worth skipping."""
-        head = stream.peek()[:4]
-        if self._is_utf8 and (b"\0" in head or head[:2] in (b"\xff\xfe", b"\xfe\xff")):
-            raise FileFaultError(1, f"is not UTF-8 text. {_OTHER_ENCODING}")
-
-
-def check_size(number: int, size: int) -> None:
-    if size > MAX_RECORD_BYTES:
-        raise FileFaultError(
-            number,
-            f"starts a record that is over the limit of {MAX_RECORD_BYTES:,} bytes. Split it. "
-            "A plain text file has no such limit",
-        )
 
 
 def encoding_fault(text: str) -> BadRecordError | None:
