@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from streamtok.space.boundaries import count_documents, end_chunks
+from streamtok.space.boundaries import count_documents, document_ends
 from streamtok.space.columns import read_column
 from streamtok.space.tokens import TokenSpace
 from streamtok.storage import with_session
@@ -55,8 +55,7 @@ class Corpus(TokenSpace):
 
     def document_ends(self) -> Iterator[NDArray[np.int64]]:
         """Yield the offsets at which documents end, in order, in arrays of at most 2 MiB."""
-        for chunk in with_session(partial(end_chunks, self)):
-            yield with_session(chunk)
+        return document_ends(self)
 
     def select(self, keep: Keep) -> Self:
         """Return a corpus of some of the documents, in stored order. No token is copied.

@@ -16,15 +16,14 @@ from numpy.typing import NDArray
 
 from streamtok.concurrency import in_thread, map_concurrently
 from streamtok.errors import DataError
-from streamtok.formats import DocumentIndex, Shard
+from streamtok.formats import Shard
 from streamtok.order import Indices
 from streamtok.progress import progress
-from streamtok.space.indexes import count_ends, starts_between
-from streamtok.space.tables import Append, cached_tables
+from streamtok.space.indexes import Scanned, count_ends, starts_between
+from streamtok.space.tables import Append, TableIndex, cached_tables
 from streamtok.space.tokens import TokenSpace
-from streamtok.storage import Session
+from streamtok.storage import Session, with_session
 
-EndsReader: TypeAlias = Callable[[Session, int, int], Awaitable[Indices]]
 Chunk: TypeAlias = Callable[[Session], Awaitable[Indices]]
 """Reads the ends of some consecutive documents."""
 
@@ -33,17 +32,20 @@ _CHUNK_DOCUMENTS = 1 << 18
 _SCAN_TOKENS = 8 << 20
 _SCAN_VERSION = 1
 _READS_AT_ONCE = 16
-_SEARCHED_AT_ONCE = 1 << 14
 _LONGEST_BOOK_TOKENS = 1 << 22
 
 
 class _Run(NamedTuple):
     """Documents `first` to `stop` of an index or scan, whose tokens start at `shift`."""
 
-    read: EndsReader
+    indexed: Shard | Scanned
     first: int
     stop: int
     shift: int
+
+    async def read(self, session: Session, first: int, stop: int) -> Indices:
+        assert self.indexed.documents is not None
+        return await self.indexed.documents.ends(session, first, stop)
 
 
 def has_boundaries(corpus: TokenSpace) -> bool:
@@ -121,34 +123,30 @@ async def documents_in(
     async def find(span: tuple[int, int]) -> list[int]:
         nth = bisect_right(runs, span[0], key=lambda run: run.shift) - 1
         run = runs[nth]
-        first, last = [await _holder(run, session, at - run.shift) for at in (span[0], span[1] - 1)]
+        first = await count_ends(run.indexed, session, span[0] - run.shift)
+        last = await count_ends(run.indexed, session, span[1] - 1 - run.shift)
         filled = np.flatnonzero(np.diff(await run.read(session, first, last + 1), prepend=-1))
         return (numbers[nth] + first - run.first + filled).tolist()
 
     return await map_concurrently(find, spans, at_once=_READS_AT_ONCE)
 
 
-async def _holder(run: _Run, session: Session, token: int) -> int:
-    """Return the first of a run's documents that ends after a token."""
-    low, high = run.first, run.stop
-    while high - low > _SEARCHED_AT_ONCE:
-        middle = (low + high) // 2
-        is_past = (await run.read(session, middle - 1, middle))[0] > token
-        low, high = (low, middle) if is_past else (middle, high)
-    return low + int((await run.read(session, low, high)).searchsorted(token, "right"))
+def document_ends(corpus: TokenSpace) -> Iterator[Indices]:
+    for chunk in with_session(partial(_end_chunks, corpus)):
+        yield with_session(chunk)
 
 
-async def end_chunks(corpus: TokenSpace, session: Session) -> list[Chunk]:
+async def _end_chunks(corpus: TokenSpace, session: Session) -> list[Chunk]:
     """Scan if need be, then return readers that give all the document ends when called in turn."""
     chunks: list[list[_Run]] = []
     room = 0
-    for read, first, stop, shift in await _runs(corpus, session):
+    for indexed, first, stop, shift in await _runs(corpus, session):
         while first < stop:
             if room == 0:
                 chunks.append([])
                 room = _CHUNK_DOCUMENTS
             count = min(room, stop - first)
-            chunks[-1].append(_Run(read, first, first + count, shift))
+            chunks[-1].append(_Run(indexed, first, first + count, shift))
             first, room = first + count, room - count
     return [partial(_read_chunk, runs, corpus.num_tokens) for runs in chunks]
 
@@ -157,7 +155,7 @@ async def feed_ends(
     corpus: TokenSpace, session: Session, take: Callable[[Indices], None], doing: str
 ) -> None:
     """Give all the document ends to `take`, a chunk at a time, in a thread."""
-    chunks = await end_chunks(corpus, session)
+    chunks = await _end_chunks(corpus, session)
     with progress(f"{doing} {corpus.num_tokens:,} tokens", len(chunks)) as advance:
         for chunk in chunks:
             await in_thread(partial(take, await chunk(session)))
@@ -194,28 +192,23 @@ def _placed(corpus: TokenSpace) -> Iterator[tuple[Shard, int]]:
 
 
 async def _indexed_run(corpus: TokenSpace, session: Session, shard: Shard, start: int) -> _Run:
-    index: DocumentIndex | None = shard.documents
-    assert index is not None
-    first, stop = 0, index.num_documents
+    assert shard.documents is not None
+    first, stop = 0, shard.documents.num_documents
     if start < 0:
         first = await count_ends(shard, session, -start)
     if (last_end := corpus.num_tokens - start) < shard.num_tokens:
         before = await count_ends(shard, session, last_end - 1)
         stop = max(before + 1, await count_ends(shard, session, last_end))
-    return _Run(index.ends, first, stop, start)
+    return _Run(shard, first, stop, start)
 
 
 async def _scanned_run(corpus: TokenSpace, session: Session, start: int) -> _Run:
     key = corpus.cache_key and (_SCAN_VERSION, corpus.cache_key)
     tables = await cached_tables(corpus.cache_dir, "ends", key, partial(_scan, corpus), session)
-
-    async def read(session: Session, first: int, stop: int) -> Indices:
-        return await in_thread(partial(tables.read, "ends", first, stop))
-
-    count = tables.length("ends")
-    if count == 1:
+    index = TableIndex(tables)
+    if index.num_documents == 1:
         await _doubt_separators(corpus, session)
-    return _Run(read, 0, count, start)
+    return _Run(Scanned(index, corpus.num_tokens), 0, index.num_documents, start)
 
 
 async def _doubt_separators(corpus: TokenSpace, session: Session) -> None:

@@ -6,6 +6,7 @@ tables in memory instead.
 
 import hashlib
 from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TypeAlias
@@ -13,6 +14,7 @@ from typing import TypeAlias
 import numpy as np
 
 from streamtok.cache import Entry, cached
+from streamtok.concurrency import in_thread
 from streamtok.formats import Shard
 from streamtok.formats.base import for_each
 from streamtok.formats.support.identity import MOST_SAMPLES, read_stamp
@@ -61,6 +63,20 @@ class Tables:
         """Return the values at some indices, and those just after."""
         values = self.take(name, np.r_[indices, indices + 1])
         return values[: len(indices)], values[len(indices) :]
+
+
+@dataclass(frozen=True)
+class TableIndex:
+    """A `DocumentIndex` that is the table "ends"."""
+
+    tables: Tables
+
+    @property
+    def num_documents(self) -> int:
+        return self.tables.length("ends")
+
+    async def ends(self, session: Session, first: int, stop: int) -> Indices:
+        return await in_thread(partial(self.tables.read, "ends", first, stop))
 
 
 async def cached_tables(

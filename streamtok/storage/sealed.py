@@ -6,7 +6,7 @@ checksum like any other damage, so races, crashes and a failing disk never give 
 
 import os
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,7 +47,8 @@ class Sealed:
             seals = _gather(file.fileno(), pages, self.size, self.stored_bytes).view("<u4")[places]
         return Found(data, seals, checksums_of(data.data) ^ self.key == seals)
 
-    def write(self, first_span: int, seals: NDArray[np.uint32], data: memoryview | None) -> None:
+    def write(self, first_span: int, seals: NDArray[Any], data: memoryview | None) -> None:
+        """Store the seals of some consecutive spans, and their bytes if those are given."""
         with open(self.path, "r+b") as file:
             file.seek(first_span * SPAN_BYTES)
             file.write(data or b"")

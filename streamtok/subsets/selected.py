@@ -2,29 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streamtok.concurrency import in_thread
 from streamtok.order import Indices
 from streamtok.space.tables import Tables
 from streamtok.space.tokens import TokenSpace
-from streamtok.storage import Session
 from streamtok.subsets.stitched import Listed, Space, Stretches
 
 _BYTES_AT_ONCE = 1 << 15
-
-
-@dataclass(frozen=True)
-class TableIndex:
-    tables: Tables
-    num_documents: int
-
-    async def ends(self, session: Session, first: int, stop: int) -> Indices:
-        return await in_thread(partial(self.tables.read, "ends", first, stop))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

@@ -13,18 +13,18 @@ from streamtok.concurrency import in_thread
 from streamtok.errors import DataError, name_some
 from streamtok.order import Indices
 from streamtok.progress import progress
-from streamtok.space.boundaries import count_documents, end_chunks, feed_ends
+from streamtok.space.boundaries import count_documents, document_ends, feed_ends
 from streamtok.space.columns import aligned, column_names, column_values
-from streamtok.space.tables import Append, cached_tables
+from streamtok.space.tables import Append, TableIndex, cached_tables
 from streamtok.space.tokens import TokenSpace
 from streamtok.storage import Session, with_session
-from streamtok.subsets.selected import Selected, TableIndex
+from streamtok.subsets.selected import Selected
 from streamtok.subsets.stitched import MAX_GAP_TOKENS, Listed, Lister, Space
 
 Keep: TypeAlias = Callable[[dict[str, NDArray[Any]]], ArrayLike] | Iterable[int] | ArrayLike
 Bits: TypeAlias = NDArray[np.uint8]
 
-_LAYOUT_VERSION = 1
+_LAYOUT_VERSION = 2
 _NUMBERS_AT_ONCE = 1 << 18
 _MOST_IN_GAPS = 0.25
 """As a share of the tokens kept. Blocks that held more would not fit the engine's memory."""
@@ -41,7 +41,7 @@ def select(corpus: Space, keep: Keep) -> Space:
     key = corpus.cache_key and (_LAYOUT_VERSION, corpus.cache_key, choice)
     build = partial(_build, corpus, bits)
     tables = with_session(partial(cached_tables, corpus.cache_dir, "selection", key, build))
-    num_documents, num_tokens, in_gaps, digest = tables.read("summary").tolist()
+    num_tokens, in_gaps, digest = tables.read("summary").tolist()
     tokenizer, *others = [shard.tokenizer for shard in corpus.shards]
     shard = Selected(
         url=f"<selected from {corpus.shards[0].url}>",
@@ -49,7 +49,7 @@ def select(corpus: Space, keep: Keep) -> Space:
         dtype=corpus.dtype,
         num_tokens=num_tokens,
         signature=int(choice, 16),
-        documents=TableIndex(tables, num_documents),
+        documents=TableIndex(tables),
         whole=corpus,
         places=Listed(tables),
         masks_seams=False,
@@ -139,8 +139,7 @@ class _Chunk(dict[str, NDArray[Any]]):
 def _judged(corpus: TokenSpace, keep: Callable[..., Any], count: int) -> Iterator[NDArray[Any]]:
     def lengths() -> Iterator[Indices]:
         last = 0
-        for chunk in with_session(partial(end_chunks, corpus)):
-            ends = with_session(chunk)
+        for ends in document_ends(corpus):
             yield np.diff(ends, prepend=last)
             last = ends[-1]
 
@@ -199,7 +198,7 @@ class _Builder:
         self._turn(np.full(len(self._open), self._last_end))
         self._append("files", self._kept_files)
         digest = int(self._digest.hexdigest(), 16)
-        summary = [self._num_documents, self._num_tokens, self._in_gaps, digest]
+        summary = [self._num_tokens, self._in_gaps, digest]
         self._append("summary", np.array(summary))
 
     def _turn(self, offsets: Indices) -> None:

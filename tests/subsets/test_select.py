@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as some
 
 import streamtok as st
-from streamtok.space import boundaries, columns
+from streamtok.space import boundaries, columns, indexes
 from streamtok.subsets import stitched
 from streamtok.subsets.selected import fetched_from
 from tests.cli.running import run_json
@@ -55,7 +55,7 @@ def corpus(tmp_path_factory):
 def _small_chunks():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(boundaries, "_CHUNK_DOCUMENTS", 37)
-        patch.setattr(boundaries, "_SEARCHED_AT_ONCE", 3)
+        patch.setattr(indexes, "_PAGE_DOCUMENTS", 3)
         patch.setattr(stitched, "_PAGE_STRETCHES", 2)
         patch.setattr(columns, "_BYTES_AT_ONCE", 301)
         yield
