@@ -44,7 +44,7 @@ class Tokenizer:
             if id not in separators and not 0 <= id < self.vocab_size:
                 raise DataError(
                     f"The corpus holds the id {id}, but {self.name!r} has only "
-                    f"{self.vocab_size:,} tokens. Check --tokenizer and --dtype."
+                    f"{self.vocab_size:,} tokens. Check tokenizer= and dtype=."
                 )
         return self.decode(ids)
 

@@ -202,7 +202,7 @@ def test_numbers_in_a_spreadsheet_are_kept_as_numbers(save, out):
 
 
 def test_joined_tables_may_order_their_columns_in_other_ways(save, out):
-    source = save("a.csv", b"id,text\n1,a\ntext,id\nb,2\nid,text\n3,c\n4,id\n")
+    source = save("a.csv", b"id,text,\n1,a,\ntext,id\nb,2\nid,text\n3,c\n4,id\n")
     st.tokenize(source, out, tokenizer="bytes", keep="id")
     assert texts_in(out) == ["a", "b", "c", "id"]
     assert st.open_corpus(out).column("id").tolist() == [1, 2, 3, 4]

@@ -100,12 +100,12 @@ def _records(reading: Reading, rows: Any, lines_above: int, may_be_bare: bool) -
             continue
         if not (text := "".join(cells)).strip():
             continue
-        if header and sorted(cells) != header:
+        if header and sorted(filter(None, cells)) != header:
             yield position, number, encoding_fault(text) or _record(cells, names, may_be_bare)
         else:
             if header:  # Files were joined, and may have their columns in another order.
                 yield position, number, LeftOut("repeated header")
-            header, names = sorted(cells), _column_names(reading, number, cells)
+            header, names = sorted(filter(None, cells)), _column_names(reading, number, cells)
         position += len(text)
 
 
