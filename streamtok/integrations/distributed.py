@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, TypedDict
 
-from streamtok.pipeline.parallelism import shares_rows
+from streamtok.pipeline.parallelism import is_for_data, shares_rows
 
 
 class DataRanks(TypedDict):
@@ -44,6 +44,13 @@ def _mesh_ranks(mesh: Any, dims: tuple[str, ...]) -> DataRanks:
             f"{list(names) or 'no mesh_dim_names'}, and was given {list(dims)}."
         )
     _refuse_shared_rows(dims or names)
+    for axis, name in enumerate(names if dims else ()):
+        if name not in dims and mesh.size(axis) > 1 and is_for_data(name):
+            raise ValueError(
+                f"The mesh's dimension {name!r} is data-parallel too, by its name. Left out, its "
+                "processes would all train on the same rows. Name it as well, or if they should, "
+                f"pass a slice of the mesh: data_ranks(mesh[{dims[0]!r}])."
+            )
     coordinate = mesh.get_coordinate()
     if coordinate is None:
         raise ValueError("This process is not in the mesh, so it has no data-parallel rank.")
@@ -57,7 +64,7 @@ def _mesh_ranks(mesh: Any, dims: tuple[str, ...]) -> DataRanks:
 def _refuse_shared_rows(names: Iterable[str]) -> None:
     for name in filter(shares_rows, names):
         raise ValueError(
-            f"The processes along {name!r} work on the same rows, so it is not data-parallel. Give "
+            f"Processes along {name!r} work on the same rows, so it is not data-parallel. Give "
             "data_ranks only the dimensions or the group whose processes need different rows, as "
             "in data_ranks(mesh, 'dp')."
         )

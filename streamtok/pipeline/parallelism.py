@@ -19,11 +19,12 @@ _SHARES_ROWS = re.compile(
     r"([-_ ]?model)?([-_ ]?parallel(ism)?)?([-_ ]?group)?",
     re.IGNORECASE,
 )
-# By its first word, as in "dp_shard". Expert-parallel peers have rows of their own too.
+# By its first word, as in "dp_shard".
 _FOR_DATA = re.compile(
-    r"(e?dp|ddp|e?fsdp|hsdp|data|batch|replica[a-z]*|shard[a-z]*|ep|experts?)([-_ ].*)?",
-    re.IGNORECASE,
+    r"(e?dp|ddp|e?fsdp|hsdp|data|batch|replica[a-z]*|shard[a-z]*)([-_ ].*)?", re.IGNORECASE
 )
+# These peers mostly have rows of their own too, but need not.
+_FOR_EXPERTS = re.compile(r"(ep|experts?)([-_ ].*)?", re.IGNORECASE)
 _ADVICE = (
     'Pass **st.data_ranks(mesh, "dp"), naming the data-parallel dimensions, or with Megatron '
     "**st.data_ranks(mpu.get_data_parallel_group()). If every process really needs its own rows, "
@@ -32,8 +33,19 @@ _ADVICE = (
 
 
 def shares_rows(name: str) -> bool:
-    """Whether the peers in a dimension or group of this name plainly need the same rows."""
-    return _SHARES_ROWS.fullmatch(name) is not None
+    """Whether some peers in a dimension or group of this name plainly need the same rows.
+
+    They do in one that was flattened from several, as "dp_cp" is, unless "cp" has one process.
+    """
+    if _SHARES_ROWS.fullmatch(name):
+        return True
+    words = set(filter(_SHARES_ROWS.fullmatch, name.split("_")))
+    return bool(words) and any(size > 1 and dim in words for dim, size in _named_groups())
+
+
+def is_for_data(name: str) -> bool:
+    """Whether the peers in a dimension of this name plainly need different rows."""
+    return _FOR_DATA.fullmatch(name) is not None
 
 
 def refuse_model_parallelism() -> None:
@@ -41,7 +53,7 @@ def refuse_model_parallelism() -> None:
     if (group := group_ranks()) is None or group.world_size == 1:
         return
     for name, size in _named_groups():
-        if size > 1 and shares_rows(name):
+        if size > 1 and _SHARES_ROWS.fullmatch(name):
             raise UsageError(
                 f"This job has a group of {size} processes named {name!r}. They need the same "
                 f"rows, but the pipeline was given no ranks, so each would get its own. {_ADVICE}"
@@ -55,11 +67,11 @@ def refuse_unclear_meshes() -> None:
     """
     for mesh in _meshes():
         names = mesh.mesh_dim_names or [""] * mesh.ndim
-        is_for_data = all(
-            size == 1 or _FOR_DATA.fullmatch(name)
+        is_clear = all(
+            size == 1 or is_for_data(name) or _FOR_EXPERTS.fullmatch(name)
             for name, size in zip(names, mesh.shape, strict=True)
         )
-        if mesh.ndim > 1 and not is_for_data and mesh not in _hybrid_sharding_meshes():
+        if mesh.ndim > 1 and not is_clear and mesh not in _hybrid_sharding_meshes():
             raise UsageError(
                 f"This job has a mesh of shape {tuple(mesh.shape)}, with "
                 f"{mesh.mesh_dim_names or 'no mesh_dim_names'}, and the pipeline was given no "

@@ -1,10 +1,12 @@
 """A pipeline follows a process group that begins after it was built, up to its first batch."""
 
+import gc
 import pickle
 
 import pytest
 import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # noqa: F401 (registers the backend)
+from torch.distributed.device_mesh import init_device_mesh
 
 import streamtok as st
 from streamtok.integrations import cursor
@@ -24,6 +26,7 @@ def join():
 
     yield join
     dist.destroy_process_group()
+    gc.collect()  # Or a later test would find these meshes.
 
 
 def test_what_is_done_before_the_first_batch_fixes_no_rank(join):
@@ -81,3 +84,35 @@ def test_a_trainer_takes_a_pipeline_that_was_looped_over_before_its_group(join):
     cursor.check_ranks(looked_at, 1, 2)
     cursor.begin_run(looked_at)
     assert take(looked_at) == take(pipeline(ROWS, 4, rank=1, world_size=2))
+
+
+def test_each_evaluation_takes_the_ranks_that_it_starts_with(join):
+    validation = pipeline(ROWS, 4, evaluation=True)
+    assert len(take(validation)) == 50
+    batches = iter(validation)
+    take(batches, 1)
+    join(1, 2)
+    with pytest.raises(st.UsageError, match="rows would be repeated"):
+        next(batches)
+    batches.close()
+    assert len(validation) == 25
+    assert take(validation) == take(pipeline(ROWS, 4, evaluation=True, rank=1, world_size=2))
+
+
+def test_data_ranks_refuses_to_give_replicas_the_same_rows(join):
+    join(3, 4)
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp_replicate", "dp_shard"))
+    with pytest.raises(ValueError, match="'dp_replicate' is data-parallel too"):
+        st.data_ranks(mesh, "dp_shard")
+    assert st.data_ranks(mesh["dp_shard"]) == {"rank": 1, "world_size": 2}
+    one_replica = init_device_mesh("cpu", (1, 4), mesh_dim_names=mesh.mesh_dim_names)
+    assert st.data_ranks(one_replica, "dp_shard") == {"rank": 3, "world_size": 4}
+
+
+def test_data_ranks_refuses_a_flattened_dimension_only_if_it_hides_peers(join):
+    join(3, 4)
+    mesh = init_device_mesh("cpu", (4, 1), mesh_dim_names=("dp", "sp"))
+    assert st.data_ranks(mesh._flatten("dp_sp")) == {"rank": 3, "world_size": 4}
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "sp"))
+    with pytest.raises(ValueError, match="same rows"):
+        st.data_ranks(mesh._flatten("dp_sp"))
