@@ -8,13 +8,9 @@ from streamtok.corpus import StitchedCorpus
 from streamtok.corpus.vocabulary import require_one_vocabulary
 from streamtok.errors import DataError, name_some
 from streamtok.mixing.mixture import FiniteMixture, Mixture
-from streamtok.mixing.schedule import (
-    Weights,
-    checked_passes,
-    checked_schedule,
-)
+from streamtok.mixing.schedule import Weights, checked_passes, checked_schedule
 from streamtok.mixing.sources import Sources
-from streamtok.rows.base import Rows, columns_of
+from streamtok.rows.base import Rows
 
 MAX_SOURCES = 10_000
 
@@ -49,7 +45,7 @@ def mix(
     for name, rows in sources.items():
         _check_source(name, rows)
     sources = {str(name): rows for name, rows in sources.items()}
-    by_length = {columns_of(rows): name for name, rows in sources.items()}
+    by_length = {rows.layout.columns: name for name, rows in sources.items()}
     if len(by_length) > 1:
         lengths = name_some([f"{name!r} has {length}" for length, name in by_length.items()])
         raise ValueError(f"The sources of a mixture need one seq_len, but {lengths}.")

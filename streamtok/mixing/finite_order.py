@@ -19,7 +19,7 @@ import numpy as np
 
 from streamtok.errors import CheckpointError
 from streamtok.mixing.quotas import quota
-from streamtok.mixing.sequences import Progress, Sequences
+from streamtok.mixing.sequences import BlendedOrder, Progress, Sequences
 from streamtok.mixing.weighted_order import Phase
 from streamtok.order.orders import MAX_DEFAULT_BLOCK_ROWS
 from streamtok.order.pairs import groups_of
@@ -54,16 +54,13 @@ class _Round(NamedTuple):
     places: Indices
 
 
-class FiniteOrder:
+class FiniteOrder(BlendedOrder):
     """A phase's weights are each source's rows in an epoch. Later epochs follow the last phase."""
 
     def __init__(
         self, sequences: Sequences, phases: Sequence[Phase], *, lanes: int, block_rows: int
     ) -> None:
-        self.sequences = sequences
-        self.lanes = 0 if sequences.seed is None else lanes if block_rows > 1 else 1
-        self.round_rows = lanes * block_rows if block_rows > 1 else 1
-        self._lane_count = lanes
+        super().__init__(sequences, lanes, block_rows)
         self._turns = block_rows if block_rows > 1 else MAX_DEFAULT_BLOCK_ROWS
         self._key = key_from("finite mixture", sequences.seed or 0)
         self._counts = np.array(phases[-1].weights)
@@ -83,23 +80,10 @@ class FiniteOrder:
                 )
             self._blends.append(self._blend(start, counts - before.served, before))
 
-    def round_stop(self, position: int) -> int:
-        if (plain := self.sequences.plain) is not None and position < plain.stop:
-            return min(plain.order.round_stop(position), plain.stop)
-        return position + 1 if self.round_rows == 1 else self._round_at(position)[2]
-
-    def rows_at(self, positions: Indices) -> Indices:
-        if len(positions) == 0:
-            return positions.copy()
-        return self.sequences.rows_in(*self._places_at(positions))
-
-    def epochs_at(self, positions: Indices) -> Indices:
-        """Return which pass over its own source the row at each position is from."""
-        sources, places = self._places_at(positions)
-        return places // self.sequences.sizes[sources]
+    def _round_stop(self, position: int) -> int:
+        return self._round_at(position)[2]
 
     def served(self, position: int) -> Indices:
-        """Return how many rows each source has served before a position."""
         epoch = max(0, position - 1) // self._num_rows
         unserved = epoch * (self._passes * self.sequences.sizes - self._counts)
         return self.progress(position).served - unserved
@@ -110,14 +94,10 @@ class FiniteOrder:
             return Progress(np.minimum(self.sequences.plain_served, position), {})
         return self._progress_in(self._round_at(position - 1)[0], position)
 
-    def position_of(self, row: int, epoch: int) -> int | None:
-        """Return where a row stands in a pass over its source, or None if that never comes."""
-        source, place = self.sequences.place_of(row, epoch)
-        if place < self.sequences.plain_served[source]:
-            return place
+    def _position_of(self, source: int, place: int) -> int | None:
         if self._passes[source] == 0:
             return None
-        later = epoch // int(self._passes[source])
+        later = place // int(self._passes[source] * self.sequences.sizes[source])
         # The last blend that was to serve it is the one that did.
         for blend in [_epoch_of(self, later)] if later else reversed(self._blends):
             serving, before = place, blend.before
@@ -155,13 +135,10 @@ class FiniteOrder:
         stops = [blend.round_start(number + 1), *(successor.start for successor in later)]
         return blend, number, min(stops)
 
-    def _places_at(self, positions: Indices) -> tuple[Indices, Indices]:
-        sources, places = np.empty_like(positions), positions.copy()
+    def _blended_at(self, positions: Indices) -> tuple[Indices, Indices]:
+        sources, places = np.empty_like(positions), np.empty_like(positions)
         left = np.argsort(positions, kind="stable")
         ascending, done = positions[left], 0
-        if (plain := self.sequences.plain) is not None:
-            done = int(np.searchsorted(ascending, plain.stop))
-            sources[left[:done]] = plain.source
         while done < len(left):
             blend, number, stop = self._round_at(int(ascending[done]))
             round_ = _round_of(self, blend, number)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, TypeAlias, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 
@@ -14,12 +14,8 @@ from streamtok.mixing import saved_blends
 from streamtok.mixing.finite_order import FiniteOrder
 from streamtok.mixing.remainder import mixed_remainder
 from streamtok.mixing.saved_blends import saved_schedule
-from streamtok.mixing.schedule import (
-    Schedule,
-    before,
-    first_difference,
-)
-from streamtok.mixing.sequences import PlainStart, Sequences, Source
+from streamtok.mixing.schedule import Schedule, before, first_difference
+from streamtok.mixing.sequences import BlendedOrder, PlainStart, Sequences, Source
 from streamtok.mixing.sources import Sources
 from streamtok.mixing.weighted_order import MixtureOrder, Phase
 from streamtok.order import Indices, Lanes, Order, Shuffle, Timeline, default_block_rows
@@ -30,8 +26,6 @@ from streamtok.rows.layout import Layout
 from streamtok.rows.saved_run import Saved, shuffle_from
 from streamtok.rows.spans import Spans
 from streamtok.storage import Session
-
-Blend: TypeAlias = MixtureOrder | FiniteOrder
 
 
 class PlainRun(NamedTuple):
@@ -116,7 +110,7 @@ class Mixture(Rows):
         return [weights.get(name, 0) for name in self.sources.given]
 
     def served(self, order: Order, position: int) -> Indices:
-        if isinstance(order, Blend):
+        if isinstance(order, BlendedOrder):
             counts = order.served(position)
         else:  # An evaluation takes the sources in turn.
             epochs, rest = divmod(position, len(self))
@@ -126,7 +120,9 @@ class Mixture(Rows):
 
     def unserved(self, order: Order, timeline: Timeline, position: int) -> list[RowSet]:
         end = MAX_POSITION if self.endless else timeline.num_rows
-        return self.sources.as_given(mixed_remainder(cast(Blend, order), timeline, position, end))
+        return self.sources.as_given(
+            mixed_remainder(cast(BlendedOrder, order), timeline, position, end)
+        )
 
     # In which order
 
@@ -135,7 +131,7 @@ class Mixture(Rows):
         # Nothing here may depend on the sources, or adding one would change the past.
         return default_block_rows(self.seq_len)
 
-    def order(self, shuffle: Shuffle, seed: int) -> Blend:
+    def order(self, shuffle: Shuffle, seed: int) -> BlendedOrder:
         if shuffle == "shards":
             raise ValueError(
                 'shuffle="shards" does not apply to a mixture. Use True, "exact" or False.'
@@ -276,7 +272,7 @@ class MixtureSlice(RowSlice):
     whole: Mixture
 
     @cached_property
-    def _stream(self) -> Blend:
+    def _stream(self) -> BlendedOrder:
         return self.whole.order(False, 0)
 
     def _in_whole(self, rows: Indices) -> Indices:
@@ -288,9 +284,6 @@ class MixtureSlice(RowSlice):
 
     def in_parts(self, rows: Indices) -> list[tuple[str | None, int]]:
         return self.whole.in_parts(self._in_whole(rows))
-
-    def _slice(self, start: int, stop: int) -> Rows:
-        return MixtureSlice(self.whole, self.start + start, self.start + stop)
 
     @property
     def block_rows(self) -> int:

@@ -2,9 +2,7 @@
 
 import numpy as np
 
-from streamtok.mixing.finite_order import FiniteOrder
-from streamtok.mixing.sequences import Progress, Sequences
-from streamtok.mixing.weighted_order import MixtureOrder
+from streamtok.mixing.sequences import BlendedOrder, Progress, Sequences
 from streamtok.order import Timeline
 from streamtok.order.remainder import RowSet, not_served_again, outside, unskipped
 
@@ -12,7 +10,7 @@ _NO_PLACES = np.empty(0, np.int64)
 
 
 def mixed_remainder(
-    order: MixtureOrder | FiniteOrder, timeline: Timeline, position: int, end: int
+    order: BlendedOrder, timeline: Timeline, position: int, end: int
 ) -> list[RowSet]:
     """Return each source's rows, in order of name. The blend's first epoch stops at `end`."""
     sequences = order.sequences

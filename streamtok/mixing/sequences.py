@@ -6,13 +6,14 @@ last. An index into it is a *place*. Consecutive places mostly hold rows that li
 Changing any result here changes the checkpoint format.
 """
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
-from streamtok.order.orders import Blocks, LaneOrder, SingleOrder
+from streamtok.order.orders import Blocks, LaneOrder, Order, SingleOrder
 from streamtok.order.pairs import distinct_pairs, groups_of
 from streamtok.order.permutation import Indices, derive, key_from, permute_each
 from streamtok.order.remainder import whole_rounds
@@ -165,3 +166,58 @@ class Progress(NamedTuple):
     @classmethod
     def of(cls, served: Indices, sources: Indices, places: Indices) -> "Progress":
         return cls(served, {source: np.sort(places[here]) for source, here in groups_of(sources)})
+
+
+class BlendedOrder(Order):
+    """An order that serves places of the sequences, after the plain start if the run had one."""
+
+    def __init__(self, sequences: Sequences, lanes: int, block_rows: int) -> None:
+        self.sequences, self._lane_count = sequences, lanes
+        self.lanes = 0 if sequences.seed is None else lanes if block_rows > 1 else 1
+        self.round_rows = lanes * block_rows if block_rows > 1 else 1
+
+    def rows_at(self, positions: Indices) -> Indices:
+        if len(positions) == 0:
+            return positions.copy()
+        return self.sequences.rows_in(*self._places_at(positions))
+
+    def epochs_at(self, positions: Indices) -> Indices:
+        sources, places = self._places_at(positions)
+        return places // self.sequences.sizes[sources]
+
+    def round_stop(self, position: int) -> int:
+        if (plain := self.sequences.plain) is not None and position < plain.stop:
+            return min(plain.order.round_stop(position), plain.stop)
+        return position + 1 if self.round_rows == 1 else self._round_stop(position)
+
+    def position_of(self, row: int, epoch: int) -> int | None:
+        source, place = self.sequences.place_of(row, epoch)
+        is_plain = place < self.sequences.plain_served[source]
+        return place if is_plain else self._position_of(source, place)
+
+    def _places_at(self, positions: Indices) -> tuple[Indices, Indices]:
+        if (plain := self.sequences.plain) is None:
+            return self._blended_at(positions)
+        sources, places = np.full_like(positions, plain.source), positions.copy()
+        is_later = positions >= plain.stop
+        sources[is_later], places[is_later] = self._blended_at(positions[is_later])
+        return sources, places
+
+    @abstractmethod
+    def served(self, position: int) -> Indices:
+        """Return how many rows each source has served before a position."""
+
+    @abstractmethod
+    def progress(self, position: int) -> Progress: ...
+
+    # These are asked only about what follows the plain start.
+
+    @abstractmethod
+    def _blended_at(self, positions: Indices) -> tuple[Indices, Indices]:
+        """Return the source and the place at each position."""
+
+    @abstractmethod
+    def _position_of(self, source: int, place: int) -> int | None: ...
+
+    @abstractmethod
+    def _round_stop(self, position: int) -> int: ...

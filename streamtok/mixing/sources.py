@@ -9,7 +9,7 @@ import numpy as np
 from streamtok.concurrency import map_concurrently
 from streamtok.order import Indices
 from streamtok.order.pairs import groups_of
-from streamtok.rows.base import Part, Rows, columns_of, unsliced
+from streamtok.rows.base import Part, Rows, unsliced
 from streamtok.rows.layout import Layout
 from streamtok.rows.spans import Spans
 from streamtok.rows.windows import Windows
@@ -29,7 +29,7 @@ class Sources:
         self.rows = [given[name] for name in self.names]
         self.corpora = [corpus for rows in self.rows for corpus in rows.corpora]
         assert len(self.corpora) == len(self.rows)
-        self.seq_len = columns_of(self.rows[0])
+        self.seq_len = self.rows[0].layout.columns
         self.first_rows = np.cumsum([0, *map(len, self.rows)])
         self.parts = list(map(Part, self.names, self.rows, self.first_rows.tolist()))
         wholes, starts = zip(*map(unsliced, self.rows), strict=True)

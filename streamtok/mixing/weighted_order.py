@@ -19,7 +19,7 @@ import numpy as np
 
 from streamtok.limits import MAX_POSITION
 from streamtok.mixing.quotas import deal, quota
-from streamtok.mixing.sequences import PlainStart, Progress, Sequences
+from streamtok.mixing.sequences import BlendedOrder, Progress, Sequences
 from streamtok.order.pairs import distinct_pairs, groups_of
 from streamtok.order.permutation import (
     SWAP_ROUNDS,
@@ -74,16 +74,14 @@ class _Cut:
         return cls(_Round(served, np.zeros_like(served)), served, served, served)
 
 
-class MixtureOrder:
+class MixtureOrder(BlendedOrder):
     """An endless blend. If the run began on plain rows, those are the first phase."""
 
     def __init__(
         self, sequences: Sequences, phases: Sequence[Phase], *, lanes: int, block_rows: int
     ) -> None:
-        self.sequences = sequences
-        self.lanes = 0 if sequences.seed is None else lanes if block_rows > 1 else 1
-        self.round_rows = lanes * block_rows if block_rows > 1 else 1
-        self._lane_count, self._turns = lanes, block_rows
+        super().__init__(sequences, lanes, block_rows)
+        self._turns = block_rows
         self._phases = phases
         self._starts = [phase.start for phase in phases]
         self._sizes, self._keys = sequences.sizes, sequences.keys
@@ -92,11 +90,9 @@ class MixtureOrder:
         for phase, start in enumerate(self._starts[1:]):
             self._cuts.append(self._cut(phase, start))
 
-    def round_stop(self, position: int) -> int:
+    def _round_stop(self, position: int) -> int:
         phase = self._phase_at(position)
         stop = position + self.round_rows - (position - self._starts[phase]) % self.round_rows
-        if plain := self._plain_in(phase):
-            stop = plain.order.round_stop(position)
         return min([stop, *self._starts[phase + 1 : phase + 2]])
 
     def rows_at(self, positions: Indices) -> Indices:
@@ -105,23 +101,10 @@ class MixtureOrder:
             rows[here] = self._rows_in_phase(phase, positions[here])
         return rows
 
-    def epochs_at(self, positions: Indices) -> Indices:
-        """Return which epoch of its own source the row at each position is from."""
-        epochs = np.empty_like(positions)
-        for phase, here in self._by_phase(positions):
-            sources, servings, _ = self._servings_at(phase, positions[here])
-            epochs[here] = servings // self._sizes[sources]
-        return epochs
-
     def served(self, position: int) -> Indices:
-        """Return how many rows each source has served before a position."""
         return self._cut(self._phase_at(position), position).served
 
-    def position_of(self, row: int, epoch: int) -> int | None:
-        """Return where a row stands in an epoch of its source, or None if that never comes."""
-        source, place = self.sequences.place_of(row, epoch)
-        if place < self.sequences.plain_served[source]:
-            return place
+    def _position_of(self, source: int, place: int) -> int | None:
         for phase, cut in enumerate(self._cuts[1:]):
             served, stop = int(cut.served[source]), int(cut.backlog_stop[source])
             if place < stop:
@@ -147,27 +130,27 @@ class MixtureOrder:
         return Progress.of(cut.served, sources, places)
 
     def _rows_in_phase(self, phase: int, positions: Indices) -> Indices:
-        if plain := self._plain_in(phase):
-            return self.sequences.first_rows[plain.source] + plain.order.rows_at(positions)
         rows = np.full_like(positions, _IRREGULAR)
         if self._turns > 1:
             for number, here in groups_of((positions - self._starts[phase]) // self.round_rows):
                 if len(positions[here]) >= self._lane_count:
                     rows[here] = self._regular_rows(phase, number, positions[here])
-        if len(rest := np.flatnonzero(rows == _IRREGULAR)):
-            sources, servings, rounds = self._servings_at(phase, positions[rest])
-            places = self._places(sources, servings, rounds)
-            places = self._original(self._cuts[1 : phase + 1], sources, places)
-            rows[rest] = self.sequences.rows_in(sources, places)
+        rest = np.flatnonzero(rows == _IRREGULAR)
+        rows[rest] = super().rows_at(positions[rest])
         return rows
+
+    def _blended_at(self, positions: Indices) -> tuple[Indices, Indices]:
+        sources, places = np.empty_like(positions), np.empty_like(positions)
+        for phase, here in self._by_phase(positions):
+            sources[here], servings, rounds = self._servings_at(phase, positions[here])
+            taken = self._places(sources[here], servings, rounds)
+            places[here] = self._original(self._cuts[1 : phase + 1], sources[here], taken)
+        return sources, places
 
     # Rounds: which source stands at a position, and for the how-manieth time
 
     def _phase_at(self, position: int) -> int:
         return bisect_right(self._starts, position) - 1
-
-    def _plain_in(self, phase: int) -> PlainStart | None:
-        return None if phase else self.sequences.plain
 
     def _by_phase(self, positions: Indices) -> list[tuple[int, Indices | slice]]:
         return groups_of(np.searchsorted(self._starts, positions, side="right") - 1)
@@ -198,7 +181,7 @@ class MixtureOrder:
         return sources, servings, _Round(before, counts)
 
     def _cut(self, phase: int, position: int) -> _Cut:
-        if self._plain_in(phase):
+        if phase == 0 and self.sequences.plain is not None:
             return _Cut.clean(np.minimum(self.sequences.plain_served, position))
         turn, lane = divmod(position - self._starts[phase], self._lane_count)
         number, turn = divmod(turn, self._turns)

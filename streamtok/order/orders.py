@@ -4,11 +4,12 @@ Position `p` is in epoch `p // num_rows`. An order is a function of its settings
 no table of rows. Changing any result here changes the checkpoint format.
 """
 
+from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, Protocol, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -66,62 +67,49 @@ class Blocks:
         return cls(range(start, start + 1), stop - start, np.asarray)
 
 
-class Order(Protocol):
-    @property
-    def lanes(self) -> int:
-        """Positions this far apart hold rows that lie together; 0 if consecutive positions do."""
+class Order(ABC):
+    lanes = 0
+    """Positions this far apart hold rows that lie together; 0 if consecutive positions do."""
+    round_rows = 1
+    """The most positions over which the rows of one block are spread."""
 
-    @property
-    def round_rows(self) -> int:
-        """The most positions over which the rows of one block are spread."""
-
+    @abstractmethod
     def rows_at(self, positions: Indices) -> Indices:
         """Return the row at each position."""
 
+    @abstractmethod
     def epochs_at(self, positions: Indices) -> Indices:
         """Return which pass over its source the row at each position is from."""
 
-    def round_stop(self, position: int) -> int:
-        """Return the first position after this one at which no block is partly served."""
-
+    @abstractmethod
     def position_of(self, row: int, epoch: int) -> int | None:
         """Return where a row stands in an epoch, or None if that epoch never reaches it."""
 
+    def round_stop(self, position: int) -> int:
+        """Return the first position after this one at which no block is partly served."""
+        return position + 1
 
-class SingleOrder(Order, Protocol):
+
+class SingleOrder(Order):
     """The order of rows that are not a mixture."""
 
-    def round_start(self, position: int) -> int:
-        """Return the last position up to this one at which no block is partly served."""
-
-    def begun(self, start: int, stop: int) -> list[Blocks]:
-        """Return the blocks that are begun between two positions of the first epoch."""
-
-
-class _OneSource:
-    _num_rows: int
+    def __init__(self, num_rows: int) -> None:
+        self._num_rows = num_rows
 
     def epochs_at(self, positions: Indices) -> Indices:
         return positions // self._num_rows
 
-
-class _Unblocked(_OneSource):
-    round_rows = 1
-
     def round_start(self, position: int) -> int:
+        """Return the last position up to this one at which no block is partly served."""
         return position
 
-    def round_stop(self, position: int) -> int:
-        return position + 1
+    @abstractmethod
+    def begun(self, start: int, stop: int) -> list[Blocks]:
+        """Return the blocks that are begun between two positions of the first epoch."""
 
 
-class FileOrder(_Unblocked):
+class FileOrder(SingleOrder):
     """Rows as they lie."""
-
-    lanes = 0
-
-    def __init__(self, num_rows: int) -> None:
-        self._num_rows = num_rows
 
     def rows_at(self, positions: Indices) -> Indices:
         return positions % self._num_rows
@@ -133,7 +121,7 @@ class FileOrder(_Unblocked):
         return [Blocks.run(start, stop)]
 
 
-class ExactOrder(_Unblocked):
+class ExactOrder(SingleOrder):
     """A full permutation of the rows in each epoch."""
 
     lanes = 1
@@ -156,10 +144,8 @@ class ExactOrder(_Unblocked):
         return [Blocks(range(start, stop), 1, self.rows_at)]
 
 
-class ShardOrder(_Unblocked):
+class ShardOrder(SingleOrder):
     """Shards permuted in each epoch, and the rows that start in each as they lie."""
-
-    lanes = 0
 
     def __init__(self, edges: Indices, seed: int) -> None:
         """`edges` holds the first row of each shard, then the number of rows."""
@@ -196,7 +182,7 @@ class ShardOrder(_Unblocked):
         return shards, np.cumsum(np.diff(self._edges)[shards])
 
 
-class LaneOrder(_OneSource):
+class LaneOrder(SingleOrder):
     """The default shuffle: blocks of consecutive rows, permuted and dealt to lanes.
 
     An epoch is cut into equal rounds. In a round, the lanes take turns, and each serves the rows

@@ -1,6 +1,5 @@
 """Checks this process against the others of its torch process group, without waiting for any."""
 
-import hashlib
 import json
 import os
 from typing import Any
@@ -25,7 +24,7 @@ def disagreement(rows: object, ranks: Ranks, state: State) -> str | None:
     from torch.distributed.distributed_c10d import _get_default_store
 
     restart = os.environ.get("TORCHELASTIC_RESTART_COUNT")
-    scope = _digest([restart, group.world_size, ranks.world_size, rows])
+    scope = checksum([restart, group.world_size, ranks.world_size, rows])
     ours = json.dumps(_settings(state, ranks))
     try:
         store = PrefixStore(f"streamtok/{scope}", _get_default_store())
@@ -34,8 +33,8 @@ def disagreement(rows: object, ranks: Ranks, state: State) -> str | None:
         store = PrefixStore(str(nth), store)
         if (other := store.compare_set("first", "", ours).decode()) != ours:
             store.set("another", ours)
-        copy = store.add(f"{_digest(ours)}/rank/{ranks.rank}", 1)
-        runs = store.add("runs", int(store.add(f"{_digest(ours)}/copy/{copy}", 1) == 1))
+        copy = store.add(f"{checksum(ours)}/rank/{ranks.rank}", 1)
+        runs = store.add("runs", int(store.add(f"{checksum(ours)}/copy/{copy}", 1) == 1))
         if runs <= group.world_size // ranks.world_size or not store.check(["another"]):
             return None
         theirs = json.loads(store.get("another") if other == ours else other)
@@ -67,7 +66,3 @@ def _settings(state: State, ranks: Ranks) -> dict[str, Any]:
         "what a step does at an epoch's end": paces[0].epoch_end,
         "the checksum of the skips": checksum(timeline.skips),
     }
-
-
-def _digest(value: object) -> str:
-    return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=8).hexdigest()

@@ -261,7 +261,7 @@ class Pipeline:
     @property
     def epoch(self) -> int:
         """The epoch that the next batch starts in."""
-        return self._run.timeline.epoch(self._run.cursor)
+        return self._run.epoch
 
     @property
     def batch_size(self) -> int:

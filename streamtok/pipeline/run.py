@@ -100,6 +100,11 @@ class Run:
         return self.cursor or self.next_step
 
     @property
+    def epoch(self) -> int:
+        # A run that began on plain rows may have kept their number in its timeline.
+        return self.timeline.position(self.cursor) // len(self.rows)
+
+    @property
     def last_step(self) -> int:
         return MAX_POSITION // (4 * max(pace.step_rows for pace in self.timeline.paces))
 
@@ -119,8 +124,7 @@ class Run:
         timeline = self._new_timeline()
         if len(timeline.paces) == 1 or self.epoch_end == "cross":
             return max(1, timeline.pace_of(self.step)[0].steps_in(len(self.rows)))
-        epoch = 0 if self.evaluation else self.timeline.epoch(self.cursor)
-        _, first = timeline.starting_at(epoch * len(self.rows))
+        _, first = timeline.starting_at(0 if self.evaluation else self.epoch * len(self.rows))
         return timeline.epoch_stop(first) - first
 
     def state(self) -> State:

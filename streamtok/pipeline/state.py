@@ -41,7 +41,7 @@ def encode(state: State) -> dict[str, str]:
     if state.batch_sizes is not None:
         sizes, world_size = state.batch_sizes
         fields["batch_sizes"] = [[*sizes.given.items()], [*sizes.assigned.items()], world_size]
-    return {KEY: _compact(fields | {"checksum": checksum(fields)})}
+    return {KEY: json.dumps(fields | {"checksum": checksum(fields)}, separators=(",", ":"))}
 
 
 def decode(saved: Mapping[str, Any]) -> State:
@@ -91,10 +91,6 @@ def _state_of(fields: dict[str, Any]) -> State:
     if not sound or state.position != fields["position"]:
         raise _damaged("its steps and positions do not agree")
     return state
-
-
-def _compact(fields: dict[str, Any]) -> str:
-    return json.dumps(fields, separators=(",", ":"))
 
 
 def _damaged(why: str) -> CheckpointError:

@@ -10,7 +10,7 @@ from streamtok.engine.plan import plans
 from streamtok.errors import name_some, printable
 from streamtok.limits import MAX_TOKENS, checked_int
 from streamtok.order import Indices, Timeline
-from streamtok.rows.base import columns_of, unsliced
+from streamtok.rows.base import unsliced
 from streamtok.rows.documents import Documents
 from streamtok.storage import Session, with_session
 
@@ -84,7 +84,7 @@ def plan(job: Job, tokens: float, tokens_per_s: float | None) -> Plan:
     tokens = checked_int("tokens", tokens, 1, MAX_TOKENS)  # type: ignore[arg-type]
     if tokens_per_s is not None and not 0 < tokens_per_s < np.inf:
         raise ValueError(f"tokens_per_s must be a positive number, not {tokens_per_s!r}.")
-    columns, step_rows = columns_of(rows), job.batch_size * job.ranks.world_size
+    columns, step_rows = rows.layout.columns, job.batch_size * job.ranks.world_size
     if isinstance(whole := unsliced(rows)[0], Documents):  # These have no fixed width.
         columns = round(whole.counts.pairs / len(whole))
     steps, total = _steps_for(job.timeline, -(-tokens // columns))

@@ -5,7 +5,7 @@ Rows turn row numbers into spans of tokens, and have a layout that says how to l
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
@@ -73,9 +73,9 @@ class Rows(ABC):
         """The corpora that spans point into."""
 
     @property
-    @abstractmethod
     def max_row_tokens(self) -> int:
         """The most tokens that the spans of one row hold together."""
+        return self.layout.lines * (self.layout.columns + 1)
 
     @property
     def mean_row_tokens(self) -> int:
@@ -210,7 +210,7 @@ class RowSlice(Rows):
         return self.stop - self.start
 
     def _slice(self, start: int, stop: int) -> Rows:
-        return RowSlice(self.whole, self.start + start, self.start + stop)
+        return replace(self, start=self.start + start, stop=self.start + stop)
 
     @property
     def corpora(self) -> Sequence[Corpus]:

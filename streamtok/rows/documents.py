@@ -1,7 +1,7 @@
 """Documents: one to a row, padded to the longest in the batch."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from streamtok.corpus import Corpus
 from streamtok.limits import MAX_SEQ_LEN, checked_int
@@ -33,26 +33,29 @@ def documents(
         overflow: What becomes of a longer document: `"split"` over several rows, `"truncate"`,
             `"drop"` or `"error"`. By default it is split, or an error if there is a stored mask.
     """
-    max_len = checked_int("max_len", max_len, 1, MAX_SEQ_LEN)
-    pad_id = checked_int("pad_id", pad_id, 0, MAX_PAD_ID)
-    multiple_of = checked_int("multiple_of", multiple_of, 1, MAX_SEQ_LEN)
-    rules = Rules(max_len, "max_len", checked_overflow(corpus, overflow))
-    check_pairing(corpus, paired=False)
-    return Documents(DocumentPlan(corpus, rules), pad_id, max_len, multiple_of)
+    return Documents.of(corpus, max_len, pad_id, multiple_of, overflow)
 
 
 @dataclass(frozen=True, eq=False)
 class Documents(PaddedRows):
     max_len: int
     multiple_of: int
+    is_paired: ClassVar[bool] = False
+
+    @classmethod
+    def of(
+        cls, corpus: Corpus, max_len: int, pad_id: int, multiple_of: int, overflow: Overflow | None
+    ) -> Self:
+        max_len = checked_int("max_len", max_len, 1, MAX_SEQ_LEN)
+        pad_id = checked_int("pad_id", pad_id, 0, MAX_PAD_ID)
+        multiple_of = checked_int("multiple_of", multiple_of, 1, MAX_SEQ_LEN)
+        rules = Rules(max_len, "max_len", checked_overflow(corpus, overflow), paired=cls.is_paired)
+        check_pairing(corpus, paired=cls.is_paired)
+        return cls(DocumentPlan(corpus, rules), pad_id, max_len, multiple_of)
 
     @property
     def layout(self) -> Layout:
         return self._layout(self.max_len, self.multiple_of)
-
-    @property
-    def max_row_tokens(self) -> int:
-        return self.max_len + 1
 
     def identity(self) -> dict[str, Any]:
         return {"rows": "documents", "max_len": self.max_len} | super().identity()

@@ -96,10 +96,6 @@ class Windows(Rows):
         )
 
     @property
-    def max_row_tokens(self) -> int:
-        return self.seq_len + 1
-
-    @property
     def block_rows(self) -> int:
         # Neighbours that are mostly the same text must not be served close together.
         return 1 if 2 * self.stride < self.seq_len else default_block_rows(self.stride)

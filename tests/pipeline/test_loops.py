@@ -221,3 +221,12 @@ def test_rolling_back_repeats_a_ramp_but_a_size_just_set_is_used_at_once():
 def test_a_schedule_that_cannot_work_is_refused_at_once(sizes, error):
     with pytest.raises(error, match="batch_size"):
         pipeline(ROWS, sizes)
+
+
+def test_a_run_that_has_become_a_mixture_counts_epochs_of_the_mixture():
+    parts = sources(a=10, b=90)
+    plain = pipeline(parts["a"], 5)
+    plain.seek(4)
+    mixed = pipeline(st.mix(parts, {0: {"a": 1}, 20: {"a": 1, "b": 1}}), 5)
+    mixed.load_state_dict(plain.state_dict())
+    assert (plain.epoch, mixed.position, mixed.epoch) == (2, 20, 0)
