@@ -19,7 +19,7 @@ from streamtok.formats.options import OpenOptions
 from streamtok.formats.shard import ContiguousShard, Shard, StoredArray
 from streamtok.limits import MAX_MANIFEST_BYTES
 from streamtok.storage import File, Listing, Match, Session, Store
-from streamtok.storage.kept import forget
+from streamtok.storage.kept import kept_as
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -69,7 +69,8 @@ class Probe:
         """Return the whole of a file that describes others, unless it is too large to be one."""
         if file.size > MAX_MANIFEST_BYTES:
             raise damaged(file, f"it is over the limit of {MAX_MANIFEST_BYTES:,} bytes")
-        return bytes(await self.session.read(file, 0, file.size))
+        # Never kept on disk: damage on the way here could leave it well formed, and wrong for good.
+        return bytes(await self.session.read(kept_as(file, None), 0, file.size))
 
     async def json(self, file: File) -> Any:
         """Return the content of a JSON file."""
@@ -78,7 +79,6 @@ class Probe:
                 self._parsed[file] = json.loads(await self.manifest(file))
             return self._parsed[file]
         except (ValueError, RecursionError) as error:
-            forget(file, 0, file.size)
             raise damaged(file, f"it is not JSON ({error})") from error
 
 

@@ -121,10 +121,23 @@ def test_flipped_bits_in_the_kept_copy_change_no_row(server):
     corpus, generator = open_kept(server, written(server.folder)), random.Random(1)
     expected = epoch(corpus)
     files = sorted(server.folder.parent.glob("c/blocks-*/*"))
-    assert len(files) > 3
+    assert len(files) >= 3
     for path in files:
         size = path.stat().st_size
         for first in size - 4, 0:  # In the checksums, then anywhere.
             offset = generator.randrange(first, size)
             w.overwrite(path, offset, bytes([path.read_bytes()[offset] ^ 1 << offset % 8]))
             assert epoch(corpus) == expected
+
+
+def test_a_manifest_that_was_damaged_on_its_way_is_not_kept(server):
+    manifest = written(server.folder)
+
+    def spoil(request, status, headers, body):
+        return status, headers, bytes(body).replace(b'"shards"', b'"shardz"')
+
+    tamper, server.tamper = server.tamper, spoil
+    with pytest.raises(st.DataError):
+        open_kept(server, manifest)
+    server.tamper = tamper
+    assert epoch(open_kept(server, manifest)) == epoch(st.open_corpus(manifest))
