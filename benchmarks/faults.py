@@ -66,7 +66,7 @@ def serving(name: str, folder: Path) -> Iterator[Served]:
     )
     server.start()
     url, endpoint, environment = ours.recv()
-    os.environ.update(ENVIRONMENT | environment | {"HF_ENDPOINT": endpoint})
+    os.environ.update(ENVIRONMENT | environment)
 
     def options_for(front: str) -> Any:
         ours.send(front)

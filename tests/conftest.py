@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.support.loopback import confine
 from tests.support.s3_server import ENVIRONMENT, S3Server, reserve_port
 
 settings.register_profile("streamtok", derandomize=True, deadline=None, database=None)
@@ -21,7 +22,12 @@ def _isolated_environment(tmp_path_factory):
                 patch.delenv(name)
         for name, value in ENVIRONMENT.items():
             patch.setenv(name, value)
-        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{nowhere.getsockname()[1]}")
+        confine(patch)
+        dead_end = f"127.0.0.1:{nowhere.getsockname()[1]}"  # For children, which are not confined.
+        for name in ("AWS_ENDPOINT_URL", "HF_ENDPOINT"):
+            patch.setenv(name, f"http://{dead_end}")
+        for name in ("GCE_METADATA_HOST", "GCE_METADATA_IP"):
+            patch.setenv(name, dead_end)
         patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield

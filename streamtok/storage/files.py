@@ -20,6 +20,7 @@ URL_SECRET = "a URL's password or query"
 _URL = re.compile(r"(?P<protocol>[A-Za-z][A-Za-z0-9+.-]+)://(?P<path>.*)", re.DOTALL)
 _SPOILT_URL = re.compile(r"\w://|(^|:/)[^/]*:[^/]*@|\?[\w.%-]+=")
 _HOST = re.compile(r"([^/?#]*@)?(\[[^/?#@]+\]|[^/?#@:\[\]]+)(:\d{0,5})?([/?#]|$)")
+_UNCLEAR_LOGIN = re.compile(r"(?!arn:)[^/?#]*:[^/?#]*[/?#].*@", re.DOTALL)
 _CHAINED = re.compile(r"[^?]*::\w+://")
 
 
@@ -110,13 +111,15 @@ def split_url(source: str | os.PathLike[str]) -> tuple[str, str]:
     protocol, path = (url["protocol"].lower(), url["path"]) if url else ("file", text)
     if protocol in ("file", "local"):
         return "file", os.path.abspath(os.path.expanduser(path))
-    if protocol in ("http", "https"):
-        path = path.strip()
-        if not _HOST.match(path):
-            raise ValueError(
-                f"A URL has no valid host and port after {protocol}://. In a password, write / as "
-                "%2F, ? as %3F and # as %23. The URL is not shown here, since it may hold one."
-            )
+    is_http = protocol in ("http", "https")
+    path = path.strip() if is_http else path
+    # In me:123/abc@host, nothing tells a password from a port and a path.
+    if _UNCLEAR_LOGIN.match(path) or (is_http and not _HOST.match(path)):
+        raise ValueError(
+            f"A URL has no plain host and port after {protocol}://. In a password, write / as %2F, "
+            "? as %3F and # as %23, or pass it in storage_options. After a port or a password, "
+            "write @ as %40. The URL is not shown here, since it may hold a password."
+        )
     if protocol in ("s3", "s3a") and ":" in path.partition("/")[0] and not path.startswith("arn:"):
         raise ValueError(
             "An S3 URL starts with its bucket, and cannot carry keys or a port. Pass key, secret "

@@ -6,27 +6,26 @@ from collections.abc import Mapping
 from typing import Any
 
 HARMLESS_HEADERS = ("user-agent", "accept", "cache-control")
+_ADDRESSES = {"endpoint_url", "endpoint", "base_url", "host", "proxy", "http", "https"}
 _HARMLESS = {
-    *("endpoint_url", "endpoint", "proxy", "http", "https", "host", "port", "user"),
-    *("profile", "region_name", "verify", "addressing_style", "signature_version"),
+    *("port", "user", "key_filename", *HARMLESS_HEADERS),
+    *("profile", "region", "region_name", "verify", "addressing_style", "signature_version"),
     *("project", "requester_pays", "account_name", "account_host", "tenant_id", "client_id"),
-    *("key_filename", *HARMLESS_HEADERS),
 }
 _GROUPS = ("client_kwargs", "config_kwargs", "headers", "proxies")
 _WAYS_TO_LOG_IN = ("anon", "google_default", "cache", "cloud", "browser")  # gcsfs's `token`.
 _HARMLESS_FIELD = re.compile(r"(?i)(alt|dl|download|raw|generation|versionid)=")
-_HARMLESS_AZURE_FIELD = re.compile(r"(?i)(AccountName|\w*Endpoint\w*)=[^?@]*")
-# A password may hold "/", so after a ":" that starts no port, all up to the last "@" is one.
-_PASSWORD = r"(?!arn:|\[)(?P<user>[^/@:?]*):(?:[^/]*|(?!\d+/).*)@"
-_LOGIN = re.compile(f"^{_PASSWORD}", re.DOTALL)
-_HTTP_LOGIN = re.compile(f"^(?:[^/?#]*@|{_PASSWORD})", re.DOTALL)
+_HARMLESS_AZURE_FIELD = re.compile(r"(?i)(AccountName|UseDevelopmentStorage|\w*Endpoint\w*)=[^?@]*")
+# `split_url` refuses a URL whose login might end anywhere else.
+_LOGIN = re.compile(r"^(?P<user>[^/@:]*):[^/]*@")
+_HTTP_LOGIN = re.compile(r"^[^/?#]*@")
 _QUERY = re.compile(r"\?[\w.%-]+=.*", re.DOTALL)  # Any other "?" may be a glob's.
 
 
 def shown_path(path: str, *, is_http: bool) -> str:
     """Return the host and the path of what follows `://`.
 
-    >>> shown_path("me:p/w@host/a?.bin?sig=1", is_http=False)
+    >>> shown_path("me:pw@host/a?.bin?sig=1", is_http=False)
     'host/a?.bin'
     """
     if is_http:
@@ -81,11 +80,10 @@ def is_protocol(name: str) -> bool:
 
 
 def _harmless_part(name: str, value: object) -> object:
-    if name in _HARMLESS and isinstance(value, str):  # It may be a URL.
-        *scheme, path = re.split("(://)", value, maxsplit=1)
-        return "".join(scheme) + kept_path(path, is_http=True)
-    if name in _HARMLESS and isinstance(value, int | os.PathLike):
+    if name in _HARMLESS and isinstance(value, str | int | os.PathLike):
         return value
+    if name in _ADDRESSES and isinstance(value, str):
+        return re.split("[?#]", re.sub(r"^(\w+://)?.*@", r"\1", value), maxsplit=1)[0]
     if name == "token" and isinstance(value, str | os.PathLike):
         return value if value in _WAYS_TO_LOG_IN or os.path.isfile(value) else None
     if name == "connection_string" and isinstance(value, str):  # It holds Azure's endpoint too.

@@ -20,21 +20,18 @@ class Session:
     def __init__(self, traffic: Traffic | None = None) -> None:
         self.traffic = traffic or Traffic()
         self._backends: dict[Store, Backend] = {}
-        self._connected: list[tuple[Store, Backend]] = []
-        self._connecting = anyio.Lock()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
         with anyio.CancelScope(shield=True):
-            for _store, backend in self._connected:
+            for backend in {*self._backends.values()}:
                 await backend.aclose()
 
     async def backend(self, store: Store) -> Backend:
         if store not in self._backends:
-            async with self._connecting:
-                self._backends[store] = await self._share_or_connect(store)
+            self._backends[store] = self._share_or_connect(store)
         return self._backends[store]
 
     async def read(self, file: File, start: int, stop: int) -> bytearray:
@@ -85,14 +82,17 @@ class Session:
 
         await map_concurrently(fill_from, groups, at_once=len(groups))
 
-    async def _share_or_connect(self, store: Store) -> Backend:
+    def _share_or_connect(self, store: Store) -> Backend:
         # Corpora opened one by one with the same settings share one connection pool.
-        for known, backend in self._connected:
+        for known, backend in self._backends.items():
             if vars(known) == vars(store):
                 return backend
-        backend = await _connect(store, self.traffic)
-        self._connected.append((store, backend))
-        return backend
+        if store.is_local:
+            return LocalBackend(store, self.traffic)
+        # Imported late, since local corpora never need it.
+        from streamtok.storage.remote import connect
+
+        return connect(store, self.traffic)
 
 
 def with_session(work: Callable[[Session], Awaitable[T]]) -> T:
@@ -103,15 +103,6 @@ def with_session(work: Callable[[Session], Awaitable[T]]) -> T:
             return await work(session)
 
     return run_blocking(main)
-
-
-async def _connect(store: Store, traffic: Traffic) -> Backend:
-    if store.is_local:
-        return LocalBackend(store, traffic)
-    # Imported late, since local corpora never need it.
-    from streamtok.storage.remote import connect
-
-    return await connect(store, traffic)
 
 
 def _check_range(file: File, start: int, stop: int) -> None:

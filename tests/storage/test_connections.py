@@ -70,7 +70,7 @@ def ask_twice(reply, tls=None, **how):
         async with serving(answering(reply, connections, **how), tls) as (pool, url):
             replies = []
             for _ in range(2):
-                replies.append(await pool.request("GET", Origin(url, False), "/", {}, SPAN))
+                replies.append(await pool.get(Origin(url, False), "/", {}, SPAN))
                 await asyncio.sleep(0.005)
         return [bytes(reply.body) for reply in replies], len(connections)
 
@@ -112,7 +112,7 @@ def test_a_server_with_unusual_replies_is_left_to_aiohttp_after_one(kind):
 @pytest.mark.parametrize("kind", WRONG)
 async def test_no_bytes_are_taken_from_a_reply_that_is_not_plainly_the_range(kind):
     async with serving(answering(WRONG[kind], [])) as (_, url):
-        assert (await RangeServer(url, None).get("/", {}, SPAN)).body is None
+        assert (await RangeServer(url, None).get("/", {}, SPAN)).body == b""
 
 
 @pytest.mark.asyncio
@@ -130,18 +130,18 @@ async def test_the_reply_to_a_cancelled_request_never_passes_for_the_next(tls, s
         return writer.write(old[sent:])
 
     async with serving(answer, tls) as (pool, url):
-        first = asyncio.create_task(pool.request("GET", Origin(url, False), "/", {}, SPAN))
+        first = asyncio.create_task(pool.get(Origin(url, False), "/", {}, SPAN))
         await has_asked.wait()
         first.cancel()
         await asyncio.wait([first])
-        assert (await pool.request("GET", Origin(url, False), "/", {}, SPAN)).body == BODY
+        assert (await pool.get(Origin(url, False), "/", {}, SPAN)).body == BODY
 
 
 @pytest.mark.asyncio
 async def test_a_line_break_in_a_header_is_refused_and_not_shown():
     async with serving(None) as (pool, url):
         with pytest.raises(ValueError, match=r"^a header or a key holds a line break$"):
-            await pool.request("GET", Origin(url), "/", {"x-key": "secret\n"}, SPAN)
+            await pool.get(Origin(url), "/", {"x-key": "secret\n"}, SPAN)
 
 
 @pytest.mark.asyncio
@@ -167,12 +167,10 @@ async def test_https_goes_through_a_proxy_that_asks_for_a_password(tmp_path):
         async with serving(tunnel) as (pool, proxy):
             origin = Origin(web.endpoint, str(tmp_path / "ca.pem"), proxy)
             with pytest.raises(Exception, match="407"):
-                await pool.request("GET", origin, "/a.bin", {}, range(len(DATA)))
+                await pool.get(origin, "/a.bin", {}, range(len(DATA)))
             origin = origin._replace(proxy=proxy.replace("//", "//me:pw@"))
             for _ in range(2):
-                assert (
-                    await pool.request("GET", origin, "/a.bin", {}, range(len(DATA)))
-                ).body == DATA
+                assert (await pool.get(origin, "/a.bin", {}, range(len(DATA)))).body == DATA
     assert tunnels == [[b"CONNECT", b"127.0.0.1:%d" % web.server_port]]
     assert "bWU6cHc" not in str(web.requests)
 
@@ -183,7 +181,7 @@ async def test_memory_is_used_again_only_once_no_view_of_it_is_left(tmp_path):
 
     async def get(start):
         span = range(start, start + 70_000)
-        reply = await pool.request("GET", Origin(web.endpoint), "/a.bin", {}, span)
+        reply = await pool.get(Origin(web.endpoint), "/a.bin", {}, span)
         return np.frombuffer(reply.body[10:], np.uint8)[5:]
 
     with HttpServer(tmp_path) as web:

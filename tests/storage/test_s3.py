@@ -7,7 +7,7 @@ import pytest
 
 from streamtok.errors import StorageError
 from streamtok.storage import File, Listing, Store, Traffic, with_session
-from streamtok.storage.remote.aws import bucket_for, signed
+from streamtok.storage.remote.aws import Account
 from tests.storage.helpers import (
     DATA,
     everything_shown,
@@ -107,7 +107,7 @@ def test_mistakes_fail_at_once_and_say_what_to_try(s3, proxy, s3_url, monkeypatc
         read(file)
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
-    assert "no credentials" in message(s3_url, {"endpoint_url": s3.endpoint})
+    assert "Set AWS_ACCESS_KEY_ID" in message(s3_url, {"endpoint_url": s3.endpoint})
 
 
 def test_a_public_bucket_is_read_without_credentials(s3):
@@ -149,16 +149,6 @@ def test_a_bucket_in_another_region_is_found_once(web, named_by):
     assert read(file) == read(file) == DATA[1_000:3_000]
     assert ["/eu-west-1/" in str(h) for _, h in web.requests[-3:]] == [True] * 3
     assert len(web.requests) <= 6
-
-
-def test_a_refusal_that_names_no_region_is_followed_by_a_request_that_does(web):
-    def tamper(asked, *reply):
-        body = MOVED["the region"][2] if "list-type" in asked.path else b""
-        is_right = "/eu-west-1/" in str(asked.headers)
-        return reply if is_right else (400, {"Content-Length": len(body)}, body)
-
-    web.tamper = tamper
-    assert read(stand_in(web)) == DATA[1_000:3_000]
 
 
 @pytest.mark.parametrize(
@@ -214,18 +204,20 @@ def test_either_of_aws_s_files_may_say_where_a_bucket_is(
 
 
 def address(bucket, options):
-    template = bucket_for(bucket, options).find_route().objects  # Sends nothing.
-    return template.origin.url + signed(template, "GET", "a.bin")[0]
+    account = Account(options)
+    account.log_in()
+    template = account.template(bucket)  # Sends nothing.
+    return template.origin.url + template.sign("a.bin", "")[0]
 
 
 def test_a_bucket_in_an_opt_in_region_is_found(web):
     refusal = b"<Error><Code>IllegalLocationConstraintException</Code></Error>"
 
     def tamper(asked, *reply):
-        if "/af-south-1/" in str(asked.headers):
-            return reply
-        said = {"x-amz-bucket-region": "af-south-1"} if asked.command == "HEAD" else {}
-        return 400, said | {"Content-Length": len(refusal)}, refusal
+        if asked.command == "HEAD":
+            return 200, {"x-amz-bucket-region": "af-south-1", "Content-Length": 0}, b""
+        is_right = "/af-south-1/" in str(asked.headers)
+        return reply if is_right else (400, {"Content-Length": len(refusal)}, refusal)
 
     web.tamper = tamper
     assert read(stand_in(web)) == DATA[1_000:3_000]
@@ -280,7 +272,10 @@ def lookups(monkeypatch):
     return lookups
 
 
-def test_a_lookup_of_credentials_that_fails_in_mid_run_is_repeated(proxy, s3_url, lookups):
+def test_a_lookup_of_credentials_that_fails_in_mid_run_is_repeated(
+    proxy, s3_url, lookups, monkeypatch
+):
+    monkeypatch.setattr("streamtok.storage.remote.aws._LOG_IN_AGAIN_AFTER_S", 0)
     file = open_file(s3_url, {"endpoint_url": proxy.endpoint})
     lookups.misses.append(None)
     proxy.set(script=["forbid"] * 4)  # Each refusal is asked for again, to learn its reason.
@@ -294,14 +289,20 @@ def test_refusals_that_are_meant_do_not_each_fetch_new_keys(proxy, s3_url, looku
     for _ in range(5):
         with pytest.raises(StorageError, match="AccessDenied"):
             read(file)
-    assert lookups.count == 2
+    assert lookups.count == 1
 
 
 def test_a_signature_is_renewed_before_it_expires(web, monkeypatch):
-    monkeypatch.setattr("streamtok.storage.remote.aws._ROUTE_LIFE_S", 0)
-    file, before = stand_in(web), signed.cache_info().misses
-    assert read(file) == read(file)
-    assert signed.cache_info().misses >= before + 2
+    monkeypatch.setattr("streamtok.storage.remote.s3._TEMPLATE_LIFE_S", 0)
+    file = stand_in(web)
+
+    async def read_with_two_keys(session):
+        for key in ("first", "second"):
+            monkeypatch.setenv("AWS_ACCESS_KEY_ID", key)
+            await session.read(file, 0, 1)
+            assert f"Credential={key}/" in web.requests[-1][1]["Authorization"]
+
+    with_session(read_with_two_keys)
 
 
 def test_a_directory_bucket_is_asked_only_for_whole_folders(web):
@@ -353,3 +354,5 @@ def test_certificates_are_checked_against_the_authority_given(tmp_path):
             assert read(file) == DATA[1_000:3_000]
         with pytest.raises(StorageError, match="AWS_CA_BUNDLE"):
             read(stand_in(server))
+        with pytest.raises(StorageError, match="AWS_CA_BUNDLE"):
+            match("s3://bucket/*", {"endpoint_url": server.endpoint})

@@ -107,8 +107,9 @@ def test_secrets_of_every_kind_of_store_are_left_out(options):
 
 def test_what_is_no_secret_is_kept():
     options = {
-        "s3": {"anon": True, "profile": "a", "config_kwargs": {"signature_version": "s3v4"}},
+        "s3": {"anon": True, "profile": "me@corp", "config_kwargs": {"signature_version": "s3v4"}},
         "gs": {"token": "anon", "project": "p"},
+        "az": {"connection_string": "UseDevelopmentStorage=true"},
         "gcs": {"token": __file__},
         "hf": {"token": False, "endpoint": "https://hub:8080/mirror"},
         "headers": {"User-Agent": "me"},
@@ -142,6 +143,10 @@ SPOILT = {
     "no scheme": "{host}/a.bin?sig={secret}",
     "no scheme, a password": "me:{secret}@{host}/a.bin",
     "a slash in the password": "http://me:{secret}/{secret}@{host}/a.bin",
+    "a password that starts like a port": "http://127.0.0.1:{port}/{secret}@{host}/a.bin",
+    "the same with a query": "http://127.0.0.1:{port}?{secret}@{host}/a.bin",
+    "the same on another store": "memory://me:123/{secret}@b/a.bin",
+    "an @ and a slash in the password": "http://me:a@{host}/{secret}@{host}/a.bin",
     "misspelt": "htps://{host}/a.bin?sig={secret}",
     "another store": "memory://b/a.bin?sv=1&sig={secret}",
     "a slash in an S3 key": "s3://me:12/{secret}@b/a.bin",
@@ -153,7 +158,8 @@ SPOILT = {
 
 @pytest.mark.parametrize("kind", SPOILT)
 def test_a_spoilt_url_is_not_echoed(web, caplog, kind):
-    url = SPOILT[kind].format(host=web.endpoint.removeprefix("http://"), secret="hunter22")
+    host = web.endpoint.removeprefix("http://")
+    url = SPOILT[kind].format(host=host, port=web.server_port, secret="hunter22")
     with pytest.raises((st.StreamtokError, ValueError)) as error:
         st.open_corpus(url, dtype="uint16", patience_s=0.1)
     assert "hunter22" not in everything_shown(error.value, caplog)

@@ -36,6 +36,7 @@ class _Cloud(HttpServer):
             "GCE_METADATA_IP": self.endpoint.partition("//")[2],
             "NO_GCE_CHECK": "true",
             "FETCH_RAW_TOKEN_EXPIRY": "false",
+            "HF_ENDPOINT": self.endpoint,
             "HF_HUB_DISABLE_TELEMETRY": "1",
         }
 

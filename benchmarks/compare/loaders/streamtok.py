@@ -8,12 +8,7 @@ from benchmarks.compare.job import BATCH_SIZE, SEQ_LEN, Job
 from benchmarks.compare.loaders import Running
 from streamtok import Pipeline, open_corpus, windows
 
-REMOTE_IMPORTS = (
-    "aiohttp",
-    "s3fs",
-    "streamtok.storage.remote.backend",
-    "streamtok.storage.remote.s3",
-)
+REMOTE_IMPORTS = ("fsspec.config", "streamtok.storage.remote.s3")
 
 anyio.run(anyio.sleep, 0)  # Imports its asyncio backend off the clock.
 importlib.import_module("streamtok.outputs.to_torch")

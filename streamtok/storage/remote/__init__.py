@@ -23,7 +23,7 @@ _CLOUDS: dict[str, type[GenericClient]] = {
 }
 
 
-async def connect(store: Store, traffic: Traffic) -> Backend:
+def connect(store: Store, traffic: Traffic) -> Backend:
     """Return a backend for `store`, for use on the running event loop only."""
     retrier = Retrier(store, traffic)
     client = _client_for(store, retrier)
@@ -38,10 +38,10 @@ def _client_for(store: Store, retrier: Retrier) -> Client:
     if store.is_s3:
         from fsspec.config import conf
 
-        from streamtok.storage.remote import aws, s3  # botocore is slow to import.
+        from streamtok.storage.remote import s3  # botocore is slow to import.
 
         given = {**conf.get("s3", {}), **conf.get("s3a", {}), **options_for(store)}
         options = {name: value for name, value in given.items() if value is not None}
-        if not aws.needs_s3fs(options):
+        if not s3.needs_s3fs(options):
             return s3.S3Client(store, retrier, options)
     return _CLOUDS.get(store.protocol, GenericClient)(store, retrier)

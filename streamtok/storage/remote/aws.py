@@ -1,19 +1,19 @@
-"""Where an S3 bucket is, and how to sign for it. botocore decides both, but sends no read.
+"""Where an S3 bucket is, and how to sign for it. botocore decides both. Every call here blocks.
 
-A call through botocore costs several times what the rest of a read does. So it is asked twice a
-minute for a request with a blank in place of the key, and stopped before it sends that. We fill
-the blank in, and its signer signs once for each file, since a signature need not cover the range.
+A call through botocore costs several times what the rest of a read does. So for reads it is asked
+only for a request with a blank in place of the key, and stopped before it sends that. We fill the
+blank in, and its signer signs once for each file, since a signature need not cover the range.
 """
 
 import contextlib
 import functools
+import json
 import os
 import re
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import botocore.config
 import botocore.loaders
@@ -24,217 +24,182 @@ from botocore.awsrequest import AWSRequest
 
 from streamtok.storage.patience import TransientError
 from streamtok.storage.remote.connections import Origin, proxy_for
-from streamtok.storage.remote.failures import NoCredentialsError, as_status
+from streamtok.storage.remote.failures import StatusError, as_status
 
-_ROUTE_LIFE_S = 30  # S3 Express renews its keys 45 s before they expire, and the others sooner.
-_RECONSIDER_EVERY_S = 60
-_MOST_BUCKETS = 64
-_BLANK = "streamtok-blank"
-_CLIENT_ARGUMENTS = {
+CALLS_AT_ONCE = 64
+CLIENT_ARGUMENTS = {
     "key": "aws_access_key_id",
     "secret": "aws_secret_access_key",
     "token": "aws_session_token",
     "endpoint_url": "endpoint_url",
     "use_ssl": "use_ssl",
 }
-_KNOWN_OPTIONS = {
-    *_CLIENT_ARGUMENTS,
-    *("anon", "profile", "requester_pays", "local_expiry_check", "client_kwargs", "config_kwargs"),
-    "s3_additional_kwargs",
-    # These change nothing that we do.
-    *("default_block_size", "default_cache_type", "default_fill_cache", "max_concurrency"),
-    *("fixed_upload_size", "use_listings_cache", "listings_expiry_time", "skip_instance_cache"),
-    *("cache_regions", "version_aware"),
-}
-_CONFIG_FOR_S3FS = {"client_cert", "proxies_config", "connector_args", "http_session_cls"}
+_LOG_IN_AGAIN_AFTER_S = 60
+_BLANK = "streamtok-blank"
 _MISTAKES = (
     *(boto.ProfileNotFound, boto.ParamValidationError, boto.MissingDependencyException),
     *(boto.BaseEndpointResolverError, boto.EndpointProviderError, TypeError),
 )
-# Shared, because parsing these is most of the time that making a client takes.
-_SERVICE_MODELS = botocore.loaders.create_loader(os.environ.get("AWS_DATA_PATH"))
 
 
-@dataclass(frozen=True, eq=False)
-class Template:
-    """A request as botocore would send it, with a blank to fill in."""
+class Account:
+    """One botocore client, which all sessions with the same settings share."""
 
-    origin: Origin
-    request: Any = field(repr=False)
-    signer: Any = field(repr=False)
-    """None for a public bucket."""
-
-
-@dataclass(frozen=True, eq=False)
-class Route:
-    objects: Template
-    """Its blank is a key."""
-    listing: Template
-    """Its blank is a prefix, which more of the query may follow."""
-    good_until: float
-    """By the wall clock, which unlike the monotonic one runs on while the machine sleeps."""
-
-
-class Bucket:
-    """What sessions with the same settings share. Threads that race here only repeat work."""
-
-    def __init__(self, name: str, options: Mapping[str, Any]) -> None:
-        self.route: Route | None = None
-        self.has_worked = False
-        self._name = name
+    def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = options
         self._client: Any = None
-        self._trust: Any = True
-        self._reconsidered = -float("inf"), ""
+        self._surroundings = ""
+        self._logged_in_at = 0.0
+        self._keys: tuple[str, ...] | None = None
 
-    @property
-    def may_reconsider(self) -> bool:
-        """Not after every refusal: without the right to list, each missing sidecar is one."""
-        at, surroundings = self._reconsidered
-        return time.time() - at >= _RECONSIDER_EVERY_S or surroundings != _surroundings()
-
-    def find_route(self, *, reconsider: bool = False) -> Route:
-        """Renew `route`, blocking. `reconsider` looks for the keys and the region afresh."""
+    def log_in(self, *, afresh: bool = False) -> None:
+        """Find the keys, or renew them. Once they have been found, a failure to do so may pass."""
         try:
-            now = time.time(), _surroundings()
-            client = self._new_client() if reconsider or not self._client else self._client
-            if reconsider:
-                self._find_region(client)
-            objects = self._template(client, "get_object", Key=_BLANK)
-            listing = self._template(client, "list_objects_v2", Prefix=_BLANK)
+            if (surroundings := _surroundings()) != self._surroundings or afresh:
+                self._make_client()
+                self._surroundings, self._logged_in_at = surroundings, time.time()
+            self._keys = self._credentials.get_frozen_credentials() if self._credentials else ()
         except Exception as error:
-            raise self._explain(error) from None
-        self._client, self.route = client, Route(objects, listing, time.time() + _ROUTE_LIFE_S)
-        if reconsider:
-            self._reconsidered = now
-        return self.route
+            # Its text may be whatever a credential process or service printed, so it is left out.
+            reason = f"the credentials or settings could not be fetched ({type(error).__name__})"
+            is_network = isinstance(error, boto.ConnectionError | boto.HTTPClientError)
+            if self._keys is not None or is_network:
+                raise TransientError(reason) from None
+            if isinstance(error, boto.NoCredentialsError):
+                raise
+            is_mistake = isinstance(error, _MISTAKES) or type(error) is ValueError
+            raise ValueError(str(error) if is_mistake else reason) from None
 
-    def _new_client(self) -> Any:
+    def call(self, operation: str, **arguments: Any) -> Any:
+        """Call S3. botocore follows a redirect to the bucket's region, and remembers it."""
+        payer = {"RequestPayer": "requester"} if self._options.get("requester_pays") else {}
+        standing = self._options.get("s3_additional_kwargs", {}) | payer
+        takes = self._client.meta.service_model.operation_model(operation).input_shape.members
+        arguments |= {name: standing[name] for name in standing.keys() & takes}
+        try:
+            return getattr(self._client, botocore.xform_name(operation))(**arguments)
+        except boto.ClientError as error:
+            refusal = self._without_keys(error)
+        except boto.CredentialRetrievalError:  # As in `log_in`, its text is left out.
+            raise TransientError("the credentials could not be renewed") from None
+        except _MISTAKES as error:
+            raise ValueError(str(error)) from None
+        # Not after every refusal: without the right to list, each missing sidecar is one.
+        is_stale = time.time() - self._logged_in_at >= _LOG_IN_AGAIN_AFTER_S
+        if refusal.status not in (400, 401, 403) or not is_stale:
+            raise refusal
+        self.log_in(afresh=True)
+        return self.call(operation, **arguments)
+
+    def template(self, bucket: str, refused_key: str = "") -> "Template":
+        if refused_key:  # botocore finds the region or new keys, or else S3's reason.
+            self.call("GetObject", Bucket=bucket, Key=refused_key, Range="bytes=0-0")[
+                "Body"
+            ].close()
+        try:
+            self.call("GetObject", Bucket=bucket, Key=_BLANK)
+        except _Stopped as stopped:
+            request, signer = stopped.args
+        scheme, host, *_ = urlsplit(request.url)
+        # Spelt as the signature has it.
+        host = host.rpartition("@")[2].lower().removesuffix(":443" if scheme == "https" else ":80")
+        root = f"{scheme}://{host}"
+        origin = Origin(root, self._trust, proxy_for(root, self._client.meta.config.proxies))
+        return Template(origin, request, signer)
+
+    def hang_up(self) -> None:
+        if self._client is not None:
+            self._client.close()  # Only its connections.
+
+    def _make_client(self) -> None:
         options = self._options
-        given = {new: options[old] for old, new in _CLIENT_ARGUMENTS.items() if old in options}
+        given = {new: options[old] for old, new in CLIENT_ARGUMENTS.items() if old in options}
+        arguments = options.get("client_kwargs", {}) | given
         config = {
-            "connect_timeout": 5,
-            "read_timeout": 5,
             **options.get("config_kwargs", {}),
+            "max_pool_connections": CALLS_AT_ONCE,
             "retries": {"total_max_attempts": 1, "mode": "standard"},  # Ours come on top.
             "response_checksum_validation": "when_required",  # A range has no checksum.
             **({"signature_version": botocore.UNSIGNED} if options.get("anon") else {}),
         }
         session = botocore.session.Session(profile=options.get("profile"))
-        session.register_component("data_loader", _SERVICE_MODELS)
-        arguments = options.get("client_kwargs", {}) | given
+        session.register_component("data_loader", _MODELS)
+        if arguments.get("aws_access_key_id"):
+            names = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token")
+            session.set_credentials(*map(arguments.get, names))
+        if region := arguments.get("region_name"):  # Roles are assumed there too.
+            session.set_config_variable("region", region)
+        is_signed = config.get("signature_version") is not botocore.UNSIGNED
+        if (credentials := is_signed and session.get_credentials()) is None:
+            raise boto.NoCredentialsError()
         client = session.create_client("s3", config=botocore.config.Config(**config), **arguments)
         client.meta.events.register_last("before-sign.s3", _stop_if_blank)
-        bundle = session.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE")
-        self._trust = (bundle or True) if arguments.get("verify") is None else arguments["verify"]
-        return client
+        if (trust := arguments.get("verify")) is None:
+            trust = session.get_config_variable("ca_bundle") or os.getenv("REQUESTS_CA_BUNDLE")
+        # As botocore does: a slim container may have no authorities of its own.
+        self._trust = certifi.where() if trust in (None, "", True) else trust and str(trust)
+        self._client, self._credentials = client, credentials
 
-    def _find_region(self, client: Any) -> None:
-        """Let botocore follow S3's redirects once. It remembers where they led, refused or not."""
-        try:
-            with contextlib.closing(client):  # Only its connections.
-                client.list_objects_v2(Bucket=self._name, MaxKeys=0)
-        except boto.ClientError as error:
-            if (reply := as_status(error)) and reply.may_pass:
-                raise TransientError(str(reply)) from None
-
-    def _template(self, client: Any, method: str, **blank: str) -> Template:
-        payer = {"RequestPayer": "requester"} if self._options.get("requester_pays") else {}
-        standing = self._options.get("s3_additional_kwargs", {}) | payer
-        operation = client.meta.service_model.operation_model(
-            client.meta.method_to_api_mapping[method]
-        )
-        known = {name: standing[name] for name in standing.keys() & operation.input_shape.members}
-        try:
-            getattr(client, method)(Bucket=self._name, **known, **blank)
-        except _Stopped as stopped:
-            request, signer = stopped.args
-            return Template(
-                _origin(request.url, self._trust, client.meta.config.proxies), request, signer
-            )
-        raise AssertionError("botocore sent a request that it was to stop")
-
-    def _explain(self, error: Exception) -> Exception:
-        """Recast an error of botocore's. Once a store has worked, a failed lookup may pass."""
-        if isinstance(error, TransientError):
-            return error
-        if isinstance(error, boto.NoCredentialsError | boto.PartialCredentialsError):
-            reason = "no credentials were found"
-            return TransientError(reason) if self.has_worked else NoCredentialsError(reason)
-        if isinstance(error, _MISTAKES) or (type(error) is ValueError and not self.has_worked):
-            return ValueError(str(error))
-        # Its text may be whatever a credential process or service printed, so it is left out.
-        reason = f"the credentials or settings could not be fetched ({type(error).__name__})"
-        may_pass = self.has_worked or isinstance(error, boto.ConnectionError | boto.HTTPClientError)
-        return TransientError(reason) if may_pass else ValueError(reason)
+    def _without_keys(self, error: Any) -> StatusError:
+        reply, message = as_status(error), error.response.get("Error", {}).get("Message") or ""
+        assert reply is not None
+        for key in sorted(filter(None, self._keys or ()), key=len, reverse=True):
+            message = message.replace(key, "***")  # A store may quote what it was sent.
+        return StatusError(reply.status, reply.headers, reply.code, message)
 
 
-def needs_s3fs(options: Mapping[str, Any]) -> bool:
-    """Whether a setting is one that only s3fs's own connections can honour, or a misspelt one."""
-    return bool(
-        options.keys() - _KNOWN_OPTIONS or _CONFIG_FOR_S3FS & {*options.get("config_kwargs", ())}
-    )
+_accounts: dict[str, Account] = {}
 
 
-_buckets: dict[str, Bucket] = {}
-
-
-def bucket_for(name: str, options: Mapping[str, Any]) -> Bucket:
-    """Return the bucket for these options, in the environment as it is now."""
+def account_for(options: Mapping[str, Any]) -> Account:
     # A client that a fork copied may hold a lock for ever.
-    key = repr((name, options, _surroundings(), os.getpid()))
-    if len(_buckets) >= _MOST_BUCKETS and key not in _buckets:
-        _buckets.clear()
-    return _buckets.setdefault(key, Bucket(name, options))
+    key = repr((options, _surroundings(), os.getpid()))
+    if len(_accounts) >= 16 and key not in _accounts:
+        _accounts.clear()
+    return _accounts.setdefault(key, Account(options))
 
 
-@functools.lru_cache(maxsize=4096)
-def signed(template: Template, method: str, filling: str) -> tuple[str, Mapping[str, str]]:
-    """Return the path and query, and the headers. `filling` must be percent-encoded."""
-    blank = template.request
-    headers = {name.lower(): value for name, value in blank.headers.items()}
-    headers = {name: value for name, value in headers.items() if name.startswith("x-amz-")}
-    request = AWSRequest(method, blank.url.replace(_BLANK, filling), headers)
-    request.auth_path = blank.auth_path and blank.auth_path.replace(_BLANK, filling)
+class Template:
+    """A read as botocore would send it, with a blank to fill in."""
+
+    def __init__(self, origin: Origin, request: Any, signer: Any) -> None:
+        self.origin = origin
+        # The wall clock, unlike the monotonic one, runs on while the machine sleeps.
+        self.made_at = time.time()
+        self.sign = functools.lru_cache(4096)(functools.partial(_sign, request, signer))
+        """Takes a key and the ETag to insist on, if any. Returns the path and the headers."""
+
+
+def _sign(blank: Any, signer: Any, key: str, etag: str) -> tuple[str, dict[str, str]]:
+    headers = {name: value for name, value in blank.headers.items() if "x-amz-" in name.lower()}
+    request = AWSRequest("GET", blank.url.replace(_BLANK, quote(key)), headers)
+    request.auth_path = blank.auth_path and blank.auth_path.replace(_BLANK, quote(key))
     request.context = dict(blank.context)
-    if template.signer is not None:
-        template.signer.add_auth(request)
-    target = f"/{request.url.split('/', 3)[3]}"
-    return target, {name.lower(): value for name, value in request.headers.items()}
+    if signer is not None:
+        signer.add_auth(request)
+    headers = {name.lower(): value for name, value in request.headers.items()}
+    condition = {"if-match": f'"{etag}"'} if etag else {}
+    return f"/{request.url.split('/', 3)[3]}", headers | condition
 
 
 class _Stopped(Exception):
     """Carries a request and its signer out of botocore."""
 
 
-def _stop_if_blank(
-    request: Any, request_signer: Any, signature_version: Any, **defaults: Any
-) -> None:
+def _stop_if_blank(request: Any, request_signer: Any, signature_version: Any, **usual: Any) -> None:
     if _BLANK not in request.url:
         return
     if signature_version is botocore.UNSIGNED:
         raise _Stopped(request, None)
     signing = request.context.get("signing", {})
     signer = request_signer.get_auth_instance(
-        signing.get("signing_name") or defaults["signing_name"],
-        signing.get("region") or defaults["region_name"],
+        signing.get("signing_name") or usual["signing_name"],
+        signing.get("region") or usual["region_name"],
         signature_version,
         # S3 Express has keys of its own for each bucket.
         **{name: signing[name] for name in ("identity_cache", "cache_key") if name in signing},
     )
-    if signer.credentials is None:
-        raise boto.NoCredentialsError()
     raise _Stopped(request, signer)
-
-
-def _origin(url: str, trust: Any, proxies: Mapping[str, str] | None) -> Origin:
-    scheme, host, *_ = urlsplit(url)
-    # Spelt as the signature has it.
-    host = host.rpartition("@")[2].lower().removesuffix(":443" if scheme == "https" else ":80")
-    root = f"{scheme}://{host}"
-    # As botocore does: a slim container may have no authorities of its own.
-    trust = certifi.where() if trust is True else trust and str(trust)
-    return Origin(root, trust, proxy_for(root, proxies))
 
 
 def _surroundings() -> str:
@@ -247,3 +212,25 @@ def _surroundings() -> str:
             status = os.stat(os.path.expanduser(os.path.expandvars(path)))
             found.append((status.st_ino, status.st_size, status.st_size and status.st_mtime_ns))
     return repr(found)
+
+
+class _Models(botocore.loaders.Loader):  # type: ignore[misc]
+    """Loads botocore's descriptions of services, which is most of the time that a client takes."""
+
+    def list_available_services(self, type_name: str) -> list[str]:
+        return os.listdir(self.BUILTIN_DATA_PATH)  # Without looking into hundreds of folders.
+
+
+class _ModelFiles(botocore.loaders.JSONFileLoader):  # type: ignore[misc]
+    def _load_file(self, path: str, open_method: Any) -> Any:
+        if not os.path.isfile(path):
+            return None
+        with open_method(path, "rb") as file:
+            model = json.load(file)  # Its own ordered dicts take twice as long.
+        if listed := model.get("shapes", {}).get("Object"):
+            # Parsing each object's date and the rest would make a long listing slow.
+            listed["members"] = {name: listed["members"][name] for name in ("Key", "Size", "ETag")}
+        return model
+
+
+_MODELS = _Models(file_loader=_ModelFiles())

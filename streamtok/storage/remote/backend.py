@@ -31,6 +31,8 @@ class Client(Protocol):
     """Speaks to one kind of store. `stat` and `read` try once, and may raise anything."""
 
     most_at_once: int
+    notices_changes: bool
+    """Whether `read` itself refuses a changed file. If not, `stat` is asked afterwards."""
 
     async def stat(self, path: str) -> File | None: ...
 
@@ -38,9 +40,6 @@ class Client(Protocol):
         """List as a `Backend` does, sending each of the requests through the `Retrier`."""
 
     async def read(self, file: File, offset: int, size: int) -> memoryview: ...
-
-    def pins(self, file: File) -> bool:
-        """Whether `read` itself refuses a changed file. If not, `stat` is asked afterwards."""
 
     async def aclose(self) -> None: ...
 
@@ -178,7 +177,7 @@ class RemoteBackend:
         new_race = partial(Race, request, size, self._congestion, self._traffic)
         data = await self._retrier.run_attempts(new_race, file.path)
         call.unread[id(file)] -= 1
-        if not call.unread[id(file)] and not self._client.pins(file):
+        if not call.unread[id(file)] and not self._client.notices_changes:
             await self._retrier.run(partial(confirm_unchanged, self._client, file), file.path)
         call.fetched[number] = data
         if len(call.fetched) == call.num_parts:
@@ -189,7 +188,7 @@ class RemoteBackend:
         self._traffic.bytes_fetched += len(data)
         if len(data) == size:
             return data
-        if not self._client.pins(file):
+        if not self._client.notices_changes:
             await confirm_unchanged(self._client, file)
         raise TransientError(f"{len(data):,} bytes came in place of {size:,}")
 

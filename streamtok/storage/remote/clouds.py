@@ -10,7 +10,7 @@ import contextlib
 import inspect
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -22,6 +22,7 @@ from streamtok.storage.remote.backend import confirm_unchanged
 from streamtok.storage.remote.connections import most_connections
 from streamtok.storage.remote.generic import GenericClient
 from streamtok.storage.remote.http import checked_range
+from streamtok.storage.remote.ranges import Reply
 from streamtok.storage.remote.retry import Retrier
 from streamtok.storage.remote.silence import LOGGING_IN_S, excused
 from streamtok.storage.remote.web import Web
@@ -34,59 +35,56 @@ _AZURE_SCOPE = "https://storage.azure.com/.default"
 class Pass(NamedTuple):
     """What lets us read the files of one bucket for a while."""
 
-    root: str
-    query: str
+    url_of: Callable[[File], str]
     headers: Mapping[str, str]
 
 
 class CloudClient(GenericClient):
+    notices_changes = True
     version_header = "etag"
 
     def __init__(self, store: Store, retrier: Retrier) -> None:
         super().__init__(store, retrier)
         self.most_at_once = most_connections()
         self._web = Web({})
-        self._passes: dict[str, tuple[float, Pass | None]] = {}
-        """Each with the time when it ends. None once it has been refused."""
+        self._passes: dict[str, Pass] = {}
+        self._good_until: dict[str, float] = {}
         self._renewing = asyncio.Lock()
 
     async def read(self, file: File, offset: int, size: int) -> memoryview:
-        bucket, span = file.path.partition("/")[0], range(offset, offset + size)
-        if allowed := await self._pass(bucket):
-            reply = await self._web.get(self._address(allowed, file), span, allowed.headers)
-            if reply.status not in _REFUSED:
-                version = reply.headers.get(self.version_header, "").strip('"')
-                # Only this version may be gone, and an emulator may ignore the one asked for.
-                if reply.status == 404 or (reply.status < 300 and not version):
-                    await confirm_unchanged(self, file)
-                return checked_range(file, span, reply, version)
-            self._passes[bucket] = self._passes[bucket][0], None
+        span = range(offset, offset + size)
+        reply = await self._get(file, span)
+        version = reply.headers.get(self.version_header, "").strip('"')
         # The library may know another way, such as gRPC or a client certificate, or say why not.
-        data = await self._read_by_library(file, offset, size)
-        await confirm_unchanged(self, file)
-        return data
-
-    def pins(self, file: File) -> bool:
-        return True
+        if reply.status in _REFUSED or (reply.status < 300 and not version):
+            return await self._read_by_library(file, offset, size)
+        if reply.status == 404:  # Perhaps only this version is gone.
+            await confirm_unchanged(self, file)
+        return checked_range(file, span, reply, version)
 
     async def aclose(self) -> None:
         await self._web.aclose()
         await super().aclose()
 
-    async def _pass(self, bucket: str) -> Pass | None:
-        if self._needs_pass(bucket):
+    async def _read_by_library(self, file: File, offset: int, size: int) -> memoryview:
+        data = await super().read(file, offset, size)
+        await confirm_unchanged(self, file)
+        return data
+
+    async def _get(self, file: File, span: range) -> Reply:
+        bucket = file.path.partition("/")[0]
+        if time.time() >= self._good_until.get(bucket, 0):
             with excused(LOGGING_IN_S):
                 async with self._renewing:
-                    if self._needs_pass(bucket):
-                        await self._renew(bucket)
-        return self._passes[bucket][1]
-
-    def _needs_pass(self, bucket: str) -> bool:
-        return bucket not in self._passes or time.time() >= self._passes[bucket][0]
+                    await self._renew(bucket)
+        url_of, headers = self._passes[bucket]
+        return await self._web.get(url_of(file), span, headers)
 
     async def _renew(self, bucket: str) -> None:
         try:
-            self._passes[bucket] = time.time() + _PASS_LIFE_S, await self._new_pass(bucket)
+            if time.time() >= self._good_until.get(bucket, 0):  # Or another read has just done it.
+                self._passes[bucket] = await self._new_pass(bucket)
+                self._good_until[bucket] = time.time() + _PASS_LIFE_S
         except Exception as error:
             if self._store.left_out and bucket not in self._passes:
                 raise
@@ -97,9 +95,6 @@ class CloudClient(GenericClient):
     async def _new_pass(self, bucket: str) -> Pass:
         raise NotImplementedError
 
-    def _address(self, allowed: Pass, file: File) -> str:
-        raise NotImplementedError
-
 
 class GoogleClient(CloudClient):
     version_header = "x-goog-generation"
@@ -108,12 +103,8 @@ class GoogleClient(CloudClient):
         fs, headers = self._filesystem(bucket), dict[str, str]()
         await in_thread(lambda: fs.credentials.apply(headers))
         payer = fs.project if fs.requester_pays is True else fs.requester_pays
-        root = fs.url(f"{bucket}/x").partition("/o/x?")[0]
-        return Pass(root, f"&userProject={quote(payer)}" if payer else "", headers)
-
-    def _address(self, allowed: Pass, file: File) -> str:
-        name = quote(file.path.partition("/")[2], safe="")
-        return f"{allowed.root}/o/{name}?alt=media&generation={file.version}{allowed.query}"
+        query = f"&userProject={quote(payer)}" if payer else ""
+        return Pass(lambda file: f"{fs.url(file.path)}&generation={file.version}{query}", headers)
 
 
 class AzureClient(CloudClient):
@@ -151,7 +142,4 @@ class AzureClient(CloudClient):
             grant = await in_thread(lambda: credential.get_token(_AZURE_SCOPE))
             grant = await grant if inspect.isawaitable(grant) else grant
             headers["authorization"] = f"Bearer {grant.token}"
-        return Pass(root, query, headers)
-
-    def _address(self, allowed: Pass, file: File) -> str:
-        return f"{allowed.root}/{quote(file.path.partition('/')[2])}?{allowed.query}"
+        return Pass(lambda file: f"{root}/{quote(file.path.partition('/')[2])}?{query}", headers)

@@ -1,4 +1,4 @@
-"""Single HTTP requests: plain ranges on our own connections, and the rest through aiohttp."""
+"""Single GET requests: plain ranges on our own connections, and the rest through aiohttp."""
 
 import asyncio
 import functools
@@ -10,24 +10,14 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from streamtok.storage.remote.failures import StatusError
-from streamtok.storage.remote.ranges import STANDING_HEADERS, RangeServer
+from streamtok.storage.remote.ranges import STANDING_HEADERS, RangeServer, Reply
 from streamtok.storage.remote.silence import current_attempt
 
 # From a server that ignores Range, every read downloads all that comes before it.
 LARGEST_WITHOUT_RANGES = 16 << 20
 NO_BODY = range(0)
 """As a span, asks for no range and reads only the head of the reply."""
-_MOST_PAGE_BYTES = 64 << 20
-_MOST_ERROR_BYTES = 64 << 10
 _ODD_FOR_S = 60
-
-
-class Reply(NamedTuple):
-    status: int
-    headers: Mapping[str, str]
-    """By lower-case name."""
-    body: memoryview
 
 
 class Origin(NamedTuple):
@@ -48,27 +38,16 @@ class Pool:
         self._odd_until: dict[Origin, float] = {}
         self._session: Any = None
 
-    async def request(
-        self,
-        method: str,
-        origin: Origin,
-        target: str,
-        headers: Mapping[str, str],
-        span: range | None = None,
-    ) -> Reply:
-        """Ask for `target`, a path and a query, or for the bytes of it in `span`."""
+    async def get(self, origin: Origin, target: str, headers: dict[str, str], span: range) -> Reply:
+        """Ask for a span of `target`, a path and a query. A refusal's body is not read."""
         if span and not origin.proxy and time.monotonic() >= self._odd_until.get(origin, 0):
             if origin not in self._servers:
                 self._servers[origin] = RangeServer(origin.url, _tls_context(origin))
-            status, said, body = await self._servers[origin].get(target, headers, span)
-            if body is not None:
-                return Reply(status, said, body)
-            # The head says it all, and a busy store is not asked twice.
-            if 300 <= status < 400 or StatusError(status, said).may_pass:
-                return Reply(status, said, memoryview(b""))
-            if status < 300:  # It is likely to do the same again.
-                self._odd_until[origin] = time.monotonic() + _ODD_FOR_S
-        return await self._by_aiohttp(method, origin, target, headers, span)
+            reply = await self._servers[origin].get(target, headers, span)
+            if reply.body or reply.status >= 300:
+                return reply
+            self._odd_until[origin] = time.monotonic() + _ODD_FOR_S  # It is likely to do so again.
+        return await self._by_aiohttp(origin, target, headers, span)
 
     async def aclose(self) -> None:
         for server in self._servers.values():
@@ -78,12 +57,7 @@ class Pool:
             await self._session.close()
 
     async def _by_aiohttp(
-        self,
-        method: str,
-        origin: Origin,
-        target: str,
-        headers: Mapping[str, str],
-        span: range | None,
+        self, origin: Origin, target: str, headers: dict[str, str], span: range
     ) -> Reply:
         import aiohttp  # Slow to import, and a loop over plain ranges never needs it.
         from yarl import URL
@@ -96,8 +70,7 @@ class Pool:
             read_bufsize=1 << 20,
         )
         headers = {**STANDING_HEADERS, **headers, **({"range": byte_range(span)} if span else {})}
-        async with self._session.request(
-            method,
+        async with self._session.get(
             URL(origin.url + target, encoded=True),
             headers={name.title(): value for name, value in headers.items()},
             proxy=origin.proxy,
@@ -112,14 +85,9 @@ def byte_range(span: range) -> str:
     return f"bytes={span[0]}-{span[-1]}"
 
 
-async def _read_body(stream: Any, status: int, span: range | None) -> memoryview:
-    """Read as much of a body as can be of use."""
-    if status >= 300 or span is None:
-        room = _MOST_ERROR_BYTES if status >= 300 else _MOST_PAGE_BYTES
-    elif status == 200:
-        room = min(span.stop, LARGEST_WITHOUT_RANGES)
-    else:
-        room = len(span) + 1  # One more shows a reply that is too long.
+async def _read_body(stream: Any, status: int, span: range) -> memoryview:
+    """Read as much of a body as can be of use. One byte more shows a range that is too long."""
+    room = {200: min(span.stop, LARGEST_WITHOUT_RANGES), 206: len(span) + 1}.get(status, 0)
     chunks, attempt = [], current_attempt.get()
     while room and (chunk := await stream.read(room)):
         chunks.append(chunk)

@@ -5,21 +5,19 @@ to ours. Only a redacted line of text crosses over.
 """
 
 import re
-import ssl
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from streamtok.errors import StorageError, printable
 from streamtok.storage.files import DeniedError, Store, changed_error
 from streamtok.storage.patience import TransientError
+from streamtok.storage.secrets import kept_options
 
 _PASSING_STATUSES = {408, 425, 429, *range(500, 600)} - {501, 505}
 _PASSING_CODES = {"RequestTimeout", "SlowDown", "Throttling", "ThrottlingException"}
 _MISTAKES = (ValueError, TypeError, AttributeError, LookupError, ImportError, NotImplementedError)
 _WRONG_KIND_OF_PATH = (IsADirectoryError, NotADirectoryError)
 _LIMIT_RESET = re.compile(r"\br=0;\s*t=(\d+)")
-_PUBLIC_OPTIONS = {"endpoint_url", "region_name", "profile", "host", "verify"}
 _SECRET_URL_PARTS = re.compile(r"""(?<=//)[^\s'"]*@|\?[^'"\n]+""")
 
 _CHECK_ACCESS = (
@@ -32,10 +30,6 @@ _UNKNOWN_KEYS = ("", "InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToke
 
 class MissingError(StorageError):
     """The store says that there is nothing at a path."""
-
-
-class NoCredentialsError(Exception):
-    """S3 needs keys, and none were given or found."""
 
 
 class StatusError(Exception):
@@ -55,8 +49,7 @@ def diagnose(error: Exception, store: Store, path: str) -> StorageError | Transi
     """Turn whatever a request for `path` raised into an error that is safe to show."""
     if isinstance(error, StorageError):
         return error
-    causes = list(_causes(error))
-    reply = next(filter(None, map(as_status, causes)), None)
+    reply = as_status(error)
     status = reply.status if reply else None
     reason = redact(_summarise(reply or error), store)
     what = f"Could not read {store.url(path)}: {reason}."
@@ -70,7 +63,7 @@ def diagnose(error: Exception, store: Store, path: str) -> StorageError | Transi
         return TransientError(f"{reason}, a rate limit that ends in {wait} s", float(wait))
     if reply and reply.may_pass:
         return TransientError(reason)
-    if isinstance(error, NoCredentialsError):
+    if type(error).__name__ == "NoCredentialsError":  # botocore's, which is slow to import.
         return StorageError(
             f"{what} Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE, or pass key "
             "and secret in storage_options. For a public bucket, pass {'anon': True}."
@@ -84,7 +77,7 @@ def diagnose(error: Exception, store: Store, path: str) -> StorageError | Transi
         advice += _PUBLIC_BUCKET
     if status in (401, 403) or isinstance(error, PermissionError):
         return DeniedError(f"{what} {advice}")
-    if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes):
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):  # Each library wraps it in its own way.
         return StorageError(f"{what} Name its authority in SSL_CERT_FILE, or AWS_CA_BUNDLE for S3.")
     if reply:
         return StorageError(f"{what} {advice}")
@@ -93,61 +86,43 @@ def diagnose(error: Exception, store: Store, path: str) -> StorageError | Transi
     return TransientError(reason)
 
 
-def as_status(error: BaseException) -> StatusError | None:
+def as_status(error: BaseException | None, depth: int = 8) -> StatusError | None:
     """Find the HTTP reply behind an exception of ours, botocore's, aiohttp's, httpx's or gcsfs'."""
     if isinstance(error, StatusError):
         return error
+    # With a cause, aiohttp's error is a garbled reply, which it reports as status 400.
+    if error is None or not depth or (error.__cause__ and "aiohttp" in type(error).__module__):
+        return None
     response = getattr(error, "response", None)
     if isinstance(response, dict) and (metadata := response.get("ResponseMetadata")):
         code = response.get("Error", {}).get("Code") or ""
         status, headers = metadata.get("HTTPStatusCode", 500), metadata.get("HTTPHeaders", {})
         return StatusError(status, headers, "" if code.isdigit() else code)
-    if _is(error, "ClientResponseError") and error.__cause__ is not None:
-        return None  # A garbled reply, which aiohttp reports as status 400.
     if type(error) is OSError and str(error).startswith("Forbidden"):  # As gcsfs puts it.
         return StatusError(403, {})
     for owner, name in ((response, "status_code"), (error, "status"), (error, "code")):
-        if isinstance(status := getattr(owner, name, None), int):
-            return (
-                StatusError(status, getattr(response, "headers", None) or {})
-                if 400 <= status < 600
-                else None
-            )
-    return None
-
-
-def _is(error: BaseException, aiohttp_class: str) -> bool:
-    """Tell aiohttp's errors without importing it."""
-    return isinstance(error, getattr(sys.modules.get("aiohttp"), aiohttp_class, ()))
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    for _ in range(8):
-        if error is None:
-            return
-        yield error
-        garbled = _is(error, "ClientResponseError") or _is(error, "ClientPayloadError")
-        error = None if garbled else error.__cause__
+        if isinstance(status := getattr(owner, name, None), int) and 400 <= status < 600:
+            return StatusError(status, getattr(response, "headers", None) or {})
+    return as_status(error.__cause__, depth - 1)
 
 
 def _summarise(error: Exception) -> str:
-    if isinstance(error, StatusError | TransientError | NoCredentialsError):
+    if isinstance(error, StatusError | TransientError):
         return str(error)
     return f"{type(error).__name__}: {error}".rstrip(":. ")
 
 
 def redact(text: str, store: Store) -> str:
-    for secret in sorted(_secrets(store.options), key=len, reverse=True):
+    """Hide each option that a pickle would leave out, and the login and query of any URL."""
+    secrets = {*_strings(store.options)} - {*_strings(kept_options(store.options, []))}
+    for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(secret, "***")
     return printable(_SECRET_URL_PARTS.sub("", text)[:300])
 
 
-def _secrets(option: Any) -> Iterator[str]:
+def _strings(option: Any) -> Iterator[str]:
     if isinstance(option, str) and len(option) >= 4:
         yield option
-    elif isinstance(option, Mapping):
-        for name in option.keys() - _PUBLIC_OPTIONS:
-            yield from _secrets(option[name])
-    elif isinstance(option, list | tuple):
-        for item in option:
-            yield from _secrets(item)
+    elif isinstance(option, Mapping | list | tuple):
+        for item in option.values() if isinstance(option, Mapping) else option:
+            yield from _strings(item)

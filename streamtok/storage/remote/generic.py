@@ -19,7 +19,7 @@ from streamtok.storage.files import File, Store, is_skipped_folder
 from streamtok.storage.options import filesystem_class, options_for
 from streamtok.storage.remote.failures import MissingError
 from streamtok.storage.remote.retry import Retrier
-from streamtok.storage.remote.silence import excused
+from streamtok.storage.remote.silence import CALL_S, excused
 
 Info = Mapping[str, Any]
 Instances = list[Any]
@@ -31,10 +31,12 @@ _VERSION_FIELDS = (
     *("mtime", "last_modified", "LastModified", "modificationTime", "modify", "created"),
 )
 # A filesystem does not tell us when bytes arrive, so a call gets time for all that it may do.
-_LISTING_S, _CALL_S, _SLOWEST_BYTES_PER_S = 60.0, 3.0, 256 << 10
+_LISTING_S, _SLOWEST_BYTES_PER_S = 60.0, 256 << 10
 
 
 class GenericClient:
+    notices_changes = False
+
     def __init__(self, store: Store, retrier: Retrier) -> None:
         self._store = store
         self._retrier = retrier
@@ -68,10 +70,8 @@ class GenericClient:
         return files
 
     async def read(self, file: File, offset: int, size: int) -> memoryview:
-        return await self._read_by_library(file, offset, size)
-
-    def pins(self, file: File) -> bool:
-        return False
+        data = await self._call("cat_file", file.path, start=offset, end=offset + size)
+        return memoryview(data).toreadonly()
 
     async def aclose(self) -> None:
         # fsspec has no way to close a filesystem. These are the pools of gcsfs, adlfs and s3fs.
@@ -80,10 +80,6 @@ class GenericClient:
                 if inspect.isawaitable(closing := pool.close()):
                     await closing
         self._instances.clear()
-
-    async def _read_by_library(self, file: File, offset: int, size: int, **how: Any) -> memoryview:
-        data = await self._call("cat_file", file.path, start=offset, end=offset + size, **how)
-        return memoryview(data).toreadonly()
 
     async def _entries(self, folder: str) -> Entries:
         listing = await self._retrier.run(partial(self._call, "ls", folder, detail=True), folder)
@@ -120,7 +116,7 @@ class GenericClient:
             return result
 
         size = arguments.get("end", 0) - arguments.get("start", 0)
-        with excused(_LISTING_S if method == "ls" else _CALL_S + size / _SLOWEST_BYTES_PER_S):
+        with excused(_LISTING_S if method == "ls" else CALL_S + size / _SLOWEST_BYTES_PER_S):
             if self._class.async_impl:
                 return await start(self._filesystem(path), f"_{method}")
             return await in_thread(call_sync, self._threads)

@@ -8,14 +8,16 @@ from streamtok.storage.files import URL_SECRET, File, Store
 from streamtok.storage.options import options_for
 from streamtok.storage.patience import TransientError
 from streamtok.storage.remote import connections
-from streamtok.storage.remote.connections import Reply
 from streamtok.storage.remote.failures import StatusError
+from streamtok.storage.remote.ranges import Reply
 from streamtok.storage.remote.web import Web
 
 _log = logging.getLogger("streamtok")
 
 
 class HttpClient:
+    notices_changes = True
+
     def __init__(self, store: Store) -> None:
         self.most_at_once = connections.most_connections()
         self._store = store
@@ -55,11 +57,7 @@ class HttpClient:
         if not file.version and URL_SECRET in self._store.left_out:
             raise StorageError(f"{file.url} has no ETag to show that it is still the same file.")
         span = range(offset, offset + size)
-        reply = await self._web.get(file.address, span)
-        return checked_range(file, span, reply)
-
-    def pins(self, file: File) -> bool:
-        return True
+        return checked_range(file, span, await self._web.get(file.address, span))
 
     async def aclose(self) -> None:
         await self._web.aclose()
@@ -68,6 +66,7 @@ class HttpClient:
 def checked_range(file: File, span: range, reply: Reply, version: str | None = None) -> memoryview:
     """Check that a reply holds a range of the file as it was opened, and return that range.
 
+    The backend checks its length, as for every client.
     `version` is the one that the reply names, where that is not its ETag or time.
     """
     status, headers, body = reply
@@ -86,8 +85,6 @@ def checked_range(file: File, span: range, reply: Reply, version: str | None = N
         return body[span.start : span.stop]
     if not headers.get("content-range", "").startswith(f"bytes {span.start}-{span.stop - 1}/"):
         raise TransientError(f"another range came in place of {connections.byte_range(span)}")
-    if len(body) != len(span):
-        raise TransientError("a reply's length did not match its range")
     return body
 
 

@@ -39,24 +39,18 @@ class HubClient(CloudClient):
 
     async def read(self, file: File, offset: int, size: int) -> memoryview:
         if not file.pinned_path:  # The Hub's buckets have no commits.
-            return await self._read_by_library(file, offset, size, cache_type="none")
-        allowed, span = await self._pass(""), range(offset, offset + size)
-        assert allowed is not None
-        reply = await self._web.get(self._address(allowed, file), span, allowed.headers)
-        return checked_range(file, span, reply, "")
-
-    def pins(self, file: File) -> bool:
-        return bool(file.pinned_path)
+            return await self._read_by_library(file, offset, size)
+        span = range(offset, offset + size)
+        return checked_range(file, span, await self._get(file, span), "")
 
     async def _new_pass(self, bucket: str) -> Pass:
         from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-        headers = await in_thread(partial(build_hf_headers, token=self._api.token))
-        return Pass(self._api.endpoint, "", headers)
+        def url_of(file: File) -> str:
+            kind, repo, commit, rest = _hub_parts(file.pinned_path) or ("",) * 4
+            return f"{self._api.endpoint}/{kind}{repo}/resolve/{commit}{quote(rest)}"
 
-    def _address(self, allowed: Pass, file: File) -> str:
-        kind, repo, commit, rest = _hub_parts(file.pinned_path) or ("",) * 4
-        return f"{allowed.root}/{kind}{repo}/resolve/{commit}{quote(rest)}"
+        return Pass(url_of, await in_thread(partial(build_hf_headers, token=self._api.token)))
 
     async def _call(self, method: str, path: str, **arguments: Any) -> Any:
         if parts := _hub_parts(path):
@@ -64,6 +58,8 @@ class HubClient(CloudClient):
                 await self._pin(*parts[:3])
         if method == "info":
             arguments["refresh"] = True  # Or it lists the whole folder.
+        if method == "cat_file":
+            arguments["cache_type"] = "none"  # Or it reads ahead.
         return await super()._call(method, path, **arguments)
 
     async def _pin(self, kind: str, repo: str, revision: str) -> None:

@@ -34,12 +34,13 @@ _AS_STORED = ("identity", "", "aws-chunked")  # Some uploads to S3 leave the las
 _STATUS_LINE = re.compile(r"HTTP/1\.1 ([0-9]{3})\b")
 
 
-class Answer(NamedTuple):
+class Reply(NamedTuple):
     status: int
     """Zero if the head could not be understood."""
     headers: Mapping[str, str]
-    body: memoryview | None
-    """None unless the reply is plainly the range."""
+    """By lower-case name."""
+    body: memoryview = memoryview(b"")
+    """From a `RangeServer`, empty unless the reply is plainly the range."""
 
 
 class RangeServer:
@@ -54,7 +55,7 @@ class RangeServer:
         self._resolve_at = 0.0
         self._resolving = asyncio.Lock()
 
-    async def get(self, target: str, headers: Mapping[str, str], span: range) -> Answer:
+    async def get(self, target: str, headers: Mapping[str, str], span: range) -> Reply:
         head = _request_head(self._url.netloc, target, tuple(headers.items()))
         request = b"%bRange: bytes=%d-%d\r\n\r\n" % (head, span.start, span.stop - 1)
         connection = self._take_idle() or await self._connect()
@@ -63,7 +64,7 @@ class RangeServer:
         except BaseException:
             connection.transport.abort()  # The rest of this reply would pass for the next.
             raise
-        if answer.body is None or "close" in answer.headers.get("connection", "").lower():
+        if not answer.body or "close" in answer.headers.get("connection", "").lower():
             connection.transport.abort()
         else:
             connection.used_at = time.monotonic()
@@ -146,10 +147,10 @@ class _Connection(asyncio.BufferedProtocol):
         self._span = range(0)
         self._headers: dict[str, str] = {}
         self._body: memoryview | None = None
-        self._answer: asyncio.Future[Answer | Exception] | None = None
+        self._answer: asyncio.Future[Reply | Exception] | None = None
         self._attempt: Attempt[Any] | None = None
 
-    async def ask(self, request: bytes, span: range) -> Answer:
+    async def ask(self, request: bytes, span: range) -> Reply:
         self._span, self._answer = span, asyncio.get_running_loop().create_future()
         self._attempt = current_attempt.get()
         self.transport.write(request)
@@ -178,9 +179,9 @@ class _Connection(asyncio.BufferedProtocol):
             if (end := self._head.find(b"\r\n\r\n", 0, self._filled)) >= 0:
                 self._start_body(end)
             elif self._filled == len(self._head):
-                self._finish(Answer(0, {}, None))
+                self._finish(Reply(0, {}))
         if self._body is not None and self._filled == len(self._body):
-            self._finish(Answer(206, self._headers, self._body.toreadonly()))
+            self._finish(Reply(206, self._headers, self._body.toreadonly()))
 
     def _start_body(self, head_end: int) -> None:
         first, *lines = self._head[:head_end].decode("latin-1").split("\r\n")
@@ -198,19 +199,16 @@ class _Connection(asyncio.BufferedProtocol):
             self._body = self._buffers.take(len(span))
             self._body[: len(early)], self._filled = early, len(early)
         else:
-            self._finish(Answer(status, headers, None))
+            self._finish(Reply(status, headers))
 
-    def _finish(self, outcome: Answer | Exception) -> None:
+    def _finish(self, outcome: Reply | Exception) -> None:
         if self._answer is not None and not self._answer.done():
             self._answer.set_result(outcome)
         self._answer, self._attempt, self._body, self._filled = None, None, None, 0
 
 
 def _parse_headers(lines: list[str]) -> dict[str, str]:
-    headers = dict(map(_parse_header, lines))
-    if len(headers) == len(lines):
-        return headers
-    headers = {}
+    headers: dict[str, str] = {}
     for name, value in map(_parse_header, lines):
         headers[name] = f"{headers[name]}, {value}" if name in headers else value
     return headers

@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 LEAST_SILENCE_S = 2.0
 LOGGING_IN_S = 15.0  # To find credentials, which may mean running a program or asking a service.
+CALL_S = 3.0  # For one request that another library makes.
 _SLOWEST_BYTES_PER_S = 1024  # Less is a drip, which would keep a request alive for ever.
 _TICK_S, _LONGEST_TICK_S = 0.025, 0.05
 _REMEMBERED_SHARE = 0.99  # One slow answer is forgotten after a few hundred quick ones.

@@ -9,14 +9,14 @@ from http.cookies import SimpleCookie
 from typing import Any
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
-from streamtok.storage.remote.connections import NO_BODY, Origin, Pool, Reply, proxy_for
+from streamtok.storage.remote.connections import NO_BODY, Origin, Pool, proxy_for
 from streamtok.storage.remote.failures import StatusError
+from streamtok.storage.remote.ranges import Reply
 from streamtok.storage.secrets import HARMLESS_HEADERS
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 10
 _MOST_PLACES = 10_000
-_SOMEWHERE = ""  # The place of a URL that has been redirected only for one range.
 _AS_GIVEN = "%/:?#[]@!$&'()*+,;="  # Tidying the escapes of a signed URL would spoil its signature.
 
 
@@ -49,7 +49,7 @@ class Web:
     async def _get(self, url: str, span: range, headers: dict[str, str], hops: int) -> Reply:
         origin, target, login = self._split(url)
         headers = headers | login
-        ask = partial(self._pool.request, "GET", origin, target, headers)
+        ask = partial(self._pool.get, origin, target, headers)
 
         async def go_on(place: str) -> Reply:
             if hops == _MOST_REDIRECTS:
@@ -61,20 +61,19 @@ class Web:
             return await self._get(place, span, sent, hops + 1)
 
         known = self._places.get(url)
-        if known not in (None, _SOMEWHERE, url):
+        if known not in (None, url):
             reply = await go_on(known)
             if not 400 <= reply.status < 500 or reply.status == 429:  # Else it has expired.
                 return reply
         # A host that redirects one of our files will do so with the others.
-        is_expected = known is not None or (origin in self._redirecting and not hops)
-        if is_expected and known != url and (place := await self._locate(url, known, ask)) != url:
+        is_expected = origin in self._redirecting and known != url
+        if is_expected and (place := await self._locate(url, known, ask)) != url:
             return await go_on(place)
         reply = await ask(span)
         if (moved_to := _moved_to(url, reply)) is None:
             return reply
         self._redirecting.add(origin)
-        if self._places.get(url) in (None, url):
-            self._remember(url, _SOMEWHERE)
+        self._places.pop(url, None)
         return await go_on(moved_to)
 
     async def _locate(
@@ -82,21 +81,14 @@ class Web:
     ) -> str:
         """Ask where `url` leads. With a range, the Hub would sign the answer for that one alone."""
         async with self._locks.setdefault(url, asyncio.Lock()):
-            if self._places.get(url) in (
-                None,
-                _SOMEWHERE,
-                expired,
-            ):  # Or another read has just asked.
+            if self._places.get(url) in (None, expired):  # Or another read has just asked.
                 reply = await ask(NO_BODY)
                 if (failure := StatusError(reply.status, reply.headers)).may_pass:
                     raise failure
-                self._remember(url, _moved_to(url, reply) or url)
+                if len(self._places) >= _MOST_PLACES:
+                    self._places.clear()
+                self._places[url] = _moved_to(url, reply) or url
             return self._places[url]
-
-    def _remember(self, url: str, place: str) -> None:
-        if len(self._places) >= _MOST_PLACES:
-            self._places.clear()
-        self._places[url] = place
 
     def _split(self, url: str) -> tuple[Origin, str, dict[str, str]]:
         """Return the origin, the path and query, and a header for any login in the URL."""
