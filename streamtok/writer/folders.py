@@ -4,10 +4,9 @@ import contextlib
 import errno
 import os
 import secrets
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +44,7 @@ def open_folder(
     store = Store(protocol, dict(storage_options or {}))
     if store.is_http:
         raise ValueError("HTTP URLs can only be read. Write to a local folder or a bucket.")
-    return (LocalFolder if store.is_local else RemoteFolder)(store, path.rstrip("/"))
+    return (LocalFolder if store.is_local else Folder)(store, path.rstrip("/"))
 
 
 def safe_reason(error: Exception, store: Store) -> str:
@@ -55,7 +54,7 @@ def safe_reason(error: Exception, store: Store) -> str:
     return redact(f"{type(error).__name__}: {error}".rstrip(":. "), store)
 
 
-class Folder(ABC):
+class Folder:
     """Methods take names relative to the folder, which may start with a subfolder."""
 
     def __init__(self, store: Store, path: str) -> None:
@@ -68,66 +67,149 @@ class Folder(ABC):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.store, self.path)
 
+    def files(self, subfolder: str = "") -> dict[str, int]:
+        """Return the size of each file."""
+        entries = []
+        with self._reporting(subfolder), contextlib.suppress(FileNotFoundError):
+            self._filesystem.invalidate_cache()
+            entries = self._filesystem.ls(self._address(subfolder).rstrip("/"), detail=True)
+            self._filesystem.invalidate_cache()  # Or a later call would trust this listing.
+        files = [entry for entry in entries if entry["type"] != "directory"]
+        return {file["name"].rpartition("/")[2]: file["size"] for file in files}
+
+    def read(self, name: str) -> bytes | None:
+        """Return a small file, or None if it is not there."""
+        with self._reporting(name), contextlib.suppress(FileNotFoundError):
+            return self._filesystem.cat_file(self._address(name))
+        return None
+
+    @contextlib.contextmanager
+    def create(self, name: str) -> Iterator[Append]:
+        """Write a file from start to end. It is safely stored once the block ends."""
+        with self._reporting(name):
+            self._make_parent(name)
+            file = self._filesystem.open(self._address(name), "wb")
+
+        def append(data: bytes | memoryview) -> None:
+            with self._reporting(name):
+                file.write(data)
+
+        try:
+            yield append
+            with self._reporting(name):
+                file.close()
+        except BaseException:
+            with contextlib.suppress(Exception):
+                file.discard()  # Or the parts already sent would be kept, and billed, unseen.
+                file.closed = True
+            raise
+
+    def put(self, name: str, data: bytes) -> None:
+        """Store a small file, which appears whole or not at all."""
+        with self._reporting(name):
+            self._make_parent(name)
+            self._filesystem.pipe_file(self._address(name), data)
+
+    def put_first(self, name: str, data: bytes) -> bytes | None:
+        """Like `put`, unless there is such a file. Return what the file then holds."""
+        with self._reporting(name):
+            self._make_parent(name)
+            try:
+                self._filesystem.pipe_file(self._address(name), data, mode="create")
+            except Exception as error:
+                # Stores word a failed condition in many ways, and a few have no conditions.
+                code = getattr(error, "errno", None)
+                if (found := self.read(name)) is not None:
+                    return found
+                if code == errno.ENOSYS:
+                    self.put(name, data)
+                elif code != errno.EINVAL and not isinstance(error, FileExistsError):
+                    raise
+        return self.read(name)
+
+    def move(self, old_name: str, new_name: str) -> None:
+        """Rename a file, if it is there."""
+        filesystem = self._filesystem
+        # The `mv` of a bucket would list it first, and copy all the same.
+        rename = filesystem.cp_file if filesystem.async_impl else filesystem.mv
+        with self._reporting(new_name):
+            try:
+                rename(self._address(old_name), self._address(new_name))
+            except FileNotFoundError:
+                # A copy in parts that was aborted says the same.
+                if filesystem.exists(self._address(old_name)):
+                    raise
+        self.remove(old_name)
+
+    def remove(self, name: str) -> None:
+        """Delete a file, if it is there."""
+        with self._reporting(name), contextlib.suppress(FileNotFoundError):
+            self._filesystem.rm_file(self._address(name))
+
     def move_all(self, moves: Mapping[str, str]) -> None:
         self._for_each(lambda old_name: self.move(old_name, moves[old_name]), moves)
 
     def remove_all(self, names: Iterable[str]) -> None:
         self._for_each(self.remove, names)
 
-    def remove_if_empty(self, subfolder: str) -> None:  # noqa: B027
+    def remove_if_empty(self, subfolder: str) -> None:
         """Buckets have no folders."""
 
-    def unfinished_moves(self, names: Collection[str]) -> list[Callable[[], None]]:
-        """Return a way to cancel each move to these names that anyone has begun and not ended."""
-        return []
+    def cancel_moves(self, names: Collection[str], are_unwanted: Callable[[], bool]) -> None:
+        """Stop anyone's unfinished moves to these names, if they `are_unwanted` once found.
 
-    @abstractmethod
-    def files(self, subfolder: str = "") -> dict[str, int]:
-        """Return the size of each file."""
+        S3 copies a large file in parts, and a last request puts them in place even if the source
+        has gone. One request would do up to 5 GiB, but could outlast a time-out.
+        """
 
-    @abstractmethod
-    def read(self, name: str) -> bytes | None:
-        """Return a small file, or None if it is not there."""
+        def cancel(name: str) -> None:
+            ask = self._filesystem.call_s3
+            bucket, key, _ = self._filesystem.split_path(self._address(name))
+            # Credentials that may write need not be allowed to see uploads.
+            with self._reporting(name), contextlib.suppress(PermissionError):
+                listing = ask("list_multipart_uploads", Bucket=bucket, Prefix=key)
+                for id in (upload["UploadId"] for upload in listing.get("Uploads", [])):
+                    with contextlib.suppress(FileNotFoundError):
+                        if are_unwanted():
+                            ask("abort_multipart_upload", Bucket=bucket, Key=key, UploadId=id)
 
-    @abstractmethod
-    def create(self, name: str) -> contextlib.AbstractContextManager[Append]:
-        """Write a file from start to end. It is safely stored once the block ends."""
+        if self.store.is_s3:
+            large = {name for name, size in self.files().items() if size > _SMALLEST_PART_BYTES}
+            self._for_each(cancel, large.intersection(names))
 
-    @abstractmethod
-    def put(self, name: str, data: bytes) -> None:
-        """Store a small file, which appears whole or not at all."""
-
-    @abstractmethod
-    def put_first(self, name: str, data: bytes) -> bytes | None:
-        """Like `put`, unless there is such a file. Return what the file then holds."""
-
-    @abstractmethod
-    def move(self, old_name: str, new_name: str) -> None:
-        """Rename a file, if it and the subfolder that it goes to are there."""
-
-    @abstractmethod
-    def remove(self, name: str) -> None:
-        """Delete a file, if it is there."""
+    @cached_property
+    def _filesystem(self) -> Any:
+        return open_filesystem(self.store)
 
     def _for_each(self, work: Callable[[str], None], names: Iterable[str]) -> None:
-        for name in names:
-            work(name)
+        with ThreadPoolExecutor(_CALLS_AT_ONCE) as threads:
+            run = threads.map if self._filesystem.async_impl else map
+            list(run(work, names))
+
+    def _address(self, name: str) -> str:
+        return self._filesystem._strip_protocol(f"{self.store.protocol}://{self.path}/{name}")
+
+    def _make_parent(self, name: str) -> None:
+        # Buckets have no folders, and there `makedirs` would create a misspelt bucket.
+        if not self._filesystem.async_impl:
+            self._filesystem.makedirs(self._address(name).rpartition("/")[0], exist_ok=True)
+
+    @contextlib.contextmanager
+    def _reporting(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except StorageError:
+            raise
+        except Exception as error:
+            reason = safe_reason(error, self.store)
+            raise StorageError(
+                f"Could not write {self.url(name)}: {reason}. Check that the bucket exists, and "
+                "that the credentials may write to it."
+            ) from None
 
 
 class LocalFolder(Folder):
-    def files(self, subfolder: str = "") -> dict[str, int]:
-        sizes = {}
-        with self._reporting(subfolder), contextlib.suppress(FileNotFoundError):
-            for entry in [*os.scandir(Path(self.path, subfolder))]:
-                with contextlib.suppress(FileNotFoundError):  # Other writers' files come and go.
-                    if not entry.is_dir():
-                        sizes[entry.name] = entry.stat(follow_symlinks=False).st_size
-        return sizes
-
-    def read(self, name: str) -> bytes | None:
-        with self._reporting(name), contextlib.suppress(FileNotFoundError):
-            return Path(self.path, name).read_bytes()
-        return None
+    """Adds what fsspec leaves out on a disk: files that appear whole, and outlast a power cut."""
 
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[Append]:
@@ -173,12 +255,9 @@ class LocalFolder(Folder):
         return self.read(name)
 
     def move(self, old_name: str, new_name: str) -> None:
+        """Rename a file, if it and the subfolder that it goes to are there."""
         with self._reporting(new_name), contextlib.suppress(FileNotFoundError):
             os.replace(Path(self.path, old_name), Path(self.path, new_name))
-
-    def remove(self, name: str) -> None:
-        with self._reporting(name):
-            Path(self.path, name).unlink(missing_ok=True)
 
     def remove_if_empty(self, subfolder: str) -> None:
         with contextlib.suppress(OSError):
@@ -215,129 +294,3 @@ class LocalFolder(Folder):
                 f"Could not write {self.url(name)}: {printable(str(error.strerror or error))}. "
                 "Check that its disk has room and that this user may write there."
             ) from error
-
-
-class RemoteFolder(Folder):
-    @cached_property
-    def _filesystem(self) -> Any:
-        return open_filesystem(self.store)
-
-    def files(self, subfolder: str = "") -> dict[str, int]:
-        entries = []
-        with self._reporting(subfolder), contextlib.suppress(FileNotFoundError):
-            self._filesystem.invalidate_cache()
-            entries = self._filesystem.ls(self._address(subfolder).rstrip("/"), detail=True)
-            self._filesystem.invalidate_cache()  # Or a later call would trust this listing.
-        files = [entry for entry in entries if entry["type"] != "directory"]
-        return {file["name"].rpartition("/")[2]: file["size"] for file in files}
-
-    def read(self, name: str) -> bytes | None:
-        with self._reporting(name), contextlib.suppress(FileNotFoundError):
-            return self._filesystem.cat_file(self._address(name))
-        return None
-
-    @contextlib.contextmanager
-    def create(self, name: str) -> Iterator[Append]:
-        with self._reporting(name):
-            self._make_parent(name)
-            file = self._filesystem.open(self._address(name), "wb")
-
-        def append(data: bytes | memoryview) -> None:
-            with self._reporting(name):
-                file.write(data)
-
-        try:
-            yield append
-            with self._reporting(name):
-                file.close()
-        except BaseException:
-            with contextlib.suppress(Exception):
-                file.discard()  # Or the parts already sent would be kept, and billed, unseen.
-                file.closed = True
-            raise
-
-    def put(self, name: str, data: bytes) -> None:
-        with self._reporting(name):
-            self._make_parent(name)
-            self._filesystem.pipe_file(self._address(name), data)
-
-    def put_first(self, name: str, data: bytes) -> bytes | None:
-        with self._reporting(name):
-            self._make_parent(name)
-            try:
-                self._filesystem.pipe_file(self._address(name), data, mode="create")
-            except Exception as error:
-                # Stores word a failed condition in many ways, and a few have no conditions.
-                code = getattr(error, "errno", None)
-                if (found := self.read(name)) is not None:
-                    return found
-                if code == errno.ENOSYS:
-                    self.put(name, data)
-                elif code != errno.EINVAL and not isinstance(error, FileExistsError):
-                    raise
-        return self.read(name)
-
-    def move(self, old_name: str, new_name: str) -> None:
-        filesystem = self._filesystem
-        # The `mv` of a bucket would list it first, and copy all the same.
-        rename = filesystem.cp_file if filesystem.async_impl else filesystem.mv
-        with self._reporting(new_name):
-            try:
-                rename(self._address(old_name), self._address(new_name))
-            except FileNotFoundError:
-                # A copy in parts that was aborted says the same.
-                if filesystem.exists(self._address(old_name)):
-                    raise
-        self.remove(old_name)
-
-    def remove(self, name: str) -> None:
-        with self._reporting(name), contextlib.suppress(FileNotFoundError):
-            self._filesystem.rm_file(self._address(name))
-
-    def unfinished_moves(self, names: Collection[str]) -> list[Callable[[], None]]:
-        """S3 copies a large file in parts, and a last request puts them in place."""
-        if not self.store.is_s3:
-            return []
-        sizes = self.files()
-        cancels: list[Callable[[], None]] = []
-
-        def find(name: str) -> None:
-            bucket, key, _ = self._filesystem.split_path(self._address(name))
-            listing = self._ask_s3(name, "list_multipart_uploads", Bucket=bucket, Prefix=key)
-            abort = partial(self._ask_s3, name, "abort_multipart_upload", Bucket=bucket, Key=key)
-            for upload in listing.get("Uploads", []):
-                cancels.append(partial(abort, UploadId=upload["UploadId"]))
-
-        self._for_each(find, [name for name in names if sizes.get(name, 0) > _SMALLEST_PART_BYTES])
-        return cancels
-
-    def _ask_s3(self, name: str, method: str, **request: str) -> Any:
-        # Credentials that may write need not be allowed to see uploads.
-        with self._reporting(name), contextlib.suppress(FileNotFoundError, PermissionError):
-            return self._filesystem.call_s3(method, **request)
-        return {}
-
-    def _for_each(self, work: Callable[[str], None], names: Iterable[str]) -> None:
-        with ThreadPoolExecutor(_CALLS_AT_ONCE if self._filesystem.async_impl else 1) as threads:
-            list(threads.map(work, names))
-
-    def _address(self, name: str) -> str:
-        return self._filesystem._strip_protocol(f"{self.store.protocol}://{self.path}/{name}")
-
-    def _make_parent(self, name: str) -> None:
-        # Buckets have no folders, and there `makedirs` would create a misspelt bucket.
-        if not self._filesystem.async_impl:
-            self._filesystem.makedirs(self._address(name).rpartition("/")[0], exist_ok=True)
-
-    @contextlib.contextmanager
-    def _reporting(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except StorageError:
-            raise
-        except Exception as error:
-            reason = safe_reason(error, self.store)
-            raise StorageError(
-                f"Could not write {self.url(name)}: {reason}. Check that the bucket exists, and "
-                "that the credentials may write to it."
-            ) from None

@@ -20,7 +20,7 @@ import logging
 import re
 import secrets
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -131,7 +131,8 @@ class _Claim:
     def _carry_out(self, plan: SwapPlan) -> None:
         folder = self._folder
         folder.move_all({self._drafts.path(draft): file for draft, file in plan.moves.items()})
-        self._cancel_late_moves(plan.moves.values())
+        # While the claim stands, no move to these names is a later swap's.
+        folder.cancel_moves(plan.moves.values(), self._stands)
         self._remove_old(plan.removed)
         folder.move_all({self._staged(file): file for file in plan.manifests})
         self._drafts.end_jobs(plan.ended)
@@ -147,18 +148,12 @@ class _Claim:
         folder.remove(self._file)
         self._drafts.tidy()
 
-    def _cancel_late_moves(self, files: Collection[str]) -> None:
-        """Stop others' copies of the drafts, which could be completed even without the drafts."""
-        cancels = self._folder.unfinished_moves(files)
-        if cancels and self._stands():  # So none of them is a later swap's.
-            for cancel in cancels:
-                cancel()
-
     def _remove_old(self, files: list[str]) -> None:
         """Remove files, but never those that a later swap has put in their place.
 
-        A bucket cannot be made to refuse a late removal. So a notice lists the files meanwhile,
-        and no swap brings files of those names while it is there.
+        A bucket cannot be made to refuse a late removal: MinIO ignores `If-Match` on one, and on
+        S3 a later file with the same bytes can have the same ETag. So a notice lists the files
+        meanwhile, and no swap brings files of those names while it is there.
         """
         if self._folder.store.is_local or not files:
             self._discard(files)

@@ -59,9 +59,13 @@ def before_each_step(act, patch, counts=every_step):
         return method
 
     patch.setattr(folders, "_CALLS_AT_ONCE", 1)
-    for kind in (folders.LocalFolder, folders.RemoteFolder):
-        for name in ("create", "put", "put_first", "move", "remove"):
-            patch.setattr(kind, name, watched(getattr(kind, name)))
+    wrap_methods(patch, watched, "create", "put", "put_first", "move", "remove")
+
+
+def wrap_methods(patch, wrapper, *names):
+    for kind in (folders.Folder, folders.LocalFolder):
+        for name in vars(kind).keys() & names:
+            patch.setattr(kind, name, wrapper(getattr(kind, name)))
 
 
 def kill_at(step, patch, counts=every_step):

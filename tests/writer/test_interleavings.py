@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import streamtok as st
-from streamtok.writer import folders, swap
-from tests.writer.helpers import Killed, names_in, seen
+from streamtok.writer import swap
+from tests.writer.helpers import Killed, names_in, seen, wrap_methods
 from tests.writer.test_rivals import SMALL, succeeds
 
 OLD = [[9, 9]] * 2
@@ -66,10 +66,8 @@ def write_in_turns(folder, seed, overwrite):
 
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(len(WRITES)) as writers:
         patch.setattr(swap, "_FIRST_WAIT_S", 0)
-        patch.setattr(folders.RemoteFolder, "_for_each", folders.Folder._for_each)
-        for kind in (folders.LocalFolder, folders.RemoteFolder):
-            for name in ("files", "read", "create", "put", "put_first", "move", "remove"):
-                patch.setattr(kind, name, turns.before(getattr(kind, name)))
+        calls = ("files", "read", "create", "put", "put_first", "move", "remove")
+        wrap_methods(patch, turns.before, *calls)
         return [*writers.map(write, range(len(WRITES)))]
 
 
