@@ -86,8 +86,10 @@ def begin(
     if settings is None:
         digest = key
     job = Job(folder, tuple(splits), shard_tokens, overwrite, settings, num_parts, digest, key)
+    # A lone part's settings do not cover its input, which may be new and meant to replace that.
+    starts_over = overwrite and num_parts == 1
     for plan in settle(folder, job.names):
-        if plan.outcome["digest"] == digest:
+        if plan.outcome["digest"] == digest and not starts_over:
             yield replace(job, published=_published(folder, plan))
             return
     job.drafts.tidy()
@@ -98,7 +100,7 @@ def begin(
         job = replace(job, key=key, replaced={name: old.data for name, old in existing.items()})
         # Or the folder's other names would open without these.
         job.drafts.mark([name for name in job.names if not existing[name].files])
-        if rivals and overwrite and num_parts == 1:  # Killed jobs would fill the disk.
+        if rivals and starts_over:  # Killed jobs would fill the disk.
             job.drafts.end_jobs(rivals)
             job.drafts.tidy()
         yield job
@@ -125,7 +127,7 @@ class Job:
     replaced: dict[str, bytes | None] = field(default_factory=dict)
     """The manifests that this job replaces or removes, as they were when it began."""
     published: Published | None = None
-    """Set if the job had finished before, all but the swap."""
+    """Set if the job had finished before, all but the swap. Its parts can add nothing."""
     finished_here: list[dict[str, Any]] = field(default_factory=list)
     """The record of a lone part. The stored one may be a rival's, from a generator of its own."""
 
@@ -289,19 +291,20 @@ class Part:
         self.writers = contextlib.ExitStack()
         self.unsaved: set[str] = set()
         if job.published:
+            self._start_from(None, job.published.manifests)
             self.is_done, self.state = True, job.published.states[number]
             return
         done = job.drafts.load(self._file("done"))
         saved = done or job.drafts.load(self._file("saved"))
         if saved and not done:
             job.check_drafts(saved, job.drafts.files())
-        self._start_from(saved)
+        self._start_from(saved, job.splits)
         self.is_done = done is not None
 
     def restart(self) -> None:
         """Forget what earlier runs did."""
         self._job.forget_part(self._number)
-        self._start_from(None)
+        self._start_from(None, self._job.splits)
         self.is_done = False
 
     def save(self, state: Any) -> None:
@@ -311,6 +314,8 @@ class Part:
     def finish(self, state: Any = None) -> None:
         for writer in self.splits.values():
             writer.close_shard()
+        if self._job.published:
+            return
         record = self._record("done", state)
         if self._job.num_parts == 1:
             self._job.finished_here[:] = [record]
@@ -319,12 +324,12 @@ class Part:
     def _file(self, kind: str) -> str:
         return f"{self._job.key}.{self._number}.{kind}"
 
-    def _start_from(self, saved: dict[str, Any] | None) -> None:
+    def _start_from(self, saved: dict[str, Any] | None, splits: Sequence[Manifest]) -> None:
         self.state = saved and saved["state"]
         self.splits: dict[str, ShardWriter] = {}
         prefix = f"{self._job.key}.{secrets.token_hex(6)}."
-        for split in self._job.splits:
-            shards = _shards(saved, split.name) if saved else []
+        for split in splits:
+            shards = _shards(saved, split.name) if saved else split.shards
             draft = replace(split, name=prefix + split.name, shards=tuple(shards))
             writer = ShardWriter(draft, self._job.shard_tokens, self._create)
             self.splits[split.name] = self.writers.enter_context(writer)

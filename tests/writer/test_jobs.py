@@ -14,7 +14,7 @@ import streamtok as st
 from streamtok.formats.layout import Manifest
 from streamtok.writer.folders import open_folder
 from streamtok.writer.jobs import EmptySplitError, OtherJobError, begin
-from tests.writer.helpers import Killed, contents, kill_at, names_in, seen
+from tests.writer.helpers import Killed, contents, kill_at, kill_before, names_in, seen
 
 
 def job_of(folder, names, *, storage_options=None, overwrite=False, seed=0, num_parts=1):
@@ -141,6 +141,30 @@ def test_of_two_runs_with_equal_settings_the_one_that_succeeds_has_stored_its_ow
         with pytest.raises(st.StorageError, match="Another writer"):
             second.publish()
     assert (seen(tmp_path), len(contents(tmp_path))) == ([[0]], 4)
+
+
+def killed_while_moving(folder, documents):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+        kill_before("move", "train_00000.idx", patch)
+        run(folder, {"train": documents})
+
+
+def test_a_swap_that_was_killed_is_not_taken_for_an_overwrite_with_other_input(tmp_path):
+    killed_while_moving(tmp_path, [[1]])
+    run(tmp_path, {"train": [[2]]}, overwrite=True)
+    assert (seen(tmp_path), len(contents(tmp_path))) == ([[2]], 4)
+
+
+def test_a_rerun_that_completes_its_swap_can_compare_its_input_but_not_add_to_it(tmp_path):
+    killed_while_moving(tmp_path, [[1]])
+    with job_of(tmp_path, ["train"]) as job:
+        with job.part() as part:
+            assert part.splits["train"].num_stored == 1
+            part.finish()
+        with pytest.raises(st.StorageError, match="has just done so"), job.part() as part:
+            part.splits["train"].add(np.array([2]), np.array([1]))
+        assert job.publish().states == [0]
+    assert (seen(tmp_path), len(contents(tmp_path))) == ([[1]], 4)
 
 
 def test_overwriting_first_frees_the_room_that_a_killed_write_took(tmp_path):
