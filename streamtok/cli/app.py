@@ -1,10 +1,9 @@
 """Registers the commands, and turns their errors into a message and an exit status.
 
-A command is a plain function with typer's annotations. A parameter whose type is a dataclass, such
-as `CorpusOptions`, stands for one option per field.
+A command is a plain function with typer's annotations. A parameter whose type is a kind of
+`Keywords` stands for a group of options.
 """
 
-import dataclasses
 import functools
 import inspect
 import logging
@@ -16,6 +15,7 @@ import typer
 import streamtok
 from streamtok.cli.convert import convert
 from streamtok.cli.inspect import inspect as inspect_corpus
+from streamtok.cli.options import Keywords
 from streamtok.cli.output import FAILED, INTERRUPTED, MISUSED, NoteHandler, note
 from streamtok.cli.plan import plan
 from streamtok.cli.show import show
@@ -54,13 +54,13 @@ def _root(
 
 
 def _register(function: Callable[..., None]) -> None:
-    signature = inspect.signature(function, eval_str=True)
+    signature = inspect.signature(function)
     groups: dict[str, Any] = {}
     parameters: list[inspect.Parameter] = []
     for name, parameter in signature.parameters.items():
-        if isinstance(group := parameter.annotation, type) and dataclasses.is_dataclass(group):
+        if isinstance(group := parameter.annotation, type) and issubclass(group, Keywords):
             groups[name] = group
-            parameters += inspect.signature(group, eval_str=True).parameters.values()
+            parameters += inspect.signature(group).parameters.values()
         elif name != "context":
             parameters.append(parameter)
 
@@ -73,8 +73,8 @@ def _register(function: Callable[..., None]) -> None:
         logging.getLogger("streamtok").addHandler(handler)
         try:
             for name, group in groups.items():
-                fields = {f.name: arguments.pop(f.name) for f in dataclasses.fields(group)}
-                arguments[name] = group(**fields)
+                keys = inspect.signature(group).parameters
+                arguments[name] = group({key: arguments.pop(key) for key in keys})
             if "context" in signature.parameters:
                 arguments["context"] = context
             function(**arguments)

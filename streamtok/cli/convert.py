@@ -5,19 +5,11 @@ from typing import Annotated
 
 from typer import Option
 
-from streamtok.cli.options import (
-    AsJson,
-    CorpusOptions,
-    Destination,
-    Dtype,
-    Overwrite,
-    ShardTokens,
-    Sources,
-    parse_storage_options,
-)
-from streamtok.cli.output import print_written
+from streamtok.cli.options import AsJson, CorpusOptions, Destination, Dtype, Sources
+from streamtok.cli.output import print_corpora, print_json
 from streamtok.formats.layout import DTYPES
 from streamtok.storage.files import split_url
+from streamtok.tokenizing.report import summary
 from streamtok.writer import DEFAULT_SHARD_TOKENS
 from streamtok.writer.folders import open_folder
 from streamtok.writer.writing import write_to
@@ -31,12 +23,12 @@ def convert(
     name: Annotated[
         str | None, Option(help="Starts the name of each file. By default --split, or train.")
     ] = None,
-    shard_tokens: ShardTokens = DEFAULT_SHARD_TOKENS,
-    overwrite: Overwrite = False,
+    shard_tokens: Annotated[int, Option(min=1, help="The most in one.")] = DEFAULT_SHARD_TOKENS,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a corpus so named.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Copy a corpus to .bin shards, with its documents and mask."""
-    folder = open_folder(out, parse_storage_options(options.storage_options))
+    folder = open_folder(out, options.given().get("storage_options"))
     for source in sources:
         if _resolved(out).startswith(_resolved(source)):
             raise ValueError(
@@ -49,13 +41,16 @@ def convert(
     manifest = write_to(
         folder,
         corpus,
-        dtype=out_dtype.value if out_dtype else stored_dtype or nearest,
+        dtype=out_dtype or stored_dtype or nearest,
         shard_tokens=shard_tokens,
-        name=name or options.split or "train",
+        name=name or options["split"] or "train",
         eos_id=None,
         overwrite=overwrite,
     )
-    print_written(folder.url(), [manifest], as_json)
+    if as_json:
+        print_json({"folder": folder.url(), "corpora": [summary(manifest)]})
+    else:
+        print_corpora(folder.url(), [summary(manifest)])
 
 
 def _resolved(location: str) -> str:

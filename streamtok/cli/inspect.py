@@ -7,8 +7,7 @@ import numpy as np
 from typer import Option
 
 from streamtok.cli.options import AsJson, CorpusOptions, Sources, TokenizerName
-from streamtok.cli.output import print_fields, print_json, print_table, print_text
-from streamtok.cli.splits import find_splits
+from streamtok.cli.output import print_each, print_fields, print_json, print_table, print_text
 from streamtok.cli.tokens import as_text, describe_tokens, print_runs, share, tokenizer_for
 from streamtok.corpus import Corpus
 from streamtok.space.columns import column_names
@@ -35,17 +34,13 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Show the format, size, documents and some tokens of a corpus, or of each split."""
-    splits = find_splits(sources, options)
-    corpora = {name: options.open(paths) for name, paths in (splits or {"": sources}).items()}
+    corpora = options.for_each_split(sources, lambda split: options.open(sources, split=split))
     decoder = tokenizer_for(corpora.values(), tokenizer)
     reports = {name: _report(corpus, decoder, samples, lengths) for name, corpus in corpora.items()}
     if as_json:
-        print_json({"splits": reports} if splits else reports[""])
-        return
-    for number, (name, report) in enumerate(reports.items()):
-        if number:
-            print_text()
-        _print_report(name, report)
+        print_json(reports.get("", {"splits": reports}))
+    else:
+        print_each(reports, _print_report)
 
 
 def _report(
@@ -122,9 +117,8 @@ async def _sample(
     return {"offset": start} | describe_tokens(ids.tolist(), trained, corpus, tokenizer)
 
 
-def _print_report(name: str, report: dict[str, Any]) -> None:
+def _print_report(fields: dict[str, Any], report: dict[str, Any]) -> None:
     lengths, shards = report["lengths"], report["shards"]
-    fields: dict[str, Any] = {"split": name} if name else {}
     fields |= {
         "format": report["format"],
         "dtype": report["dtype"],

@@ -1,129 +1,129 @@
-"""Arguments and options that several commands share."""
+"""Arguments and options that several commands share. Most are the library's own keywords."""
 
+import inspect
 import json
-from dataclasses import dataclass
-from enum import StrEnum
-from typing import Annotated, Any
+import re
+from collections.abc import Callable, Collection
+from typing import Annotated, Any, Literal, TypeVar, get_origin
 
 from typer import Argument, Option
 
 from streamtok.corpus import Corpus, open_corpus
-from streamtok.storage.files import DEFAULT_PATIENCE_S
+from streamtok.corpus.files import SeveralSplitsError
 
+T = TypeVar("T")
 
-class Dtype(StrEnum):
-    uint8 = "uint8"
-    uint16 = "uint16"
-    uint32 = "uint32"
-    int32 = "int32"
-    int64 = "int64"
-
-
+Dtype = Literal["uint8", "uint16", "uint32", "int32", "int64"]
 Sources = Annotated[list[str], Argument(help="Files, folders, quoted patterns or URLs.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON instead of tables.")]
 TokenizerName = Annotated[
     str | None,
     Option("--tokenizer", help="Decode with this: a Hugging Face name or path, or bytes."),
 ]
-StorageOptions = Annotated[
-    str | None, Option(metavar="JSON", help="""For fsspec, such as '{"anon": true}'.""")
-]
 Destination = Annotated[
     str, Option("--out", "-o", metavar="FOLDER", help="The folder or URL to write to.")
 ]
-Name = Annotated[str, Option(help="Starts the name of each file written.")]
-ShardTokens = Annotated[int, Option(min=1, help="The most tokens in a shard.")]
-Overwrite = Annotated[
-    bool, Option("--overwrite", help="Replace a corpus of that name, once the new one is whole.")
-]
-SplitPatterns = Annotated[
-    list[str] | None,
-    Option(metavar="NAME=PATTERN", help="A split's files, such as 'test=*_test.*'. Repeatable."),
-]
-OneSplit = Annotated[
-    bool, Option("--one-split", help="Hold nothing out, whatever the files are named.")
-]
-CheckFiles = Annotated[
-    bool, Option(help="Refuse a folder that seems to lack a file, or to hold a stray one.")
-]
 
 
-@dataclass(frozen=True)
-class CorpusOptions:
-    """The arguments of `open_corpus`. A command that takes one gets each field as an option."""
+def option(kind: Any, help: str, *flags: str, **settings: Any) -> Any:
+    return Annotated[kind, Option(*flags, help=help, **settings)]
 
-    dtype: Annotated[Dtype | None, Option(help="For files that do not record it.")] = None
-    split: Annotated[str | None, Option(help="Take only the files of this split.")] = None
-    splits: SplitPatterns = None
-    one_split: OneSplit = False
-    eos_id: Annotated[int | None, Option(help="The id that ends a document.")] = None
-    bos_id: Annotated[int | None, Option(help="The id that starts a document.")] = None
-    stored_pad_id: Annotated[
-        int | None, Option(help="The id that fills out stored rows of one length.")
-    ] = None
-    vocab_size: Annotated[int | None, Option(help="Any id outside it is an error.")] = None
-    column: Annotated[str | None, Option(help="The column of a table that holds tokens.")] = None
-    mask: Annotated[
-        list[str] | None,
-        Option(help="The column with the loss mask. With several, a token must count in all."),
-    ] = None
-    no_mask: Annotated[bool, Option("--no-mask", help="Ignore any stored mask.")] = False
-    document_index: Annotated[
-        bool, Option(help="Take documents from the files. Turn off if rows are packed windows.")
-    ] = True
-    documents_from: Annotated[
-        str | None, Option(help="The column with document boundaries, or 'rows' for one a row.")
-    ] = None
-    check_dtype: Annotated[
-        bool, Option(help="Refuse raw files that look wider or narrower than --dtype.")
-    ] = True
-    check_files: CheckFiles = True
-    check_tokenizer: Annotated[
-        bool, Option(help="Refuse files whose recorded tokenizers give ids different meanings.")
-    ] = True
-    cache_dir: Annotated[str | None, Option(help="For boundaries and decoded copies.")] = None
-    patience_s: Annotated[float, Option(help="How long to retry a remote read.")] = (
-        DEFAULT_PATIENCE_S
+
+def flags_for(
+    function: Callable[..., Any] = lambda: None, without: Collection[str] = (), **changed: Any
+) -> inspect.Signature:
+    """Make an option of each keyword of `function`, with its default and its first sentence.
+
+    `changed` gives a keyword another type, or adds a whole `option`, which defaults to None.
+    """
+    keywords = inspect.signature(function).parameters
+    kinds = {name: p.annotation for name, p in keywords.items() if p.kind == p.KEYWORD_ONLY}
+    helps = dict(re.findall(r"(?ms)^ +(\w+): (.*?\.)(?=\s|$)", function.__doc__ or ""))
+    parameters = []
+    for name, kind in (kinds | changed).items():
+        default = None
+        if get_origin(kind) is not Annotated:
+            default = keywords[name].default
+            # A switch that is off needs no second flag to turn it off.
+            flags = [flag_of(name)] if default is False else []
+            kind = option(kind, " ".join(helps.get(name, "").replace("`", "").split()), *flags)
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        parameters.append(inspect.Parameter(name, keyword, default=default, annotation=kind))
+    return inspect.Signature([each for each in parameters if each.name not in without])
+
+
+def flag_of(keyword: str) -> str:
+    return f"--{keyword.replace('_', '-')}"
+
+
+FOR_FILES: dict[str, Any] = {
+    "dtype": Dtype | None,
+    "splits": option(list[str], "A split's files, as in 'test=*_test.*'.", metavar="NAME=PATTERN"),
+    "one_split": option(bool, "Hold nothing out, whatever the files are named.", "--one-split"),
+    "storage_options": option(str, """For fsspec, such as '{"anon": true}'.""", metavar="JSON"),
+}
+
+
+class Keywords(dict[str, Any]):
+    """A command that takes one gets an option for each parameter of its `__signature__`."""
+
+    def given(self) -> dict[str, Any]:
+        """Return the options that differ from their defaults, as the library takes them."""
+        defaults = inspect.signature(type(self)).parameters
+        given = {name: value for name, value in self.items() if value != defaults[name].default}
+        parsers: dict[str, Any] = {
+            "splits": _parse_splits,
+            "storage_options": _parse_storage_options,
+        }
+        given |= {name: parse(given[name]) for name, parse in parsers.items() if name in given}
+        if given.pop("one_split", False) and given.setdefault("splits", {}):
+            raise ValueError("Pass --splits or --one-split, not both.")
+        return given
+
+
+class CorpusOptions(Keywords):
+    __signature__ = flags_for(
+        open_corpus,
+        # No command has later epochs to keep bytes for, and two have a --pad-id for their rows.
+        without=("keep_bytes", "pad_id"),
+        stored_pad_id=option(int, "The id that fills out stored rows of one length."),
+        mask=option(list[str], "The column with the loss mask. Repeat it to need several."),
+        no_mask=option(bool, "Ignore any stored mask.", "--no-mask"),
+        document_index=bool,
+        documents_from=option(str, "The column with boundaries, or 'rows' for one a row."),
+        cache_dir=str | None,
+        **FOR_FILES,
     )
-    storage_options: StorageOptions = None
 
-    def open(self, sources: str | list[str]) -> Corpus:
-        if self.no_mask and self.mask:
+    def open(self, sources: list[str], **changed: Any) -> Corpus:
+        given = self.given() | changed
+        if given.pop("no_mask", False) and given.setdefault("mask", False):
             raise ValueError("Pass --mask or --no-mask, not both.")
-        return open_corpus(
-            sources,
-            dtype=self.dtype and self.dtype.value,
-            split=self.split,
-            splits=parse_splits(self.splits, self.one_split),
-            eos_id=self.eos_id,
-            bos_id=self.bos_id,
-            pad_id=self.stored_pad_id,
-            vocab_size=self.vocab_size,
-            column=self.column,
-            mask=False if self.no_mask else self.mask or None,
-            document_index=self.document_index and (self.documents_from or True),
-            storage_options=parse_storage_options(self.storage_options),
-            cache_dir=self.cache_dir,
-            patience_s=self.patience_s,
-            check_dtype=self.check_dtype,
-            check_files=self.check_files,
-            check_tokenizer=self.check_tokenizer,
-        )
+        column = given.pop("documents_from", True)
+        given["document_index"] = self["document_index"] and column
+        return open_corpus(sources, pad_id=given.pop("stored_pad_id", None), **given)
+
+    def for_each_split(self, sources: list[str], work: Callable[[str | None], T]) -> dict[str, T]:
+        """Do `work` for each split of a folder that has several, or else once, under ""."""
+        try:
+            return {"": work(self["split"])}
+        except SeveralSplitsError as error:
+            if self["split"] or len(sources) > 1:
+                raise
+            return {split: work(split) for split in error.splits}
 
 
-def parse_splits(given: list[str] | None, one_split: bool) -> dict[str, list[str]] | None:
-    if given and one_split:
-        raise ValueError("Pass --splits or --one-split, not both.")
+def _parse_splits(given: list[str]) -> dict[str, list[str]]:
     splits: dict[str, list[str]] = {}
-    for text in given or ():
+    for text in given:
         name, _, pattern = text.partition("=")
         if not name or not pattern:
             raise ValueError(f"--splits takes NAME=PATTERN, such as 'test=*_test.*', not {text!r}.")
         splits.setdefault(name, []).append(pattern)
-    return splits if given or one_split else None
+    return splits
 
 
-def parse_storage_options(text: str | None) -> dict[str, Any]:
+def _parse_storage_options(text: str) -> dict[str, Any]:
     try:
         options = json.loads(text or "{}")
     except (ValueError, RecursionError):

@@ -10,8 +10,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from streamtok.errors import printable
-from streamtok.formats.layout import Manifest
-from streamtok.tokenizing.report import summary
 
 FAILED = 1
 MISUSED = 2
@@ -52,13 +50,14 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     Console(width=None if sys.stdout.isatty() else 10_000).print(table)
 
 
-def print_written(folder_url: str, manifests: list[Manifest], as_json: bool) -> None:
-    """Print what a command has just written."""
-    corpora = [*map(summary, manifests)]
-    if as_json:
-        print_json({"folder": folder_url, "corpora": corpora})
-    else:
-        print_corpora(folder_url, corpora)
+def print_each(
+    reports: Mapping[str, Any], print_one: Callable[[dict[str, Any], Any], None]
+) -> None:
+    """Print each split's report, after the fields that `print_one` is given to start with."""
+    for number, (split, report) in enumerate(reports.items()):
+        if number:
+            print_text()
+        print_one({"split": split} if split else {}, report)
 
 
 def print_corpora(folder_url: str, corpora: list[dict[str, Any]]) -> None:

@@ -1,23 +1,20 @@
 """The pipeline that a command looks at: rows of a corpus, or what the user's function builds."""
 
-import dataclasses
 import importlib.util
 import inspect
 import json
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass
-from enum import StrEnum
+from collections.abc import Callable
+from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
+from unittest.mock import patch
 
-from typer import Argument, Option
+from typer import Argument
 
-from streamtok.cli.options import CorpusOptions
-from streamtok.corpus import Corpus
+from streamtok.cli.options import CorpusOptions, Keywords, flag_of, flags_for, option
 from streamtok.errors import CheckpointError
 from streamtok.pipeline import Pipeline
 from streamtok.rows import Rows, windows
@@ -30,81 +27,38 @@ Target = Annotated[
     Argument(help="A corpus, or train.py:make_pipeline, a function that returns your Pipeline."),
 ]
 
-
 _MAKERS: dict[str, Callable[..., Rows]] = {
-    "windows": windows,
-    "packed": packed,
-    "documents": documents,
-    "pairs": pairs,
+    make.__name__: make for make in (windows, packed, documents, pairs)
 }
+_FOR_THE_PIPELINE = ("batch_size", "seed", "repeat", "last_batch")
 
 
-class ShuffleName(StrEnum):
-    lanes = "lanes"
-    exact = "exact"
-    shards = "shards"
-    none = "none"
+class RowOptions(Keywords):
+    """How a corpus becomes a pipeline. The defaults are the library's."""
+
+    __signature__ = flags_for(
+        rows=option(Literal[tuple(_MAKERS)], "By default windows, or pairs for a corpus of those."),
+        seq_len=option(int, "For a corpus: the most columns of a batch.", "--seq-len", "--max-len"),
+        batch_size=option(int, "For a corpus: rows on each rank."),
+        stride=option(int, "For windows: tokens between rows."),
+        document_masks=option(bool, "For windows: keep documents apart.", "--document-masks"),
+        shift_each_epoch=option(bool, "For windows: move their edges.", "--shift-each-epoch"),
+        pad_id=option(int, "For other rows. By default 0."),
+        overflow=option(Literal["split", "truncate", "drop", "error"], "For a long document."),
+        max_document_len=option(int, "For packed rows."),
+        multiple_of=option(int, "For documents and pairs."),
+        seed=option(int, "For a corpus: the run's seed. By default 0."),
+        shuffle=option(Literal["lanes", "exact", "shards", "none"], "By default lanes."),
+        repeat=option(bool, "For a corpus: cross epoch ends.", "--repeat"),
+        last_batch=option(Literal["drop", "keep", "pad"], "For a corpus. By default drop."),
+    )
 
 
-class RowsName(StrEnum):
-    windows = "windows"
-    packed = "packed"
-    documents = "documents"
-    pairs = "pairs"
-
-
-class OverflowName(StrEnum):
-    pieces = "split"
-    truncate = "truncate"
-    drop = "drop"
-    error = "error"
-
-
-class LastBatch(StrEnum):
-    drop = "drop"
-    keep = "keep"
-    pad = "pad"
-
-
-@dataclass(frozen=True)
-class RowOptions:
-    """How a corpus becomes a pipeline."""
-
-    rows: Annotated[
-        RowsName | None,
-        Option(help="For a corpus. By default windows, or pairs if it holds those."),
-    ] = None
-    seq_len: Annotated[
-        int | None,
-        Option("--seq-len", "--max-len", help="For a corpus: the most columns of a batch."),
-    ] = None
-    batch_size: Annotated[int | None, Option(help="For a corpus: rows on each rank.")] = None
-    stride: Annotated[int | None, Option(help="For windows: tokens between rows.")] = None
-    document_masks: Annotated[
-        bool, Option("--document-masks", help="For windows: keep documents apart.")
-    ] = False
-    shift_each_epoch: Annotated[
-        bool, Option("--shift-each-epoch", help="For windows: move their edges in each epoch.")
-    ] = False
-    pad_id: Annotated[int | None, Option(help="For other rows. By default 0.")] = None
-    overflow: Annotated[
-        OverflowName | None, Option(help="For other rows: what becomes of a long document.")
-    ] = None
-    max_document_len: Annotated[int | None, Option(help="For packed rows.")] = None
-    multiple_of: Annotated[int | None, Option(help="For documents and pairs.")] = None
-    seed: Annotated[int, Option(help="For a corpus: the run's seed.")] = 0
-    shuffle: Annotated[ShuffleName, Option(help="For a corpus.")] = ShuffleName.lanes
-    repeat: Annotated[bool, Option("--repeat", help="For a corpus: cross epoch ends.")] = False
-    last_batch: Annotated[LastBatch, Option(help="For a corpus.")] = LastBatch.drop
-
-
-@dataclass(frozen=True)
-class RunOptions:
-    world_size: Annotated[int | None, Option(min=1, help="Data-parallel ranks.")] = None
-    state: Annotated[
-        Path | None,
-        Option(exists=True, dir_okay=False, help="The run's state_dict(), saved as JSON."),
-    ] = None
+class RunOptions(Keywords):
+    __signature__ = flags_for(
+        world_size=option(int, "Data-parallel ranks.", min=1),
+        state=option(Path, "The run's state_dict(), saved as JSON.", exists=True, dir_okay=False),
+    )
 
 
 def named_function(target: list[str]) -> re.Match[str] | None:
@@ -115,70 +69,38 @@ def named_function(target: list[str]) -> re.Match[str] | None:
 def open_target(
     target: list[str], corpus: CorpusOptions, rows: RowOptions, run: RunOptions
 ) -> Pipeline:
-    named = named_function(target)
-    if named is None:
-        pipeline = _over_corpus(target, corpus, rows, run.world_size or 1)
+    if not (named := named_function(target)):
+        pipeline = _over_corpus(target, corpus, rows.given(), run["world_size"] or 1)
+    elif given := corpus.given() | rows.given():
+        raise ValueError(f"{flag_of(min(given))} is for a corpus. With a function, set it there.")
     else:
-        _refuse_options(corpus, rows)
-        pipeline = _from_function(Path(named[1]), named[2], run.world_size)
-    if run.state is not None:
+        pipeline = _from_function(Path(named[1]), named[2], run["world_size"])
+    if path := run["state"]:
         try:
-            state = json.loads(run.state.read_bytes())
+            state = json.loads(path.read_bytes())
         except ValueError as error:
             raise CheckpointError(
-                f"{run.state} is not JSON. Write it with json.dump(pipeline.state_dict(), file)."
+                f"{path} is not JSON. Write it with json.dump(pipeline.state_dict(), file)."
             ) from error
         pipeline.load_state_dict(state)
     return pipeline
 
 
 def _over_corpus(
-    sources: list[str], corpus: CorpusOptions, rows: RowOptions, world_size: int
+    sources: list[str], options: CorpusOptions, given: dict[str, Any], world_size: int
 ) -> Pipeline:
-    if rows.seq_len is None or rows.batch_size is None:
+    if not {"seq_len", "batch_size"} <= given.keys():
         raise ValueError("A corpus needs --seq-len and --batch-size, as the run has them.")
-    shuffle: Any = {"lanes": True, "none": False}.get(rows.shuffle, rows.shuffle.value)
-    return Pipeline(
-        _rows_of(corpus.open(sources), rows),
-        rows.batch_size,
-        shuffle=shuffle,
-        seed=rows.seed,
-        repeat=rows.repeat,
-        last_batch=rows.last_batch.value,
-        rank=0,
-        world_size=world_size,
-        output="numpy",
-    )
-
-
-def _rows_of(corpus: Corpus, options: RowOptions) -> Rows:
+    settings = {name: given.pop(name) for name in _FOR_THE_PIPELINE if name in given}
+    shuffle = given.pop("shuffle", "lanes")
+    settings["shuffle"] = {"lanes": True, "none": False}.get(shuffle, shuffle)
+    corpus, seq_len = options.open(sources), given.pop("seq_len")
     are_pairs = all(shard.pairs for shard in corpus.shards)
-    kind = options.rows or (RowsName.pairs if are_pairs else RowsName.windows)
-    make = _MAKERS[kind]
-    takes = inspect.signature(make).parameters
-    given = {}
-    for name in (
-        "stride",
-        "document_masks",
-        "shift_each_epoch",
-        "pad_id",
-        "overflow",
-        "max_document_len",
-        "multiple_of",
-    ):
-        if (value := getattr(options, name)) is not getattr(RowOptions, name):
-            if name not in takes:
-                raise ValueError(f"--{name.replace('_', '-')} is not for --rows {kind}.")
-            given[name] = getattr(value, "value", value)
-    return make(corpus, options.seq_len, **given)
-
-
-def _refuse_options(*groups: Any) -> None:
-    for group in groups:
-        for field in dataclasses.fields(group):
-            if getattr(group, field.name) != field.default:
-                option = field.name.replace("_", "-")
-                raise ValueError(f"--{option} is for a corpus. With a function, set it there.")
+    make = _MAKERS[given.pop("rows", "pairs" if are_pairs else "windows")]
+    if others := given.keys() - inspect.signature(make).parameters:
+        raise ValueError(f"{flag_of(min(others))} is not for --rows {make.__name__}.")
+    rows = make(corpus, seq_len, **given)
+    return Pipeline(rows, rank=0, world_size=world_size, output="numpy", **settings)
 
 
 def _from_function(path: Path, name: str | None, world_size: int | None) -> Pipeline:
@@ -187,7 +109,13 @@ def _from_function(path: Path, name: str | None, world_size: int | None) -> Pipe
     spec = importlib.util.spec_from_file_location("_streamtok_target", path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise ValueError(f"There is no file {path}.")
-    with _as_a_script(path, world_size):
+    ranks = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(world_size)} if world_size else {}
+    # The user's code gets what a launcher would give it, and its prints stay out of the results.
+    with (
+        patch.dict(os.environ, ranks),
+        patch.multiple(sys, argv=[str(path)], path=[str(path.resolve().parent), *sys.path]),
+        redirect_stdout(sys.stderr),
+    ):
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
         if not callable(function := getattr(module, name, None)):
@@ -198,20 +126,3 @@ def _from_function(path: Path, name: str | None, world_size: int | None) -> Pipe
     if world_size not in (None, pipeline.world_size):
         raise ValueError(f"{name} sets world_size={pipeline.world_size}. Leave out --world-size.")
     return pipeline
-
-
-@contextmanager
-def _as_a_script(path: Path, world_size: int | None) -> Iterator[None]:
-    """Give the user's code what a launcher would, and keep what it prints out of the results."""
-    arguments, folders, environment = sys.argv, sys.path, dict(os.environ)
-    sys.argv, sys.path = [str(path)], [str(path.resolve().parent), *sys.path]
-    ranks = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(world_size)} if world_size else {}
-    os.environ.update(ranks)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.argv, sys.path = arguments, folders
-        for name in ranks:
-            os.environ.pop(name, None)
-        os.environ.update({name: environment[name] for name in ranks if name in environment})

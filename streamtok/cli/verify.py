@@ -9,8 +9,7 @@ import numpy as np
 import typer
 
 from streamtok.cli.options import AsJson, CorpusOptions, Sources
-from streamtok.cli.output import FAILED, print_fields, print_json, print_text
-from streamtok.cli.splits import find_splits
+from streamtok.cli.output import FAILED, print_each, print_fields, print_json, print_text
 from streamtok.cli.tokens import share
 from streamtok.cli.wording import flags_of, with_flags
 from streamtok.concurrency import map_concurrently
@@ -39,41 +38,35 @@ def verify(
     context: typer.Context, sources: Sources, options: CorpusOptions, as_json: AsJson = False
 ) -> None:
     """Check every byte against checksums and --vocab-size, and that there is something to learn."""
-    if splits := find_splits(sources, options):
-        reports = {name: _split_report(paths, options) for name, paths in splits.items()}
-        problems = [problem for part in reports.values() for problem in part["problems"]]
-        report: dict[str, Any] = {"ok": not problems, "splits": reports, "problems": problems}
-    else:
+
+    def report_on(split: str | None) -> dict[str, Any]:
         try:
-            report = _report(sources, options)
+            return _report(sources, options, split)
         except StreamtokError as error:
-            if as_json:
-                print_json({"ok": False, "problems": [str(error)]})
-            raise
+            if split == options["split"]:  # Otherwise there are more splits to go on to.
+                raise
+            return {"ok": False, "problems": [str(error)]}
+
+    try:
+        reports = options.for_each_split(sources, report_on)
+    except StreamtokError as error:
+        if as_json:
+            print_json({"ok": False, "problems": [str(error)]})
+        raise
+    problems = [problem for report in reports.values() for problem in report["problems"]]
     if as_json:
-        print_json(report)
+        print_json(reports.get("", {"ok": not problems, "splits": reports, "problems": problems}))
     else:
-        for number, (name, part) in enumerate(report.get("splits", {None: report}).items()):
-            if number:
-                print_text()
-            _print_report(name, part)
-            for problem in part["problems"]:
-                print_text(with_flags(problem, flags_of(context)))
-    if not report["ok"]:
+        print_each(reports, partial(_print_report, flags_of(context)))
+    if problems:
         raise typer.Exit(FAILED)
 
 
-def _split_report(sources: list[str], options: CorpusOptions) -> dict[str, Any]:
-    try:
-        return _report(sources, options)
-    except StreamtokError as error:
-        return {"ok": False, "problems": [str(error)]}
-
-
-def _report(sources: list[str], options: CorpusOptions) -> dict[str, Any]:
+def _report(sources: list[str], options: CorpusOptions, split: str | None) -> dict[str, Any]:
     # Opened without the vocabulary, so that every bad shard is reported and not just the first.
-    corpus = replace(options, vocab_size=None).open(sources)
-    vocab_size = _vocab_size(corpus, options.vocab_size)
+    corpus = options.open(sources, split=split, vocab_size=None)
+    given = options["vocab_size"]
+    vocab_size = corpus.vocab_size if given is None else checked_int("vocab_size", given, 1)
     with progress(f"Verifying {corpus.num_tokens:,} tokens", corpus.num_tokens) as advance:
 
         async def check_all(session: Session) -> list[_Outcome]:
@@ -100,14 +93,6 @@ def _report(sources: list[str], options: CorpusOptions) -> dict[str, Any]:
         "vocab_size": vocab_size,
         "problems": problems,
     }
-
-
-def _vocab_size(corpus: Corpus, given: int | None) -> int | None:
-    """Return the size given, or else the largest of the tokenizers that made all the shards."""
-    if given is not None:
-        return checked_int("--vocab-size", given, 1)
-    tokenizers = [shard.tokenizer or {} for shard in corpus.shards]
-    return max(record["vocab_size"] for record in tokenizers) if all(tokenizers) else None
 
 
 async def _check(
@@ -159,8 +144,7 @@ async def _read_through(
     return num_trained, has_target
 
 
-def _print_report(name: str | None, report: dict[str, Any]) -> None:
-    fields: dict[str, Any] = {} if name is None else {"split": name}
+def _print_report(flags: set[str], fields: dict[str, Any], report: dict[str, Any]) -> None:
     if "num_tokens" in report:
         compared, lacking = report["num_checksums"], report["num_shards_without_checksums"]
         checksums = f"{compared:,} files compared"
@@ -175,3 +159,5 @@ def _print_report(name: str | None, report: dict[str, Any]) -> None:
         fields["checksums"] = checksums
         fields["vocabulary"] = report["vocab_size"] or "not checked: pass --vocab-size"
     print_fields(fields | {"result": "no problem found" if report["ok"] else "FAILED"})
+    for problem in report["problems"]:
+        print_text(with_flags(problem, flags))

@@ -37,7 +37,7 @@ _SPLIT_OF = {
     for word in words
     for ending in ("", "set", "data", "dataset", "split")
 }
-HELD_OUT = frozenset(_SPELLINGS) - {"train"}
+_HELD_OUT = frozenset(_SPELLINGS) - {"train"}
 
 _HIDDEN = re.compile(r"(^|/)(\.|~\$|__MACOSX/|__pycache__/)")
 _ABOUT_THE_DATA = re.compile(
@@ -59,17 +59,13 @@ _UNFINISHED = re.compile(
 _COPY = re.compile(r"( ?\((\d+|copy)\)|( - |[ _-])copy( ?\d+| \(\d+\))?)(?=[./]|$)", re.IGNORECASE)
 
 _COLUMN_WORDS = r"labels|(attention|loss) mask|(position|token type) ids"
-_ARRAY_WORDS = (
-    rf"{_COLUMN_WORDS}|masks?|offsets|lengths|lens|sizes|indices|idx|doc index|weights|embeddings?"
-    r"|optimizer|scheduler|checkpoint|ckpt|(pytorch|adapter) model"
+_OTHER_WORDS = (
+    rf"{_COLUMN_WORDS}|masks?|offsets|lengths|lens|sizes|index|indices|idx|scores|metadata|model"
+    r"|weights|embeddings?|optimizer|scheduler|checkpoint|ckpt|tokenizer|vocab"
 )
-_EVERYDAY_WORDS = r"model|tokenizer|vocab|index|scores|metadata|config|manifest|schema|state|stats"
-OTHER_NAME = re.compile(rf"^({_ARRAY_WORDS}|{_EVERYDAY_WORDS}|meta)$")
+OTHER_NAME = re.compile(rf"^({_OTHER_WORDS}|meta|config|manifest|schema|state|stats)$")
 OTHER_COLUMN = re.compile(rf"\b({_COLUMN_WORDS})$")
-OTHER_ARRAY = re.compile(
-    rf"{OTHER_NAME.pattern}|\b({_ARRAY_WORDS})$|(?P<of>.+) ({_EVERYDAY_WORDS}|(?<=shard )meta)$"
-)
-"""Any integers pass for tokens, so the end of an array's name counts too."""
+OTHER_ARRAY = re.compile(rf"\b({_OTHER_WORDS})$")
 
 _SUFFIXES = re.compile(
     r"(\.(bin|npy|ds|mds|streamtok|txt|md|[ct]sv|(nd)?jsonl?|parquet|arrow|zstd?|snappy|gz))*\.\w+$"
@@ -92,7 +88,13 @@ _SPARK = re.compile(r"part-\d+-.*[-.]c\d{3}\.")  # It writes no file for an empt
 READ_AS_THEY_ARE = "pass check_files=False or a list of the files to read them as they are"
 
 
-# Which files could be data
+class SeveralSplitsError(DataError):
+    """Tells the command which `splits` to report on."""
+
+    splits: Sequence[str] = ()
+
+
+# Rule 5: which files could be data
 
 
 def without_strays(match: Match, kinds: Iterable[re.Pattern[str]]) -> tuple[Match, dict[File, str]]:
@@ -152,264 +154,31 @@ def refuse_repeats(files: Iterable[File]) -> None:
         seen.add(key)
 
 
-# Which split each is in
-
-
-def assign_splits(
-    matches: list[Match],
-    splits: Splits | None,
-    recorded: Mapping[File, str] | None = None,
-    wanted: str = "train",
-) -> dict[File, str]:
-    """Return each file's split. A question is raised only if it bears on the split `wanted`.
-
-    `splits` comes first, then what the tool that wrote the files `recorded`, then their names.
-    """
-    names = _names(matches)
-    if splits is not None and not splits:
-        return dict.fromkeys(names, "train")
-    settled = {file: recorded[file] for file in names if recorded and file in recorded}
-    settled |= _saved_splits(matches) | _matched(names, splits or {})
-    spoken = {file: _splits_among(path) for file, path in names.items()}
-    # An empty file may only be a marker, such as DONE.
-    distinct = {words for file, words in spoken.items() if file.size or words}
-    if not settled and len(distinct) <= 1 and len(in_all := frozenset().union(*distinct)) <= 1:
-        return dict.fromkeys(names, min(in_all, default=_split_of_folders(matches)))
-
-    settled = _plainly_held_out(names, matches) | settled
-    doubtful = HELD_OUT if wanted == "train" else HELD_OUT & {wanted}
-    # A word in every name, as in test_data_train_0.bin, is a prefix and tells no files apart.
-    prefixes = _in_all(path[-1:] for path in names.values())
-    prefixes |= _in_all(path[:-1] for path in names.values())
-    prefixes -= set(settled.values())
-    doubts = {
-        file: (words & doubtful) - (prefixes if "train" in words else set())
-        for file, words in spoken.items()
-    }
-    if unclear := [file for file in names if file not in settled and doubts[file]]:
-        split, path = min(doubts[unclear[0]]), "/".join(names[unclear[0]])
-        raise DataError(
-            f"By name, {name_some([file.url for file in unclear])} may or may not be held out. Say "
-            f'which, as in splits={{"{split}": "{path}"}} or splits={{"train": "{path}"}}, where * '
-            "matches anything. If no file is held out, pass splits={}."
-        )
-    return {file: settled.get(file, "train") for file in names}
-
-
-def files_of_split(
-    matches: list[Match], split: str | None, splits: Splits | None, recorded: Mapping[File, str]
-) -> list[Match]:
-    """Narrow the matches to `split`. With none, each folder or pattern must hold only one."""
-    if split is None:
-        # A list says that its entries go together, unless `splits` says otherwise.
-        groups = [matches] if splits else [[match] for match in matches if match.kind != "file"]
-        for group in groups:
-            _refuse_several(assign_splits(group, splits, recorded))
-        return matches
-    wanted = split_called(split)
-    split_of = assign_splits(matches, splits, recorded, wanted)
-    chosen = {f for f, name in split_of.items() if name == wanted or splits_in(name) == {wanted}}
-    if not chosen and (wanted not in _SPELLINGS or {*split_of.values()} == {"train"}):
-        chosen = _having_word(matches, split)
-        if splits is None:  # Questions that did not bear on the word may bear on these files.
-            split_of |= assign_splits([only(match, chosen) for match in matches], None, recorded)
-        _refuse_several({file: split for file, split in split_of.items() if file in chosen})
-    if not chosen:
-        raise DataError(
-            f"No file is in the split {split!r}. There are {_describe(split_of)}. Pass one of "
-            "these as split=, or leave it out."
-        )
-    return [only(match, chosen) for match in matches]
-
-
-def checked_splits(splits: object) -> dict[str, tuple[str, ...]] | None:
-    """
-    >>> checked_splits({"validation": "*_v.*"})
-    {'val': ('*_v.*',)}
-    """
-    if splits is None:
-        return None
-    misuse = 'splits must give names their patterns, as in splits={"test": "*_test.*"}, not '
-    if not isinstance(splits, Mapping):
-        raise ValueError(f"{misuse}{splits!r}.")
-    checked: defaultdict[str, tuple[str, ...]] = defaultdict(tuple)
-    for name, given in splits.items():
-        patterns = tuple(given) if isinstance(given, list | tuple) else (given,)
-        if not patterns or not all(isinstance(text, str) and text for text in (name, *patterns)):
-            raise ValueError(f"{misuse}{splits!r}.")
-        checked[split_called(name)] += patterns
-    return dict(checked)
-
-
-def split_called(name: str) -> str:
-    """
-    >>> [split_called(name) for name in ("Validation", "held_out", "test_sft")]
-    ['val', 'holdout', 'test_sft']
-    """
-    return _SPLIT_OF.get(re.sub("[-_]", "", name.lower()), name)
-
-
-def splits_in(name: str) -> frozenset[str]:
-    """
-    >>> [sorted(splits_in(name)) for name in ("web_valid0.bin", "myTestset.bin", "latest.bin")]
-    [['val'], ['test'], []]
-    """
-    return _splits_among([name])
-
-
-def _splits_among(names: Iterable[str]) -> frozenset[str]:
-    return frozenset(word for name in names for word in _words(name) if word in _SPELLINGS)
-
-
-def _in_all(paths: Iterable[list[str]]) -> frozenset[str]:
-    return HELD_OUT.intersection(*set(map(_splits_among, paths)))
-
-
-def _words(name: str) -> tuple[str, ...]:
-    """
-    >>> _words("webValidation-00000-of-00001-9f3a77c1")
-    ('web', 'val')
-    """
-    return _words_of_unnumbered(_NUMBER_OR_HASH.sub(" ", _TOTAL.sub(" ", name)))
-
-
-@lru_cache(maxsize=4096)  # Without their numbers, a million shards have a few names.
-def _words_of_unnumbered(name: str) -> tuple[str, ...]:
-    spaced = re.sub("(?<=[a-z])(?=[A-Z][a-z])", " ", name).lower()
-    words = re.findall(r"[^\W_]+", re.sub("(hold|held)[-_ ]out", r"\1out", spaced))
-    return tuple(_SPLIT_OF.get(word, word) for word in words)
-
-
-def _stem(name: str) -> str:
-    return _SUFFIXES.sub("", name)
-
-
-def _names(matches: list[Match]) -> dict[File, list[str]]:
-    """Return the names on each file's path, below the folders that hold all the files."""
-    files = [file for match in matches for file in match.files]
-    folders = {folder: folder.split("/") for folder in {file.folder for file in files}}
-    levels = zip(*folders.values(), strict=False)
-    num_shared = len([*takewhile(lambda names: len(set(names)) == 1, levels)])
-    return {file: [*folders[file.folder][num_shared:], file.name] for file in files}
-
-
-def _split_of_folders(matches: list[Match]) -> str:
-    """Where no name tells the files apart, a folder that holds them all may be a split."""
-    paths = (_from_root(match, file) for match in matches for file in match.files)
-    root, *below = next(paths, [""])
-    root_words = _words(root) if len(_words(root)) == 1 else ()
-    found = _splits_among([*root_words, *below])
-    return min(found) if len(found) == 1 else "train"
-
-
-def _from_root(match: Match, file: File) -> list[str]:
-    return [match.root.rpartition("/")[2], *match.relative(file).split("/")]
-
-
-def _plainly_held_out(names: dict[File, list[str]], matches: list[Match]) -> dict[File, str]:
-    """Find names that are only a held-out word, or have a sibling with another split's word."""
-    siblings: defaultdict[tuple[object, ...], set[str]] = defaultdict(set)
-    candidates = []
-    for match in matches:
-        for file in match.files:
-            path = [*names[file][:-1], _stem(file.name)]
-            # Further up than the folder that was named, as in /home/dev, a word is never plain.
-            root_level = len(path) - len(_from_root(match, file))
-            for level, words in enumerate(map(_words, path)):
-                for at in (at for at, word in enumerate(words) if word in _SPELLINGS):
-                    family = siblings[(*path[:level], words[:at], words[at + 1 :])]
-                    family.add(words[at])
-                    is_alone = len(words) == 1 and level >= root_level
-                    candidates.append((file, words[at], is_alone, family))
-    # The innermost name comes last, and wins.
-    return {
-        file: split
-        for file, split, is_alone, family in candidates
-        if split in HELD_OUT and (is_alone or len(family) > 1)
-    }
-
-
-def _saved_splits(matches: list[Match]) -> dict[File, str]:
-    """Each folder of a saved `DatasetDict` is a split, whatever it is called."""
-    found = {}
-    for match in matches:
-        saved = {file.folder for file in match.nearby if file.name == "dataset_dict.json"}
-        for file in match.files if saved else ():
-            parent, _, name = file.folder.rpartition("/")
-            if parent in saved:
-                found[file] = split_called(name)
-    return found
-
-
-def _matched(names: dict[File, list[str]], splits: Splits) -> dict[File, str]:
-    """Return the files that the user's patterns name. Sidecars go with their shard."""
-    split_of: dict[tuple[str, str], str] = {}
-    for split, patterns in splits.items():
-        for pattern in patterns:
-            files = [file for file, path in names.items() if _fits(file, path, pattern)]
-            if not files:
-                raise DataError(
-                    f"In splits=, {pattern!r} matches none of "
-                    f"{name_some(['/'.join(path) for path in names.values()])}."
-                )
-            for file in files:
-                if (other := split_of.setdefault((file.folder, _stem(file.name)), split)) != split:
-                    raise DataError(f"splits= puts {file.url} in both {other!r} and {split!r}.")
-    keys = {file: (file.folder, _stem(file.name)) for file in names} if splits else {}
-    return {file: split_of[key] for file, key in keys.items() if key in split_of}
-
-
-def _fits(file: File, path: list[str], pattern: str) -> bool:
-    """Whether a pattern matches the file's name or a folder's, or the end of its whole path."""
-    is_name = fnmatchcase(f"/{'/'.join(path)}/", f"*/{pattern.strip('/')}/*")
-    return is_name or f"/{file.path}".endswith(f"/{pattern}")
-
-
-def _having_word(matches: list[Match], word: str) -> set[File]:
-    """Choose by any word, such as `fold1`. Failing all else it may be in the folder's own name."""
-    edge = "[a-z0-9]" if word[-1].isdigit() else "[a-z]"
-    whole = re.compile(rf"((?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))(?i:{re.escape(word)}(?!{edge}))")
-    paths = {file: _from_root(match, file) for match in matches for file in match.files}
-    below = {file for file, path in paths.items() if whole.search("/".join(path[1:]))}
-    return below or {file for file, path in paths.items() if whole.search(path[0])}
-
-
-def _refuse_several(split_of: dict[File, str]) -> None:
-    filled = {file: split for file, split in split_of.items() if file.size or split != "train"}
-    if len(set(filled.values())) > 1:
-        raise DataError(
-            f"The files are of several splits: {_describe(filled)}. Choose one with split=. If no "
-            "file is held out, pass splits={} or a list of the files."
-        )
-
-
-def _describe(split_of: dict[File, str]) -> str:
-    urls: defaultdict[str, list[str]] = defaultdict(list)
-    for file, split in split_of.items():
-        urls[split].append(file.url)
-    splits = sorted(urls, key=lambda split: split != "train")
-    return name_some([f"{split} ({name_some(urls[split], 2)})" for split in splits])
-
-
-# Whether a folder's files all belong, and are all there
-
-
 def refuse_strangers(files: list[File], suspect: re.Pattern[str]) -> None:
-    """Ask about names such as `labels`, and about `web_index` if it lies beside `web`."""
-    names = {
-        file: " ".join(word for word in _words(_stem(file.name)) if word not in _SPELLINGS)
-        for file in files
-    }
-    subjects = {None, *(name.removesuffix(" tokens") for name in names.values())}
-    odd = [
-        file.url
-        for file, name in names.items()
-        if (found := suspect.search(name)) and found.groupdict().get("of") in subjects
-    ]
+    """Ask about names such as `labels`, unless all the files are named so."""
+    subjects = {f: " ".join(w for w in _words(_stem(f.name)) if w not in _SPELLINGS) for f in files}
+    _ask_about([file for file in files if suspect.search(subjects[file])], files)
+
+
+def refuse_misfits(files: list[File]) -> None:
+    """Ask about what breaks a numbering: `train_0_targets` or `lookup` beside `train_0`."""
+    stems = {file: _stem(file.path) for file in files}
+    numbered = {stem for file, stem in stems.items() if _NUMBER_OR_HASH.search(_stem(file.name))}
+    training = {f.folder for f in files if stems[f] in numbered and "train" in splits_in(f.name)}
+
+    def is_odd(file: File) -> bool:
+        if extended := re.fullmatch(r"(.*[-_./]\d+)[-_.][A-Za-z][^/]*", stems[file]):
+            return extended[1] in numbered
+        return file.folder in training and stems[file] not in numbered and not splits_in(file.name)
+
+    _ask_about([*filter(is_odd, files)], files)
+
+
+def _ask_about(odd: list[File], files: list[File]) -> None:
     if 0 < len(odd) < len(files):
         raise DataError(
-            f"By name, {name_some(odd)} may hold something other than what the rest do. Choose the "
-            f"data with a pattern, or {READ_AS_THEY_ARE}."
+            f"By name, {name_some([file.url for file in odd])} may hold something other than what "
+            f"the rest do. Choose the data with a pattern, or {READ_AS_THEY_ARE}."
         )
 
 
@@ -438,25 +207,239 @@ def _are_linked(one: str, other: str) -> bool:
     return is_hard or os.path.realpath(one) == os.path.realpath(other)
 
 
+# Rules 1 to 3: which split each file is in
+
+
+def assign_splits(
+    matches: list[Match],
+    splits: Splits | None,
+    recorded: Mapping[File, str] | None = None,
+    doubted: frozenset[str] = _HELD_OUT,
+) -> dict[File, str]:
+    """Return each file's split. Only the words in `doubted` raise a question.
+
+    `splits` comes first, then what the tool that wrote the files `recorded`, then their names.
+    """
+    paths = _paths(matches)
+    if splits == {}:
+        return dict.fromkeys(paths, "train")
+    settled = {file: recorded[file] for file in paths if recorded and file in recorded}
+    settled |= _saved_splits(matches) | _matched(paths, splits or {})
+    words = {file: splits_in("/".join(path)) for file, path in paths.items()}
+    # An empty file may only be a marker, such as DONE.
+    distinct = {found for file, found in words.items() if file.size or found} or {frozenset()}
+    in_all = frozenset.intersection(*distinct)
+    if not settled and len(distinct) == 1 and len(in_all) <= 1:
+        return dict.fromkeys(paths, min(in_all, default=_split_of_folder(matches)))
+
+    plain = _plainly_held_out(paths, matches)
+    settled = dict(plain) | settled
+    # In test_data_train_0.bin beside test_data_val_0.bin, `test` tells no files apart.
+    prefixes = in_all - {split for _, split in plain} - {*settled.values()}
+    doubts = {
+        file: found & (doubted - prefixes if "train" in found else doubted)
+        for file, found in words.items()
+    }
+    if unclear := [file for file in paths if file not in settled and doubts[file]]:
+        split, path = min(doubts[unclear[0]]), "/".join(paths[unclear[0]])
+        raise DataError(
+            f"By name, {name_some([file.url for file in unclear])} may or may not be held out. Say "
+            f'which, as in splits={{"{split}": "{path}"}} or splits={{"train": "{path}"}}, where * '
+            "matches anything. If no file is held out, pass splits={}."
+        )
+    return {file: settled.get(file, "train") for file in paths}
+
+
+def files_of_split(
+    matches: list[Match], split: str | None, splits: Splits | None, recorded: Mapping[File, str]
+) -> list[Match]:
+    """Narrow the matches to `split`. With none, each folder or pattern must hold only one."""
+    if split is None:
+        # A list says that its entries go together, unless `splits` says otherwise.
+        groups = [matches] if splits else [[match] for match in matches if match.kind != "file"]
+        for group in groups:
+            _refuse_several(assign_splits(group, splits, recorded))
+        return matches
+    wanted = split_called(split)
+    doubted = _HELD_OUT if wanted == "train" else _HELD_OUT & {wanted}
+    split_of = assign_splits(matches, splits, recorded, doubted)
+    # `train` takes in a split such as `web_train`, unless the two were set apart on purpose.
+    written = {*recorded.values()}
+    names = {*split_of.values()} - {*(splits or ()), *(written if wanted in written else ())}
+    names = {wanted, *(name for name in names if splits_in(name) == {wanted})}
+    chosen = {file for file, name in split_of.items() if name in names}
+    if not chosen and (wanted not in _SPELLINGS or {*split_of.values()} == {"train"}):
+        chosen = _having_word(matches, split)
+        if chosen and splits is None:  # Questions that did not bear on the word may bear on these.
+            split_of |= assign_splits([only(match, chosen) for match in matches], None, recorded)
+        _refuse_several({file: split for file, split in split_of.items() if file in chosen})
+    if not chosen:
+        raise DataError(
+            f"No file is in the split {split!r}. There are {_describe(split_of)}. Pass one of "
+            "these as split=, or leave it out."
+        )
+    return [only(match, chosen) for match in matches]
+
+
+def checked_splits(splits: object) -> dict[str, tuple[str, ...]] | None:
+    """Give each split its usual name, and a tuple of patterns."""
+    if splits is None:
+        return None
+    checked: dict[str, tuple[str, ...]] = {}
+    for name, given in splits.items() if isinstance(splits, Mapping) else [(None, None)]:
+        patterns = tuple(given) if isinstance(given, list | tuple) else (given,)
+        if not patterns or not all(isinstance(text, str) and text for text in (name, *patterns)):
+            raise ValueError(f'splits must be like {{"test": "*_test.*"}}, not {splits!r}.')
+        checked[split_called(name)] = checked.get(split_called(name), ()) + patterns
+    return checked
+
+
+def split_called(name: str) -> str:
+    """Return the usual spelling, such as `val` for `Validation`. Other names stay as they are."""
+    return _SPLIT_OF.get(re.sub("[-_]", "", name.lower()), name)
+
+
+def splits_in(name: str) -> frozenset[str]:
+    """
+    >>> [sorted(splits_in(name)) for name in ("web_valid0.bin", "myTestset.bin", "latest.bin")]
+    [['val'], ['test'], []]
+    """
+    return frozenset(_SPELLINGS.keys() & _words(name))
+
+
+def _words(name: str) -> tuple[str, ...]:
+    return _words_of_unnumbered(_NUMBER_OR_HASH.sub(" ", _TOTAL.sub(" ", name)))
+
+
+@lru_cache(maxsize=4096)  # Without their numbers, a million shards have a few names.
+def _words_of_unnumbered(name: str) -> tuple[str, ...]:
+    spaced = re.sub("(?<=[a-z])(?=[A-Z][a-z])", " ", name).lower()
+    words = re.findall(r"[^\W_]+", re.sub("(hold|held)[-_ ]out", r"\1out", spaced))
+    return tuple(_SPLIT_OF.get(word, word) for word in words)
+
+
+def _stem(name: str) -> str:
+    return _SUFFIXES.sub("", name)
+
+
+def _paths(matches: list[Match]) -> dict[File, list[str]]:
+    """Return the names on each file's path, below the folders that hold all the files."""
+    folders = {file: file.folder.split("/") for match in matches for file in match.files}
+    levels = zip(*folders.values(), strict=False)
+    num_shared = len([*takewhile(lambda names: len(set(names)) == 1, levels)])
+    return {file: [*names[num_shared:], file.name] for file, names in folders.items()}
+
+
+def _from_root(match: Match, file: File) -> list[str]:
+    return [match.root.rpartition("/")[2], *match.relative(file).split("/")]
+
+
+def _split_of_folder(matches: list[Match]) -> str:
+    """Where no name tells the files apart, a folder that holds them all may be a split."""
+    root, *below = next(_from_root(match, file) for match in matches for file in match.files)
+    found = splits_in("/".join([root, *below] if len(_words(root)) == 1 else below))
+    return min(found) if len(found) == 1 else "train"
+
+
+def _plainly_held_out(paths: dict[File, list[str]], matches: list[Match]) -> list[tuple[File, str]]:
+    """Apply rule 2 to each name on a path. The innermost comes last, and so wins."""
+    siblings: defaultdict[tuple[object, ...], set[str]] = defaultdict(set)
+    candidates = []
+    for match in matches:
+        for file in match.files:
+            path = [*paths[file][:-1], _stem(file.name)]
+            # Further up than the folder that was named, as in /home/dev, a word is never plain.
+            root_level = len(path) - len(_from_root(match, file))
+            for level, words in enumerate(map(_words, path)):
+                for at in (at for at, word in enumerate(words) if word in _SPELLINGS):
+                    family = siblings[(*path[:level], words[:at], words[at + 1 :])]
+                    family.add(words[at])
+                    is_alone = len(words) == 1 and level >= root_level
+                    candidates.append((file, words[at], is_alone, family))
+    return [
+        (file, split)
+        for file, split, is_alone, family in candidates
+        if split in _HELD_OUT and (is_alone or len(family) > 1)
+    ]
+
+
+def _saved_splits(matches: list[Match]) -> dict[File, str]:
+    """Each folder of a saved `DatasetDict` is a split, whatever it is called."""
+    saved = {f.folder for match in matches for f in match.nearby if f.name == "dataset_dict.json"}
+    folders = ((file, *os.path.split(file.folder)) for match in matches for file in match.files)
+    return {file: split_called(name) for file, parent, name in folders if parent in saved}
+
+
+def _matched(paths: dict[File, list[str]], splits: Splits) -> dict[File, str]:
+    """Return the files that the user's patterns name. Sidecars go with their shard."""
+    split_of: dict[str, str] = {}
+    for split, patterns in splits.items():
+        for pattern in patterns:
+            files = [file for file, path in paths.items() if _fits(file, path, pattern)]
+            if not files:
+                names = name_some(["/".join(path) for path in paths.values()])
+                raise DataError(f"In splits=, {pattern!r} matches none of {names}.")
+            for file in files:
+                has_sidecars = suffix(file.name) in (".bin", ".idx", ".npy", ".ds")
+                key = _stem(file.path) if has_sidecars else file.path
+                if (other := split_of.setdefault(key, split)) != split:
+                    raise DataError(f"splits= puts {file.url} in both {other!r} and {split!r}.")
+    keys = ((file, key) for file in paths if splits for key in (_stem(file.path), file.path))
+    return {file: split_of[key] for file, key in keys if key in split_of}
+
+
+def _fits(file: File, path: list[str], pattern: str) -> bool:
+    """Whether a pattern matches the file's name or a folder's, or the end of its whole path."""
+    is_name = fnmatchcase(f"/{'/'.join(path)}/", f"*/{pattern.strip('/')}/*")
+    return is_name or f"/{file.path}".endswith(f"/{pattern}")
+
+
+def _having_word(matches: list[Match], word: str) -> set[File]:
+    """Choose by any word, such as `fold1`. Failing all else it may be in the folder's own name."""
+    edge = "[a-z0-9]" if word[-1].isdigit() else "[a-z]"
+    whole = re.compile(rf"((?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))(?i:{re.escape(word)}(?!{edge}))")
+    paths = {file: _from_root(match, file) for match in matches for file in match.files}
+    below = {file for file, path in paths.items() if whole.search("/".join(path[1:]))}
+    return below or {file for file, path in paths.items() if whole.search(path[0])}
+
+
+def _refuse_several(split_of: dict[File, str]) -> None:
+    filled = {file: split for file, split in split_of.items() if file.size or split != "train"}
+    if len(splits := _in_order(filled.values())) > 1:
+        error = SeveralSplitsError(
+            f"The files are of several splits: {_describe(filled)}. Choose one with split=. If no "
+            "file is held out, pass splits={} or a list of the files."
+        )
+        error.splits = splits
+        raise error
+
+
+def _in_order(splits: Iterable[str]) -> list[str]:
+    return sorted({*splits}, key=lambda split: (split != "train", split))
+
+
+def _describe(split_of: dict[File, str]) -> str:
+    examples = {split: file.url for file, split in reversed(split_of.items())}
+    return name_some([f"{split} (such as {examples[split]})" for split in _in_order(examples)])
+
+
+# Rule 4: whether the files are all there
+
+
 def refuse_holes(match: Match, files: list[File], hollow: Collection[File] = ()) -> None:
     """Ask about a number that a series lacks, or whose file is among the `hollow` ones."""
-    uses: Counter[tuple[str, tuple[bool, str], int]] | None = None
-    for series in _series(match.root, files):
-        if not series.is_a_count(match.root):
-            continue
-        empty = [file for file in series.files.values() if file in hollow]
+    uses: Counter[tuple[str, str, int]] | None = None
+    for series in (each for each in _series(match.root, files) if each.is_a_count(match.root)):
+        empty = [file.url for file in series.files.values() if file in hollow]
         if 0 < len(empty) < len(series.files):  # If all are empty, they are markers.
             raise DataError(
-                f"{empty[0].url} is empty, unlike the shards numbered next to it, so its copy or "
+                f"{empty[0]} is empty, unlike the shards numbered next to it, so its copy or "
                 f"write may have failed. Restore it, or {READ_AS_THEY_ARE}."
             )
         holes = [number for number in series.holes() if _is_asked_for(series.path(number), match)]
-        if not holes:
-            continue
-        uses = _count_uses(match) if uses is None else uses
-        shape = series.shape
         # Other splits, names or folders fill a hole if one count runs through them all.
-        for scope in (series.folder, ""):
+        for scope, shape in series.scopes() if holes else ():
+            uses = _count_uses(match) if uses is None else uses
             if all(uses[scope, shape, number] == 1 for number in series.files):
                 holes = [number for number in holes if not uses[scope, shape, number]]
         if holes:
@@ -474,15 +457,11 @@ class _Series(NamedTuple):
     width: int
     files: dict[int, File]
 
-    @property
-    def folder(self) -> str:
-        return self.before.rpartition("/")[0]
-
-    @property
-    def shape(self) -> tuple[bool, str]:
-        """What `web_train_1.bin` and `val_2.bin` have in common, and `gpt2.bin` does not."""
+    def scopes(self) -> set[tuple[str, str]]:
+        """Its folder and "" for all, each with a shape that `val_2.bin` shares but not `c4.bin`."""
         middle = re.sub("[A-Za-z]+", "a", _NUMBER_OR_HASH.sub("0", _stem(self.after)))
-        return self.before[-1:].isalpha(), middle + suffix(f"0{self.after}")
+        shape = ("a0" if self.before[-1:].isalpha() else "0") + middle + suffix(f"0{self.after}")
+        return {(self.before.rpartition("/")[0], shape), ("", shape)}
 
     @property
     def total(self) -> int:
@@ -538,14 +517,11 @@ def _series(root: str, files: Iterable[File]) -> Iterable[_Series]:
     return found.values()
 
 
-def _count_uses(match: Match) -> Counter[tuple[str, tuple[bool, str], int]]:
-    """Count the series of each shape that have each number, by folder and under "" in all."""
-    uses: Counter[tuple[str, tuple[bool, str], int]] = Counter()
+def _count_uses(match: Match) -> Counter[tuple[str, str, int]]:
+    """Count the series that have each number, in each scope."""
     visible = [f for f in match.nearby if f.size and not _HIDDEN.search(match.relative(f))]
-    for series in _series(match.root, visible):
-        shape = series.shape
-        uses.update((scope, shape, n) for scope in {series.folder, ""} for n in series.files)
-    return uses
+    found = _series(match.root, visible)
+    return Counter((*scope, n) for each in found for scope in each.scopes() for n in each.files)
 
 
 def _is_asked_for(path: str, match: Match) -> bool:

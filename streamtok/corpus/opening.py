@@ -34,7 +34,7 @@ from streamtok.storage.listing import natural_key
 Location: TypeAlias = str | os.PathLike[str]
 
 _NEVER_TOKENS = re.compile(
-    r"\.(md|rst|txt|html|pdf|jsonl?|[ct]sv|pkl|pickle|model|vocab|tiktoken)$"
+    r"\.(md|rst|txt|html|pdf|jsonl?|[ct]sv|pkl|pickle|model|vocab|tiktoken|jinja)$"
     r"|\.(txt|jsonl?)\.(gz|zstd?|bz2|xz)$"
     # Megatron and GPT-NeoX keep their shuffled orders beside the data, as arrays of integers.
     r"|(_(doc|sample|shuffle)_idx|-(document|sample|shuffle|dataset|dataset_sample)_index)\.npy$",
@@ -113,14 +113,15 @@ def open_corpus(
         "keep_bytes", int(keep_bytes) if is_whole else cast(int, keep_bytes), 0
     )
     keep = Keep(cache or default_cache_dir(), keep_bytes) if keep_bytes else None
-    given_dtype = None if dtype is None else checked_dtype(dtype)
     vocab_size = None if vocab_size is None else checked_int("vocab_size", vocab_size, 1)
-    highest_id = (vocab_size or 1 << 62) - 1
-    eos_id = None if eos_id is None else checked_int("eos_id", eos_id, 0, highest_id)
-    bos_id = None if bos_id is None else checked_int("bos_id", bos_id, 0, highest_id)
+    ids = {"eos_id": eos_id, "bos_id": bos_id, "pad_id": pad_id}
+    eos_id, bos_id, pad_id = (
+        None if given is None else checked_int(name, given, 0, (vocab_size or 1 << 62) - 1)
+        for name, given in ids.items()
+    )
     splits = rule.checked_splits(splits)
     options = OpenOptions(
-        dtype=given_dtype,
+        dtype=None if dtype is None else checked_dtype(dtype),
         column=column,
         mask=checked_mask(mask),
         document_index=document_index if isinstance(document_index, str) else bool(document_index),
@@ -128,7 +129,7 @@ def open_corpus(
         check_dtype=check_dtype,
         check_files=check_files,
         vocab_size=vocab_size,
-        pad_id=None if pad_id is None else checked_int("pad_id", pad_id, 0, highest_id),
+        pad_id=pad_id,
         eos_id=eos_id,
         bos_id=bos_id,
     )
@@ -282,10 +283,13 @@ def _check_belonging(matches: list[Match], shards: list[Shard]) -> None:
         rule.refuse_doubles(filled)
         # Where an index lists the shards, it says which belong.
         loose = [file for file, shard in found.items() if shard.format not in _LISTED_BY_AN_INDEX]
-        is_table = any(found[file].format in _TABLES for file in loose)
-        suspect = rule.OTHER_NAME if is_table else rule.OTHER_ARRAY
-        rule.refuse_strangers([file for file in loose if file.size], suspect)
-        rule.refuse_strangers([] if is_table else filled, rule.OTHER_COLUMN)
+        rule.refuse_strangers([file for file in loose if file.size], rule.OTHER_NAME)
+        arrays = [file for file in filled if found[file].format not in _TABLES]
+        rule.refuse_strangers(arrays, rule.OTHER_COLUMN)
+        # Any integers pass for tokens, so with no index to vouch for a file, its name counts more.
+        bare = [file for file in loose if file.size and found[file].documents is None]
+        rule.refuse_strangers(bare, rule.OTHER_ARRAY)
+        rule.refuse_misfits(bare)
         hollow = {file for file in loose if not file.size and found[file].dtype_is_given}
         rule.refuse_holes(match, loose, hollow)
 

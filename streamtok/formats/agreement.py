@@ -65,14 +65,8 @@ def _check_folder(kinds: dict[tuple[str, bool], Shard]) -> None:
 
 def _refuse_odd_suffixes(files: list[File]) -> None:
     """Refuse raw files that are not named alike: offsets, weights or notes pass for tokens."""
-    paths = {file.path for file in files}
     kinds: defaultdict[str, list[File]] = defaultdict(list)
     for file in files:
-        if file.path.rpartition(".")[0] in paths and _suffix(file) != "bin":
-            raise DataError(
-                f"{file.url} may be a copy or a sidecar of the file of that name without its last "
-                "suffix. Choose the shards with a pattern or a list."
-            )
         suffix = re.sub("[0-9]+", "0", _suffix(file).lower())
         kinds["tokens" if suffix in _TOKEN_SUFFIXES else suffix].append(file)
     if len(kinds) > 1:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields
 from typing import Any, Literal
 
 from numpy.typing import DTypeLike
@@ -86,33 +87,15 @@ def tokenize(
         part: Do one share, such as `(0, 8)` or `"0/8"`. The corpus opens when all are done.
         storage_options: Passed to the fsspec filesystems.
     """
+    given = dict(locals())
     from streamtok.tokenizing.job import run
 
-    options = Options(
-        field=names_in("field", field, commas=False),
-        keep=names_in("keep", keep, commas=True),
-        per_line=per_line,
-        format=format,
-        encoding=encoding,
-        skip_bad=skip_bad,
-        special_tokens=special_tokens,
-        train_on=train_on,
-        chat_template=chat_template,
-        eos_id=eos_id,
-        no_eos=no_eos,
-        bos_id=bos_id,
-        no_bos=no_bos,
-        dtype=dtype,
-        val_fraction=val_fraction,
-        name=name,
-        val_name=val_name,
-        splits=checked_splits(splits),
-        one_split=one_split or splits == {},
-        check_files=check_files,
-        shard_tokens=shard_tokens,
-        overwrite=overwrite,
-        reference=reference,
-        ray=ray,
-        part=part_of(part),
-    )
+    given |= {
+        "field": names_in("field", field, commas=False),
+        "keep": names_in("keep", keep, commas=True),
+        "splits": checked_splits(splits),
+        "one_split": one_split or splits == {},
+        "part": part_of(part),
+    }
+    options = Options(**{option.name: given[option.name] for option in fields(Options)})
     return run(source, folder, tokenizer, options, storage_options)

@@ -13,8 +13,9 @@ from streamtok.storage import File, Listing, Match, with_session
 from streamtok.tokenizing.options import Options
 from streamtok.tokenizing.streams import COMPRESSIONS, opened
 
+_PAGES = ("md", "markdown", "rst")
 FORMATS = {
-    **dict.fromkeys(("txt", "text", "md", "markdown", "rst"), "text"),
+    **dict.fromkeys(("txt", "text", *_PAGES), "text"),
     **dict.fromkeys(("jsonl", "ndjson", "jsonlines", "json"), "jsonl"),
     **dict.fromkeys(("csv", "tsv", "tab"), "csv"),
     **dict.fromkeys(("parquet", "pq"), "parquet"),
@@ -125,7 +126,9 @@ def _check_belonging(match: Match, format: str | None) -> None:
             f"{match.url} holds files of several kinds: {name_some(examples)}. Choose with a "
             f"pattern{'' if None in kinds else ' or format='}, or {rule.READ_AS_THEY_ARE}."
         )
-    rule.refuse_strangers(match.files, rule.OTHER_NAME)
+    # Whatever a page such as index.md is called, it is text.
+    others = [file for file in match.files if _suffix(file, "format") not in _PAGES]
+    rule.refuse_strangers(others, rule.OTHER_NAME)
     rule.refuse_doubles(match.files)
     rule.refuse_holes(match, match.files)
 

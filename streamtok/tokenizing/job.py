@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from streamtok.concurrency import map_concurrently
+from streamtok.corpus.files import splits_in
 from streamtok.errors import DataError, name_some
 from streamtok.formats.support.identity import read_stamp
 from streamtok.progress import progress
@@ -151,9 +152,12 @@ class _Parts:
 
 def _tell_of_splits(files: dict[str, str], training_name: str) -> None:
     """Say what is held out before the work starts, while it is cheap to stop."""
+    # Unless some file says `train`, the others may not be meant as splits, as in a manual.
+    is_expected = any("train" in splits_in(url) for url in files)
+    level = logging.INFO if is_expected else logging.WARNING
     for name in sorted({*files.values()} - {training_name}):
         urls = [url for url, split in files.items() if split == name]
-        _log.info("Keeping %s apart, as the split %s.", name_some(urls), name)
+        _log.log(level, "Keeping %s apart, as the split %s.", name_some(urls), name)
 
 
 def _read_template(path: str | os.PathLike[str] | None) -> str | None:

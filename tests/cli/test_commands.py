@@ -244,8 +244,23 @@ def test_numbered_names_are_one_corpus_and_other_files_are_not_passed_over(tmp_p
     assert run_json("inspect", tmp_path / "parts")["num_tokens"] == 2
     for name in ("test.bin", "train_more.npy"):
         (tokenized / name).write_bytes(b"12")
-        assert "split" in error_of("verify", tokenized)
+        assert name in run("verify", tokenized, status=1).stdout
         (tokenized / name).unlink()
+
+
+def test_verify_misses_no_split_of_which_only_the_manifest_is_left(tokenized):
+    st.write(tokenized, [[1, 2]], dtype="uint8", name="test")
+    assert [*run_json("verify", tokenized)["splits"]] == ["train", "test", "val"]
+    for shard in tokenized.glob("test_0*"):
+        shard.unlink()
+    assert "test.streamtok.json" in run("verify", tokenized, status=1).stdout
+
+
+def test_the_splits_of_any_format_are_reported_apart(raw):
+    for name in ("train.bin", "val.bin"):
+        shutil.copy(raw, raw.with_name(name))
+    splits = run_json("inspect", raw.parent, "--dtype", "uint16")["splits"]
+    assert {name: split["num_shards"] for name, split in splits.items()} == {"train": 2, "val": 1}
 
 
 def test_splits_are_found_beside_subfolders_and_in_them(tmp_path, tokenized):
@@ -254,7 +269,7 @@ def test_splits_are_found_beside_subfolders_and_in_them(tmp_path, tokenized):
     assert [*run_json("verify", tokenized)["splits"]] == ["train", "val"]
     for folder in ("splits/train", "splits/val", "parts/web", "parts/code"):
         st.write(tmp_path / folder, [[1, 2]], dtype="uint8")
-    assert [*run_json("verify", tmp_path / "splits")["splits"]] == ["train/train", "val/train"]
+    assert [*run_json("verify", tmp_path / "splits")["splits"]] == ["train", "val"]
     assert run_json("inspect", tmp_path / "parts")["num_tokens"] == 4
 
 

@@ -177,6 +177,23 @@ def test_sidecars_go_with_the_shard_that_a_pattern_names(tmp_path):
     assert corpus.num_documents == 5
 
 
+def test_a_pattern_takes_no_file_that_only_shares_a_stem(tmp_path):
+    make(tmp_path, "wiki.1", "wiki.2")
+    assert chosen(tmp_path, split="train", splits={"val": "*.2"}) == ["wiki.1"]
+
+
+def test_a_split_that_the_user_names_is_apart_whatever_words_it_has(tmp_path):
+    folder, answer = Tokens(tmp_path, ["train_gen", "train_sft"]), {"train_gen": "*_gen.*"}
+    assert folder.split("train", splits=answer) == ["train_sft"]
+
+
+def test_a_manual_is_read_and_what_is_held_out_of_it_is_told(tmp_path_factory, caplog):
+    folder = save_texts(tmp_path_factory.mktemp("manual"), "config.md", "index.md", "test.md")
+    st.tokenize(folder, folder / "out", tokenizer="bytes")
+    assert texts_in(folder / "out", split="train") == ["config.md", "index.md"]
+    assert "test.md apart" in caplog.text
+
+
 def test_a_list_loses_no_split_that_lies_above_its_folders(tmp_path):
     make(tmp_path, "train/web/0.bin", "val/web/0.bin", "dev/x/code/0.bin")
     folders = [tmp_path / "train/web", tmp_path / "val/web"]
@@ -196,7 +213,7 @@ def test_a_list_answers_for_open_corpus_but_not_for_tokenize(tmp_path):
         st.tokenize([*tmp_path.glob("*.jsonl")], tmp_path / "out", tokenizer="bytes")
 
 
-@pytest.mark.parametrize("val_name", ["val", "web_val", "probe"])
+@pytest.mark.parametrize("val_name", ["val", "web_val", "probe", "train_probe"])
 def test_what_tokenize_held_out_stays_out_whatever_its_name(tmp_path, val_name):
     records = [{"text": str(number)} for number in range(40)]
     options = {"tokenizer": "bytes", "val_fraction": 0.3, "val_name": val_name}

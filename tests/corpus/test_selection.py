@@ -124,7 +124,7 @@ def test_sidecars_follow_their_shards_through_split(tmp_path):
 def test_strays_are_ignored(tmp_path):
     strays = ["README", "LICENSE.txt", ".DS_Store", "._a.bin", "meta.pkl", "run.log", "run.log.1"]
     strays += ["index.json", "prepare.py", ".git/objects/ab", "__MACOSX/a.bin", "a.bin~"]
-    strays += ["source.jsonl.zst", "stats.csv.gz", "val.txt"]
+    strays += ["source.jsonl.zst", "stats.csv.gz", "val.txt", "tokenizer/chat_template.jinja"]
     assert chosen(make(tmp_path, "train.bin", *strays)) == ["train.bin"]
 
 
@@ -186,7 +186,7 @@ def test_a_half_copied_shard_of_another_split_does_no_harm(tmp_path):
             b"<html><h1>404 Not Found</h1>The page was not found on this server</html>",
             "text",
         ),
-        ("a.bin.offsets", DATA, "copy or a sidecar"),
+        ("a.bin.offsets", DATA, "may not be tokens"),
         ("attention_mask.bin", DATA, "something other"),
         ("b.parquet", DATA, "cannot be decoded"),
     ],
