@@ -52,7 +52,7 @@ def tokenize(
 ) -> None:
     """Tokenize text, conversations or pairs. Run it again to continue if it was interrupted."""
     ray, part = options["ray"], options["part"]
-    keywords = options.given() | {"ray": ray or ray is not None}
+    keywords: dict[str, Any] = options.given() | {"ray": ray or ray is not None}
     report = api.tokenize(sources, out, tokenizer=tokenizer, **keywords)
     if as_json:
         print_json(asdict(report))

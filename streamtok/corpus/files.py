@@ -286,7 +286,7 @@ def checked_splits(splits: object) -> dict[str, tuple[str, ...]] | None:
     if splits is None:
         return None
     checked: dict[str, tuple[str, ...]] = {}
-    for name, given in splits.items() if isinstance(splits, Mapping) else [(None, None)]:
+    for name, given in splits.items() if isinstance(splits, Mapping) else [("", "")]:
         patterns = tuple(given) if isinstance(given, list | tuple) else (given,)
         if not patterns or not all(isinstance(text, str) and text for text in (name, *patterns)):
             raise ValueError(f'splits must be like {{"test": "*_test.*"}}, not {splits!r}.')
