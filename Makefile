@@ -77,6 +77,8 @@ bench: $(VENV)/installed-dev
 gpu:
 	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch finds no GPU.")'
 	$(STRICT_CC) -O3 -fvisibility=hidden -o streamtok/core/_native.abi3.so
-	$(PYTHON) -m pytest tests/outputs/test_cuda*.py tests/trainers/test_attention_hardware.py
-	$(PYTHON) -m benchmarks.gpu
-	$(PYTHON) -m benchmarks.finetune
+	status=0; \
+	$(PYTHON) -m pytest tests/outputs/test_cuda*.py tests/trainers/test_attention_hardware.py || status=1; \
+	$(PYTHON) -m benchmarks.gpu || status=1; \
+	$(PYTHON) -m benchmarks.finetune || status=1; \
+	exit $$status

@@ -3,8 +3,8 @@
     python -m benchmarks.gpu [--traces FOLDER]
 
 Three models are trained on a batch that is already on the device, on streamtok, and on a tuned
-`DataLoader`, in turn, for several rounds. A last, profiled run of each gives the figures on copies,
-and a trace to open in Perfetto. `--device cpu --tiny` only checks that the benchmark runs.
+`DataLoader`, in turn, for several rounds. With `--traces`, a last, profiled run of each gives the
+figures on copies, and a trace to open in Perfetto. `--device cpu --tiny` only checks that it runs.
 """
 
 import argparse
@@ -45,8 +45,8 @@ CASES = [
     Case("GPT-2 124M, bound by the GPU", 16, 2048, steps=20, width=768, layers=12),
     Case("GPT-2 124M, bound by launches", 2, 1024, steps=400, width=768, layers=12),
     Case("A small model as a CUDA graph", 8, 1024, steps=400, width=128, layers=4, is_graph=True),
-    Case("Delivery alone", 4, 2048, steps=5000),
-    Case("Delivery alone", 32, 2048, steps=2000),
+    Case("Delivery alone", 4, 2048, steps=20_000),
+    Case("Delivery alone", 32, 2048, steps=5000),
 ]
 TINY_CASES = [Case("A check", 2, 8, steps=2, width=64, layers=1), Case("Delivery alone", 2, 8, 2)]
 
@@ -81,32 +81,39 @@ def main(argv: list[str] | None = None) -> None:
         torch.cuda.set_device(args.device)
     on_gpu = args.device.type == "cuda"
     print(f"{torch.cuda.get_device_name() if on_gpu else 'no GPU'}, torch {torch.__version__}")
-    traces = args.traces or Path(tempfile.mkdtemp(prefix="streamtok-traces-"))
-    traces.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="streamtok-gpu-") as scratch:
         shard, num_tokens = Path(scratch, "train.bin"), 5000 if args.tiny else 1 << 29
         np.random.default_rng(0).integers(0, VOCAB_SIZE, num_tokens, np.uint16).tofile(shard)
-        for number, case in enumerate(TINY_CASES if args.tiny else CASES):
-            job = Job(shard, case, args.workers, args.device)
-            step = training_step(job) if case.width else lambda pair: None
-            loaders = {name: LOADERS[name] for name in list(LOADERS)[0 if case.width else 1 :]}
-            rounds = [
-                {
-                    name: measure(job, loaders[name], step)
-                    for name in (reversed(loaders) if nth % 2 else loaders)
-                }
-                for nth in range(args.rounds)
-            ]
-            print(f"\n{case.title}, {case.batch_size} x {case.seq_len:,}")
-            if case.width:
-                copies = {
-                    name: profile(job, loader, step, traces / f"{number}-{name}.json")
-                    for name, loader in loaders.items()
-                }
-                report_steps(rounds, copies)
-            else:
-                report_delivery(case, rounds)
-    print(f"\nMedians of {args.rounds} rounds. Traces are in {traces}")
+        cases = TINY_CASES if args.tiny else CASES
+        jobs = [Job(shard, case, args.workers, args.device) for case in cases]
+        for job in jobs:
+            print(f"\n{job.case.title}, {job.case.batch_size} x {job.case.seq_len:,}")
+            compare(job, args.rounds)
+        # Last, since a profiler that has once run slows every later launch.
+        if args.traces:
+            args.traces.mkdir(parents=True, exist_ok=True)
+            step = training_step(jobs[0])
+            for name, loader in LOADERS.items():
+                if copies := profile(jobs[0], loader, step, args.traces / f"{name}.json"):
+                    print(
+                        f"{name}: {copies.own_stream_share:.0%} of the copying is on its own "
+                        f"stream, and {copies.overlapped_share:.0%} during compute"
+                    )
+
+
+def compare(job: Job, num_rounds: int) -> None:
+    """Print medians over rounds, whose order alternates."""
+    trains = job.case.width > 0
+    step = training_step(job) if trains else lambda pair: None
+    names = [name for name in LOADERS if trains or name != "resident"]
+    rounds = [
+        {name: measure(job, LOADERS[name], step) for name in names[:: -1 if nth % 2 else 1]}
+        for nth in range(num_rounds)
+    ]
+    if trains:
+        report_steps(rounds)
+    else:
+        report_delivery(job.case, rounds)
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -258,18 +265,14 @@ def summarize_copies(events: list[dict]) -> Copies | None:
     return Copies(nbytes, own_stream_us / total_us, float(overlapped_us) / total_us)
 
 
-def report_steps(rounds: Rounds, copies: dict[str, Copies | None]) -> None:
-    for name, copied in copies.items():
+def report_steps(rounds: Rounds) -> None:
+    for name in rounds[0]:
         ratios = [times[name][0] / times["resident"][0] for times in rounds]
-        line = (
+        print(
             f"  {name:11}{median(times[name][0] for times in rounds) * 1e3:8.2f} ms a step, "
             f"{median(ratios):.3f}x resident ({min(ratios):.3f} to {max(ratios):.3f}), "
             f"{median(times[name][1] for times in rounds) * 1e6:.0f} us in next"
         )
-        if copied is not None:
-            line += f"; of copying, {copied.own_stream_share:.0%} on its own stream"
-            line += f" and {copied.overlapped_share:.0%} during compute"
-        print(line)
 
 
 def report_delivery(case: Case, rounds: Rounds) -> None:

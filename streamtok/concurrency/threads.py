@@ -31,6 +31,7 @@ _MOST_THREADS = 40
 
 _made: "weakref.WeakSet[LoopThread]" = weakref.WeakSet()
 _running: set["LoopThread"] = set()
+_current: ContextVar["LoopThread"] = ContextVar("streamtok_loop")
 _workers: ContextVar["_Workers"] = ContextVar("streamtok_workers")
 
 
@@ -44,6 +45,8 @@ class LoopThread:
         self._started: Future[None] = Future()
         self.is_inherited = False
         """Whether this is a copy in a forked child, where the thread does not exist."""
+        self.inner: set[LoopThread] = set()
+        """The loops that it or its workers are waiting for. They stop when it does."""
         _made.add(self)
         self._thread = threading.Thread(target=self._run, args=(main,), name=name, daemon=True)
 
@@ -67,6 +70,8 @@ class LoopThread:
         self._stopping = True
         if self._scope is not None:
             self.call_soon(self._scope.cancel)
+        for loop in [*self.inner]:
+            loop.stop()
 
     def join(self) -> None:
         """Wait, for under a second, until the thread and its workers have ended."""
@@ -77,6 +82,7 @@ class LoopThread:
         workers = _Workers()
 
         async def root() -> None:
+            _current.set(self)
             _workers.set(workers)
             self._loop = asyncio.get_running_loop()
             with anyio.CancelScope() as self._scope:
@@ -118,8 +124,10 @@ def _stop_all() -> None:
 def run_blocking(main: Callable[[], Awaitable[T]]) -> T:
     """Run a coroutine function to its end, even if the caller is inside a running event loop."""
     outcome: Future[T] = Future()
+    siblings = outer.inner if (outer := _current.get(None)) else set()
 
     async def report() -> None:
+        siblings.add(thread)  # Not sooner: a loop that is stopped before it runs reports nothing.
         try:
             outcome.set_result(await main())
         except BaseException as error:
@@ -130,6 +138,7 @@ def run_blocking(main: Callable[[], Awaitable[T]]) -> T:
         thread.start()
         return outcome.result()
     finally:
+        siblings.discard(thread)
         thread.stop()
         thread.join()
 

@@ -54,10 +54,6 @@ class Engine:
 
     # The training loop's side
 
-    @property
-    def is_ready(self) -> bool:
-        return self._in_hand is not None or self._ready.is_ready
-
     def wait(self) -> None:
         with self._meter.waiting():
             self._ready.wait()

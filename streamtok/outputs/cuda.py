@@ -11,6 +11,7 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -124,9 +125,10 @@ class _Transfer:
         return leaf
 
     def handed_over(self, batches: list[T]) -> Iterator[T]:
-        event = self._gpu.record_event()
-        _freed_through_cuda.add(event)
-        return _hand_over(self._gpu, event, self._delivered, batches)
+        copies = _Copies(self._gpu.record_event(), self._delivered)
+        # Not the event itself: before torch 2.13, a weak reference to one outlives it.
+        _freed_through_cuda.add(copies)
+        return _hand_over(self._gpu, copies, batches)
 
     def _converted(self, narrow: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return self._deliver(self._gpu.copy(narrow, self._gpu.empty(narrow.shape, dtype)))
@@ -137,13 +139,21 @@ class _Transfer:
         return tensor
 
 
-def _hand_over(gpu: Gpu, event: Any, tensors: list[torch.Tensor], batches: list[T]) -> Iterator[T]:
+@dataclass(eq=False)
+class _Copies:
+    """Tensors that are complete once the event has passed."""
+
+    event: Any
+    tensors: list[torch.Tensor]
+
+
+def _hand_over(gpu: Gpu, copies: _Copies, batches: list[T]) -> Iterator[T]:
     """Runs on the consumer's thread, whose stream may change from one batch to the next."""
     streams = set()
     for batch in batches:
         if (stream := gpu.current_stream_id()) not in streams:
-            gpu.wait_event(event)
-            for tensor in tensors:
+            gpu.wait_event(copies.event)
+            for tensor in copies.tensors:
                 gpu.record_stream(tensor)
             streams.add(stream)
         yield batch

@@ -1,8 +1,11 @@
 """Whatever happens to a file in the cache, and whenever, the rows are right and nothing fails."""
 
+import fcntl
 import pickle
 import random
 import shutil
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -139,6 +142,27 @@ def test_ranks_that_meet_the_same_damage_mend_it_once(tmp_path, caplog):
         assert [*ranks.map(share, range(3))] == expected
     assert path.read_bytes() == whole
     assert caplog.text.count(f"{path.parent} is damaged") == 1
+
+
+@pytest.mark.parametrize("kind", [selection, parquet])
+def test_closing_a_pipeline_ends_the_mending_that_it_began(tmp_path, kind):
+    def is_mending():
+        return any(thread.name == "streamtok-io" for thread in threading.enumerate())
+
+    rows = kind(tmp_path / "data", cache := tmp_path / "cache")
+    (path,) = cache.glob("*/origins" if kind is selection else "*/tokens")
+    path.unlink()
+    with open(f"{path.parent}.lock") as lock, ThreadPoolExecutor(1) as loop:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # So the mending cannot end by itself.
+        pipeline = st.Pipeline(rows, 8, output="numpy")
+        loop.submit(list, pipeline)
+        for is_awaited in True, False:
+            deadline = time.monotonic() + 20
+            while is_mending() != is_awaited and time.monotonic() < deadline:
+                time.sleep(0.01)
+            assert is_mending() == is_awaited
+            time.sleep(0.2 * is_awaited)
+            pipeline.close()
 
 
 def test_opening_reads_no_more_of_a_copy_than_its_rows_need(tmp_path, caplog):

@@ -148,6 +148,7 @@ class SimulatedGpu(RealGpu):
         return event
 
     def wait_event(self, event):
+        assert weakref.getweakrefcount(event) == 1, "older torch leaves those dangling"
         with self._lock:
             self._current.pending.append(Event(event.stream, event.position).synchronize)
 

@@ -22,10 +22,10 @@ from tests.support.resources import wait_until
 WAYS = [{}, {"device_prefetch": 0}, {"stages": [dict]}, {"stages": [st.varlen()]}]
 
 
-def pipeline(*, vocab_size=65_536, seq_len=32, **options):
+def pipeline(*, vocab_size=65_536, batch_size=4, seq_len=32, **options):
     """Return a pipeline of 100 batches."""
-    corpus = st.synthetic(100 * 4 * seq_len + 1, vocab_size=vocab_size)
-    return st.Pipeline(st.windows(corpus, seq_len), 4, **options)
+    corpus = st.synthetic(100 * batch_size * seq_len + 1, vocab_size=vocab_size)
+    return st.Pipeline(st.windows(corpus, seq_len), batch_size, **options)
 
 
 def on_cpu(**options):

@@ -22,7 +22,7 @@ def test_every_loader_is_timed_and_traced(tmp_path, capsys):
     assert "no GPU" in printed and "1.000x resident" in printed and "1.0x the DataLoader" in printed
     for name in "resident", "streamtok", "DataLoader":
         assert name in printed
-        assert json.loads((tmp_path / f"0-{name}.json").read_bytes())["traceEvents"]
+        assert json.loads((tmp_path / f"{name}.json").read_bytes())["traceEvents"]
 
 
 def test_copies_are_compared_with_the_models_stream():
