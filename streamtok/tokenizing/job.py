@@ -238,8 +238,9 @@ def _nothing_to_write(
 ) -> DataError:
     if options.val_fraction and {*empty} in ({options.name}, {options.val_name}):
         return DataError(
-            "With so few documents, val_fraction leaves one split empty. Change it, make each "
-            "line a document with per_line=True, or hold out corpus[-n:] instead."
+            "val_fraction holds out whole texts, and with so few it leaves one split empty. For "
+            "one long text, tokenize without it and hold out the end, as in `corpus[:-n]` and "
+            "`corpus[-n:]`. If each line is a text of its own, pass per_line=True."
         )
     message = f"The input holds nothing to store or learn for {name_some(empty)}."
     if left_out := _left_out(states):
