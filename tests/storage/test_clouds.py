@@ -186,7 +186,7 @@ def test_the_hub_is_asked_once_where_a_file_lies_whatever_the_ranges(cloud, prot
     cloud.requests.clear()
     assert one_by_one(file, 30) == DATA[:30]
     resolves = [headers.get("Range") for path, headers in cloud.requests if "/resolve/" in path]
-    assert len(cloud.requests) <= 32 + len(resolves)  # This CDN shares the Hub's host.
+    assert len(cloud.requests) == 30 + len(resolves)
     assert resolves == ([None] if protocol == "hf" else ["bytes=0-0", None])
 
 

@@ -29,7 +29,8 @@ class Web:
         }
         self._pool = Pool()
         self._origins: dict[tuple[str, str], Origin] = {}
-        self._redirecting: set[Origin] = set()
+        self._redirecting: set[tuple[Origin, int]] = set()
+        """Each with the number of redirects that led to it. Where they end, none is expected."""
         self._places: dict[str, str] = {}
         """Where each URL leads, perhaps to itself. Hubs ration their redirects."""
         self._locks = weakref.WeakValueDictionary[str, asyncio.Lock]()
@@ -41,7 +42,7 @@ class Web:
 
     def expect_redirects(self, url: str) -> None:
         """Spare the first reads from `url`'s host a redirect each."""
-        self._redirecting.add(self._split(url)[0])
+        self._redirecting.add((self._split(url)[0], 0))
 
     async def aclose(self) -> None:
         await self._pool.aclose()
@@ -66,13 +67,13 @@ class Web:
             if not 400 <= reply.status < 500 or reply.status == 429:  # Else it has expired.
                 return reply
         # A host that redirects one of our files will do so with the others.
-        is_expected = origin in self._redirecting and known != url
+        is_expected = (origin, hops) in self._redirecting and known != url
         if is_expected and (place := await self._locate(url, known, ask)) != url:
             return await go_on(place)
         reply = await ask(span)
         if (moved_to := _moved_to(url, reply)) is None:
             return reply
-        self._redirecting.add(origin)
+        self._redirecting.add((origin, hops))
         self._places.pop(url, None)
         return await go_on(moved_to)
 
