@@ -7,6 +7,9 @@ export AWS_EC2_METADATA_DISABLED := true
 # .ci/run puts these here. Without MinIO, moto's S3 server is used.
 export PATH := $(CURDIR)/.tools/minio/bin:$(CURDIR)/.tools/nginx/bin:$(PATH)
 
+# setuptools announces every editable install with a warning.
+INSTALL_EDITABLE := PYTHONWARNINGS='ignore:Editable installation' $(BIN)/pip install --quiet --editable
+
 C_SOURCES := $(wildcard streamtok/core/*.c)
 C_FILES := $(C_SOURCES) $(wildcard streamtok/core/*.h)
 STRICT_CC = $(CC) -shared -fPIC -Wall -Wextra -Werror -DPy_LIMITED_API=0x030B0000 $(C_SOURCES) \
@@ -16,16 +19,16 @@ STRICT_CC = $(CC) -shared -fPIC -Wall -Wextra -Werror -DPy_LIMITED_API=0x030B000
 
 # An old pip finds no boto3 that suits both s3fs and moto.
 # torch 2.13 has no wheel for Python 3.15, which gets the newest torch instead.
-$(VENV)/installed: pyproject.toml $(C_FILES)
+$(VENV)/installed: pyproject.toml setup.py $(C_FILES)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --upgrade pip
 	$(BIN)/pip install --quiet 'torch==2.13.0; python_version < "3.15"'
-	$(BIN)/pip install --quiet --editable . 'moto[server]'
+	$(INSTALL_EDITABLE) . 'moto[server]'
 	touch $@
 
 # torchtitan's own pins would downgrade other packages, and bring CUDA with them.
 $(VENV)/installed-dev: $(VENV)/installed
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(INSTALL_EDITABLE) '.[dev]'
 	$(BIN)/pip install --quiet --requirement tests/trainers/torchtitan-needs.txt
 	$(BIN)/pip install --quiet --no-deps 'torchtitan==0.4.0; python_version < "3.14"'
 	touch $@

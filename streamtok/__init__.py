@@ -24,7 +24,7 @@ from streamtok.subsets.unseen import unseen
 from streamtok.tokenizing.api import tokenize
 from streamtok.writer import write
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CheckpointError",
