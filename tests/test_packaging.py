@@ -34,7 +34,7 @@ def sources(tmp_path_factory):
     folder = tmp_path_factory.mktemp("release")
     copy = folder / "repository"
     shutil.copytree(ROOT / "streamtok", copy / "streamtok", ignore=shutil.ignore_patterns("*.so"))
-    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, copy)
     git = ["git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Release"]):

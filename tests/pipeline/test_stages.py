@@ -93,11 +93,11 @@ def test_no_more_batches_are_made_than_prefetch_allows(rows, monkeypatch, stages
 def test_fetching_stops_at_the_memory_bound_while_the_loop_stalls(tmp_path):
     write_shards(tmp_path, np.arange(8_000_001, dtype=np.uint32))
     rows = st.windows(st.open_corpus(tmp_path, dtype="uint32"), 500)
-    own = pipeline(rows, 8, shuffle=False, memory_bytes=2_100_000)
+    own = pipeline(rows, 8, shuffle=False, memory_bytes=2_400_000)
     batches = iter(own)
     next(batches)
     wait_until(lambda: own.stats().bytes_fetched > 1_000_000)
-    assert own.stats().bytes_fetched <= 2_100_000
+    assert own.stats().bytes_fetched <= 2_400_000
     assert sum(1 for _ in batches) == 1999
 
 
