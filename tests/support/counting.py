@@ -14,7 +14,7 @@ def write_shards(folder, tokens, cuts=(), name="train"):
     for nth, part in enumerate(np.split(tokens, sorted(cuts))):
         number += len(part) > 0
         # An empty file that is numbered like the others would be taken for a lost shard.
-        stem = f"{name}_{number}" if len(part) else f"{name}_{max(0, number)}_empty_{2 * nth}"
+        stem = f"{name}_{number}" if len(part) else f"{name}_{max(0, number)}_empty{'y' * nth}"
         part.tofile(folder / f"{stem}.bin")
     return folder
 
