@@ -25,7 +25,7 @@ Splits: TypeAlias = Mapping[str, str | Sequence[str]]
 
 _SPELLINGS = {
     "train": ("train", "training"),
-    "val": ("val", "valid", "validation", "validate"),
+    "val": ("val", "vali", "valid", "validation", "validate"),
     "test": ("test", "testing"),
     "eval": ("eval", "evals", "evaluation", "evaluate"),
     "dev": ("dev", "devtest"),
