@@ -31,11 +31,14 @@ def chats_that_fill(width: int) -> st.Corpus:
     return st.open_corpus(np.concatenate(documents).astype(np.uint16), eos_id=EOS_ID)
 
 
-def step(model: torch.nn.Module, batch: Any, keep_rows: bool | None) -> tuple[float, float]:
+def step(model: torch.nn.Module, batch: Any, has_edges: bool) -> tuple[float, float]:
     """Return the seconds that a step took, and its loss."""
     model.zero_grad()
     began = time.perf_counter()
-    loss = model(**model_inputs(batch, model, keep_rows=keep_rows)).loss
+    inputs = model_inputs(batch, model, keep_rows=None if has_edges else True)
+    if not has_edges:
+        inputs.pop("cu_seq_lens_q", None)
+    loss = model(**inputs).loss
     loss.backward()
     return time.perf_counter() - began, loss.item()
 
@@ -59,9 +62,9 @@ def main(arguments: list[str] | None = None) -> None:
         st.Pipeline(st.packed(corpus, options.width * ROWS // count, pad_id=0), count).peek()
         for count in (ROWS, 1)
     )
-    for name, keep_rows in ("by document", None), ("with a mask", True):
+    for name, has_edges in ("by document", True), ("with a mask", False):
         rounds = [
-            [step(model, batch, keep_rows) for batch in (short, long)]
+            [step(model, batch, has_edges) for batch in (short, long)]
             for _ in range(1 + options.rounds)
         ]
         short_s, long_s = (

@@ -38,27 +38,25 @@ def prepare_pipeline(
         evaluation: If true, or if the pipeline was built with that, every loop gives each row once,
             `accelerator.gather_for_metrics` returns one result a row, and no state is saved.
     """
-    peers = count_peers(accelerator, model)
-    deepspeed = deepspeed_config(accelerator)
+    loader: TrainingLoader | EvaluationLoader
+    convert = partial(model_inputs, model=model)
     if evaluation or pipeline.evaluation:
-        loader: TrainingLoader | EvaluationLoader
-        convert = partial(model_inputs, model=model, keep_rows=True)
-        loader = EvaluationLoader(pipeline, accelerator, convert, peers)
+        loader = EvaluationLoader(pipeline, accelerator, model, partial(convert, keep_rows=True))
     else:
-        convert = partial(model_inputs, model=model)
         for earlier in accelerator._custom_objects:
             if isinstance(earlier, TrainingLoader) and earlier.pipeline is pipeline:
                 earlier.convert = convert
                 return earlier  # The same run, which goes on.
-        loader = TrainingLoader(pipeline, accelerator, convert, peers)
+        loader = TrainingLoader(pipeline, accelerator, model, convert)
         cursor.begin_run(pipeline)
         accelerator.register_for_checkpointing(loader)
+    deepspeed = deepspeed_config(accelerator)
     if deepspeed.get("train_micro_batch_size_per_gpu") == "auto":
         deepspeed["train_micro_batch_size_per_gpu"] = pipeline.batch_size
     return loader
 
 
-def count_peers(accelerator: Accelerator, model: nn.Module) -> int:
+def _count_peers(accelerator: Accelerator, model: nn.Module) -> int:
     """Return how many neighbouring processes work on each batch together."""
     config, deepspeed = accelerator.parallelism_config, deepspeed_config(accelerator)
     if max(config.sp_size if config else 1, deepspeed.get("sequence_parallel_size", 1)) > 1:
@@ -87,9 +85,10 @@ class Loader(DataLoaderStateMixin):  # type: ignore[misc]
         self,
         pipeline: Pipeline,
         accelerator: Accelerator,
+        model: nn.Module,
         convert: Callable[[Batch], dict[str, Any]],
-        peers: int,
     ) -> None:
+        peers = _count_peers(accelerator, model)
         ranks = accelerator.process_index // peers, accelerator.num_processes // peers
         cursor.check_ranks(pipeline, *ranks)
         pipeline._deliver_on(accelerator.device)

@@ -121,13 +121,14 @@ def _attention(
         raise NotImplementedError("it makes its masks in a way of its own")
     if args or any(options.get(name) is not None for name in ("softcap", "s_aux", "position_bias")):
         raise NotImplementedError("it changes the scores of its attention")
-    if (len(query), query.shape[2], key.shape[2]) != (1, *attention_mask.shape * 2):
+    (num_tokens,), rows, width = attention_mask.shape, len(query), query.shape[2]
+    if (rows * width, key.shape[2]) != (num_tokens, width):
         raise ValueError(
-            f"cu_seq_lens_q is for one row of {attention_mask.shape[0]:,} tokens, but the model "
-            f"got {len(query)} of {query.shape[2]:,}. To cut up or extend the result of "
-            "model_inputs, call it with keep_rows=True."
+            f"cu_seq_lens_q is for {num_tokens:,} tokens, but the model got {rows} x {width:,}. "
+            "Cut up or extend the batch before model_inputs, and not its result."
         )
     attention_mask.precisions.add(kernels.working_dtype(query))
-    heads = [part.squeeze(0).transpose(0, 1) for part in (query, key, value)]
+    heads = [part.transpose(1, 2).flatten(0, 1) for part in (query, key, value)]
     scale, dropout = options.get("scaling"), options.get("dropout", 0.0)
-    return _attend(*heads, attention_mask, scale=scale, dropout=dropout)[None], None
+    output = _attend(*heads, attention_mask, scale=scale, dropout=dropout)
+    return output.unflatten(0, (rows, width)), None

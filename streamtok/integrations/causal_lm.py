@@ -1,11 +1,9 @@
 """Turns a batch into the arguments of a Hugging Face causal language model."""
 
 import logging
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from collections.abc import Mapping
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -16,9 +14,8 @@ from streamtok.outputs.mirrors import on_host
 from streamtok.rows.collate import IGNORED_LABEL
 
 _log = logging.getLogger("streamtok")
-_ROW_KEYS = "inputs", "targets", "segment_ids", "position_ids"
-_PIPELINE_KEYS = {*_ROW_KEYS, "loss_mask", "source", "cu_seqlens", "max_seqlen"}
-_findings: WeakKeyDictionary[nn.Module, dict[object, bool]] = WeakKeyDictionary()
+_ROW_KEYS = {"inputs", "targets", "loss_mask", "segment_ids", "position_ids"}
+_PIPELINE_KEYS = _ROW_KEYS | {"source", "cu_seqlens", "max_seqlen"}
 
 
 def model_inputs(
@@ -47,132 +44,103 @@ def model_inputs(
     Args:
         batch: A batch of a pipeline. One of `records` needs its own `labels`.
         model: The model that will be called.
-        own_loss: Pass true if you work out the loss from the logits and `labels`. There is then
-            always an extra column, at a position inside the context.
+        own_loss: Pass true if you work out the loss from the logits and `labels`. The rows then
+            stay, and always get the extra column, at a position inside the context.
         keep_rows: Pass true for results by row, or false to lose the padding of `st.documents` too.
-            By default, rows are kept if none holds several documents, or if the batch has arrays
-            that a stage added, which would no longer line up.
+            Rows always stay beside arrays that a stage added, which would no longer line up.
 
     Raises:
         ValueError: If a row holds several documents, and the model lets them see each other.
     """
-    return arguments_for(batch, model, own_loss=own_loss, keep_rows=keep_rows)
-
-
-def arguments_for(
-    batch: Mapping[str, Any],
-    model: nn.Module,
-    *,
-    own_loss: bool,
-    keep_rows: bool | None,
-    keep_padding: bool = False,
-) -> dict[str, Any]:
-    """As `model_inputs`. With `keep_padding`, a reshape takes joined rows apart again."""
     if not isinstance(batch, Mapping):
         raise TypeError(f"A model's inputs must be a dict, not {type(batch).__name__}.")
     if "loss_mask" in batch or "labels" in batch:
         _keep_loss_finite(probes.unwrapped(model))
     if "inputs" not in batch or "targets" not in batch:
         return _record_inputs(batch)
-    rows = {key: batch[key] for key in _ROW_KEYS if key in batch}
-    rows["counted"] = counted_targets(batch)
-    if rows["inputs"].ndim != 2:
+    if batch["inputs"].ndim != 2:
         raise ValueError(
             "These rows are pairs, which a model's own loss cannot compare. Train on them with "
             "DPOTrainer from streamtok.integrations.trl, or with a loss of your own."
         )
     others = {key: value for key, value in batch.items() if key not in _PIPELINE_KEYS}
-    layout = (
-        _choose_layout(batch, model, keep_rows, keep_padding) if "segment_ids" in batch else None
-    )
-    if layout is None:
-        rows.pop("segment_ids", None)
-        return _with_labels(rows, model, own_loss=own_loss) | others
-    if "attention_mask" in others:
+    if "segment_ids" not in batch:
+        return _with_labels(batch, model, own_loss=own_loss) | others
+    if own_loss or any(getattr(value, "ndim", 0) for value in others.values()):
+        keep_rows = True
+    arguments = _with_documents_apart(batch, model, own_loss=own_loss, keep_rows=keep_rows)
+    is_packed = "use_cache" in arguments
+    if is_packed and "attention_mask" in others:
         raise ValueError(
             "With an attention_mask, transformers lets the documents in a row see each other. "
             "Take it out of the batch: position_ids already keep them and the padding apart."
         )
-    if not layout.has_edges:
-        arguments = _with_labels(rows, model, own_loss=own_loss, is_tight=layout.is_tight)
-        return probes.as_packed(arguments, model) | others
-    segment_ids = on_host(batch["segment_ids"])
-    if layout.is_tight:
-        rows, segment_ids = edges.without_padding(rows, segment_ids)
-    arguments = _with_labels(rows, model, own_loss=own_loss, is_tight=layout.is_tight)
-    extra_columns = arguments["input_ids"].shape[1] - segment_ids.shape[1]
-    return edges.with_edges(arguments, np.pad(segment_ids, ((0, 0), (0, extra_columns)))) | others
+    return arguments | others
 
 
-class _Layout(NamedTuple):
-    has_edges: bool
-    """Whether the rows are joined into one, with the documents' edges beside it."""
-    is_tight: bool
-    """Whether to leave out the extra column, and in a joined row the padding."""
-
-
-def _choose_layout(
-    batch: Mapping[str, Any], model: nn.Module, keep_rows: bool | None, keep_padding: bool
-) -> _Layout | None:
-    """Return how to keep a batch's documents apart, or None to give its rows as plain ones."""
+def _with_documents_apart(
+    batch: Mapping[str, Any], model: nn.Module, *, own_loss: bool, keep_rows: bool | None
+) -> dict[str, Any]:
+    """Tell the model of the documents by their edges, or else by positions, or else not at all."""
     # Every probe comes before a look at the batch, since under FSDP all ranks must run it at once.
     device = batch["segment_ids"].device
-    heeds_positions = _found(probes.separates_documents, model, device)
+    heeds_positions = probes.heeds_positions(model, device)
     # The number of edges varies, which a compiler minds, and DataParallel would deal them out.
     is_fixed = probes.is_compiled(model) or isinstance(model, nn.DataParallel)
-    if heeds_positions and is_fixed:
-        return _Layout(has_edges=False, is_tight=keep_rows is False and not keep_padding)
-    takes_edges = _found(_takes_edges, model, device)
-    if heeds_positions or takes_edges:
-        _found(probes.takes_shifted_labels, model, device)
+    heeds_edges = not is_fixed and _heeds_edges(model, device)
+    if not own_loss and not probes.takes_shifted_labels(model, device):
+        keep_rows = True
 
-    shares_rows = on_host(batch["segment_ids"]).max(initial=0) > 1
-    if keep_rows is None:
-        keep_rows = not shares_rows or has_added_arrays(batch)
-    is_tight = not (keep_rows or keep_padding or is_fixed)
+    if heeds_edges and (keep_rows is False or _shares_rows(batch)):
+        segment_ids = on_host(batch["segment_ids"])
+        if not keep_rows:
+            rows = {key: batch[key] for key in _ROW_KEYS if key in batch}
+            batch, segment_ids = edges.without_padding(rows, segment_ids)
+        arguments = _with_labels(batch, model, own_loss=own_loss, is_tight=not keep_rows)
+        return probes.as_packed(edges.with_edges(arguments, segment_ids), model)
     if heeds_positions:
-        # FlashAttention's rows are joined in any case.
-        return _Layout(takes_edges and (not keep_rows or probes.uses_flash(model)), is_tight)
-    if takes_edges and (shares_rows or is_tight):
-        return _Layout(has_edges=True, is_tight=is_tight)
-    if shares_rows:
+        arguments = _with_labels(batch, model, own_loss=own_loss, is_tight=keep_rows is False)
+        return probes.as_packed(arguments, model)
+    if _shares_rows(batch):
         raise ValueError(
             f"{type(probes.unwrapped(model)).__name__} lets the documents in a row see each other, "
             "even when position_ids restart. Use st.documents, which gives each its own row. For "
             "running text, st.windows without document_masks allows it."
         )
-    return None
+    plain = {key: value for key, value in batch.items() if key != "segment_ids"}
+    return _with_labels(plain, model, own_loss=own_loss)
 
 
-def has_added_arrays(batch: Mapping[str, Any]) -> bool:
-    """Whether the batch holds arrays that we pass on as they are, and that go by its rows."""
-    added = batch.keys() - _PIPELINE_KEYS if isinstance(batch, Mapping) else ()
-    return any(getattr(batch[key], "ndim", 0) for key in added)
+def _shares_rows(batch: Mapping[str, Any]) -> bool:
+    return bool(on_host(batch["segment_ids"]).max(initial=0) > 1)
 
 
 def _with_labels(
-    rows: Mapping[str, Tensor], model: nn.Module, *, own_loss: bool, is_tight: bool = False
+    batch: Mapping[str, Any], model: nn.Module, *, own_loss: bool, is_tight: bool = False
 ) -> dict[str, Tensor]:
-    """Lay rows out so that every target is scored. If `is_tight`, avoid the extra column."""
-    inputs, targets = rows["inputs"], rows["counted"]
+    """Score every target, by an extra column or `shift_labels`. `is_tight` picks the latter."""
+    inputs, targets = batch["inputs"], counted_targets(batch)
     width, context, device = inputs.shape[1], probes.context_length(model), inputs.device
     fills_context = width >= context
     arguments = {
-        "input_ids": torch.cat([inputs, rows["targets"][:, -1:].clamp(min=0)], dim=1),
+        "input_ids": torch.cat([inputs, batch["targets"][:, -1:].clamp(min=0)], dim=1),
         "labels": F.pad(targets, (1, 0), value=IGNORED_LABEL),
     }
-    if "segment_ids" in rows:
-        arguments["position_ids"] = _positions(rows, context)
-    shifts = own_loss or _found(probes.shifts_labels, model, device)
-    may_drop_column = (fills_context or is_tight) and not own_loss
-    if not shifts or (may_drop_column and _found(probes.takes_shifted_labels, model, device)):
-        arguments = {key: value[:, :-1].contiguous() for key, value in arguments.items()}
-        arguments |= {"shift_labels": targets} | ({} if shifts else {"labels": targets})
-    elif fills_context and "position_ids" not in arguments:
+    if "segment_ids" in batch:
+        arguments["position_ids"] = _positions(batch, context)
+    if not own_loss and not probes.shifts_labels(model, device):
+        return _without_last_column(arguments) | {"shift_labels": targets, "labels": targets}
+    if is_tight or (fills_context and not own_loss and probes.takes_shifted_labels(model, device)):
+        return _without_last_column(arguments) | {"shift_labels": targets}
+    if fills_context and "position_ids" not in arguments:
         # Nothing is scored on the extra column, so any position will do for it.
         positions = F.pad(torch.arange(width, device=device), (0, 1))
         arguments["position_ids"] = positions.repeat(len(inputs), 1)
     return arguments
+
+
+def _without_last_column(arguments: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {key: value[:, :-1].contiguous() for key, value in arguments.items()}
 
 
 def counted_targets(batch: Mapping[str, Any]) -> Tensor:
@@ -210,7 +178,8 @@ def _positions(batch: Mapping[str, Any], context: int) -> Tensor:
     return counted.where(is_padding, F.pad(batch["position_ids"], (0, 1)))
 
 
-def _takes_edges(model: nn.Module, device: torch.device) -> bool:
+@probes.remembered
+def _heeds_edges(model: nn.Module, device: torch.device) -> bool:
     """Whether edges keep documents apart, in an attention that costs no more for a longer row."""
     if probes.setting(model, "_attn_implementation") == "sdpa":
         # Here, since Lightning's users need not have transformers.
@@ -218,24 +187,16 @@ def _takes_edges(model: nn.Module, device: torch.device) -> bool:
 
         try:
             by_document.install(model, device)
+        except torch.OutOfMemoryError:
+            raise  # That says nothing of the model, and may have struck this rank alone.
         except Exception as error:
-            if _found(probes.separates_documents, model, device):
+            if probes.heeds_positions(model, device):
                 name = type(probes.unwrapped(model)).__name__
                 _log.warning("%s cannot attend by document, so its rows cost more: %s", name, error)
             return False
     elif not probes.uses_flash(model):
         return False
     return probes.separates_documents(model, device, with_edges=True)
-
-
-def _found(
-    probe: Callable[[nn.Module, torch.device], bool], model: nn.Module, device: torch.device
-) -> bool:
-    findings = _findings.setdefault(probes.unwrapped(model), {})
-    key = probe, probes.setting(model, "_attn_implementation")
-    if key not in findings:
-        findings[key] = probe(model, device)
-    return findings[key]
 
 
 def _keep_loss_finite(model: nn.Module) -> None:

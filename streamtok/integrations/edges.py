@@ -1,4 +1,4 @@
-"""Joins rows into one, and says where its documents end. The host decides, so nothing waits."""
+"""Takes out padding, and says where documents end. The host decides, so nothing waits."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -26,24 +26,25 @@ def without_padding(
 
 
 def with_edges(arguments: Mapping[str, Tensor], segment_ids: NDArray[Any]) -> dict[str, Any]:
-    """Join a model's arguments, and add the edges under the names that transformers has for them.
+    """Add the edges, counted along the rows end to end, under transformers' names for them.
 
     FlashAttention reads those, and so do the kernels of recurrent and convolutional layers.
     """
-    segments: Any = varlen()({"segment_ids": segment_ids})
+    tokens = arguments["input_ids"]
+    extra_columns = tokens.shape[1] - segment_ids.shape[1]
+    segments: Any = varlen()({"segment_ids": np.pad(segment_ids, ((0, 0), (0, extra_columns)))})
     offsets, longest = segments["cu_seqlens"], segments["max_seqlen"]
     numbers = np.arange(len(offsets) - 1, dtype=np.int32).repeat(np.diff(offsets))
-    device = arguments["input_ids"].device
     with torch.inference_mode(False):  # A mirror needs a tensor that counts its changes.
-        edges = _upload(offsets, device)
+        edges = _upload(offsets, tokens.device)
     keep_mirror(edges, offsets)
-    return {key: values.reshape(1, -1) for key, values in arguments.items()} | {
+    return {
+        **arguments,
         "cu_seq_lens_q": edges,
         "cu_seq_lens_k": edges,
         "max_length_q": longest,
         "max_length_k": longest,
-        "seq_idx": _upload(numbers[None], device),
-        "use_cache": False,
+        "seq_idx": _upload(numbers.reshape(tokens.shape), tokens.device),
     }
 
 

@@ -1,7 +1,7 @@
-"""Hooks on a user's model, which a pickle or a copy of it leaves behind."""
+"""Changes to other libraries' objects that leave no trace, in a pickle or after a block."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,3 +18,14 @@ class Unsaved:
     def __reduce__(self) -> tuple[Any, ...]:
         # A function of the standard library that takes any arguments, and does nothing.
         return getattr, (nullcontext(), "__exit__")
+
+
+@contextmanager
+def changed(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Give an attribute another value for a while."""
+    usual = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, usual)

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import cache
 from importlib import import_module
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -30,6 +31,17 @@ class Documents:
         """How many tokens a query sees, its own included. None if that cuts nothing off."""
 
 
+class _Call(NamedTuple):
+    """What decides whether `varlen_attn` can take a call."""
+
+    device: torch.device
+    dtype: torch.dtype
+    sizes: tuple[int, int]
+    scale: float | None
+    has_window: bool
+    groups: int = 1
+
+
 def attend(
     query: Tensor,
     key: Tensor,
@@ -40,12 +52,13 @@ def attend(
     dropout: float = 0.0,
 ) -> Tensor:
     """Take and return `[tokens, heads, head size]`. Keys and values may have fewer heads."""
-    if (groups := query.shape[1] // key.shape[1]) > 1:
-        # Not left to the kernels, since some lack grouped heads and the fallback is quadratic.
-        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
     dtype, sizes = working_dtype(query), (query.shape[2], value.shape[2])
-    has_window = documents.window is not None
-    if not dropout and _varlen_works(query.device, dtype, sizes, scale, has_window):
+    call = _Call(query.device, dtype, sizes, scale, documents.window is not None)
+    is_one_call, groups = not dropout and _varlen_works(call), query.shape[1] // key.shape[1]
+    if groups > 1 and not (is_one_call and _varlen_works(call._replace(groups=groups))):
+        # Not left to sdpa, since some of its kernels lack grouped heads and the last is quadratic.
+        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    if is_one_call:
         # Autocast does not know this kernel, and rotary embeddings leave their results in float32.
         return _in_one_call(query.to(dtype), key.to(dtype), value.to(dtype), documents, scale)
     return _one_by_one(query, key, value, documents, scale, dropout)
@@ -80,6 +93,7 @@ def _one_by_one(
                 dropout_p=dropout,
                 is_causal=band is None,
                 scale=scale,
+                enable_gqa=key.shape[1] < query.shape[1],
             )
             outputs.append(output[0].transpose(0, 1))
     return torch.cat(outputs)
@@ -99,41 +113,34 @@ def _in_one_call(
         longest,
         window_size=(look_back, 0),
         scale=scale,
+        **({"enable_gqa": True} if key.shape[1] < query.shape[1] else {}),
     )
     return output
 
 
 @cache
-def _varlen_works(
-    device: torch.device,
-    dtype: torch.dtype,
-    sizes: tuple[int, int],
-    scale: float | None,
-    has_window: bool,
-) -> bool:
+def _varlen_works(call: _Call) -> bool:
     """Whether `varlen_attn` runs on such heads, and agrees with a call for each document."""
     # A new thread is outside the caller's autocast, inference mode and activation checkpointing.
     with ThreadPoolExecutor(1) as thread:
-        failure = thread.submit(_compare, device, dtype, sizes, scale, has_window).exception()
+        failure = thread.submit(_compare, call).exception()
+    if isinstance(failure, torch.OutOfMemoryError):
+        raise failure  # That says nothing of the next attempt.
     if failure is not None:
-        _log.info("Attention takes one call for each document, since varlen_attn: %s", failure)
+        _log.info("varlen_attn is not used for %s: %s", call, str(failure))
     return failure is None
 
 
-def _compare(
-    device: torch.device,
-    dtype: torch.dtype,
-    sizes: tuple[int, int],
-    scale: float | None,
-    has_window: bool,
-) -> None:
+def _compare(call: _Call) -> None:
+    device, dtype, (key_size, value_size), scale, has_window, groups = call
     edges = np.array([0, 5, 6, 24], np.int32)
     window = 3 if has_window else None
     documents = Documents(torch.from_numpy(edges).to(device), np.diff(edges), window)
-    random, (key_size, value_size) = torch.Generator().manual_seed(0), sizes
+    random = torch.Generator().manual_seed(0)
+    shapes = (2 * groups, key_size), (2, key_size), (2, value_size), (2 * groups, value_size)
     *heads, gradient = (
-        torch.randn(edges[-1], 2, size, generator=random, device="cpu").to(device, dtype)
-        for size in (key_size, key_size, value_size, value_size)
+        torch.randn(edges[-1], *shape, generator=random, device="cpu").to(device, dtype)
+        for shape in shapes
     )
     if scale is not None:
         heads[0] /= scale * key_size**0.5  # Large scores would magnify the rounding.

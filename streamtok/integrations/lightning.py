@@ -66,9 +66,7 @@ class PipelineDataModule(L.LightningDataModule):
         trainer: Any = self.trainer
         self.teardown(stage)  # Lightning does not, after an exception.
         if stage == "fit":
-            pipeline = self._pipelines("train").get(None)
-            if pipeline is None:
-                raise ValueError("This PipelineDataModule was given no pipeline to train on.")
+            pipeline = self._built("train")
             if trainer.global_step == 0:
                 cursor.begin_run(pipeline)
             cursor.check_epochs_alike(pipeline)
@@ -98,10 +96,7 @@ class PipelineDataModule(L.LightningDataModule):
         return self._evaluation_batches("test")
 
     def predict_dataloader(self) -> Any:
-        pipeline = self._pipelines("predict").get(None)
-        if pipeline is None:
-            raise ValueError("This PipelineDataModule was given no pipeline to predict on.")
-        return _ShortBatches(pipeline)
+        return _EvaluationBatches(self._built("predict"), pads=False)
 
     def state_dict(self) -> dict[str, Any]:
         return {} if self._training is None else self._training.trained_state()
@@ -115,23 +110,22 @@ class PipelineDataModule(L.LightningDataModule):
         # Only these let a process run fewer batches than the others.
         may_skip = type(self.trainer.strategy) in (DDPStrategy, SingleDeviceStrategy)
         loaders: dict[str | None, Any] = {}
-        for name, pipeline in self._pipelines(use).items():
-            short = _ShortBatches(pipeline)
+        for name in [key[1] for key in self._sources if key[0] == use]:
+            pipeline = self._built(use, name)
+            short = _EvaluationBatches(pipeline, pads=False)
             # A process with no batch at all would log nothing, and the others would wait for it.
             fits = short.is_even or (may_skip and len(pipeline.rows) >= pipeline.world_size)
             pads = pipeline.last_batch == "pad" or not fits
-            loaders[name] = _PaddedBatches(pipeline) if pads else short
+            loaders[name] = _EvaluationBatches(pipeline, pads=True) if pads else short
         return loaders.get(None, loaders or [])
 
-    def _pipelines(self, use: str) -> dict[str | None, Pipeline]:
-        return {key[1]: self._built(key) for key in self._sources if key[0] == use}
-
-    def _built(self, key: tuple[str, str | None]) -> Pipeline:
-        source = self._sources[key]
+    def _built(self, use: str, name: str | None = None) -> Pipeline:
+        if (source := self._sources.get((use, name))) is None:
+            raise ValueError(f"This PipelineDataModule was given no pipeline to {use} on.")
         pipeline = source if isinstance(source, Pipeline) else source()
         if not isinstance(pipeline, Pipeline):
-            raise TypeError(f"{key[0]} must return a Pipeline, not {type(pipeline).__name__}.")
-        self._sources[key] = pipeline
+            raise TypeError(f"{use} must return a Pipeline, not {type(pipeline).__name__}.")
+        self._sources[use, name] = pipeline
         assert self.trainer is not None
         replicas = self.trainer.distributed_sampler_kwargs or {"num_replicas": 1, "rank": 0}
         cursor.check_ranks(pipeline, replicas["rank"], replicas["num_replicas"])
@@ -277,42 +271,28 @@ class _TrainingBatches:
         self._training.resume(state_dict)
 
 
-class _ShortBatches:
-    """Each row once and no filler, so the last batch may be short, or missing on some ranks."""
+class _EvaluationBatches:
+    """Each row once. Unless it `pads`, the last batch may be short, or missing on some ranks."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline = pipeline.for_evaluation("keep")
+    def __init__(self, pipeline: Pipeline, *, pads: bool) -> None:
+        # A step that was not written for filler may not read loss_mask.
+        self._blanks_filler = pads and pipeline.last_batch != "pad"
+        self._pipeline = pipeline = pipeline.for_evaluation("pad" if pads else "keep")
         last_counts = cursor.evaluation_counts(pipeline, len(pipeline) - 1)
-        self._length = len(pipeline) - (last_counts[pipeline.rank] == 0)
+        self._length = len(pipeline) - (not pads and last_counts[pipeline.rank] == 0)
         self.is_even = all(last_counts)
-        """Whether every rank has the same number of batches."""
+        """Whether every rank has real rows in every batch."""
 
     def __iter__(self) -> Iterator[Batch]:
         self._pipeline.close()
-        return islice(self._pipeline, self._length)
-
-    def __len__(self) -> int:
-        return self._length
-
-
-class _PaddedBatches:
-    """Each row once, and filler rows whose `loss_mask` is false."""
-
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline.for_evaluation("pad")
-        self._expects_filler = pipeline.last_batch == "pad"
-
-    def __iter__(self) -> Iterator[Batch]:
-        self._pipeline.close()
-        for step, batch in enumerate(self._pipeline):
-            if not self._expects_filler and "targets" in batch:
-                # The step was not written for filler, so it may not read loss_mask.
+        for step, batch in enumerate(islice(self._pipeline, self._length)):
+            if self._blanks_filler and "targets" in batch:
                 count = cursor.evaluation_counts(self._pipeline, step)[self._pipeline.rank]
                 batch["targets"][count:] = IGNORED_LABEL
             yield batch
 
     def __len__(self) -> int:
-        return len(self._pipeline)
+        return self._length
 
 
 class _JoinedPredictions(L.Callback):

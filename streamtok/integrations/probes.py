@@ -1,9 +1,10 @@
 """Finds out what a causal language model does with its arguments, by trying it on a few tokens."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -13,6 +14,21 @@ from streamtok.integrations import edges
 from streamtok.rows.collate import IGNORED_LABEL
 
 _DOCUMENT_TOKENS = 4
+_Probe: TypeAlias = Callable[[nn.Module, torch.device], bool]
+_findings: WeakKeyDictionary[nn.Module, dict[object, bool]] = WeakKeyDictionary()
+
+
+def remembered(probe: _Probe) -> _Probe:
+    """Run a probe once for each model, and for each kind of attention that it is set to."""
+
+    def once(model: nn.Module, device: torch.device) -> bool:
+        findings = _findings.setdefault(unwrapped(model), {})
+        key = probe, setting(model, "_attn_implementation")
+        if key not in findings:
+            findings[key] = probe(model, device)
+        return findings[key]
+
+    return once
 
 
 def separates_documents(model: nn.Module, device: torch.device, with_edges: bool = False) -> bool:
@@ -35,8 +51,11 @@ def separates_documents(model: nn.Module, device: torch.device, with_edges: bool
     return not any(gradient[:-_DOCUMENT_TOKENS].any() for gradient in gradients)
 
 
+heeds_positions = remembered(separates_documents)
+
+
 def packed_logits(model: nn.Module, device: torch.device) -> Tensor:
-    """Return the logits of a few documents in one row, given with their edges."""
+    """Return the logits of a few packed documents, given with their edges."""
     with _trying_out(model) as callable_model, torch.no_grad():
         return _logits_in(callable_model(**_four_documents(model, device, with_edges=True))).float()
 
@@ -52,21 +71,25 @@ def _four_documents(model: nn.Module, device: torch.device, with_edges: bool) ->
     positions = torch.arange(_DOCUMENT_TOKENS, device=device).repeat(2, 2)
     arguments = {"input_ids": tokens, "position_ids": positions}
     if with_edges:
-        return edges.with_edges(arguments, np.array([[1, 2], [1, 2]]).repeat(_DOCUMENT_TOKENS, 1))
+        segment_ids = np.array([[1, 2], [1, 2]]).repeat(_DOCUMENT_TOKENS, 1)
+        arguments = edges.with_edges(arguments, segment_ids)
     return as_packed(arguments, model)
 
 
+@remembered
 def takes_shifted_labels(model: nn.Module, device: torch.device) -> bool:
     """Whether the loss comes from `shift_labels`. Some models accept them and ignore them."""
     tokens = torch.arange(2, 2 + _DOCUMENT_TOKENS, device=device)[None]
     labels = torch.full_like(tokens, IGNORED_LABEL)
     with _trying_out(model) as callable_model, torch.no_grad():
         try:
-            return bool(callable_model(input_ids=tokens, labels=labels, shift_labels=tokens)[0] > 0)
-        except TypeError:
+            loss = callable_model(input_ids=tokens, labels=labels, shift_labels=tokens)[0]
+        except (TypeError, ValueError):  # It does not know them, or adds tokens of its own.
             return False
+    return loss.ndim == 0 and bool(loss > 0)
 
 
+@remembered
 def shifts_labels(model: nn.Module, device: torch.device) -> bool:
     """Whether the first label goes unscored. A decoder cut from a model like Bart scores it."""
     if not setting(model, "decoder_layers"):
@@ -77,11 +100,15 @@ def shifts_labels(model: nn.Module, device: torch.device) -> bool:
         return not callable_model(input_ids=tokens, labels=labels)[0] > 0
 
 
-def as_packed(arguments: dict[str, Tensor], model: nn.Module) -> dict[str, Any]:
+def as_packed(arguments: dict[str, Any], model: nn.Module) -> dict[str, Any]:
     """Transformers looks for restarts only if given no cache and no attention mask."""
-    if uses_flash(model):
-        # With FlashAttention, also only in a batch of one row.
-        arguments = {key: value.reshape(1, -1) for key, value in arguments.items()}
+    device = arguments["input_ids"].device
+    # FlashAttention does so only in a batch of one row, which the kernels of hybrids need too.
+    if uses_flash(model) or ("seq_idx" in arguments and not heeds_positions(model, device)):
+        arguments = {
+            key: value.reshape(1, -1) if getattr(value, "ndim", 0) == 2 else value
+            for key, value in arguments.items()
+        }
     return {**arguments, "use_cache": False}
 
 

@@ -17,7 +17,6 @@ from streamtok.batch import Batch
 from streamtok.errors import DataError
 from streamtok.pipeline import Pipeline
 from streamtok.rows import Rows
-from streamtok.rows.base import columns_of
 
 __all__ = ["PipelineLoader", "PipelineValidator"]
 
@@ -156,7 +155,7 @@ def _batch_size(rows: Rows, context_length: int, microbatch_tokens: int) -> int:
             f"rows must return rows of tokens, not {type(rows).__name__}. For example: "
             "rows=lambda seq_len: st.windows(st.open_corpus(path), seq_len)."
         )
-    row_tokens = columns_of(rows)
+    row_tokens = rows.layout.columns
     if row_tokens > context_length:
         raise ValueError(
             f"The rows have {row_tokens:,} tokens, which is more than "

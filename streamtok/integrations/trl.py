@@ -5,8 +5,7 @@ of the data, so the options for that are refused where they would ask for someth
 """
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from typing import Any, cast
 
 import datasets
@@ -18,9 +17,9 @@ from trl.trainer import dpo_trainer, sft_trainer
 from streamtok.batch import Batch
 from streamtok.integrations import probes
 from streamtok.integrations.causal_lm import counted_targets
+from streamtok.integrations.hooks import changed
 from streamtok.integrations.huggingface import Trainer
 from streamtok.pipeline import Pipeline
-from streamtok.rows.base import columns_of
 from streamtok.rows.collate import IGNORED_LABEL
 
 __all__ = ["DPOTrainer", "SFTTrainer"]
@@ -52,7 +51,8 @@ class _PipelineTrainer(Trainer):
         # Seeing a conversation, TRL makes the model stop at the template's end of turn.
         turn = {"messages": [[{"role": "user", "content": ""}]]} if _has_mask(pipeline) else {}
         self._stand_in = datasets.Dataset.from_dict({"labels": [[0]], **turn})
-        with _changed(config, "assistant_only_loss", False):
+        asks_for_mask = getattr(config, "assistant_only_loss", False)
+        with changed(config, "assistant_only_loss", False) if asks_for_mask else nullcontext():
             super().__init__(**given | {"train_dataset": self._stand_in})
         self.train_dataset = pipeline
 
@@ -129,7 +129,7 @@ class DPOTrainer(_PipelineTrainer, dpo_trainer.DPOTrainer):
         is_real[0] |= num_pairs == 0
         kept = {key: value[is_real.repeat(2)] for key, value in inputs.items()}
         kept["completion_mask"][:, -1] |= num_pairs == 0
-        with _changed(self.accelerator, "gather", self._uneven_gather(counts, num_pairs)):
+        with changed(self.accelerator, "gather", self._uneven_gather(counts, num_pairs)):
             result = usual(model, kept, return_outputs, *args, **kwargs)
         # Gradients are averaged over processes, so this makes every pair weigh the same.
         share = num_pairs * len(counts) / max(1, sum(counts)) if model.training else 1
@@ -189,21 +189,8 @@ def _check_options(pipeline: Pipeline, config: Any, given: dict[str, Any]) -> No
             'leaves them out. Leave the option out, or tokenize with train_on="all".'
         )
     limit, default = getattr(config, "max_length", None), getattr(type(config), "max_length", None)
-    if limit not in (None, default) and limit < (row_tokens := columns_of(pipeline.rows)):
+    if limit not in (None, default) and limit < (row_tokens := pipeline.rows.layout.columns):
         raise ValueError(
             f"max_length is {limit}, but the pipeline's rows have up to {row_tokens} tokens and "
             "are not cut again. Build the rows with that length, and leave max_length out."
         )
-
-
-@contextmanager
-def _changed(owner: Any, name: str, value: Any) -> Iterator[None]:
-    if not hasattr(owner, name):
-        yield
-        return
-    usual = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, usual)

@@ -123,6 +123,7 @@ def test_a_router_still_gets_its_loss(hf):
     ("kind", "options"),
     [
         ("llama", {"attn_implementation": "eager"}),
+        ("doge", {}),  # It adds scores of its own to the mask.
         ("gpt_oss", {"head_dim": 8, **EXPERTS}),  # Sinks.
         ("gemma2", {"head_dim": 8, "num_key_value_heads": 2, "attn_implementation": "eager"}),
         (
@@ -134,7 +135,7 @@ def test_a_router_still_gets_its_loss(hf):
 def test_other_kinds_of_attention_are_left_alone_with_their_rows(hf, kind, options):
     model, batch = hf.new_model(kind, **options).eval(), whole_batch()
 
-    inputs = model_inputs(batch, model)
+    inputs = model_inputs(batch, model, keep_rows=False)
 
     assert inputs["input_ids"].shape == batch["inputs"].shape and "cu_seq_lens_q" not in inputs
     assert_learns_as_alone(model, model(**inputs).loss)
@@ -229,8 +230,9 @@ def test_no_step_reads_a_value_from_the_device(hf, monkeypatch):
 
     with Reads() as by_document:
         model(**model_inputs(batch, model)).loss.backward()
+        model(**model_inputs(batch, model, keep_rows=True)).loss.backward()
     with Reads() as by_position:
-        model(**model_inputs(batch, model, keep_rows=True))
+        model(**model_inputs(batch, model) | {"cu_seq_lens_q": None})
 
     assert by_position.operations and not by_document.operations
 
@@ -281,20 +283,50 @@ def test_rows_are_kept_where_a_program_may_go_by_them(hf):
     assert_learns_as_alone(model, model(**inputs).loss)
 
 
-def test_a_loss_of_ones_own_scores_every_target(hf):
-    model = hf.new_model()
-    inputs = model_inputs(whole_batch(), model, own_loss=True)
+def test_a_loss_of_ones_own_gets_the_rows_and_still_attends_by_document(hf):
+    model, batch = hf.new_model(), whole_batch()
+    inputs = model_inputs(batch, model, own_loss=True)
 
-    loss = F.cross_entropy(model(**inputs).logits[0, :-1], inputs["labels"][0, 1:])
+    with setting.attention_calls() as calls:
+        loss = F.cross_entropy(model(**inputs).logits[:, :-1].mT, inputs["labels"][:, 1:])
 
-    assert inputs["input_ids"].shape == (1, sum(LENGTHS) + 1)
+    assert inputs["labels"][:, 1:].equal(batch["targets"].where(batch["loss_mask"], -100))
+    assert calls and not any(has_mask for _, has_mask in calls)
     assert_learns_as_alone(model, loss)
+
+
+def test_running_out_of_memory_in_a_trial_is_not_held_against_the_model(hf, monkeypatch):
+    def exhaust(*_):
+        raise torch.OutOfMemoryError
+
+    model = hf.new_model()
+    kernels._varlen_works.cache_clear()
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr(kernels, "_in_one_call", exhaust)
+        model_inputs(whole_batch(), model)
+
+    assert kernels._varlen_works.cache_info().currsize == 0
+    assert "cu_seq_lens_q" in model_inputs(whole_batch(), model)
+
+
+@pytest.mark.parametrize("kind", ["llama", "bloom"])
+def test_no_later_batch_tries_the_model_out_as_it_would_on_one_rank_alone(hf, kind):
+    model, calls = hf.new_model(kind, max_position_embeddings=9), []
+    model.compile(backend="eager")
+    batch = st.Pipeline(st.documents(CORPUS, 9, multiple_of=9), 4).peek()
+    model_inputs({key: rows[:, :4] for key, rows in batch.items()}, model)
+    model.register_forward_pre_hook(lambda *_: calls.append(1))
+
+    model_inputs(batch, model)
+
+    assert not calls
 
 
 def test_a_trainer_that_shifts_the_labels_itself_scores_every_target(hf, tmp_path):
     class Shifting(hf.Recording):
         def compute_loss(self, model, inputs, **_):
             labels = inputs.pop("labels")
+            assert labels.shape == (len(rows), 25)
             return F.cross_entropy(model(**inputs).logits[:, :-1].mT, labels[:, 1:])
 
     rows = st.packed(CORPUS, 24, pad_id=0)
@@ -315,7 +347,7 @@ def test_inputs_that_were_cut_up_are_refused(hf):
     inputs = model_inputs(whole_batch(), model)
     halves = {key: inputs[key][:, :8] for key in ("input_ids", "position_ids")}
 
-    with pytest.raises(ValueError, match="keep_rows=True"):
+    with pytest.raises(ValueError, match="before model_inputs"):
         model(**inputs | halves)
 
 
@@ -343,6 +375,7 @@ def test_context_parallelism_gets_the_rows_that_it_can_shard(hf, tmp_path):
         ("compiled", (12, 15)),
         ("fp8", (12, 16)),
         ("sharded", (12, 16)),
+        ("dealt out", (12, 15)),
     ],
 )
 def test_the_trainer_drops_padding_unless_something_needs_the_shape(
@@ -356,6 +389,8 @@ def test_the_trainer_drops_padding_unless_something_needs_the_shape(
         monkeypatch.setattr(type(trainer.accelerator), "mixed_precision", "fp8")
     if way == "sharded":
         monkeypatch.setattr(trainer, "get_cp_size", lambda: 2)
+    if way == "dealt out":
+        trainer.args._n_gpu = 2
 
     assert next(iter(trainer.get_train_dataloader()))["input_ids"].shape == shape
     assert trainer.losses[0] == pytest.approx(loss_alone(hf.new_model()).item(), rel=1e-4)
@@ -428,6 +463,13 @@ def varlen_of_2_11(query, key, value, cu_q, cu_k, max_q, max_k, *, scale=None, w
     return F.scaled_dot_product_attention(*heads, mask, scale=scale)[0].transpose(0, 1)
 
 
+def varlen_of_2_13(query, key, value, *others, enable_gqa=False, **options):
+    groups = query.shape[1] // key.shape[1]
+    assert enable_gqa == (groups > 1)
+    key, value = (part.repeat_interleave(groups, 1) for part in (key, value))
+    return varlen_of_2_11(query, key, value, *others, **options)
+
+
 def varlen_of_2_10(query, key, value, cu_q, cu_k, max_q, max_k, is_causal=False):
     raise AssertionError("It has no window_size, so it cannot have been called.")
 
@@ -463,7 +505,7 @@ def use_varlen(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "varlen", [varlen_of_2_11, varlen_of_2_10, None, not_causal, wrong_gradient]
+    "varlen", [varlen_of_2_13, varlen_of_2_11, varlen_of_2_10, None, not_causal, wrong_gradient]
 )
 @pytest.mark.parametrize(
     ("kind", "options"),
@@ -478,9 +520,24 @@ def test_varlen_is_used_under_autocast_only_if_it_is_right(hf, use_varlen, varle
         output = model(**inputs)
     output.loss.backward()
 
-    assert tokens.count(sum(LENGTHS)) == (2 if varlen is varlen_of_2_11 else 0)
+    assert tokens.count(sum(LENGTHS)) == (2 if varlen in (varlen_of_2_11, varlen_of_2_13) else 0)
     expected = model(**inputs).logits
     assert (output.logits - expected).norm() < 0.03 * expected.norm()
+
+
+@pytest.mark.parametrize(("varlen", "key_heads"), [(varlen_of_2_13, 1), (varlen_of_2_11, 2)])
+def test_keys_are_repeated_only_for_a_varlen_that_needs_it(use_varlen, varlen, key_heads):
+    seen = []
+
+    def noting(query, key, *others, **options):
+        seen.append(key.shape[1])
+        return varlen(query, key, *others, **options)
+
+    use_varlen(noting)
+    query, key = torch.randn(7, 2, 8).bfloat16(), torch.randn(7, 1, 8).bfloat16()
+    kernels.attend(query, key, key, kernels.Documents(torch.tensor([0, 7]).int(), np.array([7])))
+
+    assert seen[-1] == key_heads
 
 
 def test_varlen_is_not_used_with_dropout_which_it_lacks(hf, use_varlen):

@@ -125,7 +125,7 @@ def test_rows_as_long_as_the_context_stay_inside_it_and_score_every_target(
 
     inputs = model_inputs(batch, model, own_loss=own_loss)
 
-    columns = batch["segment_ids"].count_nonzero() if rows == "packed" else 9
+    columns = batch["segment_ids"].count_nonzero() if rows == "packed" and not own_loss else 9
     assert inputs["input_ids"].shape[1] == columns + own_loss
     assert inputs.get("position_ids", torch.tensor(0)).max() < 9
     assert model(**inputs).loss.item() == pytest.approx(expected, rel=1e-5)
@@ -208,7 +208,7 @@ def test_a_fresh_hybrid_is_refused_and_a_mixture_of_experts_is_not(hf, model_inp
             assert "position_ids" in model_inputs(batch, model.requires_grad_(False))
 
 
-def test_a_compiled_model_is_tried_out_in_one_call_that_is_not_compiled(hf, model_inputs):
+def test_a_compiled_model_is_tried_out_once_in_calls_that_are_not_compiled(hf, model_inputs):
     model, calls, graphs = hf.new_model(), [], []
     model.register_forward_pre_hook(lambda *_: calls.append(1))
     model.model.compile(backend=lambda graph, _: graphs.append(graph) or graph)
@@ -217,7 +217,7 @@ def test_a_compiled_model_is_tried_out_in_one_call_that_is_not_compiled(hf, mode
     for _ in range(2):
         model_inputs(batch, model)
 
-    assert (calls, graphs) == ([1], [])
+    assert (calls, graphs) == ([1, 1], [])
     assert all(parameter.grad is None for parameter in model.parameters())
 
 

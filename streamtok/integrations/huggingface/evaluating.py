@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from streamtok.integrations.accelerator import EvaluationLoader
 from streamtok.integrations.causal_lm import scores_filler
+from streamtok.integrations.hooks import changed
 from streamtok.rows.collate import IGNORED_LABEL
 
 
@@ -23,16 +24,14 @@ class EvaluatingTrainer(transformers.Trainer):
         """Report the mean loss per target. The mean over batches would vary with their size."""
         if not isinstance(dataloader, EvaluationLoader):
             return super().evaluation_loop(dataloader, *args, **kwargs)
-        usual = self.gather_function, self.args.per_device_eval_batch_size
         gather = partial(dataloader.gather, use_gather_object=self.args.eval_use_gather_object)
-        self.gather_function = gather
-        self.args.per_device_eval_batch_size = dataloader.pipeline.batch_size
-        self._evaluation, self._scores = dataloader, torch.zeros(2, device=self.args.device)
-        try:
+        self._scores = torch.zeros(2, device=self.args.device)
+        with (
+            changed(self, "_evaluation", dataloader),
+            changed(self, "gather_function", gather),
+            changed(self.args, "per_device_eval_batch_size", dataloader.pipeline.batch_size),
+        ):
             output = super().evaluation_loop(dataloader, *args, **kwargs)
-        finally:
-            self._evaluation = None
-            self.gather_function, self.args.per_device_eval_batch_size = usual
         total, num_targets = self._scores.tolist()
         key = f"{kwargs.get('metric_key_prefix', 'eval')}_loss"
         if output.metrics is not None and num_targets:

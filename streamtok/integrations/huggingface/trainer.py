@@ -5,20 +5,15 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.trainer_utils import get_last_checkpoint
 
 from streamtok.batch import Batch
 from streamtok.corpus import Corpus
 from streamtok.corpus.vocabulary import describe_vocabulary, require_one_vocabulary
 from streamtok.integrations import cursor
-from streamtok.integrations.accelerator import (
-    EvaluationLoader,
-    TrainingLoader,
-    count_peers,
-    deepspeed_config,
-)
-from streamtok.integrations.causal_lm import arguments_for, has_added_arrays
+from streamtok.integrations.accelerator import EvaluationLoader, TrainingLoader, deepspeed_config
+from streamtok.integrations.causal_lm import model_inputs
 from streamtok.integrations.huggingface.evaluating import EvaluatingTrainer
 from streamtok.integrations.huggingface.resuming import ResumingTrainer
 from streamtok.pipeline import Pipeline
@@ -42,7 +37,8 @@ class Trainer(ResumingTrainer, EvaluatingTrainer):
             self._check_arguments(pipeline)
             self._check_tokenizer(pipeline)
             self._adopt_batch_size(pipeline)
-            self._check_evaluations()
+            for dataset in self._evaluations() if self.args.eval_strategy != "no" else []:
+                self._loader_of(dataset, EvaluationLoader)  # Fail now, and not hours into the run.
             checkpoint = resume_from_checkpoint
             if checkpoint is True:
                 checkpoint = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call]
@@ -51,51 +47,41 @@ class Trainer(ResumingTrainer, EvaluatingTrainer):
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
-        if not isinstance(self.train_dataset, Pipeline):
-            self._refuse_unbatched(self.train_dataset)
-            self._loader = None
-            return super().get_train_dataloader()
-        self._loader = TrainingLoader(self.train_dataset, *self._wiring(evaluating=False))
-        return self._loader
+        self._loader = self._loader_of(self.train_dataset, TrainingLoader)
+        return super().get_train_dataloader() if self._loader is None else self._loader
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         chosen: Any = self.eval_dataset if eval_dataset is None else eval_dataset
         if isinstance(chosen, str):
             chosen = self.eval_dataset[chosen]  # type: ignore[index]
-        if isinstance(chosen, Pipeline):
-            return EvaluationLoader(chosen, *self._wiring())
-        self._refuse_unbatched(chosen)
-        return super().get_eval_dataloader(eval_dataset)
+        loader = self._loader_of(chosen, EvaluationLoader)
+        return super().get_eval_dataloader(eval_dataset) if loader is None else loader
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        if isinstance(test_dataset, Pipeline):
-            return EvaluationLoader(test_dataset, *self._wiring())
-        self._refuse_unbatched(test_dataset)
-        return super().get_test_dataloader(test_dataset)
+        loader = self._loader_of(test_dataset, EvaluationLoader)
+        return super().get_test_dataloader(test_dataset) if loader is None else loader
 
-    def _wiring(self, *, evaluating: bool = True) -> tuple[Any, ...]:
-        convert = partial(self._arguments, evaluating=evaluating)
-        return self.accelerator, convert, count_peers(self.accelerator, self.model_wrapped)
+    def _loader_of(self, dataset: object, kind: type[TrainingLoader | EvaluationLoader]) -> Any:
+        """Return a pipeline's loader, or None for a dataset that is the usual trainer's to load."""
+        self._refuse_unbatched(dataset)
+        if not isinstance(dataset, Pipeline):
+            return None
+        convert = partial(self._arguments, evaluating=kind is EvaluationLoader)
+        return kind(dataset, self.accelerator, self.model_wrapped, convert)
 
     def _arguments(self, batch: Batch, *, evaluating: bool) -> dict[str, Any]:
         own_loss = self.label_smoother is not None or self.compute_loss_func is not None
-        # A subclass's compute_loss may shift the labels itself, so it needs the extra column.
         library = self.compute_loss.__module__.partition(".")[0]
-        is_overridden = library not in ("transformers", "trl")
-        # FP8 takes only multiples of 16 tokens, which the rows' length was chosen for.
-        keep_padding = evaluating or is_overridden or self.accelerator.mixed_precision == "fp8"
-        may_go_by_row = keep_padding or own_loss or has_added_arrays(batch)
-        keep_rows = None if may_go_by_row else False
-        # DataParallel deals out rows, and context parallelism cuts them up.
-        if self.args.n_gpu > 1 or self.get_cp_size() > 1:
-            keep_rows = True
-        return arguments_for(
-            batch,
-            self.model_wrapped,
-            own_loss=own_loss,
-            keep_rows=keep_rows,
-            keep_padding=keep_padding,
+        keep_rows = (
+            evaluating
+            or library not in ("transformers", "trl")  # A subclass's loss may go by rows.
+            or self.accelerator.mixed_precision == "fp8"  # It takes only multiples of 16 tokens.
+            or self.get_cp_size() > 1  # Context parallelism cuts the rows up.
         )
+        model: Any = self.model_wrapped
+        if self.args.n_gpu > 1:  # An evaluation wraps it so, and leaves model_wrapped as it was.
+            model = nn.DataParallel(model)
+        return model_inputs(batch, model, own_loss=own_loss, keep_rows=keep_rows)
 
     def _get_num_items_in_batch(self, *args: Any, **kwargs: Any) -> Any:
         """The loss is divided by this, so a step with no target would make it NaN."""
@@ -161,13 +147,6 @@ class Trainer(ResumingTrainer, EvaluatingTrainer):
     def _evaluations(self) -> list[Any]:
         given: Any = self.eval_dataset
         return [] if given is None else list(given.values()) if isinstance(given, dict) else [given]
-
-    def _check_evaluations(self) -> None:
-        """Fail now, and not hours into the run."""
-        for dataset in self._evaluations() if self.args.eval_strategy != "no" else []:
-            self._refuse_unbatched(dataset)
-            if isinstance(dataset, Pipeline):
-                EvaluationLoader(dataset, *self._wiring())
 
     @staticmethod
     def _refuse_unbatched(dataset: object) -> None:
