@@ -106,14 +106,15 @@ def test_dropout_is_kept(varlen_tokens):
     assert "cu_seq_lens_q" in inputs and NUM_TOKENS not in varlen_tokens
 
 
-def test_a_step_does_not_wait_for_the_device():
+@pytest.mark.parametrize("keep_rows", [False, True])
+def test_a_step_does_not_wait_for_the_device(keep_rows):
     model = new_model().bfloat16()
     model(**model_inputs(whole_batch(), model)).loss.backward()
     batch = whole_batch()
 
     torch.cuda.set_sync_debug_mode("error")
     try:
-        loss = model(**model_inputs(batch, model)).loss
+        loss = model(**model_inputs(batch, model, keep_rows=keep_rows)).loss
         loss.backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
