@@ -8,31 +8,24 @@ theme:
 
 nav:
   - Start: index.md
-  - Order and resume: order.md
-  - Fine-tuning: fine-tuning.md
+  - Guides:
+      - Pre-training: pre-training.md
+      - Fine-tuning: fine-tuning.md
   - Data:
       - Tokenizing text: tokenizing.md
-      - Which files belong: files.md
-      - Formats: formats.md
+      - Opening token files: formats.md
+      - Writing and checking a corpus: writing.md
       - Storage: storage.md
-      - Writing shards: writing.md
-      - Documents: documents.md
-      - Selecting documents: selecting.md
-      - Mixtures: mixtures.md
-      - Indexed datasets: records.md
+      - Rows: rows.md
+      - Choosing data: mixtures.md
   - Training:
-      - Devices: devices.md
-      - Distributed training: distributed.md
+      - Order and resume: order.md
+      - Ranks and devices: distributed.md
       - Trainers: trainers.md
-      - torchtitan and Megatron: large-runs.md
-      - Provenance: provenance.md
-  - Reference:
       - Failures: failures.md
       - Performance: performance.md
-      - Command line: command-line.md
-      - Moving from another loader: migrating.md
-      - API reference: api.md
-      - Architecture: architecture.md
+  - API reference: api.md
+  - Architecture: architecture.md
 
 validation:
   omitted_files: warn

@@ -20,7 +20,7 @@ def code_of(page):
     # An included example is run by that example's own test.
     blocks = [code for _, code in BLOCK.findall(page.read_text()) if "--8<--" not in code]
     # test_trl.py runs these, on a tiny model.
-    blocks = [code for code in blocks if not re.search(r"(SFT|DPO)Trainer\(", code)]
+    blocks = [code for code in blocks if not re.search(r"(SFT|DPO)Trainer\(|make_trainer", code)]
     return "\n".join(map(textwrap.dedent, blocks))
 
 
@@ -45,6 +45,31 @@ def test_the_code_on_a_page_runs(page, tmp_path, s3):
         timeout=600,
     )
     assert job.returncode == 0, job.stderr
+
+
+@pytest.mark.slow
+def test_the_pre_training_guide_resumes_onto_the_losses_of_an_unbroken_run(tmp_path):
+    guide = (ROOT / "docs/pre-training.md").read_text()
+    for name, code in re.findall(r'```python title="(.*?)"\n(.*?)```', guide, re.DOTALL):
+        (tmp_path / name).write_text(code)
+    commands = re.findall(r"```sh\n(.*?)```", guide, re.DOTALL)
+    unbroken_run = "rm checkpoint.pt; python train.py 200"
+
+    job = subprocess.run(
+        ["bash", "-ec", "".join(commands) + unbroken_run],
+        cwd=tmp_path,
+        env=os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+
+    assert job.returncode == 0, job.stderr
+    losses = re.findall(r"^step (\d+): validation loss (.*)$", job.stdout, re.MULTILINE)
+    resumed, unbroken = losses[:4], losses[4:]
+    assert [step for step, _ in resumed] == ["50", "100", "150", "200"]
+    assert resumed == unbroken
+    assert float(resumed[-1][1]) < float(resumed[0][1])
 
 
 def test_the_reference_lists_every_public_name():

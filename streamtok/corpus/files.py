@@ -1,7 +1,7 @@
 """Which files belong: the one rule for `open_corpus`, `tokenize` and the command.
 
 Where a name is plain it decides. Where it is not, the error names the file and the argument that
-settles it. Nothing here reads a file. docs/files.md gives the rule in words.
+settles it. Nothing here reads a file. docs/formats.md gives the rule in words.
 """
 
 import logging

@@ -144,14 +144,15 @@ def test_the_manual_and_the_readmes_ten_lines_fine_tune_a_model(job, tmp_path, m
     monkeypatch.chdir(tmp_path)
 
     with setting.attention_calls() as calls:
-        exec("\n".join(blocks[:2]).replace(name, "tiny").replace("1024", "128"), names := {})
-    exec("\n".join(blocks[2:]).replace("1024", "128"), names)
+        exec("\n".join(blocks[:2]).replace(name, "tiny").replace("1024", "512"), names := {})
+    exec("\n".join(blocks[2:]).replace("1024", "512"), names)
 
     assert blocks[1] == ten_lines
     lengths = sorted(st.open_corpus("chats").document_lengths() - 1)
-    assert sorted(length for length, has_mask in calls[-3:] if not has_mask) == lengths
+    assert sorted(length for length, has_mask in calls[-8:] if not has_mask) == lengths
     tuned = job.transformers.AutoModelForCausalLM.from_pretrained("tuned")
     assert len(ten_lines.splitlines()) <= 10
     assert not tuned.lm_head.weight.equal(tiny.lm_head.weight)
     assert tokenizer.eos_token_id in tuned.generation_config.eos_token_id
+    assert 0 < st.open_corpus("split", split="val").num_documents < 8
     assert (tmp_path / "aligned/checkpoint-1/adapter_model.safetensors").is_file()

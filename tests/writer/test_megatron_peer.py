@@ -1,4 +1,10 @@
-"""Megatron's own reader reads what we write. `docs/writing.md` says how to run this."""
+"""Megatron's own reader reads what we write.
+
+Install it apart from the environment, as its requirements are not needed:
+
+    pip install --no-deps --target /tmp/megatron megatron-core==0.16.1
+    PYTHONPATH=/tmp/megatron pytest tests/writer/test_megatron_peer.py
+"""
 
 import numpy as np
 import pytest
