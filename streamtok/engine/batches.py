@@ -22,7 +22,7 @@ from streamtok.rows.records import Records
 from streamtok.subsets.selected import fetched_from
 
 WORKERS = 2
-_RECORD_STEPS = 64
+_RECORD_BATCHES = 64
 
 
 @dataclass(slots=True)
@@ -30,21 +30,22 @@ class Parcel:
     """Consecutive batches on their way to the training loop."""
 
     steps: list[int]
+    ends_step: list[bool]
     positions: Indices
     """Those of the first batch, which is the only one if there are user stages."""
     contents: Group | HostBatch | None
     """What is still to be prepared."""
-    prepared: Iterator[tuple[int, int, Any]] | None = None
-    """Each step, how many tokens it has, and its batch."""
+    prepared: Iterator[tuple[int, bool, int, Any]] | None = None
+    """Each batch's step, whether it is the last of that, how many tokens it has, and the batch."""
 
-    def prepare(self, output: Output) -> Iterator[tuple[int, int, Any]]:
+    def prepare(self, output: Output) -> Iterator[tuple[int, bool, int, Any]]:
         contents, self.contents = self.contents, None
         assert contents is not None
         if isinstance(contents, Group):
             token_counts, batches = contents.token_counts, output.prepare_group(contents)
         else:
             token_counts, batches = [contents.num_tokens], output.prepare_batch(contents)
-        self.prepared = zip(self.steps, token_counts, batches, strict=False)
+        self.prepared = zip(self.steps, self.ends_step, token_counts, batches, strict=False)
         return self.prepared
 
 
@@ -101,7 +102,8 @@ class Batcher:
         made: Made = []
         if steps:
             del group.token_counts[len(steps) :]
-            made.append(parcel := Parcel(steps, plan.batches.positions[start], group))
+            ends_step = plan.batches.ends_step[start:stop].tolist()
+            made.append(parcel := Parcel(steps, ends_step, plan.batches.positions[start], group))
             if self.output is not None:
                 parcel.prepare(self.output)
         return made if error is None else [*made, error]
@@ -190,18 +192,19 @@ def record_works(
 ) -> Iterator[Callable[[], Made]]:
     """Records need no plan or blocks: a worker reads each batch."""
 
-    def read(step: int, positions: Indices, rows: Indices) -> Made:
+    def read(step: int, ends_step: bool, positions: Indices, rows: Indices) -> Made:
         with meter.working("batch"):
             batch = records.batch(rows, job.batch_size if job.pads else None)
-        return [Parcel([step], positions, batch)]
+        return [Parcel([step], [ends_step], positions, batch)]
 
     step = job.first_step
     while job.has(step := job.timeline.next_step(step)):
-        steps, positions = job.share(step, _RECORD_STEPS)
+        most_steps = -(-_RECORD_BATCHES // job.accumulation)
+        steps, ends_step, positions = job.undelivered(*job.share(step, most_steps))
         is_real = positions != NO_POSITION
         rows = np.split(job.order.rows_at(positions[is_real]), np.cumsum(is_real.sum(axis=1)))
-        for step, step_positions, step_rows in zip(steps.tolist(), positions, rows, strict=False):
+        for batch in zip(steps.tolist(), ends_step.tolist(), positions, rows, strict=False):
             if not prefetch.acquire(1):
                 return
-            yield partial(read, step, step_positions, step_rows)
-        step += 1
+            yield partial(read, *batch)
+        step = int(steps[-1]) + 1

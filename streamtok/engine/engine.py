@@ -62,12 +62,15 @@ class Engine:
         with self._meter.waiting():
             await self._ready.wait_async()
 
-    def take(self) -> tuple[int, Any] | None:
-        """Return the next step and its batch, or raise what stopped it. None if it must wait."""
+    def take(self) -> tuple[int, bool, Any] | None:
+        """Return the next batch's step, whether it ends that, and the batch. None if it must wait.
+
+        Raises what stopped it.
+        """
         try:
             if (parcel := self._in_hand or self._next_parcel()) is None:
                 return None
-            step, num_tokens, batch = next(parcel.prepared or parcel.prepare(self._output))
+            step, ends_step, tokens, batch = next(parcel.prepared or parcel.prepare(self._output))
         except (StopIteration, StopAsyncIteration) as error:
             raise RuntimeError("A stage or dataset raised StopIteration.") from error
         self._left_in_hand -= 1
@@ -77,8 +80,8 @@ class Engine:
             if self._transfers:
                 self._device_prefetch.release(1)
         self._meter.batches += 1
-        self._meter.tokens += num_tokens
-        return step, batch
+        self._meter.tokens += tokens
+        return step, ends_step, batch
 
     def stop(self) -> None:
         """Let go of everything, without waiting. Safe from any thread and from a finalizer."""

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from streamtok.batch import DELIVERED_DTYPES, Annotation, Stage
 from streamtok.corpus import common_dtype
@@ -62,15 +63,46 @@ class Job:
     seed: int
     stages: Sequence[Stage]
     buffering: Buffering
+    balance: bool = False
+    first_batch: int = 0
+    """How many batches of `first_step` have been delivered already."""
+
+    @property
+    def step_rows(self) -> int:
+        return self.timeline.pace_of(self.first_step)[0].step_rows
+
+    @property
+    def accumulation(self) -> int:
+        return -(-self.step_rows // (self.batch_size * self.ranks.world_size))
+
+    def batches_in(self, step: int) -> int:
+        if self.pads or self.accumulation == 1:
+            return self.accumulation
+        return -(-self.timeline.size(step) // (self.batch_size * self.ranks.world_size))
 
     def has(self, step: int) -> bool:
         return self.stop_step is None or step < self.stop_step
 
-    def share(self, step: int, most_steps: int) -> tuple[Indices, Indices]:
-        """Return some steps from `step` on, and for each a row of this rank's positions."""
+    def share(
+        self, step: int, most_steps: int, *, every_rank: bool = False
+    ) -> tuple[Indices, Indices]:
+        """Return the step and positions of each batch in some steps, before any balancing."""
         if self.stop_step is not None:
             most_steps = min(most_steps, self.stop_step - step)
-        return self.timeline.share(step, most_steps, self.ranks, self.order.lanes)
+        steps, positions = self.timeline.share(
+            step, most_steps, self.ranks, self.order.lanes, self.batch_size, every_rank
+        )
+        # A short step ends its epoch, and with that the job.
+        count = len(steps) - self.accumulation + self.batches_in(int(steps[-1]))
+        return steps[:count], positions[..., :count, :]
+
+    def undelivered(
+        self, steps: Indices, positions: Indices
+    ) -> tuple[Indices, NDArray[np.bool_], Indices]:
+        """Of a share's batches still to come, return the steps, which end one, and positions."""
+        start = self.first_batch if steps[0] == self.first_step else 0
+        ends_step = np.r_[steps[1:] != steps[:-1], True]
+        return steps[start:], ends_step[start:], positions[start:]
 
     @cached_property
     def token_bytes(self) -> int:

@@ -12,6 +12,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from streamtok.concurrency import Countdown, in_thread
 from streamtok.core import Block
@@ -32,6 +33,7 @@ class Batches(NamedTuple):
     """An entry for each batch. The last two have a column for each row, if anything needs them."""
 
     steps: Indices
+    ends_step: NDArray[np.bool_]
     widths: Indices
     positions: Indices
     corpus: Indices
@@ -112,7 +114,7 @@ async def plans(
             if hurries:
                 stop = min(stop, start + job.batch_size * world_size)
             while job.has(step) and (position := timeline.position(step)) < stop:
-                count = -(-(stop - position) // (job.batch_size * world_size))
+                count = -(-(stop - position) // job.step_rows)
                 later = await _line_up(job, session, step, count)
                 waiting = waiting.joined(later) if waiting else later
                 step = timeline.next_step(int(later.batches.steps[-1]) + 1)
@@ -130,11 +132,11 @@ async def plans(
 
 
 async def _line_up(job: Job, session: Session, step: int, most_steps: int) -> Lineup:
-    def rows_of_steps() -> tuple[Indices, Indices, Indices]:
-        steps, positions = job.share(step, most_steps)
-        return steps, positions, job.order.rows_at(positions[positions != NO_POSITION])
+    def rows_of_steps() -> tuple[Indices, NDArray[np.bool_], Indices, Indices]:
+        steps, ends_step, positions = job.undelivered(*job.share(step, most_steps))
+        return steps, ends_step, positions, job.order.rows_at(positions[positions != NO_POSITION])
 
-    steps, positions, rows = await in_thread(rows_of_steps, name="plan")
+    steps, ends_step, positions, rows = await in_thread(rows_of_steps, name="plan")
     spans, layout = await job.rows.spans(session, rows), job.rows.layout
     is_real = positions != NO_POSITION
     spans = shifted(spans, job.rows, job.order, job.seed, positions[is_real])
@@ -149,7 +151,7 @@ async def _line_up(job: Job, session: Session, step: int, most_steps: int) -> Li
         columns[is_real] = join.reduceat(spans.lengths - 1, spans.edges[:-1])
         widths = -(-columns.max(axis=1) // layout.multiple_of) * layout.multiple_of
     edges = np.r_[0, np.cumsum(is_real.sum(axis=1))]
-    batches = Batches(steps, widths, positions if job.user_stages else none, corpus)
+    batches = Batches(steps, ends_step, widths, positions if job.user_stages else none, corpus)
     return Lineup(positions[is_real], spans, batches, edges)
 
 

@@ -32,7 +32,7 @@ async def _run_stages(job: Job, meter: Meter, threads: asyncio.Semaphore, parcel
     stage: Stage | None = None
 
     def expand() -> Any:
-        ((_, _, expanded),) = parcel.prepare(NumpyOutput())
+        ((*_, expanded),) = parcel.prepare(NumpyOutput())
         if not isinstance(expanded, Mapping):
             return expanded
         positions = parcel.positions[parcel.positions != NO_POSITION]
@@ -64,7 +64,7 @@ async def _run_stages(job: Job, meter: Meter, threads: asyncio.Semaphore, parcel
             raise
     if isinstance(batch, Mapping):
         batch = {key: value for key, value in batch.items() if key != "row_seeds"}
-    return Parcel(parcel.steps, parcel.positions, FinishedBatch(batch))
+    return Parcel(parcel.steps, parcel.ends_step, parcel.positions, FinishedBatch(batch))
 
 
 def _is_async(stage: Stage) -> bool:

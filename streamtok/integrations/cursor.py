@@ -1,8 +1,9 @@
 """What a trainer's glue must know of a pipeline's cursor, beyond what the pipeline shows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 from streamtok.errors import UsageError
 from streamtok.order import Timeline
@@ -19,14 +20,57 @@ def begin_run(pipeline: Pipeline) -> None:
     pipeline.seek(pipeline._run.placed_step)
 
 
+def adopt(pipeline: Pipeline, **offered: Any) -> dict[str, Any]:
+    """Set `accumulation`, `seed`, `last_batch` or `balance`, unless the user has. Say which.
+
+    From then on a step is `accumulation` batches. Steps that were named before keep their rows.
+    """
+    run = pipeline._run
+    present = {name: getattr(pipeline if name == "last_batch" else run, name) for name in offered}
+    if run.global_sizes is not None:
+        offered.pop("accumulation", None)
+    taken = {
+        name: value
+        for name, value in offered.items()
+        if value != present[name] and not was_given(pipeline, name)
+    }
+    settings = dict(taken)
+    if last_batch := settings.pop("last_batch", None):
+        settings["pads"] = last_batch == "pad"
+        if not is_endless(pipeline):
+            settings["epoch_end"] = "drop" if last_batch == "drop" else "keep"
+    if taken:
+        run.adopt(**settings)
+        pipeline._last_batch = last_batch or pipeline.last_batch
+    return taken
+
+
+def was_given(pipeline: Pipeline, option: str) -> bool:
+    """Whether the user passed an option. Loading a state counts as passing its seed."""
+    return option in pipeline._given
+
+
+def seed_of(saved: Mapping[str, Any]) -> int:
+    return state.decode(saved).seed
+
+
+def is_inside_step(pipeline: Pipeline) -> bool:
+    return pipeline._run.taken > 0
+
+
+def real_rows(pipeline: Pipeline, step: int) -> int:
+    """Return how many rows a step has over all ranks, without filler."""
+    return pipeline._run.ahead().size(step)
+
+
 @contextmanager
 def moved_by_trainer(pipeline: Pipeline) -> Iterator[None]:
     """Keep a trainer's own seeks and loads from deciding where a later run begins."""
-    placed_step = pipeline._run.placed_step
+    placed_step, given = pipeline._run.placed_step, pipeline._given
     try:
         yield
     finally:
-        pipeline._run.placed_step = placed_step
+        pipeline._run.placed_step, pipeline._given = placed_step, given
 
 
 def state_at(pipeline: Pipeline, step: int) -> dict[str, str]:
@@ -51,7 +95,7 @@ def steps_done_in_epoch(pipeline: Pipeline) -> int:
     timeline, epoch_start = _timeline(pipeline), pipeline.epoch * len(pipeline.rows)
     if any(start <= epoch_start and pipeline.position <= stop for start, stop in timeline.skips):
         return 0
-    return max(0, len(pipeline) - (timeline.epoch_stop(pipeline.step) - pipeline.step))
+    return max(0, len(pipeline.steps()) - (timeline.epoch_stop(pipeline.step) - pipeline.step))
 
 
 def evaluation_counts(pipeline: Pipeline, step: int) -> list[int]:

@@ -18,11 +18,13 @@ class Ranks:
     world_size: int
 
 
-def share(starts: Indices, sizes: Indices, width: int, ranks: Ranks, lanes: int) -> Indices:
+def share(
+    starts: Indices, sizes: Indices, width: int, ranks: Ranks, lanes: int, every_rank: bool = False
+) -> Indices:
     """Return this rank's positions in each step, ascending, as a `[steps, width]` array.
 
     A step holds `sizes` positions from `starts` on. One too short to give this rank `width` of
-    them ends in `NO_POSITION`.
+    them ends in `NO_POSITION`. For `every_rank`, the array is `[ranks, steps, width]`.
 
     Without lanes each rank takes a run. With them, ranks take turns, which keeps each lane on one
     rank if the world size divides the lane count. If it does not, the few spare lanes are dealt
@@ -31,7 +33,8 @@ def share(starts: Indices, sizes: Indices, width: int, ranks: Ranks, lanes: int)
     >>> share(np.array([0, 3, 6, 9]), np.full(4, 3), 1, Ranks(0, 3), lanes=4).tolist()
     [[0], [4], [8], [11]]
     """
-    rank, world_size = ranks.rank, ranks.world_size
+    world_size = ranks.world_size
+    rank = np.arange(world_size)[:, None, None] if every_rank else np.array(ranks.rank)
     starts, sizes, columns = starts[:, None], sizes[:, None], np.arange(width)
     if lanes == 0:
         each, extra = np.divmod(sizes, world_size)
@@ -60,5 +63,5 @@ def share(starts: Indices, sizes: Indices, width: int, ranks: Ranks, lanes: int)
         nth_spare // spare * lanes + fixed + nth_spare % spare,
     )
     last = np.iinfo(np.int64).max
-    positions = np.sort(np.where(turns < sizes, positions, last), axis=1)
+    positions = np.sort(np.where(turns < sizes, positions, last), axis=-1)
     return np.where(positions == last, NO_POSITION, positions)

@@ -41,11 +41,12 @@ class Pace(NamedTuple):
 
 
 class Share(NamedTuple):
-    """One rank's part of some steps."""
+    """One rank's batches in some steps."""
 
     steps: Indices
+    """The step of each batch."""
     positions: Indices
-    """`[steps, batch size]`, ending in `NO_POSITION` where a step is short."""
+    """`[batches, batch size]`, ending in `NO_POSITION` where a step is short."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,11 @@ class Timeline:
     def position(self, step: int) -> int:
         """Return the first position of `next_step(step)`."""
         return self._find(step)[1]
+
+    def size(self, step: int) -> int:
+        """Return how many rows `next_step(step)` holds over all ranks."""
+        step = self.next_step(step)
+        return int(self._resolve(self.pace_of(step)[0], np.array([step]))[1][0])
 
     def epoch(self, step: int) -> int:
         return self.position(step) // self.num_rows
@@ -159,18 +165,34 @@ class Timeline:
                 merged.append((start, stop))
         return replace(self, skips=tuple(merged))
 
-    def share(self, step: int, most_steps: int, ranks: Ranks, lanes: int) -> Share:
-        """Return a rank's positions in one or more steps, from `next_step(step)` on."""
+    def share(
+        self,
+        step: int,
+        most_steps: int,
+        ranks: Ranks,
+        lanes: int,
+        batch_size: int | None = None,
+        every_rank: bool = False,
+    ) -> Share:
+        """Return a rank's batches in one or more steps, from `next_step(step)` on.
+
+        Without `batch_size` a step is one batch. With it, each batch is shared out as a step of
+        its size would be. With `every_rank`, the positions have a first axis for the ranks.
+        """
         step = self.next_step(step)
         pace, stop_step = self.pace_of(step)
         steps = np.arange(step, min(step + most_steps, stop_step))
         starts, sizes, exists = self._resolve(pace, steps)
         steps, starts, sizes = steps[exists], starts[exists], sizes[exists]
-        positions = share(starts, sizes, -(-pace.step_rows // ranks.world_size), ranks, lanes)
+        batch_size = batch_size or -(-pace.step_rows // ranks.world_size)
+        offsets = np.arange(0, pace.step_rows, batch_size * ranks.world_size)
+        batch_starts = np.add.outer(starts, offsets).ravel()
+        batch_rows = np.subtract.outer(sizes, offsets).clip(0, batch_size * ranks.world_size)
+        positions = share(batch_starts, batch_rows.ravel(), batch_size, ranks, lanes, every_rank)
         if self.skips:
-            closed_up = positions + (self._close_up(starts) - starts)[:, None]
+            closed_up = positions + (self._close_up(starts) - starts).repeat(len(offsets))[:, None]
             positions = np.where(positions == NO_POSITION, NO_POSITION, self._reopen(closed_up))
-        return Share(steps, positions)
+        return Share(steps.repeat(len(offsets)), positions)
 
     def _pace_before(self, position: int) -> Pace:
         return next(pace for pace in reversed(self.paces) if pace.position < position)

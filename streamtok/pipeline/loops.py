@@ -7,6 +7,7 @@ An engine lives only while a loop needs it. Nothing but the user refers to the i
 import asyncio
 import gc
 import weakref
+from dataclasses import dataclass
 from typing import Self
 
 from streamtok.batch import Batch
@@ -20,9 +21,9 @@ from streamtok.pipeline.run import Loop, Run
 class BatchIterator:
     """What `iter(pipeline)` and `aiter(pipeline)` return."""
 
-    def __init__(self, run: Run) -> None:
-        self._run, self._loop = run, Loop()
-        run.cursor = run.next_cursor()
+    def __init__(self, run: Run, loop: Loop) -> None:
+        self._run, self._loop = run, loop
+        run.cursor, run.taken = run.next_place()
         weakref.finalize(self, run.finish, self._loop)
 
     def __iter__(self) -> Self:
@@ -39,7 +40,7 @@ class BatchIterator:
             with loop.turn:
                 while (engine := _running_engine(run, loop)) is not None:
                     if taken := _take(run, loop, engine):
-                        return taken[1]
+                        return taken[2]
                     try:
                         engine.wait()
                     except BaseException:
@@ -60,7 +61,7 @@ class BatchIterator:
                     if (engine := _running_engine(run, loop)) is None:
                         break
                     if taken := _take(run, loop, engine):
-                        return taken[1]
+                        return taken[2]
                 await engine.wait_async()
         finally:
             del self
@@ -75,21 +76,68 @@ class BatchIterator:
         self.close()
 
 
+@dataclass(frozen=True, repr=False)
+class Steps:
+    """What `pipeline.steps()` returns. Each loop over it is a loop over the pipeline."""
+
+    _run: Run
+
+    def __len__(self) -> int:
+        self._run.follow_group()
+        return self._run.epoch_length()[0]
+
+    def __iter__(self) -> "StepIterator":
+        self._run.follow_group()
+        return StepIterator(self._run)
+
+    __aiter__ = __iter__
+
+
+class StepIterator:
+    def __init__(self, run: Run) -> None:
+        self._loop = Loop(gives_steps=True)
+        self._batches = BatchIterator(run, self._loop)
+        self.close, self.aclose = self._batches.close, self._batches.aclose
+
+    def __iter__(self) -> Self:
+        return self
+
+    __aiter__ = __iter__
+
+    def __next__(self) -> list[Batch]:
+        try:
+            with self._loop.turn:
+                while not (step := self._loop.gather(next(self._batches))):
+                    pass
+                return step
+        finally:
+            del self
+
+    async def __anext__(self) -> list[Batch]:
+        try:
+            while not (step := self._loop.gather(await anext(self._batches))):
+                pass
+            return step
+        finally:
+            del self
+
+
 def peek(run: Run) -> Batch:
     """Fetch the next batch with an engine of its own."""
     run.require_group_ranks()
     if run.follows_group and not run.has_met_peers:
         refuse_model_parallelism()
-    timeline = run.resized(run.timeline, run.next_cursor())
-    step = timeline.next_step(run.next_cursor())
-    engine = run.launch(timeline, step, step + 1, Meter())
+    cursor, first_batch = run.next_place()
+    timeline = run.resized(run.timeline, cursor)
+    step = timeline.next_step(cursor)
+    engine = run.launch(timeline, step, first_batch, step + 1, Meter())
     try:
         while (taken := engine.take()) is None:
             engine.wait()
     finally:
         engine.stop()
     engine.thread.join()
-    return taken[1]
+    return taken[2]
 
 
 def _running_engine(run: Run, loop: Loop) -> Engine | None:
@@ -115,7 +163,10 @@ def _start_engine(run: Run, loop: Loop) -> None:
     stop_step = None if run.epoch_end == "cross" else timeline.epoch_stop(run.cursor)
     run.fix_ranks()
     run.join()
-    loop.engine = run.launch(timeline, timeline.next_step(run.cursor), stop_step, run.meter)
+    if loop.gives_steps:
+        run.taken, loop.gathered = 0, []
+    step, loop.taken = timeline.next_step(run.cursor), run.taken
+    loop.engine = run.launch(timeline, step, run.taken, stop_step, run.meter)
     run.running, run.last_thread = loop, loop.engine.thread
     run.meter.start_clock()
 
@@ -124,7 +175,7 @@ def _take_cursor(run: Run, loop: Loop) -> None:
     if run.evaluation:
         if (other := run.running) is not None and other is not loop:
             run.release(other)
-        run.cursor = loop.cursor
+        run.cursor, run.taken = loop.cursor, loop.taken
     if run.running not in (None, loop):
         gc.collect()  # The other iterator may be garbage that is caught in a cycle.
     other = run.running
@@ -137,8 +188,8 @@ def _take_cursor(run: Run, loop: Loop) -> None:
     )
 
 
-def _take(run: Run, loop: Loop, engine: Engine) -> tuple[int, Batch] | None:
-    """Take a step and its batch, if one is ready, and move the cursor past it."""
+def _take(run: Run, loop: Loop, engine: Engine) -> tuple[int, bool, Batch] | None:
+    """Take a batch from the engine, if one is ready, and move the cursor past it."""
     timeline, stop_step = engine.job.timeline, engine.job.stop_step
     try:
         if (taken := engine.take()) is None:
@@ -147,17 +198,22 @@ def _take(run: Run, loop: Loop, engine: Engine) -> tuple[int, Batch] | None:
         run.release(loop)
         raise
     except BaseException:
-        run.move(timeline, timeline.next_step(run.cursor))
+        run.move(timeline, timeline.next_step(run.cursor), run.taken)
         raise
     # Only now, so that an iterator that delivered nothing changes nothing.
-    step = taken[0]
-    run.timeline, run.unsettled_skips = timeline, None
+    step, ends_step, _ = taken
+    run.timeline, run.unsettled_skips, run.loaded = timeline, None, None
+    if loop.epoch is None and run.epoch_end != "cross":
+        loop.epoch = timeline.epoch(step)
+    if not ends_step:
+        run.cursor = loop.cursor = step
+        loop.taken += 1
+        run.taken = 0 if loop.gives_steps else loop.taken
+        return taken
     run.cursor = loop.cursor = step + 1
-    if stop_step is not None:
-        if loop.epoch is None and run.epoch_end != "cross":
-            loop.epoch = timeline.epoch(step)
-        if timeline.next_step(step + 1) >= stop_step:
-            loop.stop_engine()
-            if loop.epoch not in (None, timeline.epoch(step + 1)):
-                run.finish(loop)
+    run.taken = loop.taken = 0
+    if stop_step is not None and timeline.next_step(step + 1) >= stop_step:
+        loop.stop_engine()
+        if loop.epoch not in (None, timeline.epoch(step + 1)):
+            run.finish(loop)
     return taken

@@ -1,9 +1,10 @@
 """`Pipeline`, as users see it. It checks arguments, and leaves the work to its `Run`."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Literal, NoReturn, Self
+from functools import wraps
+from typing import Any, Literal, NoReturn, Self, TypeVar, cast
 
 from streamtok import provenance
 from streamtok.batch import Batch, Stage
@@ -16,8 +17,21 @@ from streamtok.pipeline import loops, resuming, skips, state
 from streamtok.pipeline.batch_sizes import BatchSizes, checked_size
 from streamtok.pipeline.parallelism import refuse_model_parallelism
 from streamtok.pipeline.ranks import checked_ranks, first_ranks, refuse_dataloader_workers
-from streamtok.pipeline.run import Run
+from streamtok.pipeline.run import Loop, Run
 from streamtok.rows import Rows
+
+_Init = TypeVar("_Init", bound=Callable[..., None])
+
+
+def _noting_keywords(init: _Init) -> _Init:
+    """Record which options were passed, as a trainer may choose the others."""
+
+    @wraps(init)
+    def noting(self: "Pipeline", *args: Any, **keywords: Any) -> None:
+        self._given = frozenset(keywords)
+        init(self, *args, **keywords)
+
+    return cast(_Init, noting)
 
 
 class Pipeline:
@@ -28,6 +42,10 @@ class Pipeline:
     Args:
         rows: What to train on, such as `windows(corpus, 2048)`.
         batch_size: Rows per batch on this rank, or a schedule of them: `{first step: size}`.
+        global_batch_size: Rows in one optimizer step over all ranks, or a schedule of them. A step
+            is then several batches on each rank. Without it, a step is one batch.
+        balance: If true, a step's rows are dealt to ranks and batches by their documents' lengths,
+            so that ranks take equally long and batches have little padding.
         shuffle: `True`, or `Lanes` with settings, mixes well and reads in large blocks. `"exact"`
             is a full permutation, at one read per row. `"shards"` permutes only the shards.
             `False` keeps the stored order.
@@ -55,11 +73,16 @@ class Pipeline:
             batches, with less prefetching and smaller reads. The minimum is four rows.
     """
 
+    _given: frozenset[str]
+
+    @_noting_keywords
     def __init__(
         self,
         rows: Rows,
         batch_size: int | Mapping[int, int],
         *,
+        global_batch_size: int | Mapping[int, int] | None = None,
+        balance: bool = False,
         shuffle: bool | Literal["exact", "shards"] | Lanes = True,
         seed: int = 0,
         repeat: bool = False,
@@ -84,7 +107,7 @@ class Pipeline:
             raise DataError("There are no rows, so an epoch would be empty. Check the slice.")
         if last_batch not in ("drop", "keep", "pad"):
             raise ValueError(f'last_batch must be "drop", "keep" or "pad", not {last_batch!r}.')
-        check_flags(repeat=repeat, evaluation=evaluation)
+        check_flags(repeat=repeat, evaluation=evaluation, balance=balance)
         epoch_end: EpochEnd = "drop" if last_batch == "drop" else "keep"
         if evaluation:
             if repeat or not isinstance(shuffle, bool):
@@ -103,11 +126,17 @@ class Pipeline:
         if follows_group:
             refuse_model_parallelism()
 
+        global_sizes = None
+        if global_batch_size is not None:
+            global_sizes = BatchSizes.of(global_batch_size, "global_batch_size")
         self._rows, self._last_batch = rows, last_batch
+        self._is_one_epoch = rows.endless and not (repeat or evaluation)
         self._given_ranks, self._given_device = (rank, world_size), device
         self._run_as_left = Run(
             new_rows=rows.each_row_once() if evaluation else rows,
             sizes=BatchSizes.of(batch_size),
+            global_sizes=global_sizes,
+            balance=balance,
             shuffle=_checked_shuffle(shuffle),
             seed=checked_int("seed", seed, -(1 << 64), 1 << 64),
             evaluation=evaluation,
@@ -142,10 +171,18 @@ class Pipeline:
 
     def __iter__(self) -> loops.BatchIterator:
         refuse_dataloader_workers()
-        return loops.BatchIterator(self._run)
+        return loops.BatchIterator(self._run, Loop())
 
     def __aiter__(self) -> loops.BatchIterator:
         return self.__iter__()
+
+    def steps(self) -> loops.Steps:
+        """Loop over whole steps, with `for` or `async for`. Each is a list of this rank's batches.
+
+        Its `len` is the number of steps in an epoch. A step that a plain loop has begun is given
+        again from its start.
+        """
+        return loops.Steps(self._run)
 
     def peek(self) -> Batch:
         """Return the next batch, and leave it the next. A running loop is not disturbed."""
@@ -178,7 +215,7 @@ class Pipeline:
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch. If their size changes, in the present epoch."""
-        return self._run.epoch_steps()
+        return self._run.epoch_length()[1]
 
     def __getitem__(self, index: object) -> NoReturn:
         raise TypeError(
@@ -249,23 +286,34 @@ class Pipeline:
     def step(self) -> int:
         """The step that the run has reached, counted from 0 across epochs.
 
-        In a loop, the batch in hand is `step - 1`. The next is `step`, unless that is skipped.
+        It moves on with a step's last batch, so in a loop that batch, or the list from `steps`, is
+        of `step - 1`. The next is of `step`, unless that is skipped.
         """
         return self._run.step
 
     @property
     def position(self) -> int:
-        """Where the next batch starts in the order, in rows over all ranks and epochs."""
+        """Where the next step starts in the order, in rows over all ranks and epochs."""
         return self._run.timeline.position(self._run.cursor)
 
     @property
     def epoch(self) -> int:
-        """The epoch that the next batch starts in."""
-        return self._run.epoch
+        """The epoch that the next step starts in. For a mixture by weights 0, unless `repeat`."""
+        return 0 if self._is_one_epoch else self._run.epoch
+
+    @property
+    def global_batch_size(self) -> int:
+        """Rows in the next step over all ranks, if it is full."""
+        return self._run.step_rows(self._run.next_step)
+
+    @property
+    def accumulation(self) -> int:
+        """Batches in the next step on each rank, if it is full."""
+        return self.global_batch_size // (self.batch_size * self.world_size)
 
     @property
     def batch_size(self) -> int:
-        """Rows in this rank's next batch. It may be set between batches, on every rank alike."""
+        """Rows in this rank's next batch. It may be set between steps, on every rank alike."""
         return self._run.sizes.at(self._run.next_step)
 
     @batch_size.setter
@@ -294,13 +342,14 @@ class Pipeline:
         """Leave out these steps, and change no other. Call it on every rank alike.
 
         It is their rows that stay out: in checkpoints, at another batch or world size, and after
-        loading an older state.
+        loading an older state. In a new job that loads a state, the numbers mean that run's steps
+        until the first batch.
         """
         if ranges := skips.checked_ranges(steps, self._run.last_step):
             self._run.skip(ranges)
 
     def state_dict(self) -> dict[str, str]:
-        """Return a small state, equal on every rank, that counts the rows delivered so far."""
+        """Return a small state, equal on every rank, that counts the steps delivered in full."""
         return state.encode(self._run.state())
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, forget_skips: bool = False) -> None:
@@ -315,15 +364,16 @@ class Pipeline:
             CheckpointError: If it is damaged, or from other data, rows, seed or shuffle.
         """
         resuming.resume(self._run, state.decode(state_dict), forget_skips=forget_skips)
+        self._given |= {"seed"}
 
     # Looking, without reading tokens
 
     def locate(self, step: int, *, rank: int | None = None) -> list[provenance.Origin]:
-        """Say where each row of a step comes from, on this rank or another."""
-        job = self._whole_job()
+        """Say where each row of a step comes from, on this rank or another, batch after batch."""
+        job = self._job_at(self._checked_step(step))
         if rank is not None:
             job = replace(job, ranks=checked_ranks(rank, job.ranks.world_size))
-        return provenance.locate(job, self._checked_step(step))
+        return provenance.locate(job)
 
     def find(
         self,
@@ -344,17 +394,19 @@ class Pipeline:
             source: Which source of a mixture to look in. With `shard`, all by default.
             epoch: Which pass over the corpus. In a mixture, each source counts its own.
         """
-        return provenance.find(self._whole_job(), token_offset, shard, source, epoch)
+        self._run.has_told_steps = True
+        return provenance.find(self._job_at, token_offset, shard, source, epoch)
 
     def plan(self, tokens: float, *, tokens_per_s: float | None = None) -> provenance.Plan:
         """Work out what a run of so many tokens takes from each source, and needs of a rank.
 
         Both arguments count over all ranks. `tokens_per_s` gives the bandwidth.
         """
-        return provenance.plan(self._whole_job(), tokens, tokens_per_s)
+        last_change = max(self._run.ahead().paces[-1].step, *self._run.sizes.schedule)
+        return provenance.plan(self._job_at(last_change), tokens, tokens_per_s)
 
-    def _whole_job(self) -> Job:
-        return self._run.job(self._run.ahead())
+    def _job_at(self, step: int) -> Job:
+        return self._run.job(self._run.ahead(), step)
 
     def _checked_step(self, step: int) -> int:
         return checked_int("step", step, 0, self._run.last_step)

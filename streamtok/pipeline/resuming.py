@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from streamtok.errors import CheckpointError
 from streamtok.order import Timeline
+from streamtok.pipeline.batch_sizes import BatchSizes
 from streamtok.pipeline.run import Run
 from streamtok.pipeline.state import State
 
@@ -24,20 +25,48 @@ def resume(run: Run, saved: State, *, forget_skips: bool) -> None:
     if earlier.skips and run.unsettled_skips is None:
         earlier = _before_change(earlier, rows.first_change(run.rows.identity()), forget_skips)
     step = 0 if run.evaluation else saved.step
-    sizes = run.sizes_from(step)
-    if saved.batch_sizes is not None:
-        sizes = sizes.resuming(*saved.batch_sizes, run.ranks.world_size)
-    if sizes.schedule != run.sizes.schedule:
-        run.check_fit(sizes, run.ranks)
+    timeline, step = (loaded, step) if saved.whole_steps else run.in_whole_steps(loaded, step)
+    sizes = _sizes_after(run, saved, step, is_recounted=timeline is not loaded)
+    skipped = run.unsettled_skips
+    if skipped and run.skipped_batches and saved.whole_steps:
+        _require_skipped(loaded, run)
+        skipped = []
 
+    run.note_move()
     run.sizes, run.rows, run.order = sizes, rows, order
-    timeline = run.resized(loaded, step)
-    if run.unsettled_skips is None:
+    # With global_batch_size, numbers never mean the batches that an older state counted.
+    is_named = timeline is loaded or run.global_sizes is None
+    timeline = run.resized(timeline, step)
+    if skipped is None:
         timeline = _with_skips_of(earlier, timeline, step)
     else:
-        timeline = timeline.skipping(run.unsettled_skips)
-    run.placed_step, run.unsettled_skips, run.disagreement = step, None, None
+        timeline = timeline.without((loaded if is_named else timeline).skipping(skipped).skips)
+    is_new_job = skipped is not None or run.loaded is not None
+    run.loaded, run.has_told_steps = loaded if is_new_job and is_named else None, False
+    run.placed_step, run.unsettled_skips = step, None
     run.move(timeline, step)
+
+
+def _sizes_after(run: Run, saved: State, step: int, *, is_recounted: bool) -> BatchSizes:
+    sizes = run.sizes_from(step)
+    if saved.batch_sizes is not None and run.global_sizes is None:
+        saved_sizes, world_size = saved.batch_sizes
+        if is_recounted:
+            saved_sizes = saved_sizes.regrouped(1, run.accumulation)
+        sizes = sizes.resuming(saved_sizes, world_size, run.ranks.world_size, step)
+    if sizes.schedule != run.sizes.schedule:
+        run.check_fit(sizes, run.ranks)
+    return sizes
+
+
+def _require_skipped(loaded: Timeline, run: Run) -> None:
+    """Let the program that made a checkpoint repeat its skips, which counted batches."""
+    if loaded.without(run.timeline.skips) != loaded:
+        raise CheckpointError(
+            "skip() was called while a step was one batch, and the checkpoint counts optimizer "
+            "steps, so it is unclear which are meant. Build the pipeline with "
+            f"global_batch_size={run.step_rows(run.cursor)}, and give skip() optimizer steps."
+        )
 
 
 def _before_change(timeline: Timeline, changed: int | None, forget: bool) -> Timeline:

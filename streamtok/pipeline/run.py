@@ -4,9 +4,10 @@ import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, Literal
 
-from streamtok.batch import Stage
+from streamtok.batch import Batch, Stage
 from streamtok.concurrency import LoopThread
 from streamtok.engine import Buffering, Engine, Job, Meter
 from streamtok.errors import DataError, UsageError
@@ -14,7 +15,7 @@ from streamtok.limits import MAX_POSITION, checked_int
 from streamtok.order import EpochEnd, FileOrder, Order, Pace, Ranks, Shuffle, Timeline
 from streamtok.outputs import open_output
 from streamtok.pipeline import parallelism, peers
-from streamtok.pipeline.batch_sizes import BatchSizes, times
+from streamtok.pipeline.batch_sizes import BatchSizes, check_divides, times
 from streamtok.pipeline.ranks import group_ranks, refuse_dataloader_workers
 from streamtok.pipeline.state import State
 from streamtok.provenance.dry_run import memory_warning
@@ -26,16 +27,27 @@ _log = logging.getLogger("streamtok")
 class Loop:
     """Where one pass of `for` or `async for` stands. It has an engine for each batch size."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, gives_steps: bool = False) -> None:
+        self.gives_steps = gives_steps
+        self.gathered: list[Batch] = []
+        """Batches that wait for the rest of their step. They do not count as delivered."""
         self.engine: Engine | None = None
         self.is_finished = False
         self.epoch: int | None = None
         """The epoch that it has delivered from, and will end with."""
-        self.cursor = 0
+        self.cursor = self.taken = 0
         """How far it has come. An evaluation goes by this, and not by the run's cursor."""
         self.turn = threading.RLock()  # Threads that share an iterator take turns.
         self.checked_group: Callable[[], object] = lambda: None
         """Weak, or `destroy_process_group` could not free it."""
+
+    def gather(self, batch: Batch) -> list[Batch]:
+        """Return the batches of a step if this one ends it, and otherwise none."""
+        self.gathered.append(batch)
+        if self.taken:
+            return []
+        step, self.gathered = self.gathered, []
+        return step
 
     def stop_engine(self) -> None:
         engine, self.engine = self.engine, None
@@ -49,6 +61,10 @@ class Run:
 
     new_rows: Rows
     sizes: BatchSizes
+    global_sizes: BatchSizes | None
+    accumulation: int = 1
+    """A trainer's batches in a step. It counts only without `global_sizes`."""
+    balance: bool
     shuffle: Shuffle
     seed: int
     evaluation: bool
@@ -70,11 +86,21 @@ class Run:
         self.timeline = self._new_timeline()
         self.cursor = 0
         """The step after the last one that was delivered, even if that is skipped."""
+        self.taken = 0
+        """How many batches of the next step have been delivered. No state records them."""
         self.placed_step = 0
         """Where `seek` or a state last put the cursor. A trainer's run starts there."""
         self.unsettled_skips: list[range] | None = []
         """Skipped steps, until a batch, a state or a position settles which rows they hold."""
+        self.skipped_batches = False
+        """Whether those were named before a trainer made its steps of several batches."""
+        self.loaded: Timeline | None = None
+        """The run that a new job has loaded. Until the first batch, `skip` means its steps."""
+        self.has_told_steps = False
+        """Whether `find` has given step numbers since then, which are this run's."""
 
+        self.moved_from: int | None = None
+        """The step at which the user moved the cursor, until the ranks have compared."""
         self.are_ranks_fixed = self.has_met_peers = False
         self.disagreement: str | None = None
 
@@ -108,37 +134,70 @@ class Run:
     def last_step(self) -> int:
         return MAX_POSITION // (4 * max(pace.step_rows for pace in self.timeline.paces))
 
-    def next_cursor(self) -> int:
-        """Return where a new loop would start."""
-        return 0 if self.evaluation and self.running is None else self.cursor
+    @property
+    def has_whole_steps(self) -> bool:
+        return self.global_sizes is not None or self.accumulation > 1
+
+    def step_rows(self, step: int) -> int:
+        if self.global_sizes is not None:
+            return self.global_sizes.at(step)
+        return self.sizes.at(step) * self.ranks.world_size * self.accumulation
+
+    def next_place(self) -> tuple[int, int]:
+        """Return the step at which a new loop would start, and the batch in it."""
+        return (0, 0) if self.evaluation and self.running is None else (self.cursor, self.taken)
 
     def ahead(self) -> Timeline:
         return self.resized(self.timeline, self.cursor)
 
     def resized(self, timeline: Timeline, step: int) -> Timeline:
         """Return a timeline that has this run's sizes from `step` on. Its past stays."""
-        step_rows = times(self.sizes.schedule, self.ranks.world_size)
+        step_rows = times(self.sizes.schedule, self.ranks.world_size * self.accumulation)
+        if self.global_sizes is not None:
+            step_rows = self.global_sizes.schedule
         return timeline.following(step, step_rows, self.epoch_end)
 
-    def epoch_steps(self) -> int:
+    def in_whole_steps(self, timeline: Timeline, step: int) -> tuple[Timeline, int]:
+        """Restate a place that was counted in batches, if this run's steps are something else."""
+        if not self.has_whole_steps or timeline.pace_of(step)[0].step_rows == self.step_rows(step):
+            return timeline, step
+        return self._recounted(timeline, step)
+
+    def _recounted(self, timeline: Timeline, step: int) -> tuple[Timeline, int]:
+        """Return the same place and skips, as if the run had always had this one's steps."""
+        steady = replace(timeline, paces=self._new_timeline().paces)
+        return steady.starting_at(timeline.position(step))
+
+    def epoch_length(self) -> tuple[int, int]:
+        """Return the steps and the batches in the present epoch, with none skipped."""
         timeline = self._new_timeline()
-        if len(timeline.paces) == 1 or self.epoch_end == "cross":
-            return max(1, timeline.pace_of(self.step)[0].steps_in(len(self.rows)))
-        _, first = timeline.starting_at(0 if self.evaluation else self.epoch * len(self.rows))
-        return timeline.epoch_stop(first) - first
+        if self.epoch_end == "cross":
+            steps = max(1, timeline.pace_of(self.step)[0].steps_in(len(self.rows)))
+            return steps, steps * self.job(timeline, self.step).accumulation
+        changes = {*self.sizes.schedule, *(pace.step for pace in timeline.paces)}
+        epoch = 0 if self.evaluation or len(changes) == 1 else self.epoch
+        _, first = timeline.starting_at(epoch * len(self.rows))
+        stop = timeline.epoch_stop(first)
+        edges = sorted({first, stop - 1, stop, *(step for step in changes if first < step < stop)})
+        return stop - first, sum(
+            (end - start) * self.job(timeline, start).batches_in(start)
+            for start, end in pairwise(edges)
+        )
 
     def state(self) -> State:
+        is_ramped = self.sizes.assigned and self.global_sizes is None
         return State(
             step=self.step,
             timeline=self.timeline,
             seed=self.seed,
             shuffle=self.rows.shuffle_record(self.shuffle),
             rows=self.rows.identity(),
-            batch_sizes=(self.sizes, self.ranks.world_size) if self.sizes.assigned else None,
+            batch_sizes=(self.sizes, self.ranks.world_size) if is_ramped else None,
+            whole_steps=self.has_whole_steps,
         )
 
     def _new_timeline(self) -> Timeline:
-        return self.resized(self._steady(self.sizes.at(0) * self.ranks.world_size), 0)
+        return self.resized(self._steady(self.step_rows(0)), 0)
 
     def _steady(self, step_rows: int) -> Timeline:
         return Timeline(len(self.rows), (Pace(0, 0, step_rows, self.epoch_end),))
@@ -146,6 +205,7 @@ class Run:
     # Moves
 
     def seek_step(self, step: int) -> None:
+        self.note_move()
         step = self.timeline.next_step(step)
         self.sizes, self.placed_step = self.sizes_from(step), step
         self.move(self.timeline, step)
@@ -153,18 +213,51 @@ class Run:
     def seek_position(self, position: int) -> None:
         timeline, step = self.ahead().starting_at(position)
         step = timeline.next_step(checked_int("step", step, 0, self.last_step))
+        self.note_move()
         self.sizes, self.placed_step, self.unsettled_skips = self.sizes_from(step), step, None
         self.move(self.resized(timeline, step), step)
 
     def skip(self, ranges: list[range]) -> None:
+        timeline = self.ahead().skipping(ranges)
+        if self.loaded is not None:
+            as_loaded = self.ahead().without(self.loaded.skipping(ranges).skips)
+            if self.has_told_steps and as_loaded != timeline:
+                raise UsageError(
+                    "The state that was loaded has steps of another size, so skip() may mean its "
+                    "steps or those that find() gave. Find and skip on a pipeline of the old size, "
+                    "and load its state_dict() here. Or pass global_batch_size, and keep it."
+                )
+            timeline = as_loaded
         if self.unsettled_skips is not None:
             self.unsettled_skips += ranges
-        self._retime(self.ahead().skipping(ranges))
+        self._retime(timeline)
+
+    def adopt(self, **settings: Any) -> None:
+        """Take over a trainer's values for some fields. What was skipped or sought stays so."""
+        accumulation = settings.get("accumulation", self.accumulation)
+        settings["sizes"] = self.sizes.regrouped(self.accumulation, accumulation)
+        replace(self, **settings)  # Checks them, before anything has changed.
+        is_regrouped = accumulation != self.accumulation
+        vars(self).update(settings)
+        self.order = self.order_of(self.rows)
+        timeline, step = self.timeline, self.cursor
+        if is_regrouped:
+            placed = timeline.position(self.placed_step)
+            timeline, step = self._recounted(timeline, step)
+            self.placed_step = timeline.starting_at(placed)[1]
+            self.skipped_batches = bool(self.unsettled_skips)
+        self.move(self.resized(timeline, step), step)
 
     def resize(self, batch_size: int) -> None:
-        self.check_fit(BatchSizes.of(batch_size), self.ranks)
+        if self.taken:
+            raise UsageError(
+                "batch_size cannot change inside a step. Set it after a step's last batch, or "
+                "first go back to the start of this one with pipeline.seek(pipeline.step)."
+            )
         has_past = self.cursor and not self.evaluation
-        self.sizes = self.sizes.assigning(self.next_step if has_past else 0, batch_size)
+        sizes = self.sizes.assigning(self.next_step if has_past else 0, batch_size)
+        self.check_fit(sizes, self.ranks)
+        self.sizes = sizes
         self._retime(self.ahead())
 
     def sizes_from(self, step: int) -> BatchSizes:
@@ -174,17 +267,25 @@ class Run:
             return self.sizes
         return self.sizes.assigning(step, just_set)
 
-    def move(self, timeline: Timeline, cursor: int) -> None:
+    def note_move(self) -> None:
+        if self.moved_from is None:
+            self.moved_from = self.cursor
+
+    def move(self, timeline: Timeline, cursor: int, taken: int = 0) -> None:
         """Go elsewhere. The next batch comes from there, whichever iterator asks for it."""
         if (loop := self.running) is not None:
-            loop.epoch, loop.cursor = None, cursor
+            loop.epoch, loop.cursor, loop.taken = None, cursor, taken
             self.release(loop)
-        self.timeline, self.cursor = timeline, cursor
+        self.timeline, self.cursor, self.taken = timeline, cursor, taken
 
     def _retime(self, timeline: Timeline) -> None:
         """Change the steps ahead. A running loop drops what it has fetched, and goes on."""
+        self.note_move()
+        if self.taken and timeline.position(self.cursor) != self.timeline.position(self.cursor):
+            self.taken = 0  # The step that was begun is skipped.
         self.timeline = timeline
         if (loop := self.running) is not None:
+            loop.taken = self.taken
             loop.stop_engine()
 
     # Ranks
@@ -196,7 +297,7 @@ class Run:
             return
         self.check_fit(self.sizes, ranks)
         _log.warning("Now rank %d of %d, from torch.distributed.", ranks.rank, ranks.world_size)
-        self.ranks, self.has_met_peers = ranks, False
+        self.ranks, self.has_met_peers, self.taken = ranks, False, 0
         if self.unsettled_skips is None:
             self._retime(self.ahead())
         else:  # Any steps named so far were meant at the real world size.
@@ -230,44 +331,52 @@ class Run:
 
     # Engines
 
-    def job(self, timeline: Timeline) -> Job:
-        """Return all of a timeline as work, at its last batch size."""
+    def job(self, timeline: Timeline, step: int) -> Job:
+        """Return a timeline from `step` on as work, at the batch size of that step."""
+        batch_size = -(-timeline.pace_of(step)[0].step_rows // self.ranks.world_size)
         return Job(
             rows=self.rows,
             order=self.order,
             timeline=timeline,
             ranks=self.ranks,
-            batch_size=timeline.paces[-1].step_rows // self.ranks.world_size,
-            first_step=0,
+            batch_size=self.sizes.at(step) if self.has_whole_steps else batch_size,
+            first_step=step,
             stop_step=None,
             pads=self.pads,
             seed=self.seed,
             stages=self.stages,
             buffering=self.buffering,
+            balance=self.balance,
         )
 
     def check_fit(self, sizes: BatchSizes, ranks: Ranks) -> None:
         """Check that the largest batch fits the rows and the memory."""
         batch_size = max(sizes.schedule.values())
-        step_rows = batch_size * ranks.world_size
+        step_rows = batch_size * ranks.world_size * self.accumulation
+        needs = f"batch_size={batch_size} on each of {ranks.world_size} ranks"
+        if self.global_sizes is not None:
+            for step in sorted({*sizes.schedule, *self.global_sizes.schedule}):
+                check_divides(self.global_sizes.at(step), sizes.at(step), ranks.world_size)
+            step_rows = max(self.global_sizes.schedule.values())
+        if self.has_whole_steps:
+            needs = f"global_batch_size={step_rows}"
         if self.epoch_end == "drop" and len(self.rows) < step_rows:
             raise DataError(
                 f"An epoch would be empty: there are {len(self.rows):,} rows, and one step needs "
-                f"batch_size={batch_size} on each of {ranks.world_size} ranks. Use a smaller "
-                'batch_size or more data, or last_batch="keep" or "pad".'
+                f'{needs}. Use a smaller size or more data, or last_batch="keep" or "pad".'
             )
-        job = replace(self.job(self._steady(step_rows)), ranks=ranks, batch_size=batch_size)
+        job = replace(self.job(self._steady(step_rows), 0), ranks=ranks, batch_size=batch_size)
         if warning := memory_warning(job):
             _log.warning(warning)
 
-    def launch(self, timeline: Timeline, step: int, stop_step: int | None, meter: Meter) -> Engine:
-        """Start an engine, which runs up to `stop_step` or the next change of batch size."""
+    def launch(
+        self, timeline: Timeline, step: int, first_batch: int, stop_step: int | None, meter: Meter
+    ) -> Engine:
+        """Start an engine, which runs up to `stop_step` or the next change of either size."""
         refuse_dataloader_workers()  # A worker may have inherited an iterator made before it.
-        pace, next_change = timeline.pace_of(step)
-        if pace != timeline.paces[-1]:
-            stop_step = min(next_change, stop_step or next_change)
-        size = pace.step_rows // self.ranks.world_size
-        job = replace(self.job(timeline), batch_size=size, first_step=step, stop_step=stop_step)
+        stops = [*self.sizes.schedule, *(pace.step for pace in timeline.paces), stop_step or 0]
+        stop_step = min((stop for stop in stops if stop > step), default=None)
+        job = replace(self.job(timeline, step), first_batch=first_batch, stop_step=stop_step)
         return Engine(job, open_output(self.output, self.device), meter)
 
     def release(self, loop: Loop) -> None:

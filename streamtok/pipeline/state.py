@@ -24,6 +24,8 @@ class State(SavedRun):
     batch_sizes: tuple[BatchSizes, int] | None = None
     """With the world size that they are for. Only if `batch_size` was set during the run."""
     version: int = VERSION
+    whole_steps: bool = False
+    """Whether its steps are an optimizer's, and not batches. No row depends on it."""
 
 
 def encode(state: State) -> dict[str, str]:
@@ -38,6 +40,8 @@ def encode(state: State) -> dict[str, str]:
         "shuffle": state.shuffle,
         "rows": state.rows,
     }
+    if state.whole_steps:
+        fields["whole_steps"] = True
     if state.batch_sizes is not None:
         sizes, world_size = state.batch_sizes
         fields["batch_sizes"] = [[*sizes.given.items()], [*sizes.assigned.items()], world_size]
@@ -87,7 +91,8 @@ def _state_of(fields: dict[str, Any]) -> State:
         checked = {int(step): checked_size(size) for step, size in assigned}
         sizes = BatchSizes(dict(given), checked), world_size
     settings = fields["seed"], fields["shuffle"], fields["rows"]
-    state = State(fields["step"], timeline, *settings, sizes, fields["version"])
+    whole_steps = "whole_steps" in fields
+    state = State(fields["step"], timeline, *settings, sizes, fields["version"], whole_steps)
     if not sound or state.position != fields["position"]:
         raise _damaged("its steps and positions do not agree")
     return state

@@ -84,7 +84,7 @@ def plan(job: Job, tokens: float, tokens_per_s: float | None) -> Plan:
     tokens = checked_int("tokens", tokens, 1, MAX_TOKENS)  # type: ignore[arg-type]
     if tokens_per_s is not None and not 0 < tokens_per_s < np.inf:
         raise ValueError(f"tokens_per_s must be a positive number, not {tokens_per_s!r}.")
-    columns, step_rows = rows.layout.columns, job.batch_size * job.ranks.world_size
+    columns, step_rows = rows.layout.columns, job.step_rows
     if isinstance(whole := unsliced(rows)[0], Documents):  # These have no fixed width.
         columns = round(whole.counts.pairs / len(whole))
     steps, total = _steps_for(job.timeline, -(-tokens // columns))
@@ -93,14 +93,14 @@ def plan(job: Job, tokens: float, tokens_per_s: float | None) -> Plan:
         for part, count in zip(rows.blended, _drawn(job, total).tolist(), strict=True)
     }
     row_bytes, row_reads, waste = with_session(partial(_fetching, job))
-    bytes_per_step = row_bytes * job.batch_size
+    bytes_per_step = row_bytes * job.batch_size * job.accumulation
     return Plan(
         steps=steps,
         tokens=total * columns,
         sources=sources,
         memory_bytes=job.sizes().memory_bytes,
         bytes_per_step=bytes_per_step,
-        requests_per_step=row_reads * job.batch_size,
+        requests_per_step=row_reads * job.batch_size * job.accumulation,
         bytes_per_s=tokens_per_s and bytes_per_step * tokens_per_s / (columns * step_rows),
         warnings=_warnings(job, sources, waste),
     )
@@ -129,9 +129,8 @@ def _drawn(job: Job, num_rows: int) -> Indices:
 
 async def _fetching(job: Job, session: Session) -> tuple[float, float, float]:
     """Plan reads as the engine would. Return bytes and reads per row, and bytes per byte used."""
-    pace = job.timeline.paces[-1]
-    stop_step = None if pace.epoch_end == "cross" else job.timeline.epoch_stop(pace.step)
-    job = replace(job, first_step=pace.step, stop_step=stop_step)
+    if job.timeline.paces[-1].epoch_end != "cross":
+        job = replace(job, stop_step=job.timeline.epoch_stop(job.first_step))
     token_bytes = np.array([corpus.dtype.itemsize + corpus.has_mask for corpus in job.rows.corpora])
     num_rows = fetched = used = reads = 0
     async for part in plans(job, job.sizes(), session, Meter()):

@@ -1,10 +1,9 @@
 """From a token to the steps that train on it."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +12,6 @@ from streamtok.engine import Job
 from streamtok.errors import name_some
 from streamtok.formats import Shard
 from streamtok.limits import MAX_POSITION, checked_int
-from streamtok.order import Ranks
 from streamtok.rows import Rows
 from streamtok.rows.base import Part, unsliced
 from streamtok.rows.shifts import shift_of
@@ -28,7 +26,7 @@ class Sighting:
     Attributes:
         step: The step.
         rank: The rank, at the pipeline's world size.
-        row: The row of that rank's batch.
+        row: The row of that rank's batch. In a step of several, it counts on through them.
         column: The token is `inputs[row, column]` and `targets[row, column - 1]`, where those
             exist: a window's first token is only an input, and its last only a target.
         source: The source's name in a mixture, and otherwise None.
@@ -42,12 +40,13 @@ class Sighting:
 
 
 def find(
-    job: Job,
+    job_at: Callable[[int], Job],
     token_offset: int,
     shard: str | os.PathLike[str] | None,
     source: str | None,
     epoch: int,
 ) -> list[Sighting]:
+    job = job_at(0)
     token_offset = checked_int("token_offset", token_offset, 0)
     epoch = checked_int("epoch", epoch, 0, MAX_POSITION // 4 // len(job.rows))
     parts = _parts_to_search(job.rows, source)
@@ -64,7 +63,7 @@ def find(
         for row, column in _windows_holding(part, unshifted):
             position = job.order.position_of(row, epoch)
             if position is not None and (step := job.timeline.step_at(position)) is not None:
-                found.append(Sighting(step, *_seat(job, step, position), column, part.name))
+                found.append(Sighting(step, *_seat(job_at(step), position), column, part.name))
     return sorted(found, key=lambda sighting: (sighting.step, sighting.rank, sighting.row))
 
 
@@ -124,12 +123,8 @@ def _windows_holding(part: Part, token: int) -> Iterator[tuple[int, int]]:
         yield part.first_row + row - start, token - row * windows.stride
 
 
-def _seat(job: Job, step: int, position: int) -> tuple[int, int]:
-    """Return the rank that gets a position, and its row in that rank's batch."""
-    world_size, lanes = job.ranks.world_size, job.order.lanes
-    likely = (position % world_size, position % max(1, lanes) % world_size)
-    for rank in chain(likely, range(world_size)):
-        positions = job.timeline.share(step, 1, Ranks(rank, world_size), lanes).positions[0]
-        for row in np.flatnonzero(positions == position):
-            return rank, int(row)
-    raise AssertionError("each position of a step belongs to a rank")
+def _seat(job: Job, position: int) -> tuple[int, int]:
+    """Return the rank that gets a window, and its row there. Balancing moves no window."""
+    _, positions = job.share(job.first_step, 1, every_rank=True)
+    ((rank, row),) = np.argwhere(positions.reshape(len(positions), -1) == position).tolist()
+    return rank, row

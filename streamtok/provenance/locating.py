@@ -65,13 +65,14 @@ class Origin:
         return documents.columns(row)
 
 
-def locate(job: Job, step: int) -> list[Origin]:
+def locate(job: Job) -> list[Origin]:
+    step = job.first_step
     if job.timeline.next_step(step) != step:
         raise ValueError(
             f"Step {step} is skipped, so it holds no rows. To see what it would have held, locate "
             "it on a pipeline without that skip."
         )
-    positions = job.timeline.share(step, 1, job.ranks, job.order.lanes).positions[0]
+    positions = job.share(step, 1)[1]
     positions = positions[positions != NO_POSITION]
     rows = job.order.rows_at(positions)
     spans = with_session(partial(job.rows.spans, rows=rows))

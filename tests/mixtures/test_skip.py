@@ -63,7 +63,8 @@ def test_skipping_before_a_load_is_the_same_as_after_it():
     after.load_state_dict(old.state_dict())
     after.skip([8])
     assert before.state_dict() == after.state_dict()
-    assert take(before, 3) == [STEPS[3], STEPS[4], STEPS[6]]
+    rows = list(itertools.chain(*STEPS))  # The loaded run's step 8 held rows 16 and 17.
+    assert take(before, 3) == [rows[12:16], rows[18:22], rows[22:26]]
 
 
 def test_rolling_back_keeps_the_rows_skipped_since():
