@@ -33,7 +33,7 @@ class Buffers:
         size = self._buffer_bytes
         if nbytes < max(_LEAST_KEPT_BYTES, size // 16, size - _MOST_SPARE_BYTES):
             return np.empty(nbytes, np.uint8)
-        for nth in range(len(self._kept)):
+        for nth in reversed(range(len(self._kept))):  # The latest may still be in the cache.
             if _references(self._kept, nth) == self._unused:
                 self._kept.append(self._pop(nth))
                 break
