@@ -13,6 +13,8 @@ from streamtok.masks import attention_mask, flex_block_mask, flex_mask, varlen
 from streamtok.mixing import mix
 from streamtok.order import Lanes
 from streamtok.pipeline import Pipeline
+from streamtok.prepare.tokenizing.api import tokenize
+from streamtok.prepare.writer import write
 from streamtok.rows import Rows, windows
 from streamtok.rows.collate import pad_collate
 from streamtok.rows.documents import documents
@@ -21,8 +23,6 @@ from streamtok.rows.pairs import pairs
 from streamtok.rows.records import records
 from streamtok.stages import split_batch
 from streamtok.subsets.unseen import unseen
-from streamtok.tokenizing.api import tokenize
-from streamtok.writer import write
 
 __version__ = "0.3.0"
 

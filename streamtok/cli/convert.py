@@ -8,11 +8,11 @@ from typer import Option
 from streamtok.cli.options import AsJson, CorpusOptions, Destination, Dtype, Sources
 from streamtok.cli.output import print_corpora, print_json
 from streamtok.formats.layout import DTYPES
+from streamtok.prepare.tokenizing.report import summary
+from streamtok.prepare.writer import DEFAULT_SHARD_TOKENS
+from streamtok.prepare.writer.folders import open_folder
+from streamtok.prepare.writer.writing import write_to
 from streamtok.storage.files import split_url
-from streamtok.tokenizing.report import summary
-from streamtok.writer import DEFAULT_SHARD_TOKENS
-from streamtok.writer.folders import open_folder
-from streamtok.writer.writing import write_to
 
 
 def convert(

@@ -10,9 +10,9 @@ from streamtok.cli.options import AsJson, CorpusOptions, Sources, TokenizerName
 from streamtok.cli.output import print_each, print_fields, print_json, print_table, print_text
 from streamtok.cli.tokens import as_text, describe_tokens, print_runs, share, tokenizer_for
 from streamtok.corpus import Corpus
+from streamtok.prepare.tokenizing.tokenizers import Tokenizer
 from streamtok.space.columns import column_names
 from streamtok.storage import Session, with_session
-from streamtok.tokenizing.tokenizers import Tokenizer
 
 _SAMPLE_TOKENS = 64
 _MOST_SAMPLE_TOKENS = 1024

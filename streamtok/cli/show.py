@@ -14,12 +14,12 @@ from streamtok.cli.target import RowOptions, RunOptions, Target, open_target
 from streamtok.cli.tokens import describe_tokens, print_runs, share, tokenizer_for
 from streamtok.concurrency import map_concurrently
 from streamtok.pipeline import Pipeline
+from streamtok.prepare.tokenizing.tokenizers import Tokenizer
 from streamtok.provenance import Origin
 from streamtok.rows import Rows
 from streamtok.rows.shifts import shift_of
 from streamtok.space.boundaries import document_starts
 from streamtok.storage import Session, with_session
-from streamtok.tokenizing.tokenizers import Tokenizer
 
 _ROWS_AT_ONCE = 32
 _MOST_SCANNED_TOKENS = 1 << 32  # For the numbers of documents that no index records.

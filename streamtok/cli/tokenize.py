@@ -10,7 +10,7 @@ from typer.core import TyperCommand
 from streamtok.cli.options import FOR_FILES, AsJson, Destination, Keywords, flags_for, option
 from streamtok.cli.output import print_corpora, print_json, print_text
 from streamtok.errors import name_some
-from streamtok.tokenizing import api
+from streamtok.prepare.tokenizing import api
 
 
 class TokenizeOptions(Keywords):

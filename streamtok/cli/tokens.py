@@ -7,7 +7,7 @@ from typing import Any
 from streamtok.cli.output import note, print_text
 from streamtok.corpus import Corpus
 from streamtok.errors import StreamtokError
-from streamtok.tokenizing.tokenizers import Tokenizer, load_tokenizer, recorded_tokenizer
+from streamtok.prepare.tokenizing.tokenizers import Tokenizer, load_tokenizer, recorded_tokenizer
 
 
 def tokenizer_for(corpora: Iterable[Corpus], given: str | None) -> Tokenizer | None:

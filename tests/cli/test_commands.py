@@ -14,7 +14,7 @@ import pytest
 import streamtok as st
 from tests.cli.running import error_of, run, run_json
 from tests.formats import writers
-from tests.writer.helpers import contents, documents_of, mask_of
+from tests.prepare.writer.helpers import contents, documents_of, mask_of
 
 HOSTILE = "[red]x\x1b[2J"
 
@@ -160,7 +160,7 @@ def ours(folder, kind):
 
 
 def ours_of_version_1(folder, kind):
-    shutil.copytree(Path(__file__).parents[1] / "writer" / "golden_1", folder)
+    shutil.copytree(Path(__file__).parents[1] / "prepare" / "writer" / "golden_1", folder)
     return folder / f"train_00001.{kind}", 2
 
 

@@ -7,12 +7,12 @@ import sys
 import pytest
 
 import streamtok as st
-from streamtok.tokenizing import share
-from streamtok.writer.jobs import Job, Part
-from streamtok.writer.shards import ShardWriter
+from streamtok.prepare.tokenizing import share
+from streamtok.prepare.writer.jobs import Job, Part
+from streamtok.prepare.writer.shards import ShardWriter
 from tests.cli.running import error_of, run, run_json
-from tests.tokenizing.helpers import BYTES, jsonl, parquet, texts_in
-from tests.writer.helpers import contents, documents_of
+from tests.prepare.tokenizing.helpers import BYTES, jsonl, parquet, texts_in
+from tests.prepare.writer.helpers import contents, documents_of
 
 
 @pytest.fixture
@@ -112,8 +112,8 @@ def test_mending_a_bad_line_does_not_cost_the_work_before_it(tokenize, tmp_path,
 KILLED_JOB = """
 import os
 from streamtok.cli import main
-from streamtok.tokenizing import share
-from streamtok.writer.shards import ShardWriter
+from streamtok.prepare.tokenizing import share
+from streamtok.prepare.writer.shards import ShardWriter
 share.BATCH_CHARS, close = 500, ShardWriter.close_shard
 ShardWriter.close_shard = lambda own: os.kill(os.getpid(), 9) if own.shards[2:] else close(own)
 main()

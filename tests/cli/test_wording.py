@@ -7,7 +7,7 @@ import streamtok as st
 from streamtok.cli.wording import with_flags
 from tests.cli.running import error_of, run
 from tests.corpus.test_files import Texts, Tokens
-from tests.tokenizing.helpers import BYTES
+from tests.prepare.tokenizing.helpers import BYTES
 
 FLAGS = {"--split", "--splits", "--one-split", "--mask", "--no-mask", "--eos-id", "--skip-bad"}
 FLAGS |= {"--documents-from", "--no-document-index", "--storage-options"}

@@ -8,7 +8,7 @@ import streamtok as st
 from tests.cli.running import error_of, run, run_json
 from tests.corpus.test_selection import DOCS, chosen, make
 from tests.formats import writers as w
-from tests.tokenizing.helpers import BYTES, jsonl, texts_in
+from tests.prepare.tokenizing.helpers import BYTES, jsonl, texts_in
 
 
 def save_texts(folder, *names):

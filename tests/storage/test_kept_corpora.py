@@ -13,7 +13,7 @@ from tests.support.http_server import HttpServer
 
 DOCS = w.documents(lengths=[500] * 100)
 TEXTS = [b"x" * (n % 7) for n in range(len(DOCS))]
-GOLDEN = Path(__file__).parents[1] / "writer"
+GOLDEN = Path(__file__).parents[1] / "prepare" / "writer"
 MANIFEST = "train.streamtok.json"
 
 

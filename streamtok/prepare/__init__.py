@@ -1,0 +1,1 @@
+"""Makes corpora: `writer` stores tokens, and `tokenizing` makes them from text."""

@@ -1,0 +1,101 @@
+"""`st.tokenize`. Its machinery is imported when it is first called."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields
+from typing import Any, Literal
+
+from numpy.typing import DTypeLike
+
+from streamtok.corpus.files import Splits, checked_splits
+from streamtok.prepare.tokenizing.options import Options, names_in, part_of
+from streamtok.prepare.tokenizing.report import Report
+from streamtok.prepare.writer import DEFAULT_SHARD_TOKENS
+
+
+def tokenize(
+    source: str | os.PathLike[str] | Iterable[Any],
+    folder: str | os.PathLike[str],
+    *,
+    tokenizer: Any,
+    field: str | Sequence[str] = (),
+    keep: str | Sequence[str] = (),
+    per_line: bool = False,
+    format: str | None = None,
+    encoding: str = "utf-8",
+    skip_bad: bool = False,
+    special_tokens: Literal["text", "parse"] = "text",
+    train_on: Literal["assistant", "last", "all"] = "assistant",
+    chat_template: str | os.PathLike[str] | None = None,
+    eos_id: int | None = None,
+    no_eos: bool = False,
+    bos_id: int | None = None,
+    no_bos: bool = False,
+    dtype: DTypeLike | None = None,
+    val_fraction: float = 0.0,
+    name: str = "train",
+    val_name: str = "val",
+    splits: Splits | None = None,
+    one_split: bool = False,
+    check_files: bool = True,
+    shard_tokens: int = DEFAULT_SHARD_TOKENS,
+    overwrite: bool = False,
+    reference: bool = False,
+    ray: bool | str = False,
+    part: str | tuple[int, int] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Report:
+    """Store text, conversations or preference pairs as a corpus of a model's own ids.
+
+    If it is interrupted, the same call continues it.
+
+    Args:
+        source: A file, folder, pattern or URL, or a list of them. Or records: a `datasets.Dataset`
+            or `DatasetDict`, or any iterable of dicts. Other iterables than lists and tuples may
+            also hold bare strings, as texts.
+        folder: Where to write: a path or an fsspec URL.
+        tokenizer: A name on the Hub, a model's folder, a `tokenizer.json`, a loaded tokenizer, or
+            `"bytes"`.
+        field: The field that holds the text, such as `"doc.text"`. Several are joined by a blank
+            line. By default `text`, unless the columns are those of conversations or pairs.
+        keep: Fields to store for each document, as `corpus.column(name)`.
+        per_line: Make each line of a text file a document, not each file.
+        format: `text`, `jsonl`, `csv`, `parquet` or `arrow`. By default, from each file's name.
+        encoding: That of text, JSON and CSV files.
+        skip_bad: List bad records in a file in `folder`, instead of stopping at the first.
+        special_tokens: With `"text"`, a special token that a record spells out is encoded as
+            characters. With `"parse"` it becomes that token.
+        train_on: Which tokens of a conversation count: every assistant turn, the last, or all.
+        chat_template: A Jinja file to use instead of the tokenizer's template.
+        eos_id: Ends each text, instead of the tokenizer's end token.
+        no_eos: End texts with no token.
+        bos_id: Starts each text, instead of what the tokenizer puts there.
+        no_bos: Start texts with no token.
+        dtype: By default, the smallest that holds every id.
+        val_fraction: The share of training documents to hold out, chosen by their content.
+        name: The name of the training split.
+        val_name: The name of the validation split.
+        splits: The files of each split, where their names leave it open, as in
+            `{"test": "*_test.*"}`. An empty dict is the same as `one_split`.
+        one_split: Put everything under `name`, even files that are named for other splits.
+        check_files: Whether to refuse a folder or pattern that seems to lack a file, or to hold
+            one that is not data. `False` takes it as a list of its files.
+        shard_tokens: The most tokens in a shard.
+        overwrite: Replace the splits of an earlier job, once the new ones are complete.
+        reference: Use the tokenizers library alone, never gigatoken.
+        ray: Spread the job over a Ray cluster: True, or its address.
+        part: Do one share, such as `(0, 8)` or `"0/8"`. The corpus opens when all are done.
+        storage_options: Passed to the fsspec filesystems.
+    """
+    given = dict(locals())
+    from streamtok.prepare.tokenizing.job import run
+
+    given |= {
+        "field": names_in("field", field, commas=False),
+        "keep": names_in("keep", keep, commas=True),
+        "splits": checked_splits(splits),
+        "one_split": one_split or splits == {},
+        "part": part_of(part),
+    }
+    options = Options(**{option.name: given[option.name] for option in fields(Options)})
+    return run(source, folder, tokenizer, options, storage_options)

@@ -1,0 +1,96 @@
+"""A record, as the text of the documents that it makes and the fields kept with them."""
+
+import json
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from streamtok.errors import name_some
+from streamtok.prepare.tokenizing.cutting import Encode, pieces
+from streamtok.prepare.tokenizing.records import BadRecordError, Cells, Document, LeftOut
+
+DOCUMENT_CHARS = 1 << 23
+_NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(?P<fraction>([.,]\d+)?([eE][-+]\d{1,2})?)", re.ASCII)
+_CELLS = {"": None, "true": True, "false": False}
+
+
+def text_documents(
+    record: Any, fields: tuple[str, ...], encode: Encode
+) -> list[Document] | LeftOut:
+    """Return the documents of a record's text, or why it has none."""
+    if isinstance(record, str):
+        text = record
+    elif len(fields) == 1:
+        text = _text(record, fields[0])
+    else:
+        text = "\n\n".join(filter(None, (_text(record, field) for field in fields)))
+    if len(text) > DOCUMENT_CHARS:
+        text.encode()  # A fault in it must show before any of it is stored.
+        return [*cut([text], encode)]
+    return [Document(text)] if text else LeftOut("empty")
+
+
+def cut(stretches: Iterable[str], encode: Encode) -> Iterator[Document]:
+    """Yield a text as one document, or as several if it is very long."""
+    remaining = pieces(stretches, DOCUMENT_CHARS, encode)
+    document = Document(*next(remaining, ("", 0)))
+    first_checksum = None
+    for piece in remaining:
+        if first_checksum is None:
+            first_checksum = zlib.crc32(document.text.encode())
+        yield document._replace(ends_text=False)
+        document = Document(*piece, starts_text=False, first_checksum=first_checksum)
+    yield document
+
+
+def value_of(record: Any, field: str, option: str = "field=") -> Any:
+    """Look up a field, whose name may lead through nested objects.
+
+    >>> value_of({"doc": {"text": "a"}}, "doc.text"), value_of({"doc": None}, "doc.text")
+    ('a', None)
+    """
+    if not isinstance(record, Mapping):
+        raise BadRecordError(f"is {shown(record)}, not an object with the field {field!r}")
+    if field in record:
+        return record[field]
+    outer, _, inner = field.partition(".")
+    if inner and outer in record:
+        return None if record[outer] is None else value_of(record[outer], inner, option)
+    names = name_some([*map(str, record)], 12) or "none"
+    raise BadRecordError(f"has no field {field!r}, only {names}. Choose with {option}")
+
+
+def kept_values(record: Any, keep: tuple[str, ...]) -> tuple[Any, ...]:
+    if isinstance(record, str | Document):
+        raise BadRecordError("is bare text, with no fields for keep=")
+    values = (value_of(record, name, "keep=") for name in keep)
+    return tuple(map(_typed, values) if isinstance(record, Cells) else values)
+
+
+def shown(value: Any) -> str:
+    text = json.dumps(value, default=lambda other: type(other).__name__)
+    return text if len(text) <= 40 else text[:37] + "..."
+
+
+def _text(record: Any, field: str) -> str:
+    value = value_of(record, field)
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bytes):  # How some tools write strings to Parquet.
+        return value.decode()
+    if value is None or value != value:  # pandas writes a missing text as NaN.
+        return ""
+    raise BadRecordError(f"has {shown(value)} as {field!r}, not text")
+
+
+def _typed(cell: str) -> Any:
+    """Read a CSV cell as a number where it is plainly one.
+
+    >>> [*map(_typed, ["7", "007", "0.5", "0,25", "1,250", "TRUE", "", "1e-05", "12e4"])]
+    [7, '007', 0.5, 0.25, '1,250', True, None, 1e-05, '12e4']
+    """
+    number = _NUMBER.fullmatch(cell.strip())
+    if number is None or re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", number[0]):
+        return _CELLS.get(cell.lower(), cell)
+    return float(number[0].replace(",", ".")) if number["fraction"] else int(number[0])

@@ -1,0 +1,149 @@
+"""Which files hold the data, in which format, and for which split. The rest are named."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from streamtok.corpus import files as rule
+from streamtok.errors import DataError, name_some
+from streamtok.formats.layout import MANIFEST_SUFFIX, SHARD_FILE, SWAPPING_SUFFIX, UNFINISHED_SUFFIX
+from streamtok.prepare.tokenizing.options import Options
+from streamtok.prepare.tokenizing.streams import COMPRESSIONS, opened
+from streamtok.storage import File, Listing, Match, with_session
+
+_PAGES = ("md", "markdown", "rst")
+FORMATS = {
+    **dict.fromkeys(("txt", "text", *_PAGES), "text"),
+    **dict.fromkeys(("jsonl", "ndjson", "jsonlines", "json"), "jsonl"),
+    **dict.fromkeys(("csv", "tsv", "tab"), "csv"),
+    **dict.fromkeys(("parquet", "pq"), "parquet"),
+    **dict.fromkeys(("arrow", "arrows", "feather", "ipc"), "arrow"),
+}
+SKIPPED_SUFFIX = ".skipped.jsonl"
+_SUFFIXES = re.compile(rf"(?:\.(?P<format>\w+))??(?:\.(?P<compression>{'|'.join(COMPRESSIONS)}))?$")
+_STORED_AS_VAL = ("dev", "eval", "holdout")
+
+
+@dataclass(frozen=True)
+class Input:
+    file: File
+    format: str
+    compression: str
+    split: str | None = None
+    """None is the training split."""
+
+
+def find_inputs(
+    sources: list[Any], options: Options, storage_options: Mapping[str, Any] | None
+) -> tuple[list[Input], dict[str, str]]:
+    """Return the files to read, in the order given and then in natural order, and the others.
+
+    The others come as a URL and why it is not read.
+    """
+    format = options.format and FORMATS[options.format]
+    matches: list[Match] = []
+    not_read: dict[File, str] = {}
+    for found in with_session(lambda session: Listing(session, storage_options).match_all(sources)):
+        match, reasons = (found, {}) if found.kind == "file" else _data_in(found, format)
+        if not match.files:
+            raise DataError(f"No file of text matches {match.url}. Check the path.")
+        if options.check_files and match.kind != "file":
+            _check_belonging(match, format)
+        matches.append(match)
+        not_read |= reasons
+    files = [file for match in matches for file in match.files]
+    rule.refuse_repeats(files)
+    split_of = _splits(matches, options)
+    inputs = [_input(file, format, split_of.get(file)) for file in files]
+    return inputs, {file.url: reason for file, reason in not_read.items() if file not in split_of}
+
+
+def stored_split(name: str) -> str:
+    """Return the name that a split is written under: `val` for every kind of validation."""
+    split = rule.split_called(name)
+    return "val" if split in _STORED_AS_VAL else re.sub(r"[^\w.-]", "_", split)
+
+
+def _splits(matches: list[Match], options: Options) -> dict[File, str | None]:
+    split_of = rule.assign_splits(matches, {} if options.one_split else options.splits)
+    named = options.splits or {}
+    # With nothing to keep it apart from, test.jsonl is stored like any other file.
+    if not named and len(set(split_of.values())) == 1:
+        return dict.fromkeys(split_of)
+    return {f: split if split in named else stored_split(split) for f, split in split_of.items()}
+
+
+def _input(file: File, format: str | None, split: str | None) -> Input:
+    if (format := format or _format(file)) is None:
+        raise DataError(
+            f'The name of {file.url} does not say what it holds. Pass format="jsonl" for JSON, '
+            "csv for a table with a header, parquet, arrow, or text to store it as it stands."
+        )
+    return Input(file, format, _suffix(file, "compression"), split)
+
+
+def _suffix(file: File, which: str) -> str:
+    suffixes = _SUFFIXES.search(file.name.lower())
+    return (suffixes and suffixes[which]) or ""
+
+
+def _format(file: File) -> str | None:
+    return FORMATS.get(_suffix(file, "format"))
+
+
+def _is_output(file: File) -> bool:
+    ours = (MANIFEST_SUFFIX, UNFINISHED_SUFFIX, SWAPPING_SUFFIX, SKIPPED_SUFFIX)
+    return bool(SHARD_FILE.fullmatch(file.name)) or file.name.endswith(ours)
+
+
+def _data_in(found: Match, format: str | None) -> tuple[Match, dict[File, str]]:
+    """Return the files of a folder or pattern that could be data, and why the others are not."""
+    match = rule.only(found, {file for file in found.files if not _is_output(file)})
+    reasons = dict.fromkeys(_not_in_saved_datasets(match.files), "not part of the saved dataset")
+    match, strays = rule.without_strays(rule.only(match, {*match.files} - reasons.keys()), [])
+    reasons |= strays
+    # A format that no file is named for is meant for them all, as for a folder of source code.
+    if format is None or format in map(_format, match.files):
+        match, strays = rule.without_strays(match, [rule.NEVER_DATA])
+        reasons |= strays
+        for file in match.files:
+            if not file.size and not _format(file):
+                reasons[file] = "empty"
+            elif format and _format(file) not in (format, None):
+                reasons[file] = "other kind"
+    rest = rule.only(match, {*match.files} - reasons.keys())
+    match = rule.without_temporary(rest)
+    return match, reasons | dict.fromkeys({*rest.files} - {*match.files}, "temporary")
+
+
+def _check_belonging(match: Match, format: str | None) -> None:
+    kinds = {_format(file): file for file in reversed(match.files)}
+    if len(kinds) > 1 and (format is None or format in kinds):
+        examples = sorted(f"{kind or 'unknown'} ({file.url})" for kind, file in kinds.items())
+        raise DataError(
+            f"{match.url} holds files of several kinds: {name_some(examples)}. Choose with a "
+            f"pattern{'' if None in kinds else ' or format='}, or {rule.READ_AS_THEY_ARE}."
+        )
+    # Whatever a page such as index.md is called, it is text.
+    others = [file for file in match.files if _suffix(file, "format") not in _PAGES]
+    rule.refuse_strangers(others, rule.OTHER_NAME)
+    rule.refuse_doubles(match.files)
+    rule.refuse_holes(match, match.files)
+
+
+def _not_in_saved_datasets(files: list[File]) -> list[File]:
+    """`save_to_disk` lists its files in state.json. Caches and older saves may lie beside them."""
+    tables = {file.folder for file in files if file.name.endswith(".arrow")}
+    listed: dict[str, set[str]] = {}
+    for file in files:
+        if file.name == "state.json" and file.folder in tables:
+            with opened(file) as stream:
+                saved = json.load(stream).get("_data_files", [])
+            listed[file.folder] = {each["filename"] for each in saved}
+    present = {(file.folder, file.name) for file in files}
+    for folder, names in listed.items():
+        if missing := [name for name in names if (folder, name) not in present]:
+            raise DataError(f"{folder}/{min(missing)} is missing. Copy the dataset again.")
+    return [file for file in files if file.name not in (listed.get(file.folder) or [file.name])]

@@ -1,0 +1,268 @@
+"""A tokenizing job. Its documents depend on the records and the options, and on nothing else."""
+
+import hashlib
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from streamtok.concurrency import map_concurrently
+from streamtok.corpus.files import splits_in
+from streamtok.errors import DataError, name_some
+from streamtok.formats.support.identity import read_stamp
+from streamtok.prepare.tokenizing import cluster
+from streamtok.prepare.tokenizing.engines import MismatchError
+from streamtok.prepare.tokenizing.inputs import SKIPPED_SUFFIX, Input
+from streamtok.prepare.tokenizing.options import Options
+from streamtok.prepare.tokenizing.recipe import Recipe
+from streamtok.prepare.tokenizing.report import Report, summary
+from streamtok.prepare.tokenizing.share import ChangedError, write_share
+from streamtok.prepare.tokenizing.sources import Given, Source, find_sources, peek, size_of
+from streamtok.prepare.tokenizing.tokenizers import load_tokenizer
+from streamtok.prepare.writer.folders import open_folder
+from streamtok.prepare.writer.jobs import EmptySplitError, Job, begin
+from streamtok.progress import progress
+from streamtok.storage import Session, with_session
+
+_log = logging.getLogger("streamtok")
+
+_NOT_SETTINGS = ("overwrite", "ray", "part", "chat_template", "dtype", "skip_bad", "reference")
+"""Options that change no token, or that the manifests cover."""
+_CHOOSE_FILES = ("splits", "check_files")
+"""Options whose effect is in the list of input files."""
+
+
+def run(
+    source: Any,
+    destination: str | os.PathLike[str],
+    tokenizer: Any,
+    options: Options,
+    storage_options: Mapping[str, Any] | None,
+) -> Report:
+    folder = open_folder(destination, storage_options)
+    sources, not_read = find_sources(source, options, storage_options)
+    if not_read:
+        _log.warning("Not reading %s.", name_some([*not_read]))
+    recipe = Recipe(options, load_tokenizer(tokenizer), _read_template(options.chat_template))
+    sources, head = peek(sources, recipe.reading)
+    recipe = recipe.for_records(head)
+    files = {s.file.url: recipe.split_name(s.split) for s in sources if isinstance(s, Input)}
+    _tell_of_splits(files, options.name)
+    num_parts = _count_parts(sources, options)
+    with begin(
+        folder,
+        [*map(recipe.manifest, _split_names(sources, recipe))],
+        shard_tokens=options.shard_tokens,
+        overwrite=options.overwrite,
+        settings=_settings(sources, recipe, num_parts),
+        num_parts=num_parts,
+    ) as job:
+        states = _Parts(job, sources, recipe).write()
+        try:
+            published = job.publish() if len(states) == num_parts else None
+        except EmptySplitError as error:
+            raise _nothing_to_write(job, error.names, states, options) from None
+        missing_parts = [] if published else job.missing_parts()
+
+    skipped_lists = [state["skipped_list"] for state in states if state["skipped_list"]]
+    if published:
+        for name in folder.files().keys() - skipped_lists:
+            if name.endswith(SKIPPED_SUFFIX) and name.split(".part-")[0] in (
+                options.name,
+                options.name + SKIPPED_SUFFIX,
+            ):
+                folder.remove(name)
+    report = Report(
+        folder=folder.url(),
+        kind=str(recipe.kind),
+        corpora=[*map(summary, published.manifests if published else [])],
+        num_records=sum(state["num_records"] for state in states),
+        left_out=_left_out(states),
+        num_quoting=sum(state["num_quoting"] for state in states),
+        skipped_lists=[*map(folder.url, skipped_lists)],
+        files=files,
+        files_not_read=not_read,
+        engine=states[0]["engine"],
+        missing_parts=missing_parts,
+    )
+    _warn_of_losses(report)
+    return report
+
+
+@dataclass
+class _Parts:
+    job: Job
+    sources: Sequence[Source]
+    recipe: Recipe
+
+    def write(self) -> list[dict[str, Any]]:
+        """Write this run's parts. Return every part's state if all are done, or else their own."""
+        options, everything = self.recipe.options, range(self.job.num_parts)
+        numbers = [options.part[0]] if options.part else everything
+        # If gigatoken went wrong, records that can be read only once could not be done again.
+        fast = not options.reference and not self._is_read_once
+        try:
+            states = self._write(numbers, fast)
+        except MismatchError as error:
+            _log.warning("gigatoken is not used: %s. Starting again with tokenizers.", error)
+            states = self._write(numbers, fast=False)
+        if options.part and not self.job.missing_parts():
+            states = self._finished_states() or states
+        if len(states) == len(everything) and len({state["engine"] for state in states}) > 1:
+            _log.warning(
+                "Some parts could not use gigatoken. Tokenizing the others again with the "
+                "tokenizers library, so that all agree."
+            )
+            states = self._write(everything, fast=False)
+        return states
+
+    @property
+    def _is_read_once(self) -> bool:
+        first = self.sources[0]
+        return isinstance(first, Given) and isinstance(first.records, Iterator)
+
+    def _write(self, numbers: Sequence[int], fast: bool) -> list[dict[str, Any]]:
+        options, size = self.recipe.options, sum(map(size_of, self.sources))
+        write = partial(write_share, self.job, sources=self.sources, recipe=self.recipe, fast=fast)
+        if options.ray:
+            return cluster.run_parts(write, self.job, options.ray)
+        with progress("Tokenizing", size * len(numbers) / self.job.num_parts or None) as advance:
+            try:
+                again = options.overwrite and self._is_read_once
+                return [write(number, again=again, advance=advance) for number in numbers]
+            except ChangedError:
+                if not options.overwrite:
+                    raise
+            return [write(number, again=True, advance=advance) for number in numbers]
+
+    def _finished_states(self) -> list[dict[str, Any]] | None:
+        """Return None if another part's process has published them in the meantime."""
+        states = []
+        for number in range(self.job.num_parts):
+            with self.job.part(number) as part:
+                if not part.is_done:
+                    return None
+                states.append(part.state)
+        return states
+
+
+def _tell_of_splits(files: dict[str, str], training_name: str) -> None:
+    """Say what is held out before the work starts, while it is cheap to stop."""
+    # Unless some file says `train`, the others may not be meant as splits, as in a manual.
+    is_expected = any("train" in splits_in(url) for url in files)
+    level = logging.INFO if is_expected else logging.WARNING
+    for name in sorted({*files.values()} - {training_name}):
+        urls = [url for url, split in files.items() if split == name]
+        _log.log(level, "Keeping %s apart, as the split %s.", name_some(urls), name)
+
+
+def _read_template(path: str | os.PathLike[str] | None) -> str | None:
+    try:
+        return None if path is None else Path(path).expanduser().read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"chat_template must be a file of Jinja: {error}.") from None
+
+
+def _count_parts(sources: Sequence[Source], options: Options) -> int:
+    if not (options.ray or options.part):
+        return 1
+    if not all(isinstance(source, Input) or source.can_slice for source in sources):
+        raise ValueError("Only files, a Dataset or a list can be shared out with ray= or part=.")
+    return options.part[1] if options.part else cluster.count_parts(sources)
+
+
+def _split_names(sources: Sequence[Source], recipe: Recipe) -> list[str]:
+    options = recipe.options
+    names = {recipe.split_name(source.split) for source in sources}
+    if not options.one_split and len(names) < len({source.split or "train" for source in sources}):
+        raise ValueError(
+            "name= or val_name= is also the name of another split among the files. Change it, "
+            "or join them all with one_split=True."
+        )
+    if options.val_fraction and options.val_name in names:
+        raise ValueError(
+            "The files have a validation split of their own. Leave out val_fraction, or join "
+            "all the files first with one_split=True."
+        )
+    names |= {options.val_name} if options.val_fraction else set()
+    return sorted(names, key=lambda name: (name != options.name, name != options.val_name, name))
+
+
+def _settings(sources: Sequence[Source], recipe: Recipe, num_parts: int) -> dict[str, Any]:
+    """Return what makes two runs the same job. A lone part checks the text itself as it reads."""
+    files = [source for source in sources if isinstance(source, Input)]
+    inputs: list[Any] = [(each.file.url, each.format) for each in files]
+    if recipe.options.splits:
+        inputs += [each.split for each in files]
+
+    async def stamps(session: Session) -> list[str]:
+        stamp = partial(read_stamp, session=session, samples=4)
+        return await map_concurrently(stamp, [each.file for each in files], at_once=32)
+
+    if num_parts > 1:
+        inputs += with_session(stamps)
+        for given in (source.records for source in sources if isinstance(source, Given)):
+            inputs.append(getattr(given, "_fingerprint", None) or _digest(given))
+    left_out = _NOT_SETTINGS + _CHOOSE_FILES
+    options = {k: v for k, v in asdict(recipe.options).items() if k not in left_out}
+    template = recipe.template or getattr(recipe.tokenizer.loaded, "chat_template", None)
+    return options | {
+        "eos_id": recipe.eos_id,
+        "bos_id": recipe.edges[0],
+        "dtype": recipe.dtype,
+        "tokenizer": recipe.tokenizer.sha256[:16],
+        "chat_template": recipe.kind != "text" and _digest(template),
+        "input files": _digest(inputs),
+        "parts": num_parts,
+    }
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
+
+
+def _left_out(states: list[dict[str, Any]]) -> dict[str, int]:
+    return dict(sum((Counter(state["left_out"]) for state in states), Counter[str]()))
+
+
+def _reasons(left_out: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {reason}" for reason, count in left_out.items())
+
+
+def _nothing_to_write(
+    job: Job, empty: list[str], states: list[dict[str, Any]], options: Options
+) -> DataError:
+    if options.val_fraction and {*empty} in ({options.name}, {options.val_name}):
+        return DataError(
+            "val_fraction holds out whole texts, and with so few it leaves one split empty. For "
+            "one long text, tokenize without it and hold out the end, as in `corpus[:-n]` and "
+            "`corpus[-n:]`. If each line is a text of its own, pass per_line=True."
+        )
+    message = f"The input holds nothing to store or learn for {name_some(empty)}."
+    if left_out := _left_out(states):
+        message += f" Records left out: {_reasons(left_out)}."
+    lists = [job.folder.url(state["skipped_list"]) for state in states if state["skipped_list"]]
+    return DataError(message + (f" See {name_some(lists)}." if lists else ""))
+
+
+def _warn_of_losses(report: Report) -> None:
+    if report.left_out:
+        lists = name_some(report.skipped_lists)
+        _log.warning(
+            "Left out %s of %s records: %s.%s",
+            f"{sum(report.left_out.values()):,}",
+            f"{report.num_records:,}",
+            _reasons(report.left_out),
+            f" The bad ones are listed in {lists}." if lists else "",
+        )
+    if report.num_quoting:
+        _log.warning(
+            "%s of %s records quote a special token, which was stored as characters. If the text "
+            'was formatted on purpose, pass special_tokens="parse".',
+            f"{report.num_quoting:,}",
+            f"{report.num_records:,}",
+        )

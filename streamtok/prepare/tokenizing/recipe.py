@@ -1,0 +1,214 @@
+"""How one job turns records into ids. It pickles, and builds its engines where it is used."""
+
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from streamtok.errors import name_some
+from streamtok.formats.layout import Manifest
+from streamtok.formats.raw import checked_dtype
+from streamtok.prepare.tokenizing import conversations
+from streamtok.prepare.tokenizing.documents import cut, kept_values, text_documents
+from streamtok.prepare.tokenizing.encoder import Encoder
+from streamtok.prepare.tokenizing.engines import Bytes, Fast, Reference, fast_engine
+from streamtok.prepare.tokenizing.options import Options
+from streamtok.prepare.tokenizing.readers import Reading
+from streamtok.prepare.tokenizing.records import BadRecordError, Document, LeftOut
+from streamtok.prepare.tokenizing.specials import Specials
+from streamtok.prepare.tokenizing.templates import Template
+from streamtok.prepare.tokenizing.tokenizers import Tokenizer
+
+
+class Prepared(NamedTuple):
+    documents: list[Document]
+    checksums: list[int]
+    """For each document, of all that is stored."""
+    key: int
+    """Decides whether they are held out."""
+    kept: tuple[Any, ...]
+    is_quoting: bool
+
+
+@dataclass(frozen=True)
+class Recipe:
+    options: Options
+    tokenizer: Tokenizer
+    template: str | None
+    """The text of the chat template that the options name, if they do."""
+    kind: str | None = None
+    """`text`, `conversations` or `pairs`, once the first records have shown which."""
+
+    def __reduce__(self) -> Any:
+        # Only templates need transformers, which takes a worker seconds to import.
+        tokenizer = replace(self.tokenizer, loaded=None) if self.kind == "text" else self.tokenizer
+        return Recipe, (self.options, tokenizer, self.template, self.kind)
+
+    def for_records(self, head: list[Any]) -> "Recipe":
+        records = [record for record in head if isinstance(record, Mapping)]
+        can_chat = bool(self.template or getattr(self.tokenizer.loaded, "chat_template", None))
+        recipe = replace(self, kind=conversations.kind_of(records, self.options.field, can_chat))
+        if recipe.kind == "text" and (self.template or self.options.train_on == "last"):
+            raise ValueError(
+                "chat_template and train_on are for conversations, but the first records hold "
+                f"none. Their fields are: {name_some([*map(str, records[0] if records else [])])}."
+            )
+        if recipe.kind == "pairs" and self.options.train_on == "all":
+            raise ValueError('Only the answers of a pair count. Leave out train_on="all".')
+        return recipe
+
+    def split_name(self, split: str | None) -> str:
+        if self.options.one_split or split in (None, "train"):
+            return self.options.name
+        return self.options.val_name if split == "val" else str(split)
+
+    def manifest(self, name: str) -> Manifest:
+        prefix, _ = self.edges
+        return Manifest(
+            name=name,
+            dtype=self.dtype,
+            eos_id=self.eos_id,
+            bos_id=prefix[0] if prefix and self.kind == "text" else None,
+            tokenizer=self._record,
+            pairs=self.kind == "pairs",
+        )
+
+    @cached_property
+    def eos_id(self) -> int | None:
+        if self.options.no_eos or self.options.eos_id is not None:
+            return None if self.options.eos_id is None else int(self.options.eos_id)
+        if self.tokenizer.eos_id is None and self.tokenizer.spec:
+            special = [f"{id} ({token})" for id, token in self.tokenizer.special_tokens.items()]
+            raise ValueError(
+                f"{self.tokenizer.name!r} does not say which token ends a document. Pass eos_id= "
+                f"or no_eos=True. Its special tokens are: {name_some(special, 8) or 'none'}."
+            )
+        return self.tokenizer.eos_id
+
+    @cached_property
+    def edges(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The ids before and after each text."""
+        bos_id, eos_id = self.options.bos_id, self.eos_id
+        prefix = self.tokenizer.prefix if bos_id is None else (int(bos_id),)
+        others = [id for id in self.tokenizer.suffix if id not in (self.tokenizer.eos_id, eos_id)]
+        return () if self.options.no_bos else prefix, () if eos_id is None else (*others, eos_id)
+
+    @cached_property
+    def _highest_id(self) -> int:
+        # Separators may be ids that the user has added beyond the tokenizer's own.
+        return max([self.tokenizer.vocab_size - 1, *self.edges[0], *self.edges[1]])
+
+    @cached_property
+    def _record(self) -> dict[str, Any]:
+        return self.tokenizer.record() | {"vocab_size": self._highest_id + 1}
+
+    @cached_property
+    def dtype(self) -> str:
+        given = self.options.dtype
+        for name in ["uint8", "uint16", "uint32"] if given is None else [checked_dtype(given).name]:
+            if self._highest_id <= np.iinfo(name).max:
+                return name
+        raise ValueError(
+            f"Ids go up to {self._highest_id:,}, which {name} cannot hold. Change dtype=."
+        )
+
+    @cached_property
+    def reading(self) -> Reading:
+        options = self.options
+        names = options.field or (("text",) if self.kind == "text" else conversations.HEADINGS)
+        others = () if self.kind == "text" else conversations.COLUMNS
+        needed = [*names, *options.keep, *others]
+        end_id = self.tokenizer.eos_id if options.eos_id is None else options.eos_id
+        return Reading(
+            encoding=options.encoding,
+            per_line=options.per_line,
+            separator=None if end_id is None else self.tokenizer.special_tokens.get(end_id),
+            headings=frozenset(names),
+            columns=frozenset([*needed, *(name.partition(".")[0] for name in needed)]),
+            cut=partial(cut, encode=self._encode),
+        )
+
+    def encoder(self, fast: bool) -> Encoder:
+        engine = self._fast if fast else None
+        return Encoder(self._reference, engine, self.dtype, *self.edges, str(self.kind))
+
+    def prepare(self, record: Any) -> Prepared | LeftOut:
+        """Return what to store of a record. Raises `BadRecordError`."""
+        if isinstance(record, LeftOut):
+            return record
+        if isinstance(record, BadRecordError):
+            raise record
+        try:
+            prepared = self._text(record) if self.kind == "text" else self._chat(record)
+        except UnicodeEncodeError:
+            raise BadRecordError("has half of a \\u surrogate pair, which is not text") from None
+        except UnicodeDecodeError:
+            raise BadRecordError("has bytes that are not UTF-8 text") from None
+        if isinstance(prepared, LeftOut) or not self.options.keep:
+            return prepared
+        kept = kept_values(record, self.options.keep)
+        kept_bytes = ascii(kept).encode()
+        checksums = [zlib.crc32(kept_bytes, checksum) for checksum in prepared.checksums]
+        return prepared._replace(checksums=checksums, kept=kept)
+
+    def _text(self, record: Any) -> Prepared | LeftOut:
+        if type(record) is Document:
+            documents: list[Document] | LeftOut = [record]
+        else:
+            documents = text_documents(record, self.options.field or ("text",), self._encode)
+        if isinstance(documents, LeftOut):
+            return documents
+        checksums, is_quoting = [], False
+        for document in documents:
+            checksum = zlib.crc32(document.text.encode())
+            checksums.append(checksum ^ document.ends_text)
+            is_quoting = is_quoting or self._specials.are_in(document.text)
+        key = checksum if document.first_checksum is None else document.first_checksum
+        return Prepared(documents, checksums, key, (), is_quoting)
+
+    def _chat(self, record: Any) -> Prepared | LeftOut:
+        example = conversations.example_of(record, self.options.field, self.template is not None)
+        if isinstance(example, LeftOut):
+            return example
+        if (len(example.answers) == 2) != (self.kind == "pairs"):
+            raise BadRecordError(f"is of another kind than the first records, the {self.kind}")
+        # Pairs with one prompt stay on one side of a split, and so do copies of a conversation.
+        checksum = zlib.crc32(ascii(example).encode())
+        key = zlib.crc32(ascii(example.prompt).encode()) if self.kind == "pairs" else checksum
+        is_quoting = self._specials.are_in(repr(example))
+        documents = self._template.documents(example, self.options.train_on, is_quoting)
+        if isinstance(documents, LeftOut):
+            return documents
+        for document in documents:
+            document.text.encode()  # Raises for half of a surrogate pair.
+        return Prepared(documents, [checksum] * len(documents), key, (), is_quoting)
+
+    @cached_property
+    def _template(self) -> Template:
+        return Template(self.tokenizer, self.template, self.options.special_tokens == "parse")
+
+    @cached_property
+    def _specials(self) -> Specials:
+        if self.kind != "text":
+            return self._template.specials
+        parse = self.options.special_tokens == "parse"
+        return Specials(self.tokenizer.special_tokens, parse=parse)
+
+    @cached_property
+    def _spec(self) -> str:
+        return self._specials.respelt(self.tokenizer.spec)
+
+    @cached_property
+    def _reference(self) -> Reference | Bytes:
+        return Reference(self._spec) if self.tokenizer.spec else Bytes()
+
+    @cached_property
+    def _fast(self) -> Fast | None:
+        reference = self._reference
+        return fast_engine(self._spec, reference) if isinstance(reference, Reference) else None
+
+    def _encode(self, texts: list[str]) -> Any:
+        return self._reference.encode(texts)

@@ -1,0 +1,63 @@
+import functools
+
+import pytest
+import tokenizers
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+
+from tests.prepare.tokenizing.helpers import prose
+
+
+@pytest.fixture
+def save(tmp_path):
+    def saved(name, data):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(data)
+        return tmp_path / name
+
+    return saved
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture(scope="session")
+def auto():
+    """Load a tokenizer from the Hub, as its users do."""
+
+    @functools.cache
+    def load(name):
+        from transformers import AutoTokenizer
+
+        try:
+            hf_hub_download(name, "tokenizer.json")
+        except LocalEntryNotFoundError as error:
+            if isinstance(error.__cause__, HfHubHTTPError):  # The Hub was reached, and refused.
+                raise
+            pytest.skip("the Hugging Face Hub cannot be reached")
+        return AutoTokenizer.from_pretrained(name)
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """A folder with a tokenizer like Llama 2's: BOS, a space before the text, and byte fallback."""
+    import json
+
+    from transformers import LlamaTokenizer
+
+    learner = tokenizers.Tokenizer(tokenizers.models.BPE())
+    learner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    first = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=400, special_tokens=first, show_progress=False
+    )
+    learner.train_from_iterator([prose(300).replace("\n", " ")], trainer)
+    model = json.loads(learner.to_str())["model"]
+    folder = tmp_path_factory.mktemp("llama")
+    merges = [*map(tuple, model["merges"])]
+    LlamaTokenizer(vocab=model["vocab"], merges=merges, add_bos_token=True).save_pretrained(folder)
+    return str(folder)

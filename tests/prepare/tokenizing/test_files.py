@@ -1,0 +1,250 @@
+import bz2
+import gzip
+import io
+import json
+import lzma
+import zipfile
+
+import pyarrow as pa
+import pytest
+import zstandard
+
+import streamtok as st
+from streamtok.prepare.tokenizing.readers import json_values, shares
+from tests.cli.running import error_of, run, run_json
+from tests.prepare.tokenizing.helpers import BYTES, jsonl, lines_of, parquet, texts_in
+from tests.prepare.writer.helpers import contents
+
+TEXTS = ['Café, "au"; lait', " two\nlines\u2028", "日本語 🙂"]
+RECORDS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
+BOM = b"\xef\xbb\xbf"
+
+
+def table(delimiter, texts=TEXTS):
+    cells = (text.replace('"', '""') for text in texts)
+    rows = [f"id{delimiter}text", *(f'{n}{delimiter}"{cell}"' for n, cell in enumerate(cells))]
+    return "\r\n".join(rows).encode() + b"\r\n"
+
+
+def arrow(new):
+    sink, records = pa.BufferOutputStream(), pa.Table.from_pylist(RECORDS)
+    with new(sink, records.schema) as writer:
+        writer.write_table(records, 2)
+    return sink.getvalue().to_pybytes()
+
+
+def zipped(data, names=("a.jsonl", "__MACOSX/._a.jsonl")):
+    with zipfile.ZipFile(sink := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name in names:
+            archive.writestr(name, data)
+    return sink.getvalue()
+
+
+def long_zstd(data):
+    settings = zstandard.ZstdCompressionParameters(window_log=31)
+    stream = zstandard.ZstdCompressor(compression_params=settings).compressobj()
+    return stream.compress(data) + stream.flush()
+
+
+def joined(compress):
+    return compress(jsonl(TEXTS[:1])) + compress(jsonl(TEXTS[1:]))
+
+
+FILES = {
+    "plain.jsonl": jsonl(TEXTS),
+    "windows.JSONL": BOM + jsonl(TEXTS).replace(b"\n", b"\r\n \r\n").rstrip(),
+    "with_empty.json": jsonl(["", None, float("nan"), *TEXTS]),
+    "cat.jsonl": joined(lambda data: BOM + data.rstrip()),
+    "array.json": json.dumps(RECORDS).encode(),
+    "strings.json": json.dumps(TEXTS).encode(),
+    "pretty.json": BOM + json.dumps(RECORDS, indent=2, ensure_ascii=False).encode(),
+    "objects.jsonl": "\n".join(json.dumps(each, indent=1) for each in RECORDS).encode(),
+    "arrays.json": (json.dumps(RECORDS[:1]) + "[]\n" + json.dumps(RECORDS[1:])).encode(),
+    "comma.csv": BOM + table(","),
+    "semicolon.csv": b"sep=;\r\nA title, and more;\r\n" + table(";") + b";\r\n",
+    "typed.csv": table(", ").replace(b"text", b"Text"),
+    "tabs.tsv": table("\t"),
+    "cat.csv": BOM + table(",", TEXTS[:1]) + BOM + table(",", TEXTS[1:]),
+    "table.parquet": parquet([*TEXTS, None]),
+    "binary.parquet": parquet([text.encode() for text in TEXTS]),
+    "stream.arrow": arrow(pa.ipc.new_stream),
+    "file.feather": arrow(pa.ipc.new_file),
+    "a.json.gz": joined(gzip.compress),
+    "a.jsonl.bz2": joined(bz2.compress),
+    "a.jsonl.xz": joined(lzma.compress),
+    "a.jsonl.zst": joined(long_zstd),
+    "a.jsonl.lz4": joined(lambda data: pa.compress(data, "lz4", asbytes=True)),
+    "a.csv.xz": lzma.compress(table(",")),
+    "a.arrow.bz2": bz2.compress(arrow(pa.ipc.new_stream)),
+    "a.feather.xz": lzma.compress(arrow(pa.ipc.new_file)),
+    "a.csv.br": pa.compress(table(","), "brotli", asbytes=True),
+    "a.jsonl.zip": zipped(jsonl(TEXTS)),
+    "a.parquet.gz": gzip.compress(parquet(TEXTS)),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_container_gives_the_same_documents_whole_or_in_parts(save, out, name, monkeypatch):
+    source = save(name, FILES[name])
+    whole = st.tokenize(source, out, tokenizer="bytes")
+    assert texts_in(out) == TEXTS
+    monkeypatch.setattr(json_values, "READ_SIZE", 5)
+    for number in (2, 0, 3, 1):
+        shared = st.tokenize(source, out / "parts", tokenizer="bytes", part=(number, 4))
+    assert texts_in(out / "parts") == TEXTS
+    assert (shared.num_records, shared.left_out) == (whole.num_records, whole.left_out)
+    assert whole.num_records == len(TEXTS) + sum(whole.left_out.values())
+
+
+def test_in_a_table_of_one_column_a_comma_is_text(save, out):
+    st.tokenize(save("a.csv", b'text\none, two\n"a ""b"""\n'), out, tokenizer="bytes")
+    assert texts_in(out) == ["one, two", 'a "b"']
+
+
+def test_a_text_file_is_one_document_or_one_for_each_line(save, out):
+    command = ("tokenize", save("book.txt", BOM + b"one\r\n\r\n" + BOM + b" two\r\n"), "-o", out)
+    run(*command, *BYTES)
+    assert texts_in(out) == ["one\n\n two\n"]
+    run(*command, *BYTES, "--per-line", "--overwrite")
+    assert texts_in(out) == ["one", " two"]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("a.txt", "é"), ("a.jsonl", '{"text": "é"}'), ("a.json", '["é"]'), ("a.csv", "text\né")],
+)
+def test_another_encoding_is_asked_for_and_then_read(save, out, name, text, encoding):
+    command = ("tokenize", save(name, text.encode(encoding)), "-o", out, *BYTES)
+    assert "--encoding" in error_of(*command)
+    run(*command, "--encoding", encoding)
+    assert texts_in(out) == ["é"]
+
+
+BAD_FILES = {
+    "cut.jsonl": (b'{"text": "a"}\n\n{"text": "b', "line 3, is not JSON"),
+    "field.jsonl": (b'{"text": "a"}\n{"body": "b"}', "line 2, has no field 'text', only body"),
+    "number.json": (b'[{"text": "a"},\n {"text": 7}]', "line 2, has 7 as 'text', not text"),
+    "cut.json": (b'[{"text": "a"},\n {"text": "b"}\n', "line 3, is not JSON"),
+    "broken.json": (b'[{"text": "a"},\n {"text":\n b}]', "line 3, is not JSON"),
+    "nested.json": (b'[\n["question", "answer"]]', "line 2, has a bracket"),
+    "joined.csv": (b"id,text\n1,a\nid,url,text\n2,b.org,b\n", "line 3, has 3 cells"),
+    "half.jsonl": (rb'{"text": "\ud83d"}', "line 1, has half of a"),
+    "latin.txt": (b"a\n" * 600_000 + b"caf\xe9", "line 600001, has bytes that cannot be"),
+    "cells.csv": (b'id,text\n1,"a\nb"\n2,c,d\n', "line 4, has 3 cells"),
+    "quote.csv": (b'id,text\n1,"a\n2,b\n', "line 2, has quotes that do not pair"),
+    "other.csv": (b"id;body\n1;a\n", "no field 'text', only id, body"),
+    "twice.csv": (b"text,text\na,b\n", "two columns"),
+    "number.parquet": (parquet([1, 2]), "row 1, has 1 as"),
+    "cut.parquet": (parquet(TEXTS)[:-9], "Check that it is whole"),
+    "cut.txt.gz": (gzip.compress(b"text")[:-9], "Check that it is whole"),
+    "cut.jsonl.zst": (zstandard.compress(jsonl(TEXTS))[:-9], "Check that it is whole"),
+    "cut.txt.lz4": (pa.compress(b"text" * 9, "lz4", asbytes=True)[:-6], "Check that it is whole"),
+    "two.txt.zip": (zipped(b"a", ["a.txt", "b.txt"]), "holds 2 files"),
+    "data.dat": (b"a,b", "--format"),
+}
+
+
+@pytest.mark.parametrize("name", BAD_FILES)
+def test_bad_input_is_refused_by_file_and_line_and_leaves_nothing(save, out, name):
+    data, message = BAD_FILES[name]
+    error = error_of("tokenize", save(name, data), "-o", out, *BYTES)
+    assert name in error
+    assert message in error
+    assert not out.exists() or contents(out) == {}
+
+
+@pytest.mark.parametrize("data", [jsonl(["8 chars.", "nine char"]), b'["a",\n"' + b"b" * 99])
+def test_a_record_over_the_limit_is_refused(save, out, monkeypatch, data):
+    monkeypatch.setattr(shares, "MAX_RECORD_BYTES", 21)
+    source = save("a.json", data)
+    assert "line 2, starts a record that is over" in error_of("tokenize", source, "-o", out, *BYTES)
+
+
+@pytest.mark.parametrize("parts", [[()], [("--part", "0/2"), ("--part", "1/2")]])
+def test_bad_records_are_listed_by_their_lines_on_request(save, out, parts):
+    source = save("a.jsonl", b'{"te\n' + jsonl(["one", "", "two"]) + b'{"text": 1}\n')
+    for part in parts:
+        report = run_json("tokenize", source, "-o", out, *BYTES, "--skip-bad", *part)
+    assert texts_in(out) == ["one", "two"]
+    assert (report["num_records"], report["left_out"]) == (5, {"bad": 2, "empty": 1})
+    listed = b"".join((out / name).read_bytes() for name in report["skipped_lists"])
+    assert [json.loads(line)["line"] for line in listed.splitlines()] == [1, 5]
+    run("tokenize", save("b.txt", b"b"), "-o", out, *BYTES, "--overwrite")
+    assert not [*out.glob("*skipped*")]
+
+
+def test_fields_may_be_nested_joined_and_kept(save, out):
+    records = [
+        {"id": "a", "title": "One", "doc": {"text": "first", "score": 0.5}},
+        {"id": "b", "title": None, "doc": {"text": None, "score": 1}},
+        {"id": "c", "title": "", "doc": {"text": "third", "score": None}},
+    ]
+    pa.parquet.write_table(pa.Table.from_pylist(records), save("a.parquet", b""))
+    for source in (save("a.jsonl", lines_of(records)), out.parent / "a.parquet"):
+        command = ("tokenize", source, "-o", out, *BYTES, "--overwrite")
+        run(*command, "--field", "title", "--field", "doc.text", "--keep", "id,doc.score")
+        assert texts_in(out) == ["One\n\nfirst", "third"]
+        corpus = st.open_corpus(out)
+        assert corpus.column("id").tolist() == ["a", "c"]
+        assert corpus.column("doc.score").tolist() == pytest.approx(
+            [0.5, float("nan")], nan_ok=True
+        )
+        assert "no field 'url'" in error_of(*command, "--field", "title", "--keep", "url")
+        assert "only id, title, doc" in error_of(*command, "--keep", "id")
+
+
+def test_numbers_in_a_spreadsheet_are_kept_as_numbers(save, out):
+    source = save("a.csv", b"id;score;text\n007;0,5;a\n008;2;b\n")
+    st.tokenize(source, out, tokenizer="bytes", keep="id,score")
+    corpus = st.open_corpus(out)
+    assert [corpus.column(name).tolist() for name in ("id", "score")] == [["007", "008"], [0.5, 2]]
+
+
+def test_joined_tables_may_order_their_columns_in_other_ways(save, out):
+    source = save("a.csv", b"id,text,\n1,a,\ntext,id\nb,2\nid,text\n3,c\n4,id\n")
+    st.tokenize(source, out, tokenizer="bytes", keep="id")
+    assert texts_in(out) == ["a", "b", "c", "id"]
+    assert st.open_corpus(out).column("id").tolist() == [1, 2, 3, 4]
+
+
+def test_a_quote_is_text_in_a_tsv_that_was_saved_without_quoting(save, out):
+    texts = ['"Hello," he said.', '"Never closed', "b", 'a "c" d', '"Nor this', "e"]
+    rows = "id\ttext\n" + "".join(f"{n}\t{text}\n" for n, text in enumerate(texts))
+    st.tokenize(save("a.tsv", rows.encode()), out, tokenizer="bytes")
+    assert texts_in(out) == texts
+    with pytest.raises(st.DataError, match="line 9, has 1 cells"):
+        cut_short = save("b.tsv", (rows.replace('"Nor', "") + '6\t"two\nlin').encode())
+        st.tokenize(cut_short, out, tokenizer="bytes", overwrite=True)
+
+
+def test_a_jobs_splits_replace_those_of_the_job_before(save, out):
+    sources = [save(f"{name}.jsonl", jsonl([name])) for name in ("train", "valid")]
+    command = ("tokenize", *sources, "-o", out, *BYTES, "--overwrite")
+    assert "of their own" in error_of(*command, "--val-fraction", 0.5, status=2)
+    run(*command)
+    assert texts_in(out, split="val") == ["valid"]
+    run(*command, "--one-split")
+    assert texts_in(out) == ["train", "valid"]
+    assert not [*out.glob("val*")]
+
+
+def test_datasets_are_read_from_memory_and_from_disk(tmp_path, out):
+    import datasets
+
+    rows = datasets.Dataset.from_list(RECORDS)
+    splits = datasets.DatasetDict(train=rows.select([2, 0]), validation=rows, extra=rows.take(1))
+    splits.save_to_disk(saved := tmp_path / "saved")
+    datasets.load_from_disk(saved).map(lambda row: {"text": "leaves a cache file behind"})
+    for source in (splits.with_format("numpy"), saved):
+        st.tokenize(source, out, tokenizer="bytes", keep="id", overwrite=True)
+        assert st.open_corpus(out, split="train").column("id").tolist() == [2, 0]
+        assert [texts_in(out, split=name) for name in ("val", "extra")] == [TEXTS, TEXTS[:1]]
+    for source in (rows.to_iterable_dataset(), RECORDS, iter(RECORDS), iter(TEXTS)):
+        st.tokenize(source, out, tokenizer="bytes", overwrite=True)
+        assert texts_in(out) == TEXTS
+    for part in ("1/2", "0/2"):
+        st.tokenize(rows, out / "parts", tokenizer="bytes", part=part)
+    assert texts_in(out / "parts") == TEXTS
+    with pytest.raises(st.DataError, match="record 2, has no field"):
+        st.tokenize([{"text": "a"}, {}], out, tokenizer="bytes", overwrite=True)
