@@ -57,7 +57,7 @@ def write_share(
                 part.restart()
             else:
                 fast = was_fast
-        if job.published or (part.is_done and job.num_parts > 1):
+        if part.is_done and job.num_parts > 1:
             return part.state
         if part.state:
             _log.warning("Continuing after the tokens that are stored.")
