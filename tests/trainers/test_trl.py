@@ -138,14 +138,19 @@ def test_the_manual_and_the_readmes_ten_lines_fine_tune_a_model(job, tmp_path, m
         for page in ("docs/fine-tuning.md", "README.md")
     )
     (ten_lines,) = {code for code in blocks + readme if name in code and "SFTTrainer(" in code}
-    tokenizer = job.transformers.AutoTokenizer.from_pretrained(name)
-    tiny = job.new_model(vocab_size=len(tokenizer))
+    tokenizer = job.new_tokenizer()  # Tests reach no Hub.
+    tokenizer.add_tokens(["user", "assistant", *"0123456789"])
+    tokenizer.chat_template = (
+        "{% for turn in messages %}{{ turn.role }} {{ turn.content }} <end>{% endfor %}"
+        "{% if add_generation_prompt %}assistant {% endif %}"
+    )
+    tiny = job.new_model(vocab_size=len(tokenizer), eos_token_id=2)  # Not the tokenizer's.
     tiny.save_pretrained(tmp_path / "tiny"), tokenizer.save_pretrained(tmp_path / "tiny")
     monkeypatch.chdir(tmp_path)
 
     with setting.attention_calls() as calls:
-        exec("\n".join(blocks[:2]).replace(name, "tiny").replace("1024", "512"), names := {})
-    exec("\n".join(blocks[2:]).replace("1024", "512"), names)
+        exec("\n".join(blocks[:2]).replace(name, "tiny"), names := {})
+    exec("\n".join(blocks[2:]), names)
 
     assert blocks[1] == ten_lines
     lengths = sorted(st.open_corpus("chats").document_lengths() - 1)
