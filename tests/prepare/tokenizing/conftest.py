@@ -1,11 +1,29 @@
 import functools
+import os
+import subprocess
+import sys
 
 import pytest
 import tokenizers
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+from huggingface_hub.constants import HF_HUB_CACHE
 
 from tests.prepare.tokenizing.helpers import prose
+
+USERS_ENVIRONMENT = dict(os.environ)  # From before the tests are cut off from other hosts.
+DOWNLOAD = """
+import sys
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+from transformers import AutoTokenizer
+
+try:
+    hf_hub_download(sys.argv[1], "tokenizer.json")
+except LocalEntryNotFoundError as error:
+    if isinstance(error.__cause__, HfHubHTTPError):  # The Hub was reached, and refused.
+        raise
+    sys.exit(5)
+AutoTokenizer.from_pretrained(sys.argv[1])
+"""
 
 
 @pytest.fixture
@@ -25,19 +43,17 @@ def out(tmp_path):
 
 @pytest.fixture(scope="session")
 def auto():
-    """Load a tokenizer from the Hub, as its users do."""
+    """Load a public tokenizer. Only the process that downloads it may reach the Hub."""
 
     @functools.cache
     def load(name):
         from transformers import AutoTokenizer
 
-        try:
-            hf_hub_download(name, "tokenizer.json")
-        except LocalEntryNotFoundError as error:
-            if isinstance(error.__cause__, HfHubHTTPError):  # The Hub was reached, and refused.
-                raise
+        download = subprocess.run([sys.executable, "-c", DOWNLOAD, name], env=USERS_ENVIRONMENT)
+        if download.returncode == 5:
             pytest.skip("the Hugging Face Hub cannot be reached")
-        return AutoTokenizer.from_pretrained(name)
+        download.check_returncode()
+        return AutoTokenizer.from_pretrained(name, cache_dir=HF_HUB_CACHE, local_files_only=True)
 
     return load
 
