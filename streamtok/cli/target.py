@@ -30,7 +30,7 @@ Target = Annotated[
 _MAKERS: dict[str, Callable[..., Rows]] = {
     make.__name__: make for make in (windows, packed, documents, pairs)
 }
-_FOR_THE_PIPELINE = ("batch_size", "seed", "repeat", "last_batch")
+_FOR_THE_PIPELINE = ("batch_size", "global_batch_size", "balance", "seed", "repeat", "last_batch")
 
 
 class RowOptions(Keywords):
@@ -40,6 +40,8 @@ class RowOptions(Keywords):
         rows=option(Literal[tuple(_MAKERS)], "By default windows, or pairs for a corpus of those."),
         seq_len=option(int, "For a corpus: the most columns of a batch.", "--seq-len", "--max-len"),
         batch_size=option(int, "For a corpus: rows on each rank."),
+        global_batch_size=option(int, "For a corpus: rows in an optimizer step, over all ranks."),
+        balance=option(bool, "For a corpus: deal a step's rows by their cost.", "--balance"),
         stride=option(int, "For windows: tokens between rows."),
         document_masks=option(bool, "For windows: keep documents apart.", "--document-masks"),
         shift_each_epoch=option(bool, "For windows: move their edges.", "--shift-each-epoch"),

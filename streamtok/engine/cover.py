@@ -46,10 +46,11 @@ class Shards:
         self._corpus, self._number, self._origin = np.hstack(places)
         self._edges = np.concatenate([*starts, bases[-1:]])
 
-    def cover(self, spans: Spans, groups: Indices | None) -> Cover:
+    def cover(self, spans: Spans, groups: Indices | None, spare: float = 0.0) -> Cover:
         """Join spans that touch, and read across short gaps between rows of the same group.
 
-        Gaps between groups are left alone: what lies there is another rank's to fetch.
+        Gaps between groups are left alone: what lies there is another rank's to fetch. Only the
+        shortest are read across, up to `spare` tokens for each that is used.
         """
         starts, rows, rules = (
             self._given_bases[spans.corpus] + spans.starts,
@@ -77,7 +78,12 @@ class Shards:
         order = np.argsort(starts)
         lows, highs, rows, shards = starts[order], stops[order], rows[order], shards[order]
         allowed = 0 if groups is None else (np.diff(groups[rows]) == 0) * MAX_GAP_TOKENS
-        opens = np.r_[True, (lows[1:] - highs[:-1] > allowed) | (shards[1:] != shards[:-1])]
+        gaps = lows[1:] - highs[:-1]
+        opens = np.r_[True, (gaps > allowed) | (shards[1:] != shards[:-1])]
+        if spare:
+            shortest = np.flatnonzero(opens[1:] & (gaps <= MAX_GAP_TOKENS) & (np.diff(shards) == 0))
+            shortest = shortest[np.argsort(gaps[shortest])]
+            opens[1 + shortest[gaps[shortest].cumsum() <= spare * runs[:, 2].sum()]] = False
         # Long stretches are cut up, to be fetched concurrently and begin to arrive early.
         opens[1:] |= np.diff((lows - np.maximum.accumulate(lows * opens)) // _MAX_BLOCK_TOKENS) != 0
 

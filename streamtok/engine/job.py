@@ -13,6 +13,7 @@ from streamtok.batch import DELIVERED_DTYPES, Annotation, Stage
 from streamtok.corpus import common_dtype
 from streamtok.limits import MAX_BATCH_BYTES
 from streamtok.order import Indices, Order, Ranks, Timeline
+from streamtok.order.balancing import Balancing
 from streamtok.rows import Rows
 from streamtok.rows.records import Records
 
@@ -74,6 +75,15 @@ class Job:
     @property
     def accumulation(self) -> int:
         return -(-self.step_rows // (self.batch_size * self.ranks.world_size))
+
+    @cached_property
+    def balancing(self) -> Balancing | None:
+        """What its steps are dealt by, if that is asked for and can change anything."""
+        has_choice = self.accumulation > 1 or min(self.batch_size, self.ranks.world_size) > 1
+        if not (self.balance and has_choice):
+            return None
+        kinds = {part.rows.balancing for part in self.rows.parts}
+        return "cost" if "cost" in kinds else "length" if "length" in kinds else None
 
     def batches_in(self, step: int) -> int:
         if self.pads or self.accumulation == 1:

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from streamtok.concurrency import Countdown, in_thread
 from streamtok.core import Block
 from streamtok.engine.cover import Shards
+from streamtok.engine.dealing import MOST_DEALT_ROWS, dealt
 from streamtok.engine.job import Job, Sizes
 from streamtok.engine.stats import Meter
 from streamtok.order import NO_POSITION, Indices
@@ -27,6 +28,8 @@ from streamtok.storage import Session
 _FIRST_PLAN_ROWS = 256
 _LONG_ROUND_ROWS = 4096
 _MOST_EPOCHS_PER_PLAN = 32
+_SPARE_READING = 0.1
+"""How much of other ranks' rows to read across, as a share of what is used, to save requests."""
 
 
 class Batches(NamedTuple):
@@ -99,7 +102,11 @@ async def plans(
     shards, step = Shards(job.rows.corpora), timeline.next_step(job.first_step)
     waiting: Lineup | None = None
     plan_rows = min(sizes.plan_rows, max(_FIRST_PLAN_ROWS, job.batch_size))
-    hurries &= min(order.round_rows, len(job.rows)) > _LONG_ROUND_ROWS * world_size
+    most_rows = _MOST_EPOCHS_PER_PLAN * len(job.rows)
+    if job.balancing:  # It works through the rows of all ranks, so every round is long.
+        most_rows = min(most_rows, MOST_DEALT_ROWS)
+    else:
+        hurries &= min(order.round_rows, len(job.rows)) > _LONG_ROUND_ROWS * world_size
 
     async def next_plan(left: list[Lineup], is_whole: bool) -> Plan:
         with meter.working("plan"):
@@ -109,7 +116,7 @@ async def plans(
     while waiting or job.has(step):
         with meter.working("plan"):
             start = int(waiting.positions[0]) if waiting else timeline.position(step)
-            wanted = min(plan_rows * world_size, _MOST_EPOCHS_PER_PLAN * len(job.rows))
+            wanted = min(plan_rows * world_size, most_rows)
             stop = order.round_stop(start + max(0, wanted - order.round_rows))
             if hurries:
                 stop = min(stop, start + job.batch_size * world_size)
@@ -120,7 +127,9 @@ async def plans(
                 step = timeline.next_step(int(later.batches.steps[-1]) + 1)
                 del later
             assert waiting is not None
-            taken, waiting = waiting.split(int(waiting.positions.searchsorted(stop)))
+            # Balanced steps are in no order of position, so they are planned whole.
+            cut = len(waiting.positions) if job.balancing else waiting.positions.searchsorted(stop)
+            taken, waiting = waiting.split(int(cut))
             left, is_whole = [taken] * bool(len(taken.batches.steps)), True
             # A copy, or it would keep the whole round's tables alive.
             waiting = deepcopy(waiting) if len(waiting.positions) else None
@@ -132,13 +141,10 @@ async def plans(
 
 
 async def _line_up(job: Job, session: Session, step: int, most_steps: int) -> Lineup:
-    def rows_of_steps() -> tuple[Indices, NDArray[np.bool_], Indices, Indices]:
-        steps, ends_step, positions = job.undelivered(*job.share(step, most_steps))
-        return steps, ends_step, positions, job.order.rows_at(positions[positions != NO_POSITION])
-
-    steps, ends_step, positions, rows = await in_thread(rows_of_steps, name="plan")
-    spans, layout = await job.rows.spans(session, rows), job.rows.layout
+    steps, ends_step, positions = job.undelivered(*await dealt(job, session, step, most_steps))
     is_real = positions != NO_POSITION
+    rows = await in_thread(partial(job.order.rows_at, positions[is_real]), name="plan")
+    spans, layout = await job.rows.spans(session, rows), job.rows.layout
     spans = shifted(spans, job.rows, job.order, job.seed, positions[is_real])
     none = np.empty((len(steps), 0), np.int64)
     corpus, widths = none, np.full(len(steps), layout.widest)
@@ -147,8 +153,7 @@ async def _line_up(job: Job, session: Session, step: int, most_steps: int) -> Li
         corpus[is_real] = spans.corpus[spans.edges[:-1]]
     if layout.multiple_of < layout.columns:
         columns = np.ones_like(positions)
-        join = np.add if layout.lines == 1 else np.maximum
-        columns[is_real] = join.reduceat(spans.lengths - 1, spans.edges[:-1])
+        columns[is_real] = spans.columns(layout.lines)
         widths = -(-columns.max(axis=1) // layout.multiple_of) * layout.multiple_of
     edges = np.r_[0, np.cumsum(is_real.sum(axis=1))]
     batches = Batches(steps, ends_step, widths, positions if job.user_stages else none, corpus)
@@ -160,8 +165,8 @@ def _next_plan(job: Job, sizes: Sizes, shards: Shards, left: list[Lineup], is_wh
 
     Parts have small reads, and leave room to fetch the next.
     """
-    lineup = left.pop()
-    cover = shards.cover(lineup.spans, _neighbours(job, lineup)) if is_whole else None
+    lineup, spare = left.pop(), _SPARE_READING if job.balancing else 0.0
+    cover = shards.cover(lineup.spans, _neighbours(job, lineup), spare) if is_whole else None
     if cover is None or cover.blocks[:, 3].sum() > sizes.block_tokens:
         while len(lineup.positions) > 1 and lineup.spans.lengths.sum() > sizes.block_tokens // 2:
             lineup, later = lineup.split(len(lineup.positions) // 2)
@@ -182,6 +187,8 @@ def _next_plan(job: Job, sizes: Sizes, shards: Shards, left: list[Lineup], is_wh
 
 def _neighbours(job: Job, lineup: Lineup) -> Indices | None:
     """Number the rows that lie together alike: those of a lane, or without lanes of a batch."""
+    if job.balancing:
+        return None
     if not job.order.lanes:
         return lineup.edges.searchsorted(np.arange(len(lineup.positions)), "right")
     return lineup.positions % job.order.lanes if job.order.round_rows > 1 else None

@@ -125,7 +125,7 @@ class StepIterator:
 def peek(run: Run) -> Batch:
     """Fetch the next batch with an engine of its own."""
     run.require_group_ranks()
-    if run.follows_group and not run.has_met_peers:
+    if run.follows_group and not run.meetings:
         refuse_model_parallelism()
     cursor, first_batch = run.next_place()
     timeline = run.resized(run.timeline, cursor)

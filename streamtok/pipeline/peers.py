@@ -2,19 +2,60 @@
 
 import json
 import os
+from collections.abc import Iterable
 from typing import Any
 
+from streamtok.limits import MAX_POSITION
 from streamtok.order import Ranks
 from streamtok.pipeline.ranks import group_ranks
 from streamtok.pipeline.state import State
+from streamtok.rows import Rows
 from streamtok.rows.saved_run import checksum
 
 
-def disagreement(rows: object, ranks: Ranks, state: State) -> str | None:
-    """Leave a state's gist in the group's store, and say if it cannot fit those already there.
+def disagreement(
+    occasion: object, ranks: Ranks, state: State, dealing: dict[str, Any]
+) -> str | None:
+    """Say how another rank's place and settings differ, among pipelines on the same rows."""
+    ours = _settings(state) | dealing
+    if (theirs := _misfit(occasion, ranks, ours)) is None:
+        return None
+    found = [
+        f"{name} is {value} here and {theirs.get(name)} there"
+        for name, value in ours.items()
+        if value != theirs.get(name)
+    ]
+    return _message(ranks, "; ".join(found))
 
-    Each process's n-th pipeline on these rows is compared with the others' n-th. A group with
-    several processes for each data rank may hold that many separate runs, but no more.
+
+def other_rows(rows: Rows, evaluation: bool, ranks: Ranks, built: Iterable[Rows]) -> str | None:
+    """Say how another rank's rows differ, unless this process has a pipeline on those too."""
+    theirs = _misfit(["rows", evaluation], ranks, rows.identity())
+    # Ranks may begin several pipelines in any order, and hold the same tokens in other files.
+    if theirs is None or not all(_differences(known, theirs) for known in [rows, *built]):
+        return None
+    return _message(ranks, f"from its rows to these, {'; '.join(_differences(rows, theirs))}")
+
+
+def _differences(rows: Rows, identity: dict[str, Any]) -> list[str]:
+    found = rows.differences(identity, MAX_POSITION)
+    return found or ([] if rows.first_change(identity) is None else ["the mixture differs"])
+
+
+def _message(ranks: Ranks, found: str) -> str:
+    return (
+        f"Rank {ranks.rank} and another rank disagree about the data: {found}. Rows would be "
+        "repeated and lost. Give every rank the same rows, seed and settings, and call "
+        "load_state_dict, seek and skip on all of them. For a pipeline that one process uses by "
+        "itself, pass rank=0, world_size=1. To look at a batch on one rank, call peek()."
+    )
+
+
+def _misfit(occasion: object, ranks: Ranks, facts: dict[str, Any]) -> dict[str, Any] | None:
+    """Leave some facts in the group's store, and return another's that cannot fit with them.
+
+    Each process's n-th on one occasion are compared with the others' n-th. A group with several
+    processes for each data rank may hold that many separate runs, but no more.
     """
     group = group_ranks()
     if group is None or not 1 < ranks.world_size <= group.world_size:
@@ -24,8 +65,8 @@ def disagreement(rows: object, ranks: Ranks, state: State) -> str | None:
     from torch.distributed.distributed_c10d import _get_default_store
 
     restart = os.environ.get("TORCHELASTIC_RESTART_COUNT")
-    scope = checksum([restart, group.world_size, ranks.world_size, rows])
-    ours = json.dumps(_settings(state, ranks))
+    scope = checksum([restart, group.world_size, ranks.world_size, occasion])
+    ours = json.dumps(facts)
     try:
         store = PrefixStore(f"streamtok/{scope}", _get_default_store())
         # Counted in the store, which may outlive a process and the restart count.
@@ -37,32 +78,22 @@ def disagreement(rows: object, ranks: Ranks, state: State) -> str | None:
         runs = store.add("runs", int(store.add(f"{checksum(ours)}/copy/{copy}", 1) == 1))
         if runs <= group.world_size // ranks.world_size or not store.check(["another"]):
             return None
-        theirs = json.loads(store.get("another") if other == ours else other)
+        return dict(json.loads(store.get("another") if other == ours else other))
     except DistError:  # The process that held the store has finished.
         return None
-    found = [
-        f"{name} is {value} here and {theirs.get(name)} there"
-        for name, value in json.loads(ours).items()
-        if value != theirs.get(name)
-    ]
-    return (
-        f"Rank {ranks.rank} and another rank disagree about the data: {'; '.join(found)}. "
-        "Rows would be repeated and lost. Give every rank the same seed and settings, and call "
-        "load_state_dict, seek and skip on all of them. For a pipeline that one process uses by "
-        "itself, pass rank=0, world_size=1. To look at a batch on one rank, call peek()."
-    )
 
 
-def _settings(state: State, ranks: Ranks) -> dict[str, Any]:
+def _settings(state: State) -> dict[str, Any]:
     timeline = state.timeline
-    paces = timeline.paces[
-        timeline.paces.index(timeline.pace_of(timeline.next_step(state.step))[0]) :
-    ]
+    pace, _ = timeline.pace_of(timeline.next_step(state.step))
+    later = [change for change in timeline.paces if change.step > pace.step]
     return {
         "seed": state.seed,
         "shuffle": state.shuffle,
         "position": state.position,
-        "batch_size": [pace.step_rows // ranks.world_size for pace in paces],
-        "what a step does at an epoch's end": paces[0].epoch_end,
+        "global_batch_size": pace.step_rows,
+        "the checksum of its later changes": checksum(later),
+        "what a step does at an epoch's end": pace.epoch_end,
         "the checksum of the skips": checksum(timeline.skips),
+        "the checksum of the rows' past": checksum(state.rows),
     }

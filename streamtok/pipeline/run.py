@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -22,6 +23,8 @@ from streamtok.provenance.dry_run import memory_warning
 from streamtok.rows import Rows
 
 _log = logging.getLogger("streamtok")
+_MOST_MEETINGS = 64
+_RUNS: "weakref.WeakSet[Run]" = weakref.WeakSet()
 
 
 class Loop:
@@ -101,7 +104,8 @@ class Run:
 
         self.moved_from: int | None = None
         """The step at which the user moved the cursor, until the ranks have compared."""
-        self.are_ranks_fixed = self.has_met_peers = False
+        self.are_ranks_fixed, self.meetings = False, 0
+        _RUNS.add(self)
         self.disagreement: str | None = None
 
         self.meter = Meter()
@@ -297,7 +301,7 @@ class Run:
             return
         self.check_fit(self.sizes, ranks)
         _log.warning("Now rank %d of %d, from torch.distributed.", ranks.rank, ranks.world_size)
-        self.ranks, self.has_met_peers, self.taken = ranks, False, 0
+        self.ranks, self.meetings, self.taken = ranks, 0, 0
         if self.unsettled_skips is None:
             self._retime(self.ahead())
         else:  # Any steps named so far were meant at the real world size.
@@ -315,19 +319,35 @@ class Run:
             )
 
     def fix_ranks(self) -> None:
-        """Compare with the other ranks at the first batch. Later, each may loop in its own way."""
-        if not self.has_met_peers and group_ranks() is not None:
-            if self.follows_group:  # A mesh may have been made since the pipeline.
-                parallelism.refuse_model_parallelism()
-                parallelism.refuse_unclear_meshes()
-            uses_seed = self.shuffle or self.rows.shift_limit or self.stages
-            state = replace(self.state(), timeline=self.ahead(), seed=self.seed if uses_seed else 0)
-            rows = [self.new_rows.identity(), self.evaluation]
-            self.disagreement = peers.disagreement(rows, self.ranks, state)
-            self.has_met_peers = True
+        """Compare with the other ranks: at the first batch, after a move, and in early loops."""
+        is_due = self.moved_from is not None or (
+            # So that a rank which was not moved is found out. Each meeting stays in the store.
+            self.disagreement is None and self.meetings < _MOST_MEETINGS
+        )
+        if group_ranks() is not None and (not self.meetings or (is_due and not self.evaluation)):
+            self._meet_peers()
+        self.moved_from = None
         if self.disagreement is not None:
             raise UsageError(self.disagreement)
         self.are_ranks_fixed = True
+
+    def _meet_peers(self) -> None:
+        if self.follows_group and not self.meetings:  # A mesh may be newer than the pipeline.
+            parallelism.refuse_model_parallelism()
+            parallelism.refuse_unclear_meshes()
+        uses_seed = self.shuffle or self.rows.shift_limit or self.stages
+        state = replace(self.state(), timeline=self.ahead(), seed=self.seed if uses_seed else 0)
+        dealing = {"batch_size": self.sizes.at(self.next_step), "balance": self.balance}
+        occasion: list[object] = [self.new_rows.identity(), self.evaluation]
+        if self.meetings:  # Ranks may loop in their own ways, so only those at one step compare.
+            step = self.cursor if self.moved_from is None else self.moved_from
+            occasion += [step, state.seed, state.shuffle]
+        self.disagreement = peers.disagreement(occasion, self.ranks, state, dealing)
+        if not self.meetings:
+            built = [run.new_rows for run in list(_RUNS)]
+            other_rows = peers.other_rows(self.new_rows, self.evaluation, self.ranks, built)
+            self.disagreement = self.disagreement or other_rows
+        self.meetings += 1
 
     # Engines
 

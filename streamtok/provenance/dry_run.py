@@ -6,17 +6,21 @@ from functools import partial
 import numpy as np
 
 from streamtok.engine import Job, Meter
+from streamtok.engine.dealing import MOST_DEALT_ROWS, balanced, look_up
 from streamtok.engine.plan import plans
 from streamtok.errors import name_some, printable
+from streamtok.formats.layout import SPAN_BYTES
 from streamtok.limits import MAX_TOKENS, checked_int
 from streamtok.order import Indices, Timeline
 from streamtok.rows.base import unsliced
 from streamtok.rows.documents import Documents
 from streamtok.storage import Session, with_session
+from streamtok.subsets.selected import fetched_from
 
 _HEAVY_EPOCHS = 4
 _WASTEFUL_FETCH = 1.25
 _SAMPLED_ROWS = 1024
+_MOST_ROWS_PER_LANE = 4
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,22 @@ class SourcePlan:
     rows: int
     tokens: int
     epochs: float
+
+
+@dataclass(frozen=True)
+class Dealing:
+    """How a sample of steps fares. `time` is over an even split, if ranks meet at every batch."""
+
+    time: float
+    padding: float
+    bytes_per_step: float
+    requests_per_step: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self.time:.2f} times as long as an even split, {self.padding:.0%} padding, and "
+            f"{self.bytes_per_step / 1e3:,.1f} kB in {self.requests_per_step:,.2f} requests"
+        )
 
 
 @dataclass(frozen=True)
@@ -41,7 +61,10 @@ class Plan:
         bytes_per_step: What a rank fetches for a step, averaged over a thousand rows or more.
         requests_per_step: In how many requests.
         bytes_per_s: The bandwidth that a rank needs, if `tokens_per_s` was given.
-        warnings: Heavy repetition, unused sources and wasteful fetching.
+        warnings: Heavy repetition, unused sources, poor mixing and wasteful fetching.
+        unbalanced: A step's time, padding and fetching without `balance`. None if that option
+            would change nothing.
+        balanced: The same with it.
     """
 
     steps: int
@@ -52,6 +75,8 @@ class Plan:
     requests_per_step: float
     bytes_per_s: float | None
     warnings: list[str]
+    unbalanced: Dealing | None = None
+    balanced: Dealing | None = None
 
     def __str__(self) -> str:
         width = max(len(printable(name)) for name in ["source", *self.sources])
@@ -70,6 +95,11 @@ class Plan:
                 f"A rank holds up to {self.memory_bytes / 2**20:,.0f} MiB.",
                 f"It fetches {self.bytes_per_step / 1e3:,.1f} kB a step, in "
                 f"{self.requests_per_step:,.2f} requests{speed}.",
+                *(
+                    f"With balance={is_on}, a step takes {dealing}."
+                    for is_on, dealing in [(False, self.unbalanced), (True, self.balanced)]
+                    if dealing is not None
+                ),
                 *(f"Warning: {warning}" for warning in self.warnings),
             ]
         )
@@ -92,17 +122,31 @@ def plan(job: Job, tokens: float, tokens_per_s: float | None) -> Plan:
         part.label: SourcePlan(count / total, count, count * columns, count / len(part.rows))
         for part, count in zip(rows.blended, _drawn(job, total).tolist(), strict=True)
     }
-    row_bytes, row_reads, waste = with_session(partial(_fetching, job))
-    bytes_per_step = row_bytes * job.batch_size * job.accumulation
+    job = replace(job, first_step=job.timeline.next_step(job.first_step))
+    if job.timeline.paces[-1].epoch_end != "cross":
+        job = replace(job, stop_step=job.timeline.epoch_stop(job.first_step))
+    bytes_per_step, requests_per_step, waste = fetching = with_session(partial(_fetching, job))
+    dealings = {}
+    if replace(job, balance=True).balancing:
+        other_way = replace(job, balance=not job.balance)
+        for way, fetched in (
+            (job, fetching),
+            (other_way, with_session(partial(_fetching, other_way))),
+        ):
+            dealings[way.balance] = Dealing(
+                *with_session(partial(_time_and_padding, way)), *fetched[:2]
+            )
     return Plan(
         steps=steps,
         tokens=total * columns,
         sources=sources,
         memory_bytes=job.sizes().memory_bytes,
         bytes_per_step=bytes_per_step,
-        requests_per_step=row_reads * job.batch_size * job.accumulation,
+        requests_per_step=requests_per_step,
         bytes_per_s=tokens_per_s and bytes_per_step * tokens_per_s / (columns * step_rows),
         warnings=_warnings(job, sources, waste),
+        unbalanced=dealings.get(False),
+        balanced=dealings.get(True),
     )
 
 
@@ -128,18 +172,36 @@ def _drawn(job: Job, num_rows: int) -> Indices:
 
 
 async def _fetching(job: Job, session: Session) -> tuple[float, float, float]:
-    """Plan reads as the engine would. Return bytes and reads per row, and bytes per byte used."""
-    if job.timeline.paces[-1].epoch_end != "cross":
-        job = replace(job, stop_step=job.timeline.epoch_stop(job.first_step))
+    """Plan reads as the engine would. Return bytes and reads a step, and bytes per byte used."""
+    corpora = [*map(fetched_from, job.rows.corpora)]
     token_bytes = np.array([corpus.dtype.itemsize + corpus.has_mask for corpus in job.rows.corpora])
     num_rows = fetched = used = reads = 0
     async for part in plans(job, job.sizes(), session, Meter()):
         fetched += int(part.places[:, 3] @ token_bytes[part.places[:, 0]])
+        if job.balancing:  # Its reads are short, so it tells that checksums cover whole spans.
+            shards = (corpora[number].shards[nth] for number, nth in part.places[:, :2].tolist())
+            fetched += SPAN_BYTES * sum(bool(shard.part_checksums()) for shard in shards)
         used += int(part.runs[:, 2] @ token_bytes[part.runs[:, 3]])
         reads, num_rows = reads + len(part.places), num_rows + part.num_rows
-        if num_rows >= _SAMPLED_ROWS:
+        has_dealt_enough = job.balancing and num_rows * job.ranks.world_size >= MOST_DEALT_ROWS
+        if num_rows >= _SAMPLED_ROWS or has_dealt_enough:
             break
-    return fetched / max(1, num_rows), reads / max(1, num_rows), fetched / max(1, used)
+    steps = max(1, num_rows) / (job.batch_size * job.accumulation)
+    return fetched / steps, reads / steps, fetched / max(1, used)
+
+
+async def _time_and_padding(job: Job, session: Session) -> tuple[float, float]:
+    """Return the time over an even split, if ranks meet at every batch, and the padding."""
+    hands = await look_up(job, session, job.first_step, MOST_DEALT_ROWS)
+    if job.balancing:
+        hands = balanced(job, hands)
+    costs = (hands.costs * hands.is_free).sum(axis=2, dtype=float)
+    multiple_of = job.rows.layout.multiple_of
+    widths = -(-hands.columns.max(axis=2) // multiple_of) * multiple_of
+    cells = (widths * (hands.columns > 0).sum(axis=2)).sum()
+    even = costs.mean(axis=0).sum()
+    time = costs.max(axis=0).sum() / even if even else 1.0
+    return float(time), float(1 - hands.columns.sum() / cells)
 
 
 def _warnings(job: Job, sources: dict[str, SourcePlan], waste: float) -> list[str]:
@@ -150,9 +212,16 @@ def _warnings(job: Job, sources: dict[str, SourcePlan], waste: float) -> list[st
     ]
     if unused := [name for name, source in sources.items() if source.rows == 0]:
         found.append(f"Nothing is drawn from {name_some(unused)} within this budget.")
+    lanes = job.order.lanes
+    if job.order.round_rows > lanes > 0 and job.step_rows > _MOST_ROWS_PER_LANE * lanes:
+        found.append(
+            f"A step of {job.step_rows:,} rows comes from only {lanes:,} places in the data at a "
+            f"time, so it is poorly mixed. Pass shuffle=st.Lanes({min(job.step_rows, 1 << 16)}) "
+            "now: a run cannot change its shuffle."
+        )
     if waste > _WASTEFUL_FETCH:
         advice = " Pass shuffle=st.Lanes(count) with a count that the world size divides."
-        is_uneven = job.order.lanes > 1 and job.order.lanes % job.ranks.world_size
+        is_uneven = lanes > 1 and lanes % job.ranks.world_size and not job.balancing
         found.append(
             f"A rank fetches {waste:.1f} bytes for each that it uses.{advice if is_uneven else ''}"
         )

@@ -8,6 +8,7 @@ import numpy as np
 
 from streamtok.corpus.naming import RowDocuments
 from streamtok.engine import Job
+from streamtok.engine.dealing import dealt
 from streamtok.order import NO_POSITION
 from streamtok.rows import Rows, Spans
 from streamtok.rows.base import unsliced
@@ -72,7 +73,7 @@ def locate(job: Job) -> list[Origin]:
             f"Step {step} is skipped, so it holds no rows. To see what it would have held, locate "
             "it on a pipeline without that skip."
         )
-    positions = job.share(step, 1)[1]
+    positions = with_session(partial(dealt, job, step=step, most_steps=1))[1]
     positions = positions[positions != NO_POSITION]
     rows = job.order.rows_at(positions)
     spans = with_session(partial(job.rows.spans, rows=rows))

@@ -22,6 +22,7 @@ from streamtok.order import (
     Shuffle,
     Timeline,
 )
+from streamtok.order.balancing import Balancing
 from streamtok.order.orders import SingleOrder
 from streamtok.order.remainder import RowSet, plain_remainder
 from streamtok.rows.layout import Layout
@@ -94,6 +95,11 @@ class Rows(ABC):
     def shift_limit(self) -> int:
         """If not 0, each epoch moves the spans on by fewer tokens than this."""
         return 0
+
+    @property
+    def balancing(self) -> Balancing | None:
+        """What to deal these rows by, if their spans are their documents. Ask a mixture's parts."""
+        return None
 
     # What they are made of. Only mixtures answer otherwise.
 
@@ -235,6 +241,10 @@ class RowSlice(Rows):
     @property
     def shift_limit(self) -> int:
         return self.whole.shift_limit
+
+    @property
+    def balancing(self) -> Balancing | None:
+        return self.whole.balancing
 
     async def spans(self, session: Session, rows: Indices) -> Spans:
         return await self.whole.spans(session, rows + self.start)

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Self
 
 from streamtok.corpus import Corpus
 from streamtok.limits import MAX_SEQ_LEN, checked_int
+from streamtok.order.balancing import Balancing
 from streamtok.rows.document_plan import DocumentPlan, Overflow, Rules, checked_overflow
 from streamtok.rows.layout import Layout
 from streamtok.rows.padded import MAX_PAD_ID, PaddedRows
@@ -56,6 +57,10 @@ class Documents(PaddedRows):
     @property
     def layout(self) -> Layout:
         return self._layout(self.max_len, self.multiple_of)
+
+    @property
+    def balancing(self) -> Balancing:
+        return "length"
 
     def identity(self) -> dict[str, Any]:
         return {"rows": "documents", "max_len": self.max_len} | super().identity()

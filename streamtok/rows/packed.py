@@ -5,6 +5,7 @@ from typing import Any
 
 from streamtok.corpus import Corpus
 from streamtok.limits import MAX_SEQ_LEN, checked_int
+from streamtok.order.balancing import Balancing
 from streamtok.rows.document_plan import DocumentPlan, Overflow, Rules, checked_overflow
 from streamtok.rows.layout import Layout
 from streamtok.rows.padded import MAX_PAD_ID, PaddedRows
@@ -65,6 +66,10 @@ class Packed(PaddedRows):
     def mean_row_tokens(self) -> int:
         # A block's last rows fill their gaps from among the next block's documents.
         return super().mean_row_tokens * 5 // 4
+
+    @property
+    def balancing(self) -> Balancing:
+        return "cost"
 
     def identity(self) -> dict[str, Any]:
         limits = {"seq_len": self.seq_len, "max_document_len": self.plan.rules.limit}

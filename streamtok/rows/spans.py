@@ -38,6 +38,11 @@ class Spans:
         """For each span, which of the rows it belongs to."""
         return np.repeat(np.arange(len(self.edges) - 1), np.diff(self.edges))
 
+    def columns(self, lines: int) -> Indices:
+        """Return how many columns each row fills. In several lines, each span has its own."""
+        join = np.add if lines == 1 else np.maximum
+        return join.reduceat(self.lengths - 1, self.edges[:-1])
+
     def of_rows(self, start: int, stop: int) -> "Spans":
         edges = self.edges[start : stop + 1]
         kept = slice(edges[0], edges[-1])

@@ -68,7 +68,29 @@ def uneven_loops(rows):
         take(loader, 1)
 
 
+def in_mid_run(rows, move):
+    loader = pipeline(rows, 2)
+    take(loader, 2)
+    move(loader)
+    take(loader, 2)
+
+
+def in_any_order(rows):
+    loaders = [pipeline(rows, 2), pipeline(rows[:50], 2)]
+    for loader in loaders[:: 1 if RANK % 2 else -1]:
+        take(loader, 1)
+
+
+def one_looks_first(rows):
+    loader = pipeline(rows, 2)
+    take(loader, int(RANK == 0))
+    for step in 0, 7:
+        loader.seek(step)
+        take(loader, 2)
+
+
 def restarted(rows):
+    os.environ["TORCHELASTIC_RESTART_COUNT"] = "0"
     if RANK == 0:
         train(rows)
     os.environ["TORCHELASTIC_RESTART_COUNT"] = "1"
@@ -84,12 +106,22 @@ def main():
     case("skips", lambda rows: train(rows, before=lambda loader: loader.skip([9] if RANK else [])))
     case("seed, retried", retry)
     case("seed, by data rank", lambda rows: train(rows, seed=RANK // 2, **HALVES))
+    case("position, sought", lambda rows: in_mid_run(rows, lambda loader: loader.seek(RANK)))
+    case("position, loaded later", lambda rows: in_mid_run(rows, load_on_rank_0))
+    case("global_batch_size", lambda rows: train(rows, global_batch_size=8 + 8 * (RANK % 2)))
+    case("balance", lambda rows: train(rows, balance=RANK > 0))
+    case("rows: num_tokens", lambda _: train(counting_rows(900 + RANK)))
+    case(
+        "rows: weights", lambda rows: train(st.mix({"a": rows, "b": rows}, {"a": 1 + RANK, "b": 1}))
+    )
     case("ok: alike", train)
     case("ok: no order to seed", lambda rows: train(rows, seed=RANK, evaluation=True))
     case("ok: peers", lambda rows: train(rows, **HALVES))
     case("ok: two runs side by side", lambda rows: train(rows, seed=RANK % 2, **HALVES))
     case("ok: a sweep", lambda rows: train(rows, seed=RANK, rank=0, world_size=1))
-    case("ok: own rows", lambda rows: train(rows[RANK:], seed=RANK))
+    case("ok: pipelines begun in any order", in_any_order)
+    case("ok: moved alike", lambda rows: in_mid_run(rows, lambda loader: loader.seek(9)))
+    case("ok: one looked first", one_looks_first)
     case("ok: two pipelines", lambda rows: (train(rows), train(rows, seed=1)))
     case("ok: extras on rank 0", extras_on_rank_0)
     case("ok: uneven loops", uneven_loops)

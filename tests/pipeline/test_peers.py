@@ -72,12 +72,14 @@ def test_real_processes_are_refused_where_they_would_get_the_wrong_rows_and_only
     finally:
         for job in jobs:
             job.kill()
-    assert len(ranks[0]) == 27
+    assert len(ranks[0]) == 35
     for name in ranks[0]:
         errors = [outcomes[name] for outcomes in ranks]
         if name.startswith("ok:"):
             assert errors == [None] * 4, name
         elif name.startswith(("'", "mesh_dim_names")):
             assert all(name.split(",")[0] in error and "st.data_ranks" in error for error in errors)
+        elif name.startswith("rows:"):
+            assert errors[0] is None and name.split()[1] in errors[3], errors
         else:
             assert errors[0] is None and f"{name.split(',')[0]} is " in errors[3], name
