@@ -64,6 +64,8 @@ def balanced(job: Job, hands: Hands) -> Hands:
     deal, sizes = (by_cost, hands.costs) if job.balancing == "cost" else (by_length, hands.columns)
     for first in range(0, len(steps), job.accumulation):
         step = np.s_[:, first : first + job.accumulation]
+        if job.spares_short_steps and (hands.positions[step] != NO_POSITION).sum() < job.step_rows:
+            continue
         origins = deal(sizes[step], hands.is_free[step])
         for table in moved:
             table[step] = table[step].take(origins)

@@ -65,6 +65,8 @@ class Job:
     stages: Sequence[Stage]
     buffering: Buffering
     balance: bool = False
+    spares_short_steps: bool = False
+    """Whether a short step is left as a trainer would make it: not filled up, and not balanced."""
     first_batch: int = 0
     """How many batches of `first_step` have been delivered already."""
 
@@ -86,7 +88,7 @@ class Job:
         return "cost" if "cost" in kinds else "length" if "length" in kinds else None
 
     def batches_in(self, step: int) -> int:
-        if self.pads or self.accumulation == 1:
+        if (self.pads and not self.spares_short_steps) or self.accumulation == 1:
             return self.accumulation
         return -(-self.timeline.size(step) // (self.batch_size * self.ranks.world_size))
 

@@ -27,6 +27,7 @@ def adopt(pipeline: Pipeline, **offered: Any) -> dict[str, Any]:
     """
     run = pipeline._run
     present = {name: getattr(pipeline if name == "last_batch" else run, name) for name in offered}
+    run.has_trainer |= "accumulation" in offered
     if run.global_sizes is not None:
         offered.pop("accumulation", None)
     taken = {
@@ -56,11 +57,6 @@ def seed_of(saved: Mapping[str, Any]) -> int:
 
 def is_inside_step(pipeline: Pipeline) -> bool:
     return pipeline._run.taken > 0
-
-
-def real_rows(pipeline: Pipeline, step: int) -> int:
-    """Return how many rows a step has over all ranks, without filler."""
-    return pipeline._run.ahead().size(step)
 
 
 @contextmanager

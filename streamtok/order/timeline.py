@@ -33,11 +33,18 @@ class Pace(NamedTuple):
     position: int
     step_rows: int
     epoch_end: EpochEnd
+    parts: int = 1
+    """Above 1, a step is so many batches, and `"drop"` leaves out only the one that is short."""
+
+    @property
+    def grain(self) -> int:
+        """Every step holds a multiple of so many rows."""
+        return 1 if self.epoch_end == "keep" else self.step_rows // self.parts
 
     def steps_in(self, num_rows: int) -> int:
         """Return how many steps it takes to serve the last `num_rows` rows of an epoch."""
         whole, rest = divmod(num_rows, self.step_rows)
-        return whole + (rest > 0 and self.epoch_end == "keep")
+        return whole + (rest >= self.grain)
 
 
 class Share(NamedTuple):
@@ -100,20 +107,22 @@ class Timeline:
         stop_step = self.paces[index].step if index < len(self.paces) else _NEVER
         return self.paces[index - 1], stop_step
 
-    def resized(self, step: int, step_rows: int, epoch_end: EpochEnd) -> "Timeline":
+    def resized(self, step: int, step_rows: int, epoch_end: EpochEnd, parts: int = 1) -> "Timeline":
         """Return a timeline with the same past, whose steps from `step` on have a new size."""
         step, position = self._find(step)
         paces = [pace for pace in self.paces if pace.step <= step]
         if paces[-1].step == step:  # A size at which nothing was delivered leaves no trace.
             position = paces.pop().position
-        resized = replace(self, paces=(*paces, Pace(step, position, step_rows, epoch_end)))
-        if paces and paces[-1][2:] == (step_rows, epoch_end):
+        resized = replace(self, paces=(*paces, Pace(step, position, step_rows, epoch_end, parts)))
+        if paces and paces[-1][2:] == (step_rows, epoch_end, parts):
             unchanged = replace(self, paces=tuple(paces))
             if unchanged.position(step) == resized.position(step):
                 return unchanged
         return resized
 
-    def following(self, step: int, sizes: Mapping[int, int], epoch_end: EpochEnd) -> "Timeline":
+    def following(
+        self, step: int, sizes: Mapping[int, int], epoch_end: EpochEnd, parts: int = 1
+    ) -> "Timeline":
         """Like `resized`, for sizes that are listed in order, each by the first step to have it.
 
         >>> Timeline(99, (Pace(0, 0, 4, "drop"),)).following(0, {0: 4, 5: 6}, "drop").position(6)
@@ -121,14 +130,14 @@ class Timeline:
         """
         step = self.next_step(step)
         size = next(size for first, size in reversed(list(sizes.items())) if first <= step)
-        later = [(first, size, epoch_end) for first, size in sizes.items() if first > step]
+        later = [(first, size, epoch_end, parts) for first, size in sizes.items() if first > step]
         laid_out = [(pace.step, *pace[2:]) for pace in self.paces if pace.step > step]
-        fits = self.pace_of(step)[0][2:] == (size, epoch_end) and laid_out == later
+        fits = self.pace_of(step)[0][2:] == (size, epoch_end, parts) and laid_out == later
         if fits and self._last_jump <= step:
             return self
-        paces = list(self.resized(step, size, epoch_end).paces)
-        for first, size, _ in later:
-            paces.append(Pace(first, self._handover(paces[-1], first), size, epoch_end))
+        paces = list(self.resized(step, size, epoch_end, parts).paces)
+        for first, size, *_ in later:
+            paces.append(Pace(first, self._handover(paces[-1], first), size, epoch_end, parts))
         return replace(self, paces=tuple(paces))
 
     def starting_at(self, position: int) -> tuple["Timeline", int]:
@@ -228,7 +237,7 @@ class Timeline:
     def _dropped_at(self, end: int) -> Indices:
         pace = self._pace_before(end)
         first, stop = self._close_up(np.array([max(pace.position, end - self.num_rows), end]))
-        count = (stop - first) % pace.step_rows if pace.epoch_end == "drop" else 0
+        count = (stop - first) % pace.grain if pace.epoch_end == "drop" else 0
         return self._reopen(np.arange(stop - count, stop))
 
     def _handover(self, pace: Pace, step: int) -> int:
@@ -267,8 +276,8 @@ class Timeline:
         closed_up = closed_up + (self._close_up(origins) - closed_up) % pace.step_rows
         starts = self._reopen(closed_up)
         sizes = np.minimum(self._close_up(ends) - closed_up, pace.step_rows)
-        least = 1 if pace.epoch_end == "keep" else pace.step_rows
-        return starts, sizes, (starts < cells + pace.step_rows) & (sizes >= least)
+        sizes -= sizes % pace.grain
+        return starts, sizes, (starts < cells + pace.step_rows) & (sizes > 0)
 
     def _cell_starts(self, pace: Pace, steps: Indices) -> Indices:
         cells = steps - pace.step

@@ -363,7 +363,10 @@ class Pipeline:
         Raises:
             CheckpointError: If it is damaged, or from other data, rows, seed or shuffle.
         """
-        resuming.resume(self._run, state.decode(state_dict), forget_skips=forget_skips)
+        saved = state.decode(state_dict)
+        # The Trainer, whose files have this key, chooses a seed where the user has not.
+        takes_seed = "first_epoch" in state_dict and "seed" not in self._given
+        resuming.resume(self._run, saved, forget_skips=forget_skips, takes_seed=takes_seed)
         self._given |= {"seed"}
 
     # Looking, without reading tokens

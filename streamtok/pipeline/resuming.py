@@ -9,17 +9,18 @@ from streamtok.pipeline.run import Run
 from streamtok.pipeline.state import State
 
 
-def resume(run: Run, saved: State, *, forget_skips: bool) -> None:
+def resume(run: Run, saved: State, *, forget_skips: bool, takes_seed: bool) -> None:
     """A state that is refused leaves the run as it was."""
     rows, saved, differences = run.new_rows.continuing(saved, run.shuffle)
-    if saved.seed != run.seed:
+    if saved.seed != run.seed and not takes_seed:
         differences.append(f"seed was {saved.seed} and is now {run.seed}")
     if differences:
         raise CheckpointError(
             f"The state is from another run: {'; '.join(differences)}. Resuming would repeat "
             "or lose rows. Build the pipeline as it was, or start without the state."
         )
-    order = run.order if rows is run.rows else run.order_of(rows)
+    is_alike = rows is run.rows and saved.seed == run.seed
+    order = run.order if is_alike else run.order_of(rows, saved.seed)
     loaded = _before_change(saved.timeline, rows.first_change(saved.rows), forget_skips)
     earlier = run.timeline
     if earlier.skips and run.unsettled_skips is None:
@@ -33,7 +34,7 @@ def resume(run: Run, saved: State, *, forget_skips: bool) -> None:
         skipped = []
 
     run.note_move()
-    run.sizes, run.rows, run.order = sizes, rows, order
+    run.sizes, run.rows, run.order, run.seed = sizes, rows, order, saved.seed
     # With global_batch_size, numbers never mean the batches that an older state counted.
     is_named = timeline is loaded or run.global_sizes is None
     timeline = run.resized(timeline, step)

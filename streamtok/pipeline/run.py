@@ -67,6 +67,7 @@ class Run:
     global_sizes: BatchSizes | None
     accumulation: int = 1
     """A trainer's batches in a step. It counts only without `global_sizes`."""
+    has_trainer: bool = False
     balance: bool
     shuffle: Shuffle
     seed: int
@@ -84,7 +85,7 @@ class Run:
     def __post_init__(self) -> None:
         self.rows = self.new_rows
         """With the past that a state may give a mixture."""
-        self.order = self.order_of(self.rows)
+        self.order = self.order_of(self.rows, self.seed)
         self.check_fit(self.sizes, self.ranks)
         self.timeline = self._new_timeline()
         self.cursor = 0
@@ -116,8 +117,8 @@ class Run:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"meter": Meter(), "running": None, "last_thread": None}
 
-    def order_of(self, rows: Rows) -> Order:
-        return FileOrder(len(rows)) if self.evaluation else rows.order(self.shuffle, self.seed)
+    def order_of(self, rows: Rows, seed: int) -> Order:
+        return FileOrder(len(rows)) if self.evaluation else rows.order(self.shuffle, seed)
 
     # Where it stands
 
@@ -159,7 +160,7 @@ class Run:
         step_rows = times(self.sizes.schedule, self.ranks.world_size * self.accumulation)
         if self.global_sizes is not None:
             step_rows = self.global_sizes.schedule
-        return timeline.following(step, step_rows, self.epoch_end)
+        return timeline.following(step, step_rows, self.epoch_end, self._parts)
 
     def in_whole_steps(self, timeline: Timeline, step: int) -> tuple[Timeline, int]:
         """Restate a place that was counted in batches, if this run's steps are something else."""
@@ -204,7 +205,12 @@ class Run:
         return self.resized(self._steady(self.step_rows(0)), 0)
 
     def _steady(self, step_rows: int) -> Timeline:
-        return Timeline(len(self.rows), (Pace(0, 0, step_rows, self.epoch_end),))
+        return Timeline(len(self.rows), (Pace(0, 0, step_rows, self.epoch_end, self._parts),))
+
+    @property
+    def _parts(self) -> int:
+        """A trainer's accumulation only groups the batches, so it drops no more of them."""
+        return self.accumulation if self.epoch_end == "drop" else 1
 
     # Moves
 
@@ -243,7 +249,7 @@ class Run:
         replace(self, **settings)  # Checks them, before anything has changed.
         is_regrouped = accumulation != self.accumulation
         vars(self).update(settings)
-        self.order = self.order_of(self.rows)
+        self.order = self.order_of(self.rows, self.seed)
         timeline, step = self.timeline, self.cursor
         if is_regrouped:
             placed = timeline.position(self.placed_step)
@@ -367,6 +373,7 @@ class Run:
             stages=self.stages,
             buffering=self.buffering,
             balance=self.balance,
+            spares_short_steps=self.has_trainer,
         )
 
     def check_fit(self, sizes: BatchSizes, ranks: Ranks) -> None:
@@ -378,9 +385,8 @@ class Run:
             for step in sorted({*sizes.schedule, *self.global_sizes.schedule}):
                 check_divides(self.global_sizes.at(step), sizes.at(step), ranks.world_size)
             step_rows = max(self.global_sizes.schedule.values())
-        if self.has_whole_steps:
             needs = f"global_batch_size={step_rows}"
-        if self.epoch_end == "drop" and len(self.rows) < step_rows:
+        if self.epoch_end == "drop" and len(self.rows) < step_rows // self._parts:
             raise DataError(
                 f"An epoch would be empty: there are {len(self.rows):,} rows, and one step needs "
                 f'{needs}. Use a smaller size or more data, or last_batch="keep" or "pad".'

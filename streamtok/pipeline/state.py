@@ -34,12 +34,15 @@ def encode(state: State) -> dict[str, str]:
         "step": state.step,
         "position": state.position,
         "num_rows": state.timeline.num_rows,
-        "paces": state.timeline.paces,
+        "paces": [pace[:4] for pace in state.timeline.paces],
         "skips": state.timeline.skips,
         "seed": state.seed,
         "shuffle": state.shuffle,
         "rows": state.rows,
     }
+    if any(pace.parts > 1 for pace in state.timeline.paces):
+        # A reader that ignores these arrives at the same position, or refuses the state.
+        fields["parts"] = [pace.parts for pace in state.timeline.paces]
     if state.whole_steps:
         fields["whole_steps"] = True
     if state.batch_sizes is not None:
@@ -73,6 +76,9 @@ def decode(saved: Mapping[str, Any]) -> State:
 
 def _state_of(fields: dict[str, Any]) -> State:
     paces = tuple(Pace(*pace) for pace in fields["paces"])
+    if "parts" in fields:
+        parted = zip(paces, fields["parts"], strict=True)
+        paces = tuple(pace._replace(parts=parts) for pace, parts in parted)
     skips = tuple((start, stop) for start, stop in fields["skips"])
     edges = [edge for skip in skips for edge in skip]
     numbers = [fields["step"], fields["num_rows"], *edges, *(n for pace in paces for n in pace[:3])]
@@ -80,6 +86,7 @@ def _state_of(fields: dict[str, Any]) -> State:
         all(type(number) is int and 0 <= number <= MAX_POSITION for number in numbers)
         and paces[0].step == 0
         and all(pace.step_rows and pace.epoch_end in get_args(EpochEnd) for pace in paces)
+        and all(type(pace.parts) is int and 0 < pace.parts <= pace.step_rows for pace in paces)
         and all(pace.epoch_end != "drop" or pace.steps_in(fields["num_rows"]) for pace in paces)
         and all(earlier.step < later.step for earlier, later in pairwise(paces))
         and all(earlier < later for earlier, later in pairwise(edges))

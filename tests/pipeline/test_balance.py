@@ -9,6 +9,7 @@ from hypothesis.strategies import booleans, integers, lists, sampled_from, sets,
 
 import streamtok as st
 from benchmarks.balance import CHATS, LENGTHS, lognormal_tokens
+from streamtok.integrations import cursor
 from tests.support.counting import pipeline
 from tests.support.fault_proxy import FaultProxy
 
@@ -91,7 +92,8 @@ def test_a_loop_that_is_left_inside_a_step_goes_on_with_the_same_deal():
 
 def test_pairs_are_sorted_by_their_longer_side(tmp_path):
     sides = np.random.default_rng(0).integers(2, 30, (16, 2))
-    st.write(tmp_path / "pairs", [[1] * n for n in sides.ravel()], dtype="uint16", pairs=True)
+    masked = [([1] * length, [True] * length) for length in sides.ravel()]
+    st.write(tmp_path / "pairs", masked, dtype="uint16", pairs=True)
     rows = st.pairs(st.open_corpus(tmp_path / "pairs"), 32)
     widths = [
         batch["inputs"].shape[2] for batch in pipeline(rows, 4, global_batch_size=16, balance=True)
@@ -140,3 +142,12 @@ def test_plan_warns_of_a_step_with_far_more_rows_than_lanes(options, warns):
     rows = st.windows(st.synthetic(10**8, vocab_size=9), 64)
     plan = pipeline(rows, 8, global_batch_size=4096, **options).plan(10**6)
     assert ("st.Lanes(4096)" in str(plan)) == warns
+
+
+def test_a_trainers_short_step_is_left_as_it_is():
+    plain = pipeline(VIEWS["documents"][:40], 4, last_batch="pad")
+    dealt = pipeline(plain.rows, 4, last_batch="pad")
+    cursor.adopt(dealt, accumulation=6, balance=True)
+    (full, short), batches = dealt.steps(), list(plain)
+    assert rows_in(full) != rows_in(batches[:6])
+    assert (len(short), rows_in(short)) == (4, rows_in(batches[6:]))

@@ -235,3 +235,40 @@ def test_steps_that_were_named_before_a_trainer_had_the_pipeline_keep_their_rows
     assert take(again) == take(loaded(first.state_dict(), 4, global_batch_size=12))
     with pytest.raises(st.CheckpointError, match="global_batch_size=12"):
         other.load_state_dict(first.state_dict())
+
+
+@settings(max_examples=25)
+@given(
+    num_rows=integers(8, 60),
+    accumulation=integers(2, 5),
+    last_batch=sampled_from(["drop", "keep", "pad"]),
+    skipped=sets(integers(1, 9), max_size=2),
+    done=integers(0, 12),
+)
+def test_a_trainers_accumulation_only_groups_the_batches(
+    num_rows, accumulation, last_batch, skipped, done
+):
+    def built():
+        return pipeline(ROWS[:num_rows], 4, last_batch=last_batch, rank=1, world_size=2)
+
+    def two_epochs(loader):
+        return [batch["inputs"].tolist() for _ in range(2) for batch in loader]
+
+    plain, grouped, again = built(), built(), built()
+    plain.skip(skipped)
+    plain.seek(done)
+    for loader in grouped, again:
+        cursor.adopt(loader, accumulation=accumulation)
+    assert len(grouped) == len(plain)
+    grouped.load_state_dict(plain.state_dict())
+    assert two_epochs(grouped) == two_epochs(plain)
+    again.load_state_dict(grouped.state_dict())
+    assert two_epochs(again) == two_epochs(plain)
+
+
+def test_a_pipeline_with_no_seed_takes_that_of_a_trainers_state():
+    seeded = after(pipeline(ROWS, 4, seed=42), 2)
+    state = seeded.state_dict() | {"first_epoch": 0}
+    assert take(loaded(state, 4)) == take(seeded)
+    with pytest.raises(st.CheckpointError, match="seed was 42"):
+        loaded(state, 4, seed=0)
