@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from streamtok.formats.layout import SPAN_BYTES
 from streamtok.order import BLOCK_TOKENS, Indices
 from streamtok.order.pairs import groups_of
 from streamtok.rows import Spans
@@ -37,6 +38,11 @@ class Shards:
             self._selections.append(_Selections(corpora))
             corpora = self._selections[-1].wholes
         bases = _bases_of(corpora)
+        self.read_overhead = max(
+            SPAN_BYTES // corpus.dtype.itemsize * bool(corpus.shards[0].part_checksums())
+            for corpus in corpora
+        )
+        """About how many tokens a read takes in beside its own, as checksums cover whole spans."""
         places, starts = [], []
         for number, corpus in enumerate(corpora):
             shard_starts = np.array(corpus.shard_starts)
@@ -83,7 +89,9 @@ class Shards:
         if spare:
             shortest = np.flatnonzero(opens[1:] & (gaps <= MAX_GAP_TOKENS) & (np.diff(shards) == 0))
             shortest = shortest[np.argsort(gaps[shortest])]
-            opens[1 + shortest[gaps[shortest].cumsum() <= spare * runs[:, 2].sum()]] = False
+            added = gaps[shortest] - self.read_overhead
+            wasted = self.read_overhead * opens.sum() + added.cumsum()
+            opens[1 + shortest[(added <= 0) | (wasted <= spare * runs[:, 2].sum())]] = False
         # Long stretches are cut up, to be fetched concurrently and begin to arrive early.
         opens[1:] |= np.diff((lows - np.maximum.accumulate(lows * opens)) // _MAX_BLOCK_TOKENS) != 0
 

@@ -1,7 +1,7 @@
 """Which rows of a step a rank gets. To balance them it looks up their lengths, and no token."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,7 +60,7 @@ async def look_up(job: Job, session: Session, step: int, most_steps: int) -> Han
 
 def balanced(job: Job, hands: Hands) -> Hands:
     steps, *tables = hands
-    moved = [table.copy() for table in tables]
+    moved: list[NDArray[Any]] = [table.copy() for table in tables]
     deal, sizes = (by_cost, hands.costs) if job.balancing == "cost" else (by_length, hands.columns)
     for first in range(0, len(steps), job.accumulation):
         step = np.s_[:, first : first + job.accumulation]

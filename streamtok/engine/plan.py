@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,7 +36,7 @@ class Batches(NamedTuple):
     """An entry for each batch. The last two have a column for each row, if anything needs them."""
 
     steps: Indices
-    ends_step: NDArray[np.bool_]
+    ends_step: NDArray[Any]
     widths: Indices
     positions: Indices
     corpus: Indices

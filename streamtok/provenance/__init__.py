@@ -1,7 +1,7 @@
 """What a run holds, worked out from its order: no loop runs, and no token is read."""
 
-from streamtok.provenance.dry_run import Plan, SourcePlan, plan
+from streamtok.provenance.dry_run import Dealing, Plan, SourcePlan, plan
 from streamtok.provenance.finding import Sighting, find
 from streamtok.provenance.locating import Origin, Span, locate
 
-__all__ = ["Origin", "Plan", "Sighting", "SourcePlan", "Span", "find", "locate", "plan"]
+__all__ = ["Dealing", "Origin", "Plan", "Sighting", "SourcePlan", "Span", "find", "locate", "plan"]

@@ -6,16 +6,15 @@ from functools import partial
 import numpy as np
 
 from streamtok.engine import Job, Meter
+from streamtok.engine.cover import Shards
 from streamtok.engine.dealing import MOST_DEALT_ROWS, balanced, look_up
 from streamtok.engine.plan import plans
 from streamtok.errors import name_some, printable
-from streamtok.formats.layout import SPAN_BYTES
 from streamtok.limits import MAX_TOKENS, checked_int
 from streamtok.order import Indices, Timeline
 from streamtok.rows.base import unsliced
 from streamtok.rows.documents import Documents
 from streamtok.storage import Session, with_session
-from streamtok.subsets.selected import fetched_from
 
 _HEAVY_EPOCHS = 4
 _WASTEFUL_FETCH = 1.25
@@ -173,14 +172,12 @@ def _drawn(job: Job, num_rows: int) -> Indices:
 
 async def _fetching(job: Job, session: Session) -> tuple[float, float, float]:
     """Plan reads as the engine would. Return bytes and reads a step, and bytes per byte used."""
-    corpora = [*map(fetched_from, job.rows.corpora)]
+    # Only a balanced rank's reads are short enough for this to tell.
+    overhead = Shards(job.rows.corpora).read_overhead if job.balancing else 0
     token_bytes = np.array([corpus.dtype.itemsize + corpus.has_mask for corpus in job.rows.corpora])
     num_rows = fetched = used = reads = 0
     async for part in plans(job, job.sizes(), session, Meter()):
-        fetched += int(part.places[:, 3] @ token_bytes[part.places[:, 0]])
-        if job.balancing:  # Its reads are short, so it tells that checksums cover whole spans.
-            shards = (corpora[number].shards[nth] for number, nth in part.places[:, :2].tolist())
-            fetched += SPAN_BYTES * sum(bool(shard.part_checksums()) for shard in shards)
+        fetched += int((part.places[:, 3] + overhead) @ token_bytes[part.places[:, 0]])
         used += int(part.runs[:, 2] @ token_bytes[part.runs[:, 3]])
         reads, num_rows = reads + len(part.places), num_rows + part.num_rows
         has_dealt_enough = job.balancing and num_rows * job.ranks.world_size >= MOST_DEALT_ROWS

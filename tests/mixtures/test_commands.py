@@ -119,3 +119,17 @@ def test_the_example_of_choosing_data_learns_each_source_once_it_is_mixed_in(cap
     assert 300 < int(kept.split()[0]) < 500
     assert max(first[:2]) < 0.5 < 3 < first[2]
     assert sum(third) < sum(second) < 1
+
+
+def test_show_and_plan_count_optimizer_steps_and_follow_balance(tmp_path):
+    lengths = np.random.default_rng(0).integers(2, 30, 48)
+    st.write(tmp_path / "data", [[1] * length for length in lengths], dtype="uint16")
+    flags = [tmp_path / "data", "--rows", "documents", "--seq-len", 32, "--batch-size", 3]
+    flags += ["--global-batch-size", 12, "--balance"]
+    rows = st.documents(st.open_corpus(tmp_path / "data"), 32)
+    step = [origin.source_row for origin in pipeline(rows, 12).locate(2)]
+    shown = [row["source_row"] for row in run_json("show", *flags, "--step", 2)["rows"]]
+    assert shown == sorted(step, key=lambda row: -lengths[row])
+    plan = run_json("plan", *flags, "--tokens", 24 * round(lengths.mean() - 1))
+    assert plan["steps"] == 2
+    assert plan["balanced"]["padding"] < plan["unbalanced"]["padding"]

@@ -1,6 +1,9 @@
 """With `balance` a step holds the same rows, dealt by their documents' lengths."""
 
+import subprocess
+import sys
 from itertools import chain, islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -151,3 +154,17 @@ def test_a_trainers_short_step_is_left_as_it_is():
     (full, short), batches = dealt.steps(), list(plain)
     assert rows_in(full) != rows_in(batches[:6])
     assert (len(short), rows_in(short)) == (4, rows_in(batches[6:]))
+
+
+@pytest.mark.slow
+def test_the_example_on_two_ranks_trains_as_one_batch_of_the_whole_step_does():
+    from examples import gradient_accumulation as example
+
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    command = [sys.executable, *launch, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    printed = subprocess.check_output(
+        [*command, "-m", example.__name__], cwd=Path(__file__).parents[2], text=True, timeout=300
+    )
+    corpus = st.open_corpus(np.concatenate(example.documents(160)), eos_id=example.EOS_ID)
+    expected = example.train(st.Pipeline(st.documents(corpus, 40, pad_id=example.PAD_ID), 16))
+    assert [*map(float, printed.split()[1:])] == pytest.approx(expected, abs=1e-3)
