@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -258,7 +259,13 @@ async def _recorded_splits(matches: list[Match], probe: Probe) -> dict[File, str
         if (parts := SHARD_FILE.fullmatch(file.name))
     ]
     corpora = dict.fromkeys((file.store, file.folder, name) for file, name in shards)
-    unclear = {(store, folder) for store, folder, name in corpora if rule.splits_in(name) != {name}}
+    # Asking takes a round trip, which a folder with one name, or only plain ones, is spared.
+    names_in = Counter(corpus[:2] for corpus in corpora)
+    unclear = {
+        (store, folder)
+        for store, folder, name in corpora
+        if names_in[store, folder] > 1 and rule.splits_in(name) != {name}
+    }
     split_of: dict[tuple[Store, str, str], str] = {}
 
     async def read_manifest(corpus: tuple[Store, str, str]) -> None:

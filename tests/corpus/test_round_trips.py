@@ -17,7 +17,8 @@ WRITERS = {
     "llmc": lambda folder, n: w.llmc(folder / f"train_{n}.bin", PARTS[n]),
     "datatrove": lambda folder, n: w.datatrove(folder / f"train_{n}.ds", PARTS[n]),
     "megatron": lambda folder, n: w.megatron(folder / f"train_{n}", PARTS[n]),
-    "streamtok": lambda folder, n: st.write(folder, PARTS[n], dtype="uint16", name=f"train_{n}"),
+    "streamtok": lambda folder, n: st.write(folder / f"{n}", PARTS[n], dtype="uint16", name="web"),
+    "names": lambda folder, n: st.write(folder, PARTS[n], dtype="uint16", name=f"train_{n}"),
 }
 
 
@@ -51,8 +52,9 @@ def test_opening_takes_a_listing_and_one_round_of_reads(tmp_path, s3, trips, for
     for ending in ("", "/", "/train_*.bin", f"/{name}") if format == "raw" else ("",):
         trips.clear()
         corpus = st.open_corpus(url + ending, dtype="uint16", storage_options=s3.storage_options)
-        # A Megatron index's header says where its two ends are.
-        assert trips["depth"] == (3 if format == "megatron" else 2), ending
+        # A Megatron index's header says where its two ends are. Manifests say which names of one
+        # folder are splits, and so which files to sample.
+        assert trips["depth"] == (3 if format in ("megatron", "names") else 2), ending
         assert trips["requests"] <= 2 + 32 + 9 * len(PARTS)
         here = st.open_corpus(f"{tmp_path}{ending}", dtype="uint16")
         assert corpus.fingerprint == here.fingerprint
