@@ -62,7 +62,7 @@ class Field(NamedTuple):
 class Group:
     """Consecutive batches in one allocation.
 
-    For the host, the fields have their `DELIVERED_DTYPES`. For a device they are narrow, and if
+    For the host, fields are as delivered. For a device all but stored columns are narrow, and if
     each row is one run of tokens, `tokens` of `[B, T + 1]` stands for `inputs` and `targets`.
     """
 

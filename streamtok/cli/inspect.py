@@ -8,9 +8,9 @@ from typer import Option
 
 from streamtok.cli.options import AsJson, CorpusOptions, Sources, TokenizerName
 from streamtok.cli.output import print_each, print_fields, print_json, print_table, print_text
-from streamtok.cli.tokens import as_text, describe_tokens, print_runs, share, tokenizer_for
 from streamtok.corpus import Corpus
 from streamtok.prepare.tokenizing.tokenizers import Tokenizer
+from streamtok.rows.text import as_text, describe_tokens, marked_lines, share, tokenizer_for
 from streamtok.space.columns import column_names
 from streamtok.storage import Session, with_session
 
@@ -158,4 +158,5 @@ def _print_report(fields: dict[str, Any], report: dict[str, Any]) -> None:
             print_text(f"at token {sample['offset']:,}: {as_text(sample, 16)}")
         else:
             print_text(f"at token {sample['offset']:,}:")
-            print_runs(sample["runs"], "  ")
+            for line in marked_lines(sample["runs"]):
+                print_text(f"  {line}")

@@ -5,25 +5,21 @@ from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
-from numpy.typing import NDArray
 from typer import Option
 
 from streamtok.cli.options import AsJson, CorpusOptions, TokenizerName
 from streamtok.cli.output import print_json, print_text
 from streamtok.cli.target import RowOptions, RunOptions, Target, open_target
-from streamtok.cli.tokens import describe_tokens, print_runs, share, tokenizer_for
 from streamtok.concurrency import map_concurrently
 from streamtok.pipeline import Pipeline
 from streamtok.prepare.tokenizing.tokenizers import Tokenizer
 from streamtok.provenance import Origin
-from streamtok.rows import Rows
+from streamtok.rows import text
 from streamtok.rows.shifts import shift_of
-from streamtok.space.boundaries import document_starts
 from streamtok.storage import Session, with_session
 
 _ROWS_AT_ONCE = 32
 _MOST_SCANNED_TOKENS = 1 << 32  # For the numbers of documents that no index records.
-_SIDES = ("chosen", "rejected")
 
 
 def show(
@@ -38,7 +34,7 @@ def show(
 ) -> None:
     """Show the rows of a step as they are stored, before any stage, and what is learnt."""
     pipeline = open_target(target, corpus, view, run)
-    decoder = tokenizer_for(pipeline.rows.corpora, tokenizer)
+    decoder = text.tokenizer_for(pipeline.rows.corpora, tokenizer)
     ranks = range(pipeline.world_size) if rank is None else [rank]
     found = [row for number in ranks for row in _rows_of(pipeline, step, number, decoder)]
     runs = [run for row in found for span in row["spans"] for run in span["runs"]]
@@ -50,7 +46,7 @@ def show(
         return
     print_text(f"step {step}, at world size {pipeline.world_size}")
     if num_tokens:
-        print_text(f"learnt: {share(num_trained, num_tokens)}")
+        print_text(f"learnt: {text.share(num_trained, num_tokens)}")
     for row in found:
         source = "" if row["source"] is None else f" of {row['source']}"
         origin = f"number {row['source_row']}{source}, in epoch {row['epoch']}"
@@ -63,7 +59,8 @@ def show(
             print_text(
                 f"  {side}" + "{num_tokens:,} tokens at {token_offset} in {shard}".format_map(span)
             )
-            print_runs(span["runs"], "    ")
+            for line in text.marked_lines(span["runs"]):
+                print_text(f"    {line}")
 
 
 def _rows_of(
@@ -75,17 +72,18 @@ def _rows_of(
     async def spans_of(session: Session, origin: Origin) -> list[dict[str, Any]]:
         rows = sources[origin.source]
         spans = await rows.spans(session, np.array([origin.source_row]))
+        corpus, labelling = rows.corpora[0], rows.layout.labellings[0]
         ids, trained = [], []
         starts = spans.starts + shift_of(rows, pipeline.seed, origin.epoch)
         for start, length in zip(starts.tolist(), spans.lengths.tolist(), strict=True):
-            tokens = await rows.corpora[0].fetch(session, start, start + length)
-            ids += tokens.tolist()
-            trained += [False, *(await _counted(rows, session, start, tokens)).tolist()]
+            more_ids, marks = await text.read_span(corpus, labelling, start, length, session)
+            ids += more_ids
+            trained += marks
         found, done = [], 0
         for number, span in enumerate(origin.spans):
             part = slice(done, done := done + span.num_tokens)
-            shown = describe_tokens(ids[part], trained[part], rows.corpora[0], tokenizer)
-            side = {"side": _SIDES[number]} if rows.identity()["rows"] == "pairs" else {}
+            shown = text.describe_tokens(ids[part], trained[part], corpus, tokenizer)
+            side = {"side": text.SIDES[number]} if rows.identity()["rows"] == "pairs" else {}
             found.append(span._asdict() | side | shown)
         return found
 
@@ -109,16 +107,3 @@ def _rows_of(
             "columns": origin.columns if is_quick else {},
             "spans": spans,
         }
-
-
-async def _counted(
-    rows: Rows, session: Session, start: int, tokens: NDArray[Any]
-) -> NDArray[np.bool_]:
-    """Say which of a span's tokens count towards the loss, from the second on."""
-    corpus, stop, identity = rows.corpora[0], start + len(tokens), rows.identity()
-    counted = (await corpus.fetch(session, start, stop, "mask"))[1:] != 0
-    if identity["rows"] == "windows" and not identity.get("document_masks"):
-        return counted
-    starts = await document_starts(corpus, session, start, tokens)
-    counted[starts[tokens[starts] != corpus.bos_id] - 1] = False
-    return counted

@@ -10,7 +10,6 @@ import typer
 
 from streamtok.cli.options import AsJson, CorpusOptions, Sources
 from streamtok.cli.output import FAILED, print_each, print_fields, print_json, print_text
-from streamtok.cli.tokens import share
 from streamtok.cli.wording import flags_of, with_flags
 from streamtok.concurrency import map_concurrently
 from streamtok.corpus import Corpus
@@ -19,6 +18,7 @@ from streamtok.errors import DataError, StreamtokError
 from streamtok.formats import Shard
 from streamtok.limits import checked_int
 from streamtok.progress import progress
+from streamtok.rows.text import share
 from streamtok.space.indexes import starts_between
 from streamtok.storage import Session, with_session
 

@@ -93,6 +93,8 @@ class Batcher:
         plan, start, stop = arrival.plan, stacks[0].start, stacks[-1].stop
         with self.meter.working("batch"):
             good_rows, error = self._assemble(plan, stacks, group)
+            if plan.stored:
+                self.groups.write_columns(plan, stacks, group)
         if plan.unwritten.count_down(stop - start):
             arrival.let_go()
         steps = plan.batches.steps[start : min(stop, plan.count_whole(good_rows))].tolist()

@@ -56,7 +56,7 @@ class Groups:
         return stacks
 
     def blank(self, plan: Plan, stacks: list[Stack]) -> Group:
-        """Allocate a group, and fill in its sources, which is all that the core does not write."""
+        """Allocate a group, and fill in its sources. The core writes neither those nor columns."""
         places, nbytes = {}, 0
         for key, dtype in self._dtypes.items():
             shapes = [
@@ -79,11 +79,32 @@ class Groups:
                 corpora = plan.batches.corpus[stack.start : stack.stop, : stack.num_rows]
                 numbers[:] = self._source_numbers[corpora]
                 numbers[:, plan.edges[stack.start + 1] - plan.edges[stack.start] :] = 0
+        for name in self._layout.stored.dtypes:
+            fields[name].values[:] = 0  # For padding and filler.
 
         token_counts = []
         for start, stop, num_rows, width in stacks:
             token_counts += [num_rows * self._layout.lines * width] * (stop - start)
         return Group(memory, fields, token_counts, self._layout.multiple_of < self._layout.columns)
+
+    def write_columns(self, plan: Plan, stacks: list[Stack], group: Group) -> None:
+        """Write the stored columns of the rows that are in this plan."""
+        assert plan.stored is not None
+        spans, columns = plan.stored
+        for name, values in columns.items():
+            field = group.fields[name]
+            for stack, batches in zip(stacks, field.stacked(field.values), strict=True):
+                first_row = plan.edges[stack.start]
+                start, stop = max(0, first_row), min(plan.edges[stack.stop], plan.num_rows)
+                rows = batches.reshape(-1, *batches.shape[2:])[start - first_row : stop - first_row]
+                edges = spans.edges[start : stop + 1]
+                if self._layout.stored.per_token:
+                    widths = spans.lengths[edges[0] : edges[-1]] - 1
+                    filled = np.diff(np.r_[0, widths.cumsum()][edges - edges[0]])
+                    is_filled = np.arange(stack.width) < filled[:, None]
+                    rows[is_filled] = values[edges[0] : edges[-1]].repeat(widths)
+                else:
+                    rows[:] = values[edges[:-1]]
 
     def outputs(self, plan: Plan, stacks: list[Stack], group: Group) -> tuple[tuple[Any, ...], ...]:
         """Describe each stack to `core.assemble`, as one tall batch."""

@@ -141,7 +141,7 @@ class Job:
             keys += ["segment_ids", "position_ids"]
         if layout.source_numbers is not None:
             keys += ["source"]
-        dtypes = {key: DELIVERED_DTYPES[key] for key in keys}
+        dtypes = {key: DELIVERED_DTYPES[key] for key in keys} | dict(layout.stored.dtypes)
         if not narrow:
             return dtypes
         if layout.has_segments:
@@ -156,12 +156,12 @@ class Job:
 
     def shape(self, key: str, num_rows: int, width: int) -> tuple[int, ...]:
         """Return the shape that a field has in one batch."""
-        if key == "source":
+        layout = self.rows.layout
+        if key == "source" or (key in layout.stored.dtypes and not layout.stored.per_token):
             return (num_rows,)
         if key == "tokens":
             return num_rows, width + 1
-        lines = self.rows.layout.lines
-        return (num_rows, width) if lines == 1 else (num_rows, lines, width)
+        return (num_rows, width) if layout.lines == 1 else (num_rows, layout.lines, width)
 
     def batch_bytes(self, *, narrow: bool) -> int:
         return sum(

@@ -84,6 +84,7 @@ class Plan:
     blocks: list[Block | None]
     unwritten: Countdown
     """Of its batches. The worker that ends it lets go of the blocks."""
+    stored: tuple[Spans, dict[str, NDArray[Any]]] | None
 
     def count_whole(self, num_rows: int) -> int:
         """Return how many batches have ended within the first rows."""
@@ -173,6 +174,7 @@ def _next_plan(job: Job, sizes: Sizes, shards: Shards, left: list[Lineup], is_wh
             left.append(later)
         cover = shards.cover(lineup.spans, None)
     edges = cover.span_edges[lineup.spans.edges if job.rows.layout.lines == 1 else slice(None)]
+    stored = job.rows.layout.stored
     return Plan(
         batches=lineup.batches,
         edges=lineup.edges.tolist(),
@@ -182,6 +184,7 @@ def _next_plan(job: Job, sizes: Sizes, shards: Shards, left: list[Lineup], is_wh
         line_edges=edges,
         blocks=[None] * len(cover.blocks),
         unwritten=Countdown(len(lineup.batches.steps)),
+        stored=stored.look_up(lineup.spans) if stored.dtypes else None,
     )
 
 

@@ -12,6 +12,7 @@ from streamtok.order.pairs import groups_of
 from streamtok.rows.base import Part, Rows, unsliced
 from streamtok.rows.layout import Layout
 from streamtok.rows.spans import Spans
+from streamtok.rows.stored_columns import mixed_columns
 from streamtok.rows.windows import Windows
 from streamtok.storage import Session
 
@@ -49,6 +50,7 @@ class Sources:
             is_one_span=all(layout.is_one_span for layout in layouts),
             lines=layouts[0].lines,
             source_numbers=sorted(range(len(given)), key=self.given.__getitem__),
+            stored=mixed_columns({name: rows.layout.stored for name, rows in self.items()}),
         )
 
     def items(self) -> Iterator[tuple[str, Rows]]:

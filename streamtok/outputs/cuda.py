@@ -95,8 +95,8 @@ class _Transfer:
         stop = field.first_byte + field.values.nbytes
         narrow = uploaded[field.first_byte : stop].view(_torch_dtype(field.values.dtype))
         if key != "tokens":
-            wide = self._converted(narrow, _torch_dtype(DELIVERED_DTYPES[key]))
-            return {key: _parts(field, wide)}
+            dtype = _torch_dtype(DELIVERED_DTYPES.get(key, field.values.dtype))
+            return {key: _parts(field, self._converted(narrow, dtype))}
         width = field.stacks[0][-1] - 1
         both = narrow.view(-1, width + 1).unfold(1, width, 1).transpose(0, 1)
         inputs, targets = self._converted(both, torch.int64).flatten(1)

@@ -60,7 +60,7 @@ class JaxOutput(Output):
 
     def _widened(self, narrow: Batch) -> Batch:
         return {
-            key: _fresh(leaf, DELIVERED_DTYPES[key]) if key in DELIVERED_DTYPES else leaf
+            key: _fresh(leaf, dtype) if (dtype := DELIVERED_DTYPES.get(key)) else self.place(leaf)
             for key, leaf in narrow.items()
         }
 

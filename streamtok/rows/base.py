@@ -28,7 +28,8 @@ from streamtok.order.remainder import RowSet, plain_remainder
 from streamtok.rows.layout import Layout
 from streamtok.rows.saved_run import Saved, checksum
 from streamtok.rows.spans import Spans
-from streamtok.storage import Session
+from streamtok.rows.text import SIDES, describe_tokens, marked_lines, read_span, tokenizer_for
+from streamtok.storage import Session, with_session
 
 
 class Part(NamedTuple):
@@ -65,6 +66,30 @@ class Rows(ABC):
 
     def _slice(self, start: int, stop: int) -> "Rows":
         return RowSlice(self, start, stop)
+
+    def text(self, n: int, tokenizer: Any = None) -> str:
+        """Return row `n`, unshuffled, with `learnt` in the margin of what the loss covers.
+
+        `tokenizer` is as for `tokenize`, and by default the corpus's own. With none, ids are shown.
+        Line breaks and other control characters in the text are shown as escapes.
+        """
+        if not self.corpora:
+            raise TypeError("Records have no text to show. Look at the dataset's own item.")
+        if not -len(self) <= n < len(self):
+            raise IndexError(f"There is no row {n:,}: there are {len(self):,}.")
+        spans = with_session(lambda session: self[n:][:1].spans(session, np.zeros(1, np.int64)))
+        corpus, labelling = self.corpora[spans.corpus[0]], self.layout.labellings[spans.corpus[0]]
+        decoder, lines = tokenizer_for([corpus], tokenizer), []
+
+        async def add_spans(session: Session) -> None:
+            for nth, (start, length) in enumerate(np.c_[spans.starts, spans.lengths].tolist()):
+                if self.layout.lines > 1:
+                    lines.append(f"{SIDES[nth]}:")
+                ids, trained = await read_span(corpus, labelling, start, length, session)
+                lines.extend(marked_lines(describe_tokens(ids, trained, corpus, decoder)["runs"]))
+
+        with_session(add_spans)
+        return "\n".join(lines)
 
     # What is in them
 
@@ -259,11 +284,6 @@ class RowSlice(Rows):
         saved = dict(saved)
         moved = slice_differences(saved.pop("row_slice", None), [self.start, self.stop])
         return self.whole.differences(saved, position) + moved
-
-
-def columns_of(rows: Rows) -> int:
-    """Return the `seq_len` or `max_len` of rows of tokens."""
-    return rows.layout.columns
 
 
 def unsliced(rows: Rows) -> tuple[Rows, int]:

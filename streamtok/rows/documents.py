@@ -1,5 +1,6 @@
 """Documents: one to a row, padded to the longest in the batch."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -9,6 +10,7 @@ from streamtok.order.balancing import Balancing
 from streamtok.rows.document_plan import DocumentPlan, Overflow, Rules, checked_overflow
 from streamtok.rows.layout import Layout
 from streamtok.rows.padded import MAX_PAD_ID, PaddedRows
+from streamtok.rows.stored_columns import stored_columns
 from streamtok.rows.targets import check_pairing
 
 
@@ -19,6 +21,7 @@ def documents(
     pad_id: int = 0,
     multiple_of: int = 1,
     overflow: Overflow | None = None,
+    columns: Iterable[str] = (),
 ) -> "Documents":
     """View a corpus as one document per row. The first call reads all boundaries, and is cached.
 
@@ -33,8 +36,9 @@ def documents(
             shapes a compiler sees.
         overflow: What becomes of a longer document: `"split"` over several rows, `"truncate"`,
             `"drop"` or `"error"`. By default it is split, or an error if there is a stored mask.
+        columns: Stored columns of numbers to put in each batch, as `[B]`, under their own names.
     """
-    return Documents.of(corpus, max_len, pad_id, multiple_of, overflow)
+    return Documents.of(corpus, max_len, pad_id, multiple_of, overflow, columns)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,14 +49,21 @@ class Documents(PaddedRows):
 
     @classmethod
     def of(
-        cls, corpus: Corpus, max_len: int, pad_id: int, multiple_of: int, overflow: Overflow | None
+        cls,
+        corpus: Corpus,
+        max_len: int,
+        pad_id: int,
+        multiple_of: int,
+        overflow: Overflow | None,
+        columns: Iterable[str],
     ) -> Self:
         max_len = checked_int("max_len", max_len, 1, MAX_SEQ_LEN)
         pad_id = checked_int("pad_id", pad_id, 0, MAX_PAD_ID)
         multiple_of = checked_int("multiple_of", multiple_of, 1, MAX_SEQ_LEN)
         rules = Rules(max_len, "max_len", checked_overflow(corpus, overflow), paired=cls.is_paired)
         check_pairing(corpus, paired=cls.is_paired)
-        return cls(DocumentPlan(corpus, rules), pad_id, max_len, multiple_of)
+        stored = stored_columns(corpus, columns, per_token=False)
+        return cls(DocumentPlan(corpus, rules), pad_id, stored, max_len, multiple_of)
 
     @property
     def layout(self) -> Layout:

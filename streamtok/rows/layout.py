@@ -1,8 +1,10 @@
 """A layout: all that the engine needs to know, beyond their spans, to make batches of some rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from streamtok.rows.stored_columns import StoredColumns
 
 
 class Labelling(NamedTuple):
@@ -33,6 +35,7 @@ class Layout:
     """The token in the rows that fill up a last batch."""
     source_numbers: Sequence[int] | None = None
     """For each corpus, what the batch's `source` says of its rows."""
+    stored: StoredColumns = field(default_factory=StoredColumns)
 
     @property
     def widest(self) -> int:

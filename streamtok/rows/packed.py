@@ -1,5 +1,6 @@
 """Packed rows: whole documents side by side, with next to no padding."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from streamtok.order.balancing import Balancing
 from streamtok.rows.document_plan import DocumentPlan, Overflow, Rules, checked_overflow
 from streamtok.rows.layout import Layout
 from streamtok.rows.padded import MAX_PAD_ID, PaddedRows
+from streamtok.rows.stored_columns import stored_columns
 from streamtok.rows.targets import check_pairing
 
 
@@ -19,6 +21,7 @@ def packed(
     pad_id: int = 0,
     overflow: Overflow | None = None,
     max_document_len: int | None = None,
+    columns: Iterable[str] = (),
 ) -> "Packed":
     """View a corpus as rows of whole documents. The first call plans them, and is cached.
 
@@ -32,6 +35,7 @@ def packed(
         overflow: What becomes of a document that is too long: `"split"` into pieces, `"truncate"`,
             `"drop"` or `"error"`. By default it is split, or an error if there is a stored mask.
         max_document_len: The most columns that one document may fill. By default `seq_len`.
+        columns: Stored columns of numbers to put in each batch, as `[B, T]`, under their own names.
     """
     seq_len = checked_int("seq_len", seq_len, 1, MAX_SEQ_LEN)
     pad_id = checked_int("pad_id", pad_id, 0, MAX_PAD_ID)
@@ -42,7 +46,8 @@ def packed(
         raise ValueError(f"max_document_len={limit} must not be above seq_len={seq_len}.")
     rules = Rules(limit, name, checked_overflow(corpus, overflow), capacity=seq_len)
     check_pairing(corpus, paired=False)
-    return Packed(DocumentPlan(corpus, rules), pad_id, seq_len)
+    stored = stored_columns(corpus, columns, per_token=True)
+    return Packed(DocumentPlan(corpus, rules), pad_id, stored, seq_len)
 
 
 @dataclass(frozen=True, eq=False)

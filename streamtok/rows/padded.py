@@ -14,6 +14,7 @@ from streamtok.rows.base import Rows
 from streamtok.rows.document_plan import DocumentCounts, DocumentPlan
 from streamtok.rows.layout import Labelling, Layout
 from streamtok.rows.spans import Spans
+from streamtok.rows.stored_columns import StoredColumns
 from streamtok.rows.targets import count_without_targets, require_targets
 from streamtok.space.tables import Append, cached_tables
 from streamtok.storage import Session, with_session
@@ -27,6 +28,7 @@ _log = logging.getLogger("streamtok")
 class PaddedRows(Rows):
     plan: DocumentPlan
     pad_id: int
+    stored: StoredColumns
 
     @property
     def corpus(self) -> Corpus:
@@ -76,6 +78,7 @@ class PaddedRows(Rows):
             has_segments=True,
             is_one_span=False,
             filler_id=self.pad_id,
+            stored=self.stored,
         )
 
     @property

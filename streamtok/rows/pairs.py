@@ -1,5 +1,6 @@
 """Preference pairs: a chosen and a rejected document in each row, one above the other."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ def pairs(
     pad_id: int = 0,
     multiple_of: int = 1,
     overflow: Literal["truncate", "drop", "error"] | None = None,
+    columns: Iterable[str] = (),
 ) -> "Pairs":
     """View a corpus of preference pairs as one pair per row.
 
@@ -27,10 +29,11 @@ def pairs(
         multiple_of: A batch's width is rounded up to a multiple of this.
         overflow: What becomes of a longer side: `"truncate"` cuts its end off, and `"drop"` leaves
             out the whole pair. By default it is an error.
+        columns: Stored columns of numbers to put in each batch, as `[B]`, under their own names.
     """
     if overflow not in (None, "truncate", "drop", "error"):
         raise ValueError(f'overflow must be "truncate", "drop" or "error", not {overflow!r}.')
-    return Pairs.of(corpus, max_len, pad_id, multiple_of, overflow or "error")
+    return Pairs.of(corpus, max_len, pad_id, multiple_of, overflow or "error", columns)
 
 
 class Pairs(Documents):

@@ -1,7 +1,7 @@
 """Reads the fields that were kept with a corpus's documents, a few megabytes at a time."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -27,20 +27,14 @@ def column_names(corpus: TokenSpace) -> list[str]:
 
 
 def read_column(corpus: TokenSpace, name: str) -> NDArray[Any]:
-    return np.concatenate([np.empty(0, _dtype(corpus, name)), *column_values(corpus, name)])
-
-
-def column_chunks(
-    corpus: TokenSpace, names: Iterable[str], *, as_stored: bool = False
-) -> Iterator[dict[str, NDArray[Any]]]:
-    """Yield the values of some consecutive documents at a time. Those `as_stored` are objects."""
-    return aligned({name: column_values(corpus, name, as_stored=as_stored) for name in names})
+    return np.concatenate([np.empty(0, column_dtype(corpus, name)), *column_values(corpus, name)])
 
 
 def column_values(
     corpus: TokenSpace, name: str, *, as_stored: bool = False
 ) -> Iterator[NDArray[Any]]:
-    dtype = _dtype(corpus, name)
+    """Yield the values of some documents at a time. Those `as_stored` are objects."""
+    dtype = column_dtype(corpus, name)
     for shard, held in with_session(partial(held_documents, corpus)):
         if selection := _selection(corpus):
             whole = column_values(selection.whole, name, as_stored=as_stored)
@@ -131,7 +125,7 @@ def _columns(shard: Shard) -> dict[str, KeptColumn]:
     return {} if shard.documents is None else getattr(shard, "columns", {})
 
 
-def _dtype(corpus: TokenSpace, name: str) -> np.dtype[Any]:
+def column_dtype(corpus: TokenSpace, name: str) -> np.dtype[Any]:
     shards = _stored(corpus).shards
     for shard in shards:
         if name not in (columns := _columns(shard)):

@@ -59,6 +59,14 @@ class Tables:
         spans, places = spans_holding(indices, _VALUES_IN_SPAN)
         return self._entry.read_spans(name, spans).view(_STORED)[places]
 
+    def count_up_to(self, name: str, values: Indices) -> Indices:
+        """Return how many of a sorted table's values are no greater than each, by bisection."""
+        length, counts = self.length(name), np.zeros_like(values)
+        for bit in reversed(range(length.bit_length())):
+            tried = np.minimum(counts + (1 << bit), length)
+            counts = np.where(self.take(name, tried - 1) <= values, tried, counts)
+        return counts
+
     def pairs_at(self, name: str, indices: Indices) -> tuple[Indices, Indices]:
         """Return the values at some indices, and those just after."""
         values = self.take(name, np.r_[indices, indices + 1])

@@ -18,7 +18,7 @@ from streamtok.prepare.writer.folders import Folder
 from streamtok.prepare.writer.shards import Chunk, Columns, Reader, ShardWriter
 from streamtok.progress import progress
 from streamtok.space.boundaries import has_boundaries
-from streamtok.space.columns import column_chunks, column_names
+from streamtok.space.columns import aligned, column_names, column_values
 from streamtok.storage import Session, with_session
 from streamtok.subsets.stitched import stored_corpus
 
@@ -89,7 +89,7 @@ class _ColumnReader:
     """Hands out the values of columns in order, any number of documents at a time."""
 
     def __init__(self, corpus: Corpus, names: Sequence[str]) -> None:
-        self._stored = column_chunks(corpus, names, as_stored=True)
+        self._stored = aligned({key: column_values(corpus, key, as_stored=True) for key in names})
         self._unread = {name: np.empty(0, object) for name in names}
 
     def take(self, count: int) -> Columns:

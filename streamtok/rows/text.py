@@ -1,16 +1,22 @@
 """Shows tokens, as text where there is a tokenizer, and marks those that are learnt."""
 
+import logging
 from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
-from streamtok.cli.output import note, print_text
 from streamtok.corpus import Corpus
-from streamtok.errors import StreamtokError
+from streamtok.errors import StreamtokError, printable
 from streamtok.prepare.tokenizing.tokenizers import Tokenizer, load_tokenizer, recorded_tokenizer
+from streamtok.rows.layout import Labelling
+from streamtok.space.boundaries import document_starts
+from streamtok.storage import Session
+
+SIDES = ("chosen", "rejected")
+_log = logging.getLogger("streamtok")
 
 
-def tokenizer_for(corpora: Iterable[Corpus], given: str | None) -> Tokenizer | None:
+def tokenizer_for(corpora: Iterable[Corpus], given: Any) -> Tokenizer | None:
     """Load the tokenizer that was given, or else the one that made all these corpora."""
     if given:
         return load_tokenizer(given)
@@ -20,8 +26,21 @@ def tokenizer_for(corpora: Iterable[Corpus], given: str | None) -> Tokenizer | N
     try:
         return recorded_tokenizer(records[0])
     except StreamtokError as error:
-        note(f"Showing ids. For text, pass --tokenizer. {error}")
+        _log.warning("Showing ids. For text, pass tokenizer=. %s", error)
         return None
+
+
+async def read_span(
+    corpus: Corpus, labelling: Labelling, start: int, length: int, session: Session
+) -> tuple[list[int], list[bool]]:
+    """Return a span's ids, and whether each counts towards the loss."""
+    tokens = await corpus.fetch(session, start, start + length)
+    trained = await corpus.fetch(session, start, start + length, "mask") != 0
+    trained[0] = False  # It is only an input.
+    if labelling.finds_documents:
+        starts = await document_starts(corpus, session, start, tokens)
+        trained[starts[tokens[starts] != corpus.bos_id]] = False
+    return tokens.tolist(), trained.tolist()
 
 
 def describe_tokens(
@@ -30,11 +49,8 @@ def describe_tokens(
     """Describe some tokens, and each run of them that is or is not `trained` on."""
 
     def part(start: int, stop: int) -> dict[str, Any]:
-        some_ids = ids[start:stop]
-        return {
-            "ids": some_ids,
-            "text": tokenizer and tokenizer.text_of(some_ids, corpus.eos_id, corpus.bos_id),
-        }
+        text = tokenizer and tokenizer.text_of(ids[start:stop], corpus.eos_id, corpus.bos_id)
+        return {"ids": ids[start:stop], "text": text}
 
     runs, stop = [], 0
     for is_trained, run in groupby(trained or []):
@@ -43,10 +59,9 @@ def describe_tokens(
     return part(0, len(ids)) | {"runs": runs if trained is not None else None}
 
 
-def print_runs(runs: list[dict[str, Any]], indent: str) -> None:
+def marked_lines(runs: list[dict[str, Any]]) -> list[str]:
     # The mark is in the margin, where the text itself cannot imitate it.
-    for run in runs:
-        print_text(f"{indent}{'learnt' if run['trained'] else '':6} | {as_text(run)}")
+    return [f"{'learnt' if run['trained'] else '':6} | {printable(as_text(run))}" for run in runs]
 
 
 def as_text(tokens: dict[str, Any], most_ids: int | None = None) -> str:
