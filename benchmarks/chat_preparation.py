@@ -1,8 +1,9 @@
 """From a file of conversations to the first packed batch: streamtok beside TRL's own preparation.
 
 The conversations have one to three exchanges, whose messages are successive paragraphs of the real
-text in a JSON Lines file. Both sides train on the assistant alone, pack into rows of the same
-length, and start with empty caches. Imports, the tokenizer and the model are loaded beforehand.
+text in a JSON Lines file, or else of Python's language reference, over and over. Both sides train
+on the assistant alone, pack into rows of the same length, and start with empty caches. Imports, the
+tokenizer and the model are loaded beforehand.
 """
 
 import argparse
@@ -12,7 +13,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from itertools import cycle
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import datasets
 import transformers
@@ -22,17 +25,21 @@ import streamtok as st
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SEQ_LEN, BATCH_SIZE = 2048, 8
-LEAST_GAIN, MOST_EXTRA_PADDING = 3, 0.01
+LEAST_GAIN, MOST_EXTRA_PADDING = 6, 0.01
 
 
-def paragraphs(text: Path) -> Iterator[str]:
-    with text.open("rb") as lines:
-        for line in lines:
-            each = map(str.strip, json.loads(line)["text"].split("\n\n"))
-            yield from (paragraph for paragraph in each if 80 <= len(paragraph) <= 600)
+def texts_in(path: Path) -> Iterator[str]:
+    with path.open("rb") as lines:
+        yield from (json.loads(line)["text"] for line in lines)
 
 
-def save_chats(text: Path, count: int, path: Path) -> None:
+def paragraphs(text: Path | None) -> Iterator[str]:
+    for whole in texts_in(text) if text else cycle(topics.values()):
+        each = map(str.strip, whole.split("\n\n"))
+        yield from (paragraph for paragraph in each if 80 <= len(paragraph) <= 600)
+
+
+def save_chats(text: Path | None, count: int, path: Path) -> None:
     said, generator = paragraphs(text), random.Random(0)
     with path.open("w") as file:
         for _ in range(count):
@@ -78,7 +85,7 @@ def with_trl(chats: Path, tokenizer, folder: Path) -> tuple[float, int, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path, help="JSON Lines with the field `text`")
+    parser.add_argument("text", type=Path, nargs="?", help="JSON Lines with the field `text`")
     parser.add_argument("--conversations", type=int, default=100_000)
     arguments = parser.parse_args()
     datasets.disable_progress_bars()

@@ -21,6 +21,7 @@ class TokenizeOptions(Keywords):
         keep=option(list[str], "Fields to store with each document, such as id,score."),
         format=Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"] | None,
         chat_template=str | None,
+        ignore=option(list[str], "Parts of a conversation that may be lost, such as reasoning."),
         ray=option(str, "Spread the job over a Ray cluster.", metavar="[ADDRESS]"),
         part=option(str, "Do share I of N, counted from 0.", metavar="I/N"),
         **FOR_FILES,

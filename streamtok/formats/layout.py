@@ -15,6 +15,7 @@ For what version 1 lacked, see `manifest_1`.
 import hashlib
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
@@ -82,7 +83,8 @@ class Manifest:
     eos_id: int | None = None
     bos_id: int | None = None
     tokenizer: dict[str, Any] | None = None
-    """The `name`, `vocab_size` and `sha256` of the tokenizer, if we ran it."""
+    """The `name`, `vocab_size` and `sha256` of the tokenizer, if we ran it. Conversations add their
+    `chat_template`, and pairs add `distinct_sides` if rows leave out those with equal sides."""
     pairs: bool = False
     """Whether documents 2i and 2i + 1 are the chosen and the rejected side of a pair."""
     companions: dict[str, str] = field(default_factory=dict)
@@ -165,6 +167,20 @@ class Manifest:
         if self.version > 1:
             sizes["crc"] = 4 * sum(map(count_spans, sizes.values()))
         return {shard_file(self.name, number, kind): size for kind, size in sizes.items()}
+
+
+def shared_record(records: Iterable[dict[str, Any] | None]) -> dict[str, Any] | None:
+    """Return what manifests' records of one tokenizer agree on, or None if there are others.
+
+    >>> shared_record([{"name": "a", "chat_template": "b"}, {"name": "a"}])
+    {'name': 'a'}
+    """
+    first, *others = [record or {} for record in records] or [{}]
+    keys = {*first}.union(*others)
+    differing = {key for key in keys if any(other.get(key) != first.get(key) for other in others)}
+    if not first or differing - {"chat_template", "distinct_sides"}:
+        return None
+    return {key: value for key, value in first.items() if key not in differing}
 
 
 def _known(kind: Any, stored: dict[str, Any]) -> dict[str, Any]:

@@ -11,8 +11,9 @@ from functools import partial
 from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
+from numpy.typing import NDArray
 
-from streamtok.concurrency import in_thread
+from streamtok.concurrency import in_thread, map_concurrently
 from streamtok.corpus import Corpus
 from streamtok.errors import DataError
 from streamtok.order import Indices
@@ -26,6 +27,7 @@ Overflow: TypeAlias = Literal["split", "truncate", "drop", "error"]
 
 _log = logging.getLogger("streamtok")
 _PLAN_VERSION = 1
+_READS_AT_ONCE = 32
 
 
 @dataclass
@@ -55,6 +57,8 @@ class Rules:
     """How many pairs a packed row holds. With None, each piece is a row."""
     paired: bool = False
     """Whether each two documents make a row together, or none."""
+    distinct_sides: bool = False
+    """Whether a pair is dropped if truncating makes its sides equal."""
 
 
 class DocumentPlan:
@@ -104,6 +108,8 @@ class DocumentPlan:
         if self.num_rows == 0:
             advice = "Check that the corpus holds whole documents, and any eos_id or bos_id."
             if counts.dropped:
+                advice = f"Raise {self.rules.limit_name}."
+            if counts.dropped and self.rules.overflow == "drop":
                 advice = f'Raise {self.rules.limit_name}, or pass overflow="truncate".'
             raise DataError(
                 f"There are no rows: of {counts.documents:,} documents, {counts.dropped:,} were "
@@ -162,6 +168,11 @@ class Planner:
         if self._corpus.bos_id is not None and not self._rules.paired:
             sizes += (lengths > 0) & (ends < self._corpus.num_tokens)
         self._counts.too_short += int((sizes == 0).sum())
+        if self._rules.distinct_sides and self._rules.overflow == "truncate":
+            equal = self._equal_once_cut(starts, lengths).repeat(2)
+            self._counts.dropped += int(equal.sum())
+            self._counts.dropped_tokens += int(lengths[equal].sum())
+            sizes[equal] = 0
         sizes = self._within_limit(starts, lengths, sizes)
         if self._rules.paired:
             widowed = (sizes > 0) & (sizes.reshape(-1, 2)[:, ::-1].ravel() == 0)
@@ -184,6 +195,22 @@ class Planner:
         summary = [self._num_rows, int(self._digest.hexdigest(), 16), *astuple(self._counts)]
         self._append("summary", np.array(summary))
         self._append("shard_edges", self._shard_edges)
+
+    def _equal_once_cut(self, starts: Indices, lengths: Indices) -> NDArray[np.bool_]:
+        kept = self._rules.limit + 1
+        equal = (lengths[::2] >= kept) & (lengths[1::2] >= kept)
+
+        async def compare(session: Session) -> list[bool]:
+            async def is_equal(pair: list[int]) -> bool:
+                one, other = [await self._corpus.fetch(session, at, at + kept) for at in pair]
+                return np.array_equal(one, other)
+
+            pairs = starts.reshape(-1, 2)[equal].tolist()
+            return await map_concurrently(is_equal, pairs, at_once=_READS_AT_ONCE)
+
+        if equal.any():
+            equal[equal] = with_session(compare)
+        return equal
 
     def _within_limit(self, starts: Indices, lengths: Indices, sizes: Indices) -> Indices:
         rules, counts = self._rules, self._counts

@@ -60,7 +60,10 @@ class Documents(PaddedRows):
         max_len = checked_int("max_len", max_len, 1, MAX_SEQ_LEN)
         pad_id = checked_int("pad_id", pad_id, 0, MAX_PAD_ID)
         multiple_of = checked_int("multiple_of", multiple_of, 1, MAX_SEQ_LEN)
-        rules = Rules(max_len, "max_len", checked_overflow(corpus, overflow), paired=cls.is_paired)
+        overflow = checked_overflow(corpus, overflow)
+        # Only where the corpus says so: states that were saved over older ones count on every row.
+        distinct = all((shard.tokenizer or {}).get("distinct_sides") for shard in corpus.shards)
+        rules = Rules(max_len, "max_len", overflow, paired=cls.is_paired, distinct_sides=distinct)
         check_pairing(corpus, paired=cls.is_paired)
         stored = stored_columns(corpus, columns, per_token=False)
         return cls(DocumentPlan(corpus, rules), pad_id, stored, max_len, multiple_of)

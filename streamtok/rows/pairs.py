@@ -28,7 +28,8 @@ def pairs(
         pad_id: The id in padding. It may also occur in the text, since masks go by lengths.
         multiple_of: A batch's width is rounded up to a multiple of this.
         overflow: What becomes of a longer side: `"truncate"` cuts its end off, and `"drop"` leaves
-            out the whole pair. By default it is an error.
+            out the whole pair. By default it is an error. A pair from `tokenize` is also left
+            out if cutting makes its sides equal.
         columns: Stored columns of numbers to put in each batch, as `[B]`, under their own names.
     """
     if overflow not in (None, "truncate", "drop", "error"):

@@ -7,6 +7,7 @@ from typing import Any
 
 from streamtok.corpus import Corpus
 from streamtok.errors import StreamtokError, printable
+from streamtok.formats.layout import shared_record
 from streamtok.prepare.tokenizing.tokenizers import Tokenizer, load_tokenizer, recorded_tokenizer
 from streamtok.rows.layout import Labelling
 from streamtok.space.boundaries import document_starts
@@ -20,11 +21,11 @@ def tokenizer_for(corpora: Iterable[Corpus], given: Any) -> Tokenizer | None:
     """Load the tokenizer that was given, or else the one that made all these corpora."""
     if given:
         return load_tokenizer(given)
-    records = [shard.tokenizer for corpus in corpora for shard in corpus.shards]
-    if not records or not records[0] or any(record != records[0] for record in records):
+    record = shared_record(shard.tokenizer for corpus in corpora for shard in corpus.shards)
+    if record is None:
         return None
     try:
-        return recorded_tokenizer(records[0])
+        return recorded_tokenizer(record)
     except StreamtokError as error:
         _log.warning("Showing ids. For text, pass tokenizer=. %s", error)
         return None

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from streamtok.concurrency import in_thread
 from streamtok.errors import DataError, name_some
+from streamtok.formats.layout import shared_record
 from streamtok.order import Indices
 from streamtok.progress import progress
 from streamtok.space.boundaries import count_documents, document_ends, feed_ends
@@ -42,7 +43,6 @@ def select(corpus: Space, keep: Keep) -> Space:
     build = partial(_build, corpus, bits)
     tables = with_session(partial(cached_tables, corpus.cache_dir, "selection", key, build))
     num_tokens, in_gaps, digest = tables.read("summary").tolist()
-    tokenizer, *others = [shard.tokenizer for shard in corpus.shards]
     shard = Selected(
         url=f"<selected from {corpus.shards[0].url}>",
         format="selected",
@@ -57,7 +57,7 @@ def select(corpus: Space, keep: Keep) -> Space:
         tables=tables,
         is_read_in_place=in_gaps <= _MOST_IN_GAPS * num_tokens and _shows_its_edges(corpus),
         pairs=pairs,
-        tokenizer=tokenizer if all(other == tokenizer for other in others) else None,
+        tokenizer=shared_record(shard.tokenizer for shard in corpus.shards),
     )
     data = dict(corpus.fingerprint)
     name = repr((data.get("selection"), data.pop("slice", None), digest)).encode()

@@ -82,7 +82,7 @@ def test_a_continued_job_writes_what_an_unbroken_one_does(tokenize, tmp_path, in
         st.open_corpus(tmp_path / "out", split="train")
     run(*command)
     assert contents(tmp_path / "out") == contents(tmp_path / "unbroken")
-    assert "already holds" in error_of(*command)
+    assert "already holds" in error_of(*command, "--eos-id", 0)
 
 
 def test_a_job_does_not_continue_with_other_inputs_or_settings(tokenize, tmp_path, interrupt):

@@ -27,6 +27,7 @@ def tokenize(
     special_tokens: Literal["text", "parse"] = "text",
     train_on: Literal["assistant", "last", "all"] = "assistant",
     chat_template: str | os.PathLike[str] | None = None,
+    ignore: str | Sequence[str] = (),
     eos_id: int | None = None,
     no_eos: bool = False,
     bos_id: int | None = None,
@@ -47,7 +48,8 @@ def tokenize(
 ) -> Report:
     """Store text, conversations or preference pairs as a corpus of a model's own ids.
 
-    If it is interrupted, the same call continues it.
+    If it is interrupted, the same call continues it. If it is done and the input is the same, the
+    call returns at once. Under torchrun one rank does the work while the others wait.
 
     Args:
         source: A file, folder, pattern or URL, or a list of them. Or records: a `datasets.Dataset`
@@ -66,7 +68,10 @@ def tokenize(
         special_tokens: With `"text"`, a special token that a record spells out is encoded as
             characters. With `"parse"` it becomes that token.
         train_on: Which tokens of a conversation count: every assistant turn, the last, or all.
-        chat_template: A Jinja file to use instead of the tokenizer's template.
+        chat_template: A Jinja template, as text or a file, to use instead of the tokenizer's.
+        ignore: Parts of a conversation that may be lost: `system`, `content`, `reasoning`,
+            `tool_calls`, `tool_results`, `tools`, `images` or `attachments`. Otherwise a record
+            that would lose one is bad.
         eos_id: Ends each text, instead of the tokenizer's end token.
         no_eos: End texts with no token.
         bos_id: Starts each text, instead of what the tokenizer puts there.
@@ -93,6 +98,7 @@ def tokenize(
     given |= {
         "field": names_in("field", field, commas=False),
         "keep": names_in("keep", keep, commas=True),
+        "ignore": (*sorted(names_in("ignore", ignore, commas=True)),),
         "splits": checked_splits(splits),
         "one_split": one_split or splits == {},
         "part": part_of(part),

@@ -1,37 +1,38 @@
 """Conversations and preference pairs, known by their columns, in one form."""
 
-import ast
-import json
 import logging
-import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import takewhile
-from typing import Any, NamedTuple, TypeAlias
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from streamtok.errors import name_some
 from streamtok.prepare.tokenizing.documents import shown, value_of
+from streamtok.prepare.tokenizing.messages import (
+    MEDIA,
+    listed,
+    messages_of,
+    parsed,
+    plain,
+    require_json,
+    tool_of,
+)
 from streamtok.prepare.tokenizing.records import BadRecordError, LeftOut
 
 _log = logging.getLogger("streamtok")
 
-Messages: TypeAlias = list[dict[str, Any]]
-
 _CHATS = ("messages", "conversations", "conversation")
 _OUTPUTS = ("output", "response")
-HEADINGS = ("text", *_CHATS, "completion", "instruction", "chosen")
+_SIDES = {"preferred_output": "chosen", "non_preferred_output": "rejected"}
+_SIDES |= {"chosen_messages": "chosen", "rejected_messages": "rejected"}
+_LABELS = ("label", "kto_tag")
+HEADINGS = ("text", *_CHATS, "completion", "instruction", "chosen", *_SIDES)
 COLUMNS = (
     *HEADINGS,
     *_OUTPUTS,
-    *("prompt", "question", "input", "context", "rejected", "label"),
-    *("system", "history", "tools", "chat_template_kwargs"),
+    *("prompt", "question", "input", "context", "rejected", *_LABELS, *MEDIA),
+    *("system", "history", "tools", "functions", "chat_template_kwargs", "enable_thinking"),
 )
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
-_ROLES |= {"model": "assistant", "observation": "tool", "function_response": "tool"}
-_ROLES |= {"function_call": "assistant"}
-_KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
 
 
 class Example(NamedTuple):
@@ -84,13 +85,15 @@ def example_of(record: Any, fields: tuple[str, ...], always_chat: bool) -> Examp
     shape = fields[0] if fields else _shape_of(record)
     if shape is None:
         return _without_example(record)
-    if fields or shape in _CHATS:
-        return _checked(_chat_example(record, [], [_parsed(value_of(record, shape) or [])]))
-    if shape == "completion" and str(record.get("label")).lower() == "false":
+    if shape != "chosen" and any(str(record.get(name)).lower() == "false" for name in _LABELS):
         return LeftOut("labelled as undesirable")
+    if fields or shape in _CHATS:
+        return _checked(_chat_example(record, [], [listed(value_of(record, shape))]))
 
     prompt, answers = _prompt_and_answers(record, shape)
     is_text = all(isinstance(part, str) for part in (prompt or "", *answers))
+    if len(answers) == 2 and answers[0] == answers[1]:
+        return LeftOut("with equal sides")
     # Plain text has no place for a system prompt.
     if is_text and not always_chat and "system" not in record:
         return _checked(_text_example(prompt or "", answers))
@@ -112,7 +115,7 @@ def _prompt_and_answers(record: Mapping[str, Any], shape: str) -> tuple[Any, lis
     if shape == "instruction":
         return _prompt_of(record), [_first(record, _OUTPUTS)]
     if _is_messages(record["prompt"]):
-        return _parsed(record["prompt"]), [_text_or_messages(record["completion"])]
+        return parsed(record["prompt"]), [_text_or_messages(record["completion"])]
     return record["prompt"], [record["completion"]]
 
 
@@ -126,8 +129,8 @@ def _text_example(prompt: str, answers: list[str]) -> Example:
 def _chat_example(
     record: Mapping[str, Any], given_prompt: Any, given_answers: list[Any]
 ) -> Example:
-    prompt = _messages(given_prompt, "user")
-    answers = [_messages(answer, "assistant") for answer in given_answers]
+    prompt = messages_of(given_prompt, "user")
+    answers = [messages_of(answer, "assistant") for answer in given_answers]
     if len(answers) == 2 and all(side and side[0]["role"] != "assistant" for side in answers):
         # Each side is the whole conversation, so a prompt beside them may repeat its start.
         shared = shared_start(*answers)
@@ -137,17 +140,28 @@ def _chat_example(
         answers = [answer[len(shared) :] for answer in answers]
     has_system = any(message["role"] == "system" for message in prompt + answers[0])
     if record.get("system") and not has_system:
-        prompt = _messages(record["system"], "system") + prompt
+        prompt = messages_of(record["system"], "system") + prompt
     return Example(prompt, answers, _settings_of(record))
 
 
+def attached_to(record: Mapping[str, Any], example: Example) -> set[str]:
+    """Name what a record holds that is not text."""
+    names = {MEDIA[key] for key in MEDIA.keys() & record.keys() if plain(record[key])}
+    if not isinstance(example.prompt, str):
+        for messages in (example.prompt, *example.answers):
+            names.update(*(message.get("attached", ()) for message in messages))
+    return names
+
+
 def _settings_of(record: Mapping[str, Any]) -> dict[str, Any]:
-    given = _parsed(record.get("chat_template_kwargs") or {})
+    given = parsed(record.get("chat_template_kwargs") or {})
     if not isinstance(given, dict):
         raise BadRecordError(f"has {shown(given)} as chat_template_kwargs, not an object")
-    settings = {name: value for name, value in given.items() if value is not None}
-    if tools := _parsed(record.get("tools") or []):
-        settings["tools"] = [*map(_parsed, tools)] if isinstance(tools, list) else [tools]
+    settings = require_json(plain(given), "chat_template_kwargs")
+    if (thinks := record.get("enable_thinking")) not in (None, ""):
+        settings.setdefault("enable_thinking", str(thinks).lower() not in ("false", "0", "0.0"))
+    if tools := listed(record.get("tools") or record.get("functions") or settings.pop("tools", [])):
+        settings["tools"] = [*map(tool_of, tools)]
     return settings
 
 
@@ -157,22 +171,21 @@ def shared_start(one: Iterable[Any], other: Iterable[Any]) -> list[Any]:
 
 
 def _checked(example: Example) -> Example | LeftOut:
-    if not all(example.answers):
+    if not all(side.strip() if isinstance(side, str) else side for side in example.answers):
         return LeftOut("with no answer")
     if len(example.answers) == 2 and not example.prompt:
         raise BadRecordError("has no prompt, and its chosen and rejected do not start alike")
     return example
 
 
-def _plain(record: Mapping[str, Any]) -> dict[str, Any]:
-    """pandas gives NaN for what is missing, and arrays for lists."""
-    return {name: _listed(value) for name, value in record.items()}
-
-
-def _listed(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        return value.tolist()
-    return None if isinstance(value, float) and math.isnan(value) else value
+def _plain(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a record in JSON's types, with a pair's columns under their usual names."""
+    record = {name: plain(value) for name, value in given.items()}
+    sides = {side: record[name] for name, side in _SIDES.items() if record.get(name)}
+    with suppress(BadRecordError):  # Then `input` is the question itself.
+        if sides and isinstance(asked := parsed(record.get("input")), dict):
+            record |= {"prompt": asked.get("messages"), "tools": asked.get("tools"), "input": None}
+    return record | sides if len(sides) == 2 else record
 
 
 def _shape_of(record: Mapping[str, Any]) -> str | None:
@@ -198,7 +211,7 @@ def _prompt_of(record: Mapping[str, Any]) -> Any:
         return _text_or_messages(record["prompt"])
     asked = [_first(record, ("instruction", "question")), _first(record, ("input", "context"))]
     if not any(asked):
-        return _parsed(_first(record, _CHATS) or [])
+        return parsed(_first(record, _CHATS) or [])
     try:
         history = [
             turn for user, assistant in record.get("history") or [] for turn in (user, assistant)
@@ -210,11 +223,11 @@ def _prompt_of(record: Mapping[str, Any]) -> Any:
 
 
 def _text_or_messages(value: Any) -> Any:
-    return _parsed(value) if _is_messages(value) else value
+    return parsed(value) if _is_messages(value) else value
 
 
 def _is_messages(value: Any) -> bool:
-    if isinstance(value, str):  # Tables and spreadsheets hold nested values as JSON.
+    if isinstance(value, str):
         return value.lstrip("[ \n").startswith("{") and value.startswith("[") and _has_role(value)
     if not isinstance(value, list) or not value:
         return False
@@ -223,58 +236,3 @@ def _is_messages(value: Any) -> bool:
 
 def _has_role(text: str) -> bool:
     return any(name in text for name in ('"role"', '"from"', "'role'", "'from'"))
-
-
-def _parsed(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    for parse in (json.loads, ast.literal_eval):  # pandas writes lists to CSV as Python does.
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return parse(value)
-    raise BadRecordError(f"has {shown(value)} where JSON should be")
-
-
-def _messages(value: Any, role: str) -> Messages:
-    if isinstance(value, str):
-        return [{"role": role, "content": value}]
-    return [*map(_message, value if isinstance(value, list) else [value])]
-
-
-def _message(given: Any) -> dict[str, Any]:
-    given = _parsed(given)
-    if not isinstance(given, dict):
-        raise BadRecordError(f"has {shown(given)} where a message should be")
-    message = {name: _listed(value) for name, value in given.items() if value is not None}
-    if "from" in message:
-        message["role"], message["content"] = message.pop("from"), message.pop("value", "")
-    role = str(message.get("role")).lower()
-    if role == "function_call":
-        message |= {"content": "", "tool_calls": _tool_calls(message.get("content"))}
-    message["role"] = _ROLES.get(role, role)
-    if message["role"] not in _KNOWN_ROLES:
-        raise BadRecordError(
-            f"has a message from {shown(given.get('role', given.get('from')))}. The roles are "
-            "system, user, assistant and tool"
-        )
-    if message.get("content") is None and message["role"] == "assistant":
-        return message if message.get("tool_calls") else message | {"content": ""}
-    return message | {"content": _text_of(message.get("content"))}
-
-
-def _tool_calls(content: Any) -> list[dict[str, Any]]:
-    calls = _parsed(content)
-    calls = calls if isinstance(calls, list) else [calls]
-    return [{"type": "function", "function": call} for call in calls]
-
-
-def _text_of(content: Any) -> str:
-    """A content is a string, or a list of parts that each have a `text`."""
-    if isinstance(content, str):
-        return content
-    if isinstance(content, list) and all(map(_is_text_part, content)):
-        return "".join(part["text"] for part in content)
-    raise BadRecordError(f"has {shown(content)} as a message's content, not text")
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str)

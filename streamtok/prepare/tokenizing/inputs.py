@@ -9,6 +9,7 @@ from typing import Any
 from streamtok.corpus import files as rule
 from streamtok.errors import DataError, name_some
 from streamtok.formats.layout import MANIFEST_SUFFIX, SHARD_FILE, SWAPPING_SUFFIX, UNFINISHED_SUFFIX
+from streamtok.prepare.tokenizing.once import LEASE_SUFFIX, RECEIPT_SUFFIX
 from streamtok.prepare.tokenizing.options import Options
 from streamtok.prepare.tokenizing.streams import COMPRESSIONS, opened
 from streamtok.storage import File, Listing, Match, with_session
@@ -94,8 +95,9 @@ def _format(file: File) -> str | None:
 
 
 def _is_output(file: File) -> bool:
-    ours = (MANIFEST_SUFFIX, UNFINISHED_SUFFIX, SWAPPING_SUFFIX, SKIPPED_SUFFIX)
-    return bool(SHARD_FILE.fullmatch(file.name)) or file.name.endswith(ours)
+    ours = [MANIFEST_SUFFIX, UNFINISHED_SUFFIX, SWAPPING_SUFFIX, SKIPPED_SUFFIX]
+    ours += [RECEIPT_SUFFIX, LEASE_SUFFIX]
+    return bool(SHARD_FILE.fullmatch(file.name)) or file.name.endswith((*ours,))
 
 
 def _data_in(found: Match, format: str | None) -> tuple[Match, dict[File, str]]:

@@ -13,17 +13,20 @@ from typing import Any
 from streamtok.concurrency import map_concurrently
 from streamtok.corpus.files import splits_in
 from streamtok.errors import DataError, name_some
+from streamtok.formats.layout import Manifest
 from streamtok.formats.support.identity import read_stamp
 from streamtok.prepare.tokenizing import cluster
+from streamtok.prepare.tokenizing.digests import digest_of
 from streamtok.prepare.tokenizing.engines import MismatchError
 from streamtok.prepare.tokenizing.inputs import SKIPPED_SUFFIX, Input
-from streamtok.prepare.tokenizing.options import Options
+from streamtok.prepare.tokenizing.once import Outcome, Receipt, has_other_ranks, once
+from streamtok.prepare.tokenizing.options import PARTS, Options
 from streamtok.prepare.tokenizing.recipe import Recipe
 from streamtok.prepare.tokenizing.report import Report, summary
 from streamtok.prepare.tokenizing.share import ChangedError, write_share
 from streamtok.prepare.tokenizing.sources import Given, Source, find_sources, peek, size_of
 from streamtok.prepare.tokenizing.tokenizers import load_tokenizer
-from streamtok.prepare.writer.folders import open_folder
+from streamtok.prepare.writer.folders import Folder, open_folder
 from streamtok.prepare.writer.jobs import EmptySplitError, Job, begin
 from streamtok.progress import progress
 from streamtok.storage import Session, with_session
@@ -53,37 +56,25 @@ def run(
     files = {s.file.url: recipe.split_name(s.split) for s in sources if isinstance(s, Input)}
     _tell_of_splits(files, options.name)
     num_parts = _count_parts(sources, options)
-    with begin(
-        folder,
-        [*map(recipe.manifest, _split_names(sources, recipe))],
-        shard_tokens=options.shard_tokens,
+    splits = [*map(recipe.manifest, _split_names(sources, recipe))]
+    settings = _settings(sources, recipe, num_parts)
+    # Taken before the work, so that a change while it goes on shows the next time.
+    receipt = Receipt(folder, options.name, _identity(recipe, splits, settings), digest_of(sources))
+    manifests, states, missing_parts = once(
+        partial(_write, folder, sources, recipe, splits, settings),
+        receipt,
         overwrite=options.overwrite,
-        settings=_settings(sources, recipe, num_parts),
-        num_parts=num_parts,
-    ) as job:
-        states = _Parts(job, sources, recipe).write()
-        try:
-            published = job.publish() if len(states) == num_parts else None
-        except EmptySplitError as error:
-            raise _nothing_to_write(job, error.names, states, options) from None
-        missing_parts = [] if published else job.missing_parts()
-
-    skipped_lists = [state["skipped_list"] for state in states if state["skipped_list"]]
-    if published:
-        for name in folder.files().keys() - skipped_lists:
-            if name.endswith(SKIPPED_SUFFIX) and name.split(".part-")[0] in (
-                options.name,
-                options.name + SKIPPED_SUFFIX,
-            ):
-                folder.remove(name)
+        is_shared=has_other_ranks() and not options.part,
+    )
     report = Report(
         folder=folder.url(),
         kind=str(recipe.kind),
-        corpora=[*map(summary, published.manifests if published else [])],
+        corpora=[*map(summary, manifests)],
         num_records=sum(state["num_records"] for state in states),
-        left_out=_left_out(states),
+        left_out=_summed(states, "left_out"),
+        ignored=_summed(states, "ignored"),
         num_quoting=sum(state["num_quoting"] for state in states),
-        skipped_lists=[*map(folder.url, skipped_lists)],
+        skipped_lists=[*map(folder.url, _skipped_lists(states))],
         files=files,
         files_not_read=not_read,
         engine=states[0]["engine"],
@@ -91,6 +82,36 @@ def run(
     )
     _warn_of_losses(report)
     return report
+
+
+def _write(
+    folder: Folder,
+    sources: Sequence[Source],
+    recipe: Recipe,
+    splits: list[Manifest],
+    settings: dict[str, Any],
+) -> Outcome:
+    options = recipe.options
+    with begin(
+        folder,
+        splits,
+        shard_tokens=options.shard_tokens,
+        overwrite=options.overwrite,
+        settings=settings,
+        num_parts=settings["parts"],
+    ) as job:
+        states = _Parts(job, sources, recipe).write()
+        try:
+            published = job.publish() if len(states) == job.num_parts else None
+        except EmptySplitError as error:
+            raise _nothing_to_write(job, error.names, states, options) from None
+        if not published:
+            return Outcome([], states, job.missing_parts())
+    ours = (options.name, options.name + SKIPPED_SUFFIX)
+    for name in folder.files().keys() - _skipped_lists(states):
+        if name.endswith(SKIPPED_SUFFIX) and name.split(".part-")[0] in ours:
+            folder.remove(name)
+    return Outcome(published.manifests, states, [])
 
 
 @dataclass
@@ -160,11 +181,13 @@ def _tell_of_splits(files: dict[str, str], training_name: str) -> None:
         _log.log(level, "Keeping %s apart, as the split %s.", name_some(urls), name)
 
 
-def _read_template(path: str | os.PathLike[str] | None) -> str | None:
+def _read_template(given: str | os.PathLike[str] | None) -> str | None:
+    if given is None or (isinstance(given, str) and ("{{" in given or "{%" in given)):
+        return given
     try:
-        return None if path is None else Path(path).expanduser().read_text("utf-8-sig")
+        return Path(given).expanduser().read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
-        raise ValueError(f"chat_template must be a file of Jinja: {error}.") from None
+        raise ValueError(f"chat_template must be Jinja, or a file of it: {error}.") from None
 
 
 def _count_parts(sources: Sequence[Source], options: Options) -> int:
@@ -209,24 +232,36 @@ def _settings(sources: Sequence[Source], recipe: Recipe, num_parts: int) -> dict
             inputs.append(getattr(given, "_fingerprint", None) or _digest(given))
     left_out = _NOT_SETTINGS + _CHOOSE_FILES
     options = {k: v for k, v in asdict(recipe.options).items() if k not in left_out}
-    template = recipe.template or getattr(recipe.tokenizer.loaded, "chat_template", None)
+    if recipe.kind == "text":
+        del options["ignore"]
     return options | {
         "eos_id": recipe.eos_id,
         "bos_id": recipe.edges[0],
         "dtype": recipe.dtype,
         "tokenizer": recipe.tokenizer.sha256[:16],
-        "chat_template": recipe.kind != "text" and _digest(template),
+        "chat_template": recipe.kind != "text" and _digest(recipe.chat_template),
         "input files": _digest(inputs),
         "parts": num_parts,
     }
+
+
+def _identity(recipe: Recipe, splits: list[Manifest], settings: dict[str, Any]) -> str:
+    """Return a digest of all that decides a finished corpus, but for its records."""
+    spelt_by_template = getattr(recipe.tokenizer.loaded, "special_tokens_map", None)
+    options = recipe.options.skip_bad, recipe.options.reference
+    return _digest([settings, splits, options, spelt_by_template, recipe.edges])
 
 
 def _digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
-def _left_out(states: list[dict[str, Any]]) -> dict[str, int]:
-    return dict(sum((Counter(state["left_out"]) for state in states), Counter[str]()))
+def _summed(states: list[dict[str, Any]], key: str) -> dict[str, int]:
+    return dict(sum((Counter(state.get(key, {})) for state in states), Counter[str]()))
+
+
+def _skipped_lists(states: list[dict[str, Any]]) -> list[str]:
+    return [state["skipped_list"] for state in states if state["skipped_list"]]
 
 
 def _reasons(left_out: dict[str, int]) -> str:
@@ -243,9 +278,9 @@ def _nothing_to_write(
             "`corpus[-n:]`. If each line is a text of its own, pass per_line=True."
         )
     message = f"The input holds nothing to store or learn for {name_some(empty)}."
-    if left_out := _left_out(states):
+    if left_out := _summed(states, "left_out"):
         message += f" Records left out: {_reasons(left_out)}."
-    lists = [job.folder.url(state["skipped_list"]) for state in states if state["skipped_list"]]
+    lists = [*map(job.folder.url, _skipped_lists(states))]
     return DataError(message + (f" See {name_some(lists)}." if lists else ""))
 
 
@@ -259,6 +294,8 @@ def _warn_of_losses(report: Report) -> None:
             _reasons(report.left_out),
             f" The bad ones are listed in {lists}." if lists else "",
         )
+    for part, count in report.ignored.items():
+        _log.warning("%s records were stored without %s.", f"{count:,}", PARTS[part])
     if report.num_quoting:
         _log.warning(
             "%s of %s records quote a special token, which was stored as characters. If the text "

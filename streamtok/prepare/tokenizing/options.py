@@ -15,6 +15,18 @@ _CHOICES = {
     "train_on": ("assistant", "last", "all"),
 }
 
+PARTS = {
+    "system": "a system prompt",
+    "content": "words in a message",
+    "reasoning": "reasoning",
+    "tool_calls": "a tool call or its arguments",
+    "tool_results": "a tool's result",
+    "tools": "a tool",
+    "images": "a picture",
+    "attachments": "a sound, video or file",
+}
+"""What `ignore` may name, and what an error calls each."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -27,6 +39,7 @@ class Options:
     special_tokens: str
     train_on: str
     chat_template: str | os.PathLike[str] | None
+    ignore: tuple[str, ...]
     eos_id: int | None
     no_eos: bool
     bos_id: int | None
@@ -50,6 +63,8 @@ class Options:
                 raise ValueError(
                     f"{name} must be one of {', '.join(filter(None, choices))}, not {value!r}."
                 )
+        if unknown := sorted({*self.ignore} - PARTS.keys()):
+            raise ValueError(f"ignore must be among {', '.join(PARTS)}, not {unknown[0]!r}.")
         if not 0 <= self.val_fraction < 1:
             raise ValueError(f"val_fraction must be from 0 to below 1, not {self.val_fraction}.")
         if self.val_fraction and self.name == self.val_name:

@@ -1,7 +1,7 @@
 """How one job turns records into ids. It pickles, and builds its engines where it is used."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from streamtok.errors import name_some
 from streamtok.formats.layout import Manifest
 from streamtok.formats.raw import checked_dtype
 from streamtok.prepare.tokenizing import conversations
+from streamtok.prepare.tokenizing.chats import Chats
 from streamtok.prepare.tokenizing.documents import cut, kept_values, text_documents
 from streamtok.prepare.tokenizing.encoder import Encoder
 from streamtok.prepare.tokenizing.engines import Bytes, Fast, Reference, fast_engine
@@ -31,6 +32,8 @@ class Prepared(NamedTuple):
     """Decides whether they are held out."""
     kept: tuple[Any, ...]
     is_quoting: bool
+    ignored: Collection[str] = ()
+    """The parts of a conversation that were lost, as `ignore=` allows."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Recipe:
 
     def for_records(self, head: list[Any]) -> "Recipe":
         records = [record for record in head if isinstance(record, Mapping)]
-        can_chat = bool(self.template or getattr(self.tokenizer.loaded, "chat_template", None))
+        can_chat = bool(self.chat_template)
         recipe = replace(self, kind=conversations.kind_of(records, self.options.field, can_chat))
         if recipe.kind == "text" and (self.template or self.options.train_on == "last"):
             raise ValueError(
@@ -103,7 +106,15 @@ class Recipe:
 
     @cached_property
     def _record(self) -> dict[str, Any]:
-        return self.tokenizer.record() | {"vocab_size": self._highest_id + 1}
+        record = self.tokenizer.record() | {"vocab_size": self._highest_id + 1}
+        if self.kind != "text" and self.chat_template:
+            record["chat_template"] = self.chat_template
+        return record | ({"distinct_sides": True} if self.kind == "pairs" else {})
+
+    @property
+    def chat_template(self) -> str | dict[str, str] | None:
+        """A tokenizer may have several, by name."""
+        return self.template or getattr(self.tokenizer.loaded, "chat_template", None)
 
     @cached_property
     def dtype(self) -> str:
@@ -179,23 +190,28 @@ class Recipe:
         checksum = zlib.crc32(ascii(example).encode())
         key = zlib.crc32(ascii(example.prompt).encode()) if self.kind == "pairs" else checksum
         is_quoting = self._specials.are_in(repr(example))
-        documents = self._template.documents(example, self.options.train_on, is_quoting)
-        if isinstance(documents, LeftOut):
-            return documents
+        attached = conversations.attached_to(record, example)
+        taught = self._chats.documents(example, attached, is_quoting)
+        if isinstance(taught, LeftOut):
+            return taught
+        documents, ignored = taught
         for document in documents:
             document.text.encode()  # Raises for half of a surrogate pair.
-        return Prepared(documents, [checksum] * len(documents), key, (), is_quoting)
+        return Prepared(documents, [checksum] * len(documents), key, (), is_quoting, ignored)
 
     @cached_property
     def _template(self) -> Template:
-        return Template(self.tokenizer, self.template, self.options.special_tokens == "parse")
+        return Template(self.tokenizer, self.template)
+
+    @cached_property
+    def _chats(self) -> Chats:
+        return Chats(self._template, self._specials, self.options, are_pairs=self.kind == "pairs")
 
     @cached_property
     def _specials(self) -> Specials:
-        if self.kind != "text":
-            return self._template.specials
-        parse = self.options.special_tokens == "parse"
-        return Specials(self.tokenizer.special_tokens, parse=parse)
+        is_text = self.kind == "text"
+        tokens = self.tokenizer.special_tokens if is_text else self._template.control_tokens()
+        return Specials(tokens, parse=self.options.special_tokens == "parse")
 
     @cached_property
     def _spec(self) -> str:

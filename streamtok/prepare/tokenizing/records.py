@@ -1,7 +1,7 @@
 """What passes between reading and encoding."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 
@@ -23,6 +23,10 @@ class Document(NamedTuple):
 def segments_of(text: str, switches: Sequence[int]) -> list[str]:
     """Cut a text where its mask turns on or off. The odd segments are learnt."""
     return [text[start:stop] for start, stop in pairwise([0, *switches, len(text)])]
+
+
+def switches_between(segments: Sequence[str]) -> list[int]:
+    return [*accumulate(map(len, segments[:-1]))]
 
 
 class LeftOut(NamedTuple):

@@ -19,6 +19,8 @@ class Report:
     """How many were read, those left out included."""
     left_out: dict[str, int]
     """How many records were not stored, by reason."""
+    ignored: dict[str, int] = field(default_factory=dict)
+    """How many records were stored without some part, as `ignore=` allowed, by part."""
     num_quoting: int
     """How many records spell out a special token, which was encoded as characters."""
     skipped_lists: list[str]

@@ -99,6 +99,7 @@ class _Share:
         }
         self._num_records = self._num_quoting = 0
         self._left_out: Counter[str] = Counter()
+        self._ignored: Counter[str] = Counter()
         part_suffix = f".part-{number}" if job.num_parts > 1 else ""
         self._skipped_name = f"{recipe.options.name}{part_suffix}{SKIPPED_SUFFIX}"
         self._append_skipped: Append | None = None
@@ -110,6 +111,7 @@ class _Share:
             "num_records": self._num_records,
             "num_quoting": self._num_quoting,
             "left_out": dict(self._left_out),
+            "ignored": dict(self._ignored),
             "skipped_list": self._append_skipped and self._skipped_name,
         }
 
@@ -149,7 +151,9 @@ class _Share:
                 if isinstance(prepared, LeftOut):
                     self._left_out[prepared.reason] += 1
                     continue
-                documents, checksums, key, kept, is_quoting = prepared
+                documents, checksums, key, kept, is_quoting, ignored = prepared
+                for name in ignored:
+                    self._ignored[name] += 1
                 was_quoting = was_quoting and not is_new  # A long text's pieces count once.
                 self._num_quoting += is_quoting and not was_quoting
                 was_quoting = was_quoting or is_quoting

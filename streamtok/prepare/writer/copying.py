@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from streamtok.concurrency import map_concurrently
 from streamtok.corpus import Corpus
 from streamtok.corpus.digests import Digest, find_digests
-from streamtok.formats.layout import Manifest
+from streamtok.formats.layout import Manifest, shared_record
 from streamtok.prepare.writer.folders import Folder
 from streamtok.prepare.writer.shards import Chunk, Columns, Reader, ShardWriter
 from streamtok.progress import progress
@@ -40,14 +40,13 @@ def refuse_own_folder(corpus: Corpus, destination: Folder) -> None:
 
 def described_like(corpus: Corpus, manifest: Manifest) -> Manifest:
     """Add what is known of a corpus to the manifest of its copy."""
-    first, *others = [shard.tokenizer for shard in corpus.shards]
     is_whole = "slice" not in corpus.fingerprint and corpus.has_mask and corpus.has_index
     are_pairs = is_whole and all(shard.pairs for shard in corpus.shards)
     return replace(
         manifest,
         eos_id=corpus.eos_id,
         bos_id=corpus.bos_id,
-        tokenizer=first if all(other == first for other in others) else None,
+        tokenizer=shared_record(shard.tokenizer for shard in corpus.shards),
         pairs=manifest.pairs or are_pairs,
     )
 

@@ -8,6 +8,7 @@ import tokenizers
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from tests.prepare.tokenizing.helpers import prose
+from tests.prepare.tokenizing.styles import GEMMA, SPECIAL_TOKENS
 
 USERS_ENVIRONMENT = dict(os.environ)  # From before the tests are cut off from other hosts.
 DOWNLOAD = """
@@ -77,3 +78,27 @@ def llama(tmp_path_factory):
     merges = [*map(tuple, model["merges"])]
     LlamaTokenizer(vocab=model["vocab"], merges=merges, add_bos_token=True).save_pretrained(folder)
     return str(folder)
+
+
+@pytest.fixture(scope="session")
+def models(llama):
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    backend = tokenizers.ByteLevelBPETokenizer()
+    backend.train_from_iterator([prose(300)], 300, 1, False, ["<s>", "</s>"])
+    by_bytes = PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer.from_str(backend.to_str()),
+        bos_token="<s>",
+        eos_token="</s>",
+    )
+    both = {"bytes": by_bytes, "pieces": AutoTokenizer.from_pretrained(llama)}
+    for model in both.values():
+        model.add_tokens(SPECIAL_TOKENS, special_tokens=True)
+        model.add_tokens(["<think>", "</think>"])
+    return both
+
+
+@pytest.fixture
+def model(models):
+    models["bytes"].chat_template = GEMMA
+    return models["bytes"]

@@ -4,18 +4,11 @@ import json
 
 import numpy as np
 import pytest
-import tokenizers
 
 import streamtok as st
 from tests.cli.running import error_of, run, run_json
-from tests.prepare.tokenizing.helpers import SMOL, ids_in, lines_of, prose
-from tests.prepare.tokenizing.styles import GEMMA, QWEN, SPECIAL_TOKENS, STYLES
-
-
-def chat(*turns):
-    roles = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
-    return [{"role": roles[turn[0]], "content": turn[2:]} for turn in turns]
-
+from tests.prepare.tokenizing.helpers import SMOL, chat, ids_in, learnt, lines_of, masks_in
+from tests.prepare.tokenizing.styles import GEMMA, QWEN, STYLES
 
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds."}}]
@@ -27,45 +20,6 @@ CHATS = [
 ]
 CALLING = {"role": "assistant", "content": None, "tool_calls": [CALL]}
 AGENT = [*chat("u:add"), CALLING, *chat('t:{"sum": 1}\n', "a:One.", "u:more"), CALLING]
-
-
-def masks_in(folder, view=st.documents):
-    rows = view(st.open_corpus(folder), 4096, pad_id=0)
-    with st.Pipeline(rows, 1, shuffle=False, repeat=False, output="numpy") as pipeline:
-        each = [row for batch in pipeline for row in np.atleast_2d(batch["loss_mask"][0])]
-    masks = [[False, *row.tolist()] for row in each]
-    return [mask[: len(ids)] for mask, ids in zip(masks, ids_in(folder), strict=True)]
-
-
-def learnt(model, folder, view=st.documents):
-    return [
-        model.decode([id for id, counts in zip(*both, strict=True) if counts])
-        for both in zip(ids_in(folder), masks_in(folder, view), strict=True)
-    ]
-
-
-@pytest.fixture(scope="module")
-def models(llama):
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast
-
-    backend = tokenizers.ByteLevelBPETokenizer()
-    backend.train_from_iterator([prose(300)], 300, 1, False, ["<s>", "</s>"])
-    by_bytes = PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer.from_str(backend.to_str()),
-        bos_token="<s>",
-        eos_token="</s>",
-    )
-    both = {"bytes": by_bytes, "pieces": AutoTokenizer.from_pretrained(llama)}
-    for model in both.values():
-        model.add_tokens(SPECIAL_TOKENS, special_tokens=True)
-        model.add_tokens(["<think>", "</think>"])
-    return both
-
-
-@pytest.fixture
-def model(models):
-    models["bytes"].chat_template = GEMMA
-    return models["bytes"]
 
 
 @pytest.mark.parametrize("train_on", ["assistant", "last"])
@@ -80,7 +34,8 @@ def test_ids_are_the_templates_and_the_mask_is_what_the_assistant_says(
     if style != "gemma":
         records += [{"messages": AGENT, "tools": TOOLS}, {"messages": AGENT[:4], "tools": TOOLS}]
         records += [{"messages": chat("u:one", "a:two", "a:three"), "tools": None}]
-    st.tokenize(records, out, tokenizer=model, train_on=train_on, reference=reference)
+    lost = {"qwen": ["reasoning"], "mistral": ["system"]}.get(style, [])
+    st.tokenize(records, out, tokenizer=model, train_on=train_on, reference=reference, ignore=lost)
     for record, ids, mask in zip(records, ids_in(out), masks_in(out), strict=True):
         messages = [
             message | {"content": message["content"] or ""} for message in record["messages"]
@@ -228,13 +183,17 @@ def test_generation_tags_are_followed_and_the_end_of_the_turn_is_added(model, ou
 
 REFUSED = {
     "refused by the chat template .Roles must": (GEMMA, chat("u:a", "u:b", "a:c")),
-    "chat template leaves out": (GEMMA, AGENT[:2]),
+    "template leaves out": (GEMMA, AGENT[:2]),
+    "words in a message": (
+        QWEN.replace("+ m.content }}", "+ m.content | replace('ef', '') }}"),
+        chat("u:uvwxef", "a:b"),
+    ),
     "no exact mask": (
         QWEN.replace("+ m.content }}", "+ m.content[:4] }}"),
         chat("u:abcdef", "a:b"),
     ),
     'message from "robot"': (GEMMA, [{"role": "robot", "content": "a"}]),
-    "content, not text": (GEMMA, [{"role": "user", "content": [{"type": "image"}]}]),
+    "content, not text": (GEMMA, [{"role": "user", "content": 5}]),
 }
 
 

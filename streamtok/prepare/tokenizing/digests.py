@@ -1,0 +1,67 @@
+"""Tells whether a job's input is what it was. In doubt it has changed."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from streamtok.prepare.tokenizing.inputs import Input
+from streamtok.prepare.tokenizing.sources import Source
+
+MOST_HASHED_BYTES = 128 << 20
+"""More than this in local files is known by their times, so that the answer comes at once."""
+
+
+def digest_of(sources: Sequence[Source]) -> str | None:
+    """Return None if nothing would show a change, as for a generator."""
+    digest = hashlib.sha256()
+    is_small = sum(s.file.size for s in sources if isinstance(s, Input)) <= MOST_HASHED_BYTES
+    for source in sources:
+        digest.update(repr(source.split).encode())
+        if isinstance(source, Input):
+            if not (source.file.store.is_local or source.file.version):
+                return None
+            digest.update(ascii(_stamp(source, is_small)).encode())
+        elif not (source.can_slice and _add_records(source.records, digest.update)):
+            return None
+    return digest.hexdigest()
+
+
+def _stamp(source: Input, is_small: bool) -> object:
+    file = source.file
+    if not file.store.is_local:
+        return file.size, file.version
+    if is_small:
+        with open(file.path, "rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+    status = os.stat(file.path)
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns  # No tool can set the last.
+
+
+def _add_records(records: Any, add: Callable[[Any], None]) -> bool:
+    if isinstance(records, Sequence):
+        try:
+            for record in records:
+                add(json.dumps(record, default=_as_json).encode())
+        except (TypeError, ValueError):
+            return False
+        return True
+    # A Dataset's own fingerprint is of the steps that made it, which may give another result.
+    if records.format["type"] == "custom":
+        return False
+    add(repr(records.features).encode())
+    for table in records.with_format("arrow").iter(10_000):
+        for batch in table.combine_chunks().to_batches():
+            add(batch.serialize())
+    return True
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError

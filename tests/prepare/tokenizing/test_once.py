@@ -1,0 +1,151 @@
+"""A job is done once: not again for the same input, and on one rank of several."""
+
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import streamtok as st
+from streamtok.prepare.tokenizing import digests, job, once
+from tests.prepare.tokenizing.helpers import chat, jsonl, texts_in
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """Has an item for each time that the work was done."""
+    done, write_share = [], job.write_share
+
+    def counted(*arguments, **options):
+        state = write_share(*arguments, **options)
+        done.append(state)
+        return state
+
+    monkeypatch.setattr(job, "write_share", counted)
+    return done
+
+
+@pytest.fixture(params=["file", "large file", "list", "dataset"])
+def source_of(request, save, monkeypatch):
+    def source(texts):
+        if request.param == "list":
+            return [{"text": text} for text in texts]
+        if request.param == "dataset":
+            dataset = pytest.importorskip("datasets").Dataset.from_dict({"text": texts})
+            return dataset.map(dict, new_fingerprint="same")
+        path = save("a.jsonl", jsonl(texts))
+        os.utime(path, (1, 1))
+        return path
+
+    if request.param == "large file":
+        monkeypatch.setattr(digests, "MOST_HASHED_BYTES", 0)
+    return source
+
+
+def test_the_same_job_returns_at_once_and_another_never_does(source_of, out, runs):
+    source = source_of(["one", "", "two"])
+    report = st.tokenize(source, out, tokenizer="bytes")
+    assert st.tokenize(source, out, tokenizer="bytes") == report
+    assert len(runs) == 1
+    for options in ({"eos_id": 0}, {"skip_bad": True}, {"dtype": "uint16"}, {"shard_tokens": 4}):
+        with pytest.raises(st.DataError, match="already holds"):
+            st.tokenize(source, out, tokenizer="bytes", **options)
+    with pytest.raises(st.DataError, match="already holds"):
+        st.tokenize(source_of(["one", "", "owt"]), out, tokenizer="bytes")
+
+
+def test_another_template_is_another_job(model, out, runs):
+    records = [{"messages": chat("u:one", "a:two")}]
+    for _ in range(2):
+        st.tokenize(records, out, tokenizer=model)
+    assert len(runs) == 1
+    model.chat_template += " "
+    with pytest.raises(st.DataError, match="already holds"):
+        st.tokenize(records, out, tokenizer=model)
+
+
+def test_a_corpus_that_was_replaced_or_lost_a_file_is_not_taken_for_the_result(out):
+    records = [{"text": "one"}]
+    for spoil in (
+        lambda: st.write(out, [[1, 2, 3]], dtype="uint8", overwrite=True),
+        lambda: (out / "train_00000.idx").unlink(),
+    ):
+        st.tokenize(records, out, tokenizer="bytes", overwrite=True)
+        assert texts_in(out) == ["one"]
+        spoil()
+        with pytest.raises(st.DataError, match="already holds"):
+            st.tokenize(records, out, tokenizer="bytes")
+
+
+def test_a_generator_is_never_taken_for_unchanged(out):
+    st.tokenize(iter(["one"]), out, tokenizer="bytes")
+    with pytest.raises(st.DataError, match="already holds"):
+        st.tokenize(iter(["two"]), out, tokenizer="bytes")
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_of_several_ranks_one_writes_to_a_bucket(s3, monkeypatch, runs, overwrite):
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    url, options = s3.new_prefix(), {"storage_options": s3.storage_options}
+
+    def rank(_):
+        st.tokenize([{"text": "one"}], url, tokenizer="bytes", overwrite=overwrite, **options)
+        return texts_in(url, **options)
+
+    with ThreadPoolExecutor(3) as ranks:
+        assert [*ranks.map(rank, range(3))] == [["one"]] * 3
+    assert len(runs) == 1
+
+
+def test_a_rank_waits_for_one_that_is_reading_a_generator(out, monkeypatch, runs):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    is_waiting, take = threading.Event(), once._Lease.take
+    monkeypatch.setattr(once._Lease, "take", lambda lease: take(lease) or is_waiting.set())
+
+    def texts():
+        yield from ["one"] * 100
+        assert is_waiting.wait(60)
+
+    with ThreadPoolExecutor(2) as ranks:
+        first, second = ranks.map(lambda _: st.tokenize(texts(), out, tokenizer="bytes"), range(2))
+    assert first == second
+    assert len(runs) == 1
+
+
+def test_a_rank_that_was_killed_does_not_hold_up_the_next_run(save, out, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(once, "ABANDONED_S", 0)
+    save("out/.train.tokenizing", b"killed")
+    st.tokenize([{"text": "one"}], out, tokenizer="bytes")
+    assert texts_in(out) == ["one"]
+    assert not [*out.glob(".train.tokenizing*")]
+
+
+ON_EACH_RANK = """
+import os, pathlib, sys
+import streamtok as st
+from streamtok.prepare.tokenizing import job
+
+out, write_share = pathlib.Path(sys.argv[1]), job.write_share
+
+def noted(*arguments, **options):
+    (out.parent / f"worker-{os.environ['RANK']}").touch()
+    return write_share(*arguments, **options)
+
+job.write_share = noted
+report = st.tokenize([{"text": "one"}] * 1000, out, tokenizer="bytes")
+assert report.num_records == 1000 and len(st.open_corpus(out)) == 3000
+"""
+
+
+@pytest.mark.slow
+def test_under_torchrun_one_rank_works_and_all_get_the_corpus(save, out, tmp_path):
+    pytest.importorskip("torch")
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    script = save("job.py", ON_EACH_RANK.encode())
+    result = subprocess.run([*command, script, out], capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stderr
+    assert len([*tmp_path.glob("worker-*")]) == 1
