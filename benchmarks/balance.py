@@ -92,16 +92,18 @@ def traffic(s3: S3Server, folder: Path, view: object, width: int, **opening: obj
     with FaultProxy(s3.endpoint) as proxy:
         options = s3.storage_options | {"endpoint_url": proxy.endpoint}
         rows = view(st.open_corpus(s3.upload(folder), storage_options=options, **opening), width)
-        for balance in False, True:
-            options = {"rank": 0, "world_size": 8, "balance": balance, "output": "numpy"}
-            pipeline = st.Pipeline(rows, 1, global_batch_size=32, shuffle=st.Lanes(32), **options)
+        ways = [(False, 4), (True, 4), *[(True, 32)] * (view is st.documents)]
+        for balance, batches in ways:
+            options = {"rank": 0, "world_size": 8, "global_batch_size": 8 * batches}
+            options |= {"balance": balance, "shuffle": st.Lanes(32), "output": "numpy"}
+            pipeline = st.Pipeline(rows, 1, **options)
             before = proxy.counts()
             used = [2 * np.count_nonzero(batch["segment_ids"]) for batch in pipeline]
             fetched, requests = (
                 proxy.counts()[key] - before[key] for key in ("body_bytes", "requests")
             )
             print(
-                f"{folder.name}, {view.__name__} of {width:,}, {balance=}: "
+                f"{folder.name}, {view.__name__} of {width:,}, {balance=}, {batches=}: "
                 f"{fetched / sum(used):.2f} bytes per byte, {requests / len(used):.2f} reads a row"
             )
 

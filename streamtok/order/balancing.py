@@ -17,6 +17,9 @@ Balancing: TypeAlias = Literal["cost", "length"]
 
 _EVEN_LENGTH = 28_000
 """Where a document's attention costs as much as the rest of a layer, in a model like Llama-8B."""
+_LEAST_SAVING = 1500 * _EVEN_LENGTH
+"""What a swap must save to be worth its reads: the time of about so many tokens."""
+_SWAPS = 3
 
 
 def cost_of(lengths: Indices) -> Indices:
@@ -47,10 +50,33 @@ def by_cost(costs: Indices, is_free: NDArray[np.bool_]) -> Indices:
             heapq.heapreplace(loads, (load + cost, rank))
         else:
             heapq.heappop(loads)
-    # A rank hands its rows to its batches back and forth, which evens those out as well.
-    places = _places(costs).transpose(0, 2, 1)
-    places[:, 1::2] = places[:, 1::2, ::-1]
-    return _seated(rows[np.argsort(ranks, kind="stable")], places, is_free)
+    return _seated(rows[np.argsort(ranks, kind="stable")], _back_and_forth(costs), is_free)
+
+
+def by_cost_with_few_moves(costs: Indices, is_free: NDArray[np.bool_]) -> Indices:
+    """Like `by_cost`, but rows stay on their rank, bar swaps that save a late rank much time.
+
+    >>> costs = np.array([[[8], [9]], [[1], [2]]]) * _LEAST_SAVING
+    >>> (costs.take(by_cost_with_few_moves(costs, costs > 0)) // _LEAST_SAVING).tolist()
+    [[[9], [1]], [[8], [2]]]
+    """
+    costs = np.where(is_free, costs, costs[is_free].sum() // max(1, is_free.sum()))
+    hands, can_move = _places(costs).reshape(len(costs), -1), is_free.reshape(len(costs), -1)
+    for _ in range(_SWAPS):
+        # The latest rank is paired with the earliest, and so on, and gets its cheapest row.
+        held = costs.take(hands)
+        loads = held.sum(axis=1)
+        by_load = np.argsort(loads, kind="stable")
+        early, late = by_load[: len(loads) // 2], by_load[::-1][: len(loads) // 2]
+        cheapest = np.where(can_move, held, held.max() + 1)[early].argmin(axis=1)
+        handed_over = held[late] - held[early, cheapest, None]
+        savings = np.minimum(handed_over, (loads[late] - loads[early])[:, None] - handed_over)
+        savings *= can_move[late] & can_move[early, cheapest, None]
+        pays = savings.max(axis=1) >= _LEAST_SAVING
+        given, taken = (late[pays], savings.argmax(axis=1)[pays]), (early[pays], cheapest[pays])
+        hands[given], hands[taken] = hands[taken], hands[given]
+    rows = _dearest_first_on_each_rank(costs.take(hands), can_move)
+    return hands.take(_seated(rows, _back_and_forth(costs), is_free))
 
 
 def by_length(lengths: Indices, is_free: NDArray[np.bool_]) -> Indices:
@@ -65,6 +91,18 @@ def by_length(lengths: Indices, is_free: NDArray[np.bool_]) -> Indices:
     return _seated(_dearest_first(lengths, is_free), places, is_free)
 
 
+def by_length_with_no_moves(lengths: Indices, is_free: NDArray[np.bool_]) -> Indices:
+    """Like `by_length`, but each rank only sorts the rows that it has."""
+    return _seated(_dearest_first_on_each_rank(lengths, is_free), _places(lengths), is_free)
+
+
+def _back_and_forth(table: Indices) -> Indices:
+    """Return each rank's places, going to and fro through its batches, which evens those out."""
+    places = _places(table).transpose(0, 2, 1)
+    places[:, 1::2] = places[:, 1::2, ::-1]
+    return places
+
+
 def _places(table: Indices) -> Indices:
     return np.arange(table.size).reshape(table.shape)
 
@@ -72,6 +110,11 @@ def _places(table: Indices) -> Indices:
 def _dearest_first(costs: Indices, is_free: NDArray[np.bool_]) -> Indices:
     free = np.flatnonzero(is_free)
     return free[np.argsort(-costs.take(free), kind="stable")]
+
+
+def _dearest_first_on_each_rank(costs: Indices, is_free: NDArray[np.bool_]) -> Indices:
+    rows = _dearest_first(costs, is_free)
+    return rows[np.argsort(rows // costs[0].size, kind="stable")]
 
 
 def _seated(rows: Indices, places: Indices, is_free: NDArray[np.bool_]) -> Indices:

@@ -13,6 +13,7 @@ from hypothesis.strategies import booleans, integers, lists, sampled_from, sets,
 import streamtok as st
 from benchmarks.balance import CHATS, LENGTHS, lognormal_tokens
 from streamtok.integrations import cursor
+from streamtok.order import balancing
 from tests.support.counting import pipeline
 from tests.support.fault_proxy import FaultProxy
 
@@ -135,6 +136,31 @@ def test_from_a_bucket_it_fetches_little_more_than_it_uses(s3, tmp_path, view):
         loader, before = pipeline(rows, 2, balance=True, **options), proxy.counts()["body_bytes"]
         used = 2 * sum(map(len, rows_in(loader)))
         assert used <= proxy.counts()["body_bytes"] - before <= 1.2 * used
+
+
+@pytest.mark.parametrize(("view", "accumulation"), [(st.packed, 4), (st.documents, 32)])
+def test_short_rows_mostly_stay_on_their_rank(view, accumulation):
+    rows = view(st.open_corpus(lognormal_tokens(*LENGTHS[8192], 260 * 8192), eos_id=0), 8192)
+    options = {"global_batch_size": 8 * accumulation, "rank": 0, "world_size": 8}
+    plain, dealt = (pipeline(rows, 1, balance=flag, **options) for flag in (False, True))
+    before, after = (
+        {row.source_row for step in range(7) for row in loader.locate(step)}
+        for loader in (plain, dealt)
+    )
+    assert len(after - before) <= len(before) // 7
+    plan = dealt.plan(10**5)
+    assert plan.balanced.time < plan.unbalanced.time
+
+
+@settings(max_examples=50)
+@given(shape=tuples(*[integers(1, 5)] * 3), seed=integers(0, 99), free=sampled_from([0, 0.6, 1]))
+def test_every_deal_gives_each_row_one_place_and_moves_only_free_ones(shape, seed, free):
+    random = np.random.default_rng(seed)
+    costs, is_free = random.integers(0, 10**9, shape), random.random(shape) < free
+    for name in "cost", "cost_with_few_moves", "length", "length_with_no_moves":
+        origins = getattr(balancing, f"by_{name}")(costs, is_free)
+        assert sorted(origins[is_free]) == np.flatnonzero(is_free).tolist()
+        assert origins[~is_free].tolist() == np.flatnonzero(~is_free).tolist()
 
 
 @pytest.mark.parametrize(
