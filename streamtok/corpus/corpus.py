@@ -66,7 +66,8 @@ class Corpus(TokenSpace):
         Args:
             keep: Document numbers; or a boolean for each document; or a function that returns
                 booleans for some documents at a time, given a dict of arrays: their `"length"`
-                and each stored column.
+                and each stored column; or conditions on those that must all hold, such as
+                `[("score", ">=", 0.5)]`, whose answer is cached.
         """
         return select(self, keep)
 

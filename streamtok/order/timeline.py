@@ -174,6 +174,20 @@ class Timeline:
                 merged.append((start, stop))
         return replace(self, skips=tuple(merged))
 
+    def restoring(self, ranges: Iterable[tuple[int, int]]) -> "Timeline":
+        """Undo `without`."""
+        kept = replace(self, skips=_between(self.skips)).without(ranges)
+        return replace(self, skips=_between(kept.skips))
+
+    def rows_between(self, start: int, stop: int) -> int:
+        """Count the positions from one step to another that are not skipped."""
+        return int(np.ptp(self._close_up(np.array([self.position(start), self.position(stop)]))))
+
+    def steps_before(self, position: int) -> int:
+        """Return the first step that does not lie wholly before a position."""
+        step = self.step_at(position)
+        return self._first_step_from(position) if step is None else step
+
     def share(
         self,
         step: int,
@@ -316,3 +330,9 @@ class Timeline:
         """Undo `_close_up`."""
         starts, _, skipped = self._gaps
         return counts + skipped[np.searchsorted(starts - skipped, counts, side="right")]
+
+
+def _between(ranges: Iterable[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
+    """Return the positions that sorted ranges leave out."""
+    edges = [0, *(edge for ends in ranges for edge in ends), _NEVER]
+    return tuple((start, stop) for start, stop in [*pairwise(edges)][::2] if start < stop)

@@ -157,10 +157,11 @@ def _start_engine(run: Run, loop: Loop) -> None:
     _take_cursor(run, loop)
     timeline = run.ahead()
     last_epoch = 0 if run.evaluation else loop.epoch
-    if last_epoch not in (None, timeline.epoch(run.cursor)):
+    stop_step = run.stop_step() if run.epoch_end == "cross" else timeline.epoch_stop(run.cursor)
+    is_over = stop_step is not None and timeline.next_step(run.cursor) >= stop_step
+    if is_over or last_epoch not in (None, timeline.epoch(run.cursor)):
         run.finish(loop)
         return
-    stop_step = None if run.epoch_end == "cross" else timeline.epoch_stop(run.cursor)
     run.fix_ranks()
     run.join()
     if loop.gives_steps:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import wraps
 from typing import Any, Literal, NoReturn, Self, TypeVar, cast
 
-from streamtok import provenance
+from streamtok import provenance, recipes
 from streamtok.batch import Batch, Stage
 from streamtok.engine import Buffering, Job, Stats
 from streamtok.errors import DataError, UsageError
@@ -74,6 +74,7 @@ class Pipeline:
     """
 
     _given: frozenset[str]
+    _recipe: recipes.Recipe | None = None
 
     @_noting_keywords
     def __init__(
@@ -154,6 +155,44 @@ class Pipeline:
                 checked_int("stage_workers", stage_workers, 1, 1024),
             ),
         )
+
+    @classmethod
+    def from_recipe(
+        cls,
+        path: str | os.PathLike[str],
+        batch_size: int | Mapping[int, int],
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Self:
+        """Build the run that a YAML file describes. It ends with the last whole step of its phases.
+
+        Args:
+            path: The recipe. Relative paths in it count from its folder.
+            batch_size: Rows per batch on this rank.
+            storage_options: Added to those of every source: for keys, which a recipe may not hold.
+            options: Keywords of `Pipeline`, but for those that the file decides, such as `seed`.
+                With `evaluation=True`, the rows are those of each source's `val` split.
+        """
+        recipe = recipes.read_recipe(path)
+        if options.get("evaluation"):
+            rows = recipes.validation_rows(recipe, storage_options)
+            return cls(rows, batch_size, **{"seed": recipe.seed} | options)
+        options = recipe.settings_with(options)
+        rows = recipes.training_rows(recipe, storage_options)
+        with recipe.at("with these arguments"):
+            pipeline = cls(rows, batch_size, **options)
+        run, pipeline._recipe = pipeline._run, recipe
+        run.end, run.recipe_skips = recipe.num_rows, tuple(recipe.skip)
+        with recipe.at("phases"):
+            if run.stop_step() == 0:
+                raise ValueError(f"They have {run.end:,} rows, which is less than one step.")
+        with recipe.at("skip"):
+            if any(step > run.last_step for _, step in recipe.skip):
+                raise ValueError(f"There is no step above {run.last_step:,}.")
+        if recipe.skip:
+            run.skip(recipe.skipped_steps)
+        return pipeline
 
     @property
     def _run(self) -> Run:
@@ -366,7 +405,13 @@ class Pipeline:
         saved = state.decode(state_dict)
         # The Trainer, whose files have this key, chooses a seed where the user has not.
         takes_seed = "first_epoch" in state_dict and "seed" not in self._given
-        resuming.resume(self._run, saved, forget_skips=forget_skips, takes_seed=takes_seed)
+        run = self._run
+        if self._recipe:
+            saved = recipes.continuing(self._recipe, self.rows, saved, run.step_rows)
+            if self._recipe.global_batch_size and saved.whole_steps:
+                saved = replace(saved, timeline=run.resized(saved.timeline, saved.step))
+        with recipes.naming_edits(self._recipe, self.rows, saved):
+            resuming.resume(run, saved, forget_skips=forget_skips, takes_seed=takes_seed)
         self._given |= {"seed"}
 
     # Looking, without reading tokens

@@ -81,6 +81,9 @@ class Run:
     device: Any
     stages: tuple[Stage, ...]
     buffering: Buffering
+    end: int | None = None
+    """The position that a recipe's run does not pass."""
+    recipe_skips: tuple[tuple[int, int], ...] = ()
 
     def __post_init__(self) -> None:
         self.rows = self.new_rows
@@ -173,8 +176,25 @@ class Run:
         steady = replace(timeline, paces=self._new_timeline().paces)
         return steady.starting_at(timeline.position(step))
 
+    def stop_step(self) -> int | None:
+        """Return the step at which a recipe's run is over: the first that would pass its end."""
+        return None if self.end is None else self.ahead().steps_before(self.end)
+
+    def totals(self, stop_step: int) -> tuple[int, int, int]:
+        """Return the steps, this rank's batches, and the rows that are delivered before a step."""
+        timeline, steps, batches, rows = self.ahead(), 0, 0, 0
+        changes = {*self.sizes.schedule, *(pace.step for pace in timeline.paces)}
+        edges = sorted({min(step, stop_step) for step in (*changes, stop_step)})
+        for start, stop in pairwise(edges):
+            count = timeline.rows_between(start, stop)
+            steps += (more := count // timeline.pace_of(start)[0].step_rows)
+            batches, rows = batches + more * self.job(timeline, start).accumulation, rows + count
+        return steps, batches, rows
+
     def epoch_length(self) -> tuple[int, int]:
-        """Return the steps and the batches in the present epoch, with none skipped."""
+        """Return the steps and batches in a recipe's run, or else in this epoch, with no skips."""
+        if (stop_step := self.stop_step()) is not None:
+            return self.totals(stop_step)[:2]
         timeline = self._new_timeline()
         if self.epoch_end == "cross":
             steps = max(1, timeline.pace_of(self.step)[0].steps_in(len(self.rows)))
@@ -199,6 +219,7 @@ class Run:
             rows=self.rows.identity(),
             batch_sizes=(self.sizes, self.ranks.world_size) if is_ramped else None,
             whole_steps=self.has_whole_steps,
+            recipe_skips=self.recipe_skips,
         )
 
     def _new_timeline(self) -> Timeline:

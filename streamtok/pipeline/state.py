@@ -5,7 +5,7 @@ A version covers the order of rows too: a state must resume onto the rows it was
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, get_args
 
@@ -26,6 +26,8 @@ class State(SavedRun):
     version: int = VERSION
     whole_steps: bool = False
     """Whether its steps are an optimizer's, and not batches. No row depends on it."""
+    recipe_skips: tuple[tuple[int, int], ...] = ()
+    """The skipped steps that a recipe lists. An edit may take back those that lie ahead."""
 
 
 def encode(state: State) -> dict[str, str]:
@@ -45,6 +47,8 @@ def encode(state: State) -> dict[str, str]:
         fields["parts"] = [pace.parts for pace in state.timeline.paces]
     if state.whole_steps:
         fields["whole_steps"] = True
+    if state.recipe_skips:
+        fields["recipe_skips"] = state.recipe_skips
     if state.batch_sizes is not None:
         sizes, world_size = state.batch_sizes
         fields["batch_sizes"] = [[*sizes.given.items()], [*sizes.assigned.items()], world_size]
@@ -102,7 +106,8 @@ def _state_of(fields: dict[str, Any]) -> State:
     state = State(fields["step"], timeline, *settings, sizes, fields["version"], whole_steps)
     if not sound or state.position != fields["position"]:
         raise _damaged("its steps and positions do not agree")
-    return state
+    listed = tuple((int(start), int(stop)) for start, stop in fields.get("recipe_skips", ()))
+    return replace(state, recipe_skips=listed)
 
 
 def _damaged(why: str) -> CheckpointError:

@@ -19,10 +19,11 @@ from streamtok.space.columns import aligned, column_names, column_values
 from streamtok.space.tables import Append, TableIndex, cached_tables
 from streamtok.space.tokens import TokenSpace
 from streamtok.storage import Session, with_session
+from streamtok.subsets.conditions import Conditions, conditions_in
 from streamtok.subsets.selected import Selected
 from streamtok.subsets.stitched import MAX_GAP_TOKENS, Listed, Lister, Space
 
-Keep: TypeAlias = Callable[[dict[str, NDArray[Any]]], ArrayLike] | Iterable[int] | ArrayLike
+Keep: TypeAlias = Callable[[dict[str, NDArray[Any]]], ArrayLike] | Iterable[Any] | ArrayLike
 Bits: TypeAlias = NDArray[np.uint8]
 
 _LAYOUT_VERSION = 2
@@ -37,7 +38,10 @@ def select(corpus: Space, keep: Keep) -> Space:
         raise DataError("Only some of the corpus is preference pairs. Open those by themselves.")
     if pairs and "slice" in corpus.fingerprint:
         raise ValueError("A slice of tokens could cut a pair in two. Select from the whole corpus.")
-    bits = _chosen(corpus, keep, pairs)
+    if conditions := conditions_in(corpus, keep):
+        bits = _meeting(corpus, conditions, pairs)
+    else:
+        bits = _chosen(corpus, keep, pairs)
     choice = hashlib.blake2b(bits.data, digest_size=16).hexdigest()
     key = corpus.cache_key and (_LAYOUT_VERSION, corpus.cache_key, choice)
     build = partial(_build, corpus, bits)
@@ -70,6 +74,20 @@ def _shows_its_edges(corpus: TokenSpace) -> bool:
     if corpus.has_index or any(shard.finds_starts for shard in corpus.shards):
         return corpus.is_fully_indexed
     return len({corpus.eos_id, corpus.bos_id} - {None}) == 1
+
+
+def _meeting(corpus: TokenSpace, conditions: Conditions, pairs: bool) -> Bits:
+    """Unlike a function, conditions can be recognised again, so their answer is cached."""
+    key = corpus.cache_key and (corpus.cache_key, column_names(corpus), conditions, pairs)
+    build = partial(_list_bits, corpus, conditions, pairs)
+    tables = with_session(partial(cached_tables, corpus.cache_dir, "filter", key, build))
+    return tables.read("bits").view(np.uint8)
+
+
+async def _list_bits(
+    corpus: TokenSpace, conditions: Conditions, pairs: bool, session: Session, append: Append
+) -> None:
+    await in_thread(lambda: append("bits", _chosen(corpus, conditions, pairs).view("<i8")))
 
 
 def _chosen(corpus: TokenSpace, keep: Keep, pairs: bool) -> Bits:
@@ -143,7 +161,8 @@ def _judged(corpus: TokenSpace, keep: Callable[..., Any], count: int) -> Iterato
             yield np.diff(ends, prepend=last)
             last = ends[-1]
 
-    columns = {name: column_values(corpus, name) for name in column_names(corpus)}
+    names = keep.columns if isinstance(keep, Conditions) else column_names(corpus)
+    columns = {name: column_values(corpus, name) for name in names}
     with progress(f"Choosing among {count:,} documents", count) as advance:
         for chunk in aligned(columns | {"length": lengths()}):
             size, flags = len(chunk["length"]), np.asarray(keep(_Chunk(chunk)))

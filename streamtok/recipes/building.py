@@ -1,0 +1,204 @@
+"""Makes the calls that a recipe stands for, and those for the recipes that it comes after."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
+
+from streamtok.corpus import Corpus, open_corpus
+from streamtok.corpus.files import SeveralSplitsError
+from streamtok.errors import DataError
+from streamtok.mixing import mix
+from streamtok.order import Pace, Timeline
+from streamtok.pipeline import state
+from streamtok.pipeline.batch_sizes import BatchSizes
+from streamtok.recipes.reading import read_recipe
+from streamtok.recipes.schema import Recipe, Source, Weights
+from streamtok.rows import Rows, windows
+from streamtok.rows.documents import documents
+from streamtok.rows.packed import packed
+from streamtok.rows.pairs import pairs
+from streamtok.subsets.unseen import unseen
+
+T = TypeVar("T")
+Credentials: TypeAlias = Mapping[str, Any] | None
+
+MAKERS: dict[str, Callable[..., Rows]] = {
+    "windows": windows,
+    "masked_windows": partial(windows, document_masks=True),
+    "packed": packed,
+    "documents": documents,
+    "pairs": pairs,
+}
+_OPENED_AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class _Stock:
+    """What a recipe may draw from a source, after those before it."""
+
+    source: Source
+    whole: Corpus
+    left: Corpus
+    passes: float = 0.0
+
+    def narrowed(self, later: Source) -> "_Stock":
+        """Return it with the filters and muted documents of a later recipe too."""
+        options = self.source.options
+        if changed := [key for key, value in later.options.items() if options.get(key) != value]:
+            raise ValueError(
+                f"It goes on from an earlier recipe, which has another {changed[0]}. Set it there."
+            )
+        where = [condition for condition in later.where if condition not in self.source.where]
+        whole = _chosen(self.whole, where, later.mute)
+        left = whole if self.left is self.whole else _chosen(self.left, where, later.mute)
+        source = self.source.model_copy(update={"where": self.source.where + where})
+        return _Stock(source, whole, left, self.passes)
+
+
+def training_rows(recipe: Recipe, credentials: Credentials = None) -> Rows:
+    stocks: dict[str, _Stock] = {}
+    for earlier in _recipes_before(recipe):
+        stocks = _left_by(earlier, *_blend(earlier, stocks, credentials))
+    return _blend(recipe, stocks, credentials)[0]
+
+
+def validation_rows(recipe: Recipe, credentials: Credentials = None) -> Rows:
+    """Muted documents are those of the training split, so only the filters apply."""
+
+    def rows_of_split(name: str, source: Source) -> Rows | None:
+        if source.val == []:
+            return None
+        options = source.options | {"split": None if source.val else "val"}
+        try:
+            corpus = _open(source.val or source.path, options, credentials)
+        except DataError as error:
+            advice = "In a recipe, `val: PATH` says where it is, and `val: false` leaves it out."
+            raise DataError(f"Its val split cannot be opened. {error} {advice}") from error
+        return _rows(recipe, _chosen(corpus, source.where, []))
+
+    found = _for_each_source(recipe, rows_of_split)
+    with recipe.at("sources"):
+        return mix({name: rows for name, rows in found.items() if rows is not None})
+
+
+def _blend(
+    recipe: Recipe, earlier: dict[str, _Stock], credentials: Credentials
+) -> tuple[Rows, dict[str, _Stock]]:
+    """Return a recipe's rows, and the stocks as they are once it has drawn on them."""
+
+    def stock_of(name: str, source: Source) -> _Stock:
+        if (stock := earlier.get(name)) and _is_same_data(stock.source, source):
+            return stock.narrowed(source)
+        whole = _chosen(_open(source.path, source.options, credentials), source.where, source.mute)
+        return _Stock(source, whole, whole)
+
+    stocks = _for_each_source(recipe, stock_of)
+    schedule = _schedule(recipe, {name: Fraction(len(stocks[name].left)) for name in stocks})
+    for name, stock in stocks.items():
+        phases = zip(recipe.phases, schedule.values(), strict=True)
+        needed = sum(phase.tokens * shares.get(name, 0) for phase, shares in phases)
+        # Rather all of a source once more than a small remainder many times.
+        if len(stock.left) <= max(needed, recipe.seq_len):
+            stocks[name] = replace(stock, left=stock.whole)
+    sources = _for_each_source(recipe, lambda name, _: _rows(recipe, stocks[name].left))
+    with recipe.at("phases"):
+        rows = mix(sources, schedule)  # type: ignore[arg-type]
+        order = rows.order(recipe.shuffling, recipe.seed)
+    for name, served in zip(sources, rows.served(order, recipe.num_rows).tolist(), strict=True):
+        stock = stocks[name]
+        passes = stock.passes + served / len(sources[name]) * len(stock.left) / len(stock.whole)
+        stocks[name] = replace(stock, passes=passes)
+        if recipe.max_passes is not None and passes > recipe.max_passes:
+            with recipe.at("max_passes"):
+                raise ValueError(
+                    f"The source {name!r} would get {passes:,.3f} passes, and the limit is "
+                    f"{recipe.max_passes:g}. Lower its weight, shorten the run, or raise the limit."
+                )
+    return rows, earlier | stocks
+
+
+def _schedule(recipe: Recipe, sizes: Weights) -> dict[int, Weights]:
+    """Return each source's share of each phase. A phase without weights goes by `sizes`."""
+    groups: dict[str, Weights] = {}
+
+    def shares_of(weights: Weights) -> Weights:
+        total, shares = sum(weights.values()), defaultdict[str, Fraction](Fraction)
+        for member, weight in weights.items():
+            for name, share in groups.get(member, {member: Fraction(1)}).items():
+                shares[name] += weight * share / total
+        return dict(shares)
+
+    for name, weights in recipe.groups.items():
+        groups[name] = shares_of(weights)
+    phases = zip(recipe.edges, recipe.phases, strict=False)
+    return {start: shares_of(phase.weights or sizes) for start, phase in phases}
+
+
+def _recipes_before(recipe: Recipe) -> list[Recipe]:
+    found: dict[str, Recipe] = {}
+    while recipe.after:
+        with recipe.at("after"):
+            if (file := os.path.realpath(recipe.after)) in found:
+                raise ValueError(f"{recipe.after} would come after itself.")
+            found[file] = read_recipe(recipe.after)
+        recipe = found[file]
+    return [*reversed(found.values())]
+
+
+def _left_by(recipe: Recipe, rows: Rows, stocks: dict[str, _Stock]) -> dict[str, _Stock]:
+    """Work out the state in which a recipe ends, and ask what that leaves."""
+    with recipe.at("global_batch_size"):
+        if recipe.skip and not recipe.global_batch_size:
+            raise ValueError("A later recipe needs it, to know which rows the skipped steps hold.")
+        # With steps of unknown size, the rows of a last, short one count as seen.
+        sizes = BatchSizes.of(recipe.global_batch_size or 1, "global_batch_size").schedule
+    timeline = Timeline(len(rows), (Pace(0, 0, sizes[0], "cross"),)).following(0, sizes, "cross")
+    timeline = timeline.skipping(recipe.skipped_steps)
+    shuffle = rows.shuffle_record(recipe.shuffling)
+    step = timeline.steps_before(recipe.num_rows)
+    end = state.State(step, timeline, recipe.seed, shuffle, rows.identity())
+    with recipe.at("sources"):
+        left = unseen(rows, state.encode(end), tokens=1).corpora
+    return stocks | {
+        name: replace(stocks[name], left=left.get(name, stocks[name].whole))
+        for name in recipe.sources
+    }
+
+
+def _is_same_data(one: Source, other: Source) -> bool:
+    return one.path == other.path and other.split in (None, one.split or "train")
+
+
+def _for_each_source(recipe: Recipe, work: Callable[[str, Source], T]) -> dict[str, T]:
+    def work_at(name: str) -> T:
+        with recipe.at(f"sources.{name}"):
+            return work(name, recipe.sources[name])
+
+    with ThreadPoolExecutor(_OPENED_AT_ONCE) as threads:
+        return dict(zip(recipe.sources, threads.map(work_at, recipe.sources), strict=True))
+
+
+def _open(paths: list[str], options: dict[str, Any], credentials: Credentials) -> Corpus:
+    if credentials:
+        in_file = options.get("storage_options") or {}
+        options = options | {"storage_options": {**in_file, **credentials}}
+    # A list would say that nothing is held out.
+    path = paths[0] if len(paths) == 1 else paths
+    try:
+        return open_corpus(path, **options)
+    except SeveralSplitsError:
+        return open_corpus(path, **options | {"split": options.get("split") or "train"})
+
+
+def _chosen(corpus: Corpus, where: list[Any], mute: list[int]) -> Corpus:
+    corpus = corpus.select(where) if where else corpus
+    return corpus.mute(mute) if mute else corpus
+
+
+def _rows(recipe: Recipe, corpus: Corpus) -> Rows:
+    return MAKERS[recipe.rows](corpus, recipe.seq_len, **recipe.row_options.given())

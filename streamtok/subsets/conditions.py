@@ -1,0 +1,83 @@
+"""Filters that are data and not code: `[("score", ">=", 0.5), ("lang", "in", ["en", "no"])]`."""
+
+import difflib
+import operator
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamtok.errors import DataError, name_some
+from streamtok.space.columns import column_dtype, column_names
+from streamtok.space.tokens import TokenSpace
+
+Comparison: TypeAlias = Literal["==", "!=", "<", "<=", ">", ">=", "in", "not in"]
+_ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """Judges documents, as a function given to `select` would. A missing value is in no order."""
+
+    tests: tuple[tuple[str, Comparison, tuple[Any, ...]], ...]
+
+    @property
+    def columns(self) -> set[str]:
+        return {column for column, _, _ in self.tests} - {"length"}
+
+    def __call__(self, chunk: dict[str, NDArray[Any]]) -> NDArray[np.bool_]:
+        kept = np.ones(len(chunk["length"]), bool)
+        for column, comparison, wanted in self.tests:
+            values = chunk[column]
+            if compare := _ORDERINGS.get(comparison):
+                kept &= np.not_equal(values, None)  # type: ignore[call-overload]
+                kept[kept] = compare(values[kept], wanted[0])
+            elif comparison in ("==", "in"):
+                kept &= _is_among(values, wanted)
+            else:
+                kept &= ~_is_among(values, wanted)
+        return kept
+
+
+def _is_among(values: NDArray[Any], wanted: tuple[Any, ...]) -> NDArray[np.bool_]:
+    if values.dtype != object:
+        return np.isin(values, wanted)
+    # As text, since a recipe cannot say whether its 7 is a number, and such a column may hold both.
+    texts = set(map(str, wanted))
+    return np.fromiter((str(value) in texts for value in values), bool, len(values))
+
+
+def conditions_in(corpus: TokenSpace, keep: Any) -> Conditions | None:
+    """Return what `keep` says, in the columns' own types, if it is a list of conditions."""
+    first = keep[0] if isinstance(keep, list | tuple) and keep else None
+    if not (isinstance(first, list | tuple) and len(first) == 3 and isinstance(first[0], str)):
+        return None
+    names, tests = [*column_names(corpus), "length"], []
+    for column, comparison, value in keep:
+        if column not in names:
+            near = difflib.get_close_matches(column, names, n=1)
+            advice = f"Did you mean {near[0]!r}? " if near else ""
+            raise DataError(
+                f"There is no column {column!r}, only {name_some(names, 20)}. {advice}A column is "
+                "stored by st.write(keep=[...]) or `streamtok tokenize --keep`."
+            )
+        if comparison not in get_args(Comparison):
+            raise ValueError(f"A comparison is one of {get_args(Comparison)}, not {comparison!r}.")
+        kind = "i" if column == "length" else column_dtype(corpus, column).kind
+        is_listed = comparison.endswith("in")
+        try:
+            if is_listed != isinstance(value, list | tuple):
+                raise ValueError("'in' and 'not in' take a list, and the others one value")
+            wanted = tuple(_typed(each, kind) for each in (value if is_listed else [value]))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"Cannot tell if {column} {comparison} {value!r}: {error}.") from None
+        tests.append((column, comparison, wanted))
+    return Conditions(tuple(tests))
+
+
+def _typed(value: Any, kind: str) -> Any:
+    if kind == "O":
+        return value
+    is_whole = str(value).lstrip("-").isdecimal()  # A float would round a long id.
+    return int(value) if is_whole else float(value)
