@@ -13,6 +13,7 @@ from typing import Self
 from streamtok.batch import Batch
 from streamtok.engine import Engine, Meter
 from streamtok.errors import UsageError
+from streamtok.pipeline import comparing
 from streamtok.pipeline.parallelism import refuse_model_parallelism
 from streamtok.pipeline.ranks import default_group
 from streamtok.pipeline.run import Loop, Run
@@ -125,7 +126,7 @@ class StepIterator:
 def peek(run: Run) -> Batch:
     """Fetch the next batch with an engine of its own."""
     run.require_group_ranks()
-    if run.follows_group and not run.meetings:
+    if run.follows_group and not run.meetings.count:
         refuse_model_parallelism()
     cursor, first_batch = run.next_place()
     timeline = run.resized(run.timeline, cursor)
@@ -150,6 +151,9 @@ def _running_engine(run: Run, loop: Loop) -> Engine | None:
         loop.checked_group = weakref.ref(group)
     if loop.engine is None or loop.engine.thread.is_inherited:
         _start_engine(run, loop)
+    elif comparing.has_missed_a_move(run):
+        run.release(loop)
+        raise UsageError(run.meetings.disagreement)
     return loop.engine
 
 
@@ -162,7 +166,7 @@ def _start_engine(run: Run, loop: Loop) -> None:
     if is_over or last_epoch not in (None, timeline.epoch(run.cursor)):
         run.finish(loop)
         return
-    run.fix_ranks()
+    comparing.before_fetching(run)
     run.join()
     if loop.gives_steps:
         run.taken, loop.gathered = 0, []

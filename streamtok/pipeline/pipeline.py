@@ -13,7 +13,7 @@ from streamtok.errors import DataError, UsageError
 from streamtok.limits import MAX_POSITION, check_flags, checked_int
 from streamtok.order import EpochEnd, Lanes, Shuffle
 from streamtok.outputs import check_output, check_short_batches
-from streamtok.pipeline import loops, resuming, skips, state
+from streamtok.pipeline import loops, moves, resuming, skips, state
 from streamtok.pipeline.batch_sizes import BatchSizes, checked_size
 from streamtok.pipeline.parallelism import refuse_model_parallelism
 from streamtok.pipeline.ranks import checked_ranks, first_ranks, refuse_dataloader_workers
@@ -191,7 +191,7 @@ class Pipeline:
             if any(step > run.last_step for _, step in recipe.skip):
                 raise ValueError(f"There is no step above {run.last_step:,}.")
         if recipe.skip:
-            run.skip(recipe.skipped_steps)
+            moves.skip(run, recipe.skipped_steps)
         return pipeline
 
     @property
@@ -358,7 +358,7 @@ class Pipeline:
     @batch_size.setter
     def batch_size(self, batch_size: int) -> None:
         if checked_size(batch_size) != self.batch_size:
-            self._run.resize(checked_size(batch_size))
+            moves.resize(self._run, checked_size(batch_size))
 
     def seek(self, step: int | None = None, *, position: int | None = None) -> None:
         """Make `step` the next one, or start the next one at `position`. Nothing is read.
@@ -373,9 +373,9 @@ class Pipeline:
                 "To evaluate on some of the rows, build the pipeline on a slice of them."
             )
         if position is not None:
-            self._run.seek_position(checked_int("position", position, 0, MAX_POSITION // 4))
+            moves.seek_position(self._run, checked_int("position", position, 0, MAX_POSITION // 4))
         elif step is not None:
-            self._run.seek_step(self._checked_step(step))
+            moves.seek_step(self._run, self._checked_step(step))
 
     def skip(self, steps: Iterable[int]) -> None:
         """Leave out these steps, and change no other. Call it on every rank alike.
@@ -385,7 +385,7 @@ class Pipeline:
         until the first batch.
         """
         if ranges := skips.checked_ranges(steps, self._run.last_step):
-            self._run.skip(ranges)
+            moves.skip(self._run, ranges)
 
     def state_dict(self) -> dict[str, str]:
         """Return a small state, equal on every rank, that counts the steps delivered in full."""
@@ -419,6 +419,7 @@ class Pipeline:
     def locate(self, step: int, *, rank: int | None = None) -> list[provenance.Origin]:
         """Say where each row of a step comes from, on this rank or another, batch after batch."""
         job = self._job_at(self._checked_step(step))
+        self._run.has_told_steps |= step >= self.step  # Earlier steps keep the size that they had.
         if rank is not None:
             job = replace(job, ranks=checked_ranks(rank, job.ranks.world_size))
         return provenance.locate(job)

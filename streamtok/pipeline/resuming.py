@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from streamtok.errors import CheckpointError
 from streamtok.order import Timeline
+from streamtok.pipeline import moves
 from streamtok.pipeline.batch_sizes import BatchSizes
 from streamtok.pipeline.run import Run
 from streamtok.pipeline.state import State
@@ -33,23 +34,27 @@ def resume(run: Run, saved: State, *, forget_skips: bool, takes_seed: bool) -> N
         _require_skipped(loaded, run)
         skipped = []
 
-    run.note_move()
-    run.sizes, run.rows, run.order, run.seed = sizes, rows, order, saved.seed
     # With global_batch_size, numbers never mean the batches that an older state counted.
     is_named = timeline is loaded or run.global_sizes is None
+    may_be_told = is_named and run.has_told_steps
+    if skipped and may_be_told and loaded.skipping(skipped) != loaded.without(earlier.skips):
+        raise CheckpointError(moves.UNCLEAR_SKIP)
+
+    run.note_move()
+    run.sizes, run.rows, run.order, run.seed = sizes, rows, order, saved.seed
     timeline = run.resized(timeline, step)
     if skipped is None:
         timeline = _with_skips_of(earlier, timeline, step)
     else:
         timeline = timeline.without((loaded if is_named else timeline).skipping(skipped).skips)
     is_new_job = skipped is not None or run.loaded is not None
-    run.loaded, run.has_told_steps = loaded if is_new_job and is_named else None, False
+    run.loaded = loaded if is_new_job and is_named else None
     run.placed_step, run.unsettled_skips = step, None
     run.move(timeline, step)
 
 
 def _sizes_after(run: Run, saved: State, step: int, *, is_recounted: bool) -> BatchSizes:
-    sizes = run.sizes_from(step)
+    sizes = moves.sizes_from(run, step)
     if saved.batch_sizes is not None and run.global_sizes is None:
         saved_sizes, world_size = saved.batch_sizes
         if is_recounted:

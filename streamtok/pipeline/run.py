@@ -1,4 +1,4 @@
-"""A run: a pipeline's settings and cursor, the moves of that cursor, and the engines it starts."""
+"""A run: a pipeline's settings, where its cursor stands, and the engines that it starts."""
 
 import logging
 import threading
@@ -12,19 +12,18 @@ from streamtok.batch import Batch, Stage
 from streamtok.concurrency import LoopThread
 from streamtok.engine import Buffering, Engine, Job, Meter
 from streamtok.errors import DataError, UsageError
-from streamtok.limits import MAX_POSITION, checked_int
+from streamtok.limits import MAX_POSITION
 from streamtok.order import EpochEnd, FileOrder, Order, Pace, Ranks, Shuffle, Timeline
 from streamtok.outputs import open_output
-from streamtok.pipeline import parallelism, peers
 from streamtok.pipeline.batch_sizes import BatchSizes, check_divides, times
+from streamtok.pipeline.peers import Meetings
 from streamtok.pipeline.ranks import group_ranks, refuse_dataloader_workers
 from streamtok.pipeline.state import State
 from streamtok.provenance.dry_run import memory_warning
 from streamtok.rows import Rows
 
 _log = logging.getLogger("streamtok")
-_MOST_MEETINGS = 64
-_RUNS: "weakref.WeakSet[Run]" = weakref.WeakSet()
+RUNS: "weakref.WeakSet[Run]" = weakref.WeakSet()
 
 
 class Loop:
@@ -104,13 +103,10 @@ class Run:
         self.loaded: Timeline | None = None
         """The run that a new job has loaded. Until the first batch, `skip` means its steps."""
         self.has_told_steps = False
-        """Whether `find` has given step numbers since then, which are this run's."""
+        """Whether `find` or `locate` has gone by this run's steps, which may not be those."""
 
-        self.moved_from: int | None = None
-        """The step at which the user moved the cursor, until the ranks have compared."""
-        self.are_ranks_fixed, self.meetings = False, 0
-        _RUNS.add(self)
-        self.disagreement: str | None = None
+        self.are_ranks_fixed, self.meetings = False, Meetings()
+        RUNS.add(self)
 
         self.meter = Meter()
         self.running: Loop | None = None
@@ -235,34 +231,6 @@ class Run:
 
     # Moves
 
-    def seek_step(self, step: int) -> None:
-        self.note_move()
-        step = self.timeline.next_step(step)
-        self.sizes, self.placed_step = self.sizes_from(step), step
-        self.move(self.timeline, step)
-
-    def seek_position(self, position: int) -> None:
-        timeline, step = self.ahead().starting_at(position)
-        step = timeline.next_step(checked_int("step", step, 0, self.last_step))
-        self.note_move()
-        self.sizes, self.placed_step, self.unsettled_skips = self.sizes_from(step), step, None
-        self.move(self.resized(timeline, step), step)
-
-    def skip(self, ranges: list[range]) -> None:
-        timeline = self.ahead().skipping(ranges)
-        if self.loaded is not None:
-            as_loaded = self.ahead().without(self.loaded.skipping(ranges).skips)
-            if self.has_told_steps and as_loaded != timeline:
-                raise UsageError(
-                    "The state that was loaded has steps of another size, so skip() may mean its "
-                    "steps or those that find() gave. Find and skip on a pipeline of the old size, "
-                    "and load its state_dict() here. Or pass global_batch_size, and keep it."
-                )
-            timeline = as_loaded
-        if self.unsettled_skips is not None:
-            self.unsettled_skips += ranges
-        self._retime(timeline)
-
     def adopt(self, **settings: Any) -> None:
         """Take over a trainer's values for some fields. What was skipped or sought stays so."""
         accumulation = settings.get("accumulation", self.accumulation)
@@ -279,28 +247,9 @@ class Run:
             self.skipped_batches = bool(self.unsettled_skips)
         self.move(self.resized(timeline, step), step)
 
-    def resize(self, batch_size: int) -> None:
-        if self.taken:
-            raise UsageError(
-                "batch_size cannot change inside a step. Set it after a step's last batch, or "
-                "first go back to the start of this one with pipeline.seek(pipeline.step)."
-            )
-        has_past = self.cursor and not self.evaluation
-        sizes = self.sizes.assigning(self.next_step if has_past else 0, batch_size)
-        self.check_fit(sizes, self.ranks)
-        self.sizes = sizes
-        self._retime(self.ahead())
-
-    def sizes_from(self, step: int) -> BatchSizes:
-        """A size that has just been set is meant for the next batch, wherever the cursor goes."""
-        just_set = self.sizes.assigned.get(self.next_step)
-        if just_set is None or step >= self.cursor:
-            return self.sizes
-        return self.sizes.assigning(step, just_set)
-
     def note_move(self) -> None:
-        if self.moved_from is None:
-            self.moved_from = self.cursor
+        if self.meetings.moved_from is None:
+            self.meetings.moved_from = self.cursor, self.timeline.position(self.cursor)
 
     def move(self, timeline: Timeline, cursor: int, taken: int = 0) -> None:
         """Go elsewhere. The next batch comes from there, whichever iterator asks for it."""
@@ -309,7 +258,7 @@ class Run:
             self.release(loop)
         self.timeline, self.cursor, self.taken = timeline, cursor, taken
 
-    def _retime(self, timeline: Timeline) -> None:
+    def retime(self, timeline: Timeline) -> None:
         """Change the steps ahead. A running loop drops what it has fetched, and goes on."""
         self.note_move()
         if self.taken and timeline.position(self.cursor) != self.timeline.position(self.cursor):
@@ -328,11 +277,11 @@ class Run:
             return
         self.check_fit(self.sizes, ranks)
         _log.warning("Now rank %d of %d, from torch.distributed.", ranks.rank, ranks.world_size)
-        self.ranks, self.meetings, self.taken = ranks, 0, 0
+        self.ranks, self.meetings, self.taken = ranks, Meetings(), 0
         if self.unsettled_skips is None:
-            self._retime(self.ahead())
+            self.retime(self.ahead())
         else:  # Any steps named so far were meant at the real world size.
-            self._retime(self._new_timeline().skipping(self.unsettled_skips))
+            self.retime(self._new_timeline().skipping(self.unsettled_skips))
 
     def require_group_ranks(self) -> None:
         self.follow_group()
@@ -344,37 +293,6 @@ class Run:
                 "init_process_group before the first loop; peek() shows a batch without one. Or "
                 "build a new pipeline, and load this one's state_dict() into it."
             )
-
-    def fix_ranks(self) -> None:
-        """Compare with the other ranks: at the first batch, after a move, and in early loops."""
-        is_due = self.moved_from is not None or (
-            # So that a rank which was not moved is found out. Each meeting stays in the store.
-            self.disagreement is None and self.meetings < _MOST_MEETINGS
-        )
-        if group_ranks() is not None and (not self.meetings or (is_due and not self.evaluation)):
-            self._meet_peers()
-        self.moved_from = None
-        if self.disagreement is not None:
-            raise UsageError(self.disagreement)
-        self.are_ranks_fixed = True
-
-    def _meet_peers(self) -> None:
-        if self.follows_group and not self.meetings:  # A mesh may be newer than the pipeline.
-            parallelism.refuse_model_parallelism()
-            parallelism.refuse_unclear_meshes()
-        uses_seed = self.shuffle or self.rows.shift_limit or self.stages
-        state = replace(self.state(), timeline=self.ahead(), seed=self.seed if uses_seed else 0)
-        dealing = {"batch_size": self.sizes.at(self.next_step), "balance": self.balance}
-        occasion: list[object] = [self.new_rows.identity(), self.evaluation]
-        if self.meetings:  # Ranks may loop in their own ways, so only those at one step compare.
-            step = self.cursor if self.moved_from is None else self.moved_from
-            occasion += [step, state.seed, state.shuffle]
-        self.disagreement = peers.disagreement(occasion, self.ranks, state, dealing)
-        if not self.meetings:
-            built = [run.new_rows for run in list(_RUNS)]
-            other_rows = peers.other_rows(self.new_rows, self.evaluation, self.ranks, built)
-            self.disagreement = self.disagreement or other_rows
-        self.meetings += 1
 
     # Engines
 

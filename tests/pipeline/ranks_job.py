@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import sys
+from itertools import islice
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 
 import streamtok as st
+from streamtok.pipeline import comparing
 from tests.support.counting import counting_rows, pipeline, take
 
 RANK, OUTCOMES = int(os.environ.get("RANK", 0)), {}
@@ -75,6 +77,14 @@ def in_mid_run(rows, move):
     take(loader, 2)
 
 
+def in_one_loop(rows, moves):
+    """`moves` says, by the batches that have been delivered, which step this rank then seeks."""
+    loader = pipeline(rows, 2, repeat=True)
+    for count, _ in enumerate(islice(loader, 30), 1):
+        if count in moves:
+            loader.seek(moves[count])
+
+
 def in_any_order(rows):
     loaders = [pipeline(rows, 2), pipeline(rows[:50], 2)]
     for loader in loaders[:: 1 if RANK % 2 else -1]:
@@ -100,6 +110,11 @@ def restarted(rows):
 
 def main():
     join("data")
+    comparing.LOOK_EVERY_S = 0
+    case("rows: moved", lambda rows: in_one_loop(rows, {} if RANK else {9: 4}))
+    case("ok: gone back alike", lambda rows: in_one_loop(rows, {20: 4, 25: 2}))
+    case("ok: one went back to the start", lambda rows: in_one_loop(rows, {} if RANK else {1: 0}))
+    case("ok: a later pipeline", lambda rows: [in_one_loop(rows, moves) for moves in ({9: 4}, {})])
     case("seed", lambda rows: train(rows, seed=1337 + RANK))
     case("position", lambda rows: train(rows, before=load_on_rank_0))
     case("batch_size", lambda rows: train(rows, 2 + RANK % 2))

@@ -194,6 +194,28 @@ def test_but_not_once_find_has_given_other_numbers():
         new.skip([sighting.step])
 
 
+@pytest.mark.parametrize("calls", ["load locate skip", "find load skip", "find skip load"])
+@pytest.mark.parametrize("saved_size", [4, 8])
+def test_nor_in_any_other_order_of_looking_loading_and_skipping(calls, saved_size):
+    state = after(pipeline(ROWS, saved_size), 16 // saved_size).state_dict()
+    new = pipeline(ROWS, 4)
+    call = {
+        "load": lambda: new.load_state_dict(state),
+        "locate": lambda: new.locate(5),
+        "find": lambda: new.find(STREAM[21] * 4 + 1),
+        "skip": lambda: new.skip([5]),
+    }
+    *firsts, last = map(call.get, calls.split())
+    for first in firsts:
+        first()
+    if saved_size == 4:
+        last()
+        assert flat(islice(new, 2)) == STREAM[16:20] + STREAM[24:28]
+    else:
+        with pytest.raises(st.StreamtokError, match="another size"):
+            last()
+
+
 def test_a_ramped_run_resumed_at_the_size_that_it_reached_stays_there():
     old = after(pipeline(ROWS, 2, rank=0, world_size=2), 2)
     old.batch_size = 4
