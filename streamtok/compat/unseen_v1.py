@@ -5,7 +5,7 @@ Checkpoints of the stages that followed depend on every token of that, and on th
 
 from typing import Any, cast
 
-from streamtok.corpus import Corpus, StitchedCorpus
+from streamtok.corpus.corpus import Corpus, stitched
 from streamtok.mixing.weighted_order import MixtureOrder
 from streamtok.order import Order
 from streamtok.order.orders import Blocks, SingleOrder
@@ -86,4 +86,4 @@ def _joined(
         for group in places
     ]
     numbers = [(group.blocks.numbers.start, group.blocks.numbers.stop) for group in places]
-    return StitchedCorpus.of(shards, (recipe, numbers))
+    return stitched(windows.corpus, shards, (recipe, numbers))

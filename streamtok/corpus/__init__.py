@@ -1,6 +1,6 @@
 """Corpora: shards joined into one run of tokens."""
 
-from streamtok.corpus.corpus import Corpus, StitchedCorpus
+from streamtok.corpus.corpus import Corpus
 from streamtok.corpus.fingerprint import data_differences
 from streamtok.corpus.opening import open_corpus, synthetic
 from streamtok.space.tokens import Channel, common_dtype
@@ -8,7 +8,6 @@ from streamtok.space.tokens import Channel, common_dtype
 __all__ = [
     "Channel",
     "Corpus",
-    "StitchedCorpus",
     "common_dtype",
     "data_differences",
     "open_corpus",

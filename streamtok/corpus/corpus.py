@@ -1,10 +1,10 @@
 """A corpus: a token space, and the documents in it."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,10 +13,23 @@ from streamtok.space.boundaries import count_documents, document_ends
 from streamtok.space.columns import read_column
 from streamtok.space.tokens import TokenSpace
 from streamtok.storage import with_session
+from streamtok.subsets.muting import mute
 from streamtok.subsets.selecting import Keep, select
 from streamtok.subsets.stitched import Stretches
 
 
+class Handover(NamedTuple):
+    """What `unseen` has to tell the next stage about a corpus."""
+
+    weight: int | None = None
+    """The weight that it had in a mixture, and keeps by default."""
+    next_change: int | None = None
+    """The position at which that mixture's weights were still to change."""
+    is_for_one_pass: bool = False
+    """Whether it is a remainder that nobody has compared with the next stage's length."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Corpus(TokenSpace):
     """Tokens in shards, wherever those lie. Get one from `open_corpus` or `synthetic`.
 
@@ -28,6 +41,8 @@ class Corpus(TokenSpace):
         num_tokens: How many tokens there are.
         dtype: The type that they are stored in.
     """
+
+    handover: Handover = field(default_factory=Handover)
 
     @cached_property
     def num_documents(self) -> int | None:
@@ -71,27 +86,28 @@ class Corpus(TokenSpace):
         """
         return select(self, keep)
 
+    def mute(self, documents: Iterable[int]) -> Self:
+        """Return the same tokens, with no loss on some documents. Its rows have a `loss_mask`.
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class StitchedCorpus(Corpus):
-    """Its shards are all `Stretches`."""
+        No row moves, so a run's checkpoints still load. A preference pair is muted whole.
 
-    weight: int | None = None
-    """The weight that it had in the mixture that it is left from, and keeps by default."""
+        Args:
+            documents: Their numbers from before any `select` or `unseen`, as `locate` gives them.
+        """
+        return mute(self, documents)
 
-    @classmethod
-    def of(cls, shards: Sequence[Stretches], recipe: object) -> "StitchedCorpus":
-        """Join stretches of one corpus. `recipe` is all else that decided their tokens."""
-        whole, num_tokens = shards[0].whole, sum(shard.num_tokens for shard in shards)
-        data = dict(whole.fingerprint)
-        named = (data["num_tokens"], data["sample"], tuple(data.pop("slice", ())), recipe)
-        sample = hashlib.blake2b(ascii(named).encode(), digest_size=8).hexdigest()
-        plain = replace(
-            whole,
-            # Cached scans and plans tell equally long shards apart by their signatures.
-            shards=tuple(replace(shard, signature=nth) for nth, shard in enumerate(shards)),
-            num_tokens=num_tokens,
-            first_token=0,
-            fingerprint=data | {"num_tokens": num_tokens, "sample": sample},
-        )
-        return cls(**{field.name: getattr(plain, field.name) for field in fields(Corpus)})
+
+def stitched(whole: Corpus, shards: Sequence[Stretches], recipe: object) -> Corpus:
+    """Join stretches of a corpus. `recipe` is all else that decided their tokens."""
+    num_tokens, data = sum(shard.num_tokens for shard in shards), dict(whole.fingerprint)
+    named = (data["num_tokens"], data["sample"], tuple(data.pop("slice", ())), recipe)
+    sample = hashlib.blake2b(ascii(named).encode(), digest_size=8).hexdigest()
+    return replace(
+        whole,
+        # Cached scans and plans tell equally long shards apart by their signatures.
+        shards=tuple(replace(shard, signature=nth) for nth, shard in enumerate(shards)),
+        num_tokens=num_tokens,
+        first_token=0,
+        fingerprint=data | {"num_tokens": num_tokens, "sample": sample},
+        handover=Handover(),
+    )

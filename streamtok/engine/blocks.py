@@ -103,5 +103,7 @@ class Fetcher:
             plan.blocks[number] = block
 
     def _wanted(self, corpus: int, shard: int, start: int, length: int, _: int) -> Wanted:
-        finds_documents = self._finds_documents[corpus]
-        return Wanted(self._corpora[corpus].shards[shard], start, length, finds_documents)
+        fetched = self._corpora[corpus]
+        first = fetched.shard_starts[shard] + start
+        muted = fetched.muted_between(first, first + length)
+        return Wanted(fetched.shards[shard], start, length, self._finds_documents[corpus], muted)

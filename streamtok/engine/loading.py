@@ -27,6 +27,7 @@ class Wanted:
     start: int
     length: int
     finds_documents: bool
+    muted: Sequence[slice] = ()
     in_place: InPlace | None = None
     tokens: Values | None = None
     mask: Values | None = None
@@ -44,8 +45,8 @@ async def load(session: Session, wanted: Sequence[Wanted], *, copies: bool = Fal
     reads: list[Read] = []
 
     async def locate(block: Wanted) -> None:
-        # Where documents start may have to be searched for in a copy.
-        if not copies and not (block.finds_documents and block.shard.finds_starts):
+        # Only a copy can be searched for where documents start, or have its mask changed.
+        if not (copies or block.muted or (block.finds_documents and block.shard.finds_starts)):
             block.in_place = await block.shard.in_place(session, block.start, block.stop)
         if block.in_place is None:
             reads.extend(await _copying_reads(session, block))
@@ -78,7 +79,7 @@ async def _copying_reads(session: Session, block: Wanted) -> list[Read]:
     shard = block.shard
     block.tokens = Values(np.empty(block.length, shard.dtype))
     reads = [*await shard.token_reads(session, block.start, block.tokens.data)]
-    if shard.has_mask:
+    if shard.has_mask or block.muted:
         block.mask = Values(np.empty(block.length, np.uint8))
         reads += await shard.mask_reads(session, block.start, block.mask.data)
     return reads
@@ -103,5 +104,8 @@ async def _view_cached(session: Session, blocks: list[Wanted]) -> None:
 
 def _finished(block: Wanted) -> Block:
     assert block.tokens is not None
+    for run in block.muted:
+        assert block.mask is not None
+        block.mask.data[run] = 0
     token_type, samples = type_of(block.shard.dtype), block.in_place and block.in_place.samples
     return Block(token_type, block.length, block.tokens, block.mask, block.starts, samples)

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
-from streamtok.corpus import StitchedCorpus
 from streamtok.corpus.vocabulary import require_one_vocabulary
 from streamtok.errors import DataError, name_some
 from streamtok.mixing.mixture import FiniteMixture, Mixture
@@ -73,11 +72,15 @@ def mix(
 def _default_weights(sources: Mapping[str, Rows]) -> dict[str, Any]:
     """By size. Sources that were left from a mixture share theirs out as that mixture did."""
     sizes = {name: len(rows) for name, rows in sources.items()}
-    carried = {
-        name: corpus.weight
-        for name, rows in sources.items()
-        if isinstance(corpus := rows.corpora[0], StitchedCorpus) and corpus.weight is not None
-    }
+    handovers = {name: rows.corpora[0].handover for name, rows in sources.items()}
+    for name, handover in handovers.items():
+        if handover.next_change is not None:
+            raise ValueError(
+                f"{name!r} is left from a mixture whose weights were still to change, at position "
+                f"{handover.next_change:,}, as for a cool-down. Give mix the weights or the "
+                "schedule of this stage. For those of the checkpoint, pass unseen(...).weights."
+            )
+    carried = {name: left.weight for name, left in handovers.items() if left.weight is not None}
     if not any(carried.values()):
         return sizes
     unit = Fraction(sum(sizes[name] for name in carried), sum(carried.values()))

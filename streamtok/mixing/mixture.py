@@ -109,6 +109,10 @@ class Mixture(Rows):
         weights = self.schedule[max(before(self.schedule, position + 1))]
         return [weights.get(name, 0) for name in self.sources.given]
 
+    @property
+    def weight_changes(self) -> Sequence[int]:
+        return [*self.schedule][1:]
+
     def served(self, order: Order, position: int) -> Indices:
         if isinstance(order, BlendedOrder):
             counts = order.served(position)
@@ -118,10 +122,13 @@ class Mixture(Rows):
             counts = np.diff(epochs * edges + np.minimum(edges, rest))
         return np.array(self.sources.as_given(counts.tolist()))
 
-    def unserved(self, order: Order, timeline: Timeline, position: int) -> list[RowSet]:
-        end = MAX_POSITION if self.endless else timeline.num_rows
+    def unserved(
+        self, order: Order, timeline: Timeline, position: int, *, current: bool
+    ) -> list[RowSet]:
+        epochs = max(1, -(-position // timeline.num_rows)) if current else 1
+        end = MAX_POSITION if self.endless else epochs * timeline.num_rows
         return self.sources.as_given(
-            mixed_remainder(cast(BlendedOrder, order), timeline, position, end)
+            mixed_remainder(cast(BlendedOrder, order), timeline, position, end, current=current)
         )
 
     # In which order
@@ -205,6 +212,7 @@ class Mixture(Rows):
         """Restate a run on plain rows as one on a mixture that has had only them."""
         name, rows = saved_blends.source_of_plain_run(saved, self.sources, self.schedule)
         identity = saved_blends.plain_identity(saved, name, self.seq_len, endless=self.endless)
+        saved = replace(saved, muted=dict(zip([name], saved.muted.values(), strict=False)))
         # A mixture has blocks of its own size, and cannot shuffle shards.
         is_alike = saved.shuffle == rows.shuffle_record(shuffle)
         if is_alike or shuffle_from(saved.shuffle) == "shards":
@@ -239,18 +247,20 @@ class FiniteMixture(Mixture):
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"passes": True}
 
-    def unserved(self, order: Order, timeline: Timeline, position: int) -> list[RowSet]:
+    def unserved(
+        self, order: Order, timeline: Timeline, position: int, *, current: bool
+    ) -> list[RowSet]:
         counts = self.schedule[max(self.schedule)]
         in_part = [
             name for name, rows in self.sources.items() if 0 < counts.get(name, 0) < len(rows)
         ]
-        if in_part and position > len(self):
+        if in_part and position > len(self) and not current:
             raise DataError(
                 f"The run is past its first epoch, and each epoch takes another part of "
                 f"{name_some(in_part)}. unseen can tell what is left only up to the end of the "
-                "first."
+                "first, unless you pass tokens=."
             )
-        return super().unserved(order, timeline, position)
+        return super().unserved(order, timeline, position, current=current)
 
     def _starts_as(self, saved: dict[str, Any]) -> bool:
         past = saved_schedule(saved)

@@ -127,16 +127,19 @@ class Sequences:
             block = int(self._blocks(*np.array([[source], [epoch], [block]]), inverse=True)[0])
         return source, epoch * size + block * block_rows + offset
 
-    def blocks_in(self, source: int, start: int, stop: int) -> tuple[range, list[Blocks]]:
-        """Return the whole blocks among some places of a first epoch, and the places they fill."""
-        if self.plain is not None and self.plain_stops[source]:
+    def blocks_in(
+        self, source: int, start: int, stop: int, epoch: int = 0
+    ) -> tuple[range, list[Blocks]]:
+        """Return the whole blocks among some places of one epoch, and the places they fill."""
+        first = epoch * int(self.sizes[source])
+        if self.plain is not None and first < self.plain_stops[source]:
             return whole_rounds(self.plain.order, start, stop)
         if self.seed is None:
-            return range(start, stop), [Blocks.run(start, stop)]
+            return range(start, stop), [Blocks.run(start - first, stop - first)]
         rows = int(self.block_rows[source])
-        numbers = range(-(-start // rows), stop // rows)
-        blocks = Blocks(numbers, rows, partial(self._block_starts, source))
-        return range(numbers.start * rows, numbers.stop * rows), [blocks]
+        numbers = range(-((first - start) // rows), (stop - first) // rows)
+        blocks = Blocks(numbers, rows, partial(self._block_starts, source, epoch))
+        return range(first + numbers.start * rows, first + numbers.stop * rows), [blocks]
 
     def _blocks(
         self, sources: Indices, epochs: Indices, nth: Indices, *, inverse: bool = False
@@ -148,8 +151,8 @@ class Sequences:
         keys = derive(self.keys[sources], 2 * epochs)
         return np.where(nth < whole, permute_each(nth, whole, keys, inverse=inverse), nth)
 
-    def _block_starts(self, source: int, nth: Indices) -> Indices:
-        return self._blocks(np.array([source]), np.array([0]), nth) * self.block_rows[source]
+    def _block_starts(self, source: int, epoch: int, nth: Indices) -> Indices:
+        return self._blocks(np.array([source]), np.array([epoch]), nth) * self.block_rows[source]
 
 
 class Progress(NamedTuple):

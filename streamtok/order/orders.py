@@ -105,7 +105,7 @@ class SingleOrder(Order):
 
     @abstractmethod
     def begun(self, start: int, stop: int) -> list[Blocks]:
-        """Return the blocks that are begun between two positions of the first epoch."""
+        """Return the blocks that are begun between two positions of one epoch."""
 
 
 class FileOrder(SingleOrder):
@@ -118,7 +118,8 @@ class FileOrder(SingleOrder):
         return epoch * self._num_rows + row
 
     def begun(self, start: int, stop: int) -> list[Blocks]:
-        return [Blocks.run(start, stop)]
+        first = start % self._num_rows
+        return [Blocks.run(first, first + stop - start)]
 
 
 class ExactOrder(SingleOrder):
@@ -170,7 +171,8 @@ class ShardOrder(SingleOrder):
         return epoch * self._num_rows + int(offset)
 
     def begun(self, start: int, stop: int) -> list[Blocks]:
-        shards, stops = self._epoch(0)
+        shards, stops = self._epoch(epoch := start // self._num_rows)
+        stops += epoch * self._num_rows
         edges, shifts = np.clip(np.r_[0, stops], start, stop), self._edges[shards + 1] - stops
         runs = np.c_[edges[:-1] + shifts, edges[1:] + shifts][np.diff(edges) > 0]
         return [Blocks.run(*run) for run in runs.tolist()]
@@ -240,10 +242,14 @@ class LaneOrder(SingleOrder):
         return int(turns[self.rows_at(turns) == row][0])
 
     def begun(self, start: int, stop: int) -> list[Blocks]:
+        epoch = start // self._num_rows
+        start, stop = start - epoch * self._num_rows, stop - epoch * self._num_rows
         edges = zip((True, False), self._begun_before(start), self._begun_before(stop), strict=True)
         return [
             Blocks(
-                range(*numbers), self._short_rows + is_long, partial(self._first_rows, is_long, 0)
+                range(*numbers),
+                self._short_rows + is_long,
+                partial(self._first_rows, is_long, epoch),
             )
             for is_long, *numbers in edges
         ]

@@ -1,4 +1,4 @@
-"""Which rows a run has not been given: those of each source's first epoch that are still to come.
+"""Which rows a run has not been given: those of one epoch of each source that are still to come.
 
 Rows of skipped steps are not among them. Rows that an epoch dropped at its end are.
 """
@@ -24,6 +24,7 @@ class RowSet:
     blocks: list[Blocks] = field(default_factory=list)
     runs: list[Indices] = field(default_factory=list)
     """Arrays of `(start, stop)`."""
+    epoch: int = 0
 
     def __bool__(self) -> bool:
         return bool(self.blocks or self.runs)
@@ -56,13 +57,16 @@ def merged(runs: Indices, *, overlap: int = 0) -> Indices:
     return np.stack([runs[np.r_[True, splits], 0], runs[np.r_[splits, True], 1]], axis=1)
 
 
-def plain_remainder(order: SingleOrder, timeline: Timeline, position: int) -> RowSet:
-    left = RowSet()
-    for start, stop in unskipped(timeline, position, timeline.num_rows):
+def plain_remainder(
+    order: SingleOrder, timeline: Timeline, position: int, epoch: int = 0
+) -> RowSet:
+    left = RowSet(epoch=epoch)
+    for start, stop in unskipped(timeline, position, (epoch + 1) * timeline.num_rows):
         whole, blocks = whole_rounds(order, start, stop)
         left.add(order.rows_at(outside(whole, start, stop)), blocks)
-    dropped = timeline.dropped_before(position)
-    left.add(not_served_again(order, order.rows_at(dropped), position))
+    if epoch == 0:
+        dropped = timeline.dropped_before(position)
+        left.add(not_served_again(order, order.rows_at(dropped), position))
     return left
 
 

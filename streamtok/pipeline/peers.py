@@ -147,5 +147,6 @@ def _settings(state: State) -> dict[str, Any]:
         "the checksum of its later changes": checksum(later),
         "what a step does at an epoch's end": pace.epoch_end,
         "the checksum of the skips": checksum(timeline.skips),
+        "the checksum of the muted documents": checksum(state.muted),
         "the checksum of the rows' past": checksum(state.rows),
     }

@@ -391,18 +391,27 @@ class Pipeline:
         """Return a small state, equal on every rank, that counts the steps delivered in full."""
         return state.encode(self._run.state())
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], *, forget_skips: bool = False) -> None:
+    def load_state_dict(
+        self,
+        state_dict: Mapping[str, Any],
+        *,
+        forget_skips: bool = False,
+        forget_muted: bool = False,
+    ) -> None:
         """Go on from a saved state, at this pipeline's batch size and world size.
 
         Args:
             state_dict: What `state_dict` returned.
             forget_skips: If true, the skips that lie past a change of a mixture's weights are
                 dropped. Those steps hold other rows now, so such a state is otherwise refused.
+            forget_muted: If true, these rows may train on documents that the run had muted.
 
         Raises:
             CheckpointError: If it is damaged, or from other data, rows, seed or shuffle.
         """
         saved = state.decode(state_dict)
+        if forget_muted:
+            saved = replace(saved, muted={})
         # The Trainer, whose files have this key, chooses a seed where the user has not.
         takes_seed = "first_epoch" in state_dict and "seed" not in self._given
         run = self._run

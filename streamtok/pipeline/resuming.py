@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
-from streamtok.errors import CheckpointError
+from streamtok.errors import CheckpointError, name_some
 from streamtok.order import Timeline
 from streamtok.pipeline import moves
 from streamtok.pipeline.batch_sizes import BatchSizes
 from streamtok.pipeline.run import Run
 from streamtok.pipeline.state import State
+from streamtok.rows.muting import unmuted
 
 
 def resume(run: Run, saved: State, *, forget_skips: bool, takes_seed: bool) -> None:
@@ -19,6 +20,11 @@ def resume(run: Run, saved: State, *, forget_skips: bool, takes_seed: bool) -> N
         raise CheckpointError(
             f"The state is from another run: {'; '.join(differences)}. Resuming would repeat "
             "or lose rows. Build the pipeline as it was, or start without the state."
+        )
+    if documents := unmuted(rows, saved):
+        raise CheckpointError(
+            f"The run had muted documents that these rows would train on, such as "
+            f"{name_some(documents)}. Mute them as it did, or load with forget_muted=True."
         )
     is_alike = rows is run.rows and saved.seed == run.seed
     order = run.order if is_alike else run.order_of(rows, saved.seed)

@@ -21,6 +21,8 @@ from streamtok.pipeline.ranks import group_ranks, refuse_dataloader_workers
 from streamtok.pipeline.state import State
 from streamtok.provenance.dry_run import memory_warning
 from streamtok.rows import Rows
+from streamtok.rows.muting import muted_records
+from streamtok.rows.repeats import step_of_repeat
 
 _log = logging.getLogger("streamtok")
 RUNS: "weakref.WeakSet[Run]" = weakref.WeakSet()
@@ -213,6 +215,7 @@ class Run:
             seed=self.seed,
             shuffle=self.rows.shuffle_record(self.shuffle),
             rows=self.rows.identity(),
+            muted=muted_records(self.rows),
             batch_sizes=(self.sizes, self.ranks.world_size) if is_ramped else None,
             whole_steps=self.has_whole_steps,
             recipe_skips=self.recipe_skips,
@@ -340,6 +343,8 @@ class Run:
         """Start an engine, which runs up to `stop_step` or the next change of either size."""
         refuse_dataloader_workers()  # A worker may have inherited an iterator made before it.
         stops = [*self.sizes.schedule, *(pace.step for pace in timeline.paces), stop_step or 0]
+        if not self.evaluation:
+            stops.append(step_of_repeat(self.rows, self.order, timeline, step, self.last_step))
         stop_step = min((stop for stop in stops if stop > step), default=None)
         job = replace(self.job(timeline, step), first_batch=first_batch, stop_step=stop_step)
         return Engine(job, open_output(self.output, self.device), meter)

@@ -16,7 +16,8 @@ from streamtok.pipeline.batch_sizes import BatchSizes, checked_size
 from streamtok.rows.saved_run import SavedRun, checksum
 
 KEY = "streamtok"
-VERSION = 2
+VERSION = 3
+"""It has the rows of 2. It may have `muted`, and `unseen` is strict with the stage after it."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ def encode(state: State) -> dict[str, str]:
     if any(pace.parts > 1 for pace in state.timeline.paces):
         # A reader that ignores these arrives at the same position, or refuses the state.
         fields["parts"] = [pace.parts for pace in state.timeline.paces]
+    if state.muted:
+        fields["muted"] = state.muted
     if state.whole_steps:
         fields["whole_steps"] = True
     if state.recipe_skips:
@@ -107,7 +110,7 @@ def _state_of(fields: dict[str, Any]) -> State:
     if not sound or state.position != fields["position"]:
         raise _damaged("its steps and positions do not agree")
     listed = tuple((int(start), int(stop)) for start, stop in fields.get("recipe_skips", ()))
-    return replace(state, recipe_skips=listed)
+    return replace(state, recipe_skips=listed, muted=dict(fields.get("muted", {})))
 
 
 def _damaged(why: str) -> CheckpointError:

@@ -154,13 +154,21 @@ class Rows(ABC):
         """Return the weight of each of `blended` at a position."""
         return [1]
 
+    @property
+    def weight_changes(self) -> Sequence[int]:
+        """The positions at which `weights_at` changes."""
+        return ()
+
     def served(self, order: Order, position: int) -> Indices:
         """Return how many rows each of `blended` has served before a position."""
         return np.array([position])
 
-    def unserved(self, order: Order, timeline: Timeline, position: int) -> list[RowSet]:
-        """Return the rows of each of `blended` that are still to come in its first epoch."""
-        return [plain_remainder(cast(SingleOrder, order), timeline, position)]
+    def unserved(
+        self, order: Order, timeline: Timeline, position: int, *, current: bool
+    ) -> list[RowSet]:
+        """Return what each of `blended` has still to serve of its first or its `current` epoch."""
+        epoch = position // len(self) if current else 0
+        return [plain_remainder(cast(SingleOrder, order), timeline, position, epoch)]
 
     # In which order
 

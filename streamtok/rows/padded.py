@@ -61,6 +61,8 @@ class PaddedRows(Rows):
         if not self.corpus.stores_mask:
             return 0
         cache_dir, key = self.corpus.cache_dir, self.plan.cache_key
+        if key and self.corpus.muted:
+            key = key, self.corpus.muted.record
         tables = with_session(partial(cached_tables, cache_dir, "targets", key, self._count))
         return tables.read("count").item()
 

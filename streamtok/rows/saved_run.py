@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from streamtok.order import Lanes, Shuffle, Timeline
@@ -17,6 +17,8 @@ class SavedRun:
     """As `Rows.shuffle_record` gives it."""
     rows: dict[str, Any]
     """The identity of the rows."""
+    muted: dict[str, str] = field(default_factory=dict, kw_only=True)
+    """As `muted_records` gives it. No row depends on it."""
 
     @property
     def position(self) -> int:

@@ -29,6 +29,7 @@ Chunk: TypeAlias = Callable[[Session], Awaitable[Indices]]
 
 _log = logging.getLogger("streamtok")
 _CHUNK_DOCUMENTS = 1 << 18
+_CLUSTER_DOCUMENTS = 1 << 14
 _SCAN_TOKENS = 8 << 20
 _SCAN_VERSION = 1
 _READS_AT_ONCE = 16
@@ -129,6 +130,29 @@ async def documents_in(
         return (numbers[nth] + first - run.first + filled).tolist()
 
     return await map_concurrently(find, spans, at_once=_READS_AT_ONCE)
+
+
+async def documents_at(
+    corpus: TokenSpace, session: Session, numbers: Indices
+) -> tuple[Indices, Indices]:
+    """Return where the documents with some rising numbers start and stop."""
+    wanted, done = [], 0
+    for run in await _runs(corpus, session):
+        low, high = numbers.searchsorted([done, done + run.stop - run.first])
+        in_run = numbers[low:high] - done + run.first
+        clusters = np.split(in_run, 1 + np.flatnonzero(np.diff(in_run // _CLUSTER_DOCUMENTS)))
+        wanted += [(run, cluster) for cluster in clusters if len(cluster)]
+        done += run.stop - run.first
+
+    async def read(item: tuple[_Run, Indices]) -> Indices:
+        run, cluster = item
+        first = max(0, cluster.item(0) - 1)
+        edges = np.r_[0, await run.read(session, first, cluster.item(-1) + 1)] + run.shift
+        return np.c_[edges[cluster - first], edges[cluster - first + 1]]
+
+    spans = np.concatenate(await map_concurrently(read, wanted, at_once=_READS_AT_ONCE))
+    starts, stops = spans.clip(0, corpus.num_tokens).T
+    return starts, stops
 
 
 def document_ends(corpus: TokenSpace) -> Iterator[Indices]:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from streamtok.errors import DataError, name_some
 from streamtok.formats import Shard
 from streamtok.formats.support.kept import KeptColumn, dtype_of
 from streamtok.order import Indices
-from streamtok.space.boundaries import held_documents
+from streamtok.space.boundaries import document_ends, held_documents
 from streamtok.space.tokens import Part, TokenSpace
 from streamtok.storage import with_session
 
@@ -35,8 +35,11 @@ def column_values(
 ) -> Iterator[NDArray[Any]]:
     """Yield the values of some documents at a time. Those `as_stored` are objects."""
     dtype = column_dtype(corpus, name)
+    if corpus.part and not corpus.part.is_selection:
+        yield from _stitched_values(corpus, corpus.part.whole, name, as_stored)
+        return
     for shard, held in with_session(partial(held_documents, corpus)):
-        if selection := _selection(corpus):
+        if selection := corpus.part:
             whole = column_values(selection.whole, name, as_stored=as_stored)
             chunks = aligned({"values": whole, "kept": selection.flags()})
             parts: Iterator[NDArray[Any]] = (chunk["values"][chunk["kept"]] for chunk in chunks)
@@ -47,6 +50,25 @@ def column_values(
             values = next(parts)
             yield values[max(0, held.start - done) : held.stop - done]
             done += len(values)
+
+
+def _stitched_values(
+    corpus: TokenSpace, whole: TokenSpace, name: str, as_stored: bool
+) -> Iterator[NDArray[Any]]:
+    """A document has the value of the one that it was cut from. Those come in any order."""
+    values = np.concatenate([*column_values(whole, name, as_stored=as_stored)])
+    whole_ends, last_end = np.concatenate([*document_ends(whole)]), 0
+    for ends in document_ends(corpus):
+        starts, last_end = np.r_[last_end, ends[:-1]], ends[-1]
+        by_shard = np.split(starts, starts.searchsorted(corpus.shard_starts[1:-1]))
+        for shard, first, in_shard in zip(
+            corpus.shards, corpus.shard_starts, by_shard, strict=False
+        ):
+            if len(in_shard):
+                runs = cast(Part, shard).runs(in_shard[0] - first, in_shard[-1] - first + 1)
+                stops = in_shard[0] + np.cumsum(np.diff(runs))
+                origins = in_shard + (runs[:, 1] - stops)[stops.searchsorted(in_shard, "right")]
+                yield values[whole_ends.searchsorted(origins, "right")]
 
 
 def columns_at(corpus: TokenSpace, numbers: Indices) -> dict[str, dict[int, Any]]:
@@ -112,12 +134,8 @@ def _whole_values(text: str) -> tuple[list[Any], str]:
     return values, text[at:]
 
 
-def _selection(corpus: TokenSpace) -> Part | None:
-    return corpus.part if corpus.part and corpus.part.is_selection else None
-
-
 def _stored(corpus: TokenSpace) -> TokenSpace:
-    return _stored(selection.whole) if (selection := _selection(corpus)) else corpus
+    return _stored(corpus.part.whole) if corpus.part else corpus
 
 
 def _columns(shard: Shard) -> dict[str, KeptColumn]:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from streamtok.errors import DataError
 from streamtok.formats import Shard
 from streamtok.limits import checked_int
+from streamtok.space.muted import Muted
 from streamtok.space.tables import files_digest
 from streamtok.storage import Read, Session, with_session
 
@@ -36,7 +37,7 @@ class Part(Shard):
 
     whole: "TokenSpace"
     is_selection: bool = False
-    """Whether it is whole documents in stored order, which keep their columns and their files."""
+    """Whether it is whole documents in stored order, which keep their files."""
     is_read_in_place: bool = False
     """Whether the engine reads the blocks of `whole`. If not, it keeps copies without the gaps."""
 
@@ -73,6 +74,8 @@ class TokenSpace:
     """The tokenizers that its manifests record, each with a shard that it made."""
     first_token: int = 0
     """Where in its first shard a slice of a corpus starts."""
+    muted: Muted | None = None
+    """What `mute` has taken out of the loss. A corpus of parts has that of their whole."""
 
     def __len__(self) -> int:
         return self.num_tokens
@@ -91,8 +94,7 @@ class TokenSpace:
             return self
         first = min(bisect_right(self.shard_starts, kept.start), len(self.shards)) - 1
         stop = max(first + 1, bisect_left(self.shard_starts, kept.start + len(kept)))
-        earlier_start = self.fingerprint.get("slice", [0])[0]
-        start = earlier_start + kept.start
+        start = self.slice_start + kept.start
         return replace(
             self,
             shards=self.shards[first:stop],
@@ -100,6 +102,11 @@ class TokenSpace:
             first_token=kept.start - self.shard_starts[first],
             fingerprint=self.fingerprint | {"slice": [start, start + len(kept)]},
         )
+
+    @property
+    def slice_start(self) -> int:
+        """Where it starts in the corpus that it is a slice of, or 0."""
+        return int(self.fingerprint.get("slice", [0])[0])
 
     @property
     def part(self) -> Part | None:
@@ -122,7 +129,7 @@ class TokenSpace:
     @cached_property
     def has_mask(self) -> bool:
         """Whether some tokens may be left out of the loss."""
-        return any(shard.has_mask for shard in self.shards)
+        return self.muted is not None or any(shard.has_mask for shard in self.shards)
 
     @cached_property
     def stores_mask(self) -> bool:
@@ -185,7 +192,18 @@ class TokenSpace:
                 else:
                     reads += await shard.mask_reads(session, offset, part)
             index, at = index + 1, until
+        if channel == "mask" and (muted := self.muted_between(start, stop)):
+            await session.fill(reads)
+            for run in muted:
+                out[run] = 0
+            return []
         return reads
+
+    def muted_between(self, start: int, stop: int) -> list[slice]:
+        """Return which of these tokens to take out of its shards' masks, counted from `start`."""
+        if self.muted is None or self.part:  # Parts read their masks through their whole.
+            return []
+        return self.muted.between(self.slice_start + start, self.slice_start + stop)
 
     def origin(self, token: int) -> tuple[Shard, int]:
         """Return the shard that holds a token, and the token's offset in it."""

@@ -29,8 +29,12 @@ def sources(seq_len=SEQ_LEN, **sizes):
     }
 
 
+def as_version(version, loader):
+    return state.encode(replace(state.decode(loader.state_dict()), version=version))
+
+
 def as_version_1(loader):
-    return state.encode(replace(state.decode(loader.state_dict()), version=1))
+    return as_version(1, loader)
 
 
 def first(batches, count):

@@ -11,7 +11,7 @@ from hypothesis import strategies as some
 
 import streamtok as st
 from streamtok.subsets.unseen import leftovers
-from tests.mixtures.helpers import as_version_1, base_of, counting, first, sources
+from tests.mixtures.helpers import as_version, as_version_1, base_of, counting, first, sources
 from tests.support.counting import pipeline, write_shards
 
 FEW = st.Lanes(4, 8)
@@ -63,7 +63,7 @@ def test_every_target_is_left_but_those_trained_on_or_skipped(
     old.skip([16, 40, 41])
     expected = set(range(4, 3004)) - used
     if stride < 8 and most_listed == 0:  # A huge corpus of overlapping windows loses some.
-        found = st.unseen(st.mix({"a": rows}), old.state_dict())
+        found = st.unseen(st.mix({"a": rows}), as_version(2, old))
         left = left_in(found.corpora["a"]) if found.corpora else set()
         assert left <= expected and len(left) + found.lost_tokens["a"] >= len(expected)
     else:
@@ -251,7 +251,10 @@ def test_selections_that_share_a_document_are_refused_and_slices_of_one_are_not(
     some_documents = corpus.select(range(0, 1500, 2))
 
     def left_of(one, other):
-        old = pipeline(st.mix({"x": st.windows(one, 8), "y": st.windows(other, 8)}), 4)
+        old = pipeline(
+            st.mix({"x": st.windows(one, 8), "y": st.windows(other, 8)}, {"x": 1, "y": 1}), 4
+        )
+        old.seek(5)
         return list(st.unseen(old.rows, old.state_dict()).corpora)
 
     assert left_of(some_documents[:900], some_documents[900:]) == ["x", "y"]
@@ -348,6 +351,7 @@ def test_what_cannot_be_done_safely_is_refused():
     with pytest.raises(st.DataError, match="Nothing is left"):
         st.unseen(rows, old.state_dict())
     twice = pipeline(st.mix({"x": rows[:600], "y": rows[500:]}), 10, shuffle=FEW)
+    twice.seek(5)
     with pytest.raises(st.DataError, match="same tokens"):
         st.unseen(twice.rows, twice.state_dict())
     halves = pipeline(st.mix({"x": rows[:500], "y": rows[500:]}), 10, shuffle=FEW)
@@ -357,6 +361,7 @@ def test_what_cannot_be_done_safely_is_refused():
     assert list(st.unseen(halves.rows, halves.state_dict()).corpora) == ["x", "y"]
     for other in packed[499:], rows:
         twice = pipeline(st.mix({"x": packed[:500], "y": other}), 10)
+        twice.seek(5)
         with pytest.raises(st.DataError, match="same tokens"):
             st.unseen(twice.rows, twice.state_dict())
 

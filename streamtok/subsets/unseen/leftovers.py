@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from streamtok.concurrency import in_thread
-from streamtok.corpus import Corpus, StitchedCorpus
+from streamtok.corpus.corpus import Corpus, stitched
 from streamtok.order import Indices
 from streamtok.order.orders import Blocks
 from streamtok.order.remainder import RowSet, merged
@@ -36,11 +36,14 @@ _CUTTING = {
 """The keys of an identity that say where rows lie, and do not depend on the format."""
 
 
-def leftovers(rows: Rows, left: RowSet, run: object) -> tuple[StitchedCorpus | None, int]:
-    """Return the corpus, and how many targets it has to leave out. `run` fixed the order."""
+def leftovers(rows: Rows, left: RowSet, run: object, shift: int = 0) -> tuple[Corpus | None, int]:
+    """Return the corpus, and how many targets it has to leave out.
+
+    `run` fixed the order, and `shift` is how many tokens later windows start in this epoch.
+    """
     whole, first_row = unsliced(rows)
     if isinstance(whole, Windows):
-        return _left_of_windows(rows, whole, left, run)
+        return _left_of_windows(rows, whole, left, run, shift)
     if not left:
         return None, 0
     corpus, runs = rows.corpora[0], first_row + left.listed(left.blocks)
@@ -52,15 +55,15 @@ def leftovers(rows: Rows, left: RowSet, run: object) -> tuple[StitchedCorpus | N
 
 
 def _left_of_windows(
-    rows: Rows, windows: Windows, left: RowSet, run: object
-) -> tuple[StitchedCorpus | None, int]:
+    rows: Rows, windows: Windows, left: RowSet, run: object, shift: int
+) -> tuple[Corpus | None, int]:
     """`rows` are the windows, or a slice of them. Blocks too many to list are computed."""
     first_row = unsliced(rows)[1]
     computed = []
     if sum(len(blocks.numbers) for blocks in left.blocks) > _MOST_LISTED_BLOCKS:
         computed = [blocks for blocks in left.blocks if len(blocks.numbers) > 1]
     runs = first_row + left.listed([blocks for blocks in left.blocks if blocks not in computed])
-    stretches, tables = _window_stretches(windows, runs, has_tail=rows is windows), Tables()
+    stretches, tables = _window_stretches(windows, runs, shift, has_tail=rows is windows), Tables()
     if not left:
         return None, int((np.diff(stretches) - 1).sum())
     Lister(tables.append).add(*stretches.T)
@@ -72,7 +75,7 @@ def _left_of_windows(
         length = (blocks.rows - 1) * stride + windows.seq_len + 1 - 2 * shared
         lost += len(blocks.numbers) * min(shared, blocks.rows * stride)
         if length > 1:
-            places.append(Computed(blocks, stride, first_row * stride + shared, length))
+            places.append(Computed(blocks, stride, first_row * stride + shared + shift, length))
     return _stitched(windows.corpus, places, _recipe(run, rows, computed, runs)), lost
 
 
@@ -85,18 +88,18 @@ def _recipe(run: object, rows: Rows, computed: list[Blocks], runs: Indices) -> o
     return run, settings, first_row, len(rows), numbers, listed
 
 
-def _stitched(corpus: Corpus, places: list[Places], recipe: object) -> StitchedCorpus | None:
+def _stitched(corpus: Corpus, places: list[Places], recipe: object) -> Corpus | None:
     shards = [
         Stretches.of(corpus, group, masks_seams=True, cuts_documents=True)
         for group in places
         if group.count
     ]
-    return StitchedCorpus.of(shards, recipe) if shards else None
+    return stitched(corpus, shards, recipe) if shards else None
 
 
-def _window_stretches(windows: Windows, runs: Indices, *, has_tail: bool) -> Indices:
+def _window_stretches(windows: Windows, runs: Indices, shift: int, *, has_tail: bool) -> Indices:
     """The tokens after the last window count as one more row, which no run is given."""
-    count, size = len(windows), windows.corpus.num_tokens
+    count, size = len(windows), windows.corpus.num_tokens - shift
     if has_tail:
         runs = merged(np.r_[runs, [[count, count + 1]]])
     # Overlapping windows share this many targets with the next, which is not among the runs.
@@ -104,7 +107,7 @@ def _window_stretches(windows: Windows, runs: Indices, *, has_tail: bool) -> Ind
     starts = runs[:, 0] * windows.stride + shared * (runs[:, 0] > 0)
     stops = (runs[:, 1] - 1) * windows.stride + windows.seq_len + 1 - shared * (runs[:, 1] < count)
     stops[runs[:, 1] > count] = size
-    return np.stack([starts, stops], axis=1)[stops - starts > 1]
+    return shift + np.stack([starts, stops], axis=1)[stops - starts > 1]
 
 
 async def _list_pieces(rows: Rows, runs: Indices, session: Session, append: Append) -> None:

@@ -72,5 +72,6 @@ class _Claims:
 def _refuse(one: str, other: str) -> NoReturn:
     raise DataError(
         f"The sources {one!r} and {other!r} draw on the same tokens, so what is new to one may "
-        "have been trained on through the other. unseen needs separate data."
+        "have been trained on through the other. Pass tokens=, and each goes on through its "
+        "own epoch all the same."
     )

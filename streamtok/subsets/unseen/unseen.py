@@ -1,22 +1,30 @@
 """`unseen`: checks a state against its rows, and gathers what each source has left."""
 
 import logging
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from numbers import Real
+from typing import Any, NamedTuple, cast
 
 from streamtok.compat import unseen_v1
-from streamtok.corpus import Corpus
+from streamtok.corpus.corpus import Corpus, Handover
 from streamtok.errors import CheckpointError, DataError, name_some
 from streamtok.order import Order
+from streamtok.order.orders import Blocks
 from streamtok.order.remainder import RowSet
 from streamtok.pipeline import state
 from streamtok.rows import Rows
+from streamtok.rows.base import Part, unsliced
+from streamtok.rows.muting import unmuted
 from streamtok.rows.saved_run import shuffle_from
+from streamtok.rows.shifts import shift_of
 from streamtok.subsets.unseen.leftovers import leftovers
 from streamtok.subsets.unseen.overlaps import refuse_overlaps
 
 _log = logging.getLogger("streamtok")
+_FIRST_STRICT_VERSION = 3
+"""A stage that follows an older state may be under way, and must go on as it began."""
 
 
 @dataclass(frozen=True)
@@ -24,14 +32,17 @@ class Unseen:
     """The tokens that a run has not trained on. Rows that were not mixed are named `"corpus"`.
 
     Attributes:
-        corpora: What is left of each source. One that has finished an epoch is absent.
+        corpora: What is left of each source. Without `tokens`, one that has finished an epoch is
+            absent.
         weights: The weight of each of those at the checkpoint, which `mix` gives it by default.
         lost_tokens: For every source, the targets that are neither trained on, skipped nor left.
+        whole: The sources that had too little left for `tokens`, and so are given whole.
     """
 
     corpora: dict[str, Corpus]
     weights: dict[str, int]
     lost_tokens: dict[str, int]
+    whole: list[str] = field(default_factory=list)
 
     @property
     def corpus(self) -> Corpus:
@@ -41,7 +52,15 @@ class Unseen:
         return next(iter(self.corpora.values()))
 
 
-def unseen(rows: Rows, state_dict: Mapping[str, Any]) -> Unseen:
+class _Left(NamedTuple):
+    corpus: Corpus | None
+    lost_tokens: int
+    is_whole: bool = False
+
+
+def unseen(
+    rows: Rows, state_dict: Mapping[str, Any], *, tokens: float | Mapping[str, float] | None = None
+) -> Unseen:
     """Return what a run has not trained on, to go on at another `seq_len` or with other rows.
 
     Every target that was in no row so far, and is in no skipped step, is left. What is left is
@@ -51,26 +70,44 @@ def unseen(rows: Rows, state_dict: Mapping[str, Any]) -> Unseen:
     Args:
         rows: The windows, documents, packed rows or mixture that the run was on.
         state_dict: Its pipeline's state.
+        tokens: How many the next stage will train on: in all, at the checkpoint's weights, or by
+            source. Each source then gives the rest of its current epoch, or if that is too little,
+            all of itself. Without it, the next stage stops with an error when a source runs out.
 
     Raises:
         CheckpointError: If the state is from other rows.
-        DataError: If nothing is left.
+        DataError: If nothing is left, or most of what is left would be lost.
     """
     _check_rows(rows)
     rows, order, saved = _run_of(rows, state.decode(state_dict))
-    if rows.is_mixed:
-        refuse_overlaps({part.label: part.rows for part in rows.parts})
-    if saved.version == 1 and unseen_v1.applies(rows, saved):
-        left = unseen_v1.leftovers(rows, order, saved)
-    else:
-        left = _leftovers(rows, order, saved)
-    result = Unseen({}, {}, {})
-    for part, weight in zip(rows.blended, rows.weights_at(saved.position), strict=True):
-        corpus, result.lost_tokens[part.label] = left[part.label]
-        if corpus:
-            result.corpora[part.label], result.weights[part.label] = corpus, weight
-    _report(result, saved.position)
-    return result
+    labels = [part.label for part in rows.blended]
+    weights = dict(zip(labels, rows.weights_at(saved.position), strict=True))
+    served = dict(zip(labels, rows.served(order, saved.position).tolist(), strict=True))
+    needs = {} if tokens is None else _needs(tokens, weights)
+    if tokens is None and rows.is_mixed:
+        refuse_overlaps({part.label: part.rows for part in rows.parts if served[part.label]})
+    if tokens is None and saved.version == 1 and unseen_v1.applies(rows, saved):
+        found = unseen_v1.leftovers(rows, order, saved)
+        return _reported({name: _Left(*left) for name, left in found.items()}, weights, saved)
+
+    is_strict = tokens is not None or saved.version >= _FIRST_STRICT_VERSION
+    changes = [start for start in rows.weight_changes if start > saved.position and is_strict]
+    unserved = rows.unserved(order, saved.timeline, saved.position, current=tokens is not None)
+    lefts = {}
+    for part, to_come in zip(rows.blended, unserved, strict=True):
+        name = part.label
+        if tokens is None:
+            left = _never_served(part, to_come, served[name], saved, is_strict)
+        else:
+            left = _enough_for(needs[name], part, to_come, saved)
+        if left.corpus is not None:
+            is_remainder = served[name] > 0 or part.rows.corpora[0].handover.is_for_one_pass
+            is_for_one_pass = is_strict and is_remainder and not (left.is_whole or needs.get(name))
+            weight = weights[name] if rows.is_mixed else None
+            handover = Handover(weight, min(changes, default=None), is_for_one_pass)
+            left = left._replace(corpus=replace(left.corpus, handover=handover))
+        lefts[name] = left
+    return _reported(lefts, weights, saved)
 
 
 def _check_rows(rows: object) -> None:
@@ -86,6 +123,23 @@ def _check_rows(rows: object) -> None:
         )
 
 
+def _needs(tokens: float | Mapping[str, float], weights: dict[str, int]) -> dict[str, float]:
+    """Return how many tokens the next stage takes from each source."""
+    for number in tokens.values() if isinstance(tokens, Mapping) else [tokens]:
+        if isinstance(number, bool) or not isinstance(number, Real):
+            raise TypeError(f"tokens must be a number, or one for each source, not {number!r}.")
+        if not 0 <= float(number) < math.inf:
+            raise ValueError(f"tokens must be finite and not negative, not {number}.")
+    if not isinstance(tokens, Mapping):
+        total = sum(weights.values())
+        return {name: float(tokens) * weight / total for name, weight in weights.items()}
+    if unknown := [repr(name) for name in tokens if name not in weights]:
+        raise ValueError(
+            f"tokens names {name_some(unknown)}, but the sources are {name_some([*weights], 20)}."
+        )
+    return {name: tokens.get(name, 0) for name in weights}
+
+
 def _run_of(rows: Rows, saved: state.State) -> tuple[Rows, Order, state.State]:
     """Return the rows with the run's past, their order, and the state in their terms."""
     shuffle = shuffle_from(saved.shuffle)
@@ -95,6 +149,7 @@ def _run_of(rows: Rows, saved: state.State) -> tuple[Rows, Order, state.State]:
     changed = None if differences or saved.version == 1 else rows.first_change(saved.rows)
     if changed is not None and any(stop > changed for _, stop in saved.timeline.skips):
         differences = [f"it skips steps after position {changed}, where the weights now differ"]
+    differences = differences or [f"it had muted {document}" for document in unmuted(rows, saved)]
     if differences:
         raise CheckpointError(
             f"The state is from other rows: {'; '.join(differences)}. Pass unseen the rows as "
@@ -103,41 +158,64 @@ def _run_of(rows: Rows, saved: state.State) -> tuple[Rows, Order, state.State]:
     return rows, rows.order(shuffle, saved.seed), saved
 
 
-def _leftovers(
-    rows: Rows, order: Order, saved: state.State
-) -> dict[str, tuple[Corpus | None, int]]:
-    """Return what is left of each source, and how many tokens are lost."""
-    found: dict[str, tuple[Corpus | None, int]] = {}
-    for part, weight, served, unserved in zip(
-        rows.blended,
-        rows.weights_at(saved.position),
-        rows.served(order, saved.position),
-        rows.unserved(order, saved.timeline, saved.position),
-        strict=True,
-    ):
-        # The tokens of a dropped row are in other rows once the windows have shifted.
-        has_shifted = part.rows.shift_limit and served > len(part.rows)
-        run = (part.label, saved.seed, saved.shuffle, saved.rows.get("began"))
-        corpus, lost = leftovers(part.rows, RowSet() if has_shifted else unserved, run)
-        if corpus is not None and rows.is_mixed:
-            corpus = replace(corpus, weight=weight)
-        found[part.label] = corpus, lost
-    return found
+def _run_key(part: Part, saved: state.State) -> tuple[object, ...]:
+    return part.label, saved.seed, saved.shuffle, saved.rows.get("began")
 
 
-def _report(found: Unseen, position: int) -> None:
-    lost = sum(found.lost_tokens.values())
-    if not found.corpora:
+def _never_served(
+    part: Part, to_come: RowSet, served: int, saved: state.State, is_strict: bool
+) -> _Left:
+    # The tokens of a dropped row are in other rows once the windows have shifted.
+    if part.rows.shift_limit and served > len(part.rows):
+        to_come = RowSet()
+    corpus, lost = leftovers(part.rows, to_come, _run_key(part, saved))
+    if is_strict and to_come and lost > len(corpus or ()):
         raise DataError(
-            f"Nothing is left unseen at position {position:,}"
-            f"{f', bar {lost:,} tokens that cannot be kept' if lost else ''}. Use an earlier "
-            "checkpoint or new data."
+            f"The windows of {part.label!r} overlap so much that {lost:,} unseen tokens would be "
+            f"lost, and only {len(corpus or ()):,} left. Pass tokens=, to get the whole source if "
+            "that is too little."
         )
-    empty = [name for name in found.lost_tokens if name not in found.corpora]
+    return _Left(corpus, lost)
+
+
+def _enough_for(need: float, part: Part, to_come: RowSet, saved: state.State) -> _Left:
+    """Return the rest of a source's current epoch, or the whole source if that is too little."""
+    rows, epoch, run = part.rows, to_come.epoch, _run_key(part, saved)
+    source = whole = rows.corpora[0]
+    while whole.part and not whole.part.is_selection and "slice" not in whole.fingerprint:
+        whole = cast(Corpus, whole.part.whole)  # It was itself left from an earlier stage.
+    if epoch == 0 or whole is source:
+        shift = shift_of(rows, saved.seed, epoch)
+        corpus, lost = leftovers(rows, to_come, (*run, epoch) if epoch else run, shift)
+        if corpus is not None and len(corpus) > need:  # Its first token is no target.
+            return _Left(corpus, lost)
+    if unsliced(rows)[0] is not rows:
+        return _Left(leftovers(rows, RowSet([Blocks.run(0, len(rows))]), run)[0], 0, True)
+    return _Left(whole, 0, True)
+
+
+def _reported(lefts: dict[str, _Left], weights: dict[str, int], saved: state.State) -> Unseen:
+    corpora = {name: left.corpus for name, left in lefts.items() if left.corpus}
+    found = Unseen(
+        corpora,
+        {name: weights[name] for name in corpora},
+        {name: left.lost_tokens for name, left in lefts.items()},
+        [name for name, left in lefts.items() if left.is_whole],
+    )
+    lost = sum(found.lost_tokens.values())
+    if not corpora:
+        raise DataError(
+            f"Nothing is left unseen at position {saved.position:,}"
+            f"{f', bar {lost:,} tokens that cannot be kept' if lost else ''}. Pass tokens= to go "
+            "on into another epoch, or use an earlier checkpoint or new data."
+        )
+    empty = [name for name in lefts if name not in corpora]
     _log.log(
         logging.WARNING if lost or empty else logging.INFO,
-        "%s tokens are unseen.%s%s",
-        f"{sum(map(len, found.corpora.values())):,}",
+        "%s tokens are left.%s%s%s",
+        f"{sum(map(len, corpora.values())):,}",
         f" Another {lost:,} are lost." if lost else "",
-        f" Nothing is left of {name_some(empty)}." if empty else "",
+        f" Nothing is left of {name_some(empty)}, which tokens= would keep." if empty else "",
+        f" That includes the whole of {name_some(found.whole)}." if found.whole else "",
     )
+    return found
