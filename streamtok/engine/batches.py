@@ -35,6 +35,8 @@ class Parcel:
     """Those of the first batch, which is the only one if there are user stages."""
     contents: Group | HostBatch | None
     """What is still to be prepared."""
+    sources: Indices | None = None
+    """In a mixture, `Batches.corpus` for these batches."""
     prepared: Iterator[tuple[int, bool, int, Any]] | None = None
     """Each batch's step, whether it is the last of that, how many tokens it has, and the batch."""
 
@@ -106,6 +108,8 @@ class Batcher:
             del group.token_counts[len(steps) :]
             ends_step = plan.batches.ends_step[start:stop].tolist()
             made.append(parcel := Parcel(steps, ends_step, plan.batches.positions[start], group))
+            if plan.batches.corpus.size:
+                parcel.sources = plan.batches.corpus[start:stop].copy()
             if self.output is not None:
                 parcel.prepare(self.output)
         return made if error is None else [*made, error]

@@ -111,6 +111,8 @@ class Engine:
                 raise RuntimeError("The pipeline's thread has stopped, as at exit.") from None
             return None
         self._left_in_hand = len(parcel.steps)
+        if parcel.sources is not None:
+            self._meter.expect(parcel.sources, self.job.rows.layout)
         return parcel
 
     # The private thread's side

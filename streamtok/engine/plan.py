@@ -150,7 +150,7 @@ async def _line_up(job: Job, session: Session, step: int, most_steps: int) -> Li
     none = np.empty((len(steps), 0), np.int64)
     corpus, widths = none, np.full(len(steps), layout.widest)
     if layout.source_numbers is not None:
-        corpus = np.zeros_like(positions)
+        corpus = np.full_like(positions, -1)  # For rows that are filler, or absent.
         corpus[is_real] = spans.corpus[spans.edges[:-1]]
     if layout.multiple_of < layout.columns:
         columns = np.ones_like(positions)

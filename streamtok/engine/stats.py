@@ -4,8 +4,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Literal, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
+import numpy as np
+
+from streamtok.order import Indices
+from streamtok.rows.layout import Layout
 from streamtok.storage import Traffic
 
 StageName: TypeAlias = Literal["plan", "fetch", "batch", "stages", "transfer"]
@@ -15,7 +19,7 @@ _NEGLIGIBLE_WAIT = 0.05
 
 @dataclass(frozen=True)
 class Stats:
-    """This rank's totals since the pipeline was built.
+    """This rank's totals since the pipeline was built, or since `stats(reset=True)`.
 
     Attributes:
         batches: Batches delivered.
@@ -33,6 +37,8 @@ class Stats:
         pool_bytes: The size of the blocks now held or on their way, mapped ones included.
         bottleneck: The stage that the loop waited for most: `"plan"`, `"fetch"`, `"batch"`,
             `"stages"` or `"transfer"`. It is `"consumer"` if the loop waited under 5% of the time.
+        source_tokens: `tokens` by source, without the rows that fill up a mixture's last batch.
+            Rows that are not mixed are named `"corpus"`.
     """
 
     batches: int
@@ -48,6 +54,30 @@ class Stats:
     queue_depths: dict[str, int]
     pool_bytes: int
     bottleneck: str
+    source_tokens: dict[str, int]
+
+    def as_dict(self) -> dict[str, float]:
+        """Return only numbers, for a logger, with keys such as `"source_tokens/web"`.
+
+        `"bottleneck/fetch"` and its like are 1 for the bottleneck, and 0 for the others.
+        """
+        blamed = {stage: int(stage == self.bottleneck) for stage in ("consumer", *_STAGES)}
+        flat: dict[str, Any] = {}
+        for name, value in (vars(self) | {"bottleneck": blamed}).items():
+            if isinstance(value, dict):
+                flat |= {f"{name}/{key}": number for key, number in value.items()}
+            else:
+                flat[name] = value
+        return flat
+
+
+class _Sources(NamedTuple):
+    """Each source's tokens before some batch, and the sources of the rows from that one on."""
+
+    earlier_tokens: Indices
+    first_batch: int
+    sources: Indices
+    row_tokens: int
 
 
 class Meter:
@@ -57,6 +87,8 @@ class Meter:
         self.traffic = Traffic()
         self.batches = 0
         self.tokens = 0
+        self._sources: _Sources | None = None
+        self._at_reset: dict[str, Any] = {}
         self._wait_s = 0.0
         self._elapsed_s = 0.0
         self._running_since: float | None = None
@@ -92,27 +124,59 @@ class Meter:
             self._assign_blame()
             self._busy[stage] -= 1
 
-    def stats(self, queue_depths: dict[str, int], pool_bytes: int) -> Stats:
-        self._assign_blame()
-        wait_s = self._wait_s + _seconds_since(self._waiting_since)
-        elapsed_s = self._elapsed_s + _seconds_since(self._running_since)
-        fraction = wait_s / elapsed_s if elapsed_s else 0.0
-        slowest = max(_STAGES, key=self._blame_s.__getitem__)
+    def expect(self, sources: Indices, layout: Layout) -> None:
+        """Note the source of each row in a mixture's next batches, so that `take` need not."""
+        counted = self._source_tokens(len(layout.labellings))
+        self._sources = _Sources(counted, self.batches, sources, layout.lines * layout.widest)
+
+    def stats(
+        self, queue_depths: dict[str, int], pool_bytes: int, sources: list[str], *, reset: bool
+    ) -> Stats:
+        totals = self._totals(sources)
+        since = {key: total - self._at_reset.get(key, 0) for key, total in totals.items()}
+        if reset:
+            self._at_reset = totals
+        elapsed_s = since["elapsed_s"]
+        fraction = since["wait_s"] / elapsed_s if elapsed_s else 0.0
+        slowest = max(_STAGES, key=since.__getitem__)
         return Stats(
-            batches=self.batches,
-            tokens=self.tokens,
+            batches=since["batches"],
+            tokens=since["tokens"],
             elapsed_s=elapsed_s,
-            tokens_per_s=self.tokens / elapsed_s if elapsed_s else 0.0,
-            wait_s=wait_s,
+            tokens_per_s=since["tokens"] / elapsed_s if elapsed_s else 0.0,
+            wait_s=since["wait_s"],
             wait_fraction=fraction,
-            bytes_fetched=self.traffic.bytes_fetched,
-            requests=self.traffic.requests,
-            retries=self.traffic.retries,
-            hedges=self.traffic.hedges,
+            bytes_fetched=since["bytes_fetched"],
+            requests=since["requests"],
+            retries=since["retries"],
+            hedges=since["hedges"],
             queue_depths=queue_depths,
             pool_bytes=pool_bytes,
             bottleneck="consumer" if fraction < _NEGLIGIBLE_WAIT else slowest,
+            source_tokens={name: since[f"source/{name}"] for name in sources},
         )
+
+    def _totals(self, sources: list[str]) -> dict[str, Any]:
+        """Return every count as it stands. None is ever set back, as other threads add to them."""
+        self._assign_blame()
+        by_source = zip(sources, self._source_tokens(len(sources)).tolist(), strict=True)
+        return {
+            "batches": self.batches,
+            "tokens": self.tokens,
+            "wait_s": self._wait_s + _seconds_since(self._waiting_since),
+            "elapsed_s": self._elapsed_s + _seconds_since(self._running_since),
+            **vars(self.traffic),
+            **{str(stage): seconds for stage, seconds in self._blame_s.items()},
+            **{f"source/{name}": tokens for name, tokens in by_source},
+        }
+
+    def _source_tokens(self, num_sources: int) -> Indices:
+        if self._sources is None:  # There is only one source, or no batch yet.
+            return np.full(num_sources, self.tokens)
+        earlier_tokens, first_batch, sources, row_tokens = self._sources
+        delivered = sources[: self.batches - first_batch]
+        rows = np.bincount(delivered[delivered >= 0], minlength=num_sources)
+        return earlier_tokens + rows * row_tokens
 
     def _assign_blame(self) -> None:
         if (since := self._waiting_since) is not None:

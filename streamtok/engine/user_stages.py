@@ -4,6 +4,7 @@ import asyncio
 import inspect
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -64,7 +65,7 @@ async def _run_stages(job: Job, meter: Meter, threads: asyncio.Semaphore, parcel
             raise
     if isinstance(batch, Mapping):
         batch = {key: value for key, value in batch.items() if key != "row_seeds"}
-    return Parcel(parcel.steps, parcel.ends_step, parcel.positions, FinishedBatch(batch))
+    return replace(parcel, contents=FinishedBatch(batch), prepared=None)
 
 
 def _is_async(stage: Stage) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import count
 from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
@@ -294,6 +295,15 @@ class MixtureSlice(RowSlice):
 
     def in_parts(self, rows: Indices) -> list[tuple[str | None, int]]:
         return self.whole.in_parts(self._in_whole(rows))
+
+    def numbers_of(self, row: int) -> list[int]:
+        numbers = []
+        for epoch in count():
+            position = self._stream.position_of(row, epoch)
+            if position is None or position >= self.stop:
+                break
+            numbers.append(position - self.start)
+        return [number for number in numbers if number >= 0]
 
     @property
     def block_rows(self) -> int:

@@ -282,12 +282,16 @@ class Pipeline:
     async def __aexit__(self, *_: object) -> None:
         self.close()
 
-    def stats(self) -> Stats:
-        """Report speed, waiting, traffic, queue depths and the bottleneck."""
+    def stats(self, reset: bool = False) -> Stats:
+        """Report speed, waiting, traffic, queue depths and the bottleneck, since the last reset.
+
+        With `reset=True`, the counts start again after this report.
+        """
         run = self._run_as_left
         engine = loop.engine if (loop := run.running) else None
         depths = {"fetch": 0, "batch": 0, "ready": 0} | (engine.queue_depths() if engine else {})
-        return run.meter.stats(depths, engine.pool_bytes() if engine else 0)
+        sources = [part.label for part in run.rows.parts]
+        return run.meter.stats(depths, engine.pool_bytes() if engine else 0, sources, reset=reset)
 
     # The cursor
 
@@ -441,13 +445,14 @@ class Pipeline:
         source: str | None = None,
         epoch: int = 0,
     ) -> list[provenance.Sighting]:
-        """Say at which steps and ranks a token is, or was, trained on. For windows and mixtures.
+        """Say at which steps and ranks a token is, or was, trained on.
 
-        The list has an entry for each window that holds the token, and is empty if it is dropped,
-        skipped or never reached.
+        The list has an entry for each row that holds the token, muted or not. It is empty if the
+        token is dropped, cut off, skipped or never reached.
 
         Args:
-            token_offset: Where the token is: in `shard`, or without one, in the corpus.
+            token_offset: Where the token is: in `shard`, or without one, in the corpus. Records
+                have no tokens, so for them it is the number of a row.
             shard: A shard's path or URL, or an end of it that no other has.
             source: Which source of a mixture to look in. With `shard`, all by default.
             epoch: Which pass over the corpus. In a mixture, each source counts its own.

@@ -9,13 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from streamtok.engine import Job
+from streamtok.engine.dealing import balanced, look_up
 from streamtok.errors import name_some
 from streamtok.formats import Shard
 from streamtok.limits import MAX_POSITION, checked_int
+from streamtok.order import NO_POSITION
 from streamtok.rows import Rows
-from streamtok.rows.base import Part, unsliced
+from streamtok.rows.base import Part
 from streamtok.rows.shifts import shift_of
-from streamtok.rows.windows import Windows
+from streamtok.storage import with_session
 from streamtok.subsets.stitched import from_stored, stored_corpus
 
 
@@ -27,9 +29,10 @@ class Sighting:
         step: The step.
         rank: The rank, at the pipeline's world size.
         row: The row of that rank's batch. In a step of several, it counts on through them.
-        column: The token is `inputs[row, column]` and `targets[row, column - 1]`, where those
-            exist: a window's first token is only an input, and its last only a target.
+        column: The token is `inputs[row, column]` and `targets[row, column - 1]`, but the first
+            of a window or a document is only an input, and the last only a target.
         source: The source's name in a mixture, and otherwise None.
+        side: In a preference pair, 0 for the chosen and 1 for the rejected. Otherwise None.
     """
 
     step: int
@@ -37,6 +40,7 @@ class Sighting:
     row: int
     column: int
     source: str | None
+    side: int | None = None
 
 
 def find(
@@ -51,39 +55,35 @@ def find(
     epoch = checked_int("epoch", epoch, 0, MAX_POSITION // 4 // len(job.rows))
     parts = _parts_to_search(job.rows, source)
     if shard is not None:
+        if not job.rows.corpora:
+            raise ValueError("Records have no shards. Pass find the number of a row.")
         tokens = _in_shard(parts, os.fspath(shard), token_offset)
     elif len(parts) > 1:
         raise ValueError("In a mixture, say what token_offset counts in: pass source or shard.")
     else:
-        last = parts[0].rows.corpora[0].num_tokens - 1
+        rows = parts[0].rows
+        last = len(rows.corpora[0] if rows.corpora else rows) - 1
         tokens = [(parts[0], checked_int("token_offset", token_offset, 0, last))]
     found = []
     for part, token in tokens:
         unshifted = token - shift_of(part.rows, job.seed, epoch)
-        for row, column in _windows_holding(part, unshifted):
-            position = job.order.position_of(row, epoch)
-            if position is not None and (step := job.timeline.step_at(position)) is not None:
-                found.append(Sighting(step, *_seat(job_at(step), position), column, part.name))
+        for row, column, side in _cells_holding(part.rows, unshifted):
+            for number in job.rows.numbers_of(part.first_row + row):
+                position = job.order.position_of(number, epoch)
+                if position is not None and (step := job.timeline.step_at(position)) is not None:
+                    seat = _seat(job_at(step), position)
+                    found.append(Sighting(step, *seat, column, part.name, side))
     return sorted(found, key=lambda sighting: (sighting.step, sighting.rank, sighting.row))
 
 
 def _parts_to_search(rows: Rows, source: str | None) -> list[Part]:
-    parts = sorted(rows.blended, key=lambda part: part.label)
-    if parts[0].name is None:
-        if source is not None:
-            raise ValueError(f"These rows are not a mixture, so there is no source {source!r}.")
-        _require_windows(rows, "These rows")
+    parts = sorted(rows.parts, key=lambda part: part.label)
+    if source is not None and not rows.is_mixed:
+        raise ValueError(f"These rows are not a mixture, so there is no source {source!r}.")
     if chosen := [part for part in parts if source in (None, part.name)]:
         return chosen
     names = name_some([part.label for part in parts], most=20)
     raise ValueError(f"There is no source {source!r}, only {names}.")
-
-
-def _require_windows(rows: Rows, which: str) -> tuple[Windows, int]:
-    whole, start = unsliced(rows)
-    if not isinstance(whole, Windows):
-        raise TypeError(f"{which} are not windows. find works only for windows, mixed or not.")
-    return whole, start
 
 
 class _ShardUse(NamedTuple):
@@ -116,15 +116,29 @@ def _in_shard(parts: list[Part], name: str, token_offset: int) -> list[tuple[Par
     ]
 
 
-def _windows_holding(part: Part, token: int) -> Iterator[tuple[int, int]]:
-    windows, start = _require_windows(part.rows, f"The rows of {part.name!r}")
-    first = max(start, -(-(token - windows.seq_len) // windows.stride))
-    for row in range(first, min(start + len(part.rows), token // windows.stride + 1)):
-        yield part.first_row + row - start, token - row * windows.stride
+def _cells_holding(rows: Rows, token: int) -> Iterator[tuple[int, int, int | None]]:
+    """Yield the row, the column and a pair's side of each place that has a token."""
+    if not rows.corpora:
+        yield token, 0, None
+        return
+    if not (near := rows.rows_near(token)):
+        return
+    spans = with_session(partial(rows.spans, rows=np.arange(near.start, near.stop)))
+    owners, offsets = spans.owners, token - spans.starts
+    for span in np.flatnonzero((offsets >= 0) & (offsets < spans.lengths)).tolist():
+        row, first_span = near[owners[span]], spans.edges.item(owners[span])
+        if rows.layout.lines > 1:
+            yield row, offsets.item(span), span - first_span
+        else:
+            yield row, int((spans.lengths[first_span:span] - 1).sum() + offsets[span]), None
 
 
 def _seat(job: Job, position: int) -> tuple[int, int]:
-    """Return the rank that gets a window, and its row there. Balancing moves no window."""
-    _, positions = job.share(job.first_step, 1, every_rank=True)
-    ((rank, row),) = np.argwhere(positions.reshape(len(positions), -1) == position).tolist()
-    return rank, row
+    """Return the rank that gets a row, and its number there."""
+    if job.balancing:
+        hands = with_session(partial(look_up, job, step=job.first_step, most_steps=1))
+        positions = balanced(job, hands).positions
+    else:
+        positions = job.share(job.first_step, 1, every_rank=True)[1]
+    rank = np.argwhere(positions == position).item(0)
+    return rank, positions[rank][positions[rank] != NO_POSITION].tolist().index(position)

@@ -112,6 +112,10 @@ class Rows(ABC):
     async def spans(self, session: Session, rows: Indices) -> Spans:
         """Say where these rows lie. This may consult an index, but reads no tokens."""
 
+    def rows_near(self, token: int) -> range:
+        """Return a few rows, among them all that hold a token. Ask a mixture's parts."""
+        raise NotImplementedError
+
     @property
     @abstractmethod
     def layout(self) -> Layout: ...
@@ -145,6 +149,10 @@ class Rows(ABC):
     def in_parts(self, rows: Indices) -> list[tuple[str | None, int]]:
         """Return the name of each row's part, and its number there."""
         return [(None, row) for row in rows.tolist()]
+
+    def numbers_of(self, row: int) -> list[int]:
+        """Return which of these rows are a row of `parts`, counted through all of those."""
+        return [row]
 
     def each_row_once(self) -> "Rows":
         """Return rows whose length and numbers are those of `blended` together."""
@@ -281,6 +289,10 @@ class RowSlice(Rows):
 
     async def spans(self, session: Session, rows: Indices) -> Spans:
         return await self.whole.spans(session, rows + self.start)
+
+    def rows_near(self, token: int) -> range:
+        near = self.whole.rows_near(token)
+        return range(max(0, near.start - self.start), min(len(self), near.stop - self.start))
 
     def shard_edges(self) -> Indices:
         return np.clip(self.whole.shard_edges(), self.start, self.stop) - self.start

@@ -6,6 +6,7 @@ rows need is ever in memory.
 
 import hashlib
 import logging
+from bisect import bisect_right
 from dataclasses import astuple, dataclass, field
 from functools import partial
 from typing import Any, Literal, TypeAlias, get_args
@@ -17,7 +18,7 @@ from streamtok.concurrency import in_thread, map_concurrently
 from streamtok.corpus import Corpus
 from streamtok.errors import DataError
 from streamtok.order import Indices
-from streamtok.packing import Packer, split
+from streamtok.packing import LOOKAHEAD, Packer, split
 from streamtok.rows.spans import Spans
 from streamtok.space.boundaries import feed_ends, require_boundaries
 from streamtok.space.tables import Append, Tables, cached_tables
@@ -91,6 +92,14 @@ class DocumentPlan:
 
     async def spans(self, session: Session, rows: Indices) -> Spans:
         return await in_thread(partial(self._look_up, rows))
+
+    def rows_near(self, token: int) -> range:
+        def first_token(row: int) -> int:
+            return self._look_up(np.array([row])).starts.item(0)
+
+        stop = bisect_right(range(self.num_rows), token, key=first_token)
+        # Rows open in stored order, and a piece that fills a gap passes fewer than `LOOKAHEAD`.
+        return range(max(0, stop - LOOKAHEAD - 1), stop)
 
     def _look_up(self, rows: Indices) -> Spans:
         pieces, edges = rows, np.arange(len(rows) + 1)

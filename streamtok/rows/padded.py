@@ -98,6 +98,9 @@ class PaddedRows(Rows):
     async def spans(self, session: Session, rows: Indices) -> Spans:
         return await self.plan.spans(session, rows)
 
+    def rows_near(self, token: int) -> range:
+        return self.plan.rows_near(token)
+
     def identity(self) -> dict[str, Any]:
         return {
             "pad_id": self.pad_id,

@@ -106,6 +106,10 @@ class Windows(Rows):
     async def spans(self, session: Session, rows: Indices) -> Spans:
         return Spans.one_each(rows * self.stride, np.full(len(rows), self.seq_len + 1))
 
+    def rows_near(self, token: int) -> range:
+        first = max(0, -(-(token - self.seq_len) // self.stride))
+        return range(first, min(len(self), token // self.stride + 1))
+
     def identity(self) -> dict[str, Any]:
         identity = {
             "rows": "windows",

@@ -114,8 +114,6 @@ def test_locate_lists_each_document_of_packed_rows(tmp_path):
         for row, origin in enumerate(loader.locate(0)):
             inputs = [token for _, at, size in origin.spans for token in tokens[at : at + size - 1]]
             assert inputs == batch["inputs"][row][batch["segment_ids"][row] > 0].tolist()
-        with pytest.raises(TypeError, match="only for windows"):
-            loader.find(3)
 
 
 def test_records_have_a_row_and_no_shard():
