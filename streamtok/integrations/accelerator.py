@@ -28,7 +28,7 @@ def prepare_pipeline(
     The result is an iterable, with a length if the pipeline ends. It yields `model_inputs` on the
     accelerator's device, tells `accelerator.accumulate` where an epoch ends, and is part of
     `accelerator.save_state` and `load_state`. It starts at step 0, or where `seek` or
-    `load_state_dict` last put the pipeline.
+    `load_state_dict` last put the pipeline, whose steps are the optimizer's from then on.
 
     Args:
         pipeline: The batches.
@@ -49,11 +49,22 @@ def prepare_pipeline(
                 return earlier  # The same run, which goes on.
         loader = TrainingLoader(pipeline, accelerator, model, convert)
         cursor.begin_run(pipeline)
+        # Without that, an optimizer step runs on into the next epoch, as a pipeline's cannot.
+        if loader.is_endless or accelerator.gradient_state.sync_with_dataloader:
+            accelerator.gradient_accumulation_steps = cursor.agree_on_accumulation(
+                pipeline, accelerator.gradient_accumulation_steps
+            )
         accelerator.register_for_checkpointing(loader)
     deepspeed = deepspeed_config(accelerator)
     if deepspeed.get("train_micro_batch_size_per_gpu") == "auto":
         deepspeed["train_micro_batch_size_per_gpu"] = pipeline.batch_size
     return loader
+
+
+def ranks_of(accelerator: Accelerator, model: nn.Module) -> tuple[int, int]:
+    """Return this process's data-parallel rank, and how many there are."""
+    peers = _count_peers(accelerator, model)
+    return accelerator.process_index // peers, accelerator.num_processes // peers
 
 
 def _count_peers(accelerator: Accelerator, model: nn.Module) -> int:
@@ -88,14 +99,12 @@ class Loader(DataLoaderStateMixin):  # type: ignore[misc]
         model: nn.Module,
         convert: Callable[[Batch], dict[str, Any]],
     ) -> None:
-        peers = _count_peers(accelerator, model)
-        ranks = accelerator.process_index // peers, accelerator.num_processes // peers
-        cursor.check_ranks(pipeline, *ranks)
+        cursor.check_ranks(pipeline, *ranks_of(accelerator, model))
         pipeline._deliver_on(accelerator.device)
         self.pipeline, self.convert, self.dataset = pipeline, convert, pipeline.rows
         self.gradient_state = accelerator.gradient_state
         self.is_endless = cursor.is_endless(pipeline)
-        self._accelerator, self._peers = accelerator, peers
+        self._accelerator, self._peers = accelerator, _count_peers(accelerator, model)
 
     def __len__(self) -> int:
         if self.is_endless:
@@ -114,13 +123,12 @@ class TrainingLoader(Loader):
                 'With last_batch="keep" some ranks get short or empty batches, which cannot be '
                 'gathered. Use last_batch="pad", which also counts every row once.'
             )
-        self._trained_step = pipeline.step
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         pipeline = self.pipeline
         self.begin()
         try:
-            epoch, step = pipeline.epoch, pipeline.step
+            epoch = pipeline.epoch
             leftover = len(pipeline.rows) % (pipeline.batch_size * pipeline.world_size)
             has_filler = pipeline.last_batch == "pad" and leftover and not self.is_endless
             for batch in pipeline:
@@ -129,24 +137,24 @@ class TrainingLoader(Loader):
                         "The labels are real numbers, so the model would learn the -100 of filler "
                         'rows. Use last_batch="drop", or "keep" on one process.'
                     )
-                if self._accelerator.sync_gradients:
-                    self._trained_step = step
                 self.end_of_dataloader = not self.is_endless and pipeline.epoch != epoch
                 yield self._arguments(batch)
-                step = pipeline.step
         finally:
             self.end()
 
     def state_dict(self) -> dict[str, str]:
         """Gradients that are still being accumulated are not saved, so their batches come again."""
-        if self._accelerator.sync_gradients:
-            return self.pipeline.state_dict()
-        return cursor.state_at(self.pipeline, self._trained_step)
+        is_accumulating = self._accelerator.step % self._accelerator.gradient_accumulation_steps
+        if is_accumulating and not cursor.is_inside_step(self.pipeline):
+            raise UsageError(
+                "Gradients are being accumulated for batches that the pipeline counts as done, so "
+                "resuming would lose them. Save when accelerator.sync_gradients is true."
+            )
+        return self.pipeline.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         with cursor.moved_by_trainer(self.pipeline):
             self.pipeline.load_state_dict(state)
-        self._trained_step = self.pipeline.step
         self._accelerator.step = 0  # Its count of batches towards the next optimizer step.
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from streamtok.integrations import edges, probes
+from streamtok.integrations import edges, probes, routers
 from streamtok.integrations.hooks import Unsaved
 from streamtok.outputs.mirrors import on_host
 from streamtok.rows.collate import IGNORED_LABEL
@@ -64,11 +64,18 @@ def model_inputs(
             "DPOTrainer from streamtok.integrations.trl, or with a loss of your own."
         )
     others = {key: value for key, value in batch.items() if key not in _PIPELINE_KEYS}
-    if "segment_ids" not in batch:
-        return _with_labels(batch, model, own_loss=own_loss) | others
+    has_router = "loss_mask" in batch and routers.install(model, counted_targets(batch).device)
     if own_loss or any(getattr(value, "ndim", 0) for value in others.values()):
         keep_rows = True
-    arguments = _with_documents_apart(batch, model, own_loss=own_loss, keep_rows=keep_rows)
+    if "segment_ids" not in batch:
+        arguments = _with_labels(batch, model, own_loss=own_loss)
+    else:
+        # No target follows a document's last token, but a router's loss counts it.
+        if has_router and keep_rows is False and _may_widen(batch, model):
+            batch = whole_documents(batch)
+        arguments = _with_documents_apart(batch, model, own_loss=own_loss, keep_rows=keep_rows)
+    if has_router:
+        arguments |= routers.marks(batch, arguments["input_ids"])
     is_packed = "use_cache" in arguments
     if is_packed and "attention_mask" in others:
         raise ValueError(
@@ -109,6 +116,23 @@ def _with_documents_apart(
         )
     plain = {key: value for key, value in batch.items() if key != "segment_ids"}
     return _with_labels(plain, model, own_loss=own_loss)
+
+
+def whole_documents(batch: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Give rows of one document another column, so that its last token is an input too."""
+    inputs, segment_ids = batch["inputs"], batch["segment_ids"]
+    tokens = torch.cat([inputs[..., :1], batch["targets"].clamp(min=0)], dim=-1)
+    widened = {key: F.pad(batch[key], (0, 1)) for key in _ROW_KEYS}
+    return widened | {
+        "inputs": widened["inputs"].where(widened["segment_ids"] > 0, tokens),
+        "segment_ids": torch.cat([segment_ids[..., :1], segment_ids], dim=-1),
+        "position_ids": torch.cat([batch["position_ids"][..., :1], batch["position_ids"] + 1], -1),
+    }
+
+
+def _may_widen(batch: Mapping[str, Any], model: nn.Module) -> bool:
+    has_room = batch["inputs"].shape[1] < probes.context_length(model)
+    return has_room and not _shares_rows(batch) and not probes.is_compiled(model)
 
 
 def _shares_rows(batch: Mapping[str, Any]) -> bool:
@@ -160,6 +184,9 @@ def scores_filler(batch: Mapping[str, Any]) -> bool:
 def _record_inputs(batch: Mapping[str, Any]) -> dict[str, Any]:
     arguments = dict(batch)
     mask, labels = arguments.pop("loss_mask", None), arguments.get("labels")
+    if isinstance(mask, Tensor) and isinstance(seen := arguments.get("attention_mask"), Tensor):
+        # A router's loss is the mean over this, which in a batch of filler would be NaN.
+        arguments["attention_mask"] = seen.where(seen.any(), torch.ones_like(seen))
     # A mask with one entry a row only marks the filler, whose labels are -100 already.
     if isinstance(mask, Tensor) and mask.ndim > 1 and isinstance(labels, Tensor):
         if mask.shape != labels.shape:

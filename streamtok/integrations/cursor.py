@@ -17,6 +17,8 @@ def begin_run(pipeline: Pipeline) -> None:
             "A pipeline with evaluation=True is never shuffled, and starts again in every loop, so "
             "it cannot be trained on or resumed. Leave that out of the training pipeline."
         )
+    if pipeline._run.has_told_steps and has_skips(pipeline):
+        pipeline._given |= {"seed"}  # At another, the steps that `find` gave would hold other rows.
     pipeline.seek(pipeline._run.placed_step)
 
 
@@ -46,6 +48,36 @@ def adopt(pipeline: Pipeline, **offered: Any) -> dict[str, Any]:
     return taken
 
 
+def agree_on_accumulation(pipeline: Pipeline, accumulation: int) -> int:
+    """Make the pipeline's steps a trainer's, and return their batches: `global_batch_size` wins."""
+    run = pipeline._run
+    if run.global_sizes is None:
+        adopt(pipeline, accumulation=accumulation)
+        return accumulation
+    changes = {*run.sizes.schedule, *run.global_sizes.schedule}
+    if len({run.step_rows(step) // run.sizes.at(step) for step in changes}) > 1:
+        raise ValueError(
+            "The pipeline's steps change their number of batches, and a trainer's cannot. Let "
+            "batch_size change along with global_batch_size, or loop over pipeline.steps()."
+        )
+    if accumulation not in (1, pipeline.accumulation):
+        raise ValueError(
+            f"The trainer accumulates {accumulation} batches, but the pipeline's "
+            f"global_batch_size={pipeline.global_batch_size} makes {pipeline.accumulation}. "
+            "Leave one of the two out."
+        )
+    return pipeline.accumulation
+
+
+def end_after_one_pass(pipeline: Pipeline) -> None:
+    """Give epochs to a mixture with no weights, unless it repeats or has begun."""
+    rows, run = pipeline.rows.in_one_pass(), pipeline._run
+    if pipeline._is_one_epoch and not rows.endless and pipeline.step == 0:
+        pipeline._rows = run.rows = rows
+        pipeline._is_one_epoch = False
+        run.adopt(new_rows=rows, epoch_end="drop" if pipeline.last_batch == "drop" else "keep")
+
+
 def was_given(pipeline: Pipeline, option: str) -> bool:
     """Whether the user passed an option. Loading a state counts as passing its seed."""
     return option in pipeline._given
@@ -53,6 +85,11 @@ def was_given(pipeline: Pipeline, option: str) -> bool:
 
 def seed_of(saved: Mapping[str, Any]) -> int:
     return state.decode(saved).seed
+
+
+def drops_last(saved: Mapping[str, Any]) -> bool:
+    decoded = state.decode(saved)
+    return decoded.timeline.pace_of(decoded.step)[0].epoch_end == "drop"
 
 
 def is_inside_step(pipeline: Pipeline) -> bool:
@@ -92,6 +129,16 @@ def steps_done_in_epoch(pipeline: Pipeline) -> int:
     if any(start <= epoch_start and pipeline.position <= stop for start, stop in timeline.skips):
         return 0
     return max(0, len(pipeline.steps()) - (timeline.epoch_stop(pipeline.step) - pipeline.step))
+
+
+def batches_done_in_epoch(pipeline: Pipeline) -> int:
+    """In whole steps, and few enough that a trainer which counts on from there loses no batch."""
+    timeline, steps_done = _timeline(pipeline), steps_done_in_epoch(pipeline)
+    last_rows = timeline.size(timeline.epoch_stop(pipeline.step) - 1)
+    last_batches = -(-last_rows // (pipeline.batch_size * pipeline.world_size))
+    # After a change of size, the last step may be longer than that of a whole epoch.
+    is_longer = last_batches > (len(pipeline) % pipeline.accumulation or pipeline.accumulation)
+    return max(0, steps_done - is_longer) * pipeline.accumulation
 
 
 def evaluation_counts(pipeline: Pipeline, step: int) -> list[int]:

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import lightning as L
 import torch
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from streamtok.batch import Batch
@@ -69,6 +70,7 @@ class PipelineDataModule(L.LightningDataModule):
             pipeline = self._built("train")
             if trainer.global_step == 0:
                 cursor.begin_run(pipeline)
+            _agree_on_steps(pipeline, trainer)
             cursor.check_epochs_alike(pipeline)
             self._training = _Training(pipeline, trainer, resumes=self._resume_data)
             # First, so that it has counted a batch by the time another callback saves.
@@ -133,8 +135,28 @@ class PipelineDataModule(L.LightningDataModule):
         return pipeline
 
 
+def _agree_on_steps(pipeline: Pipeline, trainer: Any) -> None:
+    """Make the pipeline's steps the optimizer's, unless Lightning cuts those in its own way."""
+    if not trainer.lightning_module.automatic_optimization:
+        return
+    accumulation = max(trainer.accumulate_grad_batches, pipeline.accumulation)
+    limit, is_endless = trainer.limit_train_batches, cursor.is_endless(pipeline)
+    is_even = limit % accumulation == 0 and (is_endless or len(pipeline) % accumulation == 0)
+    fits = limit >= 1 if type(limit) is float else is_even
+    varies = any(isinstance(added, GradientAccumulationScheduler) for added in trainer.callbacks)
+    if fits and not varies:
+        trainer.accumulate_grad_batches = cursor.agree_on_accumulation(
+            pipeline, trainer.accumulate_grad_batches
+        )
+    elif cursor.agree_on_accumulation(pipeline, 1) > 1:
+        raise ValueError(
+            "limit_train_batches or a GradientAccumulationScheduler would end optimizer steps "
+            "inside the pipeline's. Set accumulate_grad_batches in place of global_batch_size."
+        )
+
+
 class _Training(L.Callback):
-    """Follows which of a pipeline's steps Lightning has run, and which have reached the weights."""
+    """Follows which steps have reached the weights: Lightning fetches ahead, and may fail."""
 
     def __init__(self, pipeline: Pipeline, trainer: L.Trainer, *, resumes: bool) -> None:
         self.pipeline = pipeline
@@ -237,10 +259,10 @@ class _Training(L.Callback):
             lost = 0 if ended else counts["processed"] % self._trainer.accumulate_grad_batches
             done = counts["processed"] - lost
         else:
-            done = cursor.steps_done_in_epoch(self.pipeline)
-            if ended := ended and done == 0:
+            if ended := ended and cursor.steps_done_in_epoch(self.pipeline) == 0:
                 done = len(self.pipeline)
             else:
+                done = cursor.batches_done_in_epoch(self.pipeline)
                 done -= done % self._trainer.accumulate_grad_batches
                 for tracker in epochs.values():
                     if tracker["processed"] == tracker["started"] and counts["ready"]:

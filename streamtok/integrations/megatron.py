@@ -23,6 +23,7 @@ from torch import Tensor
 from streamtok.batch import Batch
 from streamtok.corpus import Corpus, open_corpus
 from streamtok.errors import DataError
+from streamtok.integrations import cursor
 from streamtok.mixing import mix
 from streamtok.pipeline import Pipeline
 from streamtok.rows import Rows, windows
@@ -95,6 +96,9 @@ def iterators(args: Any, tokenizer: Any, **open_options: Any) -> list[_Batches |
             rank=parallel_state.get_data_parallel_rank(),
             world_size=parallel_state.get_data_parallel_world_size(),
         )
+        # A ramp regroups the same batches, so it changes only how the steps are numbered.
+        step_batches = getattr(args, "global_batch_size", 0) // pipeline.global_batch_size
+        cursor.adopt(pipeline, accumulation=max(1, step_batches))
         pipeline.seek(position=consumed)
         made.append(map(convert, pipeline))
     return made

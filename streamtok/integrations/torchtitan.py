@@ -14,7 +14,8 @@ from torchtitan.components.loss import IGNORE_INDEX
 from torchtitan.components.validator import Validator
 
 from streamtok.batch import Batch
-from streamtok.errors import DataError
+from streamtok.errors import DataError, UsageError
+from streamtok.integrations import cursor
 from streamtok.pipeline import Pipeline
 from streamtok.rows import Rows
 
@@ -31,6 +32,8 @@ class PipelineLoader(BaseDataLoader):  # type: ignore[misc]
         seed: int = 0
         repeat: bool = True
         """If false, the data ends after one epoch, on every rank at the same step."""
+        num_tokens_per_train_step: int | None = None
+        """That of `training`, which a loader is not told. Steps are then the optimizer's."""
         options: dict[str, Any] = field(default_factory=dict)
         """Other arguments of `Pipeline`, such as `shuffle`, `stages` and `memory_bytes`."""
 
@@ -47,16 +50,20 @@ class PipelineLoader(BaseDataLoader):  # type: ignore[misc]
     ) -> None:
         rows = config.rows(max_context_length)
         self.max_num_documents = config.max_num_documents
+        batch_size = _batch_size(rows, max_context_length, num_tokens_per_microbatch)
+        options = config.options
+        if (step_tokens := config.num_tokens_per_train_step or 0) > 0:
+            options = options | {"global_batch_size": step_tokens // rows.layout.columns}
         self.pipeline = Pipeline(
             rows,
-            _batch_size(rows, max_context_length, num_tokens_per_microbatch),
+            batch_size,
             seed=config.seed,
             repeat=config.repeat,
             last_batch="drop" if config.repeat else "pad",
             rank=dp_rank,
             world_size=dp_world_size,
             output="numpy",
-            **config.options,
+            **options,
         )
         if rows.endless and not (config.repeat or self.pipeline.evaluation):
             raise ValueError(
@@ -79,6 +86,11 @@ class PipelineLoader(BaseDataLoader):  # type: ignore[misc]
             yield from map(self._microbatch, self.pipeline)
 
     def state_dict(self) -> dict[str, Any]:
+        if cursor.is_inside_step(self.pipeline):
+            raise UsageError(
+                "torchtitan's step ended inside the loader's, so resuming would repeat rows. Give "
+                "the loader the same num_tokens_per_train_step as training has."
+            )
         return self.pipeline.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -96,8 +108,9 @@ class PipelineLoader(BaseDataLoader):  # type: ignore[misc]
         labels = np.where(batch.get("loss_mask", True), batch["targets"], IGNORE_INDEX)
         limit, count = self.max_num_documents, np.count_nonzero(positions == 0)
         if limit is not None and count > limit:
+            step = self.pipeline.step - (not cursor.is_inside_step(self.pipeline))
             raise DataError(
-                f"Step {self.pipeline.step - 1} has {count:,} documents in one microbatch, and "
+                f"Step {step} has {count:,} documents in one microbatch, and "
                 f"max_num_documents is {limit:,}. Raise it: a checkpoint resumes at any value."
             )
         joined = TextSequence(

@@ -1,6 +1,6 @@
-"""TRL's `SFTTrainer` and `DPOTrainer`, with pipelines as their datasets.
+"""TRL's trainers, with corpora, rows or pipelines as their datasets.
 
-TRL keeps the model, the adapters, the loss and the metrics. The pipeline replaces its preparation
+TRL keeps the model, the adapters, the loss and the metrics. A pipeline replaces its preparation
 of the data, so the options for that are refused where they would ask for something else.
 """
 
@@ -12,24 +12,27 @@ import datasets
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from trl.trainer import dpo_trainer, sft_trainer
+from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
+from trl.trainer import dpo_trainer, reward_trainer, sft_trainer
 
 from streamtok.batch import Batch
-from streamtok.integrations import probes
-from streamtok.integrations.causal_lm import counted_targets
+from streamtok.corpus import Corpus
+from streamtok.integrations import probes, routers
+from streamtok.integrations.causal_lm import counted_targets, whole_documents
 from streamtok.integrations.hooks import changed
 from streamtok.integrations.huggingface import Trainer
 from streamtok.pipeline import Pipeline
+from streamtok.rows import Rows
 from streamtok.rows.collate import IGNORED_LABEL
+from streamtok.space.columns import column_names
 
-__all__ = ["DPOTrainer", "SFTTrainer"]
+__all__ = ["DPOTrainer", "RewardTrainer", "SFTTrainer"]
 
-# An option that is set, and what does its work for a pipeline.
+_Ours = Corpus | Rows | Pipeline
+# An option that is set, and what does its work for our data.
 _REPLACED = {
-    "packing": "Use st.packed for the rows.",
-    "eval_packing": "Use st.packed for the rows.",
     "formatting_func": "Format the text before st.tokenize.",
-    "chat_template_path": "Give st.tokenize the chat_template, and set it on the tokenizer.",
+    "chat_template_path": "Give st.tokenize the chat_template.",
     "precompute_ref_log_probs": "With LoRA the reference model takes no memory of its own.",
 }
 _MASK_OPTIONS = "assistant_only_loss", "completion_only_loss"
@@ -41,25 +44,24 @@ class _PipelineTrainer(Trainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         parent = next(base for base in type(self).__mro__ if base.__module__.startswith("trl."))
         given = inspect.signature(parent).bind(*args, **kwargs).arguments
-        pipeline, config = given.get("train_dataset"), given.get("args")
+        data, config = given.get("train_dataset"), given.get("args")
         self._stand_in, self._was_given_collator = None, given.get("data_collator") is not None
-        if not isinstance(pipeline, Pipeline):
-            self._refuse_unbatched(pipeline)
+        if not isinstance(data, _Ours):
             super().__init__(**given)
             return
-        _check_options(pipeline, config, given)
+        _check_options(data, config, given)
         # Seeing a conversation, TRL makes the model stop at the template's end of turn.
-        turn = {"messages": [[{"role": "user", "content": ""}]]} if _has_mask(pipeline) else {}
+        turn = {"messages": [[{"role": "user", "content": ""}]]} if _has_mask(data) else {}
         self._stand_in = datasets.Dataset.from_dict({"labels": [[0]], **turn})
         asks_for_mask = getattr(config, "assistant_only_loss", False)
         with changed(config, "assistant_only_loss", False) if asks_for_mask else nullcontext():
             super().__init__(**given | {"train_dataset": self._stand_in})
-        self.train_dataset = pipeline
+        self.train_dataset = data
+        self._take_datasets()
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        if dataset is self._stand_in or isinstance(dataset, Pipeline):
+        if dataset is self._stand_in or isinstance(dataset, _Ours):
             return dataset
-        self._refuse_unbatched(dataset)
         return super()._prepare_dataset(dataset, *args, **kwargs)  # type: ignore[misc]
 
     def _only_pads(self, collator: Any) -> bool:
@@ -70,48 +72,87 @@ class _PipelineTrainer(Trainer):
 
 
 class SFTTrainer(_PipelineTrainer, sft_trainer.SFTTrainer):
-    """A `trl.SFTTrainer` whose `train_dataset` and `eval_dataset` may be pipelines.
+    """A `trl.SFTTrainer` whose datasets may be corpora, rows or pipelines.
 
     The rows are `st.packed`, `st.documents`, `st.windows` or a mixture. The loss covers the tokens
     that the corpus's mask marks.
     """
 
+    _miscounted: Any = 0
+    """The tokens of the latest step's documents, less those that TRL will count."""
+
     def _arguments(self, batch: Batch, *, evaluating: bool) -> dict[str, Any]:
         arguments = super()._arguments(batch, evaluating=evaluating)
+        tokens = arguments["input_ids"]
+        # TRL counts tokens by one of the two. A mask would put padding back in a router's loss.
         if not {"position_ids", "attention_mask"} & arguments.keys():
-            # TRL counts tokens by one of the two.
-            arguments["attention_mask"] = torch.ones_like(arguments["input_ids"])
+            ones = torch.ones_like(tokens)
+            if routers.REAL_TOKENS in arguments:
+                arguments["position_ids"] = ones.cumsum(1) - 1
+            else:
+                arguments["attention_mask"] = ones
+        if "targets" in batch and "attention_mask" not in batch and not evaluating:
+            is_real = routers.real_inputs(batch)
+            # A document, or a window, has one token more than it has inputs.
+            layout = cast(Any, self._loader).dataset.layout
+            is_window = layout.is_one_span or "position_ids" not in batch
+            firsts = is_real[:, 0] if is_window else is_real & (batch["position_ids"] == 0)
+            self._miscounted += is_real.sum() + firsts.sum() - tokens.numel()
         return arguments
 
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        self._miscounted = torch.tensor(0, device=self.args.device)
+        samples = super().get_batch_samples(*args, **kwargs)
+        if self._loader is not None:
+            miscounted = int(self.accelerator.gather(self._miscounted).sum())
+            peers = self.accelerator.num_processes // self._loader.pipeline.world_size
+            self._total_train_tokens += miscounted // peers
+        return samples
+
+    def _take_template(self, pipeline: Pipeline) -> None:
+        """TRL made the model stop at the end of turn of the template that it had before."""
+        processor: Any = self.processing_class
+        before = processor.chat_template
+        super()._take_template(pipeline)
+        if processor.chat_template != before:
+            config = cast(Any, self.model).generation_config
+            stops = config.eos_token_id
+            stops = stops if isinstance(stops, list) else [stops]
+            stops = [*stops, get_chat_template_end_of_turn_token_id(processor)]
+            config.eos_token_id = [
+                stop for stop in dict.fromkeys(stops) if stop is not None
+            ] or None
+
     def _reject_skip_prepare_without_labels(self, named: dict[str, Any], collator: Any) -> None:
-        others = {name: data for name, data in named.items() if not isinstance(data, Pipeline)}
+        others = {name: data for name, data in named.items() if not isinstance(data, _Ours)}
         super()._reject_skip_prepare_without_labels(others, collator)
 
 
-class DPOTrainer(_PipelineTrainer, dpo_trainer.DPOTrainer):
-    """A `trl.DPOTrainer` whose `train_dataset` and `eval_dataset` may be pipelines of `st.pairs`.
-
-    `eval_loss` is the mean over pairs. `predict` returns the chosen and the rejected side apart.
-    """
+class _PairTrainer(_PipelineTrainer):
+    """`eval_loss` is the mean over pairs. `predict` gives the chosen and rejected sides apart."""
 
     def _arguments(self, batch: Batch, *, evaluating: bool) -> dict[str, Any]:
+        """TRL's layout: whole sequences, all the chosen ones and then all the rejected ones."""
         if "inputs" not in batch or batch["inputs"].ndim != 3:
             raise ValueError(
-                "DPOTrainer compares two answers, and these rows hold one. Build the pipeline on "
-                "st.pairs(corpus, max_len)."
+                f"{type(self).__name__} compares two answers, and these rows hold one. Pass a "
+                "corpus of preference pairs, or st.pairs(corpus, max_len)."
             )
-        # TRL's layout: whole sequences, all the chosen ones and then all the rejected ones.
+        whole = whole_documents(batch)
         is_answer = F.pad(counted_targets(batch) != IGNORED_LABEL, (1, 0))
-        tokens = torch.cat([batch["inputs"][..., :1], batch["targets"]], dim=-1)
-        tokens, is_answer = (pairs.transpose(0, 1).flatten(0, 1) for pairs in (tokens, is_answer))
-        columns = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
+        tokens, is_real, is_answer = (
+            pairs.transpose(0, 1).flatten(0, 1)
+            for pairs in (whole["inputs"], whole["segment_ids"] > 0, is_answer)
+        )
+        is_real[:, 0] = True  # Even filler needs a token to attend to.
         arguments = {
             "input_ids": tokens,
-            "attention_mask": (columns <= (columns * is_answer).amax(1, keepdim=True)).long(),
+            "attention_mask": is_real.long(),
             "completion_mask": is_answer.long(),
         }
         if tokens.shape[1] > (context := probes.context_length(self.model_wrapped)):
-            # Nothing is scored on the last column, so any position will do for it.
+            # The last column may be one past the context, and then shares the position before it.
+            columns = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
             arguments["position_ids"] = columns - (columns == context).long()
         return arguments
 
@@ -119,32 +160,40 @@ class DPOTrainer(_PipelineTrainer, dpo_trainer.DPOTrainer):
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, *args: Any, **kwargs: Any
     ) -> Any:
         """Leave out filler and pairs with no answer, which TRL would count at a constant loss."""
-        is_real, usual = _real_pairs(inputs), cast(Any, super().compute_loss)
+        usual = cast(Any, super().compute_loss)
+        if "completion_mask" not in inputs:  # TRL's own data for a reward model.
+            return usual(model, inputs, return_outputs, *args, **kwargs)
+        is_real = _real_pairs(inputs)
         tally = torch.stack([is_real.sum(), (~is_real).sum()])
         counts, left_out = self.accelerator.gather(tally[None]).T.tolist()
         if not any(left_out):
-            return usual(model, inputs, return_outputs, *args, **kwargs)
+            return usual(model, self._for_loss(inputs), return_outputs, *args, **kwargs)
         num_pairs = int(tally[0])
         # The other processes wait for this one's passes, so it makes them even with no pair.
         is_real[0] |= num_pairs == 0
-        kept = {key: value[is_real.repeat(2)] for key, value in inputs.items()}
+        kept = {key: value[is_real.repeat(2)[: len(value)]] for key, value in inputs.items()}
         kept["completion_mask"][:, -1] |= num_pairs == 0
         with changed(self.accelerator, "gather", self._uneven_gather(counts, num_pairs)):
-            result = usual(model, kept, return_outputs, *args, **kwargs)
+            result = usual(model, self._for_loss(kept), return_outputs, *args, **kwargs)
         # Gradients are averaged over processes, so this makes every pair weigh the same.
         share = num_pairs * len(counts) / max(1, sum(counts)) if model.training else 1
         return (result[0] * share, result[1]) if return_outputs else result * share
 
+    def _for_loss(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        return inputs
+
     def _uneven_gather(self, counts: list[int], num_pairs: int) -> Any:
-        """TRL gathers its metrics as sums, or as one value for each pair."""
+        """TRL gathers its metrics as one value for each process, pair or side."""
         gather, most = self.accelerator.gather, max(1, *counts)
 
         def uneven(values: Tensor) -> Tensor:
             if values.ndim == 0:
-                return gather(values * (num_pairs > 0))
-            parts = gather(F.pad(values.detach(), (0, most - len(values)))).split(most)
-            real = torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
-            return real if len(real) else values.new_zeros(1)
+                real = gather(values[None])[[count > 0 for count in counts]]
+            else:
+                by_pair = values.detach().reshape(max(1, num_pairs), -1)
+                parts = gather(F.pad(by_pair, (0, 0, 0, most - len(by_pair)))).split(most)
+                real = torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+            return real.flatten() if len(real) else values.new_zeros(1)
 
         return uneven
 
@@ -163,34 +212,75 @@ class DPOTrainer(_PipelineTrainer, dpo_trainer.DPOTrainer):
         return _real_pairs(inputs).sum()
 
 
+class DPOTrainer(_PairTrainer, dpo_trainer.DPOTrainer):
+    """A `trl.DPOTrainer` whose datasets may be corpora, rows or pipelines of preference pairs."""
+
+    def _sums_over_step(self) -> bool:
+        """Some other losses sort a batch, or take a mean over its tokens."""
+        return set(self.loss_types) <= {"sigmoid", "hinge", "ipo"}
+
+
+class RewardTrainer(_PairTrainer, reward_trainer.RewardTrainer):
+    """A `trl.RewardTrainer` whose datasets may be corpora, rows or pipelines of preference pairs.
+
+    A stored column `margin` is each pair's margin.
+    """
+
+    def _rows_of(self, corpus: Corpus, **options: Any) -> Rows:
+        margin = [name for name in column_names(corpus) if name == "margin"]
+        return super()._rows_of(corpus, **options, cut="drop", columns=margin)
+
+    def _arguments(self, batch: Batch, *, evaluating: bool) -> dict[str, Any]:
+        arguments = super()._arguments(batch, evaluating=evaluating)
+        # The model scores the last token that is not its own pad token.
+        pad_id = probes.setting(self.model_wrapped, "pad_token_id")
+        arguments["input_ids"].masked_fill_(arguments["attention_mask"] == 0, pad_id)
+        return arguments | ({"margin": batch["margin"].float()} if "margin" in batch else {})
+
+    def _for_loss(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {key: value for key, value in inputs.items() if key != "completion_mask"}
+
+    def _sums_over_step(self) -> bool:
+        return True
+
+
 def _real_pairs(inputs: dict[str, Tensor]) -> Tensor:
     return inputs["completion_mask"].any(1).view(2, -1).any(0)
 
 
-def _has_mask(pipeline: Pipeline) -> bool:
-    return any(corpus.stores_mask for corpus in pipeline.rows.corpora)
+def _corpora(data: _Ours) -> list[Corpus]:
+    rows = data.rows if isinstance(data, Pipeline) else data
+    return [rows] if isinstance(rows, Corpus) else list(rows.corpora)
 
 
-def _check_options(pipeline: Pipeline, config: Any, given: dict[str, Any]) -> None:
+def _has_mask(data: _Ours) -> bool:
+    return any(corpus.stores_mask for corpus in _corpora(data))
+
+
+def _check_options(data: _Ours, config: Any, given: dict[str, Any]) -> None:
     for name, instead in _REPLACED.items():
         if given.get(name) or getattr(config, name, None):
-            raise ValueError(f"{name} does not apply to a pipeline, so leave it out. {instead}")
-    if config is None or not pipeline.rows.corpora:
+            raise ValueError(f"{name} does not apply to stored tokens, so leave it out. {instead}")
+    if getattr(config, "packing", False) and not isinstance(data, Corpus):
+        raise ValueError("packing applies to a corpus. Pass that, or use st.packed for the rows.")
+    if config is None or not _corpora(data):
         return
     asked = [name for name in _MASK_OPTIONS if getattr(config, name, None)]
-    if asked and not _has_mask(pipeline):
+    if asked and not _has_mask(data):
         raise ValueError(
             f"{asked[0]} is set, but the corpus has no mask, so the prompts would be trained on "
             "too. Tokenize the conversations with st.tokenize, which marks the answers."
         )
-    if getattr(config, "completion_only_loss", None) is False and not asked and _has_mask(pipeline):
+    if getattr(config, "completion_only_loss", None) is False and not asked and _has_mask(data):
         raise ValueError(
             "completion_only_loss=False asks to train on the prompts too, but the corpus's mask "
             'leaves them out. Leave the option out, or tokenize with train_on="all".'
         )
     limit, default = getattr(config, "max_length", None), getattr(type(config), "max_length", None)
-    if limit not in (None, default) and limit < (row_tokens := pipeline.rows.layout.columns):
+    if limit in (None, default) or isinstance(data, Corpus):
+        return
+    if limit < (row_tokens := (data.rows if isinstance(data, Pipeline) else data).layout.columns):
         raise ValueError(
-            f"max_length is {limit}, but the pipeline's rows have up to {row_tokens} tokens and "
-            "are not cut again. Build the rows with that length, and leave max_length out."
+            f"max_length is {limit}, but the rows have up to {row_tokens} tokens and are not cut "
+            "again. Pass the corpus, or build the rows with that length and leave max_length out."
         )

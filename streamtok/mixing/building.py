@@ -64,9 +64,8 @@ def mix(
             raise ValueError("Give mix weights or passes, not both: either decides the shares.")
         sizes = {name: len(rows) for name, rows in sources.items()}
         return FiniteMixture(Sources(sources), {0: checked_passes(passes, sizes)})
-    if weights is None:
-        weights = _default_weights(sources)
-    return Mixture(Sources(sources), checked_schedule(weights, sources))
+    schedule = checked_schedule(_default_weights(sources) if weights is None else weights, sources)
+    return Mixture(Sources(sources), schedule, is_by_size=weights is None)
 
 
 def _default_weights(sources: Mapping[str, Rows]) -> dict[str, Any]:

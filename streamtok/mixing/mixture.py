@@ -44,6 +44,8 @@ class Mixture(Rows):
     sources: Sources
     schedule: Schedule
     began: PlainRun | None = None
+    is_by_size: bool = False
+    """Whether it was given neither weights nor passes."""
     endless: ClassVar[bool] = True
 
     def __repr__(self) -> str:
@@ -105,6 +107,10 @@ class Mixture(Rows):
         parts = [self.parts[source] for source in self.sources.split(rows)[0]]
         pairs = zip(parts, rows.tolist(), strict=True)
         return [(part.name, row - part.first_row) for part, row in pairs]
+
+    def in_one_pass(self) -> Rows:
+        sizes = {name: len(rows) for name, rows in self.sources.items()}
+        return FiniteMixture(self.sources, {0: sizes}) if self.is_by_size else self
 
     def weights_at(self, position: int) -> list[int]:
         weights = self.schedule[max(before(self.schedule, position + 1))]

@@ -158,6 +158,10 @@ class Rows(ABC):
         """Return rows whose length and numbers are those of `blended` together."""
         return self
 
+    def in_one_pass(self) -> "Rows":
+        """Return a mixture that was given no weights as one with `passes=1`. Other rows stay."""
+        return self
+
     def weights_at(self, position: int) -> list[int]:
         """Return the weight of each of `blended` at a position."""
         return [1]

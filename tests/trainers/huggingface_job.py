@@ -89,7 +89,7 @@ def with_accelerate(folder, batch_size, *, resume):
             optimizer.zero_grad()
         rows.append(setting.numbers(inputs["input_ids"]))
         stepped += [pipeline.step] * accelerator.sync_gradients
-        if pipeline.step == 5 and not resume:
+        if len(rows) == 5 and not resume:
             accelerator.save_state(folder / "accelerate")
     return {"accelerate": rows, "stepped": stepped}
 
@@ -134,7 +134,8 @@ def main():
     folder, world_size = setting.job_arguments()
 
     def run(batch_size, checkpoint=None, **arguments):
-        trainer = Recording(folder, st.Pipeline(setting.counting_rows(), batch_size), **arguments)
+        sizes = {"per_device_train_batch_size": batch_size, "seed": 0}
+        trainer = Recording(folder, setting.counting_rows(), **sizes, **arguments)
         trainer.train(checkpoint and str(folder / checkpoint))
         return trainer
 
@@ -147,6 +148,14 @@ def main():
         whole = run(4, "checkpoint-5")
         results = {"resized": run(2, "checkpoint-5").rows}
     results |= {"rows": whole.rows, "losses": whole.losses}
+    uneven = Recording(
+        folder,
+        setting.counting_rows(25),
+        per_device_train_batch_size=6 // world_size,
+        gradient_accumulation_steps=3,
+    )
+    uneven.train()
+    results["uneven"] = uneven.losses
     results["packed"] = packed_losses(folder, 12 // world_size)
     for shared in True, False:
         evaluator = Recording(folder, None, average_tokens_across_devices=shared)

@@ -22,6 +22,7 @@ def arguments(folder, **changes):
         "split": "8,1,1",
         "seq_length": setting.SEQ_LEN,
         "micro_batch_size": 2,
+        "global_batch_size": 8,
         "seed": 1234,
         "consumed_train_samples": 0,
         "consumed_valid_samples": 0,

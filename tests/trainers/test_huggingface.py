@@ -49,7 +49,9 @@ def one_batch(rows):
 
 
 def pipeline_of(batch_size, count=96, **options):
-    return st.Pipeline(setting.counting_rows(count), batch_size, **options)
+    """With a pipeline's own defaults, which a trainer would otherwise replace."""
+    defaults = {"seed": 0, "last_batch": "drop"}
+    return st.Pipeline(setting.counting_rows(count), batch_size, **defaults | options)
 
 
 # What the model is given
@@ -377,13 +379,11 @@ def test_evaluating_on_the_training_pipeline_leaves_its_cursor_alone(hf, tmp_pat
 
 
 def test_an_unusable_dataset_is_refused_before_the_first_step(hf, tmp_path):
-    train = pipeline_of(12)
-    trainer = hf.Recording(tmp_path, train, evaluation=train.rows, eval_strategy="epoch")
+    train, unshared = pipeline_of(12), pipeline_of(12, rank=1, world_size=2)
+    trainer = hf.Recording(tmp_path, train, evaluation=unshared, eval_strategy="epoch")
 
-    with pytest.raises(TypeError, match="takes a Pipeline"):
+    with pytest.raises(st.UsageError, match="rank 1 of 2"):
         trainer.train()
-    with pytest.raises(TypeError, match="takes a Pipeline"):
-        hf.Recording(tmp_path, train.rows).train()
     with pytest.raises(st.UsageError, match="evaluation=True"):
         hf.Recording(tmp_path, pipeline_of(12, evaluation=True)).train()
     with pytest.raises(ValueError, match="repeat=True"):
@@ -484,7 +484,7 @@ def test_records_reach_the_model_as_they_are_collated(hf, tmp_path):
 
     loss = trainer.evaluate(st.Pipeline(rows, 8, last_batch="pad"))["eval_loss"]
 
-    assert len(trainer.rows) == 5
+    assert len(trainer.rows) == 6
     assert loss == pytest.approx(loss_alone(trainer.model, documents), rel=1e-5)
 
 
@@ -505,7 +505,7 @@ def test_filler_is_never_scored_in_regression(hf, tmp_path):
 def test_a_mixture_trains_and_resumes(hf, tmp_path):
     def mixture():
         sources = {"a": setting.counting_rows(5), "b": setting.counting_rows(90)}
-        return st.Pipeline(st.mix(sources, weights={"a": 1, "b": 1}), 4)
+        return st.Pipeline(st.mix(sources, weights={"a": 1, "b": 1}), 4, seed=0)
 
     whole = hf.Recording(tmp_path, mixture(), max_steps=5, save_strategy="steps", save_steps=3)
     whole.train()
@@ -514,6 +514,130 @@ def test_a_mixture_trains_and_resumes(hf, tmp_path):
 
     assert whole.rows == [setting.numbers(batch["inputs"]) for batch in islice(mixture(), 5)]
     assert resumed.rows == whole.rows[3:]
+
+
+@pytest.mark.parametrize("drops", [False, True])
+@pytest.mark.parametrize("given", ["rows", "pipeline"])
+def test_what_a_pipeline_was_not_told_comes_from_the_arguments(hf, tmp_path, caplog, given, drops):
+    rows = setting.counting_rows(30)
+    options = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 3, "seed": 5}
+    data = rows if given == "rows" else st.Pipeline(rows, 4)
+    with caplog.at_level("INFO", "streamtok"):
+        trainer = hf.Recording(tmp_path, data, dataloader_drop_last=drops, **options)
+        trainer.train()
+
+    batches = setting.plain_run(4, count=30, seed=5, last_batch="drop" if drops else "keep")
+    assert trainer.rows[:3] == [sorted(chain(*batches[n : n + 3])) for n in (0, 3, 6)]
+    assert len(trainer.rows) == trainer.train_dataset.step == trainer.state.max_steps == 6
+    assert "seed=5" in caplog.text
+
+
+def test_a_pipeline_with_no_seed_takes_that_of_the_checkpoint(hf, tmp_path):
+    rows, options = setting.counting_rows(30), {"save_strategy": "steps", "save_steps": 2}
+    whole = hf.Recording(tmp_path, st.Pipeline(rows, 8), data_seed=3, **options)
+    whole.train()
+    resumed = hf.Recording(tmp_path, st.Pipeline(rows, 8), seed=4)
+    resumed.train(str(tmp_path / "checkpoint-2"))
+
+    assert whole.rows == setting.plain_run(8, epochs=2, count=30, seed=3, last_batch="keep")
+    assert resumed.rows == whole.rows[2:]
+
+
+def test_rows_that_were_found_and_skipped_stay_out_whatever_the_trainers_seed(hf, tmp_path):
+    pipeline = st.Pipeline(setting.counting_rows(32), 4)
+    pipeline.skip(sighting.step for sighting in pipeline.find(9 * setting.SEQ_LEN + 1))
+    trainer = hf.Recording(tmp_path, pipeline, num_train_epochs=1)
+    trainer.train()
+
+    assert len(trainer.rows) == 7 and 9 not in chain(*trainer.rows)
+
+
+def test_a_global_batch_size_sets_the_accumulation_or_contradicts_it(hf, tmp_path):
+    trainer = hf.Recording(tmp_path, pipeline_of(4, global_batch_size=12), num_train_epochs=1)
+    trainer.train()
+
+    assert trainer.rows == setting.plain_run(12)
+    with pytest.raises(ValueError, match="makes 3"):
+        hf.Recording(tmp_path, trainer.train_dataset, gradient_accumulation_steps=2).train()
+    ramp = pipeline_of(4, global_batch_size={0: 4, 2: 8}, repeat=True)
+    with pytest.raises(ValueError, match="number of batches"):
+        hf.Recording(tmp_path, ramp, max_steps=4).train()
+
+
+@pytest.mark.parametrize("given", ["rows", "pipeline"])
+def test_a_mixture_with_no_weights_is_one_pass_an_epoch_without_max_steps(hf, tmp_path, given):
+    def trainer(weights=None, **options):
+        rows = setting.counting_rows(22)
+        mixture = st.mix({"a": rows[:11], "b": rows[11:]}, weights)
+        return hf.Recording(
+            tmp_path, mixture if given == "rows" else st.Pipeline(mixture, 8), **options
+        )
+
+    whole, resumed, endless = (
+        trainer(save_strategy="steps", save_steps=2),
+        trainer(),
+        trainer(max_steps=4),
+    )
+    whole.train(), resumed.train(str(tmp_path / "checkpoint-2")), endless.train()
+
+    assert sorted(chain(*whole.rows[:3])) == sorted(chain(*whole.rows[3:])) == list(range(22))
+    assert resumed.rows == whole.rows[2:]
+    assert [len(rows) for rows in endless.rows] == [8] * 4
+    with pytest.raises(ValueError, match="max_steps"):
+        trainer({"a": 1, "b": 1}).train()
+
+
+def test_a_corpus_trains_and_is_evaluated_with_each_document_whole(hf, tmp_path):
+    corpus, documents = setting.ragged_corpus()
+    trainer = hf.Recording(tmp_path, corpus, evaluation=corpus, per_device_train_batch_size=41)
+    expected = pytest.approx(loss_alone(trainer.model, documents), rel=1e-5)
+
+    assert (
+        trainer.evaluate()["eval_loss"] == trainer.predict(corpus).metrics["test_loss"] == expected
+    )
+    trainer.train()
+    assert trainer.losses[0] == expected
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("keep_rows", [None, True, False])
+def test_a_routers_loss_counts_no_padding(hf, model_inputs, attention, keep_rows):
+    options = {"num_key_value_heads": 2, "output_router_logits": True}
+    model, found = hf.new_model("mixtral", attn_implementation=attention, **options), []
+    for width, pad_id in (24, 0), (40, 7):
+        batch = one_batch(st.packed(setting.ragged_corpus()[0], width, pad_id=pad_id))
+        found.append(model(**model_inputs(batch, model, keep_rows=keep_rows)).aux_loss.item())
+    filler = {key: rows[-1:] for key, rows in batch.items()}
+    model(**model_inputs(filler, model, keep_rows=keep_rows)).loss.backward()
+
+    assert found[0] == pytest.approx(found[1], rel=1e-5)
+    assert not any(weight.grad.any() for weight in model.parameters() if weight.grad is not None)
+
+
+@pytest.mark.parametrize("glue", ["trainer", "accelerate"])
+def test_a_checkpoint_of_the_last_release_resumes_onto_the_same_rows(hf, tmp_path, glue):
+    saved = json.loads((setting.ROOT / "tests/trainers/released_checkpoints.json").read_text())[
+        glue
+    ]
+    pipeline = st.Pipeline(setting.counting_rows(30), 4)
+    if glue == "trainer":
+        trainer = hf.Recording(tmp_path, pipeline, gradient_accumulation_steps=3)
+        trainer.save_model(tmp_path / "old")
+        for name, content in saved["files"].items():
+            (tmp_path / "old" / name).write_text(json.dumps(content))
+        trainer.train(str(tmp_path / "old"))
+        rows = trainer.rows
+    else:
+        accelerator, rows = hf.Accelerator(cpu=True, gradient_accumulation_steps=3), [[]]
+        loader = hf.prepare_pipeline(pipeline, accelerator, model := hf.new_model())
+        loader.load_state_dict(saved["state"])
+        for inputs in chain(loader, loader):
+            with accelerator.accumulate(model):
+                rows[-1] = sorted(rows[-1] + setting.numbers(inputs["input_ids"]))
+            rows += [[]] * accelerator.sync_gradients
+        rows.pop()
+
+    assert rows == saved["rows_after"]
 
 
 # Accelerate, in one process
@@ -609,6 +733,15 @@ def test_packed_rows_and_filler_train_alike_on_any_number_of_processes(hf, jobs,
         np.testing.assert_allclose(job["packed"][0], alone, rtol=1e-3)
 
 
+def test_an_epochs_short_step_trains_alike_on_any_number_of_processes(hf, jobs, tmp_path):
+    alone = hf.Recording(tmp_path, setting.counting_rows(25), per_device_train_batch_size=18)
+    alone.train()
+
+    assert [len(rows) for rows in alone.rows] == [18, 7] * 2
+    for job in jobs:
+        np.testing.assert_allclose(job["uneven"][0], alone.losses, rtol=1e-3)
+
+
 def test_the_evaluation_loss_is_the_same_on_any_number_of_processes(hf, jobs):
     expected = loss_alone(hf.new_model(), setting.ragged_corpus()[1])
 
@@ -631,5 +764,5 @@ def test_accelerate_steps_at_an_epochs_end_and_resumes_on_another_world_size(job
     two, three = jobs
     before, after = setting.joined(two["accelerate"])[:5], setting.joined(three["accelerate"])
 
-    assert two["stepped"] == [[5, 10, 12]] * 2
+    assert two["stepped"] == [[1, 2, 3]] * 2
     assert sorted(chain(*before, *after)) == sorted(chain(*setting.plain_run(8)[:11]))

@@ -1,5 +1,6 @@
 """The real Lightning trainer, stopped and resumed in each of the ways it can be."""
 
+import json
 from itertools import chain, islice
 
 import pytest
@@ -159,6 +160,45 @@ def test_an_epoch_with_skips_ends_with_a_step_and_a_validation_and_resumes(lit, 
     for step in range(1, steps):
         resumed, _ = fit(ckpt_path=tmp_path / f"{step}.ckpt")
         torch.testing.assert_close(resumed.table.weight, whole.table.weight)
+
+
+@pytest.mark.parametrize("told", ["trainer", "pipeline"])
+def test_the_pipelines_steps_are_the_optimizers(lit, told):
+    data = lit.new_data(4, **{"global_batch_size": 12} if told == "pipeline" else {})
+    model, trainer = (
+        lit.Recording(),
+        lit.new_trainer(accumulate_grad_batches=1 + 2 * (told == "trainer")),
+    )
+    trainer.fit(model, data)
+
+    assert model.rows == setting.plain_run(4, epochs=2)
+    assert trainer.global_step == data._built("train").step == 16
+
+
+def test_a_limit_that_cuts_an_accumulation_short_resumes_exactly_or_is_refused(lit, tmp_path):
+    options = {"limit_train_batches": 3, "max_epochs": 3, "accumulate_grad_batches": 2}
+    trainer, resumed = (
+        lit.new_trainer(lit.saver(tmp_path, every_n_train_steps=3), **options),
+        lit.Recording(),
+    )
+    trainer.fit(lit.Recording(), lit.new_data(4))
+    lit.new_trainer(**options).fit(resumed, lit.new_data(4), ckpt_path=tmp_path / "3.ckpt")
+
+    assert resumed.rows == setting.plain_run(4)[5:9]
+    with pytest.raises(ValueError, match="limit_train_batches"):
+        lit.new_trainer(**options).fit(lit.Recording(), lit.new_data(4, global_batch_size=8))
+
+
+def test_a_checkpoint_of_the_last_release_resumes_onto_the_same_rows(lit, tmp_path):
+    saved = json.loads((setting.ROOT / "tests/trainers/released_checkpoints.json").read_text())
+    path, resumed = tmp_path / "1.ckpt", lit.Recording()
+    trainer = lit.new_trainer(lit.saver(tmp_path, every_n_train_steps=1), max_steps=1)
+    trainer.fit(lit.Recording(), lit.new_data(4, 30))
+    torch.save(torch.load(path) | saved["lightning"]["entries"], path)  # All but the weights.
+
+    lit.new_trainer(accumulate_grad_batches=3).fit(resumed, lit.new_data(4, 30), ckpt_path=path)
+
+    assert resumed.rows == saved["lightning"]["rows_after"]
 
 
 def test_overfit_batches_gives_the_same_batches_in_each_epoch(lit):

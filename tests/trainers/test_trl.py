@@ -1,7 +1,9 @@
 """The real TRL, with tiny models. Its own trainers on its own datasets are the reference."""
 
+import logging
 import re
 
+import numpy as np
 import pytest
 import torch
 
@@ -38,6 +40,138 @@ def test_the_losses_are_trls_own(job, tmp_path, kind, lora):
     assert len(set(job.logged(theirs))) == 6
     for key in "loss", "eval_loss", "mean_token_accuracy", "rewards/margins":
         assert job.logged(ours, key) == pytest.approx(job.logged(theirs, key), abs=1e-4)
+
+
+def both_trainers(job, folder, kind, records, family="llama", **options):
+    """Plain TRL on the records, and our trainer on their corpus, with the same arguments."""
+    options |= {"assistant_only_loss": True} if kind == "sft" else {}
+    columns = {"keep": ["margin"]} if "margin" in records[0] else {}
+    corpus = job.corpus_of(records, folder / "corpus", **columns)
+    return [
+        job.new_trainer(kind, folder, data, model=job.model_for(kind, family), **options)
+        for data in (job.datasets.Dataset.from_list(records), corpus)
+    ]
+
+
+def assert_logs_equal(job, theirs, ours):
+    theirs.train(), ours.train()
+    assert len(job.logged(theirs)) > 1
+    for key in "loss", "grad_norm", "aux_loss", "num_tokens", "epoch":
+        expected, found = job.logged(theirs, key), job.logged(ours, key)
+        assert found == pytest.approx(expected, abs=1e-4), key
+        print("DIFF", key, expected, max((abs(a - b) for a, b in zip(expected, found)), default=0))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("kind", ["sft", "dpo", "reward"])
+def test_with_one_batch_an_epoch_a_corpus_has_trls_loss_and_gradient(job, tmp_path, kind, family):
+    records, options = job.chats(kind), {"per_device_train_batch_size": 16, "learning_rate": 1e-3}
+
+    assert_logs_equal(job, *both_trainers(job, tmp_path, kind, records, family, **options))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("kind", ["sft", "dpo", "reward"])
+def test_a_corpus_takes_trls_steps_and_gives_each_example_once(job, tmp_path, kind, family):
+    options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    trainers = both_trainers(job, tmp_path, kind, job.chats(kind, 11), family, **options)
+    ours, seen = trainers[1], []
+    convert = ours._arguments
+
+    def noting(batch, **options):
+        seen.extend(batch["inputs"].flatten(1)[:, :5].tolist())
+        return convert(batch, **options)
+
+    ours._arguments = noting
+    for trainer in trainers:
+        trainer.train()
+
+    assert [trainer.state.global_step for trainer in trainers] == [6, 6]
+    assert len(seen) == 22 and len(set(map(tuple, seen[:11]))) == 11
+    assert sorted(seen[:11]) == sorted(seen[11:]) and seen[:11] != seen[11:]
+    assert len({job.logged(trainer, "num_tokens")[-1] for trainer in trainers}) == 1
+
+
+@pytest.mark.parametrize("drops", [False, True])
+@pytest.mark.parametrize("kind", ["sft", "dpo", "reward"])
+def test_balanced_steps_have_the_gradient_of_trls_own(job, tmp_path, kind, drops):
+    options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
+    options |= {"train_sampling_strategy": "sequential", "dataloader_drop_last": drops}
+    theirs, ours = both_trainers(
+        job, tmp_path, kind, job.chats(kind, 11), learning_rate=1e-3, **options
+    )
+
+    assert_logs_equal(job, theirs, ours)
+    assert ours.train_dataset._run.balance
+
+
+def test_steps_are_not_balanced_where_the_gradient_goes_by_batch(job, tmp_path):
+    for kind, family, options in ("sft", "qwen3_moe", {}), ("dpo", "llama", {"loss_type": "aot"}):
+        corpus, model = job.corpus_of(job.chats(kind), tmp_path / kind), job.model_for(kind, family)
+        options |= {"gradient_accumulation_steps": 2}
+        trainer = job.new_trainer(kind, tmp_path, corpus, model=model, **options)
+
+        assert not trainer.train_dataset._run.balance
+
+
+@pytest.mark.parametrize(("kind", "max_length"), [("sft", 8), ("dpo", 9), ("reward", 13)])
+def test_a_max_length_that_was_set_cuts_as_in_trl_and_says_so(
+    job, tmp_path, caplog, kind, max_length
+):
+    options = {"max_length": max_length, "per_device_train_batch_size": 16, "learning_rate": 1e-3}
+    with caplog.at_level(logging.WARNING, "streamtok"):
+        theirs, ours = both_trainers(job, tmp_path, kind, job.chats(kind), **options)
+
+    assert re.search(r"losing [1-9]\d* tokens", caplog.text)
+    assert len(ours.train_dataset.rows) == len(theirs.train_dataset) < 10
+    assert_logs_equal(job, theirs, ours)
+
+
+def test_a_conversation_over_the_default_max_length_is_an_error(job, tmp_path):
+    records = job.chats("sft")
+    records[0]["messages"][1]["content"] = "w9 " * 1100
+    corpus = job.corpus_of(records, tmp_path / "corpus")
+
+    with pytest.raises(st.DataError, match="1 of 10 conversations"):
+        job.new_trainer("sft", tmp_path, corpus)
+    for max_length, cut in (1024, 1), (None, 0):
+        rows = job.new_trainer("sft", tmp_path, corpus, max_length=max_length).train_dataset.rows
+        assert (len(rows), rows.counts.truncated) == (10, cut)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+def test_packing_changes_neither_the_loss_nor_the_count_of_tokens(job, tmp_path, family):
+    options = {"per_device_train_batch_size": 16, "max_length": 40, "router_aux_loss_coef": 0.0}
+    theirs, padded = both_trainers(job, tmp_path, "sft", job.chats("sft"), family, **options)
+    corpus, model = padded.train_dataset.rows.corpus, job.model_for("sft", family)
+    ours = job.new_trainer("sft", tmp_path, corpus, model=model, packing=True, **options)
+
+    assert len(ours.train_dataset.rows) < 5
+    assert_logs_equal(job, theirs, ours)
+
+
+def test_a_reward_model_takes_stored_margins_and_predicts_both_sides(job, tmp_path):
+    records = [pair | {"margin": n / 4} for n, pair in enumerate(job.chats("reward"))]
+    sizes = {"per_device_train_batch_size": 16, "per_device_eval_batch_size": 16}
+    theirs, ours = both_trainers(job, tmp_path, "reward", records, learning_rate=1e-3, **sizes)
+
+    assert_logs_equal(job, theirs, ours)
+    expected = pytest.approx(theirs.evaluate()["eval_loss"], abs=1e-4)
+    chosen, rejected = ours.predict(ours.train_dataset.rows).predictions
+    assert ours.evaluate()["eval_loss"] == expected
+    assert np.logaddexp(0, (rejected - chosen)[:, 0] + np.arange(10) / 4).mean() == expected
+
+
+def test_the_saved_model_has_the_template_of_its_data_and_stops_at_its_end(job, tmp_path):
+    template = job.TEMPLATE.replace("w2", "w5").replace(" w4 ", " ").replace("<end>", "<pad>")
+    corpus = job.corpus_of(job.chats("sft"), tmp_path / "corpus", chat_template=template)
+    trainer = job.new_trainer("sft", tmp_path, corpus, max_steps=1)
+    trainer.train(), trainer.save_model(tmp_path / "tuned")
+
+    assert (
+        job.transformers.AutoTokenizer.from_pretrained(tmp_path / "tuned").chat_template == template
+    )
+    assert 0 in job.transformers.GenerationConfig.from_pretrained(tmp_path / "tuned").eos_token_id
 
 
 def test_packed_rows_have_the_loss_of_trls_padded_ones(job, tmp_path):
@@ -85,7 +219,7 @@ def test_a_resumed_run_with_lora_equals_an_unbroken_one(job, tmp_path, kind):
     resumed = job.new_trainer(kind, tmp_path, st.Pipeline(rows, 3), **options)
     resumed.train(str(tmp_path / "checkpoint-2"))
 
-    assert resumed.train_dataset.stats().batches == 4
+    assert resumed.train_dataset.stats().batches == 6
     for key in "loss", "eval_loss":
         assert job.logged(resumed, key) == job.logged(whole, key)
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
@@ -123,8 +257,6 @@ def test_rows_of_the_wrong_kind_or_tokenizer_are_refused(job, tmp_path):
     for kind, other, message in ("sft", "dpo", "DPOTrainer"), ("dpo", "sft", r"st\.pairs"):
         with pytest.raises(ValueError, match=message):
             job.new_trainer(kind, tmp_path, st.Pipeline(rows[other], 2)).train()
-    with pytest.raises(TypeError, match="takes a Pipeline"):
-        job.new_trainer("sft", tmp_path, rows["sft"])
     trainer = job.new_trainer("sft", tmp_path, st.Pipeline(rows["sft"], 2))
     trainer.processing_class = job.new_tokenizer("other")
     with pytest.raises(st.DataError, match="ids mean different things"):

@@ -79,7 +79,7 @@ def train(folder, *, dies=False):
     training.steps, training.mixed_precision_param = STEPS, "float32"
     training.num_tokens_per_microbatch_per_dp_rank = 2 * CONTEXT
     training.num_tokens_per_train_step = 4 * CONTEXT
-    config.dataloader = PipelineLoader.Config(rows=packed)
+    config.dataloader = PipelineLoader.Config(rows=packed, num_tokens_per_train_step=4 * CONTEXT)
     held_out = PipelineLoader.Config(rows=lambda seq_len: packed(seq_len)[:5])
     config.validator = PipelineValidator.Config(freq=STEPS, dataloader=held_out)
 
@@ -93,6 +93,7 @@ def train(folder, *, dies=False):
     trainer.metrics_processor.log = log
     trainer.metrics_processor.log_validation = lambda loss, step: logged["validations"].append(loss)
     trainer.train()
+    assert trainer.dataloader.pipeline.step == STEPS
     trainer.close()
     return logged
 

@@ -1,5 +1,7 @@
 """TRL's trainers on its own datasets and on pipelines. As a job, two ranks share five pairs."""
 
+import copy
+
 import datasets
 import numpy as np
 import peft
@@ -9,14 +11,26 @@ import transformers
 import trl
 
 import streamtok as st
-from streamtok.integrations.trl import DPOTrainer, SFTTrainer
+from streamtok.integrations.trl import DPOTrainer, RewardTrainer, SFTTrainer
 from tests.trainers import setting
 from tests.trainers.huggingface_job import new_model
 
-OURS, THEIRS = (
-    {"sft": SFTTrainer, "dpo": DPOTrainer},
-    {"sft": trl.SFTTrainer, "dpo": trl.DPOTrainer},
+OURS = {"sft": SFTTrainer, "dpo": DPOTrainer, "reward": RewardTrainer}
+THEIRS = {"sft": trl.SFTTrainer, "dpo": trl.DPOTrainer, "reward": trl.RewardTrainer}
+CONFIGS = {"sft": trl.SFTConfig, "dpo": trl.DPOConfig, "reward": trl.RewardConfig}
+# As in ChatML, a token that is not learnt follows the end of each turn.
+TEMPLATE = (
+    "{% for m in messages %}{% if m.role == 'assistant' %}w3 "
+    "{% generation %}{{ m.content }} <end>{% endgeneration %} w4 "
+    "{% else %}w2 {{ m.content }} <end> w4 {% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}w3 {% endif %}"
 )
+_EXPERTS = {"num_key_value_heads": 2, "head_dim": 8, "num_experts_per_tok": 2}
+MODELS = {
+    "llama": {},
+    "qwen3_moe": _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 8},
+    "gpt_oss": _EXPERTS | {"num_local_experts": 4, "pad_token_id": 0},
+}
 
 
 def new_tokenizer(prefix="w"):
@@ -26,7 +40,7 @@ def new_tokenizer(prefix="w"):
     )
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, pad_token="<pad>", eos_token="<end>"
+        tokenizer_object=backend, pad_token="<pad>", eos_token="<end>", chat_template=TEMPLATE
     )
 
 
@@ -41,6 +55,34 @@ def examples(kind, count=10):
     return [{column: text() for column in columns} for _ in range(count)]
 
 
+def chats(kind, count=10):
+    def turn(role, text):
+        return [{"role": role, "content": text.strip()}]
+
+    if kind == "sft":
+        return [
+            {"messages": turn("user", row["prompt"]) + turn("assistant", row["completion"])}
+            for row in examples(kind, count)
+        ]
+    return [
+        {key: turn("user" if key == "prompt" else "assistant", text) for key, text in row.items()}
+        for row in examples(kind, count)
+    ]
+
+
+def corpus_of(records, folder, **options):
+    st.tokenize(records, folder, tokenizer=new_tokenizer(), overwrite=True, **options)
+    return st.open_corpus(folder)
+
+
+def model_for(kind, family="llama"):
+    model = new_model(family, **MODELS[family])
+    if kind != "reward":
+        return model
+    model.config.num_labels = 1
+    return transformers.AutoModelForSequenceClassification.from_config(model.config)
+
+
 def rows_of(kind, folder, count=10, view=None):
     st.tokenize(examples(kind, count), folder, tokenizer=new_tokenizer(), overwrite=True)
     view = view or (st.documents if kind == "sft" else st.pairs)
@@ -50,11 +92,11 @@ def rows_of(kind, folder, count=10, view=None):
 def new_trainer(kind, folder, data, *, lora=False, model=None, **arguments):
     quiet = {"use_cpu": True, "bf16": False, "disable_tqdm": True, "logging_steps": 1}
     defaults = {"learning_rate": 0.01, "save_strategy": "no", "num_train_epochs": 2}
-    config = trl.SFTConfig if kind == "sft" else trl.DPOConfig
-    reference = {"ref_model": new_model()} if kind == "dpo" and not lora else {}
+    model = model or model_for(kind)
+    reference = {"ref_model": copy.deepcopy(model)} if kind == "dpo" and not lora else {}
     trainer = (THEIRS if isinstance(data, datasets.Dataset) else OURS)[kind](
-        model or new_model(),
-        args=config(str(folder), **quiet | defaults | arguments),
+        model,
+        args=CONFIGS[kind](str(folder), **quiet | defaults | arguments),
         train_dataset=data,
         eval_dataset=data,
         processing_class=new_tokenizer(),
@@ -77,6 +119,14 @@ def five_pairs(folder, batch_size):
     results = {key: logged(trainer, key) for key in ("loss", "rewards/margins", "entropy")}
     predicted = trainer.predict(pipeline)
     results["evaluation"] = predicted.metrics["test_loss"]
+    corpus = pipeline.rows.corpus
+    reward = new_trainer("reward", folder, corpus, per_device_train_batch_size=batch_size)
+    reward.train()
+    results |= {f"reward {key}": logged(reward, key) for key in ("loss", "margin", "num_tokens")}
+    corpus, experts = corpus_of(chats("sft", 5), folder / "chats"), model_for("sft", "gpt_oss")
+    sft = new_trainer("sft", folder, corpus, model=experts, per_device_train_batch_size=batch_size)
+    sft.train()
+    results["num_tokens"] = logged(sft, "num_tokens")
     return results | {"answers": [row[row >= 0].tolist() for row in predicted.label_ids[1]]}
 
 

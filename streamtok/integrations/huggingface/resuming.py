@@ -41,7 +41,7 @@ class ResumingTrainer(transformers.Trainer):
         self._keeps_schedule = False
         self._schedule: dict[str, Any] = {}
         """The sizes that `max_steps` was worked out for, and what was added to it."""
-        self._first_batch: dict[int, int] = {}
+        self._fetched_at: dict[int, int] = {}
         """The pipeline's step before the latest fetch, under the trainer's step at that time."""
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
@@ -51,14 +51,14 @@ class ResumingTrainer(transformers.Trainer):
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         if self._loader is not None:
-            self._first_batch = {self.state.global_step: self._loader.pipeline.step}
+            self._fetched_at = {self.state.global_step: self._loader.pipeline.step}
         return super().get_batch_samples(*args, **kwargs)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         if self._loader is not None and self.args.should_save:
             pipeline, global_step = self._loader.pipeline, self.state.global_step
             # A signal, or a callback that stops training, can save between fetching and stepping.
-            step = self._first_batch.get(global_step, pipeline.step)
+            step = self._fetched_at.get(global_step, pipeline.step)
             progress = {"first_epoch": self._first_epoch, "schedule": self._schedule}
             saved = cursor.state_at(pipeline, step) | progress
             folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{global_step}")
@@ -67,26 +67,28 @@ class ResumingTrainer(transformers.Trainer):
             (folder / _STATE_FILE).write_text(json.dumps(saved))
         super()._save_checkpoint(model, trial)
 
-    def _position(self, pipeline: Pipeline, checkpoint: Path | None) -> None:
-        self._first_epoch, self._first_step, self._first_batch = pipeline.epoch, 0, {}
-        self._schedule = {}
-        self._keeps_schedule = checkpoint is not None and self.args.ignore_data_skip
-        if checkpoint is None:
-            return
-        trainer_state = checkpoint / transformers.trainer.TRAINER_STATE_NAME
-        self._first_step = json.loads(trainer_state.read_bytes())["global_step"]
-        if self.args.ignore_data_skip:
-            return
+    def _saved_state(self, checkpoint: Path | None) -> dict[str, Any] | None:
+        if checkpoint is None or self.args.ignore_data_skip:
+            return None
         try:
-            saved = json.loads((checkpoint / _STATE_FILE).read_bytes())
+            return json.loads((checkpoint / _STATE_FILE).read_bytes())
         except (OSError, ValueError) as error:
             raise CheckpointError(
                 f"{checkpoint} has no readable {_STATE_FILE}, so which rows were trained on is "
                 "unknown. Pass ignore_data_skip=True to go on from where the pipeline stands."
             ) from error
-        with cursor.moved_by_trainer(pipeline):
-            pipeline.load_state_dict(saved)
-        self._first_epoch, self._schedule = saved["first_epoch"], saved["schedule"]
+
+    def _position(self, pipeline: Pipeline, checkpoint: Path | None, saved: Any) -> None:
+        self._first_epoch, self._first_step, self._fetched_at = pipeline.epoch, 0, {}
+        self._schedule = {}
+        self._keeps_schedule = checkpoint is not None and saved is None
+        if checkpoint is not None:
+            trainer_state = checkpoint / transformers.trainer.TRAINER_STATE_NAME
+            self._first_step = json.loads(trainer_state.read_bytes())["global_step"]
+        if saved is not None:
+            with cursor.moved_by_trainer(pipeline):
+                pipeline.load_state_dict(saved)
+            self._first_epoch, self._schedule = saved["first_epoch"], saved["schedule"]
 
     # The trainer works out its epoch from its step, which is wrong once the global batch size has
     # changed. These two ask the pipeline instead.
@@ -111,21 +113,15 @@ class ResumingTrainer(transformers.Trainer):
         by_step = super()._init_training_state(*args, **kwargs)
         if self._loader is None or self._loader.is_endless:
             return by_step
-        epochs_done, steps_done = self._progress(self._loader.pipeline)
-        return epochs_done, steps_done * self.args.gradient_accumulation_steps
+        pipeline = self._loader.pipeline
+        return pipeline.epoch - self._first_epoch, cursor.batches_done_in_epoch(pipeline)
 
     def _fit_schedule(self, pipeline: Pipeline, epoch_steps: int) -> None:
         """Work out how many more steps the run has taken than today's sizes would have needed."""
         sizes = [pipeline.batch_size * pipeline.world_size, self.args.gradient_accumulation_steps]
         # Only at new sizes, or resuming after skipped steps would shorten the schedule.
         if self._schedule.get("sizes") != sizes:
-            epochs_done, steps_done = self._progress(pipeline)
-            surplus = self._first_step - (epochs_done * epoch_steps + steps_done)
+            steps_before = (pipeline.epoch - self._first_epoch) * epoch_steps
+            surplus = self._first_step - steps_before - cursor.steps_done_in_epoch(pipeline)
             added = 0 if self._keeps_schedule else surplus
             self._schedule = {"sizes": sizes, "surplus": surplus, "added": added}
-
-    def _progress(self, pipeline: Pipeline) -> tuple[int, int]:
-        """Return the epochs done, and the optimizer steps in this one, at today's batch size."""
-        accumulated = self.args.gradient_accumulation_steps
-        steps_done = cursor.steps_done_in_epoch(pipeline) // accumulated
-        return pipeline.epoch - self._first_epoch, steps_done

@@ -1,5 +1,6 @@
-"""Our `Trainer`: it takes its batches from pipelines, and refuses arguments that ask for others."""
+"""Our `Trainer`: it takes its batches from pipelines, which follow its arguments."""
 
+import logging
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,38 +12,54 @@ from transformers.trainer_utils import get_last_checkpoint
 from streamtok.batch import Batch
 from streamtok.corpus import Corpus
 from streamtok.corpus.vocabulary import describe_vocabulary, require_one_vocabulary
-from streamtok.integrations import cursor
-from streamtok.integrations.accelerator import EvaluationLoader, TrainingLoader, deepspeed_config
+from streamtok.integrations import cursor, probes
+from streamtok.integrations.accelerator import (
+    EvaluationLoader,
+    TrainingLoader,
+    deepspeed_config,
+    ranks_of,
+)
 from streamtok.integrations.causal_lm import model_inputs
 from streamtok.integrations.huggingface.evaluating import EvaluatingTrainer
 from streamtok.integrations.huggingface.resuming import ResumingTrainer
+from streamtok.integrations.huggingface.viewing import chat_templates, rows_of
 from streamtok.pipeline import Pipeline
 from streamtok.rows import Rows
 
+_log = logging.getLogger("streamtok")
+
 
 class Trainer(ResumingTrainer, EvaluatingTrainer):
-    """A `transformers.Trainer` whose `train_dataset` and `eval_dataset` may be pipelines.
+    """A `transformers.Trainer` whose datasets may be corpora, rows or pipelines.
 
-    A pipeline decides its own batch size, order and sharding. Each checkpoint holds its state, and
-    resuming reads none of the batches before it. An endless pipeline needs `max_steps`. Evaluation
-    and prediction take each row of a pipeline once, in stored order, and leave its cursor alone.
+    It builds a pipeline from its arguments, and one that is passed takes from them what it was not
+    told. Each checkpoint holds its state, and resuming reads none of the batches before it.
+    Evaluation and prediction take each row once, in stored order, and move no pipeline.
     """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._built: Pipeline | None = None
+        self._take_datasets()
 
     def train(
         self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any
     ) -> Any:
-        pipeline = self.train_dataset
-        if isinstance(pipeline, Pipeline):
-            cursor.begin_run(pipeline)
-            self._check_arguments(pipeline)
-            self._check_tokenizer(pipeline)
-            self._adopt_batch_size(pipeline)
-            for dataset in self._evaluations() if self.args.eval_strategy != "no" else []:
-                self._loader_of(dataset, EvaluationLoader)  # Fail now, and not hours into the run.
+        self._take_datasets()  # They may have been replaced.
+        if isinstance(pipeline := self.train_dataset, Pipeline):
             checkpoint = resume_from_checkpoint
             if checkpoint is True:
                 checkpoint = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call]
-            self._position(pipeline, Path(checkpoint) if checkpoint else None)
+            folder = Path(checkpoint) if checkpoint else None
+            saved = self._saved_state(folder)
+            cursor.begin_run(pipeline)
+            self._check_arguments(pipeline)
+            self._check_tokenizer(pipeline)
+            self._agree_on_sizes(pipeline)
+            self._fill_in(pipeline, saved)
+            for dataset in self._evaluations() if self.args.eval_strategy != "no" else []:
+                self._loader_of(dataset, EvaluationLoader)  # Fail now, and not hours into the run.
+            self._position(pipeline, folder, saved)
             cursor.check_epochs_alike(pipeline)
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
@@ -63,18 +80,122 @@ class Trainer(ResumingTrainer, EvaluatingTrainer):
 
     def _loader_of(self, dataset: object, kind: type[TrainingLoader | EvaluationLoader]) -> Any:
         """Return a pipeline's loader, or None for a dataset that is the usual trainer's to load."""
-        self._refuse_unbatched(dataset)
-        if not isinstance(dataset, Pipeline):
+        evaluating = kind is EvaluationLoader
+        if not isinstance(pipeline := self._as_pipeline(dataset, evaluating=evaluating), Pipeline):
             return None
-        convert = partial(self._arguments, evaluating=kind is EvaluationLoader)
-        return kind(dataset, self.accelerator, self.model_wrapped, convert)
+        convert = partial(self._arguments, evaluating=evaluating)
+        return kind(pipeline, self.accelerator, self.model_wrapped, convert)
+
+    def _take_datasets(self) -> None:
+        training, given = self.train_dataset, self.eval_dataset
+        self.train_dataset = self._as_pipeline(training, evaluating=False)
+        if isinstance(self.train_dataset, Pipeline):
+            self._take_template(self.train_dataset)
+            if self.train_dataset is not training:
+                self._built = self.train_dataset
+                self._agree_on_sizes(self._built)
+                self._fill_in(self._built, None)
+        convert = partial(self._as_pipeline, evaluating=True)
+        self.eval_dataset = (
+            {name: convert(dataset) for name, dataset in given.items()}
+            if isinstance(given, dict)
+            else convert(given)
+        )
+
+    def _as_pipeline(self, dataset: Any, *, evaluating: bool) -> Any:
+        """Batch a corpus or rows, and return any other dataset as it is."""
+        args = self.args
+        if isinstance(dataset, Corpus):
+            packs = getattr(args, "eval_packing", None) if evaluating else None
+            packs = getattr(args, "packing", False) if packs is None else packs
+            dataset = self._rows_of(dataset, packs=packs)
+        if not isinstance(dataset, Rows):
+            return dataset
+        rank, world_size = ranks_of(self.accelerator, self.model_wrapped)
+        pipeline = Pipeline(
+            dataset,
+            args.eval_batch_size if evaluating else args.train_batch_size,
+            shuffle=args.train_sampling_strategy != "sequential",
+            evaluation=evaluating,
+            last_batch="keep",
+            rank=rank,
+            world_size=world_size,
+        )
+        # "keep" suits any number of rows, but is not the user's choice.
+        pipeline._given -= {"last_batch"}
+        return pipeline
+
+    def _rows_of(self, corpus: Corpus, **options: Any) -> Rows:
+        return rows_of(corpus, self.args, context=probes.context_length(self.model), **options)
+
+    def _fill_in(self, pipeline: Pipeline, saved: dict[str, Any] | None) -> None:
+        """Settle what the pipeline was not told. A checkpoint comes first, to keep its rows."""
+        args = self.args
+        seed = args.seed if args.data_seed is None else args.data_seed
+        drops = args.dataloader_drop_last
+        if saved is not None:
+            seed, drops = cursor.seed_of(saved), cursor.drops_last(saved)
+        offered: dict[str, Any] = {"seed": seed, "balance": self._may_balance(pipeline)}
+        has_epochs = args.max_steps <= 0 or not cursor.is_endless(pipeline)
+        if has_epochs and not cursor.was_given(pipeline, "last_batch"):
+            offered["last_batch"] = "drop" if drops else _way_to_keep(pipeline)
+        taken = cursor.adopt(pipeline, **offered)
+        if args.max_steps <= 0:
+            cursor.end_after_one_pass(pipeline)
+        if taken and pipeline.rank == 0:
+            is_news = pipeline is not self._built and taken.keys() != {"balance"}
+            _log.log(
+                logging.WARNING if is_news else logging.INFO,
+                "The pipeline takes %s from the %s.",
+                ", ".join(f"{name}={value!r}" for name, value in taken.items()),
+                "trainer's arguments" if saved is None else "checkpoint",
+            )
+
+    def _may_balance(self, pipeline: Pipeline) -> bool:
+        """Balancing costs requests to a bucket, and a router's loss goes by batch."""
+        urls = [shard.url for corpus in pipeline.rows.corpora for shard in corpus.shards]
+        has_router_loss = getattr(self, "aux_loss_enabled", False) or probes.setting(
+            self.model_wrapped, "output_router_logits"
+        )
+        return (
+            pipeline.global_batch_size > pipeline.batch_size
+            and bool(urls)
+            and not any("://" in url for url in urls)
+            and not cursor.was_given(pipeline, "stages")
+            and not has_router_loss
+            and not self._overrides_loss()
+            and self._sums_over_step()
+        )
+
+    def _sums_over_step(self) -> bool:
+        """Whether a row's weight in the gradient is the same in any batch of its step."""
+        counts_all = self.args.average_tokens_across_devices or self.args.world_size == 1
+        is_usual = self.compute_loss_func is None and self.label_smoother is None
+        return bool(self.model_accepts_loss_kwargs and counts_all and is_usual)
+
+    def _overrides_loss(self) -> bool:
+        library = self.compute_loss.__module__.partition(".")[0]
+        return library not in ("transformers", "trl", "streamtok")
+
+    def _take_template(self, pipeline: Pipeline) -> None:
+        """The model is saved with the tokenizer, and must be prompted as it was trained."""
+        templates, processor = chat_templates(pipeline.rows.corpora), self.processing_class
+        if not templates or processor is None or processor.chat_template in templates:
+            return
+        if len(templates) > 1:
+            raise ValueError(
+                f"The data was tokenized with {len(templates)} chat templates, and the tokenizer "
+                "has none of them. Set its chat_template to the one that the model is to keep."
+            )
+        _log.warning("The model will be saved with the chat template of its training data.")
+        for holder in processor, getattr(processor, "tokenizer", processor):
+            holder.chat_template = templates[0]
 
     def _arguments(self, batch: Batch, *, evaluating: bool) -> dict[str, Any]:
         own_loss = self.label_smoother is not None or self.compute_loss_func is not None
-        library = self.compute_loss.__module__.partition(".")[0]
         keep_rows = (
             evaluating
-            or library not in ("transformers", "trl")  # A subclass's loss may go by rows.
+            or self._overrides_loss()  # A subclass's loss may go by rows.
             or self.accelerator.mixed_precision == "fp8"  # It takes only multiples of 16 tokens.
             or self.get_cp_size() > 1  # Context parallelism cuts the rows up.
         )
@@ -91,12 +212,13 @@ class Trainer(ResumingTrainer, EvaluatingTrainer):
     def _check_arguments(self, pipeline: Pipeline) -> None:
         """Refuse the arguments that ask for other data than the pipeline gives."""
         args = self.args
-        if args.data_seed not in (None, pipeline.seed):
+        if cursor.was_given(pipeline, "seed") and args.data_seed not in (None, pipeline.seed):
             raise ValueError(
                 f"data_seed is {args.data_seed}, but the order comes from the pipeline's seed, "
                 f"{pipeline.seed}. Build the pipeline with seed={args.data_seed}."
             )
-        if args.train_sampling_strategy != "random":
+        orders = ("random", "sequential") if pipeline is self._built else ("random",)
+        if args.train_sampling_strategy not in orders:
             raise ValueError(
                 "The pipeline decides the order, so leave out train_sampling_strategy. For the "
                 "stored order build it with shuffle=False, and to save padding use st.packed."
@@ -128,30 +250,41 @@ class Trainer(ResumingTrainer, EvaluatingTrainer):
             transformers.DataCollatorForSeq2Seq,
         )
 
-    def _adopt_batch_size(self, pipeline: Pipeline) -> None:
-        args, size = self.args, pipeline.batch_size
+    def _agree_on_sizes(self, pipeline: Pipeline) -> None:
+        args = self.args
+        if pipeline is self._built:
+            pipeline.batch_size = args.train_batch_size
+        size = self._train_batch_size = pipeline.batch_size
         default = transformers.TrainingArguments.per_device_train_batch_size
-        if args.auto_find_batch_size or args.per_device_train_batch_size not in (default, size):
+        differs = size not in (args.train_batch_size, args.per_device_train_batch_size)
+        if args.auto_find_batch_size or (differs and args.per_device_train_batch_size != default):
             raise ValueError(
                 f"The pipeline's batch_size, {size}, is the one that counts. Leave "
                 "per_device_train_batch_size and auto_find_batch_size out of the arguments."
             )
-        args.per_device_train_batch_size = self._train_batch_size = size
+        if differs:
+            args.per_device_train_batch_size = size
+        accumulation = cursor.agree_on_accumulation(pipeline, args.gradient_accumulation_steps)
+        args.gradient_accumulation_steps = accumulation
         if deepspeed := deepspeed_config(self.accelerator):
             # Its "auto" sizes were filled in from the arguments, before the pipeline was known.
             deepspeed["train_micro_batch_size_per_gpu"] = size
-            deepspeed["train_batch_size"] = (
-                size * args.gradient_accumulation_steps * args.world_size
-            )
+            deepspeed["gradient_accumulation_steps"] = accumulation
+            deepspeed["train_batch_size"] = size * accumulation * args.world_size
 
     def _evaluations(self) -> list[Any]:
         given: Any = self.eval_dataset
         return [] if given is None else list(given.values()) if isinstance(given, dict) else [given]
 
-    @staticmethod
-    def _refuse_unbatched(dataset: object) -> None:
-        if isinstance(dataset, Rows | Corpus):
-            raise TypeError(
-                f"The Trainer takes a Pipeline, not {type(dataset).__name__}. Pass "
-                "st.Pipeline(rows, batch_size), with rows such as st.windows(corpus, seq_len)."
-            )
+
+def _way_to_keep(pipeline: Pipeline) -> str:
+    """Return the `last_batch` that trains on every row. Several processes need filler for that."""
+    if pipeline.world_size == 1:
+        return "keep"
+    if pipeline.rows.corpora:
+        return "pad"
+    labels = pipeline.peek().get("labels")
+    if isinstance(labels, Tensor) and not labels.is_floating_point() and labels.ndim:
+        return "pad"
+    _log.warning("These records have no labels that mark filler, so a short last batch is dropped.")
+    return "drop"
