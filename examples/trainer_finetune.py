@@ -23,13 +23,14 @@ def new_trainer(folder: Path) -> Trainer:
         TrainingArguments(
             folder / "run",
             num_train_epochs=1,
+            per_device_train_batch_size=4,
             gradient_accumulation_steps=2,
             learning_rate=0.02,
             save_steps=20,
             disable_tqdm=True,
         ),
-        train_dataset=st.Pipeline(rows[20:], batch_size=4),
-        eval_dataset=st.Pipeline(rows[:20], batch_size=8),
+        train_dataset=rows[20:],
+        eval_dataset=rows[:20],
     )
 
 

@@ -164,7 +164,8 @@ def test_a_reward_model_takes_stored_margins_and_predicts_both_sides(job, tmp_pa
 
 def test_the_saved_model_has_the_template_of_its_data_and_stops_at_its_end(job, tmp_path):
     template = job.TEMPLATE.replace("w2", "w5").replace(" w4 ", " ").replace("<end>", "<pad>")
-    corpus = job.corpus_of(job.chats("sft"), tmp_path / "corpus", chat_template=template)
+    (file := tmp_path / "template.jinja").write_text(template)
+    corpus = job.corpus_of(job.chats("sft"), tmp_path / "corpus", chat_template=file)
     trainer = job.new_trainer("sft", tmp_path, corpus, max_steps=1)
     trainer.train(), trainer.save_model(tmp_path / "tuned")
 
@@ -292,4 +293,12 @@ def test_the_manual_and_the_readmes_ten_lines_fine_tune_a_model(job, tmp_path, m
     assert not tuned.lm_head.weight.equal(tiny.lm_head.weight)
     assert tokenizer.eos_token_id in tuned.generation_config.eos_token_id
     assert 0 < st.open_corpus("split", split="val").num_documents < 8
+    # The loop's last batch has the loss that its documents have when the model sees each alone.
+    batch, network = names["batch"], names["network"]
+    alone = [
+        network(batch["inputs"][batch["segment_ids"] == segment][None]).logits[0]
+        for segment in range(1, batch["segment_ids"].max() + 1)
+    ]
+    assert len(alone) == 8
+    torch.testing.assert_close(names["logits"][batch["segment_ids"] > 0], torch.cat(alone))
     assert (tmp_path / "aligned/checkpoint-1/adapter_model.safetensors").is_file()
