@@ -59,7 +59,6 @@ def assert_logs_equal(job, theirs, ours):
     for key in "loss", "grad_norm", "aux_loss", "num_tokens", "epoch":
         expected, found = job.logged(theirs, key), job.logged(ours, key)
         assert found == pytest.approx(expected, abs=1e-4), key
-        print("DIFF", key, expected, max((abs(a - b) for a, b in zip(expected, found)), default=0))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt_oss"])

@@ -126,7 +126,8 @@ class Trainer(ResumingTrainer, EvaluatingTrainer):
         return pipeline
 
     def _rows_of(self, corpus: Corpus, **options: Any) -> Rows:
-        return rows_of(corpus, self.args, context=probes.context_length(self.model), **options)
+        context = probes.context_length(self.model_wrapped)
+        return rows_of(corpus, self.args, context=context, **options)
 
     def _fill_in(self, pipeline: Pipeline, saved: dict[str, Any] | None) -> None:
         """Settle what the pipeline was not told. A checkpoint comes first, to keep its rows."""
@@ -179,7 +180,8 @@ class Trainer(ResumingTrainer, EvaluatingTrainer):
 
     def _take_template(self, pipeline: Pipeline) -> None:
         """The model is saved with the tokenizer, and must be prompted as it was trained."""
-        templates, processor = chat_templates(pipeline.rows.corpora), self.processing_class
+        templates = chat_templates(pipeline.rows.corpora)
+        processor: Any = self.processing_class
         if not templates or processor is None or processor.chat_template in templates:
             return
         if len(templates) > 1:
