@@ -19,7 +19,7 @@ from streamtok.cli.options import Keywords
 from streamtok.cli.output import FAILED, INTERRUPTED, MISUSED, NoteHandler, note
 from streamtok.cli.plan import plan
 from streamtok.cli.show import show
-from streamtok.cli.target import named_function
+from streamtok.cli.target import is_recipe, named_function
 from streamtok.cli.tokenize import TokenizeCommand, tokenize
 from streamtok.cli.verify import verify
 from streamtok.cli.wording import flags_of, with_flags
@@ -66,8 +66,9 @@ def _register(function: Callable[..., None]) -> None:
 
     @functools.wraps(function)
     def command(context: typer.Context, **arguments: Any) -> None:
-        # Arguments that the user's own function passes are to be mended there, in Python.
-        flags = set() if named_function(arguments.get("target", [])) else flags_of(context)
+        # Arguments in the user's own function or recipe are to be mended there, not with flags.
+        target = arguments.get("target", [])
+        flags = set() if named_function(target) or is_recipe(target) else flags_of(context)
         reword = functools.partial(with_flags, flags=flags)
         handler = NoteHandler(reword)
         logging.getLogger("streamtok").addHandler(handler)

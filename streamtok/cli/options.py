@@ -96,12 +96,16 @@ class CorpusOptions(Keywords):
     )
 
     def open(self, sources: list[str], **changed: Any) -> Corpus:
+        return open_corpus(sources, **self.keywords(**changed))
+
+    def keywords(self, **changed: Any) -> dict[str, Any]:
         given = self.given() | changed
         if given.pop("no_mask", False) and given.setdefault("mask", False):
             raise ValueError("Pass --mask or --no-mask, not both.")
         column = given.pop("documents_from", True)
         given["document_index"] = self["document_index"] and column
-        return open_corpus(sources, pad_id=given.pop("stored_pad_id", None), **given)
+        given["pad_id"] = given.pop("stored_pad_id", None)
+        return given
 
     def for_each_split(self, sources: list[str], work: Callable[[str | None], T]) -> dict[str, T]:
         """Do `work` for each split of a folder that has several, or else once, under ""."""

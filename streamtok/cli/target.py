@@ -1,12 +1,10 @@
-"""The pipeline that a command looks at: rows of a corpus, or what the user's function builds."""
+"""The pipeline that a command looks at: a recipe's, a corpus's, or one that a function builds."""
 
 import importlib.util
-import inspect
 import json
 import os
 import re
 import sys
-from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -17,29 +15,25 @@ from typer import Argument
 from streamtok.cli.options import CorpusOptions, Keywords, flag_of, flags_for, option
 from streamtok.errors import CheckpointError
 from streamtok.pipeline import Pipeline
-from streamtok.rows import Rows, windows
-from streamtok.rows.documents import documents
-from streamtok.rows.packed import packed
-from streamtok.rows.pairs import pairs
+from streamtok.recipes import read_recipe, schema
+from streamtok.recipes.building import MAKERS, plain_rows
 
 Target = Annotated[
     list[str],
-    Argument(help="A corpus, or train.py:make_pipeline, a function that returns your Pipeline."),
+    Argument(help="A .yaml recipe, a corpus, or train.py:make, which returns your Pipeline."),
 ]
 
-_MAKERS: dict[str, Callable[..., Rows]] = {
-    make.__name__: make for make in (windows, packed, documents, pairs)
-}
 _FOR_THE_PIPELINE = ("batch_size", "global_batch_size", "balance", "seed", "repeat", "last_batch")
+_BESIDE_A_RECIPE = {"batch_size", "global_batch_size", "balance", "storage_options"}
 
 
 class RowOptions(Keywords):
     """How a corpus becomes a pipeline. The defaults are the library's."""
 
     __signature__ = flags_for(
-        rows=option(Literal[tuple(_MAKERS)], "By default windows, or pairs for a corpus of those."),
+        rows=option(Literal[tuple(MAKERS)], "By default windows, or pairs for a corpus of those."),
         seq_len=option(int, "For a corpus: the most columns of a batch.", "--seq-len", "--max-len"),
-        batch_size=option(int, "For a corpus: rows on each rank."),
+        batch_size=option(int, "Rows on each rank. A recipe may do without."),
         global_batch_size=option(int, "For a corpus: rows in an optimizer step, over all ranks."),
         balance=option(bool, "For a corpus: deal a step's rows by their cost.", "--balance"),
         stride=option(int, "For windows: tokens between rows."),
@@ -68,15 +62,22 @@ def named_function(target: list[str]) -> re.Match[str] | None:
     return re.fullmatch(r"(.+\.py)(?::(\w*))?", target[0]) if len(target) == 1 else None
 
 
+def is_recipe(target: list[str]) -> bool:
+    return len(target) == 1 and target[0].lower().endswith((".yaml", ".yml"))
+
+
 def open_target(
     target: list[str], corpus: CorpusOptions, rows: RowOptions, run: RunOptions
 ) -> Pipeline:
-    if not (named := named_function(target)):
-        pipeline = _over_corpus(target, corpus, rows.given(), run["world_size"] or 1)
-    elif given := corpus.given() | rows.given():
-        raise ValueError(f"{flag_of(min(given))} is for a corpus. With a function, set it there.")
-    else:
+    named, world_size = named_function(target), run["world_size"] or 1
+    if not is_recipe(target) and not named:
+        pipeline = _over_corpus(target, corpus, rows.given(), world_size)
+    elif given := {*corpus.given(), *rows.given()} - (set() if named else _BESIDE_A_RECIPE):
+        raise ValueError(f"{flag_of(min(given))} is for a corpus. Set it in {target[0]}.")
+    elif named:
         pipeline = _from_function(Path(named[1]), named[2], run["world_size"])
+    else:
+        pipeline = _from_recipe(target[0], corpus.given() | rows.given(), world_size)
     if path := run["state"]:
         try:
             state = json.loads(path.read_bytes())
@@ -96,13 +97,24 @@ def _over_corpus(
     settings = {name: given.pop(name) for name in _FOR_THE_PIPELINE if name in given}
     shuffle = given.pop("shuffle", "lanes")
     settings["shuffle"] = {"lanes": True, "none": False}.get(shuffle, shuffle)
-    corpus, seq_len = options.open(sources), given.pop("seq_len")
-    are_pairs = all(shard.pairs for shard in corpus.shards)
-    make = _MAKERS[given.pop("rows", "pairs" if are_pairs else "windows")]
-    if others := given.keys() - inspect.signature(make).parameters:
-        raise ValueError(f"{flag_of(min(others))} is not for --rows {make.__name__}.")
-    rows = make(corpus, seq_len, **given)
+    # The flags have checked the types, and these options are no file's, so may hold secrets.
+    recipe = schema.Recipe.model_construct(
+        seq_len=given.pop("seq_len"),
+        rows=given.pop("rows", None),
+        row_options=schema.RowOptions.model_construct(**given),
+        sources={"corpus": schema.Source.model_construct(path=sources, **options.keywords())},
+    )
+    rows = plain_rows(recipe)
     return Pipeline(rows, rank=0, world_size=world_size, output="numpy", **settings)
+
+
+def _from_recipe(path: str, given: dict[str, Any], world_size: int) -> Pipeline:
+    if "batch_size" not in given:
+        sizes = read_recipe(path).global_batch_size or {0: given.get("global_batch_size", 0)}
+        if not any(sizes.values()):
+            raise ValueError(f"{path} has no global_batch_size, so it needs --batch-size.")
+        given["batch_size"] = {step: max(1, size // world_size) for step, size in sizes.items()}
+    return Pipeline.from_recipe(path, rank=0, world_size=world_size, output="numpy", **given)
 
 
 def _from_function(path: Path, name: str | None, world_size: int | None) -> Pipeline:

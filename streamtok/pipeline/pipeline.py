@@ -460,11 +460,19 @@ class Pipeline:
         self._run.has_told_steps = True
         return provenance.find(self._job_at, token_offset, shard, source, epoch)
 
-    def plan(self, tokens: float, *, tokens_per_s: float | None = None) -> provenance.Plan:
+    def plan(
+        self, tokens: float | None = None, *, tokens_per_s: float | None = None
+    ) -> provenance.Plan:
         """Work out what a run of so many tokens takes from each source, and needs of a rank.
 
-        Both arguments count over all ranks. `tokens_per_s` gives the bandwidth.
+        Both arguments count over all ranks. `tokens_per_s` gives the bandwidth. A recipe needs no
+        `tokens`: its whole run is the default, and the most.
         """
+        if (stop_step := self._run.stop_step()) is not None:
+            in_run = self._run.totals(stop_step)[2] * self.rows.layout.columns
+            tokens = in_run if tokens is None else min(tokens, in_run)
+        elif tokens is None:
+            raise TypeError("Only a recipe has an end, so a plan needs tokens= as its budget.")
         last_change = max(self._run.ahead().paces[-1].step, *self._run.sizes.schedule)
         return provenance.plan(self._job_at(last_change), tokens, tokens_per_s)
 

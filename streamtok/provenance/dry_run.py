@@ -1,10 +1,13 @@
 """The dry run: what a token budget draws from each source, and what that costs a rank."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
+from streamtok.concurrency import map_concurrently
 from streamtok.engine import Job, Meter
 from streamtok.engine.cover import Shards
 from streamtok.engine.dealing import MOST_DEALT_ROWS, balanced, look_up
@@ -12,7 +15,7 @@ from streamtok.engine.plan import plans
 from streamtok.errors import name_some, printable
 from streamtok.limits import MAX_TOKENS, checked_int
 from streamtok.order import Indices, Timeline
-from streamtok.rows.base import unsliced
+from streamtok.rows.base import Rows, unsliced
 from streamtok.rows.documents import Documents
 from streamtok.storage import Session, with_session
 
@@ -20,16 +23,38 @@ _HEAVY_EPOCHS = 4
 _WASTEFUL_FETCH = 1.25
 _SAMPLED_ROWS = 1024
 _MOST_ROWS_PER_LANE = 4
+_STRETCHES = 24
+_BARS = " ▁▂▃▄▅▆▇█"
+_MASKS_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
 class SourcePlan:
-    """What a run takes from one source. `share` is its fraction of the run's rows."""
+    """What a run takes from one source.
+
+    Attributes:
+        share: Its fraction of the run's rows.
+        trained_share: Its fraction of the targets that count in the loss, from a sample of rows.
+        shares: Its `share` of each of 24 equal stretches of the run.
+        passes: Its `epochs` by the end of each stretch.
+    """
 
     share: float
     rows: int
     tokens: int
     epochs: float
+    trained_share: float
+    shares: list[float]
+    passes: list[float]
+
+    def __str__(self) -> str:
+        peak = max(self.shares) or 1
+        bars = [_BARS[math.ceil(share / peak * (len(_BARS) - 1))] for share in self.shares]
+        passes = [str(math.ceil(count)) if count <= 9 else "+" for count in self.passes]
+        return (
+            f"{self.share:8.2%} {self.tokens:22,} {self.epochs:10,.2f} {self.trained_share:8.1%}  "
+            f"{''.join(bars):{_STRETCHES}}  {''.join(passes)}"
+        )
 
 
 @dataclass(frozen=True)
@@ -84,12 +109,9 @@ class Plan:
             [
                 f"{self.tokens:,} tokens in {self.steps:,} steps",
                 "",
-                f"{'source':{width}} {'share':>8} {'tokens':>22} {'epochs':>10}",
-                *(
-                    f"{printable(name):{width}} {source.share:8.2%} {source.tokens:22,} "
-                    f"{source.epochs:10,.2f}"
-                    for name, source in self.sources.items()
-                ),
+                f"{'source':{width}} {'share':>8} {'tokens':>22} {'epochs':>10} {'trained':>8}  "
+                f"{'share over the run':{_STRETCHES}}  pass over the run",
+                *(f"{printable(name):{width}} {source}" for name, source in self.sources.items()),
                 "",
                 f"A rank holds up to {self.memory_bytes / 2**20:,.0f} MiB.",
                 f"It fetches {self.bytes_per_step / 1e3:,.1f} kB a step, in "
@@ -117,10 +139,7 @@ def plan(job: Job, tokens: float, tokens_per_s: float | None) -> Plan:
     if isinstance(whole := unsliced(rows)[0], Documents):  # These have no fixed width.
         columns = round(whole.counts.pairs / len(whole))
     steps, total = _steps_for(job.timeline, -(-tokens // columns))
-    sources = {
-        part.label: SourcePlan(count / total, count, count * columns, count / len(part.rows))
-        for part, count in zip(rows.blended, _drawn(job, total).tolist(), strict=True)
-    }
+    sources = _sources(job, total, columns)
     job = replace(job, first_step=job.timeline.next_step(job.first_step))
     if job.timeline.paces[-1].epoch_end != "cross":
         job = replace(job, stop_step=job.timeline.epoch_stop(job.first_step))
@@ -159,11 +178,50 @@ def _steps_for(timeline: Timeline, num_rows: int) -> tuple[int, int]:
     return steps, total
 
 
-def _drawn(job: Job, num_rows: int) -> Indices:
+def _sources(job: Job, total: int, columns: int) -> dict[str, SourcePlan]:
+    parts, served = job.rows.blended, cache(partial(job.rows.served, job.order))
+    edges = sorted({total * nth // _STRETCHES for nth in range(_STRETCHES + 1)})
+    drawn = np.array([_drawn(served, job.timeline, edge) for edge in edges]).T
+    sample_rows = max(16, _SAMPLED_ROWS // len(parts))
+
+    async def sample(session: Session) -> list[float]:
+        return [await _targets_per_row(part.rows, sample_rows, session) for part in parts]
+
+    targets = drawn[:, -1] * np.array(with_session(sample))
+    return {
+        part.label: SourcePlan(
+            share=int(counts[-1]) / total,
+            rows=int(counts[-1]),
+            tokens=int(counts[-1]) * columns,
+            epochs=int(counts[-1]) / len(part.rows),
+            trained_share=float(trained),
+            shares=(np.diff(counts) / np.diff(edges)).tolist(),
+            passes=(counts[1:] / len(part.rows)).tolist(),
+        )
+        for part, counts, trained in zip(parts, drawn, targets / (targets.sum() or 1), strict=True)
+    }
+
+
+async def _targets_per_row(rows: Rows, count: int, session: Session) -> float:
+    """Padding is no target, and nor is what a corpus's mask leaves out."""
+    numbers = np.random.default_rng(0).choice(len(rows), min(count, len(rows)), replace=False)
+    spans = await rows.spans(session, np.sort(numbers))
+    if not any(corpus.has_mask for corpus in rows.corpora):
+        return float((spans.lengths - 1).sum() / len(numbers))
+
+    async def targets_in(span: list[int]) -> int:
+        corpus, start, length = span
+        mask = await rows.corpora[corpus].fetch(session, start + 1, start + length, "mask")
+        return int(np.count_nonzero(mask))
+
+    listed = np.c_[spans.corpus, spans.starts, spans.lengths].tolist()
+    return sum(await map_concurrently(targets_in, listed, at_once=_MASKS_AT_ONCE)) / len(numbers)
+
+
+def _drawn(served: Callable[[int], Indices], timeline: Timeline, num_rows: int) -> Indices:
     """Count each source's rows among the first that are not skipped."""
-    served = partial(job.rows.served, job.order)
     stop, skipped = num_rows, []
-    for skip_start, skip_stop in job.timeline.skips:
+    for skip_start, skip_stop in timeline.skips:
         if skip_start < stop:
             stop += skip_stop - skip_start
             skipped.append(served(skip_stop) - served(skip_start))

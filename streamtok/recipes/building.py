@@ -1,5 +1,6 @@
 """Makes the calls that a recipe stands for, and those for the recipes that it comes after."""
 
+import inspect
 import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
+from itertools import pairwise
 from typing import Any, TypeAlias, TypeVar
 
 from streamtok.corpus import Corpus, open_corpus
@@ -67,6 +69,12 @@ def training_rows(recipe: Recipe, credentials: Credentials = None) -> Rows:
     return _blend(recipe, stocks, credentials)[0]
 
 
+def plain_rows(recipe: Recipe) -> Rows:
+    """Return the rows of a recipe's only source, unmixed."""
+    (source,) = recipe.sources.values()
+    return _rows(recipe, _open(source.path, source.options, None))
+
+
 def validation_rows(recipe: Recipe, credentials: Credentials = None) -> Rows:
     """Muted documents are those of the training split, so only the filters apply."""
 
@@ -99,13 +107,18 @@ def _blend(
 
     stocks = _for_each_source(recipe, stock_of)
     schedule = _schedule(recipe, {name: Fraction(len(stocks[name].left)) for name in stocks})
-    for name, stock in stocks.items():
-        phases = zip(recipe.phases, schedule.values(), strict=True)
-        needed = sum(phase.tokens * shares.get(name, 0) for phase, shares in phases)
+
+    def rows_of(name: str, _: Source) -> Rows:
+        stock, phases = stocks[name], zip(pairwise(recipe.edges), schedule.values(), strict=True)
+        if stock.left is not stock.whole and len(stock.left) > recipe.seq_len:
+            needed = sum((stop - start) * shares.get(name, 0) for (start, stop), shares in phases)
+            if len(rows := _rows(recipe, stock.left)) >= needed:
+                return rows
         # Rather all of a source once more than a small remainder many times.
-        if len(stock.left) <= max(needed, recipe.seq_len):
-            stocks[name] = replace(stock, left=stock.whole)
-    sources = _for_each_source(recipe, lambda name, _: _rows(recipe, stocks[name].left))
+        stocks[name] = replace(stock, left=stock.whole)
+        return _rows(recipe, stock.whole)
+
+    sources = _for_each_source(recipe, rows_of)
     with recipe.at("phases"):
         rows = mix(sources, schedule)  # type: ignore[arg-type]
         order = rows.order(recipe.shuffling, recipe.seed)
@@ -201,4 +214,8 @@ def _chosen(corpus: Corpus, where: list[Any], mute: list[int]) -> Corpus:
 
 
 def _rows(recipe: Recipe, corpus: Corpus) -> Rows:
-    return MAKERS[recipe.rows](corpus, recipe.seq_len, **recipe.row_options.given())
+    kind = recipe.rows or ("pairs" if all(shard.pairs for shard in corpus.shards) else "windows")
+    options = recipe.row_options.given()
+    if others := options.keys() - inspect.signature(MAKERS[kind]).parameters:
+        raise ValueError(f"The row option `{min(others)}` is not for rows={kind!r}.")
+    return MAKERS[kind](corpus, recipe.seq_len, **options)

@@ -28,7 +28,7 @@ def count_of(text: object) -> int:
     count = Fraction(found[1]) * 10 ** _EXPONENTS[found[2].upper()] if found else None
     # In much of the world, 300.000 is three hundred thousand.
     if count is None or count.denominator > 1 or re.fullmatch(r"\d+\.000", str(text)):
-        raise ValueError(f"must be a whole number such as 2T, 1e9 or 300_000, not {text!r}")
+        raise ValueError(f"must be a whole number such as 300B, 1e9 or 300_000, not {text!r}")
     return int(count)
 
 
@@ -101,9 +101,9 @@ class Phase(Section):
 
 class Recipe(Section):
     seq_len: Size
-    rows: Literal["windows", "masked_windows", "packed", "documents", "pairs"] = "windows"
+    rows: Literal["windows", "masked_windows", "packed", "documents", "pairs"] | None = None
     row_options: RowOptions = Field(default_factory=RowOptions)
-    seed: int = 0
+    seed: Annotated[int, BeforeValidator(str)] = 0
     shuffle: Literal[True, False, "exact"] = True
     lanes: Annotated[Size, Field(le=1 << 16)] | None = None
     global_batch_size: Sizes | None = None
