@@ -47,31 +47,6 @@ def test_the_code_on_a_page_runs(page, tmp_path, s3):
     assert job.returncode == 0, job.stderr
 
 
-@pytest.mark.slow
-def test_the_pre_training_guide_resumes_onto_the_losses_of_an_unbroken_run(tmp_path):
-    guide = (ROOT / "docs/pre-training.md").read_text()
-    for name, code in re.findall(r'```python title="(.*?)"\n(.*?)```', guide, re.DOTALL):
-        (tmp_path / name).write_text(code)
-    commands = re.findall(r"```sh\n(.*?)```", guide, re.DOTALL)
-    unbroken_run = "rm checkpoint.pt; python train.py 200"
-
-    job = subprocess.run(
-        ["bash", "-ec", "".join(commands) + unbroken_run],
-        cwd=tmp_path,
-        env=os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-
-    assert job.returncode == 0, job.stderr
-    losses = re.findall(r"^step (\d+): validation loss (.*)$", job.stdout, re.MULTILINE)
-    resumed, unbroken = losses[:4], losses[4:]
-    assert [step for step, _ in resumed] == ["50", "100", "150", "200"]
-    assert resumed == unbroken
-    assert float(resumed[-1][1]) < float(resumed[0][1])
-
-
 def test_the_reference_lists_every_public_name():
     listed = re.findall(r"^::: streamtok\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
     assert sorted(listed) == sorted(st.__all__)

@@ -71,6 +71,8 @@ def _rows_of(
 
     async def spans_of(session: Session, origin: Origin) -> list[dict[str, Any]]:
         rows = sources[origin.source]
+        if not rows.corpora:  # Records have no tokens to show.
+            return []
         spans = await rows.spans(session, np.array([origin.source_row]))
         corpus, labelling = rows.corpora[0], rows.layout.labellings[0]
         ids, trained = [], []

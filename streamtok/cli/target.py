@@ -104,7 +104,11 @@ def _over_corpus(
         row_options=schema.RowOptions.model_construct(**given),
         sources={"corpus": schema.Source.model_construct(path=sources, **options.keywords())},
     )
-    rows = plain_rows(recipe)
+    try:
+        rows = plain_rows(recipe)
+    except ValueError as error:
+        error.args = (re.sub(r"^row_options\.(\w+)", lambda key: flag_of(key[1]), str(error)),)
+        raise
     return Pipeline(rows, rank=0, world_size=world_size, output="numpy", **settings)
 
 

@@ -217,5 +217,5 @@ def _rows(recipe: Recipe, corpus: Corpus) -> Rows:
     kind = recipe.rows or ("pairs" if all(shard.pairs for shard in corpus.shards) else "windows")
     options = recipe.row_options.given()
     if others := options.keys() - inspect.signature(MAKERS[kind]).parameters:
-        raise ValueError(f"The row option `{min(others)}` is not for rows={kind!r}.")
+        raise ValueError(f"row_options.{min(others)} is not for rows={kind!r}.")
     return MAKERS[kind](corpus, recipe.seq_len, **options)

@@ -55,7 +55,7 @@ MISTAKES = [
     (edited("code: 3", "cdoe: 3"), "weights: There is no source or group 'cdoe'. Did you mean 'co"),
     (edited("score", "scores"), "Did you mean 'score'?"),
     (RECIPE + "rows: pakced", "Did you mean 'packed'?"),
-    (RECIPE + "row_options: {pad_id: 1}", "`pad_id` is not for rows='windows'"),
+    (RECIPE + "row_options: {pad_id: 1}", "row_options.pad_id is not for rows='windows'"),
     (edited('">="', '"=>"'), "sources.web.where[0][1]"),
     (edited("0.5", "high"), "sources.web: Cannot tell if score >= 'high'"),
     (edited("0.5", "0,5"), "sources.web.where[0]"),

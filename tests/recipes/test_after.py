@@ -1,0 +1,105 @@
+"""`after` goes on with what an earlier recipe left, with no checkpoint of that."""
+
+from collections import Counter
+
+import pytest
+
+import streamtok as st
+from tests.recipes.kitchen import RECIPE, edited, steps_of
+
+LATER = """\
+after: first.yaml
+seq_len: 16
+global_batch_size: 4
+sources:
+  web: {path: web}
+  python: {path: "python/*.bin"}
+phases: [{tokens: 1280, weights: {web: 1, python: 3}}]
+"""
+
+
+def learnt(pipeline):
+    found = Counter()
+    for batch in pipeline:
+        targets = batch["targets"]
+        found.update(targets[batch.get("loss_mask", targets >= 0)].tolist())
+    return found
+
+
+@pytest.mark.parametrize("size", ["8", "{0: 4, 7: 12}"])
+def test_it_is_what_unseen_gives_for_the_earlier_runs_last_state(cook, size):
+    seen = learnt(
+        first := cook(edited("size: 8", f"size: {size}", "24, 26", "9, 10"), 4, "first.yaml")
+    )
+    left = st.unseen(first.rows, first.state_dict(), tokens={"web": 320, "python": 960}).corpora
+    sources = {name: st.windows(left[name], 16) for name in ("web", "python")}
+    by_hand = st.Pipeline(st.mix(sources, {"web": 1, "python": 3}), 4, output="numpy")
+
+    assert steps_of(cook(LATER)) == steps_of(by_hand, 20)
+    later = learnt(cook(LATER))
+    assert max((seen + later).values()) == 1
+    assert all(n % 100 >= 50 for n in later if n < 100_000)
+
+
+def test_a_third_recipe_repeats_neither_even_in_a_source_that_the_second_lacks(cook):
+    seen = learnt(cook(name="first.yaml")) + learnt(cook(LATER, name="second.yaml"))
+    third = edited("first", "second", "web: {path: web}", "rust: {path: rust}", text=LATER)
+    last = learnt(cook(edited("web: 1, python: 3", "rust: 9, python: 1", text=third)))
+    assert last.total() > 1200
+    assert max((seen + last).values()) == 1
+
+
+def test_a_remainder_that_is_too_small_gives_way_to_the_whole_source(cook):
+    cook(edited("0.68K", "2K"), name="first.yaml")  # Leaves about 5% of web.
+    later = learnt(cook(edited("web: 1, python: 3", "web: 1, python: 0", text=LATER)))
+    assert (later.total(), max(later.values())) == (1280, 1)
+
+
+def test_earlier_passes_count_towards_the_limit(cook):
+    cook(name="first.yaml")  # About 0.62 passes of web, and the later recipe adds 0.16.
+    cook(LATER + "max_passes: 0.85")
+    with pytest.raises(ValueError, match=r"max_passes: The source 'web' would get 0\.7"):
+        cook(LATER + "max_passes: 0.7")
+
+
+def test_muted_documents_stay_muted_and_more_can_be_muted_or_filtered(cook):
+    cook(edited("0.5]]", f"0.5]], mute: {[*range(5, 400, 10)]}"), name="first.yaml")
+    more = f"path: web, mute: {[*range(6, 400, 10)]}, where: [[score, <, 0.9]]"
+    later = learnt(cook(edited("path: web", more, text=LATER)))
+    assert {n // 10 % 10 for n in later if n < 100_000} == {7, 8}
+
+
+def test_another_path_under_the_same_name_is_new_data(cook):
+    cook(name="first.yaml")
+    moved = edited("path: web", "path: rust", text=LATER)
+    fresh = edited("after: first.yaml\n", "", 'bin"', 'bin", dtype: uint32', text=moved)
+    assert len(cook(moved).rows.blended[0].rows) == len(cook(fresh).rows.blended[0].rows) == 249
+
+
+def test_it_resumes_and_is_refused_once_the_earlier_recipe_has_changed(cook):
+    cook(name="first.yaml")
+    start = steps_of(pipeline := cook(LATER), 7)
+    (resumed := cook(LATER, 2)).load_state_dict(saved := pipeline.state_dict())
+    assert start | steps_of(resumed) == steps_of(cook(LATER))
+
+    cook(edited("0.68K", "0.8K"), name="first.yaml")
+    with pytest.raises(st.CheckpointError, match="or after"):
+        cook(LATER).load_state_dict(saved)
+
+
+def test_what_would_change_the_earlier_run_is_refused(cook):
+    cook(name="first.yaml")
+    with pytest.raises(ValueError, match=r"sources\.web: .* another eos_id"):
+        cook(edited("path: web", "path: web, eos_id: 1", text=LATER))
+    cook(edited("global_batch_size: 8\n", ""), name="first.yaml")
+    with pytest.raises(ValueError, match=r"first\.yaml: global_batch_size"):
+        cook(LATER)
+
+
+def test_muting_in_mid_run_moves_no_row_and_unmuting_must_be_meant(cook):
+    muted = edited("path: rust", "path: rust, mute: [3]", text=RECIPE)
+    start = steps_of(pipeline := cook(), 7)
+    (resumed := cook(muted)).load_state_dict(pipeline.state_dict())
+    assert start | steps_of(resumed) == steps_of(cook())
+    with pytest.raises(st.CheckpointError, match=r"run\.yaml: .*rust"):
+        cook().load_state_dict(resumed.state_dict())
