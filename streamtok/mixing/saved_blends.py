@@ -1,5 +1,6 @@
 """What a state records of a mixture, and which changes a run can go on through."""
 
+from dataclasses import replace
 from typing import Any
 
 from streamtok.errors import name_some
@@ -114,4 +115,4 @@ def with_a_new_end(saved: SavedRun, num_rows: int) -> Timeline:
     past = [pace._replace(epoch_end="cross") for pace in timeline.paces if pace.step < step]
     now = Pace(step, saved.position, timeline.pace_of(step)[0].step_rows, "cross")
     paces = (*past, now) if past else (now._replace(step=0, position=0),)
-    return Timeline(num_rows, paces, timeline.skips)
+    return replace(timeline, num_rows=num_rows, paces=paces)

@@ -71,6 +71,9 @@ class Timeline:
     paces: tuple[Pace, ...]
     skips: tuple[tuple[int, int], ...] = ()
     """Sorted ranges of positions that are left out. No two touch."""
+    recounted_at: int = 0
+    dropped_earlier: tuple[int, ...] = ()
+    """What the first epoch really dropped before `recounted_at`, when steps had other sizes."""
 
     def next_step(self, step: int) -> int:
         """Return `step`, or if it is skipped, the first later one that is not."""
@@ -148,6 +151,16 @@ class Timeline:
         paces = [pace for pace in self.paces if pace.step < step]
         return replace(self, paces=(*paces, Pace(step, position, *paces[-1][2:]))), step
 
+    def recounted(self, step: int, paces: tuple[Pace, ...]) -> tuple["Timeline", int]:
+        """Return the same place and skips, as if the run had always had these paces."""
+        position = self.position(step)
+        timeline, step = replace(self, paces=paces).starting_at(position)
+        dropped = self.dropped_before(position)
+        if not np.array_equal(dropped, timeline.dropped_before(position)):
+            earlier = tuple(dropped.tolist())
+            timeline = replace(timeline, recounted_at=position, dropped_earlier=earlier)
+        return timeline, step
+
     def skipping(self, ranges: Iterable[range]) -> "Timeline":
         """Return a timeline without the steps in `ranges`, and every other step unchanged."""
         return self.without(held for steps in ranges for held in self._held_by(steps))
@@ -159,7 +172,8 @@ class Timeline:
             if earlier.epoch_end == "cross":
                 edges = np.array([self._handover(earlier, pace.step), pace.position])
                 found.append(self._reopen(np.arange(*self._close_up(edges))))
-        dropped = np.concatenate(found)
+        later = np.concatenate(found)
+        dropped = np.r_[np.array(self.dropped_earlier, np.int64), later[later >= self.recounted_at]]
         return dropped[dropped < position]
 
     def without(self, added: Iterable[tuple[int, int]]) -> "Timeline":

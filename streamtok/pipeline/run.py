@@ -167,12 +167,7 @@ class Run:
         """Restate a place that was counted in batches, if this run's steps are something else."""
         if not self.has_whole_steps or timeline.pace_of(step)[0].step_rows == self.step_rows(step):
             return timeline, step
-        return self._recounted(timeline, step)
-
-    def _recounted(self, timeline: Timeline, step: int) -> tuple[Timeline, int]:
-        """Return the same place and skips, as if the run had always had this one's steps."""
-        steady = replace(timeline, paces=self._new_timeline().paces)
-        return steady.starting_at(timeline.position(step))
+        return timeline.recounted(step, self._new_timeline().paces)
 
     def stop_step(self) -> int | None:
         """Return the step at which a recipe's run is over: the first that would pass its end."""
@@ -245,7 +240,7 @@ class Run:
         timeline, step = self.timeline, self.cursor
         if is_regrouped:
             placed = timeline.position(self.placed_step)
-            timeline, step = self._recounted(timeline, step)
+            timeline, step = timeline.recounted(step, self._new_timeline().paces)
             self.placed_step = timeline.starting_at(placed)[1]
             self.skipped_batches = bool(self.unsettled_skips)
         self.move(self.resized(timeline, step), step)

@@ -44,8 +44,9 @@ def encode(state: State) -> dict[str, str]:
         "rows": state.rows,
     }
     if any(pace.parts > 1 for pace in state.timeline.paces):
-        # A reader that ignores these arrives at the same position, or refuses the state.
         fields["parts"] = [pace.parts for pace in state.timeline.paces]
+    if state.timeline.recounted_at:
+        fields["recounted"] = [state.timeline.recounted_at, *state.timeline.dropped_earlier]
     if state.muted:
         fields["muted"] = state.muted
     if state.whole_steps:
@@ -98,7 +99,8 @@ def _state_of(fields: dict[str, Any]) -> State:
         and all(earlier.step < later.step for earlier, later in pairwise(paces))
         and all(earlier < later for earlier, later in pairwise(edges))
     )
-    timeline = Timeline(fields["num_rows"], paces, skips)
+    recounted_at, *dropped = map(int, fields.get("recounted", [0]))
+    timeline = Timeline(fields["num_rows"], paces, skips, recounted_at, tuple(dropped))
     sizes = None
     if "batch_sizes" in fields:
         given, assigned, world_size = fields["batch_sizes"]

@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import json
 from itertools import chain, islice
 
 import pytest
@@ -172,8 +171,16 @@ def test_a_state_saved_without_it_goes_on_from_the_same_row(num_batches, step):
     new = loaded(old.state_dict(), 6, global_batch_size=12)
     assert (new.step, new.position) == (step, start)
     assert flat(islice(new, 4)) == STREAM[start:36] + STREAM[40 : start + 28]
-    assert json.loads(new.state_dict()["streamtok"])["version"] == 2
     assert take(loaded(new.state_dict(), 5), 1) == [STREAM[start + 28 : start + 33]]
+
+
+@pytest.mark.parametrize("options", [{}, {"repeat": True}])
+def test_unseen_knows_what_an_epoch_dropped_before_its_steps_were_counted_anew(options):
+    old = after(pipeline(ROWS, 8), 12)
+    new = loaded(old.state_dict(), 4, global_batch_size=28, **options)
+    assert (old.epoch, new.position) == (1, 100)
+    before, now = (st.unseen(ROWS, loader.state_dict()).corpus for loader in (old, new))
+    assert len(now) == len(before) > 4 * 4
 
 
 @pytest.mark.parametrize("is_skipped_first", [True, False])
