@@ -13,7 +13,7 @@ from typing import Self
 from streamtok.batch import Batch
 from streamtok.engine import Engine, Meter
 from streamtok.errors import UsageError
-from streamtok.pipeline import comparing
+from streamtok.pipeline import comparing, lengths
 from streamtok.pipeline.parallelism import refuse_model_parallelism
 from streamtok.pipeline.ranks import default_group
 from streamtok.pipeline.run import Loop, Run
@@ -85,7 +85,7 @@ class Steps:
 
     def __len__(self) -> int:
         self._run.follow_group()
-        return self._run.epoch_length()[0]
+        return lengths.epoch_length(self._run)[0]
 
     def __iter__(self) -> "StepIterator":
         self._run.follow_group()

@@ -13,7 +13,7 @@ from streamtok.errors import DataError, UsageError
 from streamtok.limits import MAX_POSITION, check_flags, checked_int
 from streamtok.order import EpochEnd, Lanes, Shuffle
 from streamtok.outputs import check_output, check_short_batches
-from streamtok.pipeline import loops, moves, resuming, skips, state
+from streamtok.pipeline import lengths, loops, moves, resuming, skips, state
 from streamtok.pipeline.batch_sizes import BatchSizes, checked_size
 from streamtok.pipeline.parallelism import refuse_model_parallelism
 from streamtok.pipeline.ranks import checked_ranks, first_ranks, refuse_dataloader_workers
@@ -254,7 +254,7 @@ class Pipeline:
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch. If their size changes, in the present epoch."""
-        return self._run.epoch_length()[1]
+        return lengths.epoch_length(self._run)[1]
 
     def __getitem__(self, index: object) -> NoReturn:
         raise TypeError(
@@ -469,7 +469,7 @@ class Pipeline:
         `tokens`: its whole run is the default, and the most.
         """
         if (stop_step := self._run.stop_step()) is not None:
-            in_run = self._run.totals(stop_step)[2] * self.rows.layout.columns
+            in_run = lengths.totals(self._run, stop_step)[2] * self.rows.layout.columns
             tokens = in_run if tokens is None else min(tokens, in_run)
         elif tokens is None:
             raise TypeError("Only a recipe has an end, so a plan needs tokens= as its budget.")

@@ -33,7 +33,9 @@ def resume(run: Run, saved: State, *, forget_skips: bool, takes_seed: bool) -> N
     if earlier.skips and run.unsettled_skips is None:
         earlier = _before_change(earlier, rows.first_change(run.rows.identity()), forget_skips)
     step = 0 if run.evaluation else saved.step
-    timeline, step = (loaded, step) if saved.whole_steps else run.in_whole_steps(loaded, step)
+    timeline, counted_batches = loaded, run.has_whole_steps and not saved.whole_steps
+    if counted_batches and loaded.pace_of(step)[0].step_rows != run.step_rows(step):
+        timeline, step = loaded.recounted(step, run.new_timeline().paces)
     sizes = _sizes_after(run, saved, step, is_recounted=timeline is not loaded)
     skipped = run.unsettled_skips
     if skipped and run.skipped_batches and saved.whole_steps:

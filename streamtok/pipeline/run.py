@@ -5,7 +5,6 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Any, Literal
 
 from streamtok.batch import Batch, Stage
@@ -91,7 +90,7 @@ class Run:
         """With the past that a state may give a mixture."""
         self.order = self.order_of(self.rows, self.seed)
         self.check_fit(self.sizes, self.ranks)
-        self.timeline = self._new_timeline()
+        self.timeline = self.new_timeline()
         self.cursor = 0
         """The step after the last one that was delivered, even if that is skipped."""
         self.taken = 0
@@ -163,44 +162,9 @@ class Run:
             step_rows = self.global_sizes.schedule
         return timeline.following(step, step_rows, self.epoch_end, self._parts)
 
-    def in_whole_steps(self, timeline: Timeline, step: int) -> tuple[Timeline, int]:
-        """Restate a place that was counted in batches, if this run's steps are something else."""
-        if not self.has_whole_steps or timeline.pace_of(step)[0].step_rows == self.step_rows(step):
-            return timeline, step
-        return timeline.recounted(step, self._new_timeline().paces)
-
     def stop_step(self) -> int | None:
         """Return the step at which a recipe's run is over: the first that would pass its end."""
         return None if self.end is None else self.ahead().steps_before(self.end)
-
-    def totals(self, stop_step: int) -> tuple[int, int, int]:
-        """Return the steps, this rank's batches, and the rows that are delivered before a step."""
-        timeline, steps, batches, rows = self.ahead(), 0, 0, 0
-        changes = {*self.sizes.schedule, *(pace.step for pace in timeline.paces)}
-        edges = sorted({min(step, stop_step) for step in (*changes, stop_step)})
-        for start, stop in pairwise(edges):
-            count = timeline.rows_between(start, stop)
-            steps += (more := count // timeline.pace_of(start)[0].step_rows)
-            batches, rows = batches + more * self.job(timeline, start).accumulation, rows + count
-        return steps, batches, rows
-
-    def epoch_length(self) -> tuple[int, int]:
-        """Return the steps and batches in a recipe's run, or else in this epoch, with no skips."""
-        if (stop_step := self.stop_step()) is not None:
-            return self.totals(stop_step)[:2]
-        timeline = self._new_timeline()
-        if self.epoch_end == "cross":
-            steps = max(1, timeline.pace_of(self.step)[0].steps_in(len(self.rows)))
-            return steps, steps * self.job(timeline, self.step).accumulation
-        changes = {*self.sizes.schedule, *(pace.step for pace in timeline.paces)}
-        epoch = 0 if self.evaluation or len(changes) == 1 else self.epoch
-        _, first = timeline.starting_at(epoch * len(self.rows))
-        stop = timeline.epoch_stop(first)
-        edges = sorted({first, stop - 1, stop, *(step for step in changes if first < step < stop)})
-        return stop - first, sum(
-            (end - start) * self.job(timeline, start).batches_in(start)
-            for start, end in pairwise(edges)
-        )
 
     def state(self) -> State:
         is_ramped = self.sizes.assigned and self.global_sizes is None
@@ -216,7 +180,8 @@ class Run:
             recipe_skips=self.recipe_skips,
         )
 
-    def _new_timeline(self) -> Timeline:
+    def new_timeline(self) -> Timeline:
+        """Return the steps of a run that has had these sizes from its start, with no skips."""
         return self.resized(self._steady(self.step_rows(0)), 0)
 
     def _steady(self, step_rows: int) -> Timeline:
@@ -240,7 +205,7 @@ class Run:
         timeline, step = self.timeline, self.cursor
         if is_regrouped:
             placed = timeline.position(self.placed_step)
-            timeline, step = timeline.recounted(step, self._new_timeline().paces)
+            timeline, step = timeline.recounted(step, self.new_timeline().paces)
             self.placed_step = timeline.starting_at(placed)[1]
             self.skipped_batches = bool(self.unsettled_skips)
         self.move(self.resized(timeline, step), step)
@@ -279,7 +244,7 @@ class Run:
         if self.unsettled_skips is None:
             self.retime(self.ahead())
         else:  # Any steps named so far were meant at the real world size.
-            self.retime(self._new_timeline().skipping(self.unsettled_skips))
+            self.retime(self.new_timeline().skipping(self.unsettled_skips))
 
     def require_group_ranks(self) -> None:
         self.follow_group()
