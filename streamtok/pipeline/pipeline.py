@@ -177,7 +177,8 @@ class Pipeline:
         recipe = recipes.read_recipe(path)
         if options.get("evaluation"):
             rows = recipes.validation_rows(recipe, storage_options)
-            return cls(rows, batch_size, **{"seed": recipe.seed} | options)
+            options.setdefault("seed", recipe.seed)
+            return cls(rows, batch_size, **options)
         options = recipe.settings_with(options)
         rows = recipes.training_rows(recipe, storage_options)
         with recipe.at("with these arguments"):
