@@ -20,7 +20,8 @@ def code_of(page):
     # An included example is run by that example's own test.
     blocks = [code for _, code in BLOCK.findall(page.read_text()) if "--8<--" not in code]
     # test_trl.py runs these, on a tiny model.
-    blocks = [code for code in blocks if not re.search(r"(SFT|DPO)Trainer\(|make_trainer", code)]
+    needs_model = r"(SFT|DPO)Trainer\(|make_trainer|from_pretrained\(model"
+    blocks = [code for code in blocks if not re.search(needs_model, code)]
     return "\n".join(map(textwrap.dedent, blocks))
 
 

@@ -156,6 +156,10 @@ def main():
     )
     uneven.train()
     results["uneven"] = uneven.losses
+    datasets = [[{"input_ids": [2, 3], "labels": label}] * 25 for label in (1, 0.5)]
+    results["records"] = [
+        Recording(folder, st.records(items)).train_dataset.last_batch for items in datasets
+    ]
     results["packed"] = packed_losses(folder, 12 // world_size)
     for shared in True, False:
         evaluator = Recording(folder, None, average_tokens_across_devices=shared)

@@ -668,6 +668,23 @@ def test_accelerate_starts_afresh_and_saves_only_what_reached_the_weights(hf, tm
     assert run(2) == whole[:2]
 
 
+def test_accelerate_follows_a_global_batch_size_and_saves_no_lost_batch(hf):
+    from accelerate.utils import GradientAccumulationPlugin
+
+    accelerator, model = hf.Accelerator(cpu=True), hf.new_model()
+    hf.prepare_pipeline(pipeline_of(4, global_batch_size=12), accelerator, model)
+    assert accelerator.gradient_accumulation_steps == 3
+
+    across_epochs = GradientAccumulationPlugin(num_steps=3, sync_with_dataloader=False)
+    accelerator = hf.Accelerator(cpu=True, gradient_accumulation_plugin=across_epochs)
+    loader = hf.prepare_pipeline(pipeline_of(4, 16), accelerator, model)
+    for _ in loader:
+        with accelerator.accumulate(model):
+            pass
+    with pytest.raises(st.UsageError, match="sync_gradients"):
+        loader.state_dict()
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [
@@ -740,6 +757,10 @@ def test_an_epochs_short_step_trains_alike_on_any_number_of_processes(hf, jobs, 
     assert [len(rows) for rows in alone.rows] == [18, 7] * 2
     for job in jobs:
         np.testing.assert_allclose(job["uneven"][0], alone.losses, rtol=1e-3)
+
+
+def test_several_processes_drop_a_short_batch_only_if_filler_would_be_learnt(jobs):
+    assert jobs[0]["records"] == [["pad", "drop"]] * 2
 
 
 def test_the_evaluation_loss_is_the_same_on_any_number_of_processes(hf, jobs):
