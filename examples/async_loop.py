@@ -27,7 +27,7 @@ async def main() -> None:
     reporter = asyncio.create_task(report(losses))
     async with st.Pipeline(rows, batch_size=16) as pipeline:
         async for batch in pipeline:
-            loss = next_token_loss(model(batch["inputs"]), batch["targets"])
+            loss = next_token_loss(model(batch["inputs"]), batch["targets"], batch.get("loss_mask"))
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()

@@ -82,7 +82,7 @@ def main(folder: Path) -> None:
     state = train(model, pipeline, steps=30)
     report("with math", model, validation)
 
-    left = st.unseen(second, state)
+    left = st.unseen(second, state, tokens=30 * 4 * 64)
     train(model, st.Pipeline(st.mix(windows_of(left.corpora, 64)), batch_size=4), steps=30)
     report("longer rows", model, validation)
 

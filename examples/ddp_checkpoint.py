@@ -41,7 +41,7 @@ def main(steps: int, checkpoint: Path | None) -> None:
         )
 
     for batch in islice(pipeline, max(0, steps - pipeline.step)):
-        loss = next_token_loss(model(batch["inputs"]), batch["targets"])
+        loss = next_token_loss(model(batch["inputs"]), batch["targets"], batch.get("loss_mask"))
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

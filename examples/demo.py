@@ -110,7 +110,7 @@ def train(corpus: st.Corpus, checkpoint: Path, *, stop: int, steps: int, device:
     with pipeline, progress_bar() as progress:
         bar = progress.add_task("", total=steps, completed=pipeline.step)
         for batch in pipeline:
-            loss = next_token_loss(model(batch["inputs"]), batch["targets"])
+            loss = next_token_loss(model(batch["inputs"]), batch["targets"], batch.get("loss_mask"))
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()

@@ -21,7 +21,9 @@ VOCAB_SIZE = 64
 
 def loss_of(table: jax.Array, batch: dict[str, jax.Array]) -> jax.Array:
     log_probabilities = jax.nn.log_softmax(table[batch["inputs"]])
-    return -jnp.take_along_axis(log_probabilities, batch["targets"][..., None], axis=-1).mean()
+    losses = -jnp.take_along_axis(log_probabilities, batch["targets"][..., None], axis=-1)[..., 0]
+    counted = batch.get("loss_mask", jnp.ones_like(losses))
+    return (losses * counted).sum() / jnp.maximum(counted.sum(), 1)
 
 
 @jax.jit

@@ -21,7 +21,9 @@ class LanguageModel(L.LightningModule):
         self.model = TinyGPT(VOCAB_SIZE, 32, layers=1)
 
     def training_step(self, batch: dict) -> torch.Tensor:
-        return next_token_loss(self.model(batch["inputs"]), batch["targets"])
+        return next_token_loss(
+            self.model(batch["inputs"]), batch["targets"], batch.get("loss_mask")
+        )
 
     def validation_step(self, batch: dict) -> None:
         loss = next_token_loss(self.model(batch["inputs"]), batch["targets"], batch["loss_mask"])

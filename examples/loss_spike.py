@@ -29,7 +29,8 @@ def train(model: torch.nn.Module, pipeline: st.Pipeline, stop: int) -> dict[int,
     losses = {}
     for batch in pipeline:
         logits = model(batch["inputs"]).transpose(1, 2)
-        row_losses = F.cross_entropy(logits, batch["targets"], reduction="none").mean(dim=1)
+        token_losses = F.cross_entropy(logits, batch["targets"], reduction="none")
+        row_losses = (token_losses * batch.get("loss_mask", 1)).mean(dim=1)
         model.zero_grad()
         row_losses.mean().backward()
         model.weight.data -= LEARNING_RATE * model.weight.grad

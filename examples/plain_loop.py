@@ -23,7 +23,8 @@ def main(folder: Path) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     for epoch in range(train.epoch, 2):  # After load_state_dict, only the epochs that are left.
         for batch in train:
-            next_token_loss(model(batch["inputs"]), batch["targets"]).backward()
+            logits = model(batch["inputs"])
+            next_token_loss(logits, batch["targets"], batch.get("loss_mask")).backward()
             optimizer.step()
             optimizer.zero_grad()
         total = count = 0

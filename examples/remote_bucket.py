@@ -24,7 +24,7 @@ def main(url: str = "memory://bucket/folder") -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     with st.Pipeline(st.windows(corpus, 32), batch_size=16) as pipeline:
         for step, batch in enumerate(pipeline):
-            loss = next_token_loss(model(batch["inputs"]), batch["targets"])
+            loss = next_token_loss(model(batch["inputs"]), batch["targets"], batch.get("loss_mask"))
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()

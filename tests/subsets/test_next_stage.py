@@ -1,5 +1,8 @@
 """What keeps the stage after `unseen` from repeating, losing or dropping data."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -8,6 +11,7 @@ from hypothesis import strategies as some
 import streamtok as st
 from streamtok.subsets.unseen import leftovers
 from tests.mixtures.helpers import as_version, base_of, counting, first, sources
+from tests.subsets import old_stages
 from tests.subsets.test_unseen import FEW, left_in, tokens_in
 from tests.support.counting import pipeline, write_shards
 
@@ -117,9 +121,15 @@ def test_so_do_plain_rows_unless_passes_ask_for_more():
     assert len(list(evaluating)) == len(list(evaluating)) > 0
 
 
-def test_a_stage_after_an_older_state_goes_on_as_it_began():
-    old = nearly_through()
-    assert len(first(longer(st.unseen(old.rows, as_version(2, old))), 50)) == 50
+@pytest.mark.parametrize("nth", range(len(old_stages.FIRST_STAGES)))
+def test_a_stage_that_0_2_began_goes_on_as_it_began(nth):
+    lines = Path(__file__).with_name("golden_stages_v2.jsonl").read_text().splitlines()
+    name, first_state, second_state, expected = json.loads(lines[nth])
+    second = old_stages.second_stage(name, first_state)
+    second.load_state_dict(second_state)
+    again = old_stages.second_stage(name, first_state)
+    again.load_state_dict(second.state_dict())
+    assert old_stages.next_inputs(second) == old_stages.next_inputs(again) == expected
 
 
 def test_a_short_stride_is_an_error_or_gives_the_whole_source(monkeypatch):
