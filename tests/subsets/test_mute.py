@@ -149,3 +149,12 @@ def test_what_is_not_a_list_of_its_documents_is_refused(tmp_path):
             corpus.mute(documents)
     with pytest.raises(st.DataError, match="eos_id"):
         st.open_corpus(np.arange(99)).mute([0])
+
+
+def test_damage_is_still_found_in_a_block_that_has_a_muted_document(tmp_path):
+    rows = st.windows(written(tmp_path).mute(MUTED), 8)
+    with open(rows.corpora[0].shards[0].url, "r+b") as file:
+        file.seek(2000)
+        file.write(b"\xff")
+    with pytest.raises(st.DataError, match="checksum"):
+        list(pipeline(rows, 8))
