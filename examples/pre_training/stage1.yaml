@@ -1,10 +1,10 @@
 seq_len: 64
 rows: packed
-seed: 1
+seed: 3
 global_batch_size: 12
 max_passes: 1
 sources:
-  web: {path: data/web, where: [[score, ">=", 0.5]], mute: [0]}
+  web: {path: data/web, where: [[score, ">=", 0.5]], mute: [7056]}
   code: {path: data/code}
   math: {path: data/math}
 phases:

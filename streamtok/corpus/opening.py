@@ -30,7 +30,7 @@ from streamtok.limits import MAX_SHARDS, MAX_TOKENS, checked_int
 from streamtok.space.tokens import common_dtype
 from streamtok.storage import File, Listing, Match, Session, Store, with_session
 from streamtok.storage.files import DEFAULT_PATIENCE_S, Keep
-from streamtok.storage.listing import natural_key
+from streamtok.storage.listing import natural_key, shared_listings
 
 Location: TypeAlias = str | os.PathLike[str]
 
@@ -134,13 +134,14 @@ def open_corpus(
         eos_id=eos_id,
         bos_id=bos_id,
     )
+    shared = shared_listings.get()
 
     async def open_it(session: Session) -> Corpus:
         sampler = Sampler(session)
         if isinstance(source, np.ndarray):
             shards = [_array_shard(source, options.dtype, split or splits)]
         else:
-            listing = Listing(session, storage_options, patience_s, keep)
+            listing = Listing(session, storage_options, patience_s, keep, shared)
             locations = _locations(source)
             found = list(zip(locations, await listing.match_all(locations), strict=True))
             matches = await for_each(lambda pair: _refined(listing, cache, *pair), found)

@@ -475,7 +475,10 @@ class Pipeline:
         elif tokens is None:
             raise TypeError("Only a recipe has an end, so a plan needs tokens= as its budget.")
         last_change = max(self._run.ahead().paces[-1].step, *self._run.sizes.schedule)
-        return provenance.plan(self._job_at(last_change), tokens, tokens_per_s)
+        job = self._job_at(last_change)
+        if stop_step is not None and self._run.ahead().next_step(last_change) < stop_step:
+            job = replace(job, stop_step=stop_step)
+        return provenance.plan(job, tokens, tokens_per_s)
 
     def _job_at(self, step: int) -> Job:
         return self._run.job(self._run.ahead(), step)

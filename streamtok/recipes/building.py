@@ -24,6 +24,7 @@ from streamtok.rows import Rows, windows
 from streamtok.rows.documents import documents
 from streamtok.rows.packed import packed
 from streamtok.rows.pairs import pairs
+from streamtok.storage.listing import shared_listings
 from streamtok.subsets.unseen import unseen
 
 T = TypeVar("T")
@@ -192,7 +193,9 @@ def _for_each_source(recipe: Recipe, work: Callable[[str, Source], T]) -> dict[s
         with recipe.at(f"sources.{name}"):
             return work(name, recipe.sources[name])
 
-    with ThreadPoolExecutor(_OPENED_AT_ONCE) as threads:
+    with ThreadPoolExecutor(
+        _OPENED_AT_ONCE, "streamtok-open", shared_listings.set, ({},)
+    ) as threads:
         return dict(zip(recipe.sources, threads.map(work_at, recipe.sources), strict=True))
 
 

@@ -4,6 +4,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import partial
@@ -18,6 +19,9 @@ from streamtok.storage.session import Session
 
 T = TypeVar("T")
 U = TypeVar("U")
+
+shared_listings: ContextVar[dict[str, Any] | None] = ContextVar("shared_listings", default=None)
+"""Set while many corpora are opened at one time, or each would list the folder that all lie in."""
 
 _MATCHES_AT_ONCE = 32
 _DIGITS = re.compile(r"([0-9]+)")
@@ -66,6 +70,7 @@ class Listing:
         storage_options: Mapping[str, Any] | None = None,
         patience_s: float = DEFAULT_PATIENCE_S,
         keep: Keep | None = None,
+        shared: dict[str, Any] | None = None,
     ) -> None:
         self.session = session
         self.forbidden: set[tuple[Store, str, str]] = set()
@@ -78,6 +83,9 @@ class Listing:
         self._keep = keep
         self._stores: dict[str, Store] = {"file": Store(patience_s=patience_s)}
         self._folders: dict[tuple[Store, str], dict[str, File] | None] = {}
+        if shared is not None:
+            key = repr((self._options, patience_s, keep and (keep.cache_dir, keep.most_bytes)))
+            self._stores, self._folders = shared.setdefault(key, (self._stores, self._folders))
         self._named: dict[tuple[Store, str, str], File] = {}
         self._locks: defaultdict[tuple[Store, str], anyio.Lock] = defaultdict(anyio.Lock)
 

@@ -62,7 +62,10 @@ def test_killed_and_resumed_on_other_ranks_it_has_the_same_rows_in_every_step(
         recipe.write_text(recipe.read_text().replace("data/", f"{bucket}/"))
     shutil.copytree(broken, unbroken)
     guide = "".join(re.findall(r"(?s)```sh\n(.*?)```", (ROOT / "docs/pre-training.md").read_text()))
-    subprocess.run(["bash", "-ec", guide.replace(" data", f" {bucket}")], cwd=broken, check=True)
+    commands = ["bash", "-ec", guide.replace(" data", f" {bucket}")]
+    shown = subprocess.check_output(commands, cwd=broken, text=True)
+    assert "document 7056" in shown
+    assert "       | #### ####" in shown
 
     for arguments, ranks_before, ranks_after, num_steps in [
         (["stage1.yaml"], 2, 1, 260),

@@ -7,6 +7,7 @@ import pytest
 
 import streamtok as st
 from streamtok.recipes import building, schema
+from streamtok.storage import local
 from tests.recipes.kitchen import RECIPE, VAL_ID, edited, steps_of
 
 
@@ -138,3 +139,18 @@ def test_the_file_takes_every_keyword_of_the_functions_that_it_calls():
     assert schema.Source.model_fields.keys() - {"path", "val", "where", "mute"} == keywords(
         st.open_corpus
     )
+
+
+def test_a_folder_that_many_sources_lie_in_is_not_listed_for_each(tmp_path, monkeypatch):
+    for number in range(40):
+        (tmp_path / f"{number}.bin").write_bytes(bytes(range(100)))
+    sources = ", ".join(f"s{n}: {{path: {n}.bin, dtype: uint8}}" for n in range(40))
+    (file := tmp_path / "a.yaml").write_text(
+        f"seq_len: 4\nsources: {{{sources}}}\nphases: [{{tokens: 1K}}]"
+    )
+    listed, scandir = [], local.os.scandir
+    monkeypatch.setattr(local.os, "scandir", lambda path: listed.append(path) or scandir(path))
+
+    st.Pipeline.from_recipe(file, 1, output="numpy")
+
+    assert 1 <= listed.count(str(tmp_path)) <= building._OPENED_AT_ONCE
