@@ -4,11 +4,14 @@ import json
 
 from streamtok.prepare.tokenizing.conversations import Example
 from streamtok.prepare.tokenizing.masks import Masks
-from streamtok.prepare.tokenizing.messages import MEDIA, Messages, says_something
+from streamtok.prepare.tokenizing.messages import Messages, says_something
 from streamtok.prepare.tokenizing.options import PARTS, Options
 from streamtok.prepare.tokenizing.records import BadRecordError, Document, LeftOut, switches_between
 from streamtok.prepare.tokenizing.specials import Specials
 from streamtok.prepare.tokenizing.templates import Template
+
+_UNPLACED = "which has no place in the text of its messages. To store the rest,"
+_UNWRITTEN = "which the template leaves out or does not teach. Change chat_template=, or"
 
 
 class Chats:
@@ -24,18 +27,18 @@ class Chats:
         self, example: Example, attached: set[str], is_quoting: bool
     ) -> tuple[list[Document], set[str]] | LeftOut:
         """Return the documents, and the parts that they lack. What is `attached` is such a part."""
+        lost = self._accepted(attached, _UNPLACED)
         if isinstance(example.prompt, str):
             start = 0 if self._train_on == "all" else len(example.prompt)
             texts = [example.prompt + answer for answer in example.answers]
-            return [Document(text, switches=(start,)) for text in texts], self._accepted(attached)
+            return [Document(text, switches=(start,)) for text in texts], lost
         prompt, answers, settings = self._specials.shielded([*example]) if is_quoting else example
         documents: list[Document] = []
-        lost = attached
         for answer in answers:
             if (turns := self._turns(prompt + answer, len(prompt))) is None:
                 return LeftOut("with no answer")
             taught, lacking = self._masks.teach(prompt + answer, settings, (*turns,))
-            lost = self._accepted(lost | lacking)
+            lost = self._accepted(lost | lacking, _UNWRITTEN)
             if not taught:
                 return LeftOut("with no answer")
             documents += map(self._document, taught)
@@ -53,11 +56,8 @@ class Chats:
         turns = [number for number in turns if says_something(messages[number])]
         return turns if turns or (learns_all and not answers) else None
 
-    def _accepted(self, lost: set[str]) -> set[str]:
+    def _accepted(self, lost: set[str], why: str) -> set[str]:
         if names := sorted(lost - self._ignore):
-            why = "which the template leaves out or does not teach. Change chat_template=, or"
-            if names[0] in MEDIA.values():
-                why = "and only text is stored. To store the rest,"
             raise BadRecordError(
                 f"has {' and '.join(PARTS[name] for name in names)}, {why} accept the loss with "
                 f"ignore={json.dumps(names)}"

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Any, NamedTuple
 
 from streamtok.errors import name_some
@@ -145,12 +145,15 @@ def _chat_example(
 
 
 def attached_to(record: Mapping[str, Any], example: Example) -> set[str]:
-    """Name what a record holds that is not text."""
+    """Name what a record holds and its example has no place for."""
     names = {MEDIA[key] for key in MEDIA.keys() & record.keys() if plain(record[key])}
-    if not isinstance(example.prompt, str):
-        for messages in (example.prompt, *example.answers):
-            names.update(*(message.get("attached", ()) for message in messages))
-    return names
+    if isinstance(example.prompt, str):
+        return names if plain(record.get("tools")) in (None, "", "[]", []) else names | {"tools"}
+    messages = [*example.prompt, *chain.from_iterable(example.answers)]
+    system = record.get("system")
+    if isinstance(system, str) and not any(system.strip() in each["content"] for each in messages):
+        names.add("system")  # The messages have another.
+    return names.union(*(message.get("attached", ()) for message in messages))
 
 
 def _settings_of(record: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,19 +4,21 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
+from datetime import date
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
 from streamtok.prepare.tokenizing.inputs import Input
-from streamtok.prepare.tokenizing.sources import Source
+from streamtok.prepare.tokenizing.sources import Source, is_dataset
 
 MOST_HASHED_BYTES = 128 << 20
 """More than this in local files is known by their times, so that the answer comes at once."""
 
 
-def digest_of(sources: Sequence[Source]) -> str | None:
-    """Return None if nothing would show a change, as for a generator."""
+def digest_of(sources: Sequence[Source], *, reads_streams: bool) -> str | None:
+    """Return None if nothing would show a change, as for a stream that is not to be read."""
     digest = hashlib.sha256()
     is_small = sum(s.file.size for s in sources if isinstance(s, Input)) <= MOST_HASHED_BYTES
     for source in sources:
@@ -25,7 +27,7 @@ def digest_of(sources: Sequence[Source]) -> str | None:
             if not (source.file.store.is_local or source.file.version):
                 return None
             digest.update(ascii(_stamp(source, is_small)).encode())
-        elif not (source.can_slice and _add_records(source.records, digest.update)):
+        elif not ((source.can_slice or reads_streams) and _add(source.records, digest.update)):
             return None
     return digest.hexdigest()
 
@@ -41,8 +43,8 @@ def _stamp(source: Input, is_small: bool) -> object:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns  # No tool can set the last.
 
 
-def _add_records(records: Any, add: Callable[[Any], None]) -> bool:
-    if isinstance(records, Sequence):
+def _add(records: Any, add: Callable[[Any], None]) -> bool:
+    if not is_dataset(records) or records.format["type"] == "custom":
         try:
             for record in records:
                 add(json.dumps(record, default=_as_json).encode())
@@ -50,8 +52,6 @@ def _add_records(records: Any, add: Callable[[Any], None]) -> bool:
             return False
         return True
     # A Dataset's own fingerprint is of the steps that made it, which may give another result.
-    if records.format["type"] == "custom":
-        return False
     add(repr(records.features).encode())
     for table in records.with_format("arrow").iter(10_000):
         for batch in table.combine_chunks().to_batches():
@@ -64,4 +64,6 @@ def _as_json(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, bytes | date | Decimal):
+        return repr(value)
     raise TypeError

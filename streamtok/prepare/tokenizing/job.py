@@ -24,7 +24,14 @@ from streamtok.prepare.tokenizing.options import PARTS, Options
 from streamtok.prepare.tokenizing.recipe import Recipe
 from streamtok.prepare.tokenizing.report import Report, summary
 from streamtok.prepare.tokenizing.share import ChangedError, write_share
-from streamtok.prepare.tokenizing.sources import Given, Source, find_sources, peek, size_of
+from streamtok.prepare.tokenizing.sources import (
+    Given,
+    Source,
+    find_sources,
+    peek,
+    readable_again,
+    size_of,
+)
 from streamtok.prepare.tokenizing.tokenizers import load_tokenizer
 from streamtok.prepare.writer.folders import Folder, open_folder
 from streamtok.prepare.writer.jobs import EmptySplitError, Job, begin
@@ -58,13 +65,17 @@ def run(
     num_parts = _count_parts(sources, options)
     splits = [*map(recipe.manifest, _split_names(sources, recipe))]
     settings = _settings(sources, recipe, num_parts)
+    if is_shared := has_other_ranks() and not options.part:
+        # Only its records can tell a rank whether what another has stored is what it was given.
+        sources = [*map(readable_again, sources)]
     # Taken before the work, so that a change while it goes on shows the next time.
-    receipt = Receipt(folder, options.name, _identity(recipe, splits, settings), digest_of(sources))
+    inputs = digest_of(sources, reads_streams=is_shared)
+    receipt = Receipt(folder, options.name, _identity(recipe, splits, settings), inputs)
     manifests, states, missing_parts = once(
         partial(_write, folder, sources, recipe, splits, settings),
         receipt,
         overwrite=options.overwrite,
-        is_shared=has_other_ranks() and not options.part,
+        is_shared=is_shared,
     )
     report = Report(
         folder=folder.url(),

@@ -12,7 +12,13 @@ from itertools import chain
 from typing import Any
 
 from streamtok.prepare.tokenizing.messages import Messages, with_json_arguments
-from streamtok.prepare.tokenizing.parts import Part, lost_parts, parts_of, tool_parts
+from streamtok.prepare.tokenizing.parts import (
+    lost_parts,
+    marked,
+    marked_function,
+    parts_of,
+    tool_parts,
+)
 from streamtok.prepare.tokenizing.records import BadRecordError, segments_of, switches_between
 from streamtok.prepare.tokenizing.templates import KEY, Template, inexact, shared_text
 
@@ -69,18 +75,20 @@ class _Conversation:
         self.whole = self._text(len(messages))
 
     def teach(self, turns: tuple[int, ...]) -> tuple[list[list[str]], set[str]]:
-        tags = self._tags(len(self._chat), self.whole)
-        in_whole = {number: self._find(number, self.whole, tags) for number in turns}
-        lost = self._lost_from_prompts(in_whole)
+        tags, copy = self._tags(len(self._chat), self.whole), self._marked()
+        lost = self._lost_from_prompts(turns) | copy._lost_from_prompts(turns)
         documents, learnt = [], {}
-        for number, switches in in_whole.items():
-            parts, text = parts_of(self._messages[number]), self.whole
-            missing = _lacking(parts, text, switches)
+        for number in turns:
+            parts, marked_parts = parts_of(self._messages[number]), parts_of(copy._messages[number])
+            text, switches = self.whole, self._find(number, self.whole, tags)
+            missing = lost_parts(parts, _learnt(text, switches))
+            missing |= lost_parts(marked_parts, copy.whole)
             suffices = missing <= self._masks.ignore and self._stops(switches)
             if self._masks.may_split and not suffices:
                 text = self._text(number + 1)
                 switches = self._find(number, text, self._tags(number + 1, text))
-                missing = _lacking(parts, text, switches)
+                missing = lost_parts(parts, _learnt(text, switches))
+                missing |= lost_parts(marked_parts, copy._text(number + 1))
             _require(switches, number)
             lost |= missing
             if missing == {part.name for part in parts}:
@@ -100,13 +108,21 @@ class _Conversation:
             raise inexact("it changes the order of the turns")
         return documents + ([segments_of(self.whole, switches)] if switches else []), lost
 
-    def _lost_from_prompts(self, answers: dict[int, list[int]]) -> set[str]:
+    def _marked(self) -> "_Conversation":
+        messages = [marked(message, f"{KEY}{n}m") for n, message in enumerate(self._messages)]
+        settings = {**self._settings}
+        if tools := settings.get("tools"):
+            settings["tools"] = [
+                marked_function(tool, f"{KEY}{n}f") for n, tool in enumerate(tools)
+            ]
+        return _Conversation(self._masks, messages, settings)
+
+    def _lost_from_prompts(self, answers: tuple[int, ...]) -> set[str]:
         """Reasoning that is not learnt may go, as it will when the model is used."""
         given = [message for number, message in enumerate(self._messages) if number not in answers]
         parts = [part for message in given for part in parts_of(message)]
-        parts += tool_parts(self._settings.get("tools", []))
-        stretches = segments_of(self.whole, sorted(chain.from_iterable(answers.values())))
-        return lost_parts([p for p in parts if p.name != "reasoning"], "".join(stretches[::2]))
+        parts += [part for tool in self._settings.get("tools", []) for part in tool_parts(tool)]
+        return lost_parts(parts, self.whole) - {"reasoning"}
 
     def _find(self, number: int, text: str, tags: list[tuple[int, int]]) -> list[int]:
         """Return where the mask turns on and off for an answer, or nothing if that is unclear."""
@@ -175,8 +191,8 @@ class _Conversation:
         return [*zip(edges[::2], edges[1::2], strict=True)]
 
 
-def _lacking(parts: list[Part], text: str, switches: list[int]) -> set[str]:
-    return lost_parts(parts, "".join(segments_of(text, switches)[1::2]))
+def _learnt(text: str, switches: list[int]) -> str:
+    return "".join(segments_of(text, switches)[1::2])
 
 
 def _require(switches: list[int], number: int) -> list[int]:

@@ -30,6 +30,7 @@ _ROLES |= dict.fromkeys(("observation", "function_response"), "tool")
 _ROLES |= {"human": "user"}
 _FLAGS = ("weight", "loss_weight", "loss_mask", "loss", "train", "training", "trainable", "masked")
 _FLAG_VALUES = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+_MEDIUM = "image|audio|video|file"
 _BLANK = re.compile(r"(?:\s|</?think>)*")
 
 
@@ -89,6 +90,8 @@ def _message(given: Any) -> dict[str, Any]:
             f"has a message from {shown(speaker)}. The roles are system, user, assistant and tool"
         )
     content = given.pop("content", given.pop("value", None))
+    if role in RESULT_ROLES and not (isinstance(content, str | None) or _is_typed(content)):
+        content = json.dumps(require_json(content, "a tool's result"), ensure_ascii=False)
     if type(content) is str and not given and speaker != "function_call":
         return {"role": role, "content": content}
 
@@ -113,6 +116,13 @@ def _message(given: Any) -> dict[str, Any]:
     return message | {key: value for key, value in extras.items() if value} | weight | given
 
 
+def _is_typed(content: Any) -> bool:
+    """Whether a result is a list of parts, and not just what the tool returned."""
+    parts = content if isinstance(content, list) and content else [None]
+    kinds = [str(part.get("type")) if isinstance(part, dict) else "" for part in parts]
+    return all(re.search(f"text$|{_MEDIUM}", kind) for kind in kinds)
+
+
 def _parts_of(content: Any) -> list[tuple[str, str]]:
     """Return the kind and text of each part of a content, which is text or a list of parts."""
     if not (isinstance(content, list) and all(isinstance(part, dict) for part in content)):
@@ -127,7 +137,7 @@ def _parts_of(content: Any) -> list[tuple[str, str]]:
             parts.append((kind, text))
         elif kind.endswith("text"):
             parts.append(("text", _text(text)))
-        elif re.search("image|audio|video|file", kind):
+        elif re.search(_MEDIUM, kind):
             parts.append(("images" if "image" in kind else "attachments", ""))
         else:
             raise BadRecordError(f"has a message with a part of the unknown type {shown(kind)}")

@@ -4,13 +4,13 @@ A manifest says nothing of the input, so a hidden receipt beside it does.
 Ranks meet through a file and not a collective, since a program may call on one rank only.
 """
 
-import hashlib
 import json
 import logging
 import os
 import secrets
 import threading
 import time
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -38,7 +38,7 @@ class Receipt(NamedTuple):
     name: str
     settings: str
     inputs: str | None
-    """Digests of all that decides the corpus. None if the input can be read only once."""
+    """Digests of all that decides the corpus. None if nothing would show a change."""
 
     def save(self, outcome: Outcome) -> Outcome:
         if outcome.manifests:
@@ -107,7 +107,7 @@ class _Lease:
 
     def __init__(self, folder: Folder, name: str) -> None:
         self._folder, self._name, self._ours = folder, name, secrets.token_hex(8).encode()
-        self._files = [name]
+        self._files = {name}
         self._seen: bytes | None = None
         self._seen_at = 0.0
 
@@ -115,10 +115,10 @@ class _Lease:
         holder = self._folder.read(self._name) or self._folder.put_first(self._name, self._ours)
         if holder != self._seen:
             self._seen, self._seen_at = holder, time.monotonic()
-        elif holder is not None and time.monotonic() - self._seen_at > ABANDONED_S:
-            # Of all that find it abandoned, one succeeds.
-            self._files[1:] = [f"{self._name}.{hashlib.sha256(holder).hexdigest()[:16]}"]
-            if self._folder.put_first(self._files[1], self._ours) == self._ours:
+        elif holder and (attempt := (time.monotonic() - self._seen_at) // ABANDONED_S):
+            # One rank wins each attempt. If that one is killed too, there is another attempt.
+            self._files.add(claim := f"{self._name}.{zlib.crc32(holder):08x}-{attempt:.0f}")
+            if self._folder.put_first(claim, self._ours) == self._ours:
                 self._folder.put(self._name, holder := self._ours)
         return holder == self._ours
 

@@ -1,7 +1,10 @@
 """Where a job's records come from, files or Python objects, and how they are shared out."""
 
 import os
+import pickle
 import sys
+import tempfile
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -25,10 +28,31 @@ class Given:
 
     @property
     def can_slice(self) -> bool:
-        return isinstance(self.records, Sequence) or _is_dataset(self.records)
+        return isinstance(self.records, Sequence) or is_dataset(self.records)
 
 
 Source: TypeAlias = Input | Given
+
+
+class _Spooled:
+    """An iterator's records in a file that has no name, to be read as often as needed."""
+
+    def __init__(self, records: Iterator[Any]) -> None:
+        self._file, self._count = tempfile.TemporaryFile(), 0  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        for record in records:
+            pickle.dump(dict(record) if isinstance(record, Mapping) else record, self._file)
+            self._count += 1
+
+    def __iter__(self) -> Iterator[Any]:
+        self._file.seek(0)
+        return (pickle.load(self._file) for _ in range(self._count))
+
+
+def readable_again(source: Source) -> Source:
+    if isinstance(source, Given) and isinstance(source.records, Iterator):
+        return replace(source, records=_Spooled(source.records))
+    return source
 
 
 class GivenReader:
@@ -41,7 +65,7 @@ class GivenReader:
     def records(self, advance: Callable[[float], None]) -> Records:
         records: Any = self._source.records
         start, stop = self._share.start, self._share.stop
-        if _is_dataset(records):
+        if is_dataset(records):
             stop, table = min(stop, len(records)), records
             if table.format["type"] != "custom":
                 table = table.with_format(None, self._reading.columns_among(table.column_names))
@@ -131,7 +155,7 @@ def shares(sources: Sequence[Source], number: int, num_parts: int) -> list[tuple
     return found
 
 
-def _is_dataset(records: Any) -> bool:
+def is_dataset(records: Any) -> bool:
     datasets = sys.modules.get("datasets")
     return datasets is not None and isinstance(records, datasets.Dataset)
 

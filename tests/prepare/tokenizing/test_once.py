@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-import threading
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -99,28 +99,35 @@ def test_of_several_ranks_one_writes_to_a_bucket(s3, monkeypatch, runs, overwrit
     assert len(runs) == 1
 
 
-def test_a_rank_waits_for_one_that_is_reading_a_generator(out, monkeypatch, runs):
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_rank_that_comes_late_with_a_generator_gets_the_corpus(out, monkeypatch, runs, overwrite):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    is_waiting, take = threading.Event(), once._Lease.take
-    monkeypatch.setattr(once._Lease, "take", lambda lease: take(lease) or is_waiting.set())
+    texts, options = [f"{n}" for n in range(100)], {"tokenizer": "bytes", "overwrite": overwrite}
+    first, second = (st.tokenize(iter(texts), out, **options) for _ in range(2))
+    assert (first, len(runs), texts_in(out)) == (second, 1, texts)
 
-    def texts():
-        yield from ["one"] * 100
-        assert is_waiting.wait(60)
+    with pytest.raises(st.DataError, match="already holds"):
+        st.tokenize(iter([*texts, "more"]), out, tokenizer="bytes")
+    st.tokenize(iter(["other"]), out, tokenizer="bytes", overwrite=True)
+    assert texts_in(out) == ["other"]
 
+
+def test_every_rank_hears_of_a_bad_record(out, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
     with ThreadPoolExecutor(2) as ranks:
-        first, second = ranks.map(lambda _: st.tokenize(texts(), out, tokenizer="bytes"), range(2))
-    assert first == second
-    assert len(runs) == 1
+        records = [{"text": "one"}, {"id": 2}]
+        calls = [ranks.submit(st.tokenize, records, out, tokenizer="bytes") for _ in range(2)]
+    assert all("record 2" in str(call.exception()) for call in calls)
 
 
-def test_a_rank_that_was_killed_does_not_hold_up_the_next_run(save, out, monkeypatch):
+def test_ranks_that_were_killed_do_not_hold_up_the_next_run(save, out, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setattr(once, "ABANDONED_S", 0)
+    monkeypatch.setattr(once, "ABANDONED_S", 0.4)
     save("out/.train.tokenizing", b"killed")
+    save(f"out/.train.tokenizing.{zlib.crc32(b'killed'):08x}-1", b"killed while taking over")
     st.tokenize([{"text": "one"}], out, tokenizer="bytes")
     assert texts_in(out) == ["one"]
-    assert not [*out.glob(".train.tokenizing*")]
+    assert not (out / ".train.tokenizing").exists()
 
 
 ON_EACH_RANK = """

@@ -102,14 +102,54 @@ def test_words_that_are_cut_or_not_learnt_are_lost(store, body, part):
         store([{"messages": chat("u:a long one", "a:<think>Hm.</think>Yes.")}], chatml(body))
 
 
-def test_escaping_and_trimming_lose_nothing(store):
-    hard = ' "a"\n\tnaïve \\n \x1b 日本語 '
+@pytest.mark.parametrize("part", ["system", "reasoning", "tool_calls", "tool_results", "tools"])
+def test_a_short_part_is_not_taken_for_the_templates_own_letters(store, part):
+    messages = [*chat("s:a", "u:Go."), calling(call("tide", {}), call("n", {"d": "e"}))]
+    messages += [*chat("t:s"), chat("a:Done.")[0] | {"reasoning_content": "i"}]
+    record = {"messages": messages, "tools": [tool("t", "m")]}
+    assert store([record]).ignored == {}
+    assert store([record], LOSSES[part], ignore=part).ignored == {part: 1}
+
+
+def test_short_reasoning_gets_a_document_of_its_own_too(store):
+    messages = chat("u:one", "a:<think>i</think>two", "u:three", "a:four")
+    assert store([{"messages": messages}], QWEN).corpora[0]["num_documents"] == 2
+
+
+def test_a_tool_whose_parameters_are_not_written_is_lost(store):
+    record = {"messages": chat("u:one", "a:two"), "tools": [tool("tide", "port")]}
+    with pytest.raises(st.DataError, match=r'ignore=\["tools"\]'):
+        store([record], chatml(before="{{ tools[0].function.name if tools }}"))
+
+
+def test_a_column_that_has_no_place_in_the_text_is_lost(store, model, out):
+    messages = chat("s:Be brief.", "u:one", "a:two")
+    records = [{"messages": messages, "system": text} for text in ("Be brief.", "", "Be long.")]
+    assert store(records, ignore="system").ignored == {"system": 1}
+    record = {"prompt": "one", "completion": "two", "tools": [tool("tide", "port")]}
+    with pytest.raises(st.DataError, match=r'ignore=\["tools"\]'):
+        st.tokenize([record], out / "plain", tokenizer=model)
+
+
+@pytest.mark.parametrize("result", [{"at": "é"}, [{"text": "a", "url": "b"}], [], 12, False])
+def test_a_result_that_is_not_text_is_stored_as_json(store, model, out, result):
+    messages = [*chat("u:one"), calling(call("f", {})), {"role": "tool", "content": result}]
+    store([{"messages": messages}])
+    assert f"tool\n{json.dumps(result, ensure_ascii=False)}{END}" in texts_of(model, out)[0]
+
+
+@pytest.mark.parametrize(
+    "written",
+    ["m.content | trim | tojson(ensure_ascii=true)", "[m.content] | string", "m.content | e"],
+)
+def test_escaping_and_trimming_lose_nothing(store, written):
+    hard = ' "a"\n\tnaïve \\n \x1b 日本語 <b>&\xa0\u200b '
     messages = [
         *chat(f"u:{hard}"),
         calling(call("f", {"a": [hard, True, 1.5]})),
         *chat(f"t:{hard}"),
     ]
-    template = chatml("{{ m.content | trim | tojson(ensure_ascii=true) }}" + CALLS)
+    template = chatml("{{ " + written + " if m.content }}" + CALLS)
     assert store([{"messages": messages}], template).ignored == {}
 
 
