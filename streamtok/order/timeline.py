@@ -161,6 +161,10 @@ class Timeline:
             timeline = replace(timeline, recounted_at=position, dropped_earlier=earlier)
         return timeline, step
 
+    def advanced(self, position: int, num_rows: int) -> int:
+        """Return the position that is `num_rows` further on, not counting those skipped."""
+        return int(self._reopen(self._close_up(np.array([position])) + num_rows)[0])
+
     def skipping(self, ranges: Iterable[range]) -> "Timeline":
         """Return a timeline without the steps in `ranges`, and every other step unchanged."""
         return self.without(held for steps in ranges for held in self._held_by(steps))

@@ -1,7 +1,6 @@
 """Megatron's process groups and iterators. Two ranks are data-parallel, then tensor-parallel."""
 
 from argparse import Namespace
-from itertools import islice
 from types import SimpleNamespace
 
 import torch
@@ -32,7 +31,7 @@ def arguments(folder, **changes):
 
 def first_tokens(batches, count):
     iterator = RerunDataIterator(batches)  # What Megatron wraps an external loader in.
-    return [own["tokens"][:, 0].tolist() for own in islice(iter(iterator.__next__, None), count)]
+    return [next(iterator)["tokens"][:, 0].tolist() for _ in range(count)]
 
 
 def main():

@@ -3,13 +3,16 @@
 import importlib.util
 import json
 import shutil
+import sys
 from collections import Counter
 from itertools import chain, islice, product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
+import streamtok as st
 from tests.trainers import setting
 
 pytestmark = [
@@ -83,8 +86,10 @@ def test_each_split_has_the_documents_that_megatron_gives_it(job, folder, splits
     )
     theirs = BlendedMegatronDatasetBuilder(Split, [None] * 3, lambda: True, config).build()
 
-    for own, ours in zip(theirs, splits(data_path=[path], seq_length=1), strict=True):
-        expected = {token for number in own.indices for token in own.dataset[number].tolist()}
+    for dataset, ours in zip(theirs, splits(data_path=[path], seq_length=1), strict=True):
+        expected = {
+            token for number in dataset.indices for token in dataset.dataset[number].tolist()
+        }
         assert set(tokens_of(ours, 150).flatten().tolist()) == expected
 
 
@@ -125,7 +130,114 @@ def test_the_blend_follows_its_weights_wherever_it_is_written_and_stored(folder,
     assert tokens_of(whole, 100).equal(tokens_of(splits(split="1,0,0")[0], 100))
 
 
-@pytest.mark.parametrize("option", [{"dataloader_type": "single"}, {"sft": True}, {"split": None}])
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"dataloader_type": "single"},
+        {"sft": True},
+        {"split": None},
+        {"dataloader_inter_document_masking": True},
+        {"dynamic_context_parallel": True},
+        {"use_varlen_dataset": True},
+        {"sequence_packing_scheduler": "dp_balanced"},
+    ],
+)
 def test_what_the_iterators_cannot_do_is_refused(splits, option):
     with pytest.raises(ValueError, match="--" + next(iter(option)).replace("_", "-")):
         splits(**option)
+
+
+def test_documents_end_at_the_token_of_cores_tokenizer_unless_the_legacy_one_is_asked_for(
+    job, folder, splits, monkeypatch
+):
+    pytest.importorskip("megatron.core.tokenizers.text.utils.build_tokenizer")
+    legacy = SimpleNamespace(eod=1000)
+    monkeypatch.setitem(
+        sys.modules, "megatron.training", SimpleNamespace(get_tokenizer=lambda: legacy)
+    )
+    # The last id of this tokenizer ends documents.
+    flags = {"tokenizer_type": "NullTokenizer", "vocab_size": 1, "tokenizer_metadata": None}
+
+    for is_legacy, eod in (False, 1), (True, 1000):
+        args = job.arguments(folder, legacy_tokenizer=is_legacy, eod_mask_loss=True, **flags)
+        batches = islice(job.iterators(args)[0], 60)
+        assert {t for b in batches for t in b["tokens"][b["loss_mask"] == 0].tolist()} == {eod}
+
+
+def test_the_causal_mask_is_built_once(splits):
+    first, second = islice(splits(create_attention_mask_in_dataloader=True)[0], 2)
+    assert first["attention_mask"] is second["attention_mask"]
+
+
+def test_a_member_too_short_to_evaluate_on_is_left_out_with_a_warning(folder, splits, caplog):
+    st.write(folder / "short", [[9000 + number, 1] for number in range(20)], dtype="uint16")
+    short = str(folder / "short")
+
+    train, valid, test = splits(data_path=[str(folder / "web"), short], eval_iters=1)
+
+    assert tokens_of(train, 50).max() >= 9000
+    assert tokens_of(valid, 50).max() < 9000 and tokens_of(test, 50).max() < 9000
+    assert f"{short} is left out of the test split" in caplog.text
+    assert splits(data_path=[short], eval_iters=0)[1:] == [None, None]
+    with pytest.raises(st.DataError, match="--eval-iters 0"):
+        splits(data_path=[short], eval_iters=1)
+
+
+def resuming(job, folder, monkeypatch, **changes):
+    """Start a job, and return the arguments that load a checkpoint of it."""
+    saved = job.arguments(folder, **changes)
+    job.iterators(saved, job.TOKENIZER)
+    loader = SimpleNamespace(load_args_from_checkpoint=lambda args: (args, saved))
+    monkeypatch.setitem(sys.modules, "megatron.training.checkpointing", loader)
+    return {"load": "checkpoints", "consumed_train_samples": 8}
+
+
+def test_a_checkpoint_of_other_data_is_refused(job, folder, splits, monkeypatch, tmp_path):
+    loading = resuming(job, folder, monkeypatch)
+    shutil.copytree(folder, tmp_path / "moved")
+    web, code = str(tmp_path / "moved/web"), str(tmp_path / "moved/code")
+
+    resumed = splits(data_path=["0.75", web, "0.25", code], **loading)[0]
+    assert tokens_of(resumed, 9).equal(tokens_of(splits()[0], 13)[8:])
+    for change in (
+        {"data_path": ["1", web, "1", code]},
+        {"data_path": ["3", code, "1", web]},
+        {"data_path": [web]},
+        {"split": "7,2,1"},
+        {"seed": 1},
+        {"seq_length": 8},
+    ):
+        with pytest.raises(st.CheckpointError, match="first_sample=8"):
+            splits(**change, **loading)
+
+
+def test_pretrain_resumes_on_fewer_ranks_and_only_on_its_own_blend(folder, splits, tmp_path):
+    pytest.importorskip("megatron.training.state", reason="needs megatron-core 0.21")
+    blend = f"--split 8,1,1 --data-path 3 {folder}/web 1 {folder}/code --load {tmp_path}/saved"
+    other = blend.replace("path 3", "path 1")
+
+    two = pretrain(tmp_path, 2, first={"flags": f"{blend} --train-iters 2 --save {tmp_path}/saved"})
+    one = pretrain(
+        tmp_path,
+        1,
+        same={"flags": f"{blend} --train-iters 4"},
+        other={"flags": f"{other} --train-iters 4"},
+        meant={"flags": f"{other} --train-iters 4", "first_sample": 8},
+    )
+
+    train, valid, _ = (tokens_of(split, 16).tolist() for split in splits(micro_batch_size=1))
+    assert sorted(two["first"]["train"]) == sorted(train[:8])
+    assert one["same"]["train"] == train[8:]
+    assert one["same"]["valid"][:4] == valid[4:8]
+    assert "from another run" in one["other"]["refusal"] and not one["other"]["train"]
+    even = splits(micro_batch_size=1, data_path=["1", f"{folder}/web", "1", f"{folder}/code"])
+    assert one["meant"]["train"] == tokens_of(even[0], 8).tolist()
+
+
+def pretrain(folder, world_size, **jobs):
+    """Run each job in turn, and return its rows over all ranks."""
+    (folder / "jobs.json").write_text(json.dumps(jobs))
+    return {
+        name: ranks[0] | {"train": [row for rank in ranks for row in rank["train"]]}
+        for name, ranks in setting.launch("pretrain_job", folder, world_size).items()
+    }

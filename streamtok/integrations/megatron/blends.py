@@ -1,0 +1,91 @@
+"""The rows that Megatron's data arguments ask for, in each split."""
+
+import json
+import logging
+from collections.abc import Iterator
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from megatron.core.datasets.blended_megatron_dataset_config import (
+    convert_split_vector_to_split_matrix,
+    parse_and_normalize_split,
+)
+from megatron.core.datasets.utils import get_blend_from_list
+
+from streamtok.corpus import Corpus, open_corpus
+from streamtok.errors import DataError
+from streamtok.mixing import mix
+from streamtok.rows import Rows, windows
+from streamtok.storage import with_session
+
+_log = logging.getLogger("streamtok")
+_SPLITS = "train", "valid", "test"
+
+
+def rows_by_split(args: Any, open_options: dict[str, Any]) -> Iterator[Rows | None]:
+    opened = cache(partial(open_corpus, **open_options))
+    for split, (words, part) in zip(_SPLITS, _blends(args), strict=True):
+        if not words or part is None:
+            yield None
+            continue
+        paths, weights = get_blend_from_list(words)
+        # Names decide a mixture's order, so they are not the paths, which may change.
+        sources, shares = {}, {}
+        for number, path in enumerate(paths):
+            if weights and weights[number] == 0:
+                continue
+            try:
+                start, stop = (_cut(opened(path), share) for share in part)
+                if split != "train" and stop - start <= args.seq_length:
+                    _log.warning("%s is left out of the %s split: it fills no row.", path, split)
+                    continue
+                rows = windows(opened(path)[start:stop], args.seq_length)
+            except DataError as error:
+                error.add_note(f"In the {split} split of {path}.")
+                raise
+            sources[str(number)] = rows
+            shares[str(number)] = weights[number] if weights else len(rows)
+        if sources or split == "train":
+            yield sources["0"] if len(paths) == 1 and sources else mix(sources, shares)
+        elif split == "valid" and getattr(args, "eval_iters", 0):
+            raise DataError("The valid split fills no row. Enlarge it, or pass --eval-iters 0.")
+        else:
+            yield None
+
+
+def _blends(args: Any) -> list[tuple[list[str] | None, tuple[float, float] | None]]:
+    """Return each split's weights and paths, and which part of each path's documents it has."""
+    words = args.data_path
+    if file := getattr(args, "data_args_path", None):
+        words = Path(file).read_text().split()
+    if words:
+        if args.split is None:
+            raise ValueError("--data-path needs a --split, such as 99,1,0.")
+        parts = convert_split_vector_to_split_matrix(parse_and_normalize_split(args.split))
+        return [(words, part) for part in parts]
+    given = {split: getattr(args, f"{split}_data_path", None) for split in _SPLITS}
+    if file := getattr(args, "per_split_data_args_path", None):
+        given = json.loads(Path(file).read_text())
+    listed = [given.get(split) for split in _SPLITS]
+    if not any(listed):
+        raise ValueError("There is no data. Pass --data-path, or --train-data-path.")
+    return [(blend.split() if isinstance(blend, str) else blend, (0, 1)) for blend in listed]
+
+
+def _cut(corpus: Corpus, share: float) -> int:
+    """Cut between documents, where Megatron does. With no index, cut between tokens."""
+    if corpus.num_documents is None:
+        return round(share * corpus.num_tokens)
+    return _document_start(corpus, round(share * corpus.num_documents))
+
+
+def _document_start(corpus: Corpus, number: int) -> int:
+    """Read one entry of one index, since every rank does this at every start."""
+    for shard, shard_start in zip(corpus.shards, corpus.shard_starts, strict=False):
+        assert shard.documents is not None
+        if 0 < number <= shard.documents.num_documents:
+            ends = with_session(partial(shard.documents.ends, first=number - 1, stop=number))
+            return shard_start + int(ends[0])
+        number -= shard.documents.num_documents
+    return 0
