@@ -16,7 +16,9 @@ from torchtitan.components.validator import Validator
 from streamtok.batch import Batch
 from streamtok.errors import DataError, UsageError
 from streamtok.integrations import cursor
+from streamtok.integrations.recipes import in_steps_of, recipe_pipeline
 from streamtok.pipeline import Pipeline
+from streamtok.recipes import read_recipe, validation_rows
 from streamtok.rows import Rows
 
 __all__ = ["PipelineLoader", "PipelineValidator"]
@@ -27,7 +29,9 @@ class PipelineLoader(BaseDataLoader):  # type: ignore[misc]
 
     @dataclass(kw_only=True, slots=True)
     class Config(BaseDataLoader.Config):  # type: ignore[misc]
-        rows: Callable[[int], Rows]
+        recipe: str | None = None
+        """The path of a recipe, in place of `rows`, `seed` and `repeat`."""
+        rows: Callable[[int], Rows] | None = None
         """Given `training.max_context_length`, returns windows, packed rows or a mixture."""
         seed: int = 0
         repeat: bool = True
@@ -48,29 +52,37 @@ class PipelineLoader(BaseDataLoader):  # type: ignore[misc]
         tokenizer: Any = None,
         **_: Any,
     ) -> None:
-        rows = config.rows(max_context_length)
         self.max_num_documents = config.max_num_documents
-        batch_size = _batch_size(rows, max_context_length, num_tokens_per_microbatch)
-        options = config.options
-        if (step_tokens := config.num_tokens_per_train_step or 0) > 0:
-            options = options | {"global_batch_size": step_tokens // rows.layout.columns}
-        self.pipeline = Pipeline(
-            rows,
-            batch_size,
-            seed=config.seed,
-            repeat=config.repeat,
-            last_batch="drop" if config.repeat else "pad",
-            rank=dp_rank,
-            world_size=dp_world_size,
-            output="numpy",
-            **options,
-        )
-        if rows.endless and not (config.repeat or self.pipeline.evaluation):
-            raise ValueError(
-                "repeat=False asks for one epoch, but this mixture never ends. Give st.mix "
-                "passes=1, or to validate on it use PipelineValidator."
+        options = dict(**config.options, rank=dp_rank, world_size=dp_world_size, output="numpy")
+        lengths = max_context_length, num_tokens_per_microbatch
+        step_tokens = max(config.num_tokens_per_train_step or 0, 0)
+        self._step_rows, self._is_one_epoch = None, False
+        if config.recipe and not config.rows:
+            self._step_rows = step_tokens // max_context_length or None
+            sizes = _batch_size(max_context_length, *lengths), max_context_length, self._step_rows
+            self.pipeline = recipe_pipeline(
+                config.recipe, *sizes, seed=config.seed or None, **options
             )
-        self._repeats = config.repeat
+        elif config.rows and not config.recipe:
+            rows = _checked_rows(config.rows(max_context_length))
+            if step_tokens:
+                options["global_batch_size"] = step_tokens // rows.layout.columns
+            self._is_one_epoch = not config.repeat
+            self.pipeline = Pipeline(
+                rows,
+                _batch_size(rows.layout.columns, *lengths),
+                seed=config.seed,
+                repeat=config.repeat,
+                last_batch="drop" if config.repeat else "pad",
+                **options,
+            )
+            if rows.endless and not (config.repeat or self.pipeline.evaluation):
+                raise ValueError(
+                    "repeat=False asks for one epoch, but this mixture never ends. Give st.mix "
+                    "passes=1, or to validate on it use PipelineValidator."
+                )
+        else:
+            raise ValueError("PipelineLoader.Config takes either a recipe or rows.")
         context = DatasetBuildContext(
             tokenizer=tokenizer,
             max_context_length=max_context_length,
@@ -82,8 +94,8 @@ class PipelineLoader(BaseDataLoader):  # type: ignore[misc]
         self._collate = TextCollator.Config().build(context=context)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._repeats or self.pipeline.epoch == 0:
-            yield from map(self._microbatch, self.pipeline)
+        if not (self._is_one_epoch and self.pipeline.epoch):
+            yield from map(self._microbatch, in_steps_of(self._step_rows, self.pipeline))
 
     def state_dict(self) -> dict[str, Any]:
         if cursor.is_inside_step(self.pipeline):
@@ -129,8 +141,13 @@ class PipelineValidator(Validator):  # type: ignore[misc]
     def __init__(self, config: Config, **runtime: Any) -> None:
         super().__init__(replace(config, steps=1), **runtime)  # type: ignore[call-arg]
         self.config = config
+        loader = config.dataloader
+        if loader.recipe:
+            options = dict(loader.options)
+            rows = validation_rows(read_recipe(loader.recipe), options.pop("storage_options", None))
+            loader = replace(loader, recipe=None, rows=lambda _: rows, options=options)
         # The loader is built anew for each validation, and its corpus need not be.
-        self.dl_config = replace(config.dataloader, rows=cache(config.dataloader.rows), repeat=True)
+        self.dl_config = replace(loader, rows=loader.rows and cache(loader.rows), repeat=True)
         if config.steps == -1:
             given = {
                 item.name: getattr(self.dl_config, item.name) for item in fields(self.dl_config)
@@ -162,13 +179,16 @@ class _WholeGroups(PipelineLoader):
             yield self._microbatch({"inputs": nothing, "targets": nothing})
 
 
-def _batch_size(rows: Rows, context_length: int, microbatch_tokens: int) -> int:
+def _checked_rows(rows: object) -> Rows:
     if not isinstance(rows, Rows) or not rows.corpora:
         raise TypeError(
             f"rows must return rows of tokens, not {type(rows).__name__}. For example: "
             "rows=lambda seq_len: st.windows(st.open_corpus(path), seq_len)."
         )
-    row_tokens = rows.layout.columns
+    return rows
+
+
+def _batch_size(row_tokens: int, context_length: int, microbatch_tokens: int) -> int:
     if row_tokens > context_length:
         raise ValueError(
             f"The rows have {row_tokens:,} tokens, which is more than "

@@ -211,18 +211,26 @@ def test_a_checkpoint_of_other_data_is_refused(job, folder, splits, monkeypatch,
             splits(**change, **loading)
 
 
-def test_pretrain_resumes_on_fewer_ranks_and_only_on_its_own_blend(folder, splits, tmp_path):
+def test_pretrain_resumes_on_fewer_ranks_and_only_on_its_own_data(folder, splits, recipe, tmp_path):
     pytest.importorskip("megatron.training.state", reason="needs megatron-core 0.21")
     blend = f"--split 8,1,1 --data-path 3 {folder}/web 1 {folder}/code --load {tmp_path}/saved"
     other = blend.replace("path 3", "path 1")
+    path = recipe()
+    by_recipe = f"--train-data-path {path} --load {tmp_path}/recipe"
 
-    two = pretrain(tmp_path, 2, first={"flags": f"{blend} --train-iters 2 --save {tmp_path}/saved"})
+    two = pretrain(
+        tmp_path,
+        2,
+        first={"flags": f"{blend} --train-iters 2 --save {tmp_path}/saved"},
+        recipe={"flags": f"{by_recipe} --train-iters 2 --save {tmp_path}/recipe"},
+    )
     one = pretrain(
         tmp_path,
         1,
         same={"flags": f"{blend} --train-iters 4"},
         other={"flags": f"{other} --train-iters 4"},
         meant={"flags": f"{other} --train-iters 4", "first_sample": 8},
+        recipe={"flags": f"{by_recipe} --train-iters 5"},
     )
 
     train, valid, _ = (tokens_of(split, 16).tolist() for split in splits(micro_batch_size=1))
@@ -232,6 +240,80 @@ def test_pretrain_resumes_on_fewer_ranks_and_only_on_its_own_blend(folder, split
     assert "from another run" in one["other"]["refusal"] and not one["other"]["train"]
     even = splits(micro_batch_size=1, data_path=["1", f"{folder}/web", "1", f"{folder}/code"])
     assert one["meant"]["train"] == tokens_of(even[0], 8).tolist()
+    rows = [batch["inputs"][0].tolist() for batch in planned(path, 1, 4)]
+    assert sorted(two["recipe"]["train"]) == sorted(rows[:8])
+    assert one["recipe"]["train"] == rows[8:20]
+
+
+@pytest.fixture
+def recipe(folder, tmp_path):
+    def write(**changes):
+        sources = {"web": {"path": f"{folder}/web", "mute": [0, 1, 2], "val": f"{folder}/code"}}
+        sources["code"] = {"path": f"{folder}/code", "val": False}
+        phases = [{"tokens": 64, "weights": {"web": 1}}, {"tokens": 192}]
+        keys = {"seq_len": 4, "sources": sources, "phases": phases, "skip": [[1, 2]]}
+        path = tmp_path / f"{len([*tmp_path.glob('*.yaml')])}.yaml"
+        path.write_text(json.dumps(keys | changes))
+        return str(path)
+
+    return write
+
+
+def planned(path, batch_size=2, step_rows=8):
+    return [*st.Pipeline.from_recipe(path, batch_size, global_batch_size=step_rows)]
+
+
+@pytest.mark.parametrize("consumed", [0, 8, 16, 48])
+def test_a_recipe_goes_on_from_megatrons_count_to_its_end(splits, recipe, consumed):
+    path = recipe()
+    train, valid, test = splits(data_path=[path], consumed_train_samples=consumed, eval_iters=1)
+
+    for expected in planned(path)[consumed // 2 :]:
+        batch = next(train)
+        assert batch["tokens"].equal(expected["inputs"])
+        assert batch["loss_mask"].bool().equal(expected["loss_mask"])
+    with pytest.raises(st.UsageError, match="has ended"):
+        next(train)
+    assert tokens_of(valid, 20).amax(1).min() >= 5000 and test is None
+
+
+def test_only_the_future_of_a_recipe_may_be_edited(job, folder, splits, recipe, monkeypatch):
+    loading = resuming(job, folder, monkeypatch, data_path=[recipe()])
+    loading["consumed_train_samples"] = 16
+    later = recipe(skip=[[1, 2], [3, 5]])
+
+    assert next(splits(data_path=[later], **loading)[0])["tokens"].equal(
+        planned(later)[8]["inputs"]
+    )
+    for key, value in ("skip", []), ("seed", 1), ("phases", [{"tokens": 256}]):
+        with pytest.raises(st.CheckpointError, match=key):
+            splits(data_path=[recipe(**{key: value})], **loading)
+
+
+def test_a_recipe_must_agree_with_megatrons_sizes(splits, recipe):
+    with pytest.raises(ValueError, match="seq_len is 8"):
+        splits(data_path=[recipe(seq_len=8)])
+    with pytest.raises(st.UsageError, match="global_batch_size is 4"):
+        next(splits(data_path=[recipe(global_batch_size=4)])[0])
+    with pytest.raises(ValueError, match="skip counts steps"):
+        splits(data_path=[recipe()], rampup_batch_size=[2, 2, 8])
+
+
+@pytest.mark.parametrize("rows", ["packed", "documents"])
+def test_a_recipes_documents_are_kept_apart_in_rows_of_full_width(splits, recipe, rows, caplog):
+    path = recipe(rows=rows, seq_len=16, skip=[])
+    flags = ["reset_attention_mask", "reset_position_ids", "create_attention_mask_in_dataloader"]
+
+    batch = next(splits(data_path=[path], seq_length=16, **dict.fromkeys(flags, True))[0])
+
+    assert batch["tokens"].shape == (2, 16) and not caplog.text
+    document, is_real = batch["tokens"] // 10, batch["tokens"] >= 1000
+    sees = (document[:, :, None] == document[:, None, :]).tril()
+    assert (~batch["attention_mask"][:, 0])[is_real].equal(sees[is_real])
+    assert batch["position_ids"][is_real].equal(batch["tokens"][is_real] % 10)
+    assert not batch["loss_mask"][~is_real].any()
+    splits(data_path=[path], seq_length=16)
+    assert "--reset-attention-mask" in caplog.text or rows == "documents"
 
 
 def pretrain(folder, world_size, **jobs):

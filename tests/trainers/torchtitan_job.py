@@ -61,7 +61,7 @@ def move_to_cpu():
     fsdp.fully_shard = fully_shard
 
 
-def train(folder, *, dies=False):
+def train(folder, *, dies=False, recipe=None):
     from torchtitan.components.checkpointer import CheckpointManager
     from torchtitan_recipes.tests.models.llama3 import llama3_debugmodel
 
@@ -82,6 +82,11 @@ def train(folder, *, dies=False):
     config.dataloader = PipelineLoader.Config(rows=packed, num_tokens_per_train_step=4 * CONTEXT)
     held_out = PipelineLoader.Config(rows=lambda seq_len: packed(seq_len)[:5])
     config.validator = PipelineValidator.Config(freq=STEPS, dataloader=held_out)
+    if recipe:
+        config.dataloader = PipelineLoader.Config(
+            recipe=recipe, num_tokens_per_train_step=4 * CONTEXT
+        )
+        config.validator.dataloader = config.dataloader
 
     trainer, logged = config.build(), {"losses": [], "validations": []}
 
@@ -90,10 +95,15 @@ def train(folder, *, dies=False):
         if dies and step == KILLED_AT:
             os.kill(os.getpid(), signal.SIGKILL)
 
+    def noting(batch, convert=trainer.dataloader._microbatch):
+        logged["rows"] += batch["inputs"].tolist()
+        return convert(batch)
+
+    trainer.dataloader._microbatch, logged["rows"] = noting, []
     trainer.metrics_processor.log = log
     trainer.metrics_processor.log_validation = lambda loss, step: logged["validations"].append(loss)
     trainer.train()
-    assert trainer.dataloader.pipeline.step == STEPS
+    assert trainer.dataloader.pipeline.step == STEPS + bool(recipe)  # It skips one.
     trainer.close()
     return logged
 
@@ -124,10 +134,13 @@ def main():
     torch.compiler.set_stance("force_eager")
     folder, world_size = setting.job_arguments()
     move_to_cpu()
+    recipe = str(folder / "run.yaml")
     if world_size == 1:
-        setting.report(0, train(folder / "killed") | {"microbatches": microbatches(folder)})
+        results = train(folder / "killed") | {"microbatches": microbatches(folder)}
+        setting.report(0, results | {"recipe": train(folder / "recipe", recipe=recipe)})
     else:
-        setting.report(int(os.environ["RANK"]), train(folder / "whole"))
+        results = train(folder / "whole") | {"recipe": train(folder / "recipe", recipe=recipe)}
+        setting.report(int(os.environ["RANK"]), results)
         train(folder / "killed", dies=True)
 
 

@@ -7,9 +7,14 @@ from typing import Any, TypeAlias
 from megatron.core import parallel_state
 from torch import Tensor
 
+from streamtok.batch import Batch
+from streamtok.errors import UsageError
+from streamtok.integrations import cursor
 from streamtok.integrations.megatron import blends, resuming
 from streamtok.integrations.megatron.batches import Converter
+from streamtok.integrations.recipes import in_steps_of, recipe_pipeline
 from streamtok.pipeline import Pipeline
+from streamtok.rows import Rows
 
 __all__ = ["datasets_provider", "iterators"]
 
@@ -52,7 +57,8 @@ def iterators(
         tokenizer: Gives the `eod` and `pad` ids. By default, the one that `pretrain_gpt.py` uses.
         first_sample: For a run that goes over to other data: the samples consumed by then. The
             new data begins there, at its first row.
-        open_options: Arguments for `open_corpus`, such as `storage_options`.
+        open_options: Arguments for `open_corpus`, such as `storage_options`. A recipe takes only
+            that one.
 
     Raises:
         CheckpointError: If Megatron's checkpoint was trained on other data.
@@ -66,25 +72,52 @@ def iterators(
                 "out, or use Megatron's own data loader."
             )
     convert = Converter(args, _tokenizer(args) if tokenizer is None else tokenizer)
-    ranks = {
+    ranks: dict[str, Any] = {
         "rank": parallel_state.get_data_parallel_rank(),
         "world_size": parallel_state.get_data_parallel_world_size(),
     }
-    evaluation_size = getattr(args, "eval_micro_batch_size", None) or args.micro_batch_size
-    train, valid, test = (
-        None if rows is None else Pipeline(rows, size, seed=args.seed, repeat=True, **ranks)
-        for rows, size in zip(
-            blends.rows_by_split(args, open_options),
-            (args.micro_batch_size, evaluation_size, evaluation_size),
-            strict=True,
-        )
-    )
     counts = _counts(args)
-    if train is not None:
-        resuming.go_on(train, args, counts.consumed_train_samples, first_sample)
-    if valid is not None and not getattr(args, "skip_train", False):
-        valid.seek(position=counts.consumed_valid_samples)
-    return [None if split is None else map(convert, split) for split in (train, valid, test)]
+    train_rows, valid_rows, test_rows = blends.rows_by_split(args, open_options)
+
+    def endless(rows: Rows, batch_size: int) -> Pipeline:
+        return Pipeline(rows, batch_size, seed=args.seed, repeat=True, **ranks)
+
+    def evaluating(rows: Rows | None, consumed: int) -> _Batches | None:
+        if rows is None:
+            return None
+        size = getattr(args, "eval_micro_batch_size", None) or args.micro_batch_size
+        pipeline = endless(rows, size)
+        pipeline.seek(position=consumed)
+        return map(convert, pipeline)
+
+    train, step_rows = None, _step_rows(args, ranks["world_size"])
+    if recipe := blends.recipe_path(args):
+        sizes = args.micro_batch_size, args.seq_length, step_rows
+        pipeline = recipe_pipeline(recipe, *sizes, **ranks, **open_options)
+        resuming.go_on(pipeline, args, counts.consumed_train_samples, first_sample)
+        convert.warn_of_unmasked_documents(pipeline.rows)
+        train = map(convert, _until_its_end(in_steps_of(step_rows, pipeline), recipe))
+    elif train_rows is not None:
+        pipeline = endless(train_rows, args.micro_batch_size)
+        cursor.adopt(pipeline, accumulation=(step_rows or 0) // pipeline.global_batch_size or 1)
+        resuming.go_on(pipeline, args, counts.consumed_train_samples, first_sample)
+        train = map(convert, pipeline)
+    validated = 0 if getattr(args, "skip_train", False) else counts.consumed_valid_samples
+    return [train, evaluating(valid_rows, validated), evaluating(test_rows, 0)]
+
+
+def _step_rows(args: Any, world_size: int) -> int | None:
+    """Return the rows in each of Megatron's steps, or None if that ramps up."""
+    if getattr(args, "rampup_batch_size", None) or getattr(args, "step_batch_size_schedule", None):
+        return None
+    size: int = getattr(args, "global_batch_size", 0)
+    # As --decrease-batch-size-if-needed does. Without that, nothing is left over.
+    return size - size % (args.micro_batch_size * world_size) or None
+
+
+def _until_its_end(batches: Iterator[Batch], recipe: str) -> Iterator[Batch]:
+    yield from batches
+    raise UsageError(f"{recipe} has ended. Add a phase, or train for fewer iterations.")
 
 
 def _counts(args: Any) -> Any:

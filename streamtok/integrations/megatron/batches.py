@@ -1,21 +1,34 @@
 """Our batches, with the masks and positions that Megatron's `GPTDataset` would give them."""
 
+import logging
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from streamtok.batch import Batch
+from streamtok.rows import Rows
+
+_PER_TOKEN = "inputs", "targets", "loss_mask", "segment_ids"
 
 
 class Converter:
     def __init__(self, args: Any, tokenizer: Any) -> None:
         self._args, self._tokenizer, self._pad_id = args, tokenizer, _pad(args, tokenizer)
 
+    def warn_of_unmasked_documents(self, rows: Rows) -> None:
+        if rows.layout.has_segments and not self._args.reset_attention_mask:
+            logging.getLogger("streamtok").warning(
+                "Without --reset-attention-mask, the documents in a row attend to each other."
+            )
+
     def __call__(self, batch: Batch) -> dict[str, Tensor]:
         args, pad_id = self._args, self._pad_id
+        if missing := args.seq_length - batch["inputs"].shape[1]:  # Megatron's shapes are fixed.
+            batch = {key: F.pad(batch[key], (0, missing)) for key in _PER_TOKEN if key in batch}
         tokens, labels = batch["inputs"], batch["targets"]
         counts = batch.get("loss_mask", torch.ones_like(tokens, dtype=torch.bool))
         columns = torch.arange(tokens.shape[1]).expand_as(tokens)

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from megatron.core.datasets.blended_megatron_dataset_config import (
     convert_split_vector_to_split_matrix,
@@ -16,16 +16,37 @@ from megatron.core.datasets.utils import get_blend_from_list
 from streamtok.corpus import Corpus, open_corpus
 from streamtok.errors import DataError
 from streamtok.mixing import mix
+from streamtok.recipes import read_recipe, validation_rows
 from streamtok.rows import Rows, windows
 from streamtok.storage import with_session
 
 _log = logging.getLogger("streamtok")
 _SPLITS = "train", "valid", "test"
+_Blend: TypeAlias = tuple[list[str] | None, tuple[float, float] | None]
+"""A split's weights and paths, and which part of each path's documents it has."""
 
 
-def rows_by_split(args: Any, open_options: dict[str, Any]) -> Iterator[Rows | None]:
+def recipe_path(args: Any) -> str | None:
+    words: list[str] = args.data_path or getattr(args, "train_data_path", None) or []
+    return words[0] if len(words) == 1 and words[0].endswith((".yaml", ".yml")) else None
+
+
+def rows_by_split(args: Any, open_options: dict[str, Any]) -> list[Rows | None]:
+    """A recipe has no training rows here, as it makes a whole pipeline."""
+    if not (recipe := recipe_path(args)):
+        return [*_blended(args, _blends(args), open_options)]
+    given = [(getattr(args, f"{split}_data_path", None), (0, 1)) for split in _SPLITS[1:]]
+    _, valid, test = _blended(args, [(None, None), *given], open_options)
+    if valid is None and getattr(args, "eval_iters", 0):
+        valid = validation_rows(read_recipe(recipe), open_options.get("storage_options"))
+    return [None, valid, test]
+
+
+def _blended(
+    args: Any, blends: list[_Blend], open_options: dict[str, Any]
+) -> Iterator[Rows | None]:
     opened = cache(partial(open_corpus, **open_options))
-    for split, (words, part) in zip(_SPLITS, _blends(args), strict=True):
+    for split, (words, part) in zip(_SPLITS, blends, strict=True):
         if not words or part is None:
             yield None
             continue
@@ -54,8 +75,7 @@ def rows_by_split(args: Any, open_options: dict[str, Any]) -> Iterator[Rows | No
             yield None
 
 
-def _blends(args: Any) -> list[tuple[list[str] | None, tuple[float, float] | None]]:
-    """Return each split's weights and paths, and which part of each path's documents it has."""
+def _blends(args: Any) -> list[_Blend]:
     words = args.data_path
     if file := getattr(args, "data_args_path", None):
         words = Path(file).read_text().split()
