@@ -130,6 +130,29 @@ def microbatches(folder):
     ]
 
 
+def refusals(folder):
+    """What a loader says when its step is not torchtitan's."""
+    from streamtok.integrations.torchtitan import PipelineLoader
+
+    (folder / "eight.yaml").write_text((folder / "run.yaml").read_text() + "global_batch_size: 8")
+    found = []
+    for step_rows in 4, 8:
+        loader = PipelineLoader.Config(
+            recipe=str(folder / "eight.yaml"), num_tokens_per_train_step=step_rows * CONTEXT
+        ).build(
+            dp_world_size=1,
+            dp_rank=0,
+            max_context_length=CONTEXT,
+            num_tokens_per_microbatch=CONTEXT,
+        )
+        try:
+            next(iter(loader))
+            loader.state_dict()
+        except st.UsageError as error:
+            found.append(str(error))
+    return found
+
+
 def main():
     torch.compiler.set_stance("force_eager")
     folder, world_size = setting.job_arguments()
@@ -137,6 +160,7 @@ def main():
     recipe = str(folder / "run.yaml")
     if world_size == 1:
         results = train(folder / "killed") | {"microbatches": microbatches(folder)}
+        results["refusals"] = refusals(folder)
         setting.report(0, results | {"recipe": train(folder / "recipe", recipe=recipe)})
     else:
         results = train(folder / "whole") | {"recipe": train(folder / "recipe", recipe=recipe)}

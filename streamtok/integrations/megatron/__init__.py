@@ -92,8 +92,9 @@ def iterators(
 
     train, step_rows = None, _step_rows(args, ranks["world_size"])
     if recipe := blends.recipe_path(args):
-        sizes = args.micro_batch_size, args.seq_length, step_rows
-        pipeline = recipe_pipeline(recipe, *sizes, **ranks, **open_options)
+        pipeline = recipe_pipeline(
+            recipe, args.micro_batch_size, args.seq_length, step_rows, **ranks, **open_options
+        )
         resuming.go_on(pipeline, args, counts.consumed_train_samples, first_sample)
         convert.warn_of_unmasked_documents(pipeline.rows)
         train = map(convert, _until_its_end(in_steps_of(step_rows, pipeline), recipe))

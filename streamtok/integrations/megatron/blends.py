@@ -37,7 +37,7 @@ def rows_by_split(args: Any, open_options: dict[str, Any]) -> list[Rows | None]:
         return [*_blended(args, _blends(args), open_options)]
     given = [(getattr(args, f"{split}_data_path", None), (0, 1)) for split in _SPLITS[1:]]
     _, valid, test = _blended(args, [(None, None), *given], open_options)
-    if valid is None and getattr(args, "eval_iters", 0):
+    if valid is None and getattr(args, "eval_iters", None):
         valid = validation_rows(read_recipe(recipe), open_options.get("storage_options"))
     return [None, valid, test]
 
@@ -69,7 +69,7 @@ def _blended(
             shares[str(number)] = weights[number] if weights else len(rows)
         if sources or split == "train":
             yield sources["0"] if len(paths) == 1 and sources else mix(sources, shares)
-        elif split == "valid" and getattr(args, "eval_iters", 0):
+        elif split == "valid" and getattr(args, "eval_iters", None):
             raise DataError("The valid split fills no row. Enlarge it, or pass --eval-iters 0.")
         else:
             yield None
