@@ -4,6 +4,7 @@ Both shard and skip through a `DataLoader`. A pipeline is sharded already and re
 they are given a plain iterable instead.
 """
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -89,6 +90,20 @@ def deepspeed_config(accelerator: Accelerator) -> dict[str, Any]:
     return plugin.deepspeed_config if plugin else {}
 
 
+def _check_columns(pipeline: Pipeline, model: nn.Module) -> None:
+    """Stored columns go along with the model's arguments, for a loss of one's own to take out."""
+    if not pipeline.rows.corpora:
+        return
+    # A wrapper's forward may not name them.
+    taken = {"input_ids", "attention_mask", "labels", "shift_labels"}
+    taken.update(inspect.signature(probes.unwrapped(model).forward).parameters)
+    if clashes := sorted(taken.intersection(pipeline.rows.layout.stored.dtypes)):
+        raise ValueError(
+            f"The stored column {clashes[0]!r} would replace the model's argument of that name. "
+            "Leave it out of columns=, or store it by another name."
+        )
+
+
 class Loader(DataLoaderStateMixin):  # type: ignore[misc]
     """A pipeline's batches, as a model's arguments. It fetches none ahead."""
 
@@ -100,6 +115,7 @@ class Loader(DataLoaderStateMixin):  # type: ignore[misc]
         convert: Callable[[Batch], dict[str, Any]],
     ) -> None:
         cursor.check_ranks(pipeline, *ranks_of(accelerator, model))
+        _check_columns(pipeline, model)
         pipeline._deliver_on(accelerator.device)
         self.pipeline, self.convert, self.dataset = pipeline, convert, pipeline.rows
         self.gradient_state = accelerator.gradient_state

@@ -82,7 +82,14 @@ def model_inputs(
             "With an attention_mask, transformers lets the documents in a row see each other. "
             "Take it out of the batch: position_ids already keep them and the padding apart."
         )
-    return arguments | others
+    merged = arguments | others
+    for name in others.keys() & {"input_ids", "labels"}:
+        if merged["labels"].numel() != merged["input_ids"].numel():
+            raise ValueError(
+                f"The batch's {name!r} would replace the model's own, and the labels would no "
+                "longer line up with the tokens. If it is a stored column, pop it first."
+            )
+    return merged
 
 
 def _with_documents_apart(

@@ -156,7 +156,11 @@ def _agree_on_steps(pipeline: Pipeline, trainer: Any) -> None:
 
 
 class _Training(L.Callback):
-    """Follows which steps have reached the weights: Lightning fetches ahead, and may fail."""
+    """Follows which steps have reached the weights.
+
+    A pipeline's own state points at its step's start only until the step's last batch is fetched.
+    Lightning fetches that while it trains on the one before, and may fail or stop in between.
+    """
 
     def __init__(self, pipeline: Pipeline, trainer: L.Trainer, *, resumes: bool) -> None:
         self.pipeline = pipeline

@@ -5,6 +5,7 @@ of the data, so the options for that are refused where they would ask for someth
 """
 
 import inspect
+import logging
 from contextlib import nullcontext
 from typing import Any, cast
 
@@ -21,7 +22,7 @@ from streamtok.integrations import cursor, probes, routers
 from streamtok.integrations.causal_lm import counted_targets, whole_documents
 from streamtok.integrations.hooks import changed
 from streamtok.integrations.huggingface import Trainer
-from streamtok.integrations.huggingface.viewing import chat_templates
+from streamtok.integrations.huggingface.viewing import chat_templates, sets_max_length
 from streamtok.pipeline import Pipeline
 from streamtok.rows import Rows
 from streamtok.rows.collate import IGNORED_LABEL
@@ -29,6 +30,7 @@ from streamtok.space.columns import column_names
 
 __all__ = ["DPOTrainer", "RewardTrainer", "SFTTrainer"]
 
+_log = logging.getLogger("streamtok")
 _Ours = Corpus | Rows | Pipeline
 # An option that is set, and what does its work for our data.
 _REPLACED = {
@@ -58,6 +60,8 @@ class _PipelineTrainer(Trainer):
         asks_for_mask = getattr(config, "assistant_only_loss", False)
         with changed(config, "assistant_only_loss", False) if asks_for_mask else nullcontext():
             super().__init__(**given | {"train_dataset": self._stand_in})
+        if isinstance(data, Corpus) and getattr(config, "eos_token", None):
+            _check_ending(data, self.processing_class)
         self.train_dataset = data
         self._take_datasets()
 
@@ -284,6 +288,10 @@ def _check_options(data: _Ours, config: Any, given: dict[str, Any]) -> None:
         raise ValueError("packing applies to a corpus. Pass that, or use st.packed for the rows.")
     if config is None or not _corpora(data):
         return
+    if getattr(config, "pad_to_multiple_of", None) not in (None, "auto"):
+        _log.warning("pad_to_multiple_of is not applied: a batch is as wide as its rows make it.")
+    if getattr(config, "dataset_text_field", "text") != "text":
+        _log.warning("dataset_text_field is not applied: st.tokenize has chosen the text.")
     asked = [name for name in _MASK_OPTIONS if getattr(config, name, None)]
     if asked and not _has_mask(data):
         raise ValueError(
@@ -295,11 +303,23 @@ def _check_options(data: _Ours, config: Any, given: dict[str, Any]) -> None:
             "completion_only_loss=False asks to train on the prompts too, but the corpus's mask "
             'leaves them out. Leave the option out, or tokenize with train_on="all".'
         )
-    limit, default = getattr(config, "max_length", None), getattr(type(config), "max_length", None)
-    if limit in (None, default) or isinstance(data, Corpus):
+    if isinstance(data, Corpus) or not sets_max_length(config):
         return
-    if limit < (row_tokens := (data.rows if isinstance(data, Pipeline) else data).layout.columns):
+    limit, rows = config.max_length, data.rows if isinstance(data, Pipeline) else data
+    if limit < (row_tokens := rows.layout.columns):
         raise ValueError(
             f"max_length is {limit}, but the rows have up to {row_tokens} tokens and are not cut "
             "again. Pass the corpus, or build the rows with that length and leave max_length out."
+        )
+
+
+def _check_ending(corpus: Corpus, processor: Any) -> None:
+    """TRL would end each text with `eos_token`, and we cannot add it."""
+    tokenizer = getattr(processor, "tokenizer", processor)
+    # A chat template may write a little after it, such as a newline.
+    ending = corpus.read(max(0, corpus.num_tokens - 4), corpus.num_tokens)
+    if tokenizer.eos_token_id not in ending:
+        raise ValueError(
+            f"eos_token is {tokenizer.eos_token!r}, but the corpus's documents do not end with "
+            "that. Set it on the tokenizer that you give st.tokenize, or leave it out."
         )

@@ -1,6 +1,8 @@
 """The real TRL, with tiny models. Its own trainers on its own datasets are the reference."""
 
+import dataclasses
 import logging
+import pickle
 import re
 
 import numpy as np
@@ -136,6 +138,82 @@ def test_a_conversation_over_the_default_max_length_is_an_error(job, tmp_path):
     for max_length, cut in (1024, 1), (None, 0):
         rows = job.new_trainer("sft", tmp_path, corpus, max_length=max_length).train_dataset.rows
         assert (len(rows), rows.counts.truncated) == (10, cut)
+
+
+def test_a_default_max_length_never_passes_for_one_that_was_set(job, tmp_path):
+    from streamtok.integrations.huggingface.viewing import sets_max_length
+
+    def parsed(*words):
+        parser = job.transformers.HfArgumentParser(job.trl.SFTConfig)
+        return parser.parse_args_into_dataclasses(["--use_cpu", "--bf16=false", *words])[0]
+
+    default, written, other = parsed(), parsed("--max_length=1024"), parsed("--max_length=512")
+
+    for copy, expected in [
+        (lambda config: config, [False, True, True]),
+        (lambda config: dataclasses.replace(config, seed=1), [False, True, True]),
+        (lambda config: pickle.loads(pickle.dumps(config)), [False, False, True]),
+    ]:
+        assert [sets_max_length(copy(config)) for config in (default, written, other)] == expected
+
+
+def test_a_corpus_follows_trls_other_options_or_names_them(job, tmp_path, caplog):
+    corpus = job.corpus_of(job.examples("sft"), tmp_path / "corpus")
+
+    def first_row(**options):
+        trainer = job.new_trainer("sft", tmp_path, corpus, **options)
+        return trainer.train_dataset.peek()["inputs"].tolist()
+
+    for name, value in ("packing_strategy", "wrapped"), ("shuffle_dataset", True):
+        with pytest.raises(ValueError, match=name):
+            first_row(packing=True, **{name: value})
+    with pytest.raises(ValueError, match="eos_token"):
+        first_row(eos_token="<pad>")
+    stored = first_row(train_sampling_strategy="sequential", eos_token="<end>")
+    assert first_row(train_sampling_strategy="sequential", shuffle_dataset=True) != stored
+    for name, value in ("pad_to_multiple_of", 8), ("dataset_text_field", "body"):
+        assert name not in caplog.text
+        first_row(**{name: value})
+        assert name in caplog.text
+
+
+@pytest.mark.parametrize("view", [st.documents, st.packed])
+def test_a_stored_column_never_replaces_the_models_labels(job, tmp_path, view):
+    from streamtok.integrations.huggingface import model_inputs
+
+    records = [chat | {"labels": 1, "score": 2} for chat in job.chats("sft")]
+    corpus = job.corpus_of(records, tmp_path / "corpus", keep=["labels", "score"])
+    rows = view(corpus, 24, columns=["labels"])
+
+    with pytest.raises(ValueError, match="column 'labels'"):
+        job.new_trainer("sft", tmp_path, rows).train()
+    with pytest.raises(ValueError, match="'labels' would replace"):
+        model_inputs(st.Pipeline(rows, 2).peek(), job.new_model())
+    job.new_trainer("sft", tmp_path, view(corpus, 24, columns=["score"]), max_steps=1).train()
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_a_corpus_resumed_at_another_batch_size_gives_each_example_once(job, tmp_path, size):
+    corpus, seen = job.corpus_of(job.chats("sft", 11), tmp_path / "corpus"), []
+    options = {"gradient_accumulation_steps": 2, "save_strategy": "steps", "save_steps": 1}
+
+    def train(checkpoint, **more):
+        trainer = job.new_trainer("sft", tmp_path, corpus, **options, **more)
+        convert = trainer._arguments
+
+        def noting(batch, **options):
+            seen.extend(map(tuple, batch["inputs"][:, :5].tolist()))
+            return convert(batch, **options)
+
+        trainer._arguments = noting
+        trainer.train(checkpoint)
+        return trainer.train_dataset.batch_size
+
+    train(None, per_device_train_batch_size=2)
+    del seen[4:]  # What the first checkpoint has been trained on.
+
+    assert train(str(tmp_path / "checkpoint-1"), per_device_train_batch_size=size, seed=5) == size
+    assert len(set(seen[:11])) == 11 and sorted(seen[:11]) == sorted(seen[11:])
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss"])

@@ -112,10 +112,11 @@ class Trainer(ResumingTrainer, EvaluatingTrainer):
         if not isinstance(dataset, Rows):
             return dataset
         rank, world_size = ranks_of(self.accelerator, self.model_wrapped)
+        is_sequential = args.train_sampling_strategy == "sequential"
         pipeline = Pipeline(
             dataset,
             args.eval_batch_size if evaluating else args.train_batch_size,
-            shuffle=args.train_sampling_strategy != "sequential",
+            shuffle=not is_sequential or getattr(args, "shuffle_dataset", False),
             evaluation=evaluating,
             last_batch="keep",
             rank=rank,
@@ -224,6 +225,11 @@ class Trainer(ResumingTrainer, EvaluatingTrainer):
             raise ValueError(
                 "The pipeline decides the order, so leave out train_sampling_strategy. For the "
                 "stored order build it with shuffle=False, and to save padding use st.packed."
+            )
+        if self.accelerator.split_batches and pipeline.world_size > 1:
+            raise ValueError(
+                "The batch size is each process's, so split_batches would not divide it. Leave "
+                f"that out of accelerator_config, and divide the size by {pipeline.world_size}."
             )
         others = [data for data in self._evaluations() if not isinstance(data, Pipeline)]
         if not others and not self._only_pads(self.data_collator):

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Sequence
+from dataclasses import fields
 from typing import Any, Literal
 
 import numpy as np
@@ -32,6 +33,8 @@ def rows_of(
 
     `context` is the model's, and `cut` is what TRL's trainer does with a document that is too long.
     """
+    if packs:
+        _check_packing(args)
     lengths, max_length = corpus.document_lengths(), getattr(args, "max_length", None)
     longest = int(lengths.max(initial=2))
     is_paired = any(shard.pairs for shard in corpus.shards)
@@ -39,10 +42,9 @@ def rows_of(
     overflow: Overflow = cut
     if max_length is None:
         max_length, overflow = longest if is_chat else min(longest, context + 1), "split"
-    elif packs and args.packing_strategy != "bfd":
+    elif packs and args.packing_strategy == "bfd_split":
         overflow = "split"
-    # Only identity tells the default from a 1024 that was written out.
-    elif max_length is type(args).max_length:
+    elif not sets_max_length(args):
         if is_chat and longest > max_length:
             raise DataError(
                 f"{int((lengths > max_length).sum()):,} of {len(lengths):,} conversations are "
@@ -60,6 +62,20 @@ def rows_of(
     return (packed if packs else documents)(corpus, max_len, overflow=overflow)
 
 
+def sets_max_length(args: Any) -> bool:
+    """Whether the arguments surely ask for a limit, and do not just have the default one.
+
+    Only identity tells the default from a 1024 that was written out. Pickle and JSON make every
+    number anew, so it counts only while some float is still its own default.
+    """
+    limit, default = getattr(args, "max_length", None), getattr(type(args), "max_length", None)
+    if limit is None or limit != default:
+        return limit is not None
+    floats = [field for field in fields(args) if isinstance(field.default, float)]
+    is_original = any(getattr(args, field.name) is field.default for field in floats)
+    return is_original and limit is not default
+
+
 def chat_templates(corpora: Iterable[Corpus]) -> list[Any]:
     """Return each template that the corpora were tokenized with, once."""
     found: list[Any] = []
@@ -67,6 +83,19 @@ def chat_templates(corpora: Iterable[Corpus]) -> list[Any]:
         if (template := (shard.tokenizer or {}).get("chat_template")) and template not in found:
             found.append(template)
     return found
+
+
+def _check_packing(args: Any) -> None:
+    if args.packing_strategy not in ("bfd", "bfd_split"):
+        raise ValueError(
+            f"A corpus is packed in whole documents, so packing_strategy={args.packing_strategy!r} "
+            "does not apply. For rows that cut across them, pass st.windows(corpus, seq_len)."
+        )
+    if args.shuffle_dataset:
+        raise ValueError(
+            "Documents are packed with those stored near them, and the rows are then shuffled. "
+            "Leave out shuffle_dataset. To mix each row too, shuffle the records and tokenize them."
+        )
 
 
 def _with_answers(corpus: Corpus, lengths: NDArray[np.int64], max_length: int) -> Corpus:
