@@ -459,7 +459,11 @@ class Pipeline:
             epoch: Which pass over the corpus. In a mixture, each source counts its own.
         """
         self._run.has_told_steps = True
-        return provenance.find(self._job_at, token_offset, shard, source, epoch)
+        found, stop_step = (
+            provenance.find(self._job_at, token_offset, shard, source, epoch),
+            self._run.stop_step(),
+        )
+        return [sighting for sighting in found if stop_step is None or sighting.step < stop_step]
 
     def plan(
         self, tokens: float | None = None, *, tokens_per_s: float | None = None

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import partial
+from functools import partial, reduce
 from itertools import pairwise
 from typing import Any, TypeAlias, TypeVar
 
@@ -51,15 +51,10 @@ class _Stock:
 
     def narrowed(self, later: Source) -> "_Stock":
         """Return it with the filters and muted documents of a later recipe too."""
-        options = self.source.options
-        if changed := [key for key, value in later.options.items() if options.get(key) != value]:
-            raise ValueError(
-                f"It goes on from an earlier recipe, which has another {changed[0]}. Set it there."
-            )
-        where = [condition for condition in later.where if condition not in self.source.where]
+        source = _joined(self.source, later)
+        where = source.where[len(self.source.where) :]
         whole = _chosen(self.whole, where, later.mute)
         left = whole if self.left is self.whole else _chosen(self.left, where, later.mute)
-        source = self.source.model_copy(update={"where": self.source.where + where})
         return _Stock(source, whole, left, self.passes)
 
 
@@ -78,8 +73,11 @@ def plain_rows(recipe: Recipe) -> Rows:
 
 def validation_rows(recipe: Recipe, credentials: Credentials = None) -> Rows:
     """Muted documents are those of the training split, so only the filters apply."""
+    before = _recipes_before(recipe)
 
-    def rows_of_split(name: str, source: Source) -> Rows | None:
+    def rows_of_split(name: str, last: Source) -> Rows | None:
+        named = [earlier.sources[name] for earlier in before if name in earlier.sources]
+        source = reduce(_continued, [*named, last])
         if source.val == []:
             return None
         options = source.options | {"split": None if source.val else "val"}
@@ -188,6 +186,22 @@ def _is_same_data(one: Source, other: Source) -> bool:
     return one.path == other.path and other.split in (None, one.split or "train")
 
 
+def _continued(earlier: Source, later: Source) -> Source:
+    return _joined(earlier, later) if _is_same_data(earlier, later) else later
+
+
+def _joined(earlier: Source, later: Source) -> Source:
+    if changed := [
+        key for key, value in later.options.items() if earlier.options.get(key) != value
+    ]:
+        raise ValueError(
+            f"It goes on from an earlier recipe, which has another {changed[0]}. Set it there."
+        )
+    where = earlier.where + [test for test in later.where if test not in earlier.where]
+    val = earlier.val if later.val is None else later.val
+    return earlier.model_copy(update={"where": where, "val": val})
+
+
 def _for_each_source(recipe: Recipe, work: Callable[[str, Source], T]) -> dict[str, T]:
     def work_at(name: str) -> T:
         with recipe.at(f"sources.{name}"):
@@ -208,7 +222,8 @@ def _open(paths: list[str], options: dict[str, Any], credentials: Credentials) -
     try:
         return open_corpus(path, **options)
     except SeveralSplitsError:
-        return open_corpus(path, **options | {"split": options.get("split") or "train"})
+        options = options | {"split": options.get("split") or "train"}
+        return open_corpus(path, **options)
 
 
 def _chosen(corpus: Corpus, where: list[Any], mute: list[int]) -> Corpus:

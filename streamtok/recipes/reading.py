@@ -13,21 +13,26 @@ import yaml
 from pydantic import ValidationError
 
 from streamtok.errors import name_some, printable
-from streamtok.recipes.schema import Phase, Recipe, RowOptions, Source, Weights
+from streamtok.recipes.schema import Phase, Recipe, RowOptions, Section, Source, Weights
 from streamtok.storage.files import split_url
 from streamtok.storage.secrets import kept_options, kept_path
 
-_SECTIONS = {"sources": Source, "phases": Phase, "row_options": RowOptions}
+_SECTIONS: dict[str, type[Section]] = {
+    "sources": Source,
+    "phases": Phase,
+    "row_options": RowOptions,
+}
 _MOST_MISTAKES = 5
 
 
 def read_recipe(path: str | os.PathLike[str]) -> Recipe:
-    file = Path(path).expanduser()
+    file, text = Path(path).expanduser(), b""
     try:
-        recipe = Recipe.model_validate(yaml.load(file.read_bytes(), _Loader) or {})
+        recipe = Recipe.model_validate(yaml.load(text := file.read_bytes(), _Loader) or {})
     except (OSError, yaml.YAMLError, ValidationError, RecursionError) as error:
+        hint = " It has a no-break space: type a plain one." if "\xa0".encode() in text else ""
         # Not chained, as those errors quote the file, which may hold a secret by mistake.
-        raise ValueError(printable(f"{file}: {_described(error)}")) from None
+        raise ValueError(printable(f"{file}: {_described(error)}{hint}")) from None
     recipe._file = file
     for name, source in recipe.sources.items():
         with recipe.at(f"sources.{name}"):
@@ -62,7 +67,7 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
-for _tag, _words in {"bool": "(?i:true|false)", "null": "(?i:null|~|)", "merge": "<<"}.items():
+for _tag, _words in {"bool": "(?i:true|false)", "null": "(?i:null|~)", "merge": "<<"}.items():
     _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"{_words}$"), None)
 
 

@@ -103,3 +103,8 @@ def test_muting_in_mid_run_moves_no_row_and_unmuting_must_be_meant(cook):
     assert start | steps_of(resumed) == steps_of(cook())
     with pytest.raises(st.CheckpointError, match=r"run\.yaml: .*rust"):
         cook().load_state_dict(resumed.state_dict())
+
+
+def test_evaluation_opens_and_filters_a_source_as_the_earlier_recipe_did(cook):
+    cook(name="first.yaml")
+    assert [len(part.rows) for part in cook(LATER, evaluation=True).rows.blended] == [6, 12]

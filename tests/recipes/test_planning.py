@@ -67,3 +67,11 @@ def test_a_mistake_is_to_be_mended_in_the_file(folder):
     assert "--batch-size" in error_of("plan", file, status=2)
     corpus = folder / "web", "--seq-len", 8, "--batch-size", 1
     assert "needs --tokens" in error_of("plan", *corpus, status=2)
+
+
+def test_find_gives_only_what_the_run_reaches(cook):
+    pipeline = cook()
+    trained = {row[0] - 200_000 for rows in steps_of(cook()).values() for row in rows}
+    offsets = range(1, 3990, 8)
+    found = {offset for offset in offsets if pipeline.find(offset, source="rust")}
+    assert found == trained.intersection(offsets) != set()
