@@ -1,10 +1,12 @@
 """Reads the fields that were kept with a corpus's documents, a few megabytes at a time."""
 
 import json
+import pickle
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, cast
+from typing import IO, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +20,7 @@ from streamtok.space.tokens import Part, TokenSpace
 from streamtok.storage import with_session
 
 _BYTES_AT_ONCE = 2 << 20
+_PAGE_DOCUMENTS = 1024
 
 
 def column_names(corpus: TokenSpace) -> list[str]:
@@ -56,8 +59,38 @@ def _stitched_values(
     corpus: TokenSpace, whole: TokenSpace, name: str, as_stored: bool
 ) -> Iterator[NDArray[Any]]:
     """A document has the value of the one that it was cut from. Those come in any order."""
-    values = np.concatenate([*column_values(whole, name, as_stored=as_stored)])
-    whole_ends, last_end = np.concatenate([*document_ends(whole)]), 0
+    values = column_values(whole, name, as_stored=as_stored)
+    with tempfile.TemporaryFile() as file:
+        pages = _Pages(file, aligned({"ends": document_ends(whole), "values": values}))
+        yield from map(pages.values_at, _document_origins(corpus))
+
+
+class _Pages:
+    """A column in a file, from which some documents' values can be read without the rest."""
+
+    def __init__(self, file: IO[bytes], chunks: Iterator[dict[str, NDArray[Any]]]) -> None:
+        self._file, self._offsets, last_ends = file, [], []
+        for chunk in chunks:
+            for first in range(0, len(chunk["ends"]), _PAGE_DOCUMENTS):
+                page = slice(first, first + _PAGE_DOCUMENTS)
+                self._offsets.append(file.tell())
+                last_ends.append(chunk["ends"][page][-1])
+                pickle.dump((chunk["ends"][page], chunk["values"][page]), file)
+        self._last_ends = np.array(last_ends)
+
+    def values_at(self, tokens: Indices) -> NDArray[Any]:
+        """Return the value of the document that holds each token."""
+        pages, found = self._last_ends.searchsorted(tokens, "right"), []
+        for in_page in np.split(np.arange(len(tokens)), 1 + np.flatnonzero(np.diff(pages))):
+            self._file.seek(self._offsets[pages[in_page[0]]])
+            ends, values = pickle.load(self._file)
+            found.append(values[ends.searchsorted(tokens[in_page], "right")])
+        return np.concatenate(found)
+
+
+def _document_origins(corpus: TokenSpace) -> Iterator[Indices]:
+    """Yield where some documents of a stitched corpus at a time start in its whole."""
+    last_end = 0
     for ends in document_ends(corpus):
         starts, last_end = np.r_[last_end, ends[:-1]], ends[-1]
         by_shard = np.split(starts, starts.searchsorted(corpus.shard_starts[1:-1]))
@@ -67,8 +100,7 @@ def _stitched_values(
             if len(in_shard):
                 runs = cast(Part, shard).runs(in_shard[0] - first, in_shard[-1] - first + 1)
                 stops = in_shard[0] + np.cumsum(np.diff(runs))
-                origins = in_shard + (runs[:, 1] - stops)[stops.searchsorted(in_shard, "right")]
-                yield values[whole_ends.searchsorted(origins, "right")]
+                yield in_shard + (runs[:, 1] - stops)[stops.searchsorted(in_shard, "right")]
 
 
 def columns_at(corpus: TokenSpace, numbers: Indices) -> dict[str, dict[int, Any]]:
