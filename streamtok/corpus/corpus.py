@@ -1,7 +1,7 @@
 """A corpus: a token space, and the documents in it."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
@@ -27,6 +27,8 @@ class Handover(NamedTuple):
     """The position at which that mixture's weights were still to change."""
     is_for_one_pass: bool = False
     """Whether it is a remainder that nobody has compared with the next stage's length."""
+    whole_source: "Callable[[], Corpus] | None" = None
+    """Makes all that it is left from. That is less than its files, if the rows were a slice."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -93,6 +95,7 @@ class Corpus(TokenSpace):
 
         Args:
             documents: Their numbers from before any `select` or `unseen`, as `locate` gives them.
+                A slice of tokens numbers its own from 0.
         """
         return mute(self, documents)
 

@@ -71,6 +71,8 @@ class Pipeline:
             batch is asked for.
         memory_bytes: A bound on the tokens and batches held on the host. A low one gives the same
             batches, with less prefetching and smaller reads. The minimum is four rows.
+        forget_muted: If true, a state loads even if it had muted documents that these rows have
+            not, whether you or a trainer loads it.
     """
 
     _given: frozenset[str]
@@ -98,6 +100,7 @@ class Pipeline:
         prefetch: int | None = None,
         device_prefetch: int = 2,
         memory_bytes: int | None = None,
+        forget_muted: bool = False,
     ) -> None:
         if not isinstance(rows, Rows):
             raise TypeError(
@@ -108,7 +111,9 @@ class Pipeline:
             raise DataError("There are no rows, so an epoch would be empty. Check the slice.")
         if last_batch not in ("drop", "keep", "pad"):
             raise ValueError(f'last_batch must be "drop", "keep" or "pad", not {last_batch!r}.')
-        check_flags(repeat=repeat, evaluation=evaluation, balance=balance)
+        check_flags(
+            repeat=repeat, evaluation=evaluation, balance=balance, forget_muted=forget_muted
+        )
         epoch_end: EpochEnd = "drop" if last_batch == "drop" else "keep"
         if evaluation:
             if repeat or not isinstance(shuffle, bool):
@@ -138,6 +143,7 @@ class Pipeline:
             sizes=BatchSizes.of(batch_size),
             global_sizes=global_sizes,
             balance=balance,
+            forgets_muted=forget_muted,
             shuffle=_checked_shuffle(shuffle),
             seed=checked_int("seed", seed, -(1 << 64), 1 << 64),
             evaluation=evaluation,
@@ -396,27 +402,18 @@ class Pipeline:
         """Return a small state, equal on every rank, that counts the steps delivered in full."""
         return state.encode(self._run.state())
 
-    def load_state_dict(
-        self,
-        state_dict: Mapping[str, Any],
-        *,
-        forget_skips: bool = False,
-        forget_muted: bool = False,
-    ) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, Any], *, forget_skips: bool = False) -> None:
         """Go on from a saved state, at this pipeline's batch size and world size.
 
         Args:
             state_dict: What `state_dict` returned.
             forget_skips: If true, the skips that lie past a change of a mixture's weights are
                 dropped. Those steps hold other rows now, so such a state is otherwise refused.
-            forget_muted: If true, these rows may train on documents that the run had muted.
 
         Raises:
             CheckpointError: If it is damaged, or from other data, rows, seed or shuffle.
         """
         saved = state.decode(state_dict)
-        if forget_muted:
-            saved = replace(saved, muted={})
         # The Trainer, whose files have this key, chooses a seed where the user has not.
         takes_seed = "first_epoch" in state_dict and "seed" not in self._given
         run = self._run

@@ -21,10 +21,11 @@ def resume(run: Run, saved: State, *, forget_skips: bool, takes_seed: bool) -> N
             f"The state is from another run: {'; '.join(differences)}. Resuming would repeat "
             "or lose rows. Build the pipeline as it was, or start without the state."
         )
-    if documents := unmuted(rows, saved):
+    if not run.forgets_muted and (documents := unmuted(rows, saved)):
         raise CheckpointError(
             f"The run had muted documents that these rows would train on, such as "
-            f"{name_some(documents)}. Mute them as it did, or load with forget_muted=True."
+            f"{name_some(documents)}. Mute them as it did, or build the pipeline with "
+            "forget_muted=True."
         )
     is_alike = rows is run.rows and saved.seed == run.seed
     order = run.order if is_alike else run.order_of(rows, saved.seed)

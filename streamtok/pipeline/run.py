@@ -69,6 +69,7 @@ class Run:
     """A trainer's batches in a step. It counts only without `global_sizes`."""
     has_trainer: bool = False
     balance: bool
+    forgets_muted: bool
     shuffle: Shuffle
     seed: int
     evaluation: bool
@@ -89,6 +90,7 @@ class Run:
         self.rows = self.new_rows
         """With the past that a state may give a mixture."""
         self.order = self.order_of(self.rows, self.seed)
+        self.muted = muted_records(self.rows)
         self.check_fit(self.sizes, self.ranks)
         self.timeline = self.new_timeline()
         self.cursor = 0
@@ -174,7 +176,7 @@ class Run:
             seed=self.seed,
             shuffle=self.rows.shuffle_record(self.shuffle),
             rows=self.rows.identity(),
-            muted=muted_records(self.rows),
+            muted=self.muted,
             batch_sizes=(self.sizes, self.ranks.world_size) if is_ramped else None,
             whole_steps=self.has_whole_steps,
             recipe_skips=self.recipe_skips,

@@ -2,6 +2,8 @@
 
 from functools import partial
 
+from streamtok.errors import DataError
+from streamtok.limits import MAX_STATE_BYTES
 from streamtok.rows.base import Rows
 from streamtok.rows.saved_run import SavedRun
 from streamtok.space.boundaries import documents_in, has_boundaries
@@ -9,14 +11,22 @@ from streamtok.space.muted import NOTHING_MUTED, Muted
 from streamtok.storage import with_session
 from streamtok.subsets.stitched import stored_corpus
 
+_MOST_RECORD_BYTES = MAX_STATE_BYTES // 2
+
 
 def muted_records(rows: Rows) -> dict[str, str]:
     """By source. Rows that are not mixed have the name `""`."""
-    return {
+    records = {
         part.name or "": corpus.muted.record
         for part, corpus in zip(rows.parts, rows.corpora, strict=False)
         if corpus.muted and len(corpus.muted.starts)
     }
+    if (size := sum(map(len, records.values()))) > _MOST_RECORD_BYTES:
+        raise DataError(
+            f"The muted documents would take {size:,} bytes of each state, and one with over "
+            f"{_MOST_RECORD_BYTES:,} might not load. Leave so many out with select instead."
+        )
+    return records
 
 
 def unmuted(rows: Rows, saved: SavedRun) -> list[str]:

@@ -9,13 +9,13 @@ from streamtok.rows.base import Rows
 
 def step_of_repeat(rows: Rows, order: Order, timeline: Timeline, step: int, last_step: int) -> int:
     """Return the first step that would repeat a remainder, or 0. Raise if it is `step`."""
-    if not any(corpus.handover.is_for_one_pass for corpus in rows.corpora):
-        return 0
     remainders = {
         nth: part
         for nth, part in enumerate(rows.blended)
         if any(corpus.handover.is_for_one_pass for corpus in part.rows.corpora)
     }
+    if not remainders:
+        return 0
 
     def repeated_by(step: int) -> list[str]:
         stop = timeline.position(step + 1)

@@ -103,18 +103,65 @@ RUNS_OF_VERSION_2 = {
 }
 
 
-def next_rows(loader):
-    """Return the first token and the sum of each row in the next batches."""
-    inputs = np.concatenate([batch["inputs"] for batch in first(loader, 3)])
-    return np.c_[inputs[:, 0], inputs.sum(axis=1)].tolist()
+def muted_steps(_, muted=(3, 4, 40, 299), batch_size=3):
+    tokens = base_of("c") + np.arange(3000)
+    tokens[9::10] = 0
+    texts = st.open_corpus(tokens, eos_id=0).mute([*muted, *range(50, 290, 3)])
+    rows = {"packed": st.packed(texts, 16, pad_id=1), "windows": st.windows(texts[:900], 16)}
+    schedule = {0: {"packed": 1, "windows": 1}, 50: {"packed": 1, "windows": 2}}
+    return pipeline(
+        st.mix(rows, schedule), batch_size, global_batch_size={0: 6, 8: 12}, shuffle=FEW
+    )
+
+
+def after_muted_steps(folder):
+    old = muted_steps(folder)
+    old.seek(13)  # The windows are in their second epoch.
+    left = st.unseen(old.rows, old.state_dict(), tokens={"packed": 10**4, "windows": 100})
+    assert left.whole == ["packed"]
+    rows = {name: st.windows(corpus, 24) for name, corpus in left.corpora.items()}
+    return pipeline(st.mix(rows), 2, global_batch_size=4)
+
+
+RUNS_BY_VERSION = {
+    1: RUNS,
+    2: RUNS_OF_VERSION_2,
+    3: {"muted steps": muted_steps, "after muted steps": after_muted_steps},
+}
+
+
+def next_rows(loader, version):
+    """Return the first token and the sum of each next row, and from version 3 its targets."""
+    batches = first(loader, 3)
+    inputs = np.concatenate([batch["inputs"] for batch in batches])
+    columns = [inputs[:, 0], inputs.sum(axis=1)]
+    if version >= 3:
+        columns.append(np.concatenate([batch["loss_mask"].sum(axis=1) for batch in batches]))
+    return np.column_stack(columns).tolist()
+
+
+def golden(version, name):
+    return json.loads(Path(__file__).with_name(f"golden_state_v{version}.json").read_text())[name]
 
 
 @pytest.mark.parametrize(
-    ("version", "name"), [*((1, name) for name in RUNS), *((2, name) for name in RUNS_OF_VERSION_2)]
+    ("version", "name"),
+    [(version, name) for version, runs in RUNS_BY_VERSION.items() for name in runs],
 )
 def test_a_saved_state_resumes_onto_the_same_rows(version, name, tmp_path):
-    golden = json.loads(Path(__file__).with_name(f"golden_state_v{version}.json").read_text())[name]
-    loader = (RUNS if version == 1 else RUNS_OF_VERSION_2)[name](tmp_path)
-    loader.load_state_dict(golden["state"])
-    assert loader.step == 10
-    assert next_rows(loader) == golden["next_rows"]
+    saved = golden(version, name)["state"]
+    for _ in "as it is", "saved again":
+        loader = RUNS_BY_VERSION[version][name](tmp_path)
+        loader.load_state_dict(saved)
+        saved = loader.state_dict()
+        assert loader.step == 10
+        assert next_rows(loader, version) == golden(version, name)["next_rows"]
+
+
+def test_a_saved_state_knows_its_muted_documents_and_its_whole_steps(tmp_path):
+    saved = golden(3, "muted steps")["state"]
+    with pytest.raises(st.CheckpointError, match="document 40 of 'packed'"):
+        muted_steps(tmp_path, muted=(3, 4, 299)).load_state_dict(saved)
+    loader = muted_steps(tmp_path, batch_size=6)
+    loader.load_state_dict(saved)
+    assert (loader.step, loader.position) == (10, 8 * 6 + 2 * 12)

@@ -49,6 +49,17 @@ def test_the_device_passes_its_check(gpu):
     assert isinstance(open_output("torch", "cuda"), CudaOutput)
 
 
+@pytest.mark.parametrize("options", WAYS[:3])
+def test_muted_documents_stay_out_of_the_loss(gpu, options):
+    tokens = np.repeat(np.arange(1, 201, dtype=np.uint16), 10)
+    tokens[9::10] = 0
+    rows = st.windows(st.open_corpus(tokens, eos_id=0).mute([6, 150]), 16)
+    batches = gpu.train(st.Pipeline(rows, 4, device="cuda", **options))
+
+    targets, counted = (np.array([b[key] for b in batches]) for key in ("targets", "loss_mask"))
+    assert sorted(targets[~counted]) == [0, 0] + [7] * 9 + [151] * 9
+
+
 def test_every_key_is_widened_on_the_device(gpu):
     rows = st.mix({"only": masked_rows()})
     batch, wanted = (st.Pipeline(rows, 4, device=device).peek() for device in ("cuda", "cpu"))

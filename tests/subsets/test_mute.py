@@ -77,6 +77,44 @@ def test_so_it_is_on_every_output(tmp_path, output):
     assert_muted_alone(st.windows(corpus, 8), st.windows(corpus.mute(MUTED), 8), output=output)
 
 
+@pytest.mark.parametrize("keep_bytes", [0, 10**6])
+def test_so_it_is_from_a_bucket_and_kept_bytes_are_not_muted(tmp_path, s3, keep_bytes):
+    url, keys = f"s3://{s3.bucket}/muted_{keep_bytes}", {"storage_options": s3.storage_options}
+    records = [{"input_ids": ids, "loss_mask": ids % 5 > 0} for ids in DOCUMENTS]
+    st.write(url, records, dtype="uint32", shard_tokens=3000, **keys)
+    corpus = st.open_corpus(url, keep_bytes=keep_bytes, cache_dir=tmp_path, **keys)
+    for rows_of in ROWS["windows"], lambda corpus: st.packed(corpus, 40):
+        assert_muted_alone(rows_of(corpus), rows_of(corpus.mute(MUTED)))
+    (batch,) = pipeline(st.windows(corpus, 8), len(st.windows(corpus, 8)))
+    assert (batch["loss_mask"] == (batch["targets"] % 5 > 0)).all()
+
+
+@pytest.mark.parametrize("is_indexed", [True, False])
+@pytest.mark.parametrize(
+    ("text", "ids", "muted"),
+    [
+        (lambda n: [n, n, 0], {"eos_id": 0}, [0, 0, 1, 1, 1, 0, 0, 0]),
+        (lambda n: [0, n, n], {"bos_id": 0}, [0, 0, 0, 1, 1, 1, 0, 0]),
+        (lambda n: [0, n, 9], {"bos_id": 0, "eos_id": 9}, [0, 0, 0, 1, 1, 1, 0, 0]),
+    ],
+)
+def test_a_window_across_a_muted_document_loses_just_its_targets(
+    tmp_path, is_indexed, text, ids, muted
+):
+    documents = np.array([text(n) for n in (1, 2, 3)], np.uint16)
+    st.write(tmp_path / "data", [*documents], dtype="uint16")
+    corpus = st.open_corpus(tmp_path / "data" if is_indexed else documents.ravel(), **ids)
+    batch = pipeline(st.windows(corpus.mute([1]), 8), 1).peek()
+    assert (~batch["loss_mask"]).tolist() == [muted]
+
+
+def test_an_index_outranks_a_bos_id_that_ends_its_documents(tmp_path):
+    st.write(tmp_path / "data", [[1, 1, 0], [2, 2, 0], [3, 3, 0]], dtype="uint16")
+    corpus = st.open_corpus(tmp_path / "data", eos_id=0, bos_id=0)
+    batch = pipeline(st.windows(corpus.mute([1]), 8), 1).peek()
+    assert batch["targets"][batch["loss_mask"]].tolist() == [1, 0, 3, 3, 0]
+
+
 def test_a_pair_is_muted_whole(tmp_path):
     records = [{"input_ids": ids, "loss_mask": ids % 5 > 0} for ids in DOCUMENTS]
     st.write(tmp_path / "data", records, dtype="uint32", pairs=True)
@@ -135,8 +173,18 @@ def test_a_state_loads_with_more_muted_and_with_fewer_only_if_told_to(tmp_path):
             st.unseen(fewer.rows, state)
         with pytest.raises(st.CheckpointError, match=named):
             fewer.load_state_dict(state)
-        fewer.load_state_dict(state, forget_muted=True)
-        assert fewer.step == 5
+        told = pipeline(fewer.rows, 4, forget_muted=True)
+        told.load_state_dict(state)  # As a trainer calls it.
+        assert told.step == 5
+        fewer.load_state_dict(told.state_dict())
+
+
+def test_more_than_a_state_could_load_is_refused_before_the_run(tmp_path, monkeypatch):
+    monkeypatch.setattr("streamtok.rows.muting._MOST_RECORD_BYTES", 100)
+    corpus = written(tmp_path)
+    pipeline(st.windows(corpus.mute([3]), 8), 4)
+    with pytest.raises(st.DataError, match="select instead"):
+        pipeline(st.windows(corpus.mute(range(0, 400, 2)), 8), 4)
 
 
 def test_what_is_not_a_list_of_its_documents_is_refused(tmp_path):

@@ -1,6 +1,7 @@
 """What keeps the stage after `unseen` from repeating, losing or dropping data."""
 
 import json
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -97,6 +98,23 @@ def test_a_source_with_too_little_left_is_given_whole_in_every_later_stage():
     assert (three.whole, len(three.corpora["b"])) == (["b"], 1601)
 
 
+@pytest.mark.parametrize("version", [1, 3])
+def test_the_whole_source_of_a_third_stage_leaves_out_what_the_first_held_out(version):
+    tokens = np.arange(1, 4002, dtype=np.uint32)
+    tokens[99::100] = 0
+    one = pipeline(st.windows(st.open_corpus(tokens, eos_id=0), 4)[:900], 10, shuffle=FEW)
+    one.seek(40)
+    left = st.unseen(one.rows, as_version(version, one)).corpus.mute([2])
+    two = pipeline(pickle.loads(pickle.dumps(st.windows(left, 8))), 10)
+    two.seek(5)
+
+    found = st.unseen(two.rows, two.state_dict(), tokens=10**4)
+
+    assert found.whole == ["corpus"]
+    (batch,) = pipeline(st.windows(found.corpus, len(found.corpus) - 1), 1)
+    assert batch["targets"][batch["loss_mask"]].tolist() == [*tokens[1:200], *tokens[300:3601]]
+
+
 def test_without_tokens_a_stage_stops_at_the_step_that_would_repeat_a_remainder():
     old = nearly_through()
     new, batches = longer(st.unseen(old.rows, old.state_dict())), []
@@ -130,6 +148,25 @@ def test_a_stage_that_0_2_began_goes_on_as_it_began(nth):
     again = old_stages.second_stage(name, first_state)
     again.load_state_dict(second.state_dict())
     assert old_stages.next_inputs(second) == old_stages.next_inputs(again) == expected
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_an_old_state_that_was_saved_again_never_moves_the_stage_after_it(version, is_mixed):
+    parts = sources(a=1000, b=400)
+    one = pipeline(st.mix(parts) if is_mixed else parts["a"], 10, shuffle=FEW)
+    one.seek(30)
+    old = as_version(version, one)
+    two = longer(st.unseen(one.rows, old))
+    two.seek(5)
+    one.load_state_dict(old)
+    again = longer(st.unseen(one.rows, one.state_dict()))
+    if version == 1:  # It left other tokens.
+        with pytest.raises(st.CheckpointError, match="another run"):
+            again.load_state_dict(two.state_dict())
+    else:
+        again.load_state_dict(two.state_dict())
+        assert old_stages.next_inputs(again) == old_stages.next_inputs(two)
 
 
 def test_a_short_stride_is_an_error_or_gives_the_whole_source(monkeypatch):
@@ -168,6 +205,7 @@ def test_a_cool_down_to_come_is_no_overlap_and_is_not_dropped(tmp_path):
 )
 def test_what_is_left_keeps_its_columns(tmp_path, monkeypatch, rows_of, most_listed):
     monkeypatch.setattr(leftovers, "_MOST_LISTED_BLOCKS", most_listed)
+    monkeypatch.setattr("streamtok.space.columns._PAGE_DOCUMENTS", 7)
     old = pipeline(rows_of(scored(tmp_path).select(range(5, 300)), 16), 8, shuffle=FEW)
     old.seek(9)
     left = st.unseen(old.rows, old.state_dict()).corpus

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple, cast
 
@@ -19,6 +20,7 @@ from streamtok.rows.base import Part, unsliced
 from streamtok.rows.muting import unmuted
 from streamtok.rows.saved_run import shuffle_from
 from streamtok.rows.shifts import shift_of
+from streamtok.subsets.muting import with_muted
 from streamtok.subsets.unseen.leftovers import leftovers
 from streamtok.subsets.unseen.overlaps import refuse_overlaps
 
@@ -88,7 +90,11 @@ def unseen(
         refuse_overlaps({part.label: part.rows for part in rows.parts if served[part.label]})
     if tokens is None and saved.version == 1 and unseen_v1.applies(rows, saved):
         found = unseen_v1.leftovers(rows, order, saved)
-        return _reported({name: _Left(*left) for name, left in found.items()}, weights, saved)
+        lefts = {
+            part.label: _handed_over(_Left(*found[part.label]), Handover(), part, saved)
+            for part in rows.parts
+        }
+        return _reported(lefts, weights, saved)
 
     is_strict = tokens is not None or saved.version >= _FIRST_STRICT_VERSION
     changes = [start for start in rows.weight_changes if start > saved.position and is_strict]
@@ -100,13 +106,11 @@ def unseen(
             left = _never_served(part, to_come, served[name], saved, is_strict)
         else:
             left = _enough_for(needs[name], part, to_come, saved)
-        if left.corpus is not None:
-            is_remainder = served[name] > 0 or part.rows.corpora[0].handover.is_for_one_pass
-            is_for_one_pass = is_strict and is_remainder and not (left.is_whole or needs.get(name))
-            weight = weights[name] if rows.is_mixed else None
-            handover = Handover(weight, min(changes, default=None), is_for_one_pass)
-            left = left._replace(corpus=replace(left.corpus, handover=handover))
-        lefts[name] = left
+        is_remainder = served[name] > 0 or part.rows.corpora[0].handover.is_for_one_pass
+        is_for_one_pass = is_strict and is_remainder and not (left.is_whole or needs.get(name))
+        weight = weights[name] if rows.is_mixed else None
+        handover = Handover(weight, min(changes, default=None), is_for_one_pass)
+        lefts[name] = _handed_over(left, handover, part, saved)
     return _reported(lefts, weights, saved)
 
 
@@ -181,17 +185,39 @@ def _never_served(
 def _enough_for(need: float, part: Part, to_come: RowSet, saved: state.State) -> _Left:
     """Return the rest of a source's current epoch, or the whole source if that is too little."""
     rows, epoch, run = part.rows, to_come.epoch, _run_key(part, saved)
-    source = whole = rows.corpora[0]
-    while whole.part and not whole.part.is_selection and "slice" not in whole.fingerprint:
-        whole = cast(Corpus, whole.part.whole)  # It was itself left from an earlier stage.
-    if epoch == 0 or whole is source:
+    if epoch == 0 or not _is_remainder(rows.corpora[0]):
         shift = shift_of(rows, saved.seed, epoch)
         corpus, lost = leftovers(rows, to_come, (*run, epoch) if epoch else run, shift)
         if corpus is not None and len(corpus) > need:  # Its first token is no target.
             return _Left(corpus, lost)
+    return _Left(_whole_source(rows, run), 0, True)
+
+
+def _whole_source(rows: Rows, run: object) -> Corpus:
+    """Return all that some rows draw on. What an earlier slice of rows held out stays out."""
     if unsliced(rows)[0] is not rows:
-        return _Left(leftovers(rows, RowSet([Blocks.run(0, len(rows))]), run)[0], 0, True)
-    return _Left(whole, 0, True)
+        return cast(Corpus, leftovers(rows, RowSet([Blocks.run(0, len(rows))]), run)[0])
+    source = rows.corpora[0]
+    if not _is_remainder(source):
+        return source
+    assert source.handover.whole_source is not None
+    whole = source.handover.whole_source()
+    return with_muted(whole, source.muted) if source.muted else whole
+
+
+def _is_remainder(corpus: Corpus) -> bool:
+    """Whether an earlier stage left it. A slice or selection of that is a source of its own."""
+    is_narrowed = "slice" in corpus.fingerprint or (corpus.part and corpus.part.is_selection)
+    return corpus.handover.whole_source is not None and not is_narrowed
+
+
+def _handed_over(left: _Left, handover: Handover, part: Part, saved: state.State) -> _Left:
+    if left.corpus is None:
+        return left
+    if not left.is_whole:
+        whole_source = partial(_whole_source, part.rows, _run_key(part, saved))
+        handover = handover._replace(whole_source=whole_source)
+    return left._replace(corpus=replace(left.corpus, handover=handover))
 
 
 def _reported(lefts: dict[str, _Left], weights: dict[str, int], saved: state.State) -> Unseen:
