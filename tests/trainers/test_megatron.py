@@ -263,6 +263,18 @@ def planned(path, batch_size=2, step_rows=8):
     return [*st.Pipeline.from_recipe(path, batch_size, global_batch_size=step_rows)]
 
 
+def test_unmuting_is_refused_unless_it_is_meant(job, folder, splits, recipe, monkeypatch):
+    loading = resuming(job, folder, monkeypatch, data_path=[recipe()])
+    sources = {name: {"path": f"{folder}/{name}", "val": False} for name in ("web", "code")}
+    unmuted = {"data_path": [recipe(sources=sources)], "valid_data_path": [f"{folder}/code"]}
+
+    with pytest.raises(st.CheckpointError, match="forget_muted"):
+        splits(**unmuted, **loading)
+    arguments = job.arguments(folder, **unmuted, **loading)
+    train = job.iterators(arguments, job.TOKENIZER, forget_muted=True)[0]
+    assert next(train)["loss_mask"].all()
+
+
 @pytest.mark.parametrize("consumed", [0, 8, 16, 48])
 def test_a_recipe_goes_on_from_megatrons_count_to_its_end(splits, recipe, consumed):
     path = recipe()

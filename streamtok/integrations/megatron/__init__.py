@@ -46,7 +46,12 @@ datasets_provider.is_distributed = True  # type: ignore[attr-defined]
 
 
 def iterators(
-    args: Any, tokenizer: Any = None, *, first_sample: int = 0, **open_options: Any
+    args: Any,
+    tokenizer: Any = None,
+    *,
+    first_sample: int = 0,
+    forget_muted: bool = False,
+    **open_options: Any,
 ) -> list[_Batches | None]:
     """Return train, validation and test iterators, or None for a split with no data.
 
@@ -57,6 +62,7 @@ def iterators(
         tokenizer: Gives the `eod` and `pad` ids. By default, the one that `pretrain_gpt.py` uses.
         first_sample: For a run that goes over to other data: the samples consumed by then. The
             new data begins there, at its first row.
+        forget_muted: Go on although the recipe mutes fewer documents than the checkpoint did.
         open_options: Arguments for `open_corpus`, such as `storage_options`. A recipe takes only
             that one.
 
@@ -92,8 +98,9 @@ def iterators(
 
     train, step_rows = None, _step_rows(args, ranks["world_size"])
     if recipe := blends.recipe_path(args):
+        options = {"forget_muted": forget_muted, **ranks, **open_options}
         pipeline = recipe_pipeline(
-            recipe, args.micro_batch_size, args.seq_length, step_rows, **ranks, **open_options
+            recipe, args.micro_batch_size, args.seq_length, step_rows, **options
         )
         resuming.go_on(pipeline, args, counts.consumed_train_samples, first_sample)
         convert.warn_of_unmasked_documents(pipeline.rows)
