@@ -339,6 +339,11 @@ def test_rows_of_the_wrong_kind_or_tokenizer_are_refused(job, tmp_path):
     trainer.processing_class = job.new_tokenizer("other")
     with pytest.raises(st.DataError, match="ids mean different things"):
         trainer.train()
+    st.tokenize(job.examples("sft"), tmp_path / "other", tokenizer=job.new_tokenizer("other"))
+    trainer = job.new_trainer("sft", tmp_path, st.Pipeline(rows["sft"], 2))
+    trainer.eval_dataset = st.open_corpus(tmp_path / "other")
+    with pytest.raises(st.DataError, match="ids mean different things"):
+        trainer.train()
 
 
 def test_the_manual_and_the_readmes_ten_lines_fine_tune_a_model(job, tmp_path, monkeypatch):

@@ -54,7 +54,7 @@ class Trainer(ResumingTrainer, EvaluatingTrainer):
             saved = self._saved_state(folder)
             cursor.begin_run(pipeline)
             self._check_arguments(pipeline)
-            self._check_tokenizer(pipeline)
+            self._check_tokenizer([pipeline, *self._evaluations()])
             self._agree_on_sizes(pipeline)
             self._fill_in(pipeline, saved)
             for dataset in self._evaluations() if self.args.eval_strategy != "no" else []:
@@ -239,8 +239,10 @@ class Trainer(ResumingTrainer, EvaluatingTrainer):
                 "it to st.records(dataset, collate=...)."
             )
 
-    def _check_tokenizer(self, pipeline: Pipeline) -> None:
-        recorded = [entry for corpus in pipeline.rows.corpora for entry in corpus.tokenizers]
+    def _check_tokenizer(self, datasets: list[Any]) -> None:
+        pipelines = [dataset for dataset in datasets if isinstance(dataset, Pipeline)]
+        corpora = [corpus for pipeline in pipelines for corpus in pipeline.rows.corpora]
+        recorded = [entry for corpus in corpora for entry in corpus.tokenizers]
         tokenizer: Any = getattr(self.processing_class, "tokenizer", self.processing_class)
         recorded = [(where, record) for where, record in recorded if "vocabulary" in record]
         if recorded and hasattr(tokenizer, "backend_tokenizer"):
