@@ -27,6 +27,7 @@ from streamtok.pipeline import Pipeline
 from streamtok.rows import Rows
 from streamtok.rows.collate import IGNORED_LABEL
 from streamtok.space.columns import column_names
+from streamtok.storage import with_session
 
 __all__ = ["DPOTrainer", "RewardTrainer", "SFTTrainer"]
 
@@ -280,6 +281,15 @@ def _has_mask(data: _Ours) -> bool:
     return any(corpus.stores_mask for corpus in _corpora(data))
 
 
+def _hides_prompts(corpus: Corpus) -> bool:
+    """Go by the start of the mask. With train_on="all" it hides only lone tokens, such as a BOS."""
+    if not corpus.stores_mask:
+        return False
+    stop = min(corpus.num_tokens, 1 << 16)
+    is_hidden = with_session(lambda session: corpus.fetch(session, 0, stop, "mask")) == 0
+    return bool((is_hidden[:-1] & is_hidden[1:]).any())
+
+
 def _check_options(data: _Ours, config: Any, given: dict[str, Any]) -> None:
     for name, instead in _REPLACED.items():
         if given.get(name) or getattr(config, name, None):
@@ -293,12 +303,13 @@ def _check_options(data: _Ours, config: Any, given: dict[str, Any]) -> None:
     if getattr(config, "dataset_text_field", "text") != "text":
         _log.warning("dataset_text_field is not applied: st.tokenize has chosen the text.")
     asked = [name for name in _MASK_OPTIONS if getattr(config, name, None)]
-    if asked and not _has_mask(data):
+    if asked and not any(map(_hides_prompts, _corpora(data))):
         raise ValueError(
-            f"{asked[0]} is set, but the corpus has no mask, so the prompts would be trained on "
-            "too. Tokenize the conversations with st.tokenize, which marks the answers."
+            f"{asked[0]} is set, but no stored mask leaves the prompts out, so they would be "
+            'trained on too. Tokenize the conversations with st.tokenize, without train_on="all".'
         )
-    if getattr(config, "completion_only_loss", None) is False and not asked and _has_mask(data):
+    wants_prompts = getattr(config, "completion_only_loss", None) is False and not asked
+    if wants_prompts and any(map(_hides_prompts, _corpora(data))):
         raise ValueError(
             "completion_only_loss=False asks to train on the prompts too, but the corpus's mask "
             'leaves them out. Leave the option out, or tokenize with train_on="all".'

@@ -329,6 +329,17 @@ def test_options_that_ask_for_other_data_are_refused(job, tmp_path):
     job.new_trainer("sft", tmp_path, masked, assistant_only_loss=True, max_steps=1).train()
 
 
+def test_a_corpus_that_teaches_prompts_goes_only_with_options_that_do(job, tmp_path):
+    corpus = job.corpus_of(job.examples("sft"), tmp_path / "corpus", train_on="all")
+    dataset = job.datasets.Dataset.from_list(job.examples("sft"))
+    options = {"completion_only_loss": False, "per_device_train_batch_size": 16}
+
+    with pytest.raises(ValueError, match="completion_only_loss is set"):
+        job.new_trainer("sft", tmp_path, corpus, completion_only_loss=True)
+    theirs, ours = (job.new_trainer("sft", tmp_path, data, **options) for data in (dataset, corpus))
+    assert_logs_equal(job, theirs, ours)
+
+
 def test_rows_of_the_wrong_kind_or_tokenizer_are_refused(job, tmp_path):
     rows = {kind: job.rows_of(kind, tmp_path / kind) for kind in ("sft", "dpo")}
 
