@@ -7,7 +7,7 @@ from typing import Any
 
 from streamtok.errors import UsageError
 from streamtok.order import Timeline
-from streamtok.pipeline import Pipeline, state
+from streamtok.pipeline import Pipeline, lengths, state
 
 
 def begin_run(pipeline: Pipeline) -> None:
@@ -113,6 +113,24 @@ def state_at(pipeline: Pipeline, step: int) -> dict[str, str]:
 
 def is_endless(pipeline: Pipeline) -> bool:
     return _timeline(pipeline).paces[-1].epoch_end == "cross"
+
+
+def steps_left(pipeline: Pipeline) -> int | None:
+    """Return how many steps a recipe's run still has, or None for any other pipeline."""
+    run = pipeline._run
+    if (stop_step := run.stop_step()) is None:
+        return None
+    return lengths.totals(run, stop_step)[0] - lengths.totals(run, min(run.step, stop_step))[0]
+
+
+def check_max_steps(pipeline: Pipeline, max_steps: int, steps_done: int) -> None:
+    """A trainer that outlasts its recipe would stop before its learning rate has come down."""
+    left = steps_left(pipeline)
+    if left is not None and not 0 < max_steps <= steps_done + left:
+        raise ValueError(
+            f"The recipe ends after {steps_done + left} of the trainer's steps, and max_steps is "
+            f"{max_steps}. Set max_steps={steps_done + left}, or change the recipe's phases."
+        )
 
 
 def keeps_short_batches(pipeline: Pipeline) -> bool:

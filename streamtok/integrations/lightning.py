@@ -187,7 +187,7 @@ class _Training(L.Callback):
                 self._epoch_has_ended = self.pipeline.epoch != epoch
                 self._fetched.append(self.pipeline.step)
                 yield batch
-            if self._shares_epochs():
+            if self._shares_epochs() or cursor.steps_left(self.pipeline) == 0:
                 return
 
     def trained_state(self) -> dict[str, Any]:
@@ -224,6 +224,10 @@ class _Training(L.Callback):
         self._next_step = self._fetched.popleft()
         if trainer.global_step != self._global_step:
             self._global_step, self._trained_step = trainer.global_step, self._next_step
+
+    def on_train_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if cursor.steps_left(self.pipeline) == 0 and not self._fetched:
+            trainer.should_stop = True
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         """Take back what was fetched and not trained on, for a `fit` that follows."""

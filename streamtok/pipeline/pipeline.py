@@ -430,6 +430,10 @@ class Pipeline:
     def locate(self, step: int, *, rank: int | None = None) -> list[provenance.Origin]:
         """Say where each row of a step comes from, on this rank or another, batch after batch."""
         job = self._job_at(self._checked_step(step))
+        if (stop_step := self._run.stop_step()) is not None and step >= stop_step:
+            raise ValueError(
+                f"The recipe's last step is {stop_step - 1}, so it has no step {step}."
+            )
         self._run.has_told_steps |= step >= self.step  # Earlier steps keep the size that they had.
         if rank is not None:
             job = replace(job, ranks=checked_ranks(rank, job.ranks.world_size))

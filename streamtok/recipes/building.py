@@ -25,6 +25,7 @@ from streamtok.rows.documents import documents
 from streamtok.rows.packed import packed
 from streamtok.rows.pairs import pairs
 from streamtok.storage.listing import shared_listings
+from streamtok.subsets.stitched import stored_corpus
 from streamtok.subsets.unseen import unseen
 
 T = TypeVar("T")
@@ -60,9 +61,13 @@ class _Stock:
 
 def training_rows(recipe: Recipe, credentials: Credentials = None) -> Rows:
     stocks: dict[str, _Stock] = {}
+    trained: dict[object, str] = {}
     for earlier in _recipes_before(recipe):
-        stocks = _left_by(earlier, *_blend(earlier, stocks, credentials))
-    return _blend(recipe, stocks, credentials)[0]
+        stocks = _left_by(earlier, *_blend(earlier, stocks, trained, credentials))
+        for name in earlier.sources:
+            if stocks[name].passes:
+                trained |= dict.fromkeys(_marks(stocks[name].whole), f"{name!r} in {earlier._file}")
+    return _blend(recipe, stocks, trained, credentials)[0]
 
 
 def plain_rows(recipe: Recipe) -> Rows:
@@ -94,14 +99,17 @@ def validation_rows(recipe: Recipe, credentials: Credentials = None) -> Rows:
 
 
 def _blend(
-    recipe: Recipe, earlier: dict[str, _Stock], credentials: Credentials
+    recipe: Recipe, earlier: dict[str, _Stock], trained: dict[object, str], credentials: Credentials
 ) -> tuple[Rows, dict[str, _Stock]]:
     """Return a recipe's rows, and the stocks as they are once it has drawn on them."""
 
     def stock_of(name: str, source: Source) -> _Stock:
         if (stock := earlier.get(name)) and _is_same_data(stock.source, source):
             return stock.narrowed(source)
-        whole = _chosen(_open(source.path, source.options, credentials), source.where, source.mute)
+        stored = _open(source.path, source.options, credentials)
+        if not source.fresh:
+            _refuse_trained(stored, trained)
+        whole = _chosen(stored, source.where, source.mute)
         return _Stock(source, whole, whole)
 
     stocks = _for_each_source(recipe, stock_of)
@@ -132,6 +140,23 @@ def _blend(
                     f"{recipe.max_passes:g}. Lower its weight, shorten the run, or raise the limit."
                 )
     return rows, earlier | stocks
+
+
+def _marks(corpus: Corpus) -> list[object]:
+    """Return what tells a corpus again: its tokens after a move, and its files among others."""
+    stored = stored_corpus(corpus)
+    files = [(shard.url, shard.num_tokens) for shard in stored.shards if shard.num_tokens]
+    return [(stored.fingerprint["sample"], stored.num_tokens), *files]
+
+
+def _refuse_trained(corpus: Corpus, trained: dict[object, str]) -> None:
+    for mark in _marks(corpus):
+        if mark in trained:
+            raise ValueError(
+                f"It has tokens of {trained[mark]}, and would train on them again, muted or not. "
+                "To go on from that source, give it the same name and path in every recipe. To "
+                "count this one as new data, add `fresh: true`."
+            )
 
 
 def _schedule(recipe: Recipe, sizes: Weights) -> dict[int, Weights]:
@@ -175,7 +200,9 @@ def _left_by(recipe: Recipe, rows: Rows, stocks: dict[str, _Stock]) -> dict[str,
     step = timeline.steps_before(recipe.num_rows)
     end = state.State(step, timeline, recipe.seed, shuffle, rows.identity())
     with recipe.at("sources"):
-        left = unseen(rows, state.encode(end), tokens=1).corpora
+        found = unseen(rows, state.encode(end), tokens=1)
+    # What `unseen` calls whole may be a filtered remainder, and not all of the source.
+    left = {name: found.corpora[name] for name in found.corpora.keys() - found.whole}
     return stocks | {
         name: replace(stocks[name], left=left.get(name, stocks[name].whole))
         for name in recipe.sources
@@ -183,7 +210,8 @@ def _left_by(recipe: Recipe, rows: Rows, stocks: dict[str, _Stock]) -> dict[str,
 
 
 def _is_same_data(one: Source, other: Source) -> bool:
-    return one.path == other.path and other.split in (None, one.split or "train")
+    is_same_split = other.split in (None, one.split or "train")
+    return one.path == other.path and is_same_split and not other.fresh
 
 
 def _continued(earlier: Source, later: Source) -> Source:
@@ -191,9 +219,8 @@ def _continued(earlier: Source, later: Source) -> Source:
 
 
 def _joined(earlier: Source, later: Source) -> Source:
-    if changed := [
-        key for key, value in later.options.items() if earlier.options.get(key) != value
-    ]:
+    options = earlier.options | {"split": earlier.split or "train"}
+    if changed := [key for key, value in later.options.items() if options.get(key) != value]:
         raise ValueError(
             f"It goes on from an earlier recipe, which has another {changed[0]}. Set it there."
         )

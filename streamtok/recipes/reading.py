@@ -5,7 +5,9 @@ import glob
 import os
 import re
 from collections.abc import Collection
+from functools import cache
 from graphlib import CycleError, TopologicalSorter
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -23,6 +25,11 @@ _SECTIONS: dict[str, type[Section]] = {
     "row_options": RowOptions,
 }
 _MOST_MISTAKES = 5
+_MOST_VALUES = 5_000_000
+_HINTS = {
+    "\xa0".encode(): " It has a no-break space: type a plain one.",
+    rb", *(>=?|!=) *,": ' A comparison needs quotes, as in [score, ">=", 0.5].',
+}
 
 
 def read_recipe(path: str | os.PathLike[str]) -> Recipe:
@@ -30,7 +37,7 @@ def read_recipe(path: str | os.PathLike[str]) -> Recipe:
     try:
         recipe = Recipe.model_validate(yaml.load(text := file.read_bytes(), _Loader) or {})
     except (OSError, yaml.YAMLError, ValidationError, RecursionError) as error:
-        hint = " It has a no-break space: type a plain one." if "\xa0".encode() in text else ""
+        hint = "".join(hint for pattern, hint in _HINTS.items() if re.search(pattern, text))
         # Not chained, as those errors quote the file, which may hold a secret by mistake.
         raise ValueError(printable(f"{file}: {_described(error)}{hint}")) from None
     recipe._file = file
@@ -44,6 +51,9 @@ def read_recipe(path: str | os.PathLike[str]) -> Recipe:
             source.cache_dir = _beside(file, source.cache_dir)
     recipe.after = recipe.after and _beside(file, recipe.after)
     _check_blend(recipe)
+    with recipe.at("lanes"):
+        if recipe.lanes and recipe.shuffle is not True:
+            raise ValueError("Only the default shuffle has lanes. Leave out one of the two keys.")
     with recipe.at("skip"):
         if not all(recipe.skipped_steps):
             raise ValueError("A range stops before its second step. For step 7, write [7, 8].")
@@ -54,6 +64,19 @@ class _Loader(yaml.SafeLoader):
     """Leaves a word as text until the schema says what it is, so `no` and `010` can be names."""
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        @cache
+        def count_values(node: yaml.Node) -> int:
+            if isinstance(node, yaml.ScalarNode):
+                return 1
+            inner = chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
+            return 1 + sum(map(count_values, inner))
+
+        # A few lines of aliases to aliases can stand for more than any memory holds.
+        if count_values(node) > _MOST_VALUES:
+            raise yaml.YAMLError(f"with its aliases, it has over {_MOST_VALUES:,} values")
+        return super().construct_document(node)
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node, names = super().compose_mapping_node(anchor), set()

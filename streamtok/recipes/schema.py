@@ -28,7 +28,7 @@ def count_of(text: object) -> int:
     count = Fraction(found[1]) * 10 ** _EXPONENTS[found[2].upper()] if found else None
     # In much of the world, 300.000 is three hundred thousand.
     if count is None or count.denominator > 1 or re.fullmatch(r"\d+\.000", str(text)):
-        raise ValueError(f"must be a whole number such as 300B, 1e9 or 300_000, not {text!r}")
+        raise ValueError(f"must be a whole number such as 300B, 1e9 or 300_000, not {text!r:.60}")
     return int(count)
 
 
@@ -56,6 +56,7 @@ class Source(Section):
     val: Annotated[Paths | None, BeforeValidator(lambda path: [] if path is False else path)] = None
     where: list[tuple[str, Comparison, Any]] = []
     mute: list[Count] = []
+    fresh: bool = False
 
     # The keywords of open_corpus, which has their defaults.
     dtype: str | None = None
@@ -78,7 +79,7 @@ class Source(Section):
 
     @property
     def options(self) -> dict[str, Any]:
-        return self.given("path", "val", "where", "mute")
+        return self.given("path", "val", "where", "mute", "fresh")
 
 
 class RowOptions(Section):
@@ -112,7 +113,7 @@ class Recipe(Section):
     groups: dict[str, Weights] = {}
     phases: Annotated[list[Phase], Field(min_length=1)]
     skip: list[tuple[Count, Count]] = []
-    after: str | None = None
+    after: Annotated[str, Field(min_length=1)] | None = None
 
     _file: Path | None = None
 
@@ -135,6 +136,9 @@ class Recipe(Section):
 
     def settings_with(self, options: dict[str, Any]) -> dict[str, Any]:
         """Return the keywords of `Pipeline`. `after` works from the file alone, so that decides."""
+        with self.at("last_batch"):
+            if options.get("last_batch", "drop") != "drop":
+                raise ValueError("A recipe's run ends with its last whole step, so leave it out.")
         decided: dict[str, Any] = {"seed": self.seed, "shuffle": self.shuffle, "repeat": False}
         if sizes := self.global_batch_size:
             decided["global_batch_size"] = sizes[0] if sizes.keys() == {0} else sizes

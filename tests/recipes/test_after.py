@@ -1,5 +1,6 @@
 """`after` goes on with what an earlier recipe left, with no checkpoint of that."""
 
+import shutil
 from collections import Counter
 
 import pytest
@@ -70,10 +71,32 @@ def test_muted_documents_stay_muted_and_more_can_be_muted_or_filtered(cook):
 
 
 def test_another_path_under_the_same_name_is_new_data(cook):
-    cook(name="first.yaml")
+    cook(edited("python: 2, rust: 1", "python: 2, rust: 0"), name="first.yaml")
     moved = edited("path: web", "path: rust", text=LATER)
     fresh = edited("after: first.yaml\n", "", 'bin"', 'bin", dtype: uint32', text=moved)
     assert len(cook(moved).rows.blended[0].rows) == len(cook(fresh).rows.blended[0].rows) == 249
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "path: rust",
+        "path: copy",
+        "path: [python/train.bin, python/val.bin], dtype: uint32",
+    ],
+)
+def test_trained_tokens_under_another_name_or_path_are_a_question(cook, folder, source):
+    cook(name="first.yaml")
+    shutil.copytree(folder / "web", folder / "copy", dirs_exist_ok=True)
+    with pytest.raises(ValueError, match=r"sources\.web: It has tokens of .*first\.yaml.*fresh"):
+        cook(edited("path: web", source, text=LATER))
+    assert len(cook(edited("path: web", f"{source}, fresh: true", text=LATER)).steps()) == 20
+
+
+def test_naming_the_train_split_changes_nothing(cook):
+    cook(name="first.yaml")
+    named = edited("path: web", "path: web, split: train", text=LATER)
+    assert cook(named).state_dict() == cook(LATER).state_dict()
 
 
 def test_it_resumes_and_is_refused_once_the_earlier_recipe_has_changed(cook):

@@ -46,7 +46,13 @@ def test_no_is_a_language_in_a_filter(cook):
     assert {number % 3 for number in documents} == {1}
 
 
+ALIASES = "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(40))
 MISTAKES = [
+    ("a0: &a0 {b: c}\n" + ALIASES + RECIPE, "with its aliases"),
+    (edited('">="', ">="), "A comparison needs quotes"),
+    (edited('">="', "!="), "comparison needs quotes"),
+    (RECIPE + "after:", "after: "),
+    (RECIPE + "shuffle: exact\nlanes: 4", "lanes: Only"),
     (RECIPE + "seed: 2", "line 14: the key 'seed' is given twice"),
     (edited("web: 7,", "web: 7, 'web': 1,"), "line 11: the key 'web' is given twice"),
     (edited("seq_len", "seqlen"), "seqlen: There is no such key. Did you mean 'seq_len'?"),

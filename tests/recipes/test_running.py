@@ -123,6 +123,14 @@ def test_an_option_cannot_contradict_the_file(cook, option):
         cook(**option)
 
 
+def test_there_is_no_short_last_step_and_none_after_it(cook):
+    with pytest.raises(ValueError, match="last_batch: "):
+        cook(last_batch="pad")
+    assert len(cook().locate(29)) == 8
+    with pytest.raises(ValueError, match="last step is 29"):
+        cook().locate(30)
+
+
 def test_an_option_may_repeat_the_file_or_give_a_step_size_that_it_lacks(cook):
     lacking = cook(edited("global_batch_size: 8\n", ""), global_batch_size=8)
     assert steps_of(cook(RECIPE, seed=1, global_batch_size=8)) == steps_of(lacking)
@@ -135,10 +143,9 @@ def test_the_file_takes_every_keyword_of_the_functions_that_it_calls():
         ]
         return {parameter.name for parameter in found if parameter.kind == parameter.KEYWORD_ONLY}
 
+    not_options = {"path", "val", "where", "mute", "fresh"}
     assert schema.RowOptions.model_fields.keys() == keywords(*building.MAKERS.values())
-    assert schema.Source.model_fields.keys() - {"path", "val", "where", "mute"} == keywords(
-        st.open_corpus
-    )
+    assert schema.Source.model_fields.keys() - not_options == keywords(st.open_corpus)
 
 
 def test_a_folder_that_many_sources_lie_in_is_not_listed_for_each(tmp_path, monkeypatch):

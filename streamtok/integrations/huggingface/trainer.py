@@ -61,6 +61,7 @@ class Trainer(ResumingTrainer, EvaluatingTrainer):
                 self._loader_of(dataset, EvaluationLoader)  # Fail now, and not hours into the run.
             self._position(pipeline, folder, saved)
             cursor.check_epochs_alike(pipeline)
+            cursor.check_max_steps(pipeline, self.args.max_steps, self._first_step)
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
