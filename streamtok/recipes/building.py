@@ -201,12 +201,14 @@ def _left_by(recipe: Recipe, rows: Rows, stocks: dict[str, _Stock]) -> dict[str,
     end = state.State(step, timeline, recipe.seed, shuffle, rows.identity())
     with recipe.at("sources"):
         found = unseen(rows, state.encode(end), tokens=1)
-    # What `unseen` calls whole may be a filtered remainder, and not all of the source.
-    left = {name: found.corpora[name] for name in found.corpora.keys() - found.whole}
-    return stocks | {
-        name: replace(stocks[name], left=left.get(name, stocks[name].whole))
-        for name in recipe.sources
-    }
+    stocks, order = dict(stocks), rows.order(recipe.shuffling, recipe.seed)
+    for part, served in zip(rows.blended, rows.served(order, end.position), strict=True):
+        stock = stocks[part.label]
+        # `unseen` takes a filtered remainder for a source, and would go through it again.
+        is_used_up = stock.left is not stock.whole and served >= len(part.rows)
+        left = stock.whole if is_used_up or part.label in found.whole else found.corpora[part.label]
+        stocks[part.label] = replace(stock, left=left)
+    return stocks
 
 
 def _is_same_data(one: Source, other: Source) -> bool:

@@ -1,6 +1,7 @@
 """Filters that are data and not code: `[("score", ">=", 0.5), ("lang", "in", ["en", "no"])]`."""
 
 import difflib
+import math
 import operator
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, get_args
@@ -42,7 +43,7 @@ class Conditions:
 
 def _is_among(values: NDArray[Any], wanted: tuple[Any, ...]) -> NDArray[np.bool_]:
     if values.dtype != object:
-        return np.isin(values, wanted)
+        return np.isin(values, wanted) | (np.isnan(values) & any(map(math.isnan, wanted)))
     # As text, since a recipe cannot say whether its 7 is a number, and such a column may hold both.
     texts = set(map(str, wanted))
     return np.fromiter((str(value) in texts for value in values), bool, len(values))
@@ -79,5 +80,7 @@ def conditions_in(corpus: TokenSpace, keep: Any) -> Conditions | None:
 def _typed(value: Any, kind: str) -> Any:
     if kind == "O":
         return value
+    if value is None:
+        return np.nan  # As a column of numbers holds a missing one.
     is_whole = str(value).lstrip("-").isdecimal()  # A float would round a long id.
     return int(value) if is_whole else float(value)

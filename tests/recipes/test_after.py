@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from functools import partial
 
 import pytest
 
@@ -91,6 +92,18 @@ def test_trained_tokens_under_another_name_or_path_are_a_question(cook, folder, 
     with pytest.raises(ValueError, match=r"sources\.web: It has tokens of .*first\.yaml.*fresh"):
         cook(edited("path: web", source, text=LATER))
     assert len(cook(edited("path: web", f"{source}, fresh: true", text=LATER)).steps()) == 20
+
+
+def test_a_filtered_remainder_that_was_used_up_gives_way_to_the_whole_source(cook):
+    def stage(tokens, where="[]", after=""):
+        source = f"sources: {{a: {{path: rust, where: {where}}}}}"
+        return f"seq_len: 8\n{source}\nphases: [{{tokens: {tokens}}}]\n{after}"
+
+    cook(stage(2000), 1, "first.yaml")
+    second = partial(stage, where="[[score, <, 0.5]]", after="after: first.yaml")
+    num_left = len(cook(second(8), 1).rows.blended[0].rows)
+    cook(second(8 * num_left), 1, "second.yaml")
+    assert num_left < len(cook(stage(8, after="after: second.yaml"), 1).rows.blended[0].rows) == 249
 
 
 def test_naming_the_train_split_changes_nothing(cook):

@@ -33,6 +33,14 @@ def test_a_condition_that_makes_no_sense_is_refused(folder, wrong):
         st.open_corpus(folder / "web", split="train").select([wrong])
 
 
+def test_null_is_a_missing_number(tmp_path):
+    records = [{"input_ids": [n, n], "score": score} for n, score in enumerate([0.5, None, 1])]
+    st.write(tmp_path, records, dtype="uint16", keep=["score"])
+    corpus = st.open_corpus(tmp_path)
+    assert corpus.select([("score", "!=", None)]).read(0, 4).tolist() == [0, 0, 2, 2]
+    assert corpus.select([("score", "in", [None, 1])]).read(0, 4).tolist() == [1, 1, 2, 2]
+
+
 def test_a_later_start_reads_no_column(cook, monkeypatch):
     first = cook().state_dict()
     monkeypatch.setattr(selecting, "column_values", None)

@@ -57,6 +57,7 @@ def test_show_prints_the_rows_of_a_step(cook, folder):
     shown = run_json("show", folder / "run.yaml", "--step", 27, "--world-size", 2)["rows"]
     ids = [[n for span in row["spans"] for n in span["ids"]] for row in shown]
     assert sorted(row[1:] for row in ids) == expected
+    assert "last step is 29" in error_of("show", folder / "run.yaml", "--step", 30, status=2)
 
 
 def test_a_mistake_is_to_be_mended_in_the_file(folder):
