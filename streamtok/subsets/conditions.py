@@ -31,6 +31,11 @@ class Conditions:
         kept = np.ones(len(chunk["length"]), bool)
         for column, comparison, wanted in self.tests:
             values = chunk[column]
+            if values.dtype == object and not {list, dict}.isdisjoint(map(type, values)):
+                raise DataError(
+                    f"The column {column!r} holds lists or objects, and a condition compares "
+                    "single values. Pass a function to select, or keep a simpler field."
+                )
             if compare := _ORDERINGS.get(comparison):
                 kept &= np.not_equal(values, None)  # type: ignore[call-overload]
                 kept[kept] = compare(values[kept], wanted[0])

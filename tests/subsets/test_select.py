@@ -242,3 +242,10 @@ def test_reads_from_a_bucket_stay_large(tmp_path, s3, monkeypatch, share, most_b
     stats = pipeline.stats()
     assert used <= stats.bytes_fetched <= most_bytes * used
     assert stats.bytes_fetched > stats.requests * (128 << 10)
+
+
+def test_a_condition_on_a_column_of_lists_is_refused_and_not_always_true(tmp_path):
+    records = [{"input_ids": [1, 2], "tags": tags} for tags in (["spam"], ["news"])]
+    st.write(tmp_path, records, dtype="uint16", keep=["tags"])
+    with pytest.raises(st.DataError, match="'tags' holds lists"):
+        st.open_corpus(tmp_path).select([("tags", "not in", ["spam"])])
