@@ -18,11 +18,11 @@ from trl.trainer import dpo_trainer, reward_trainer, sft_trainer
 
 from streamtok.batch import Batch
 from streamtok.corpus import Corpus
-from streamtok.integrations import cursor, probes, routers
+from streamtok.integrations import probes, routers
 from streamtok.integrations.causal_lm import counted_targets, whole_documents
 from streamtok.integrations.hooks import changed
 from streamtok.integrations.huggingface import Trainer
-from streamtok.integrations.huggingface.viewing import chat_templates, sets_max_length
+from streamtok.integrations.huggingface.viewing import sets_max_length
 from streamtok.pipeline import Pipeline
 from streamtok.rows import Rows
 from streamtok.rows.collate import IGNORED_LABEL
@@ -40,7 +40,6 @@ _REPLACED = {
     "precompute_ref_log_probs": "With LoRA the reference model takes no memory of its own.",
 }
 _MASK_OPTIONS = "assistant_only_loss", "completion_only_loss"
-_MOST_TAIL_TOKENS = 2  # More would be a message that is not to be learnt.
 
 
 class _PipelineTrainer(Trainer):
@@ -221,23 +220,6 @@ class _PairTrainer(_PipelineTrainer):
 
 class DPOTrainer(_PairTrainer, dpo_trainer.DPOTrainer):
     """A `trl.DPOTrainer` whose datasets may be corpora, rows or pipelines of preference pairs."""
-
-    _has_chats = False
-
-    def _arguments(self, batch: Batch, *, evaluating: bool) -> dict[str, Any]:
-        """TRL also scores what a template writes after the last end of turn, such as a newline."""
-        arguments = super()._arguments(batch, evaluating=evaluating)
-        if self._has_chats:
-            is_answer, is_real = arguments["completion_mask"], arguments["attention_mask"]
-            is_tail = (is_answer.cumsum(1) == is_answer.sum(1, keepdim=True)) * is_real > is_answer
-            is_short = is_tail.sum(1, keepdim=True) <= _MOST_TAIL_TOKENS
-            is_answer |= is_tail & is_short & is_answer.any(1, keepdim=True)
-        return arguments
-
-    def _take_template(self, pipeline: Pipeline) -> None:
-        super()._take_template(pipeline)
-        is_as_stored = not cursor.was_given(pipeline, "stages")
-        self._has_chats = is_as_stored and bool(chat_templates(pipeline.rows.corpora))
 
     def _sums_over_step(self) -> bool:
         """Some other losses sort a batch, or take a mean over its tokens."""

@@ -41,6 +41,9 @@ class Chats:
             lost = self._accepted(lost | lacking, _UNWRITTEN)
             if not taught:
                 return LeftOut("with no answer")
+            if self._are_pairs and turns[-1] == len(prompt + answer) - 1:
+                # DPO scores all of an answer's turn, so also what follows its end, as a newline.
+                taught = [[*earlier, last + rest] for *earlier, last, rest in taught]
             documents += map(self._document, taught)
         if self._are_pairs and documents[0].text == documents[1].text:
             return LeftOut("with equal sides")
