@@ -29,7 +29,7 @@ $(VENV)/installed: pyproject.toml setup.py $(C_FILES)
 # torchtitan's own pins would downgrade other packages, and bring CUDA with them.
 $(VENV)/installed-dev: $(VENV)/installed
 	$(INSTALL_EDITABLE) '.[dev]'
-	$(BIN)/pip install --quiet --requirement tests/trainers/torchtitan-needs.txt
+	$(BIN)/pip install --quiet --requirement tests/integrations/torchtitan-needs.txt
 	$(BIN)/pip install --quiet --no-deps 'torchtitan==0.4.0; python_version < "3.14"'
 	touch $@
 
@@ -81,7 +81,7 @@ gpu:
 	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch finds no GPU.")'
 	$(STRICT_CC) -O3 -fvisibility=hidden -o streamtok/core/_native.abi3.so
 	status=0; \
-	$(PYTHON) -m pytest tests/outputs/test_cuda*.py tests/trainers/test_attention_hardware.py || status=1; \
+	$(PYTHON) -m pytest tests/outputs/test_cuda*.py tests/integrations/test_attention_hardware.py || status=1; \
 	$(PYTHON) -m benchmarks.gpu || status=1; \
 	$(PYTHON) -m benchmarks.finetune || status=1; \
 	exit $$status

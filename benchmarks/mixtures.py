@@ -72,7 +72,7 @@ def late_step_ms(num_sources: int) -> dict[str, float]:
         started = time.perf_counter()
         call()
         times[name].append(1000 * (time.perf_counter() - started))
-    return {name: statistics.median(own) for name, own in times.items()}
+    return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
 def main() -> None:

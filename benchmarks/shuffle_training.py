@@ -114,10 +114,10 @@ def mean_and_error(values: list[float]) -> dict[str, float]:
 def summarise(curves: dict[str, list[list[float]]]) -> dict[str, Any]:
     """Give each shuffle's final loss, and by how much it is above the exact order's."""
     summary = {}
-    for name, own in curves.items():
-        excess = np.array(own) - np.array(curves["exact"])
+    for name, by_seed in curves.items():
+        excess = np.array(by_seed) - np.array(curves["exact"])
         summary[name] = {
-            "final": mean_and_error([curve[-1] for curve in own]),
+            "final": mean_and_error([curve[-1] for curve in by_seed]),
             "final_above_exact": mean_and_error(excess[:, -1].tolist()),
             "throughout_above_exact": mean_and_error(excess.mean(axis=1).tolist()),
         }

@@ -103,12 +103,12 @@ def slowdown(url: str, pairs: int) -> dict[str, Any]:
     return {
         "step_s": statistics.median(steps_s),
         "slowdowns": [
-            (own.seconds / step_s - TAIL_STEPS) / ROUND_STEPS - 1
-            for own, step_s in zip(spells, around, strict=True)
+            (timing.seconds / step_s - TAIL_STEPS) / ROUND_STEPS - 1
+            for timing, step_s in zip(spells, around, strict=True)
         ],
         "not_running": [
-            (own.seconds / own.step_cpu_s - idle_stretch) * (1 + TAIL_STEPS / ROUND_STEPS)
-            for own in spells
+            (timing.seconds / timing.step_cpu_s - idle_stretch) * (1 + TAIL_STEPS / ROUND_STEPS)
+            for timing in spells
         ],
         "baseline_noise": statistics.stdev(steps_s) / statistics.mean(steps_s),
         "loader_cpu_s_per_step": statistics.mean(s.others_cpu_s for s in spells) / ROUND_STEPS,

@@ -59,16 +59,20 @@ def report(stage: str, model: torch.nn.Module, validation: st.Pipeline) -> None:
 
 
 def windows_of(corpora: dict[str, st.Corpus], seq_len: int) -> dict[str, st.Rows]:
-    return {name: st.windows(own, seq_len, document_masks=True) for name, own in corpora.items()}
+    return {
+        name: st.windows(corpus, seq_len, document_masks=True) for name, corpus in corpora.items()
+    }
 
 
 def main(folder: Path) -> None:
-    corpora = {name: write_source(folder / name, own, 600) for name, own in ALPHABETS.items()}
+    corpora = {
+        name: write_source(folder / name, letters, 600) for name, letters in ALPHABETS.items()
+    }
     corpora["web"] = corpora["web"].select(lambda columns: columns["score"] >= 0.5)
     print(f"{corpora['web'].num_documents} of 600 web pages are kept.")
-    held_out = windows_of({name: own[:1000] for name, own in corpora.items()}, 16)
+    held_out = windows_of({name: corpus[:1000] for name, corpus in corpora.items()}, 16)
     validation = st.Pipeline(st.mix(held_out), batch_size=32, evaluation=True)
-    rows = windows_of({name: own[1000:] for name, own in corpora.items()}, 16)
+    rows = windows_of({name: corpus[1000:] for name, corpus in corpora.items()}, 16)
     torch.manual_seed(0)
     model = torch.nn.Embedding(VOCAB_SIZE, VOCAB_SIZE)  # A bigram model.
 

@@ -13,7 +13,7 @@ from streamtok.core import NO_ID, Problem, assemble
 from streamtok.engine.blocks import Arrival, Fetcher
 from streamtok.engine.groups import Groups, Stack
 from streamtok.engine.job import Job
-from streamtok.engine.plan import Plan
+from streamtok.engine.plan import ReadPlan
 from streamtok.engine.stats import Meter
 from streamtok.errors import DataError
 from streamtok.order import NO_POSITION, Indices
@@ -115,7 +115,7 @@ class Batcher:
         return made if error is None else [*made, error]
 
     def _assemble(
-        self, plan: Plan, stacks: list[Stack], group: Group
+        self, plan: ReadPlan, stacks: list[Stack], group: Group
     ) -> tuple[int, Exception | None]:
         """Return how many of the plan's rows come before the first bad one, and its error."""
         layout = self.job.rows.layout
@@ -141,7 +141,7 @@ class Batcher:
         bad_line = int(plan.line_edges.searchsorted(fault[1], "right")) - 1
         return bad_line // layout.lines, self._error(plan, *fault)
 
-    def _suspects(self, plan: Plan, stacks: list[Stack], fault: tuple[int, ...]) -> set[int]:
+    def _suspects(self, plan: ReadPlan, stacks: list[Stack], fault: tuple[int, ...]) -> set[int]:
         """Return the blocks that a copy may mend: maps that went stale, or bytes from a cache."""
         problem, run = fault[:2]
         if problem in (Problem.BAD_TOKEN_SUM, Problem.BAD_MASK_SUM):
@@ -168,7 +168,9 @@ class Batcher:
             group.extras.append(extras)
         return steps, later_error
 
-    def _error(self, plan: Plan, problem: int, run: int, offset: int, token_id: int) -> DataError:
+    def _error(
+        self, plan: ReadPlan, problem: int, run: int, offset: int, token_id: int
+    ) -> DataError:
         number, shard, start, _, _ = plan.places[plan.runs[run, 0]].tolist()
         corpus = fetched_from(self.job.rows.corpora[number])
         if problem == Problem.BAD_ID:

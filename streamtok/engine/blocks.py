@@ -12,7 +12,7 @@ import numpy as np
 from streamtok.concurrency import Budget, Work
 from streamtok.engine.job import Job
 from streamtok.engine.loading import Wanted, load
-from streamtok.engine.plan import Plan
+from streamtok.engine.plan import ReadPlan
 from streamtok.engine.stats import Meter
 from streamtok.storage import Session, with_session
 from streamtok.subsets.selected import fetched_from
@@ -27,7 +27,7 @@ _MOST_LOAD_BLOCKS = 256
 
 
 class Arrival(NamedTuple):
-    plan: Plan
+    plan: ReadPlan
     ready_rows: int
     """How many of the plan's rows now have all their blocks."""
     let_go: Callable[[], None]
@@ -42,7 +42,7 @@ class Fetcher:
         self._finds_documents = [rule.finds_documents for rule in job.rows.layout.labellings]
         self._loaded_tokens = 0
 
-    async def loads(self, plans: AsyncIterator[Plan]) -> AsyncGenerator[Work[Arrival], None]:
+    async def loads(self, plans: AsyncIterator[ReadPlan]) -> AsyncGenerator[Work[Arrival], None]:
         # The limit on tokens leaves out the plans' own tables, and plans over a small corpus.
         open_plans, loop = Budget(_PLANS_AT_ONCE), asyncio.get_running_loop()
 
@@ -50,10 +50,10 @@ class Fetcher:
             await self._load(arrival.plan, numbers, self._session)
             return arrival
 
-        def weight(plan: Plan) -> int:
+        def weight(plan: ReadPlan) -> int:
             return 1 + (plan.num_rows > _LARGE_PLAN_ROWS)
 
-        def let_go(plan: Plan) -> None:
+        def let_go(plan: ReadPlan) -> None:
             plan.blocks.clear()
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(self.held.release, int(plan.places[:, 3].sum()))
@@ -72,7 +72,7 @@ class Fetcher:
                     await open_plans.wait_for(_PLANS_AT_ONCE)
             await open_plans.wait_for(1)
 
-    def _cut_into_loads(self, plan: Plan) -> Iterator[tuple[range, int, int]]:
+    def _cut_into_loads(self, plan: ReadPlan) -> Iterator[tuple[range, int, int]]:
         edges, count = np.r_[0, np.cumsum(plan.places[:, 3])], len(plan.places)
         first_rows, start = np.r_[plan.places[:, 4], plan.num_rows], 0
         while True:
@@ -89,12 +89,12 @@ class Fetcher:
             if (start := stop) == count:
                 return
 
-    def read_again(self, plan: Plan, numbers: Sequence[int]) -> None:
+    def read_again(self, plan: ReadPlan, numbers: Sequence[int]) -> None:
         """Replace blocks with copies, which says what became of a file or gets past the fault."""
         with_session(partial(self._load, plan, numbers, copies=True))
 
     async def _load(
-        self, plan: Plan, numbers: Sequence[int], session: Session, *, copies: bool = False
+        self, plan: ReadPlan, numbers: Sequence[int], session: Session, *, copies: bool = False
     ) -> None:
         wanted = [self._wanted(*place) for place in plan.places[numbers].tolist()]
         with self._meter.working("fetch"):

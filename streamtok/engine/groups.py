@@ -10,7 +10,7 @@ import numpy as np
 from streamtok.batch import Field, Group
 from streamtok.engine.buffers import Buffers
 from streamtok.engine.job import Job, Sizes
-from streamtok.engine.plan import Plan
+from streamtok.engine.plan import ReadPlan
 
 _ALIGNMENT = 64
 _CORE_OUTPUTS = ("inputs", "targets", "loss_mask", "segment_ids", "position_ids")
@@ -42,7 +42,7 @@ class Groups:
             most_buffers=sizes.prefetch // sizes.group_batches + 2,
         )
 
-    def stacks(self, plan: Plan, batches: range) -> list[Stack]:
+    def stacks(self, plan: ReadPlan, batches: range) -> list[Stack]:
         job, edges, widths = self._job, plan.edges, plan.batches.widths
 
         def kind(nth: int) -> tuple[int, int, int]:
@@ -55,7 +55,7 @@ class Groups:
             stacks.append(Stack(start, start := start + len(list(alike)), num_rows, width))
         return stacks
 
-    def blank(self, plan: Plan, stacks: list[Stack]) -> Group:
+    def blank(self, plan: ReadPlan, stacks: list[Stack]) -> Group:
         """Allocate a group, and fill in its sources. The core writes neither those nor columns."""
         places, nbytes = {}, 0
         for key, dtype in self._dtypes.items():
@@ -87,7 +87,7 @@ class Groups:
             token_counts += [num_rows * self._layout.lines * width] * (stop - start)
         return Group(memory, fields, token_counts, self._layout.multiple_of < self._layout.columns)
 
-    def write_columns(self, plan: Plan, stacks: list[Stack], group: Group) -> None:
+    def write_columns(self, plan: ReadPlan, stacks: list[Stack], group: Group) -> None:
         """Write the stored columns of the rows that are in this plan."""
         assert plan.stored is not None
         spans, columns = plan.stored
@@ -106,7 +106,9 @@ class Groups:
                 else:
                     rows[:] = values[edges[:-1]]
 
-    def outputs(self, plan: Plan, stacks: list[Stack], group: Group) -> tuple[tuple[Any, ...], ...]:
+    def outputs(
+        self, plan: ReadPlan, stacks: list[Stack], group: Group
+    ) -> tuple[tuple[Any, ...], ...]:
         """Describe each stack to `core.assemble`, as one tall batch."""
         arrays = {key: list(field.stacked(field.values)) for key, field in group.fields.items()}
         arrays["inputs"] = arrays.get("tokens") or arrays["inputs"]

@@ -71,7 +71,7 @@ class Lineup(NamedTuple):
 
 
 @dataclass
-class Plan:
+class ReadPlan:
     """Rows whose blocks are in memory together."""
 
     batches: Batches
@@ -97,7 +97,7 @@ class Plan:
 
 async def plans(
     job: Job, sizes: Sizes, session: Session, meter: Meter, *, hurries: bool = False
-) -> AsyncGenerator[Plan, None]:
+) -> AsyncGenerator[ReadPlan, None]:
     """If it `hurries`, the first batch does not wait while a long round is worked out."""
     order, timeline, world_size = job.order, job.timeline, job.ranks.world_size
     shards, step = Shards(job.rows.corpora), timeline.next_step(job.first_step)
@@ -109,7 +109,7 @@ async def plans(
     else:
         hurries &= min(order.round_rows, len(job.rows)) > _LONG_ROUND_ROWS * world_size
 
-    async def next_plan(left: list[Lineup], is_whole: bool) -> Plan:
+    async def next_plan(left: list[Lineup], is_whole: bool) -> ReadPlan:
         with meter.working("plan"):
             work = partial(_next_plan, job, sizes, shards, left, is_whole)
             return await in_thread(work, name="plan")
@@ -161,7 +161,9 @@ async def _line_up(job: Job, session: Session, step: int, most_steps: int) -> Li
     return Lineup(positions[is_real], spans, batches, edges)
 
 
-def _next_plan(job: Job, sizes: Sizes, shards: Shards, left: list[Lineup], is_whole: bool) -> Plan:
+def _next_plan(
+    job: Job, sizes: Sizes, shards: Shards, left: list[Lineup], is_whole: bool
+) -> ReadPlan:
     """Take a whole lineup off a stack if memory can hold its blocks, or else its first part.
 
     Parts have small reads, and leave room to fetch the next.
@@ -175,7 +177,7 @@ def _next_plan(job: Job, sizes: Sizes, shards: Shards, left: list[Lineup], is_wh
         cover = shards.cover(lineup.spans, None)
     edges = cover.span_edges[lineup.spans.edges if job.rows.layout.lines == 1 else slice(None)]
     stored = job.rows.layout.stored
-    return Plan(
+    return ReadPlan(
         batches=lineup.batches,
         edges=lineup.edges.tolist(),
         num_rows=len(lineup.positions),

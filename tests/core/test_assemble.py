@@ -56,11 +56,11 @@ def reference_line(spans, rule, width):
         by_ids = (tokens[:-1] == eos) | (tokens[1:] == bos) | (opens[:-1] >= 0)
         crosses = np.where(opens[1:] >= 0, opens[1:] == 1, by_ids) & bool(finds)
         counts = (mask[1:] != 0) & (~crosses | (tokens[1:] == bos))
-        own = slice(column, column := column + len(crosses))
+        filled = slice(column, column := column + len(crosses))
         begins = np.r_[True, crosses][:-1]
         columns = np.arange(len(begins))
         positions = columns - np.maximum.accumulate(columns * begins)
-        line[:, own] = tokens[:-1], tokens[1:], counts, segment + np.cumsum(begins), positions
+        line[:, filled] = tokens[:-1], tokens[1:], counts, segment + np.cumsum(begins), positions
         segment += begins.sum()
     return line
 

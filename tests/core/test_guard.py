@@ -80,7 +80,7 @@ def test_other_handlers_do_not_get_our_fault(tmp_path, others):
 
 @pytest.mark.parametrize("order", ["faulthandler.enable()", "read(); faulthandler.enable()"])
 def test_a_fault_that_is_not_ours_reaches_its_handler_and_is_fatal(tmp_path, order):
-    own = "m = mmap.mmap(os.open(path, os.O_RDWR), 0); os.truncate(path, 0); m[9000]"
-    done = run(tmp_path, f"{order}; read(); {own}")
+    users_fault = "m = mmap.mmap(os.open(path, os.O_RDWR), 0); os.truncate(path, 0); m[9000]"
+    done = run(tmp_path, f"{order}; read(); {users_fault}")
     assert done.returncode == -signal.SIGBUS
     assert done.stderr.count("Fatal Python error: Bus error") == 1

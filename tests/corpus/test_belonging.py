@@ -146,7 +146,7 @@ def test_a_hash_after_the_number_neither_makes_a_hole_nor_hides_one(tmp_path, na
 
 
 def test_folders_named_after_hashes_are_no_count(tmp_path):
-    names = [f"{n:02}/{n:02}{own}.bin" for n, own in zip([0, 1, 2, 4], HASHES, strict=True)]
+    names = [f"{n:02}/{n:02}{digest}.bin" for n, digest in zip([0, 1, 2, 4], HASHES, strict=True)]
     assert chosen(make(tmp_path, *names)) == names
 
 

@@ -86,8 +86,8 @@ def test_ranks_taking_turns_at_a_block_each_get_one_run(size, key, ranks_log2):
     rows = scatter(np.arange(size), np.full(size, size), np.full(size, key, np.uint64))
     assert sorted(rows) == list(range(size))
     for rank in range(min(size, 2**ranks_log2)):
-        own = rows[rank :: 2**ranks_log2]
-        assert own.max() - own.min() + 1 == len(own)
+        of_rank = rows[rank :: 2**ranks_log2]
+        assert of_rank.max() - of_rank.min() + 1 == len(of_rank)
 
 
 @given(
@@ -158,5 +158,5 @@ def test_ranks_share_a_step_out_with_nothing_lost(start, world_size, width, miss
     ]
     real = [positions[positions != NO_POSITION].tolist() for positions in shares]
     assert sorted(np.concatenate(real)) == list(range(start, start + size))
-    for positions, own in zip(shares, real, strict=True):
-        assert positions[: len(own)].tolist() == sorted(own)
+    for positions, real_positions in zip(shares, real, strict=True):
+        assert positions[: len(real_positions)].tolist() == sorted(real_positions)

@@ -16,9 +16,9 @@ def steps_of(timeline, first, count):
     steps = {}
     while len(steps) < count:
         numbers, positions = timeline.share(first, 7, Ranks(0, 1), lanes=0)
-        for number, own in zip(numbers.tolist(), positions.tolist(), strict=True):
-            steps[number] = [position for position in own if position != NO_POSITION]
-            assert timeline.position(number) == own[0]
+        for number, of_step in zip(numbers.tolist(), positions.tolist(), strict=True):
+            steps[number] = [position for position in of_step if position != NO_POSITION]
+            assert timeline.position(number) == of_step[0]
         first = max(steps) + 1
     return dict(list(steps.items())[:count])
 
@@ -43,7 +43,7 @@ def test_skipping_leaves_out_those_steps_and_changes_no_other(num_rows, step_row
     timeline = Timeline(num_rows, (Pace(0, 0, step_rows, end),))
     plain = dict(enumerate(walk(num_rows, 0, step_rows, end, (), 80)))
     assert steps_of(timeline, 0, 80) == plain
-    kept = [(step, own) for step, own in plain.items() if not any(step in r for r in ranges)]
+    kept = [(step, held) for step, held in plain.items() if not any(step in r for r in ranges)]
     assert list(steps_of(timeline.skipping(ranges), 0, 40).items()) == kept[:40]
 
 
@@ -62,7 +62,7 @@ def test_a_resize_keeps_the_past_and_the_skipped_rows(
     before = Timeline(num_rows, (Pace(0, 0, sizes[0], ends[0]),)).skipping(ranges)
     after = before.resized(at, sizes[1], ends[1])
     left_out = {position for start, stop in before.skips for position in range(start, stop)}
-    past = {step: own for step, own in steps_of(before, 0, 13).items() if step < at}
+    past = {step: held for step, held in steps_of(before, 0, 13).items() if step < at}
     future = walk(num_rows, before.position(at), sizes[1], ends[1], left_out, 60)
 
     steps = steps_of(after, 0, len(past) + 60)
@@ -70,7 +70,9 @@ def test_a_resize_keeps_the_past_and_the_skipped_rows(
     assert list(steps.items())[: len(past)] == list(past.items())
     if (sizes[0], ends[0]) != (sizes[1], ends[1]):
         assert list(steps.values())[len(past) :] == future
-    kept = [(step, own) for step, own in steps.items() if not any(step in r for r in later_ranges)]
+    kept = [
+        (step, held) for step, held in steps.items() if not any(step in r for r in later_ranges)
+    ]
     assert list(steps_of(after.skipping(later_ranges), 0, 20).items()) == kept[:20]
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import streamtok as st
-from tests.documents.test_columns import NAMES, write
+from tests.rows.test_columns import NAMES, write
 from tests.outputs.batches import as_lists
 from tests.outputs.gpus import SimulatedGpu
 

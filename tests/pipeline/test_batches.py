@@ -68,7 +68,7 @@ def test_a_pipeline_equals_the_reference(
 
     delivered = [[] for _ in steps]
     for rank in range(world_size):
-        own = pipeline(
+        loader = pipeline(
             rows,
             batch_size,
             shuffle=shuffle,
@@ -78,8 +78,8 @@ def test_a_pipeline_equals_the_reference(
             memory_bytes=memory_bytes,
             **{"repeat": True} if last_batch == "repeat" else {"last_batch": last_batch},
         )
-        own.seek(first_step)
-        for step, batch in zip(delivered, own, strict=last_batch != "repeat"):
+        loader.seek(first_step)
+        for step, batch in zip(delivered, loader, strict=last_batch != "repeat"):
             inputs, targets = batch["inputs"], batch["targets"]
             assert (inputs[:, 1:] == targets[:, :-1]).all()
             assert len(inputs) == batch_size or last_batch == "keep"
@@ -99,8 +99,8 @@ def test_a_batch_is_a_dict_of_contiguous_int64_tensors_that_may_be_kept():
 @pytest.mark.parametrize(("last_batch", "count"), [("drop", 8), ("keep", 9), ("pad", 9)])
 def test_every_rank_gets_the_same_number_of_batches(last_batch, count):
     for rank in range(3):
-        own = pipeline(counting_rows(100, 10), 4, last_batch=last_batch, rank=rank, world_size=3)
-        assert len(own) == len(list(own)) == count
+        loader = pipeline(counting_rows(100, 10), 4, last_batch=last_batch, rank=rank, world_size=3)
+        assert len(loader) == len(list(loader)) == count
 
 
 def test_with_fewer_rows_than_ranks_one_rank_gets_only_filler():
@@ -140,8 +140,8 @@ def test_another_seed_gives_another_order():
 
 
 def test_unshuffled_ranks_take_runs():
-    own = pipeline(counting_rows(12), 3, shuffle=False, rank=1, world_size=2)
-    assert take(own) == [[3, 4, 5], [9, 10, 11]]
+    loader = pipeline(counting_rows(12), 3, shuffle=False, rank=1, world_size=2)
+    assert take(loader) == [[3, 4, 5], [9, 10, 11]]
 
 
 def test_a_batch_may_be_larger_than_the_corpus_when_it_repeats():
@@ -163,8 +163,8 @@ def test_slices_of_a_corpus_and_of_rows_hold_only_their_tokens(tmp_path):
 @pytest.mark.parametrize("in_files", [False, True])
 def test_little_memory_changes_no_batch(tmp_path, in_files, shuffle, memory_bytes):
     rows = counting_rows(4000, 64, tmp_path if in_files else None)
-    own = pipeline(rows, 50, shuffle=shuffle, memory_bytes=memory_bytes, prefetch=4)
-    batches = take(own)
+    loader = pipeline(rows, 50, shuffle=shuffle, memory_bytes=memory_bytes, prefetch=4)
+    batches = take(loader)
     assert batches == take(pipeline(rows, 50, shuffle=shuffle))
     assert sorted(np.ravel(batches)) == list(range(4000))
 
@@ -229,15 +229,17 @@ def test_padding_counts_toward_the_limit_on_a_batch():
 
 def test_little_memory_plans_only_the_parts_of_a_round_that_are_due(monkeypatch):
     covers, cover = [], Shards.cover
-    monkeypatch.setattr(Shards, "cover", lambda *own: covers.append(None) or cover(*own))
-    own = pipeline(counting_rows(4000), 2, memory_bytes=200)
-    assert take(own, 3) == take(pipeline(counting_rows(4000), 2), 3)
+    monkeypatch.setattr(Shards, "cover", lambda *loader: covers.append(None) or cover(*loader))
+    loader = pipeline(counting_rows(4000), 2, memory_bytes=200)
+    assert take(loader, 3) == take(pipeline(counting_rows(4000), 2), 3)
     assert len(covers) < 50
 
 
 def test_two_workers_that_end_a_plan_together_free_its_memory_once(monkeypatch):
     amounts, release = [], Budget.release
-    monkeypatch.setattr(Budget, "release", lambda own, n: amounts.append(n) or release(own, n))
+    monkeypatch.setattr(
+        Budget, "release", lambda budget, n: amounts.append(n) or release(budget, n)
+    )
 
     both = threading.Barrier(2, timeout=0.5)
 

@@ -35,10 +35,10 @@ def failing_once_at(step, error):
 @pytest.mark.parametrize("step", [0, 7, 49])
 @pytest.mark.parametrize("error", [KeyError, SystemExit, asyncio.CancelledError])
 def test_a_stages_error_arrives_at_its_batch_and_a_new_loop_retries_it(rows, step, error):
-    own = pipeline(rows, 4, stages=[failing_once_at(step, error("boom"))], stage_workers=3)
-    assert until_error(own, error) == EPOCH[:step]
-    assert own.step == step
-    assert take(own) == EPOCH[step:]
+    loader = pipeline(rows, 4, stages=[failing_once_at(step, error("boom"))], stage_workers=3)
+    assert until_error(loader, error) == EPOCH[:step]
+    assert loader.step == step
+    assert take(loader) == EPOCH[step:]
 
 
 @pytest.mark.asyncio
@@ -66,11 +66,11 @@ def test_a_stage_that_returns_nothing_is_named(rows):
 
 def test_after_a_break_an_error_points_at_the_next_batch(rows):
     broken = []
-    own = pipeline(rows, 4, stages=[lambda batch: 1 / 0 if broken else batch])
-    take(own, 1)
+    loader = pipeline(rows, 4, stages=[lambda batch: 1 / 0 if broken else batch])
+    take(loader, 1)
     broken.append(True)
-    until_error(own, ZeroDivisionError)
-    assert (own.epoch, own.step) == (0, 1)
+    until_error(loader, ZeroDivisionError)
+    assert (loader.epoch, loader.step) == (0, 1)
 
 
 def replace(path):
@@ -81,12 +81,12 @@ def replace(path):
 @pytest.mark.parametrize("damage", [replace, os.remove, lambda path: os.truncate(path, 40)])
 def test_a_shard_that_changes_is_named_and_earlier_batches_still_arrive(tmp_path, damage):
     write_shards(tmp_path, np.arange(40_001, dtype=np.uint32), [30_000])
-    own = pipeline(st.windows(st.open_corpus(tmp_path, dtype="uint32"), 4), 4, shuffle=False)
+    loader = pipeline(st.windows(st.open_corpus(tmp_path, dtype="uint32"), 4), 4, shuffle=False)
     damage(tmp_path / "train_1.bin")
-    seen = until_error(own, st.StorageError, "train_1.bin")
-    seen += until_error(own, st.StorageError, "train_1.bin")
-    assert np.ravel(seen).tolist() == list(range(4 * own.step))
-    assert 0 < own.step < 30_000 // 16
+    seen = until_error(loader, st.StorageError, "train_1.bin")
+    seen += until_error(loader, st.StorageError, "train_1.bin")
+    assert np.ravel(seen).tolist() == list(range(4 * loader.step))
+    assert 0 < loader.step < 30_000 // 16
 
 
 @pytest.mark.parametrize("shuffle", [True, False, "exact"])
@@ -97,12 +97,12 @@ def test_an_impossible_id_fails_its_own_batch_giving_shard_and_offset(tmp_path, 
     corpus = st.open_corpus(write_shards(tmp_path, tokens, [999]), dtype="int32", vocab_size=50_000)
     clean = take(pipeline(counting_rows(10_000), 40, shuffle=shuffle))
     bad_step = next(step for step, rows in enumerate(clean) if 7500 in rows)
-    own = pipeline(st.windows(corpus, 4), 40, shuffle=shuffle)
+    loader = pipeline(st.windows(corpus, 4), 40, shuffle=shuffle)
     message = f"train_1.bin holds the id {bad_id} at token offset 29003"
 
-    assert until_error(own, st.DataError, message) == clean[:bad_step]
+    assert until_error(loader, st.DataError, message) == clean[:bad_step]
 
-    own.seek(own.step + 1)
-    assert take(own) == clean[bad_step + 1 :]
+    loader.seek(loader.step + 1)
+    assert take(loader) == clean[bad_step + 1 :]
     with pytest.raises(st.DataError, match=message):
         corpus.read(30_000, 30_010)

@@ -37,41 +37,41 @@ def stalled_until(event):
 
 @pytest.mark.asyncio
 async def test_async_for_and_for_in_a_running_loop_give_the_same_batches(rows):
-    async with pipeline(rows, 4) as own:
-        assert [row_numbers(batch) async for batch in own] == EPOCH
+    async with pipeline(rows, 4) as loader:
+        assert [row_numbers(batch) async for batch in loader] == EPOCH
     assert take(pipeline(counting_rows(1000), 4)) == EPOCH
 
 
 def test_break_and_exceptions_let_go(tmp_path, lets_go):
     write_shards(tmp_path, np.arange(100_001, dtype=np.uint32), [500])
-    own = pipeline(st.windows(st.open_corpus(tmp_path, dtype="uint32"), 4), 4, repeat=True)
+    loader = pipeline(st.windows(st.open_corpus(tmp_path, dtype="uint32"), 4), 4, repeat=True)
     for _ in range(20):
-        for _batch in own:
+        for _batch in loader:
             break
     lets_go()
     with pytest.raises(ZeroDivisionError) as kept:
-        for _batch in own:
+        for _batch in loader:
             raise ZeroDivisionError
     lets_go()
-    assert kept.traceback and own.step == 21
+    assert kept.traceback and loader.step == 21
 
 
 def test_close_and_the_end_of_an_epoch_leave_nothing_at_once(rows):
     before = held()
-    with pipeline(rows, 4) as own:
-        batches = iter(own)
+    with pipeline(rows, 4) as loader:
+        batches = iter(loader)
         next(batches)
     assert holds_no_more_than(before)
     assert list(batches) == []
-    assert len(list(own)) == 249
+    assert len(list(loader)) == 249
     assert holds_no_more_than(before)
 
 
 def test_cancelling_a_stalled_loop_lets_go(rows, lets_go):
-    own = pipeline(rows, 4, stages=[stalled_until(threading.Event())])
+    loader = pipeline(rows, 4, stages=[stalled_until(threading.Event())])
 
     async def train():
-        async for _ in own:
+        async for _ in loader:
             pass
 
     async def cancel():
@@ -83,14 +83,16 @@ def test_cancelling_a_stalled_loop_lets_go(rows, lets_go):
 
     task = asyncio.run(cancel())
     lets_go()
-    assert task.cancelled() and own.step == 0
+    assert task.cancelled() and loader.step == 0
 
 
 def test_close_from_another_thread_ends_a_stalled_loop(rows):
-    own = pipeline(rows, 4, stages=[stalled_until(threading.Event())])
-    closer = threading.Thread(target=lambda: (wait_until(lambda: own.stats().wait_s), own.close()))
+    loader = pipeline(rows, 4, stages=[stalled_until(threading.Event())])
+    closer = threading.Thread(
+        target=lambda: (wait_until(lambda: loader.stats().wait_s), loader.close())
+    )
     closer.start()
-    assert list(own) == []
+    assert list(loader) == []
     closer.join()
 
 
@@ -113,11 +115,11 @@ async def test_a_timed_out_anext_loses_nothing(rows):
 
 
 def test_two_iterators_at_once_are_an_error_that_harms_neither(rows):
-    own = pipeline(rows, 4)
-    first = iter(own)
+    loader = pipeline(rows, 4)
+    first = iter(loader)
     assert take(first, 1) == EPOCH[:1]
     with pytest.raises(st.UsageError, match="Two iterators"):
-        next(iter(own))
+        next(iter(loader))
     assert take(first) == EPOCH[1:]
 
 
@@ -132,12 +134,12 @@ def test_training_and_validation_run_side_by_side(rows):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*")
 def test_a_forked_child_can_go_on_without_disturbing_its_parent(rows):
-    own = pipeline(rows, 4)
-    batches = iter(own)
+    loader = pipeline(rows, 4)
+    batches = iter(loader)
     take(batches, 2)
     context = multiprocessing.get_context("fork")
     answers = context.SimpleQueue()
-    child = context.Process(target=lambda: (answers.put(take(batches, 3)), own.close()))
+    child = context.Process(target=lambda: (answers.put(take(batches, 3)), loader.close()))
     child.start()
     child.join(60)
     assert child.exitcode == 0

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis.strategies import booleans, dictionaries, integers, lists, sampled_from, sets
 
 import streamtok as st
-from tests.mixtures.helpers import sources
+from tests.mixing.helpers import sources
 from tests.support.counting import counting_rows, pipeline, row_numbers, take
 
 ROWS = counting_rows(100)
@@ -35,23 +35,23 @@ def test_a_look_at_one_batch_after_resuming_loses_no_other():
 
 
 def test_short_loops_add_up_to_an_epoch():
-    own = pipeline(ROWS, 5)
-    assert flat(flat(take(own, 2) for _ in range(10))) == STREAM[:100]
-    assert list(range(own.epoch, 1)) == []
+    loader = pipeline(ROWS, 5)
+    assert flat(flat(take(loader, 2) for _ in range(10))) == STREAM[:100]
+    assert list(range(loader.epoch, 1)) == []
 
 
 def test_peeking_changes_nothing_before_inside_or_after_a_loop():
-    own, seen = pipeline(ROWS, 10), []
-    own.skip([0, 4])
-    peeked = [row_numbers(own.peek())]
-    for batch in own:
+    loader, seen = pipeline(ROWS, 10), []
+    loader.skip([0, 4])
+    peeked = [row_numbers(loader.peek())]
+    for batch in loader:
         seen.append(row_numbers(batch))
-        state = own.state_dict()
-        peeked.append(row_numbers(own.peek()))
-        assert own.state_dict() == state
+        state = loader.state_dict()
+        peeked.append(row_numbers(loader.peek()))
+        assert loader.state_dict() == state
     assert flat(seen) == STREAM[10:40] + STREAM[50:100]
     assert peeked == [*seen, STREAM[100:110]]
-    assert own.stats().batches == 8
+    assert loader.stats().batches == 8
 
 
 def test_peek_raises_what_the_batch_would():
@@ -64,17 +64,17 @@ def real_rows(batches):
 
 
 def test_every_evaluation_gives_each_row_once_from_the_start():
-    own = pipeline(ROWS, 8, evaluation=True)
-    kept = iter(own)
+    loader = pipeline(ROWS, 8, evaluation=True)
+    kept = iter(loader)
     assert take(kept, 2) == [list(range(8)), list(range(8, 16))]
-    assert row_numbers(own.peek()) == list(range(16, 24))
+    assert row_numbers(loader.peek()) == list(range(16, 24))
     for _ in range(2):
-        assert real_rows(own) == list(range(100))
-        assert row_numbers(own.peek()) == list(range(8))
-        take(own, 3)
+        assert real_rows(loader) == list(range(100))
+        assert row_numbers(loader.peek()) == list(range(8))
+        take(loader, 3)
     assert real_rows(kept) == list(range(16, 100))
-    assert real_rows(resumed(own, 8, evaluation=True)) == list(range(100))
-    assert len(own) == 13
+    assert real_rows(resumed(loader, 8, evaluation=True)) == list(range(100))
+    assert len(loader) == 13
 
 
 def test_ranks_share_an_evaluation_of_a_mixture():
@@ -91,42 +91,42 @@ def test_evaluation_refuses_options_that_contradict_it(options):
 
 
 def test_a_copy_for_evaluation_keeps_the_settings_and_leaves_the_cursor_alone():
-    own = pipeline(ROWS, {0: 2, 3: 8}, repeat=True, rank=1, world_size=2, stages=[dict])
-    own.seek(5)
-    batches = take(own.for_evaluation("keep"))
-    assert (batches[0], batches[-1], own.step) == (list(range(8, 16)), [98, 99], 5)
+    loader = pipeline(ROWS, {0: 2, 3: 8}, repeat=True, rank=1, world_size=2, stages=[dict])
+    loader.seek(5)
+    batches = take(loader.for_evaluation("keep"))
+    assert (batches[0], batches[-1], loader.step) == (list(range(8, 16)), [98, 99], 5)
 
 
 def test_an_evaluation_seeks_only_to_its_start():
-    own = pipeline(ROWS, 8, evaluation=True, shuffle=False, last_batch="keep")
-    own.seek(0)
+    loader = pipeline(ROWS, 8, evaluation=True, shuffle=False, last_batch="keep")
+    loader.seek(0)
     with pytest.raises(st.UsageError, match="slice"):
-        own.seek(3)
-    assert take(own)[-1] == [96, 97, 98, 99]
+        loader.seek(3)
+    assert take(loader)[-1] == [96, 97, 98, 99]
 
 
 @pytest.mark.parametrize("position", [0, 3, 24, 26, 99, 250])
 @pytest.mark.parametrize("batch_size", [4, {0: 2, 5: 4, 9: 3}])
 def test_a_run_starts_at_any_position_and_resumes_from_there(position, batch_size):
-    own = pipeline(ROWS, batch_size, repeat=True)
-    own.seek(position=position)
-    assert own.position == position
-    copy = resumed(resumed(own, 7, repeat=True), batch_size, repeat=True)
-    for loader in own, copy:
+    original = pipeline(ROWS, batch_size, repeat=True)
+    original.seek(position=position)
+    assert original.position == position
+    copy = resumed(resumed(original, 7, repeat=True), batch_size, repeat=True)
+    for loader in original, copy:
         rows = flat(take(loader, 12))
         assert rows == STREAM[position : position + len(rows)]
-    own.seek(0)
-    assert flat(take(own, 30))[:60] == STREAM[:60]
+    original.seek(0)
+    assert flat(take(original, 30))[:60] == STREAM[:60]
 
 
 def test_a_position_on_a_steps_edge_is_that_step():
-    own, other = pipeline(ROWS, 4, rank=1, world_size=2), pipeline(ROWS, 4, rank=1, world_size=2)
-    own.seek(position=108)
+    loader, other = pipeline(ROWS, 4, rank=1, world_size=2), pipeline(ROWS, 4, rank=1, world_size=2)
+    loader.seek(position=108)
     other.seek(13)
-    assert own.state_dict() == other.state_dict()
+    assert loader.state_dict() == other.state_dict()
     for arguments in {}, {"step": 1, "position": 8}:
         with pytest.raises(TypeError, match="a step or a position"):
-            own.seek(**arguments)
+            loader.seek(**arguments)
 
 
 def plain_steps(sizes, repeat, last_batch, count):
@@ -152,21 +152,21 @@ def test_a_schedule_of_batch_sizes_holds_through_skips_and_resumes(
     later, repeat, last_batch, skipped, stops
 ):
     sizes, options = {0: 12} | later, {"repeat": repeat, "last_batch": last_batch}
-    own, seen = pipeline(ROWS, sizes, **options), {}
-    own.skip(skipped)
+    loader, seen = pipeline(ROWS, sizes, **options), {}
+    loader.skip(skipped)
     for count in stops:
-        for _, batch in zip(range(count), own, strict=False):
-            seen[own.step - 1] = row_numbers(batch)
-        own = resumed(own, sizes, **options)
+        for _, batch in zip(range(count), loader, strict=False):
+            seen[loader.step - 1] = row_numbers(batch)
+        loader = resumed(loader, sizes, **options)
     plain = enumerate(plain_steps(sizes, repeat, last_batch, max(seen) + 1))
     assert seen == {step: rows for step, rows in plain if step not in skipped}
 
 
 def test_one_loop_runs_through_a_schedule_and_len_counts_its_batches():
-    own = pipeline(ROWS, {0: 4, 5: 6})
-    assert (len(own), own.batch_size) == (18, 4)
-    assert [len(rows) for rows in take(own)] == [4] * 5 + [6] * 13
-    assert (len(own), own.batch_size, own.epoch) == (16, 6, 1)
+    loader = pipeline(ROWS, {0: 4, 5: 6})
+    assert (len(loader), loader.batch_size) == (18, 4)
+    assert [len(rows) for rows in take(loader)] == [4] * 5 + [6] * 13
+    assert (len(loader), loader.batch_size, loader.epoch) == (16, 6, 1)
 
 
 def test_a_schedule_goes_on_at_another_world_size():
@@ -195,17 +195,17 @@ def test_a_size_that_was_set_survives_a_resume_unless_another_is_given(
 
 
 def test_rolling_back_repeats_a_ramp_but_a_size_just_set_is_used_at_once():
-    own = pipeline(ROWS, 4)
-    take(own, 3)
-    checkpoint = own.state_dict()
-    first = take(own, 2)
-    own.batch_size = 6
-    first += take(own, 2)
-    own.load_state_dict(checkpoint)
-    assert take(own, 4) == first
-    own.batch_size = 2
-    own.load_state_dict(checkpoint)
-    assert take(own, 1) == [STREAM[12:14]]
+    loader = pipeline(ROWS, 4)
+    take(loader, 3)
+    checkpoint = loader.state_dict()
+    first = take(loader, 2)
+    loader.batch_size = 6
+    first += take(loader, 2)
+    loader.load_state_dict(checkpoint)
+    assert take(loader, 4) == first
+    loader.batch_size = 2
+    loader.load_state_dict(checkpoint)
+    assert take(loader, 1) == [STREAM[12:14]]
 
 
 @pytest.mark.parametrize(

@@ -34,14 +34,14 @@ def test_the_state_counts_batches_delivered_not_prefetched():
 
 
 def test_loading_or_seeking_inside_a_loop_discards_what_was_fetched():
-    own = pipeline(ROWS, 4)
-    batches = iter(own)
+    loader = pipeline(ROWS, 4)
+    batches = iter(loader)
     take(batches, 5)
-    saved = own.state_dict()
+    saved = loader.state_dict()
     take(batches, 4)
-    own.load_state_dict(saved)
+    loader.load_state_dict(saved)
     assert take(batches, 1) == [STREAM[20:24]]
-    own.seek(1)
+    loader.seek(1)
     assert take(batches, 1) == [STREAM[4:8]]
 
 
@@ -49,9 +49,9 @@ def test_loading_or_seeking_inside_a_loop_discards_what_was_fetched():
 def test_a_state_is_equal_on_every_rank_and_loads_on_another_world_size(world_size):
     states = []
     for rank in range(8):
-        own = pipeline(ROWS, 2, repeat=True, rank=rank, world_size=8)
-        take(own, 5)
-        states.append(own.state_dict())
+        loader = pipeline(ROWS, 2, repeat=True, rank=rank, world_size=8)
+        take(loader, 5)
+        states.append(loader.state_dict())
     assert states == states[:1] * 8
     assert len(json.dumps(states[0])) < 1024
     ranks = [
@@ -62,43 +62,43 @@ def test_a_state_is_equal_on_every_rank_and_loads_on_another_world_size(world_si
 
 
 def test_batch_size_warms_up_inside_a_loop_and_steps_keep_their_meaning():
-    own, seen = pipeline(ROWS, 4), []
-    for batch in own:
+    loader, seen = pipeline(ROWS, 4), []
+    for batch in loader:
         seen.append(row_numbers(batch))
-        if own.step == 5:
-            saved = own.state_dict()
-            own.batch_size = 6
+        if loader.step == 5:
+            saved = loader.state_dict()
+            loader.batch_size = 6
     assert [len(rows) for rows in seen] == [4] * 5 + [6] * 13
     assert np.concatenate(seen).tolist() == STREAM[:98]
     assert take(resumed(saved, 6), 1) == [STREAM[20:26]]
-    own.seek(2)
-    own.seek(6)
-    assert take(own, 1) == [STREAM[26:32]]
+    loader.seek(2)
+    loader.seek(6)
+    assert take(loader, 1) == [STREAM[26:32]]
 
 
 def test_a_batch_size_that_cannot_work_changes_nothing():
-    own = pipeline(ROWS, 4)
+    loader = pipeline(ROWS, 4)
     with pytest.raises(st.DataError):
-        own.batch_size = 101
-    assert take(own, 1) == [STREAM[:4]]
+        loader.batch_size = 101
+    assert take(loader, 1) == [STREAM[:4]]
 
 
 def test_a_state_saved_on_an_epochs_last_batch_gives_all_of_the_next():
-    own = pipeline(ROWS, 8)
-    take(own, 12)
-    assert (own.epoch, own.position) == (1, 100)
-    assert np.ravel(take(resumed(own.state_dict(), 8))).tolist() == STREAM[100:196]
+    loader = pipeline(ROWS, 8)
+    take(loader, 12)
+    assert (loader.epoch, loader.position) == (1, 100)
+    assert np.ravel(take(resumed(loader.state_dict(), 8))).tolist() == STREAM[100:196]
 
 
 def test_a_new_loop_continues_when_repeating():
-    own = pipeline(ROWS, 7, repeat=True)
-    assert np.ravel(take(own, 10) + take(own, 10)).tolist() == STREAM[:140]
+    loader = pipeline(ROWS, 7, repeat=True)
+    assert np.ravel(take(loader, 10) + take(loader, 10)).tolist() == STREAM[:140]
 
 
 def test_a_state_may_be_loaded_with_other_repeat_or_last_batch():
-    own = pipeline(ROWS, 8, repeat=True)
-    take(own, 23)
-    assert take(resumed(own.state_dict(), 12, last_batch="keep")) == [
+    loader = pipeline(ROWS, 8, repeat=True)
+    take(loader, 23)
+    assert take(resumed(loader.state_dict(), 12, last_batch="keep")) == [
         STREAM[184:196],
         STREAM[196:200],
     ]
@@ -108,20 +108,20 @@ def test_seeking_far_reads_nothing_on_the_way(tmp_path):
     with open(tmp_path / "train.bin", "wb") as file:
         file.truncate(2 * 10**11)
     rows = st.windows(st.open_corpus(tmp_path, dtype="uint16"), 2048)
-    with pipeline(rows, 8, rank=5, world_size=8) as own:
-        own.seek(660_000)
-        next(iter(own))
-    assert own.step == 660_001
-    assert own.stats().bytes_fetched < 100e6
+    with pipeline(rows, 8, rank=5, world_size=8) as loader:
+        loader.seek(660_000)
+        next(iter(loader))
+    assert loader.step == 660_001
+    assert loader.stats().bytes_fetched < 100e6
 
 
 def test_moved_resharded_and_widened_data_loads(tmp_path):
     tokens = np.arange(40_001)
     first = write_shards(tmp_path / "a", tokens.astype(np.uint16), [700])
-    own = pipeline(st.windows(st.open_corpus(first, dtype="uint16"), 4), 4)
-    batches = iter(own)
+    loader = pipeline(st.windows(st.open_corpus(first, dtype="uint16"), 4), 4)
+    batches = iter(loader)
     take(batches, 3)
-    saved, expected = own.state_dict(), take(batches, 2)
+    saved, expected = loader.state_dict(), take(batches, 2)
     moved = st.open_corpus(shutil.copytree(first, tmp_path / "b"), dtype="uint16")
     recut = st.open_corpus(write_shards(tmp_path / "c", tokens, [5, 9000]), dtype="int64")
     for corpus in (moved, recut):
@@ -170,16 +170,16 @@ def test_a_shard_shuffle_does_not_resume_on_other_cuts(tmp_path):
 
 
 def test_damage_anywhere_in_a_state_is_refused_and_changes_nothing():
-    own = pipeline(ROWS, 4)
-    own.seek(7)
-    ((key, text),) = own.state_dict().items()
+    loader = pipeline(ROWS, 4)
+    loader.seek(7)
+    ((key, text),) = loader.state_dict().items()
     damaged = [{}, None, {key: 3}, {key: "[]"}, {key: "[" * 10**6}]
     damaged += [{key: text[:cut]} for cut in range(0, len(text), 11)]
     damaged += [{key: text[:i] + chr(ord(c) ^ 1) + text[i + 1 :]} for i, c in enumerate(text)]
     for saved in damaged:
         with pytest.raises(st.CheckpointError):
-            own.load_state_dict(saved)
-    assert own.step == 7
+            loader.load_state_dict(saved)
+    assert loader.step == 7
 
 
 def test_a_newer_state_is_refused():
@@ -191,23 +191,23 @@ def test_the_golden_state_resumes_onto_the_same_rows(tmp_path):
     golden = json.loads(GOLDEN.read_text())
     write_shards(tmp_path, np.arange(1_000_001, dtype=np.uint32), [333_333])
     rows = st.windows(st.open_corpus(tmp_path, dtype="uint32"), 4)
-    own = resumed(golden["state"], 3, rows, seed=11, rank=2, world_size=5)
-    assert take(own, len(golden["next_batches"])) == golden["next_batches"]
+    loader = resumed(golden["state"], 3, rows, seed=11, rank=2, world_size=5)
+    assert take(loader, len(golden["next_batches"])) == golden["next_batches"]
 
 
 def test_corpora_rows_and_pipelines_pickle(tmp_path):
     write_shards(tmp_path, np.arange(401, dtype=np.uint32), [77])
-    own = pipeline(st.windows(st.open_corpus(tmp_path, dtype="uint32"), 4), 4, repeat=True)
-    batches = iter(own)
+    loader = pipeline(st.windows(st.open_corpus(tmp_path, dtype="uint32"), 4), 4, repeat=True)
+    batches = iter(loader)
     take(batches, 2)
-    assert take(pickle.loads(pickle.dumps(own)), 3) == take(batches, 3)
+    assert take(pickle.loads(pickle.dumps(loader)), 3) == take(batches, 3)
 
 
 def test_a_pipeline_pickled_inside_a_loop_goes_on_with_that_epoch():
-    own = pipeline(ROWS, 4)
-    batches = iter(own)
+    loader = pipeline(ROWS, 4)
+    batches = iter(loader)
     take(batches, 2)
-    assert take(pickle.loads(pickle.dumps(own))) == take(batches)
+    assert take(pickle.loads(pickle.dumps(loader))) == take(batches)
 
 
 TRAINER = """

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import streamtok as st
-from tests.trainers import setting
+from tests.integrations import setting
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).resolve().parents[2]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import streamtok as st
-from tests.mixtures.helpers import first
+from tests.mixing.helpers import first
 from tests.support.counting import pipeline, write_shards
 
 LENGTHS = np.random.default_rng(0).integers(2, 40, 400)

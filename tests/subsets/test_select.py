@@ -227,7 +227,7 @@ def test_show_and_find_follow_a_selection(corpus):
     pipeline = st.Pipeline(st.windows(corpus.select(range(0, 200, 2)), 8), 2)
     origin = pipeline.locate(5)[1]
     found = pipeline.find(origin.token_offset, shard=origin.shard)
-    assert (5, 1, 0) in [(own.step, own.row, own.column) for own in found]
+    assert (5, 1, 0) in [(loader.step, loader.row, loader.column) for loader in found]
 
 
 @pytest.mark.parametrize(("share", "most_bytes"), [(0.99, 1.1), (0.5, 2.2)])

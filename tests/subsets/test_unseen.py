@@ -11,7 +11,7 @@ from hypothesis import strategies as some
 
 import streamtok as st
 from streamtok.subsets.unseen import leftovers
-from tests.mixtures.helpers import as_version, as_version_1, base_of, counting, first, sources
+from tests.mixing.helpers import as_version, as_version_1, base_of, counting, first, sources
 from tests.support.counting import pipeline, write_shards
 
 FEW = st.Lanes(4, 8)
@@ -31,8 +31,8 @@ def targets_at(loader, steps):
         for rank in range(loader.world_size):
             for origin in loader.locate(step, rank=rank):
                 (span,) = origin.spans
-                own = range(span.token_offset + 1, span.token_offset + span.num_tokens)
-                found.setdefault(origin.source or "corpus", set()).update(own)
+                offsets = range(span.token_offset + 1, span.token_offset + span.num_tokens)
+                found.setdefault(origin.source or "corpus", set()).update(offsets)
     return found
 
 
@@ -228,8 +228,8 @@ def test_selections_grow_shift_and_leave_what_copies_of_their_documents_would(
     def run(corpora):
         options = {"shuffle": shuffle, "rank": world_size - 1, "world_size": world_size}
         rows = {
-            name: st.windows(own, 8, document_masks=True, shift_each_epoch=True)
-            for name, own in corpora.items()
+            name: st.windows(remainder, 8, document_masks=True, shift_each_epoch=True)
+            for name, remainder in corpora.items()
         }
         plain = pipeline(rows["long"], 4, **options)
         batches = first(plain, steps)
@@ -238,7 +238,9 @@ def test_selections_grow_shift_and_leave_what_copies_of_their_documents_would(
         batches += first(grown, 3)
         left = st.unseen(grown.rows, grown.state_dict()).corpora
         grown.seek(len(grown) - 3)
-        packed = st.mix({name: st.packed(own, 24, pad_id=0) for name, own in left.items()})
+        packed = st.mix(
+            {name: st.packed(remainder, 24, pad_id=0) for name, remainder in left.items()}
+        )
         batches += first(grown, 2) + first(later := pipeline(packed, 4, **options), 3)
         assert list(st.unseen(packed, later.state_dict()).corpora) == ["long", "short"]
         return [{key: array.tolist() for key, array in batch.items()} for batch in batches]

@@ -15,7 +15,7 @@ TOKENS = np.arange(300_000) % 50_000
 
 def write(folder, tokens=TOKENS, **options):
     documents = enumerate(np.split(tokens, 3000))
-    records = ({"tokens": own, "loss_mask": own % 2, "id": n} for n, own in documents)
+    records = ({"tokens": ids, "loss_mask": ids % 2, "id": n} for n, ids in documents)
     st.write(folder, records, dtype="uint16", keep=["id"], **options)
 
 

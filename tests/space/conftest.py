@@ -1,0 +1,1 @@
+from tests.rows.conftest import documents, make_rows  # noqa: F401
