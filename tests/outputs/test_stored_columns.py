@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import streamtok as st
-from tests.rows.test_columns import NAMES, write
 from tests.outputs.batches import as_lists
 from tests.outputs.gpus import SimulatedGpu
+from tests.rows.test_columns import NAMES, write
 
 
 @pytest.fixture(scope="module", params=[st.documents, st.packed])
