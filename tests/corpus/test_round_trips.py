@@ -31,7 +31,7 @@ def trips(monkeypatch):
         async def call(self, *arguments, **options):
             depth = counts["depth"] + 1
             counts["requests"] += len(arguments[0]) if method.__name__ == "fill" else 1
-            await asyncio.sleep(0.02)  # Lets all that wait for nothing begin.
+            await asyncio.sleep(0.15)  # Lets all that wait for nothing begin.
             result = await method(self, *arguments, **options)
             counts["depth"] = max(counts["depth"], depth)
             return result

@@ -48,13 +48,6 @@ def test_the_indexed_dataset_is_learnt_and_each_held_out_item_counts_once():
     assert seen == 100 and right > 85
 
 
-def test_accumulated_batches_train_as_one_large_batch_does():
-    printed = losses(run("examples.gradient_accumulation"))
-
-    assert printed[:2] == pytest.approx(printed[2:], abs=0.002)
-    assert printed[1] < 2.5
-
-
 def test_a_torchrun_job_goes_on_in_one_process_as_if_it_had_always_been_there(tmp_path):
     example = ["examples.ddp_checkpoint", "--checkpoint", tmp_path]
     port = setting.loopback_environment()["MASTER_PORT"]

@@ -2,6 +2,7 @@
 
 import tempfile
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -65,10 +66,19 @@ def test_all_rows_match_plain_loops(source, data, limit, overflow, pad_id):
             check_packed(corpus, pieces, limit, limit + spare - 1, pad_id, overflow)
 
 
-def check_windows(corpus, pairs, seq_len, stride):
-    rows = st.windows(corpus, seq_len, stride=stride, document_masks=True)
+def check_rows(make_rows, expected):
+    try:
+        rows = make_rows()
+    except st.DataError as error:
+        assert "nothing to learn" in str(error)
+        assert not any(any(row["loss_mask"]) for row in expected)
+    else:
+        assert listed(batches(rows, 5)) == expected
 
-    assert listed(batches(rows, 5)) == reference.masked_windows(pairs, seq_len, stride)
+
+def check_windows(corpus, pairs, seq_len, stride):
+    expected = reference.masked_windows(pairs, seq_len, stride)
+    check_rows(partial(st.windows, corpus, seq_len, stride=stride, document_masks=True), expected)
 
 
 def check_documents(corpus, pieces, max_len, multiple_of, pad_id, overflow):
@@ -79,18 +89,14 @@ def check_documents(corpus, pieces, max_len, multiple_of, pad_id, overflow):
         expected += [
             reference.row_of([piece], width, pad_id) for piece in pieces[start : start + 5]
         ]
-
-    rows = st.documents(corpus, max_len, pad_id=pad_id, multiple_of=multiple_of, overflow=overflow)
-
-    assert listed(batches(rows, 5)) == expected
+    options = {"pad_id": pad_id, "multiple_of": multiple_of, "overflow": overflow}
+    check_rows(partial(st.documents, corpus, max_len, **options), expected)
 
 
 def check_packed(corpus, pieces, limit, seq_len, pad_id, overflow):
     expected = [reference.row_of(row, seq_len, pad_id) for row in reference.pack(pieces, seq_len)]
-
-    rows = st.packed(corpus, seq_len, pad_id=pad_id, overflow=overflow, max_document_len=limit)
-
-    assert listed(batches(rows, 5)) == expected
+    options = {"pad_id": pad_id, "overflow": overflow, "max_document_len": limit}
+    check_rows(partial(st.packed, corpus, seq_len, **options), expected)
 
 
 def test_ids_do_not_wrap_in_rows_with_very_long_or_very_many_documents():
