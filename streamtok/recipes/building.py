@@ -236,9 +236,10 @@ def _for_each_source(recipe: Recipe, work: Callable[[str, Source], T]) -> dict[s
         with recipe.at(f"sources.{name}"):
             return work(name, recipe.sources[name])
 
-    with ThreadPoolExecutor(
-        _OPENED_AT_ONCE, "streamtok-open", shared_listings.set, ({},)
-    ) as threads:
+    # Threads hide a store's latency. On local files they would only fight for the GIL.
+    is_remote = any("://" in path for source in recipe.sources.values() for path in source.path)
+    at_once = _OPENED_AT_ONCE if is_remote else 1
+    with ThreadPoolExecutor(at_once, "streamtok-open", shared_listings.set, ({},)) as threads:
         return dict(zip(recipe.sources, threads.map(work_at, recipe.sources), strict=True))
 
 

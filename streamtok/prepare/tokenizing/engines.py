@@ -130,7 +130,10 @@ class Fast:
             self._num_chars += num_chars
             sample = self._sample(texts, num_chars)
         ids, lengths = self._encode(texts)
-        doubtful = {n for n, text in enumerate(texts) if not text.isascii() and self._doubts(text)}
+        unusual = {number: text for number, text in enumerate(texts) if not text.isascii()}
+        doubtful = set()
+        if self._doubts("".join(unusual.values())):  # Rarely, and asking costs more than the text.
+            doubtful = {number for number, text in unusual.items() if self._doubts(text)}
         if self._first_stand_in is not None and ids.max(initial=0) >= self._first_stand_in:
             places = np.flatnonzero(ids >= self._first_stand_in)
             doubtful.update(np.searchsorted(np.cumsum(lengths), places, "right").tolist())
