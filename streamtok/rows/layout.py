@@ -40,3 +40,8 @@ class Layout:
     @property
     def widest(self) -> int:
         return -(-self.columns // self.multiple_of) * self.multiple_of
+
+    @property
+    def width_varies(self) -> bool:
+        """Whether a batch's rows decide how wide it is."""
+        return self.multiple_of < self.columns
