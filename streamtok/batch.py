@@ -5,7 +5,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -93,39 +93,6 @@ class Group:
         for batch, added in zip(batches, extras, strict=False):
             batch.update(added)
         return batches
-
-
-class Arrays(Protocol):
-    """How one kind of output makes its arrays."""
-
-    def place(self, leaf: Any) -> Any:
-        """Deliver a user's array as it is. Anything but an array of numbers passes through."""
-
-
-class HostBatch(Protocol):
-    """One batch that a stage or a collate function makes."""
-
-    @property
-    def num_tokens(self) -> int:
-        """How many (input, target) columns the batch holds, padding included."""
-
-    def expand(self, arrays: Arrays) -> Any:
-        """Make the batch that the user sees."""
-
-
-@dataclass(slots=True)
-class FinishedBatch:
-    """A batch in its final form, but for the kind of its arrays."""
-
-    tree: Any
-
-    @property
-    def num_tokens(self) -> int:
-        inputs = self.tree.get("inputs") if isinstance(self.tree, Mapping) else None
-        return inputs.size if isinstance(inputs, np.ndarray) else 0
-
-    def expand(self, arrays: Arrays) -> Any:
-        return map_leaves(arrays.place, self.tree)
 
 
 def is_tensor(leaf: Any) -> bool:

@@ -1,13 +1,13 @@
 """The batch stage: workers write groups of batches, as soon as their blocks arrive."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from streamtok.batch import Group, HostBatch
+from streamtok.batch import Group
 from streamtok.concurrency import Credits
 from streamtok.core import NO_ID, Problem, assemble
 from streamtok.engine.blocks import Arrival, Fetcher
@@ -33,8 +33,8 @@ class Parcel:
     ends_step: list[bool]
     positions: Indices
     """Those of the first batch, which is the only one if there are user stages."""
-    contents: Group | HostBatch | None
-    """What is still to be prepared."""
+    contents: Group | Callable[[], Any] | None
+    """What is still to be prepared. A function gives the one batch that a user's code makes."""
     sources: Indices | None = None
     """In a mixture, `Batches.corpus` for these batches."""
     prepared: Iterator[tuple[int, bool, int, Any]] | None = None
@@ -46,7 +46,10 @@ class Parcel:
         if isinstance(contents, Group):
             token_counts, batches = contents.token_counts, output.prepare_group(contents)
         else:
-            token_counts, batches = [contents.num_tokens], output.prepare_batch(contents)
+            batch = contents()
+            inputs = batch.get("inputs") if isinstance(batch, Mapping) else None
+            token_counts = [inputs.size if isinstance(inputs, np.ndarray) else 0]
+            batches = output.prepare_batch(batch)
         self.prepared = zip(self.steps, self.ends_step, token_counts, batches, strict=False)
         return self.prepared
 
@@ -201,9 +204,12 @@ def record_works(
     """Records need no plan or blocks: a worker reads each batch."""
 
     def read(step: int, ends_step: bool, positions: Indices, rows: Indices) -> Made:
+        make = partial(records.batch, rows, job.batch_size if job.pads else None)
+        if not records.threads:  # Left to whoever takes it.
+            return [Parcel([step], [ends_step], positions, make)]
         with meter.working("batch"):
-            batch = records.batch(rows, job.batch_size if job.pads else None)
-        return [Parcel([step], [ends_step], positions, batch)]
+            batch = make()
+        return [Parcel([step], [ends_step], positions, lambda: batch)]
 
     step = job.first_step
     while job.has(step := job.timeline.next_step(step)):

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
@@ -140,16 +140,9 @@ class Meter:
         fraction = since["wait_s"] / elapsed_s if elapsed_s else 0.0
         slowest = max(_STAGES, key=since.__getitem__)
         return Stats(
-            batches=since["batches"],
-            tokens=since["tokens"],
-            elapsed_s=elapsed_s,
+            **{field.name: since[field.name] for field in fields(Stats) if field.name in since},
             tokens_per_s=since["tokens"] / elapsed_s if elapsed_s else 0.0,
-            wait_s=since["wait_s"],
             wait_fraction=fraction,
-            bytes_fetched=since["bytes_fetched"],
-            requests=since["requests"],
-            retries=since["retries"],
-            hedges=since["hedges"],
             queue_depths=queue_depths,
             pool_bytes=pool_bytes,
             bottleneck="consumer" if fraction < _NEGLIGIBLE_WAIT else slowest,

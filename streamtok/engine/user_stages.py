@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -10,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from streamtok.batch import FinishedBatch, Stage
+from streamtok.batch import Stage
 from streamtok.concurrency import Work, in_thread
 from streamtok.engine.batches import Parcel
 from streamtok.engine.job import Job
@@ -28,55 +27,36 @@ async def staged_parcels(
 
 
 async def _run_stages(job: Job, meter: Meter, threads: asyncio.Semaphore, parcel: Parcel) -> Parcel:
-    stages = deque(job.user_stages)
-    batch: Any = None
-    stage: Stage | None = None
-
-    def expand() -> Any:
-        ((*_, expanded),) = parcel.prepare(NumpyOutput())
-        if not isinstance(expanded, Mapping):
-            return expanded
-        positions = parcel.positions[parcel.positions != NO_POSITION]
-        seeds = np.zeros(job.batch_size if job.pads else len(positions), np.int64)
-        seeds[: len(positions)] = row_seeds(job.seed, positions)
-        return {**expanded, "row_seeds": seeds}
-
-    def run_plain_stages() -> Any:
-        nonlocal stage
-        result = expand() if batch is None else batch
-        while stages and not _is_async(stages[0]) and not inspect.isawaitable(result):
-            stage = stages.popleft()
-            result = _checked(stage(result), stage)
-        return result
-
     with meter.working("stages"):
-        try:
-            while batch is None or stages:
-                if batch is not None and _is_async(stages[0]):
-                    stage = stages.popleft()
-                    batch = stage(batch)
-                else:
-                    batch = await in_thread(run_plain_stages, threads)
-                if inspect.isawaitable(batch):
-                    batch = _checked(await batch, stage)
-        except Exception as error:
-            if stage is not None:
-                error.add_note(f"In the stage {_name(stage)}, at step {parcel.steps[0]}.")
-            raise
+        if callable(parcel.contents):  # It may run a user's dataset.
+            batch = await in_thread(partial(_seeded_batch, job, parcel), threads)
+        else:
+            batch = _seeded_batch(job, parcel)
+        for stage in job.user_stages:
+            name = getattr(stage, "__qualname__", type(stage).__name__)
+            try:
+                call = partial(stage, batch)
+                batch = call() if _is_async(stage) else await in_thread(call, threads)
+                batch = await batch if inspect.isawaitable(batch) else batch
+                if batch is None:
+                    raise TypeError(f"The stage {name} returned None. It must return the batch.")
+            except Exception as error:
+                error.add_note(f"In the stage {name}, at step {parcel.steps[0]}.")
+                raise
     if isinstance(batch, Mapping):
         batch = {key: value for key, value in batch.items() if key != "row_seeds"}
-    return replace(parcel, contents=FinishedBatch(batch), prepared=None)
+    return replace(parcel, contents=lambda: batch, prepared=None)
+
+
+def _seeded_batch(job: Job, parcel: Parcel) -> Any:
+    ((*_, batch),) = parcel.prepare(NumpyOutput())
+    if not isinstance(batch, Mapping):
+        return batch
+    positions = parcel.positions[parcel.positions != NO_POSITION]
+    seeds = np.zeros(job.batch_size if job.pads else len(positions), np.int64)
+    seeds[: len(positions)] = row_seeds(job.seed, positions)
+    return {**batch, "row_seeds": seeds}
 
 
 def _is_async(stage: Stage) -> bool:
     return inspect.iscoroutinefunction(stage) or inspect.iscoroutinefunction(type(stage).__call__)
-
-
-def _name(stage: Stage | None) -> str:
-    return getattr(stage, "__qualname__", type(stage).__name__)
-
-
-def _checked(result: Any, stage: Stage | None) -> Any:
-    if result is None:
-        raise TypeError(f"The stage {_name(stage)} returned None. It must return the batch.")
-    return result

@@ -9,15 +9,7 @@ from typing import Any
 from streamtok.outputs.base import Output
 from streamtok.outputs.host import NumpyOutput
 
-__all__ = [
-    "NumpyOutput",
-    "Output",
-    "check_output",
-    "check_output_ranks",
-    "check_short_batches",
-    "open_output",
-    "output_ranks",
-]
+__all__ = ["NumpyOutput", "Output", "check_output", "open_output", "sharding_ranks"]
 
 
 def open_output(kind: str, device: Any) -> Output:
@@ -37,7 +29,10 @@ def open_output(kind: str, device: Any) -> Output:
 
         return open_torch(device)
     if kind == "jax":
-        _require_jax()
+        if find_spec("jax") is None:
+            raise ModuleNotFoundError(
+                "output='jax' needs JAX. Install it with: pip install 'streamtok[jax]'", name="jax"
+            )
         from streamtok.outputs.to_jax import JaxOutput
 
         return JaxOutput(device)
@@ -54,35 +49,25 @@ def check_output(kind: str, device: Any) -> None:
         open_output(kind, device)
 
 
-def output_ranks(kind: str, device: Any) -> tuple[int, int] | None:
-    """Return the data rank and world size that a JAX sharding implies, or None for no opinion."""
+def sharding_ranks(
+    kind: str, device: Any, given: tuple[int, int] | None, *, has_short_batches: bool
+) -> tuple[int, int] | None:
+    """Return the ranks that a JAX sharding implies, if any, and refuse what contradicts it."""
     if kind != "jax":
         return None
-    _require_jax()
     from streamtok.outputs.to_jax import data_ranks
 
-    return data_ranks(device)
+    return data_ranks(device, given, has_short_batches=has_short_batches)
+
+
+def output_ranks(kind: str, device: Any) -> tuple[int, int] | None:
+    return sharding_ranks(kind, device, None, has_short_batches=False)
 
 
 def check_output_ranks(kind: str, device: Any, rank: int, world_size: int) -> None:
-    """Refuse ranks that a JAX sharding across processes contradicts."""
-    if kind == "jax":
-        _require_jax()
-        from streamtok.outputs.to_jax import check_ranks
-
-        check_ranks(device, rank, world_size)
+    sharding_ranks(kind, device, (rank, world_size), has_short_batches=False)
 
 
 def check_short_batches(kind: str, device: Any) -> None:
-    """Refuse an output that joins the ranks' batches, and so needs them to have one size."""
-    if kind == "jax":
-        from streamtok.outputs import to_jax
-
-        to_jax.check_short_batches(device)
-
-
-def _require_jax() -> None:
-    if find_spec("jax") is None:
-        raise ModuleNotFoundError(
-            "output='jax' needs JAX. Install it with: pip install 'streamtok[jax]'", name="jax"
-        )
+    if kind == "jax" and not getattr(device, "is_fully_addressable", True):
+        sharding_ranks(kind, device, None, has_short_batches=True)

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, Literal, TypeAlias
 
-from streamtok.batch import Group, HostBatch
+from streamtok.batch import Group
 
 Thread: TypeAlias = Literal["worker", "transfer", "delivery"]
 
@@ -23,7 +23,8 @@ class Output(ABC):
     def prepare_group(self, group: Group) -> Iterator[Any]: ...
 
     @abstractmethod
-    def prepare_batch(self, batch: HostBatch) -> Iterator[Any]: ...
+    def prepare_batch(self, batch: Any) -> Iterator[Any]:
+        """Deliver the arrays of numbers in what a stage or a collate function made."""
 
     def enter_thread(self) -> None:  # noqa: B027
         """Make one of the engine's threads ready to call this output."""

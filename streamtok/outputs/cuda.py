@@ -8,7 +8,7 @@ kernels still read it.
 
 import ctypes
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from streamtok.batch import DELIVERED_DTYPES, Batch, Field, Group, HostBatch
+from streamtok.batch import DELIVERED_DTYPES, Batch, Field, Group, map_leaves
 from streamtok.outputs.base import Output, Thread
 from streamtok.outputs.gpu import Gpu
 from streamtok.outputs.host import is_numeric
@@ -57,12 +57,11 @@ class CudaOutput(Output):
                     keep_mirror(tensor, values)
             return transfer.handed_over(group.joined(arrays, transfer.place_extras(group.extras)))
 
-    def prepare_batch(self, batch: HostBatch) -> Iterator[Any]:
+    def prepare_batch(self, batch: Any) -> Iterator[Any]:
         with _transfer(self._gpu) as transfer:
-            placed = batch.expand(transfer)
-            segments = placed.get("segment_ids") if isinstance(placed, dict) else None
-            if (source := transfer.sources.get(id(segments))) is not None:
-                keep_mirror(segments, np.array(source))  # type: ignore[arg-type]
+            placed = map_leaves(transfer.place, batch)
+            if isinstance(batch, Mapping) and is_numeric(segments := batch.get("segment_ids")):
+                keep_mirror(placed["segment_ids"], np.array(segments))
             return transfer.handed_over([placed])
 
 
@@ -79,8 +78,6 @@ class _Transfer:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._delivered: list[torch.Tensor] = []
-        self.sources: dict[int, NDArray[Any]] = {}
-        """The array that each placed tensor was copied from, under the tensor's id."""
 
     def upload(self, host: NDArray[Any] | torch.Tensor) -> torch.Tensor:
         """Copy to the device, through a new pinned tensor unless `host` is one."""
@@ -115,9 +112,7 @@ class _Transfer:
 
     def place(self, leaf: Any) -> Any:
         if is_numeric(leaf):
-            tensor = self._deliver(self.upload(leaf))
-            self.sources[id(tensor)] = leaf
-            return tensor
+            return self._deliver(self.upload(leaf))
         if isinstance(leaf, torch.Tensor) and leaf.is_cpu:
             pinned = _pinned(self._gpu, leaf.shape, leaf.dtype).copy_(leaf.detach())
             return self._deliver(self.upload(pinned))

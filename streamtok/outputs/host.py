@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streamtok.batch import Group, HostBatch, is_tensor, map_leaves
+from streamtok.batch import Group, is_tensor, map_leaves
 from streamtok.outputs.base import Output
 
 
@@ -15,8 +15,8 @@ class NumpyOutput(Output):
         arrays = {key: map(self.adopt, field.arrays()) for key, field in group.fields.items()}
         return iter(group.joined(arrays, map_leaves(self.place, group.extras)))
 
-    def prepare_batch(self, batch: HostBatch) -> Iterator[Any]:
-        return iter([batch.expand(self)])
+    def prepare_batch(self, batch: Any) -> Iterator[Any]:
+        return iter([map_leaves(self.place, batch)])
 
     def adopt(self, array: NDArray[Any]) -> Any:
         """Deliver an array that the engine wrote, and that nothing else refers to."""

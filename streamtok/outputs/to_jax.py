@@ -14,7 +14,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from numpy.typing import NDArray
 
-from streamtok.batch import DELIVERED_DTYPES, Batch, Group, HostBatch, is_tensor, map_leaves
+from streamtok.batch import DELIVERED_DTYPES, Batch, Group, is_tensor, map_leaves
 from streamtok.errors import DataError
 from streamtok.outputs.base import Output, Thread
 
@@ -48,8 +48,8 @@ class JaxOutput(Output):
             return _followed_by(sent, error)
         return iter(sent)
 
-    def prepare_batch(self, batch: HostBatch) -> Iterator[Any]:
-        return iter([self._send(batch.expand(self))])
+    def prepare_batch(self, batch: Any) -> Iterator[Any]:
+        return iter([self._send(map_leaves(self.place, batch))])
 
     def place(self, leaf: Any) -> Any:
         if is_tensor(leaf):
@@ -97,36 +97,31 @@ class JaxOutput(Output):
         return jax.make_array_from_process_local_data(sharding, leaf, shape)  # type: ignore[no-untyped-call]
 
 
-def data_ranks(device: Any) -> tuple[int, int] | None:
+def data_ranks(
+    device: Any, given: tuple[int, int] | None, *, has_short_batches: bool
+) -> tuple[int, int] | None:
     """Return this process's data rank and the number of data ranks, if `device` decides them."""
-    is_sharding = isinstance(device, Sharding)
-    if jax.process_count() > 1 and (not is_sharding or device.is_fully_addressable):
-        raise ValueError(
-            f"This JAX job has {jax.process_count()} processes, and each would read the same rows. "
-            "Pass a Sharding over all their devices as device=, or pass "
-            "rank=jax.process_index(), world_size=jax.process_count()."
-        )
-    return _row_groups(device) if is_sharding else None
-
-
-def check_ranks(device: Any, rank: int, world_size: int) -> None:
-    """JAX trusts that processes with the same part of an array were given the same rows."""
-    if isinstance(device, Sharding) and not device.is_fully_addressable:
-        implied = _row_groups(device)
-        if (rank, world_size) != implied:
+    if not isinstance(device, Sharding) or device.is_fully_addressable:
+        if given is None and jax.process_count() > 1:
             raise ValueError(
-                f"The sharding makes this process data rank {implied[0]} of {implied[1]}, so as "
-                f"rank {rank} of {world_size} it would lose or repeat rows. "
-                "Leave out rank and world_size."
+                f"This JAX job has {jax.process_count()} processes, and each would read the same "
+                "rows. Pass a Sharding over all their devices as device=, or pass "
+                "rank=jax.process_index(), world_size=jax.process_count()."
             )
-
-
-def check_short_batches(device: Any) -> None:
-    if isinstance(device, Sharding) and _row_groups(device)[1] > 1:
+        return (0, 1) if given is None and isinstance(device, Sharding) else None
+    rank, world_size = _row_groups(device)
+    # JAX trusts that processes with the same part of an array were given the same rows.
+    if given not in (None, (rank, world_size)):
+        raise ValueError(
+            f"The sharding makes this process data rank {rank} of {world_size}, so as any other "
+            "it would lose or repeat rows. Leave out rank and world_size."
+        )
+    if has_short_batches and world_size > 1:
         raise ValueError(
             "A short last batch may differ in size between the processes, so it cannot be part "
             "of one JAX array. Use last_batch='drop' or 'pad'."
         )
+    return rank, world_size
 
 
 def _row_groups(sharding: Sharding) -> tuple[int, int]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from streamtok.batch import FinishedBatch, Group
+from streamtok.batch import Group, map_leaves
 from streamtok.outputs.base import Output, Thread
 from streamtok.outputs.cuda import CudaOutput, try_out
 from streamtok.outputs.gpu import Gpu, check_gpu, current_gpu
@@ -96,7 +96,7 @@ class MovedOutput(CpuOutput):
         self._device = device
 
     def prepare_group(self, group: Group) -> Iterator[Any]:
-        return (FinishedBatch(batch).expand(self) for batch in group.batches())
+        return (map_leaves(self.place, batch) for batch in group.batches())
 
     def place(self, leaf: Any) -> Any:
         if is_numeric(leaf):

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from streamtok.batch import Arrays, FinishedBatch, HostBatch, is_tensor, map_leaves
+from streamtok.batch import is_tensor, map_leaves
 from streamtok.corpus import Corpus
 from streamtok.errors import DataError
 from streamtok.limits import checked_int
@@ -117,10 +117,9 @@ class Records(Rows):
         nothing = np.empty(0, np.int64)
         return Spans(np.zeros(len(rows) + 1, np.int64), nothing, nothing, nothing)
 
-    def batch(self, rows: Indices, pad_to: int | None) -> HostBatch:
-        """Read and collate some items or, with no threads, leave that to whoever takes them."""
-        unread = _Unread(self, (rows + self.indices.start).tolist(), pad_to)
-        return unread.read() if self.threads else unread
+    def batch(self, rows: Indices, pad_to: int | None) -> Any:
+        """Read and collate some items."""
+        return _Unread(self, (rows + self.indices.start).tolist(), pad_to).read()
 
     def identity(self) -> dict[str, Any]:
         return {
@@ -138,19 +137,12 @@ class _Unread:
     indices: list[int]
     pad_to: int | None
 
-    @property
-    def num_tokens(self) -> int:
-        return 0
-
-    def expand(self, arrays: Arrays) -> Any:
-        return self.read().expand(arrays)
-
-    def read(self) -> FinishedBatch:
+    def read(self) -> Any:
         # Collate functions need an item to learn the fields from, even if this rank has none.
         indices = self.indices or [self.records.indices.start]
         items = _read_items(self.records.dataset, indices)
         try:
-            return FinishedBatch(self._collated(items))
+            return self._collated(items)
         except Exception as error:
             error.add_note(f"While collating the dataset's items {_listed(indices)}.")
             raise

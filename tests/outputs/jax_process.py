@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import streamtok as st
-from streamtok.outputs import check_output_ranks
+from streamtok.outputs import sharding_ranks
 
 
 def first_batch(device, **options):
@@ -28,7 +28,7 @@ def first_batch(device, **options):
 
 def rank_check(device, rank, world_size):
     try:
-        check_output_ranks("jax", device, rank, world_size)
+        sharding_ranks("jax", device, (rank, world_size), has_short_batches=False)
     except ValueError as error:
         return {"error": str(error)}
     return {}

@@ -12,7 +12,6 @@ import pytest
 import torch
 
 import streamtok as st
-from streamtok.batch import FinishedBatch
 from streamtok.outputs import open_output
 from streamtok.outputs.cuda import CudaOutput
 from streamtok.outputs.mirrors import on_host
@@ -127,7 +126,7 @@ def test_an_empty_batch_keeps_its_columns(gpu):
 @pytest.mark.filterwarnings("error")
 def test_any_array_or_host_tensor_from_a_stage_is_copied(gpu):
     leaves = AWKWARD_ARRAYS | {"tensor": torch.arange(6).view(2, 3).T}
-    batch = deliver(open_output("torch", "cuda"), FinishedBatch(leaves))
+    batch = deliver(open_output("torch", "cuda"), leaves)
     assert gpu.train([batch]) == [as_lists(leaves)]
 
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import streamtok as st
-from streamtok.batch import FinishedBatch
 from streamtok.outputs import open_output
 from streamtok.outputs.to_torch import MovedOutput
 from tests.outputs.batches import NOT_NUMERIC_ARRAYS, counting_batch, deliver
@@ -78,7 +77,7 @@ def test_one_thread_copies_and_it_is_the_callers_only_without_device_prefetch(gp
 
 @pytest.mark.parametrize("leaf", NOT_NUMERIC_ARRAYS)
 def test_what_is_not_an_array_of_numbers_stays_on_the_host(gpu, leaf):
-    assert deliver(open_output("torch", "cuda"), FinishedBatch({"x": leaf}))["x"] is leaf
+    assert deliver(open_output("torch", "cuda"), {"x": leaf})["x"] is leaf
 
 
 class GpuWithNoDriver(SimulatedGpu):

@@ -10,9 +10,8 @@ import pytest
 import torch
 
 import streamtok as st
-from streamtok.batch import FinishedBatch
 from streamtok.engine.buffers import Buffers
-from streamtok.outputs import open_output, output_ranks
+from streamtok.outputs import open_output, sharding_ranks
 from tests.outputs.batches import AWKWARD_ARRAYS, NOT_NUMERIC_ARRAYS, deliver
 
 
@@ -117,7 +116,7 @@ def test_buffers_stay_bounded_after_many_were_kept():
 @pytest.mark.parametrize("name", AWKWARD_ARRAYS)
 def test_any_array_from_a_stage_arrives_contiguous_and_writable(output, name):
     leaf = AWKWARD_ARRAYS[name]
-    placed = np.asarray(deliver(output, FinishedBatch({"x": (leaf,)}))["x"][0])
+    placed = np.asarray(deliver(output, {"x": (leaf,)})["x"][0])
 
     assert placed.tolist() == leaf.tolist()
     assert placed.dtype == leaf.dtype.newbyteorder("=")
@@ -126,13 +125,13 @@ def test_any_array_from_a_stage_arrives_contiguous_and_writable(output, name):
 
 @pytest.mark.parametrize("leaf", NOT_NUMERIC_ARRAYS)
 def test_anything_but_an_array_of_numbers_passes_through(output, leaf):
-    assert deliver(output, FinishedBatch({"x": leaf}))["x"] is leaf
+    assert deliver(output, {"x": leaf})["x"] is leaf
 
 
 @pytest.mark.parametrize(("kind", "array_type"), [("numpy", np.ndarray), ("torch", torch.Tensor)])
 def test_tensors_from_a_collate_function_become_the_chosen_kind(kind, array_type):
     leaf = torch.arange(6).view(2, 3).T
-    placed = deliver(open_output(kind, None), FinishedBatch(leaf))
+    placed = deliver(open_output(kind, None), leaf)
 
     assert isinstance(placed, array_type)
     assert placed.tolist() == leaf.tolist()
@@ -142,7 +141,7 @@ def test_tensors_from_a_collate_function_become_the_chosen_kind(kind, array_type
 def test_other_torch_devices_get_every_array():
     output = open_output("torch", "meta")
     batch = batch_with_every_key(device="meta")
-    *placed, count = deliver(output, FinishedBatch([np.ones(2), torch.ones(2), 3]))
+    *placed, count = deliver(output, [np.ones(2), torch.ones(2), 3])
 
     assert {tensor.device.type for tensor in [*batch.values(), *placed]} == {"meta"}
     assert (batch["inputs"].shape, batch["inputs"].dtype, count) == ((4, 8), torch.int64, 3)
@@ -171,8 +170,8 @@ def test_missing_jax_names_the_extra(monkeypatch):
 
 
 def test_only_jax_has_an_opinion_on_ranks():
-    assert output_ranks("torch", "cpu") is None
-    assert output_ranks("numpy", None) is None
+    assert sharding_ranks("torch", "cpu", None, has_short_batches=False) is None
+    assert sharding_ranks("numpy", None, None, has_short_batches=False) is None
 
 
 def test_numpy_output_imports_no_framework(pytestconfig):

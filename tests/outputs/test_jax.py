@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from streamtok.batch import FinishedBatch
 from streamtok.errors import DataError
-from streamtok.outputs import open_output, output_ranks
+from streamtok.outputs import open_output, sharding_ranks
 from tests.outputs.batches import (
     AWKWARD_ARRAYS,
     NOT_NUMERIC_ARRAYS,
@@ -63,17 +62,17 @@ def test_a_sharding_lays_out_every_array_as_far_as_it_has_axes(spec, piece):
     assert batch["inputs"].sharding == sharded(*spec)
     assert [shard.data.shape for shard in batch["inputs"].addressable_shards] == [piece] * 4
     assert [shard.data.shape for shard in batch["source"].addressable_shards] == [piece[:1]] * 4
-    assert output_ranks("jax", sharded(*spec)) == (0, 1)
+    assert sharding_ranks("jax", sharded(*spec), None, has_short_batches=False) == (0, 1)
 
 
 def test_a_single_device_leaves_the_ranks_open():
-    assert output_ranks("jax", None) is None
-    assert output_ranks("jax", jax.devices()[0]) is None
+    assert sharding_ranks("jax", None, None, has_short_batches=False) is None
+    assert sharding_ranks("jax", jax.devices()[0], None, has_short_batches=False) is None
 
 
 def test_arrays_without_rows_are_given_whole_to_every_device():
     tree = {"cu_seqlens": np.array([0, 3, 8], np.int32), "scale": np.array(0.5), "max_seqlen": 5}
-    batch = deliver(open_output("jax", sharded("data")), FinishedBatch(tree))
+    batch = deliver(open_output("jax", sharded("data")), tree)
 
     assert batch["cu_seqlens"].is_fully_replicated and batch["scale"].is_fully_replicated
     assert (batch["cu_seqlens"].tolist(), batch["scale"], batch["max_seqlen"]) == (
@@ -104,7 +103,7 @@ def test_a_value_beyond_int32_is_an_error_and_never_wraps(dtype, fits, too_far):
     assert as_lists(deliver(output, compact)) == expected(compact)
 
     compact.fields["tokens"].values[-1] = too_far
-    for batch in compact, FinishedBatch({"ids": np.array([0, too_far])}):
+    for batch in compact, {"ids": np.array([0, too_far])}:
         with pytest.raises(DataError, match=f"{too_far:,}.*int32"):
             deliver(output, batch)
 
@@ -112,7 +111,7 @@ def test_a_value_beyond_int32_is_an_error_and_never_wraps(dtype, fits, too_far):
 def test_64_bit_mode_keeps_large_values():
     jax.config.update("jax_enable_x64", True)
     try:
-        assert deliver(open_output("jax", None), FinishedBatch(np.array([2**40]))) == 2**40
+        assert deliver(open_output("jax", None), np.array([2**40])) == 2**40
     finally:
         jax.config.update("jax_enable_x64", False)
 
@@ -121,7 +120,7 @@ def test_a_batch_does_not_change_when_a_stage_reuses_its_buffer():
     # On a CPU, JAX adopts memory aligned to 64 bytes rather than copy it.
     memory = np.zeros(1024 + 16, np.int32)
     aligned = memory[-memory.ctypes.data % 64 // 4 :][:1024]
-    batch = deliver(open_output("jax", None), FinishedBatch(aligned)).block_until_ready()
+    batch = deliver(open_output("jax", None), aligned).block_until_ready()
     aligned[:] = 1
 
     assert not batch.any()
@@ -133,7 +132,7 @@ def test_any_array_from_a_stage_becomes_a_jax_array():
         "bfloat16": np.ones(2, jax.numpy.bfloat16),
         "jax": jax.numpy.arange(3),
     }
-    batch = deliver(open_output("jax", jax.devices()[1]), FinishedBatch(leaves))
+    batch = deliver(open_output("jax", jax.devices()[1]), leaves)
 
     assert as_lists(batch) == as_lists(leaves)
     assert all(array.devices() == {jax.devices()[1]} for array in batch.values())
@@ -141,7 +140,7 @@ def test_any_array_from_a_stage_becomes_a_jax_array():
 
 @pytest.mark.parametrize("leaf", NOT_NUMERIC_ARRAYS)
 def test_anything_else_passes_through(leaf):
-    assert deliver(open_output("jax", sharded("data")), FinishedBatch([leaf]))[0] is leaf
+    assert deliver(open_output("jax", sharded("data")), [leaf])[0] is leaf
 
 
 def test_a_torch_device_name_is_refused():
