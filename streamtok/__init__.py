@@ -15,11 +15,8 @@ from streamtok.order import Lanes
 from streamtok.pipeline import Pipeline
 from streamtok.prepare.tokenizing.api import tokenize
 from streamtok.prepare.writer import write
-from streamtok.rows import Rows, windows
+from streamtok.rows import Rows, documents, packed, pairs, windows
 from streamtok.rows.collate import pad_collate
-from streamtok.rows.documents import documents
-from streamtok.rows.packed import packed
-from streamtok.rows.pairs import pairs
 from streamtok.rows.records import records
 from streamtok.stages import split_batch
 from streamtok.subsets.unseen import unseen

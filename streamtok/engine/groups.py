@@ -85,7 +85,7 @@ class Groups:
         token_counts = []
         for start, stop, num_rows, width in stacks:
             token_counts += [num_rows * self._layout.lines * width] * (stop - start)
-        return Group(memory, fields, token_counts, self._layout.multiple_of < self._layout.columns)
+        return Group(memory, fields, token_counts, self._layout.width_varies)
 
     def write_columns(self, plan: ReadPlan, stacks: list[Stack], group: Group) -> None:
         """Write the stored columns of the rows that are in this plan."""

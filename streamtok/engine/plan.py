@@ -152,7 +152,7 @@ async def _line_up(job: Job, session: Session, step: int, most_steps: int) -> Li
     if layout.source_numbers is not None:
         corpus = np.full_like(positions, -1)  # For rows that are filler, or absent.
         corpus[is_real] = spans.corpus[spans.edges[:-1]]
-    if layout.multiple_of < layout.columns:
+    if layout.width_varies:
         columns = np.ones_like(positions)
         columns[is_real] = spans.columns(layout.lines)
         widths = -(-columns.max(axis=1) // layout.multiple_of) * layout.multiple_of
