@@ -89,24 +89,18 @@ class Entry:
         if len(spans) == 0:
             return np.empty(0, np.uint8)
         with contextlib.suppress(OSError):
-            return self._read_sound(name, spans)
+            return self.file(name).read(spans)
         return with_session(partial(self._mend_and_read, name, spans))
-
-    def _read_sound(self, name: str, spans: Spans) -> NDArray[np.uint8]:
-        found = self.file(name).read(spans)
-        if not found.is_sound.all():
-            raise OSError(f"{name} does not match its checksums")
-        return found.data
 
     async def _mend_and_read(self, name: str, spans: Spans, session: Session) -> NDArray[np.uint8]:
         async with _locked(self.folder):
             try:
-                return self._read_sound(name, spans)  # Another rank may have mended it meanwhile.
+                return self.file(name).read(spans)  # Another rank may have mended it meanwhile.
             except OSError as error:
                 reason = printable(f"{self.folder} is damaged ({error.strerror or error})")
                 _log.warning("The cache in %s, so it is being built again.", reason)
             await _build(self.folder, self.build, session, self.contents)
-            return self._read_sound(name, spans)
+            return self.file(name).read(spans)
 
 
 @contextlib.asynccontextmanager
@@ -179,7 +173,7 @@ def _seal(path: Path) -> list[int]:
         parts = iter(partial(file.read, _SEALED_AT_ONCE), b"")
         checksums = np.frombuffer(b"".join(checksums_of(part).data for part in parts), "<u4")
         sealed = Sealed(str(path), file.tell(), zlib.crc32(checksums.data))
-    sealed.write(0, checksums ^ sealed.key, None)
+    sealed.write(0, checksums, None)
     return [sealed.size, sealed.key]
 
 

@@ -10,7 +10,6 @@ import contextlib
 import os
 import threading
 import time
-import weakref
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager
@@ -29,10 +28,8 @@ _WORKER_GRACE_S = 0.5
 _JOIN_TIMEOUT_S = 0.9
 _MOST_THREADS = 40
 
-_made: "weakref.WeakSet[LoopThread]" = weakref.WeakSet()
 _running: set["LoopThread"] = set()
 _current: ContextVar["LoopThread"] = ContextVar("streamtok_loop")
-_workers: ContextVar["_Workers"] = ContextVar("streamtok_workers")
 
 
 class LoopThread:
@@ -43,12 +40,16 @@ class LoopThread:
         self._scope: anyio.CancelScope | None = None
         self._stopping = False
         self._started: Future[None] = Future()
-        self.is_inherited = False
-        """Whether this is a copy in a forked child, where the thread does not exist."""
+        self._pid = os.getpid()
+        self.workers = _Workers()
         self.inner: set[LoopThread] = set()
         """The loops that it or its workers are waiting for. They stop when it does."""
-        _made.add(self)
         self._thread = threading.Thread(target=self._run, args=(main,), name=name, daemon=True)
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this is a copy in a forked child, where the thread does not exist."""
+        return self._pid != os.getpid()
 
     def start(self) -> None:
         """Start, or raise what kept the loop from starting, such as a lack of descriptors."""
@@ -59,17 +60,12 @@ class LoopThread:
             self.stop()
             raise
 
-    def call_soon(self, callback: Callable[[], object]) -> None:
-        """Run `callback` on the loop, if that is still running. Safe from any thread."""
-        if self._loop is not None and not self.is_inherited:
-            with contextlib.suppress(RuntimeError):  # The loop has closed.
-                self._loop.call_soon_threadsafe(callback)
-
     def stop(self) -> None:
         """Cancel the coroutine without waiting. Safe from any thread and from a finalizer."""
         self._stopping = True
-        if self._scope is not None:
-            self.call_soon(self._scope.cancel)
+        if self._loop and self._scope and not self.is_inherited:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(self._scope.cancel)
         for loop in [*self.inner]:
             loop.stop()
 
@@ -79,11 +75,8 @@ class LoopThread:
             self._thread.join(_JOIN_TIMEOUT_S)
 
     def _run(self, main: Callable[[], Awaitable[object]]) -> None:
-        workers = _Workers()
-
         async def root() -> None:
             _current.set(self)
-            _workers.set(workers)
             self._loop = asyncio.get_running_loop()
             with anyio.CancelScope() as self._scope:
                 self._started.set_result(None)
@@ -99,16 +92,8 @@ class LoopThread:
                 raise
             self._started.set_exception(error)
         finally:
-            workers.close(_WORKER_GRACE_S)
+            self.workers.close()
             _running.discard(self)
-
-
-def _note_fork() -> None:
-    for loop in _made:
-        loop.is_inherited = True
-
-
-os.register_at_fork(after_in_child=_note_fork)
 
 
 @atexit.register
@@ -155,13 +140,10 @@ async def in_thread(
     apart, so large arrays that were made on any idle one would soon be held several times over.
     """
     await anyio.lowlevel.checkpoint_if_cancelled()
-    workers = _workers.get(None)
-    if workers is None or workers.is_closed:  # On somebody else's loop.
-        with contextlib.closing(_Workers()) as workers:
-            async with limiter or workers.limiter:
-                return unwrap(await workers.start(work, name))
-    async with limiter or workers.limiter:
-        return unwrap(await workers.start(work, name))
+    if (loop := _current.get(None)) is None:  # On somebody else's loop.
+        return await asyncio.to_thread(work)
+    async with limiter or loop.workers.limiter:
+        return unwrap(await loop.workers.start(work, name))
 
 
 class _Workers:
@@ -169,7 +151,6 @@ class _Workers:
 
     def __init__(self) -> None:
         self.limiter = asyncio.Semaphore(_MOST_THREADS)
-        self.is_closed = False
         self._threads: dict[threading.Thread, SimpleQueue[Any]] = {}
         self._idle: dict[str, list[SimpleQueue[Any]]] = {}
 
@@ -185,8 +166,8 @@ class _Workers:
         jobs.put((copy_context(), work, outcome))
         return outcome
 
-    def close(self, grace_s: float = 0.0) -> None:
-        self.is_closed, deadline = True, time.monotonic() + grace_s
+    def close(self) -> None:
+        deadline = time.monotonic() + _WORKER_GRACE_S
         for jobs in self._threads.values():
             jobs.put(None)
         for thread in self._threads:

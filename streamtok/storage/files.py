@@ -3,7 +3,6 @@
 import glob
 import os
 import re
-import string
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -19,9 +18,13 @@ DEFAULT_PATIENCE_S = 360.0
 URL_SECRET = "a URL's password or query"
 _URL = re.compile(r"(?P<protocol>[A-Za-z][A-Za-z0-9+.-]+)://(?P<path>.*)", re.DOTALL)
 _SPOILT_URL = re.compile(r"\w://|(^|:/)[^/]*:[^/]*@|\?[\w.%-]+=")
-_HOST = re.compile(r"([^/?#]*@)?(\[[^/?#@]+\]|[^/?#@:\[\]]+)(:\d{0,5})?([/?#]|$)")
-_UNCLEAR_LOGIN = re.compile(r"(?!arn:)[^/?#]*:[^/?#]*[/?#].*@", re.DOTALL)
-_CHAINED = re.compile(r"[^?]*::\w+://")
+_UNCLEAR_URL = re.compile(
+    r"""(?isx)
+    [^/]+://(?!arn:)[^/?#]*:[^/?#]*[/?#].*@  # In me:123/abc@host, a password or a port and a path?
+    | s3a?://(?!arn:)[^/]*:  # Keys or a port in place of a bucket.
+    | [^?]*::\w+://  # A chain.
+    """
+)
 
 
 class DeniedError(StorageError):
@@ -38,8 +41,20 @@ class Keep:
     """When the corpus was opened. What has not been used since may be removed to make room."""
 
 
+class _Uncopied:
+    """Its own copy: one made the usual way would lose its secrets, as a pickle does."""
+
+    __slots__ = ()
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
 @dataclass(frozen=True, eq=False)
-class Store:
+class Store(_Uncopied):
     """How to reach a filesystem. It holds no connection; a `Session` does."""
 
     protocol: str = "file"
@@ -52,14 +67,8 @@ class Store:
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickle may end up in a checkpoint, which people share.
         names: list[str] = []
-        kept = {"options": kept_options(self.options, names), "left_out": {*self.left_out, *names}}
-        return _restore_store, (vars(self) | kept,)
-
-    def __copy__(self) -> Self:
-        return self
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
+        options = kept_options(self.options, names)
+        return Store, (self.protocol, options, self.patience_s, self.keep, {*self.left_out, *names})
 
     @property
     def is_local(self) -> bool:
@@ -98,36 +107,21 @@ def split_url(source: str | os.PathLike[str]) -> tuple[str, str]:
     ('s3', 'bucket/train.bin')
     """
     text = os.fspath(source)
-    if _CHAINED.match(text):
-        raise ValueError("Chained URLs (with '::') are not supported. Pass the data's own URL.")
-    # As a line of a file or a shell variable leaves it.
-    url = _URL.fullmatch(text.lstrip(f"{string.whitespace}\xa0\ufeff").rstrip("\r\n"))
-    if not url and _SPOILT_URL.search(text) and not _is_on_disk(text):
+    stripped = text.lstrip("\ufeff").lstrip().rstrip("\r\n")  # As a line of a file leaves it.
+    url = _URL.fullmatch(stripped)
+    if _UNCLEAR_URL.match(stripped) if url else _SPOILT_URL.search(text) and not _is_on_disk(text):
         raise ValueError(
-            "A source looks like a URL but does not start like one. Pass it as a str that begins "
-            "with https:// or the like, with no quotes around it. It is not shown here, since it "
-            "may hold a password or a signature."
+            "A source looks like a URL, but is not a plain one. Pass a str that starts with "
+            "s3://bucket/, https://host/ or the like, with no quotes and no chain ('::'). Put keys "
+            "and endpoints in storage_options. In a password, write / as %2F, ? as %3F and # as "
+            "%23, and after it or a port, @ as %40. The URL is not shown, as it may hold a secret."
         )
     protocol, path = (url["protocol"].lower(), url["path"]) if url else ("file", text)
     if protocol in ("file", "local"):
         return "file", os.path.abspath(os.path.expanduser(path))
-    is_http = protocol in ("http", "https")
-    path = path.strip() if is_http else path
-    # In me:123/abc@host, nothing tells a password from a port and a path.
-    if _UNCLEAR_LOGIN.match(path) or (is_http and not _HOST.match(path)):
-        raise ValueError(
-            f"A URL has no plain host and port after {protocol}://. In a password, write / as %2F, "
-            "? as %3F and # as %23, or pass it in storage_options. After a port or a password, "
-            "write @ as %40. The URL is not shown here, since it may hold a password."
-        )
-    if protocol in ("s3", "s3a") and ":" in path.partition("/")[0] and not path.startswith("arn:"):
-        raise ValueError(
-            "An S3 URL starts with its bucket, and cannot carry keys or a port. Pass key, secret "
-            "and endpoint_url in storage_options. The URL is not shown here, since it may hold one."
-        )
     if protocol == "memory":  # The one store with files at its root, where paths start with "/".
         return protocol, "/" + path.lstrip("/")
-    return protocol, path
+    return protocol, path.strip() if protocol in ("http", "https") else path
 
 
 def _is_on_disk(text: str) -> bool:
@@ -141,7 +135,7 @@ def is_skipped_folder(name: str) -> bool:
 
 
 @dataclass(frozen=True, slots=True, repr=False)
-class File:
+class File(_Uncopied):
     """A file as it was when listed. Reading it after it has changed is an error."""
 
     store: Store
@@ -151,6 +145,8 @@ class File:
     """Changes when the content does: an ETag, a generation, or an inode and a time."""
     pinned_path: str = field(default="", compare=False)
     """A path that will always name this version, where the store has one: at a Hub's commit."""
+    kept_version: str | None = None
+    """What `kept_as` put in place of `version`, for the local copy."""
     folder: str = field(init=False, compare=False)
     name: str = field(init=False, compare=False)
 
@@ -169,12 +165,6 @@ class File:
         path = self.path if store.is_local else kept_path(self.path, is_http=store.is_http)
         make = File if path == self.path else _file_without_secrets
         return make, (store, path, self.size, self.version, self.pinned_path)
-
-    def __copy__(self) -> Self:
-        return self
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
 
     @property
     def url(self) -> str:
@@ -199,17 +189,13 @@ class File:
         return f"File({self.url!r}, size={self.size})"
 
 
-def _restore_store(fields: dict[str, Any]) -> Store:
-    return Store(**fields)
-
-
 def _file_without_secrets(store: Store, *rest: Any) -> File:
     store.left_out.add(URL_SECRET)
     return File(store, *rest)
 
 
 # Only what `multiprocessing` sends to another process of the same job keeps its secrets.
-ForkingPickler.register(Store, lambda store: (_restore_store, (dict(vars(store)),)))
+ForkingPickler.register(Store, lambda store: (Store, tuple(vars(store).values())))
 ForkingPickler.register(
     File, lambda file: (File, (file.store, file.path, file.size, file.version, file.pinned_path))
 )
@@ -236,6 +222,14 @@ class Read(NamedTuple):
         return cls(None, 0, memoryview(b""), fill)
 
 
+class Range(NamedTuple):
+    file: File
+    start: int
+    stop: int
+    into: memoryview | None = None
+    """Where the bytes are wanted. A backend that can put them there returns this very object."""
+
+
 @dataclass
 class Traffic:
     """Running totals of what was asked of storage, repeated and hedged requests included."""
@@ -259,11 +253,8 @@ class Backend(Protocol):
         a non-recursive listing that the credentials do not allow.
         """
 
-    async def fill(self, reads: Sequence[Read]) -> None:
-        """Carry out non-empty reads, concurrently where that helps, and decode them."""
-
-    async def view(self, ranges: Sequence[tuple[File, int, int]]) -> Sequence[Any]:
-        """Return `(file, start, stop)` ranges as `Session.view` does."""
+    async def fetch(self, ranges: Sequence[Range]) -> Sequence[Any]:
+        """Return the bytes of each range: a buffer or, from a local disk, perhaps a map."""
 
     async def aclose(self) -> None:
         """Release connections, promptly."""

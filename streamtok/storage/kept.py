@@ -1,126 +1,167 @@
-"""The folder that `keep_bytes` fills: a sparse file for each segment of a remote file, to a bound.
+"""The local copy that `keep_bytes` fills, for later epochs and for the machine's other ranks.
 
-All of this blocks, and may run in several threads and processes at once.
+Each segment of a remote file has a sparse `Sealed` file, and whatever fails its checksum there is
+fetched. Ranks that fetch the same bytes at once write the same bytes, so they need no lock.
 """
 
 import contextlib
 import fcntl
 import hashlib
+import logging
 import os
 import re
 import time
 import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
-from streamtok.storage.files import File, Keep
-from streamtok.storage.sealed import Sealed
+from streamtok.concurrency import in_thread
+from streamtok.errors import printable
+from streamtok.storage.files import File, Keep, Range, Store
+from streamtok.storage.sealed import SPAN_BYTES, Sealed, checksums_of, spans_between
 from streamtok.storage.secrets import kept_options
 
-SEGMENT_BYTES = 8 << 20
-_LEDGER_BYTES = 4096
+_SEGMENT_BYTES = 8 << 20
 _RECOUNT_S = 600
 # Named as the cache's other entries are, so that listings pass over it.
 _FOLDER = f"blocks-{hashlib.blake2b(b'1', digest_size=16).hexdigest()}"
-_LAYOUT_VERSION = 3
+_LAYOUT_VERSION = 4
 _NAMES_A_STORE = re.compile(r"ENDPOINT|EMULATOR|ACCOUNT_NAME|AWS_PROFILE")
 
-
-@dataclass(frozen=True, kw_only=True, repr=False)
-class _MarkedFile(File):
-    kept_version: int | None
+_log = logging.getLogger("streamtok")
 
 
 def kept_as(file: File, version: int | None) -> File:
     """Name the version to keep a file as, for a reader that checks it. With None it is not kept."""
     if file.store.keep is None:
         return file
-    given = {field.name: getattr(file, field.name) for field in fields(File) if field.init}
-    return _MarkedFile(**given, kept_version=version)
-
-
-def stem_of(file: File) -> str | None:
-    """Return how the paths of a file's segments start, or None if it may not be kept."""
-    store = file.store
-    # Without a version, a replaced file could not be told from the one kept.
-    version = file.kept_version if isinstance(file, _MarkedFile) else file.version or None
-    if store.keep is None or store.is_local or version is None:
-        return None
-    settings = [
-        (name, os.environ[name]) for name in sorted(os.environ) if _NAMES_A_STORE.search(name)
-    ]
-    place = store.protocol, kept_options(store.options, []), settings, file.path
-    key = repr((_LAYOUT_VERSION, place, file.size, version)).encode()
-    return f"{store.keep.cache_dir / _FOLDER / hashlib.blake2b(key, digest_size=16).hexdigest()}-"
-
-
-def segment_of(file: File, stem: str, offset: int) -> Sealed:
-    number = offset // SEGMENT_BYTES
-    path, size = f"{stem}{number}", min(SEGMENT_BYTES, file.size - number * SEGMENT_BYTES)
-    return Sealed(path, size, key=zlib.crc32(os.path.basename(path).encode()))
+    return replace(file, kept_version="" if version is None else str(version))
 
 
 def forget(file: File, start: int, stop: int) -> None:
     """Drop whatever is kept of some bytes that turned out to be wrong."""
-    if stem := stem_of(file):
-        for number in range(start // SEGMENT_BYTES, -(-stop // SEGMENT_BYTES)):
+    for piece in _cut(Range(file, start, stop)):
+        if segment := _segment_of(piece):
             with contextlib.suppress(OSError):
-                os.unlink(f"{stem}{number}")
+                os.unlink(segment.path)
 
 
-class Room:
-    """Creates segments while the bound allows. Each counts at its full size from the start."""
-
+class KeptCopy:
     def __init__(self, keep: Keep) -> None:
         self._keep = keep
         self._unused: list[Path] = []
         self._recount_at = 0.0
+        self._has_warned = False
 
-    def holds(self, segment: Sealed) -> bool:
-        path = Path(segment.path)
-        return path.exists() or self._create(path, segment.stored_bytes)
+    async def fetch(
+        self,
+        ranges: Sequence[Range],
+        download: Callable[[list[Range]], Awaitable[list[memoryview]]],
+    ) -> list[memoryview]:
+        """Return each range: from the disk, or else through `download`, and then keep it."""
+        pieces = [*{piece: None for wanted in ranges for piece in _cut(wanted)}]
+        found = await in_thread(lambda: {piece: _read(piece) for piece in pieces})
+        if missing := [piece for piece in pieces if not found[piece]]:
+            found.update(zip(missing, await download(missing), strict=True))
+            await in_thread(lambda: self._write(missing, found))
+        views = []
+        for wanted in ranges:
+            parts = [found[piece] for piece in _cut(wanted)]
+            whole = parts[0] if len(parts) == 1 else memoryview(b"".join(parts))
+            views.append(whole[wanted.start % SPAN_BYTES :][: wanted.stop - wanted.start])
+        return views
 
-    def _create(self, path: Path, size: int) -> bool:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with locked(path.parent / "used", os.O_CREAT) as ledger:
-            if path.exists():
-                return True
-            said, most = os.pread(ledger, 20, 0), self._keep.most_bytes - _LEDGER_BYTES
-            used = int(said) if said.isdigit() else None
-            if used is None or (used + size > most and time.monotonic() >= self._recount_at):
-                used = self._recount(path.parent)
-            while used + size > most and self._unused:
-                oldest = self._unused.pop()
-                with contextlib.suppress(FileNotFoundError):
-                    if (status := oldest.stat()).st_mtime < self._keep.since:
-                        oldest.unlink()
-                        used = max(0, used - status.st_size)
-            fits = used + size <= most
-            os.pwrite(ledger, b"%020d" % (used + size * fits), 0)
-            if fits:
-                with locked(path, os.O_CREAT) as descriptor:
-                    os.ftruncate(descriptor, size)
-            return fits
-
-    def _recount(self, folder: Path) -> int:
-        """Add up what is here, and note what no job has used since this corpus was opened.
-
-        Only that may be removed. An epoch comes back to every block once, so replacing one that
-        is in use with another would gain nothing.
-        """
-        found = [(path.stat(), path) for path in folder.glob("*-*")]
-        found.sort(key=lambda entry: -entry[0].st_mtime)
-        self._unused = [path for status, path in found if status.st_mtime < self._keep.since]
-        self._recount_at = time.monotonic() + _RECOUNT_S
-        return sum(status.st_size for status, _ in found)
-
-
-@contextlib.contextmanager
-def locked(path: str | Path, flags: int = 0) -> Iterator[int]:
-    with open(os.open(path, os.O_RDWR | flags, 0o666), "r+b", buffering=0) as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+    def _write(self, pieces: list[Range], found: dict[Range, memoryview]) -> None:
         try:
-            yield file.fileno()
-        finally:
-            fcntl.flock(file, fcntl.LOCK_UN)  # Closing is not enough after a fork.
+            for piece in pieces:
+                segment, data = _segment_of(piece), found[piece]
+                if segment and (os.path.exists(segment.path) or self._create(segment)):
+                    first_span = piece.start % _SEGMENT_BYTES // SPAN_BYTES
+                    segment.write(first_span, checksums_of(data), data)
+        except OSError as error:
+            if not self._has_warned:
+                self._has_warned = True
+                reason = printable(f"{self._keep.cache_dir} ({error.strerror or error})")
+                _log.warning("Could not keep data in %s. It will be fetched again.", reason)
+
+    def _create(self, segment: Sealed) -> bool:
+        """Create a segment if the bound allows. It counts at its full size from the start."""
+        path, size = Path(segment.path), segment.stored_bytes
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(path.parent / "used", "a+b", buffering=0) as tally:
+            fcntl.flock(tally, fcntl.LOCK_EX)
+            try:
+                if not path.exists():
+                    used = self._make_room(path.parent, os.pread(tally.fileno(), 20, 0), size)
+                    if used + size <= self._keep.most_bytes:
+                        path.touch()
+                        os.truncate(path, size)
+                        used += size
+                    tally.truncate(0)
+                    tally.write(b"%d" % used)
+                return path.exists()
+            finally:
+                fcntl.flock(tally, fcntl.LOCK_UN)  # Closing is not enough after a fork.
+
+    def _make_room(self, folder: Path, tally: bytes, size: int) -> int:
+        """Remove what no job has used since this corpus was opened. Return the bytes that stay.
+
+        An epoch comes back to every block once, so replacing one that is in use would gain nothing.
+        """
+        most = self._keep.most_bytes - size
+        if tally.isdigit() and (int(tally) <= most or time.monotonic() < self._recount_at):
+            used = int(tally)
+        else:
+            found = {path: path.stat() for path in folder.glob("*-*")}
+            used = sum(status.st_size for status in found.values())
+            self._unused = sorted(found, key=lambda path: -found[path].st_mtime)
+            self._recount_at = time.monotonic() + _RECOUNT_S
+        while used > most and self._unused:
+            with contextlib.suppress(FileNotFoundError):
+                if (status := (oldest := self._unused.pop()).stat()).st_mtime < self._keep.since:
+                    oldest.unlink()
+                    used -= status.st_size
+        return used
+
+
+def _cut(wanted: Range) -> list[Range]:
+    """Widen a range to whole spans, and cut it where segments end."""
+    start = wanted.start - wanted.start % SPAN_BYTES
+    stop = min(wanted.stop + -wanted.stop % SPAN_BYTES, wanted.file.size)
+    origins = range(start - start % _SEGMENT_BYTES, stop, _SEGMENT_BYTES)
+    return [Range(wanted.file, max(start, at), min(stop, at + _SEGMENT_BYTES)) for at in origins]
+
+
+def _read(piece: Range) -> memoryview:
+    """Return a piece if all of it is here and sound, and otherwise no bytes."""
+    if segment := _segment_of(piece):
+        start = piece.start % _SEGMENT_BYTES
+        with contextlib.suppress(OSError):
+            with contextlib.suppress(PermissionError):
+                os.utime(segment.path)  # Shows that it is in use.
+            data = segment.read(spans_between(start, start + piece.stop - piece.start))
+            return data.data.toreadonly()
+    return memoryview(b"")
+
+
+def _segment_of(piece: Range) -> Sealed | None:
+    file, number = piece.file, piece.start // _SEGMENT_BYTES
+    version = file.version if file.kept_version is None else file.kept_version
+    # Without a version, a replaced file could not be told from the one kept.
+    if file.store.keep is None or not version:
+        return None
+    identity = _LAYOUT_VERSION, _place_of(file.store), file.path, file.size, version
+    name = f"{hashlib.blake2b(repr(identity).encode(), digest_size=16).hexdigest()}-{number}"
+    size, key = min(_SEGMENT_BYTES, file.size - number * _SEGMENT_BYTES), zlib.crc32(name.encode())
+    # With an unlucky key, the zeros of a hole would match the zeros in place of its checksum.
+    while key in checksums_of(bytes(SPAN_BYTES + size % SPAN_BYTES)).tolist():
+        key += 1
+    return Sealed(f"{file.store.keep.cache_dir}/{_FOLDER}/{name}", size, key)
+
+
+@lru_cache(64)
+def _place_of(store: Store) -> str:
+    settings = sorted(item for item in os.environ.items() if _NAMES_A_STORE.search(item[0]))
+    return repr((store.protocol, kept_options(store.options, []), settings))

@@ -3,12 +3,12 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import anyio
 
@@ -17,16 +17,12 @@ from streamtok.errors import StorageError
 from streamtok.storage.files import DEFAULT_PATIENCE_S, DeniedError, File, Keep, Store, split_url
 from streamtok.storage.session import Session
 
-T = TypeVar("T")
-U = TypeVar("U")
-
 shared_listings: ContextVar[dict[str, Any] | None] = ContextVar("shared_listings", default=None)
 """Set while many corpora are opened at one time, or each would list the folder that all lie in."""
 
 _MATCHES_AT_ONCE = 32
 _DIGITS = re.compile(r"([0-9]+)")
-_SUFFIX = re.compile(r"\.[A-Za-z]+$")
-_GLOB = re.compile(r"[*?\[]")
+_GLOB = re.compile(r"[*?\[][^/]*")
 
 
 @dataclass(frozen=True)
@@ -97,30 +93,23 @@ class Listing:
         return self._stores[protocol], path
 
     async def match(self, source: str | os.PathLike[str], *, among_many: bool = False) -> Match:
-        """Find what `source` names, which may be nothing. A real name wins over a pattern."""
+        """Find what `source` names, which may be nothing. With no `*`, a real name comes first."""
         store, path = self.parse(source)
-        folder = path.rpartition("/")[0]
         if store.is_http:
-            file = await (await self.session.backend(store)).stat(path)
-            if file is None:
-                return Match("file", store, path, folder, [])
+            if (file := await self.session.backend(store).stat(path)) is None:
+                return Match("file", store, path, path.rpartition("/")[0], [])
             self._named[store, file.folder, file.name] = file
             return Match("file", store, path, file.folder, [file])
-        pattern = _GLOB.search(path)
-        if "*" not in path:
-            match = await self._literal(store, path, among_many)
-            if match.files or pattern is None:
-                return match
-        assert pattern is not None
-        if "/" not in path[: pattern.start()]:
+        starts = [level.start() for level in _GLOB.finditer("".join(path.partition("*")[:2]))]
+        if starts and "/" not in path[: starts[0]]:
             raise ValueError(f"{store.url(path)} has a pattern in its bucket. Name the bucket.")
+        if "*" not in path and (match := await self._literal(store, path, among_many)).files:
+            return match
         # In run[1]/*.bin, the brackets may be part of a folder's name.
-        last = _GLOB.search(path, path.partition("*")[0].rfind("/"))
-        if last and last.start() > pattern.start():
-            literal = await self._glob(store, path, last.start())
-            if literal.files:
-                return literal
-        return await self._glob(store, path, pattern.start())
+        for start in reversed(starts):
+            if (match := await self._glob(store, path, start)).nearby:
+                break
+        return match
 
     async def match_all(self, sources: list[str | os.PathLike[str]]) -> list[Match]:
         match = partial(self.match, among_many=len(sources) > _MATCHES_AT_ONCE)
@@ -147,60 +136,37 @@ class Listing:
         if key not in self._folders:
             async with self._locks[key]:
                 if key not in self._folders:
-                    files = await (await self.session.backend(store)).list(folder, recursive=False)
+                    files = await self.session.backend(store).list(folder, recursive=False)
                     self._folders[key] = None if files is None else {f.name: f for f in files}
         return self._folders[key]
 
     async def _literal(self, store: Store, path: str, among_many: bool) -> Match:
         folder, _, name = path.rpartition("/")
-        root, walking = path.rstrip("/"), None
-        if name and "/" in path:
-            # A file's folder is listed anyway, for its sidecars. A folder's parent may be vast.
-            if among_many or (not store.is_local and _SUFFIX.search(name)):
-                file = await self.find(store, folder, name)
-            else:
-                file, walking = await _both(
-                    partial(self._stat, store, folder, name), partial(self._try_walk, store, root)
-                )
-            if file is not None:
-                return Match("file", store, path, folder, [file])
-        files = await self._walk(store, root) if walking is None else walking
-        return Match("folder", store, path, root, _in_natural_order(files), files)
-
-    async def _try_walk(self, store: Store, root: str) -> list[File] | None:
-        """A file may be readable where nothing can be listed."""
-        try:
-            return await self._walk(store, root)
-        except DeniedError:
-            return None
+        # One listing serves many files, but a folder's parent may be vast.
+        look_up = self.find if among_many else self._stat
+        if name and "/" in path and (file := await look_up(store, folder, name)):
+            return Match("file", store, path, folder, [file])
+        files = await self._walk(store, root := path.rstrip("/"))
+        return Match("folder", store, path, root, files, files)
 
     async def _glob(self, store: Store, path: str, pattern_start: int) -> Match:
         root, _, prefix = path[:pattern_start].rpartition("/")
         levels = path[len(root) + 1 :].rstrip("/").split("/")
-        walk = partial(self._walk, store, root, prefix)
-        # Sidecars need not start with the prefix, so the folder will be listed whole as well.
-        found = (
-            (await _both(walk, partial(self.folder, store, root)))[0] if prefix else await walk()
-        )
-        while levels and (real := _at_or_below(found, f"{root}/{levels[0]}")):
-            root, found = f"{root}/{levels.pop(0)}", real
-        if not levels and (named := [file for file in found if file.path == root]):
-            return Match("file", store, path, named[0].folder, named)
+        found = await self._walk(store, root, prefix)
         files = [file for file in found if _matches(file.path[len(root) + 1 :].split("/"), levels)]
-        nearby = [*{*found, *(self._folders.get((store, root)) or {}).values()}]
-        kind: Literal["glob", "folder"] = "glob" if levels else "folder"
-        return Match(kind, store, path, root, _in_natural_order(files), nearby)
+        # Sidecars need not start with the prefix, so the folder is listed whole as well.
+        beside = await self.folder(store, root) if prefix else None
+        return Match("glob", store, path, root, files, [*{*found, *(beside or {}).values()}])
 
     async def _stat(self, store: Store, folder: str, name: str) -> File | None:
         try:
-            return await (await self.session.backend(store)).stat(f"{folder}/{name}")
+            return await self.session.backend(store).stat(f"{folder}/{name}")
         except DeniedError:
             self.forbidden.add((store, folder, name.partition("?")[0] if store.is_http else name))
             return None
 
     async def _walk(self, store: Store, root: str, prefix: str = "") -> list[File]:
-        backend = await self.session.backend(store)
-        files = await backend.list(root, recursive=True, prefix=prefix)
+        files = await self.session.backend(store).list(root, recursive=True, prefix=prefix)
         if files is None:
             raise StorageError(f"{store.url(root)} cannot be listed. Pass a list of its files.")
         whole: defaultdict[tuple[Store, str], dict[str, File]] = defaultdict(dict)
@@ -208,21 +174,7 @@ class Listing:
             if not prefix or file.folder != root:
                 whole[store, file.folder][file.name] = file
         self._folders.update(whole)
-        return files
-
-
-async def _both(one: Callable[[], Awaitable[T]], other: Callable[[], Awaitable[U]]) -> tuple[T, U]:
-    calls: list[Callable[[], Awaitable[Any]]] = [one, other]
-    first, second = await map_concurrently(lambda call: call(), calls, at_once=2)
-    return first, second
-
-
-def _at_or_below(files: list[File], path: str) -> list[File]:
-    return [file for file in files if file.path == path or file.path.startswith(f"{path}/")]
-
-
-def _in_natural_order(files: list[File]) -> list[File]:
-    return sorted(files, key=lambda file: natural_key(file.path))
+        return sorted(files, key=lambda file: natural_key(file.path))
 
 
 def _matches(names: list[str], levels: list[str]) -> bool:

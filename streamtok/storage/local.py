@@ -10,23 +10,20 @@ import os
 import stat
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from streamtok.concurrency import in_thread, map_concurrently
 from streamtok.core import is_on_local_disk, map_ranges
 from streamtok.errors import StorageError, printable
-from streamtok.storage.files import File, Read, Store, Traffic, is_skipped_folder
+from streamtok.storage.files import File, Range, Store, Traffic, is_skipped_folder
 from streamtok.storage.patience import Patience, TransientError
 
-T = TypeVar("T")
-
 _THREADS = 4
-_READS_PER_HOP = 256
+_RANGES_PER_HOP = 512
 _LEAST_MAPPED_BYTES = 32 << 10  # Less is quicker to copy.
 # What a network mount says while its server restarts, or of a handle that it has forgotten.
 _PASSING_ERRORS = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT)
@@ -62,25 +59,18 @@ class LocalBackend:
 
         return await in_thread(walk)
 
-    async def fill(self, reads: Sequence[Read]) -> None:
-        async def hop(start: int) -> None:
-            await self._patiently(partial(_fill, reads[start : start + _READS_PER_HOP]))
+    async def fetch(self, ranges: Sequence[Range]) -> Sequence[Any]:
+        async def hop(first: int) -> Sequence[Any]:
+            work = partial(_fetch, ranges[first : first + _RANGES_PER_HOP])
+            return await self._patience.repeat(lambda _waited_s: in_thread(work, self._threads))
 
-        await map_concurrently(hop, range(0, len(reads), _READS_PER_HOP), at_once=_THREADS)
-        self._traffic.requests += len(reads)
-        self._traffic.bytes_fetched += sum(read.buffer.nbytes for read in reads)
-
-    async def view(self, ranges: Sequence[tuple[File, int, int]]) -> Sequence[Any]:
-        views = await self._patiently(partial(_view, ranges))
+        hops = await map_concurrently(hop, range(0, len(ranges), _RANGES_PER_HOP), at_once=_THREADS)
         self._traffic.requests += len(ranges)
-        self._traffic.bytes_fetched += sum(stop - start for _, start, stop in ranges)
-        return views
+        self._traffic.bytes_fetched += sum(stop - start for _, start, stop, _ in ranges)
+        return [view for views in hops for view in views]
 
     async def aclose(self) -> None:
         """Nothing stays open between reads."""
-
-    async def _patiently(self, read: Callable[[], T]) -> T:
-        return await self._patience.repeat(lambda _waited_s: in_thread(read, self._threads))
 
     def _walk(
         self, folder: str, prefix: str, recursive: bool, parents: frozenset[tuple[int, int]]
@@ -107,72 +97,51 @@ def _version(status: os.stat_result) -> str:
     return f"{status.st_ino}-{status.st_mtime_ns}"
 
 
-def _fill(reads: Sequence[Read]) -> None:
-    by_file: defaultdict[int, list[Read]] = defaultdict(list)
-    for read in reads:
-        by_file[id(read.file)].append(read)
+def _fetch(ranges: Sequence[Range]) -> list[Any]:
+    by_file: defaultdict[int, dict[int, Range]] = defaultdict(dict)
+    for number, wanted in enumerate(ranges):
+        by_file[id(wanted.file)][number] = wanted
+    views: dict[int, Any] = {}
     for group in by_file.values():
-        file = group[0].file
-        assert file is not None
-        with _opened(file) as descriptor:
-            for read in group:
-                _read(file, descriptor, read.offset, read.buffer)
-    # After all the reads, so that trying those again decodes nothing twice.
-    for read in reads:
-        if read.decode is not None:
-            read.decode()
+        file, started = ranges[min(group)].file, time.monotonic()
+        try:
+            views |= _fetch_from(file, group)
+        except OSError as error:
+            if error.errno not in _PASSING_ERRORS:
+                raise _unreadable(file.path, error) from error
+            lost_s = time.monotonic() - started
+            raise TransientError(os.strerror(error.errno), path=file.path, lost_s=lost_s) from error
+    return [views[number] for number in range(len(ranges))]
 
 
-def _view(ranges: Sequence[tuple[File, int, int]]) -> list[Any]:
-    by_file: defaultdict[int, list[int]] = defaultdict(list)
-    for number, (file, _, _) in enumerate(ranges):
-        by_file[id(file)].append(number)
-    views: list[Any] = [None] * len(ranges)
-    for numbers in by_file.values():
-        file = ranges[numbers[0]][0]
-        with _opened(file) as descriptor:
-            large = [n for n in numbers if ranges[n][2] - ranges[n][1] >= _LEAST_MAPPED_BYTES]
-            # A mount's faults would be small reads, and could not be tried again.
-            if large and is_on_local_disk(descriptor):
-                maps = map_ranges(
-                    descriptor, os.fsencode(file.path), [ranges[n][1:] for n in large]
-                )
-                for number, mapped in zip(large, maps or (), strict=False):
-                    views[number] = mapped
-            for number in numbers:
-                if views[number] is None:
-                    _, start, stop = ranges[number]
-                    views[number] = np.empty(stop - start, np.uint8).data
-                    _read(file, descriptor, start, views[number])
+def _fetch_from(file: File, ranges: dict[int, Range]) -> dict[int, Any]:
+    large = {
+        number: (start, stop)
+        for number, (_, start, stop, into) in ranges.items()
+        if into is None and stop - start >= _LEAST_MAPPED_BYTES
+    }
+    descriptor, maps = os.open(file.path, os.O_RDONLY), None
+    try:
+        # A mount's faults would be small reads, and could not be tried again.
+        if large and is_on_local_disk(descriptor):
+            maps = map_ranges(descriptor, os.fsencode(file.path), [*large.values()])
+        views: dict[int, Any] = dict(zip(large, maps or (), strict=False))
+        views |= {n: _read(descriptor, wanted) for n, wanted in ranges.items() if n not in views}
+        # Checked afterwards, so that a write during the reads is caught too.
+        status = os.fstat(descriptor)
+    finally:
+        os.close(descriptor)
+    file.check_unchanged(status.st_size, _version(status))
     return views
 
 
-@contextmanager
-def _opened(file: File) -> Iterator[int]:
-    started = time.monotonic()
-    try:
-        descriptor = os.open(file.path, os.O_RDONLY)
-        try:
-            yield descriptor
-            # Checked afterwards, so that a write during the reads is caught too.
-            status = os.fstat(descriptor)
-        finally:
-            os.close(descriptor)
-    except StorageError:
-        raise
-    except OSError as error:
-        if error.errno in _PASSING_ERRORS:
-            lost_s = time.monotonic() - started
-            raise TransientError(os.strerror(error.errno), path=file.path, lost_s=lost_s) from error
-        raise _unreadable(file.path, error) from error
-    file.check_unchanged(status.st_size, _version(status))
-
-
-def _read(file: File, descriptor: int, offset: int, buffer: memoryview) -> None:
-    while count := os.preadv(descriptor, [buffer], offset):
-        if count == buffer.nbytes:
-            return
-        offset, buffer = offset + count, buffer[count:]
+def _read(descriptor: int, wanted: Range) -> memoryview:
+    file, offset, stop, into = wanted
+    buffer = unread = into or np.empty(stop - offset, np.uint8).data
+    while count := os.preadv(descriptor, [unread], offset):
+        if count == unread.nbytes:
+            return buffer
+        offset, unread = offset + count, unread[count:]
     raise file.changed(f"it ends before byte {offset:,} of {file.size:,}")
 
 

@@ -6,7 +6,7 @@ checksum like any other damage, so races, crashes and a failing disk never give 
 
 import os
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,14 +16,6 @@ from streamtok.core import span_checksums
 SPAN_BYTES = 4096
 Spans: TypeAlias = NDArray[np.int64]
 """Numbers of spans, in rising order."""
-
-
-class Found(NamedTuple):
-    data: NDArray[np.uint8]
-    """Some spans, back to back."""
-    seals: NDArray[np.uint32]
-    """What is stored as the checksum of each."""
-    is_sound: NDArray[np.bool_]
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,20 +32,25 @@ class Sealed:
     def stored_bytes(self) -> int:
         return self.size + 4 * -(-self.size // SPAN_BYTES)
 
-    def read(self, spans: Spans) -> Found:
+    def read(self, spans: Spans) -> NDArray[np.uint8]:
+        """Return some spans, back to back. Raises `OSError` unless all are sound."""
         pages, places = spans_holding(spans, SPAN_BYTES // 4)
         with open(self.path, "rb", buffering=0) as file:
             data = _gather(file.fileno(), spans, 0, self.size)
             seals = _gather(file.fileno(), pages, self.size, self.stored_bytes).view("<u4")[places]
-        return Found(data, seals, checksums_of(data.data) ^ self.key == seals)
+        if (checksums_of(data.data) ^ self.key != seals).any():
+            raise OSError("a file does not match its checksums")
+        return data
 
-    def write(self, first_span: int, seals: NDArray[Any], data: memoryview | None) -> None:
-        """Store the seals of some consecutive spans, and their bytes if those are given."""
+    def write(
+        self, first_span: int, checksums: NDArray[np.uint32], data: memoryview | None
+    ) -> None:
+        """Store the checksums of some consecutive spans, and their bytes if those are given."""
         with open(self.path, "r+b") as file:
             file.seek(first_span * SPAN_BYTES)
             file.write(data or b"")
             file.seek(self.size + 4 * first_span)
-            file.write(seals.astype("<u4").data)
+            file.write((checksums ^ self.key).astype("<u4").data)
 
 
 def checksums_of(data: bytes | memoryview) -> NDArray[np.uint32]:
@@ -93,7 +90,8 @@ def _gather(descriptor: int, spans: Spans, start: int, stop: int) -> NDArray[np.
     for first, end in zip(firsts, [*firsts[1:], len(spans)], strict=True):
         unread = data.data[first * SPAN_BYTES : end * SPAN_BYTES]
         offset = start + spans.item(first) * SPAN_BYTES
-        while unread and (count := os.preadv(descriptor, [unread], offset)):
+        while unread:
+            if not (count := os.preadv(descriptor, [unread], offset)):
+                raise OSError("a file was cut short")
             unread, offset = unread[count:], offset + count
-        unread[:] = bytes(len(unread))  # The file was cut short.
     return data

@@ -5,17 +5,16 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-HARMLESS_HEADERS = ("user-agent", "accept", "cache-control")
-_ADDRESSES = {"endpoint_url", "endpoint", "base_url", "host", "proxy", "http", "https"}
 _HARMLESS = {
-    *("port", "user", "key_filename", *HARMLESS_HEADERS),
+    *("endpoint_url", "endpoint", "base_url", "host", "port", "proxy", "http", "https"),
+    *("user", "key_filename", "user-agent", "accept", "cache-control"),
     *("profile", "region", "region_name", "verify", "addressing_style", "signature_version"),
     *("project", "requester_pays", "account_name", "account_host", "tenant_id", "client_id"),
 }
 _GROUPS = ("client_kwargs", "config_kwargs", "headers", "proxies")
+_MAY_HOLD_A_LOGIN = re.compile(r":.*@|[?#]")
 _WAYS_TO_LOG_IN = ("anon", "google_default", "cache", "cloud", "browser")  # gcsfs's `token`.
 _HARMLESS_FIELD = re.compile(r"(?i)(alt|dl|download|raw|generation|versionid)=")
-_HARMLESS_AZURE_FIELD = re.compile(r"(?i)(AccountName|UseDevelopmentStorage|\w*Endpoint\w*)=[^?@]*")
 # `split_url` refuses a URL whose login might end anywhere else.
 _LOGIN = re.compile(r"^(?P<user>[^/@:]*):[^/]*@")
 _HTTP_LOGIN = re.compile(r"^[^/?#]*@")
@@ -59,14 +58,10 @@ def kept_options(options: Mapping[Any, Any], left_out: list[str]) -> dict[Any, A
     for name, value in options.items():
         if isinstance(value, Mapping) and (name in _GROUPS or is_protocol(name)):
             kept[name] = kept_options(value, left_out)
-        elif value is None or isinstance(value, bool):
+        elif isinstance(value, bool | None) or _is_harmless(str(name).lower(), value):
             kept[name] = value
-        elif (part := _harmless_part(str(name).lower(), value)) is None:
-            left_out.append(str(name))
         else:
-            kept[name] = part
-            if part != value:
-                left_out.append(f"part of {name}")
+            left_out.append(str(name))
     return kept
 
 
@@ -79,13 +74,9 @@ def is_protocol(name: str) -> bool:
     return name in fsspec.available_protocols() or name in fsspec.registry
 
 
-def _harmless_part(name: str, value: object) -> object:
-    if name in _HARMLESS and isinstance(value, str | int | os.PathLike):
-        return value
-    if name in _ADDRESSES and isinstance(value, str):
-        return re.split("[?#]", re.sub(r"^(\w+://)?.*@", r"\1", value), maxsplit=1)[0]
-    if name == "token" and isinstance(value, str | os.PathLike):
-        return value if value in _WAYS_TO_LOG_IN or os.path.isfile(value) else None
-    if name == "connection_string" and isinstance(value, str):  # It holds Azure's endpoint too.
-        return ";".join(filter(_HARMLESS_AZURE_FIELD.fullmatch, value.split(";")))
-    return None
+def _is_harmless(name: str, value: object) -> bool:
+    if not isinstance(value, str | int | os.PathLike):
+        return False
+    if name == "token":
+        return value in _WAYS_TO_LOG_IN or os.path.isfile(str(value))
+    return name in _HARMLESS and not _MAY_HOLD_A_LOGIN.search(str(value))

@@ -8,7 +8,7 @@ import anyio
 
 from streamtok.concurrency import in_thread, map_concurrently, run_blocking
 from streamtok.errors import DataError
-from streamtok.storage.files import Backend, File, Read, Store, Traffic
+from streamtok.storage.files import Backend, File, Range, Read, Store, Traffic
 from streamtok.storage.local import LocalBackend
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ class Session:
             for backend in {*self._backends.values()}:
                 await backend.aclose()
 
-    async def backend(self, store: Store) -> Backend:
+    def backend(self, store: Store) -> Backend:
         if store not in self._backends:
             self._backends[store] = self._share_or_connect(store)
         return self._backends[store]
@@ -48,39 +48,35 @@ class Session:
 
     async def view(self, ranges: Sequence[tuple[File, int, int]]) -> list[Any]:
         """Return non-empty ranges for a `core.Block`: as buffers or, from a local disk, as maps."""
-        groups: defaultdict[Backend, list[int]] = defaultdict(list)
-        for number, (file, start, stop) in enumerate(ranges):
-            _check_range(file, start, stop)
-            groups[await self.backend(file.store)].append(number)
-        views: list[Any] = [None] * len(ranges)
-
-        async def view_from(backend: Backend) -> None:
-            found = await backend.view([ranges[number] for number in groups[backend]])
-            for number, view in zip(groups[backend], found, strict=True):
-                views[number] = view
-
-        await map_concurrently(view_from, groups, at_once=len(groups))
-        return views
+        return await self._fetch([Range(*wanted) for wanted in ranges])
 
     async def fill(self, reads: Sequence[Read]) -> None:
         """Carry out reads from any mix of stores, concurrently."""
+        ranges = [
+            Range(file, offset, offset + buffer.nbytes, buffer)
+            for file, offset, buffer, _ in reads
+            if file is not None and buffer.nbytes
+        ]
+        for (*_, buffer), data in zip(ranges, await self._fetch(ranges), strict=True):
+            if buffer is not None and data is not buffer:
+                buffer.cast("B")[:] = data
+        if decoders := [read.decode for read in reads if read.decode is not None]:
+            await in_thread(lambda: [decode() for decode in decoders])
+
+    async def _fetch(self, ranges: Sequence[Range]) -> list[Any]:
         # By backend, not by store, or each source of a mixture would cost a thread hop of its own.
-        groups: defaultdict[Backend | None, list[Read]] = defaultdict(list)
-        for read in reads:
-            if read.file is not None and read.buffer.nbytes:
-                _check_range(read.file, read.offset, read.offset + read.buffer.nbytes)
-                groups[await self.backend(read.file.store)].append(read)
-            elif read.decode is not None:
-                groups[None].append(read)
+        groups: defaultdict[Backend, list[int]] = defaultdict(list)
+        for number, (file, start, stop, _) in enumerate(ranges):
+            _check_range(file, start, stop)
+            groups[self.backend(file.store)].append(number)
+        found: dict[int, Any] = {}
 
-        async def fill_from(backend: Backend | None) -> None:
-            group = groups[backend]
-            if backend is None:
-                await in_thread(lambda: [read.decode() for read in group if read.decode])
-            else:
-                await backend.fill(group)
+        async def fetch_from(backend: Backend) -> None:
+            views = await backend.fetch([ranges[number] for number in groups[backend]])
+            found.update(zip(groups[backend], views, strict=True))
 
-        await map_concurrently(fill_from, groups, at_once=len(groups))
+        await map_concurrently(fetch_from, groups, at_once=len(groups))
+        return [found[number] for number in range(len(ranges))]
 
     def _share_or_connect(self, store: Store) -> Backend:
         # Corpora opened one by one with the same settings share one connection pool.

@@ -50,15 +50,14 @@ def test_a_store_that_slows_down_of_itself_still_gets_the_most_requests(later_s)
 def test_hedges_add_at_most_two_per_cent_however_many_are_wanted():
     congestion, hedges = Congestion(256), 0
     for _ in range(10_000):
-        hedges += congestion.try_hedge(SIZE)
+        hedges += congestion.try_hedge(SIZE, 1)
         congestion.record(SIZE, 0.03)
     assert 190 <= hedges <= 201
 
 
 def test_nothing_is_hedged_while_many_reads_are_slow_together():
     congestion = Congestion(256)
-    congestion.overdue = congestion.limit
-    assert not congestion.try_hedge(SIZE)
+    assert not congestion.try_hedge(SIZE, congestion.limit)
 
 
 def test_what_counts_as_slow_follows_the_store_and_the_size():

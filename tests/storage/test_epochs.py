@@ -150,23 +150,18 @@ def test_credentials_that_rotate_keep_working(
     assert np.array_equal(inputs, epoch(pipeline(folder, **FRUGAL)))
 
 
-def test_with_keep_bytes_eight_ranks_fetch_three_epochs_once(
-    proxy, url, folder, tmp_path, monkeypatch
-):
-    # A busy machine sets off hedges, and one is a large share of so small a corpus.
-    monkeypatch.setattr(
-        "streamtok.storage.remote.congestion.Congestion.try_hedge", lambda *_: False
-    )
-
-    def run(source, rank, **options):
+def test_with_keep_bytes_what_eight_ranks_fetched_serves_later_epochs(proxy, url, folder, tmp_path):
+    def run(source, rank, epochs=3, **options):
         rows = st.windows(st.open_corpus(source, dtype="uint32", **options), SEQ_LEN)
         with st.Pipeline(rows, 4, rank=rank, world_size=8, output="numpy") as batches:
-            return [batch["inputs"] for _ in range(3) for batch in batches]
+            return [batch["inputs"] for _ in range(epochs) for batch in batches]
 
     options = {"storage_options": proxy.options, "keep_bytes": 4e6, "cache_dir": tmp_path}
     with ThreadPoolExecutor(8) as ranks:
+        list(ranks.map(partial(run, url, epochs=1, **options), range(8)))
+        first = proxy.counts()["body_bytes"]
         seen = list(ranks.map(partial(run, url, **options), range(8)))
-    assert proxy.counts()["body_bytes"] <= 1.05 * 4 * TOKENS
+    assert proxy.counts()["body_bytes"] - first <= 0.05 * 4 * TOKENS
     assert np.array_equal(seen, [run(folder, rank) for rank in range(8)])
     with pytest.raises(ValueError, match="keep_bytes"):
         run(url, 0, keep_bytes=-1)

@@ -77,6 +77,7 @@ def test_folders_and_globs_name_the_same_files_in_the_same_order_on_every_store(
         "/sub/": ["deep/t_3.npy", "t_1.bin"],
         "/s[1].bin": ["s[1].bin"],
         "/s[0-9].bin": ["s1.bin"],
+        "/su[a-c]/de?p/*": ["sub/deep/t_3.npy"],
         "/su": [],
         "/none/*": [],
     }
@@ -123,7 +124,7 @@ def test_the_plain_filesystem_writes_and_may_be_collected_on_any_loop(s3, caplog
     ("source", "error", "words"),
     [
         ("nonesuch://bucket/a.bin", StorageError, "does not know it"),
-        ("simplecache::memory://a.bin", ValueError, "Chained"),
+        ("simplecache::memory://a.bin", ValueError, "no chain"),
         ("fake://buck*/a.bin", ValueError, "Name the bucket"),
     ],
 )
@@ -137,11 +138,7 @@ def test_views_hold_their_ranges_and_cannot_be_written_to(place):
     data = DATA * 90
     place.put("a.bin", data)
     file = open_file(f"{place.url}/a.bin", place.options)
-    ranges = [(5, 70_000), (9, 9), (1, len(data)), (0, 1)]
-
-    async def work(session):
-        return await (await session.backend(file.store)).view([(file, *r) for r in ranges])
-
-    views = with_session(work)
+    ranges = [(5, 70_000), (1, len(data)), (0, 1)]
+    views = with_session(lambda session: session.view([(file, *span) for span in ranges]))
     assert [bytes(view) for view in views] == [data[start:stop] for start, stop in ranges]
     assert all(view.readonly for view in views)

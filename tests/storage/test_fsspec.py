@@ -143,7 +143,8 @@ def test_a_read_that_lost_to_its_hedge_never_touches_the_buffer(register):
 
 
 @pytest.mark.asyncio
-async def test_earlier_calls_are_served_first(fake):
+async def test_earlier_calls_are_served_first(fake, monkeypatch):
+    monkeypatch.setattr("streamtok.storage.remote._MOST_CONNECTIONS", 16)  # So that it never rises.
     started = []
 
     async def note(method, path):
@@ -155,6 +156,5 @@ async def test_earlier_calls_are_served_first(fake):
     files = match("fake://b").files
     fake.before = note
     async with Session() as session:
-        await session.backend(files[0].store)
         await asyncio.gather(*(session.read_many([(file, 0, 10)] * 150) for file in files))
     assert started == [path for path in paths for _ in range(150)]

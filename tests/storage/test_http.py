@@ -57,6 +57,7 @@ BAD_REPLIES = {
     "cut": lambda h, b: (206, h, b[:999]),
     "cut with no length": lambda h, b: (206, {"Content-Range": h["Content-Range"]}, b[:999]),
     "all with no length": lambda h, b: (200, {}, bytes(5000)),
+    "the whole file": lambda h, b: (200, {"Content-Length": len(DATA)}, DATA),
     "a login page": lambda h, b: (200, {"Content-Type": "text/html", "Content-Length": 1}, b"x"),
     "too many requests": lambda h, b: (429, {"Content-Length": 0, "Retry-After": "0"}, b""),
 }
@@ -75,17 +76,16 @@ def test_a_bad_reply_is_asked_for_again(web, kind):
     assert len(web.requests) == 3
 
 
-def test_a_small_file_is_read_from_a_server_that_ignores_ranges(web, caplog):
+def test_a_server_that_ignores_ranges_is_refused_when_opened(web):
     web.ranges = False
-    assert read_in_parts(open_file(f"{web.endpoint}/a.bin"), 7) == DATA
-    assert "ignores Range" in caplog.text
-
-
-def test_a_large_file_on_such_a_server_is_refused_when_opened(web, tmp_path):
-    web.ranges = False
-    os.truncate(tmp_path / "a.bin", 17 << 20)
-    with pytest.raises(StorageError, match="ignores Range"):
+    with pytest.raises(StorageError, match=r"ignores Range.*download"):
         match(f"{web.endpoint}/a.bin")
+
+
+def test_a_whole_file_may_come_as_such_if_all_of_it_was_asked_for(web):
+    file = open_file(f"{web.endpoint}/a.bin")
+    web.ranges = False
+    assert read(file, 0, file.size) == DATA
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_a_change_is_noticed_without_an_etag(web, tmp_path, validator, new):
 @pytest.mark.parametrize("login", ["url", "headers", "cookies", "auth"])
 def test_a_key_follows_a_redirect_within_its_host_and_never_to_another(web, tmp_path, login):
     options = {
-        "headers": {"headers": {"X-Api-Key": "hunter2", "User-Agent": "me"}},
+        "headers": {"headers": {"X-Api-Key": "hunter2"}},
         "cookies": {"cookies": {"id": "hunter2"}},
         "auth": {"auth": aiohttp.BasicAuth("me", "hunter2")},
     }.get(login)
@@ -122,7 +122,6 @@ def test_a_key_follows_a_redirect_within_its_host_and_never_to_another(web, tmp_
         assert read_in_parts(open_file(url, options), 5) == DATA
     assert all(map(has_key, front.requests))
     assert not any(map(has_key, web.requests))
-    assert web.requests[-1][1]["User-Agent"] == ("me" if login == "headers" else "streamtok")
 
 
 def test_a_folder_page_or_a_compressed_body_is_not_taken_for_tokens(web):

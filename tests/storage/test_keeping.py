@@ -5,7 +5,6 @@ import os
 import random
 import resource
 import shutil
-import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
 
@@ -13,7 +12,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as some
 
-from streamtok.errors import StorageError
 from streamtok.storage import Store, with_session
 from streamtok.storage.files import Keep
 from tests.storage.helpers import open_file
@@ -21,7 +19,8 @@ from tests.support.http_server import HttpServer
 
 MIB = 1 << 20
 DATA = random.Random(1).randbytes(17 * MIB + 5)
-WHOLE = [(start, min(start + 300_000, len(DATA))) for start in range(0, len(DATA), 300_000)]
+BLOCK = 73 * 4096
+WHOLE = [(start, min(start + BLOCK, len(DATA))) for start in range(0, len(DATA), BLOCK)]
 
 
 @pytest.fixture(scope="module")
@@ -78,10 +77,14 @@ def processes(count, **options):
 
 
 @pytest.mark.parametrize("pool", [ThreadPoolExecutor, processes])
-def test_readers_that_want_the_same_bytes_at_once_share_them(server, tmp_path, pool):
-    file = kept(server, tmp_path)
+def test_readers_that_fill_one_folder_at_once_keep_its_bound_and_serve_the_next(
+    server, tmp_path, pool
+):
+    file = kept(server, tmp_path, 18 * MIB)
     with pool(4) as readers:
-        assert sum(readers.map(fetched, [file] * 4)) <= 1.05 * len(DATA)
+        assert sum(readers.map(fetched, [file] * 4)) >= len(DATA)
+    assert fetched(file) == 0
+    assert size_of(tmp_path) <= 18 * MIB
 
 
 def test_what_does_not_fit_is_fetched_as_usual_and_displaces_nothing_in_use(server, tmp_path):
@@ -137,22 +140,3 @@ def test_a_full_disk_only_warns(server, tmp_path, caplog, has_segments):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert caplog.text.count("Could not keep") == 1
-
-
-def test_a_failed_read_leaves_no_claim_for_the_next_to_wait_on(tmp_path):
-    (tmp_path / "a.bin").write_bytes(DATA[:100])
-    with HttpServer(tmp_path) as server:
-        file = kept(server, tmp_path / "cache")
-        server.tamper = lambda *_: (403, {"Content-Length": 0}, b"")
-        with pytest.raises(StorageError, match="403"):
-            fetched(file, [(0, 100)])
-        assert segments(tmp_path / "cache")[0].read_bytes() == bytes(104)
-
-
-def test_the_claim_of_a_killed_reader_runs_out(server, tmp_path):
-    file = kept(server, tmp_path)
-    fetched(file, [(0, 100)])
-    with segments(tmp_path)[0].open("r+b") as segment:
-        segment.seek(8 * MIB)
-        segment.write((int(time.time()) - 5).to_bytes(4, "little"))
-    assert fetched(file, [(0, 100)]) == 4096

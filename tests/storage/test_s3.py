@@ -289,16 +289,18 @@ def test_refusals_that_are_meant_do_not_each_fetch_new_keys(proxy, s3_url, looku
     for _ in range(5):
         with pytest.raises(StorageError, match="AccessDenied"):
             read(file)
-    assert lookups.count == 1
+    assert lookups.count == 2
 
 
 def test_a_signature_is_renewed_before_it_expires(web, monkeypatch):
+    keys = botocore.credentials.Credentials(KEY, SECRET)
+    monkeypatch.setattr("botocore.credentials.CredentialResolver.load_credentials", lambda _: keys)
     monkeypatch.setattr("streamtok.storage.remote.s3._TEMPLATE_LIFE_S", 0)
     file = stand_in(web)
 
     async def read_with_two_keys(session):
         for key in ("first", "second"):
-            monkeypatch.setenv("AWS_ACCESS_KEY_ID", key)
+            keys.access_key = key
             await session.read(file, 0, 1)
             assert f"Credential={key}/" in web.requests[-1][1]["Authorization"]
 

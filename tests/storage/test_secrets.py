@@ -109,7 +109,7 @@ def test_what_is_no_secret_is_kept():
     options = {
         "s3": {"anon": True, "profile": "me@corp", "config_kwargs": {"signature_version": "s3v4"}},
         "gs": {"token": "anon", "project": "p"},
-        "az": {"connection_string": "UseDevelopmentStorage=true"},
+        "az": {"account_name": "mine"},
         "gcs": {"token": __file__},
         "hf": {"token": False, "endpoint": "https://hub:8080/mirror"},
         "headers": {"User-Agent": "me"},

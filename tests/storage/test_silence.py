@@ -6,8 +6,9 @@ import time
 import pytest
 
 from streamtok.errors import StorageError
-from streamtok.storage import Traffic
-from streamtok.storage.remote.silence import Attempt, Watch
+from streamtok.storage import Store, Traffic
+from streamtok.storage.patience import TransientError
+from streamtok.storage.remote.retry import Attempt, Retrier
 from tests.storage.helpers import DATA, open_file, read, read_in_parts
 from tests.support.fault_proxy import FaultProxy
 
@@ -52,20 +53,16 @@ async def test_time_that_the_process_did_not_run_is_not_silence():
         await asyncio.sleep(0.1)
         return "answer"
 
-    attempt, watch = Attempt(request), Watch()
-    watch.add(attempt)
-    assert await attempt.run() == "answer"
-    watch.remove(attempt)
+    assert await Retrier(Store("http", patience_s=0), Traffic(), 1).run(request, "a") == "answer"
 
 
 @pytest.mark.asyncio
 async def test_a_drip_counts_as_silence():
-    attempt = Attempt(asyncio.Event().wait)
+    attempt = Attempt(asyncio.Event().wait, size=0, allowed_s=2)
     running = asyncio.create_task(attempt.run())
     await asyncio.sleep(0)
     for _ in range(3):
         attempt.tick(1)
         attempt.hear(10)
-    with pytest.raises(TimeoutError):
+    with pytest.raises(TransientError, match="no answer"):
         await asyncio.wait_for(running, 30)
-    assert attempt.fell_silent

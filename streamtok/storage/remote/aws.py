@@ -5,14 +5,12 @@ only for a request with a blank in place of the key, and stopped before it sends
 blank in, and its signer signs once for each file, since a signature need not cover the range.
 """
 
-import contextlib
 import functools
-import json
 import os
 import re
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
 import botocore.config
@@ -35,6 +33,7 @@ CLIENT_ARGUMENTS = {
     "use_ssl": "use_ssl",
 }
 _LOG_IN_AGAIN_AFTER_S = 60
+_MODELS = botocore.loaders.create_loader()  # Loading them is most of the time that a client takes.
 _BLANK = "streamtok-blank"
 _MISTAKES = (
     *(boto.ProfileNotFound, boto.ParamValidationError, boto.MissingDependencyException),
@@ -48,16 +47,14 @@ class Account:
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = options
         self._client: Any = None
-        self._surroundings = ""
-        self._logged_in_at = 0.0
+        self._refused_at = 0.0
         self._keys: tuple[str, ...] | None = None
 
     def log_in(self, *, afresh: bool = False) -> None:
         """Find the keys, or renew them. Once they have been found, a failure to do so may pass."""
         try:
-            if (surroundings := _surroundings()) != self._surroundings or afresh:
+            if self._client is None or afresh:
                 self._make_client()
-                self._surroundings, self._logged_in_at = surroundings, time.time()
             self._keys = self._credentials.get_frozen_credentials() if self._credentials else ()
         except Exception as error:
             # Its text may be whatever a credential process or service printed, so it is left out.
@@ -72,30 +69,33 @@ class Account:
 
     def call(self, operation: str, **arguments: Any) -> Any:
         """Call S3. botocore follows a redirect to the bucket's region, and remembers it."""
+        client = self._client
         payer = {"RequestPayer": "requester"} if self._options.get("requester_pays") else {}
         standing = self._options.get("s3_additional_kwargs", {}) | payer
-        takes = self._client.meta.service_model.operation_model(operation).input_shape.members
+        takes = client.meta.service_model.operation_model(operation).input_shape.members
         arguments |= {name: standing[name] for name in standing.keys() & takes}
         try:
-            return getattr(self._client, botocore.xform_name(operation))(**arguments)
+            return getattr(client, botocore.xform_name(operation))(**arguments)
         except boto.ClientError as error:
             refusal = self._without_keys(error)
         except boto.CredentialRetrievalError:  # As in `log_in`, its text is left out.
             raise TransientError("the credentials could not be renewed") from None
         except _MISTAKES as error:
             raise ValueError(str(error)) from None
-        # Not after every refusal: without the right to list, each missing sidecar is one.
-        is_stale = time.time() - self._logged_in_at >= _LOG_IN_AGAIN_AFTER_S
-        if refusal.status not in (400, 401, 403) or not is_stale:
+        if refusal.status not in (400, 401, 403):
             raise refusal
-        self.log_in(afresh=True)
+        # Not after every refusal: without the right to list, each missing sidecar is one.
+        if time.time() - self._refused_at >= _LOG_IN_AGAIN_AFTER_S:
+            self.log_in(afresh=True)
+            self._refused_at = time.time()
+        if self._client is client:
+            raise refusal
         return self.call(operation, **arguments)
 
     def template(self, bucket: str, refused_key: str = "") -> "Template":
         if refused_key:  # botocore finds the region or new keys, or else S3's reason.
-            self.call("GetObject", Bucket=bucket, Key=refused_key, Range="bytes=0-0")[
-                "Body"
-            ].close()
+            reply = self.call("GetObject", Bucket=bucket, Key=refused_key, Range="bytes=0-0")
+            reply["Body"].close()
         try:
             self.call("GetObject", Bucket=bucket, Key=_BLANK)
         except _Stopped as stopped:
@@ -105,7 +105,8 @@ class Account:
         host = host.rpartition("@")[2].lower().removesuffix(":443" if scheme == "https" else ":80")
         root = f"{scheme}://{host}"
         origin = Origin(root, self._trust, proxy_for(root, self._client.meta.config.proxies))
-        return Template(origin, request, signer)
+        sign = functools.lru_cache(4096)(functools.partial(_sign, request, signer))
+        return Template(origin, sign, time.time())
 
     def hang_up(self) -> None:
         if self._client is not None:
@@ -124,6 +125,8 @@ class Account:
         }
         session = botocore.session.Session(profile=options.get("profile"))
         session.register_component("data_loader", _MODELS)
+        # Parsing each object's date would make a long listing slow.
+        session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
         if arguments.get("aws_access_key_id"):
             names = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token")
             session.set_credentials(*map(arguments.get, names))
@@ -152,22 +155,21 @@ _accounts: dict[str, Account] = {}
 
 
 def account_for(options: Mapping[str, Any]) -> Account:
-    # A client that a fork copied may hold a lock for ever.
-    key = repr((options, _surroundings(), os.getpid()))
+    settings = [item for item in os.environ.items() if re.search("(?i)^AWS_|_PROXY$|_CA_", item[0])]
+    key = repr((options, settings, os.getpid()))  # A forked client may hold a lock for ever.
     if len(_accounts) >= 16 and key not in _accounts:
         _accounts.clear()
     return _accounts.setdefault(key, Account(options))
 
 
-class Template:
+class Template(NamedTuple):
     """A read as botocore would send it, with a blank to fill in."""
 
-    def __init__(self, origin: Origin, request: Any, signer: Any) -> None:
-        self.origin = origin
-        # The wall clock, unlike the monotonic one, runs on while the machine sleeps.
-        self.made_at = time.time()
-        self.sign = functools.lru_cache(4096)(functools.partial(_sign, request, signer))
-        """Takes a key and the ETag to insist on, if any. Returns the path and the headers."""
+    origin: Origin
+    sign: Callable[[str, str], tuple[str, dict[str, str]]]
+    """Takes a key and the ETag to insist on, if any. Returns the path and the headers."""
+    made_at: float
+    """By the wall clock, which unlike the monotonic one runs on while the machine sleeps."""
 
 
 def _sign(blank: Any, signer: Any, key: str, etag: str) -> tuple[str, dict[str, str]]:
@@ -200,37 +202,3 @@ def _stop_if_blank(request: Any, request_signer: Any, signature_version: Any, **
         **{name: signing[name] for name in ("identity_cache", "cache_key") if name in signing},
     )
     raise _Stopped(request, signer)
-
-
-def _surroundings() -> str:
-    """Return text that changes when the variables or the files that botocore reads do."""
-    names = [name for name in os.environ if re.search("(?i)^AWS_|_PROXY$|_CA_", name)]
-    found: list[object] = [(name, os.environ.get(name)) for name in names]
-    for variable, usual in (("CONFIG", "config"), ("SHARED_CREDENTIALS", "credentials")):
-        path = os.environ.get(f"AWS_{variable}_FILE", f"~/.aws/{usual}")
-        with contextlib.suppress(OSError):
-            status = os.stat(os.path.expanduser(os.path.expandvars(path)))
-            found.append((status.st_ino, status.st_size, status.st_size and status.st_mtime_ns))
-    return repr(found)
-
-
-class _Models(botocore.loaders.Loader):  # type: ignore[misc]
-    """Loads botocore's descriptions of services, which is most of the time that a client takes."""
-
-    def list_available_services(self, type_name: str) -> list[str]:
-        return os.listdir(self.BUILTIN_DATA_PATH)  # Without looking into hundreds of folders.
-
-
-class _ModelFiles(botocore.loaders.JSONFileLoader):  # type: ignore[misc]
-    def _load_file(self, path: str, open_method: Any) -> Any:
-        if not os.path.isfile(path):
-            return None
-        with open_method(path, "rb") as file:
-            model = json.load(file)  # Its own ordered dicts take twice as long.
-        if listed := model.get("shapes", {}).get("Object"):
-            # Parsing each object's date and the rest would make a long listing slow.
-            listed["members"] = {name: listed["members"][name] for name in ("Key", "Size", "ETag")}
-        return model
-
-
-_MODELS = _Models(file_loader=_ModelFiles())

@@ -8,7 +8,6 @@ it only creeps up: wide swings open connections, and make Python collect garbage
 import math
 
 _FEWEST, _AT_FIRST = 16, 32
-_SMALL_BYTES, _SMALL_AT_FIRST = 64 << 10, 128
 _MOST_BYTES_IN_FLIGHT = 64 << 20
 _OVERDUE_AT_FIRST_S, _OVERDUE_SOONEST_S = 0.5, 0.05
 _HEDGE_SHARE = 0.02
@@ -22,8 +21,6 @@ class Congestion:
         self._most = most
         self._fewest = min(_FEWEST, most)
         self.limit = min(_AT_FIRST, most)
-        self._limit_for_small = min(_SMALL_AT_FIRST, most)
-        self.overdue = 0
         self._in_flight = self._bytes_in_flight = 0
         self._was_full = False
         self._latencies_s: list[float] = []
@@ -36,10 +33,7 @@ class Congestion:
     def try_start(self, size: int) -> bool:
         """Take a place for a read, if there is one."""
         self._was_full |= self._in_flight >= self.limit
-        # Small reads, such as the headers of a corpus that is being opened, hardly load a link.
-        if self._in_flight >= (self._limit_for_small if size <= _SMALL_BYTES else self.limit):
-            return False
-        if self._bytes_in_flight >= _MOST_BYTES_IN_FLIGHT:
+        if self._in_flight >= self.limit or self._bytes_in_flight >= _MOST_BYTES_IN_FLIGHT:
             return False
         self._in_flight += 1
         self._bytes_in_flight += size
@@ -53,9 +47,9 @@ class Congestion:
         """How long a read may take before it stands out."""
         return self._overdue_s * max(1.0, size / self._usual_bytes)
 
-    def try_hedge(self, size: int) -> bool:
+    def try_hedge(self, size: int, num_overdue: int) -> bool:
         """Allow a second request, unless the whole store is slow or hedges have had their share."""
-        if self._hedge_credit_bytes < 0 or self.overdue > max(4, self.limit // 8):
+        if self._hedge_credit_bytes < 0 or num_overdue > max(4, self.limit // 8):
             return False
         self._hedge_credit_bytes -= size
         return True
@@ -81,7 +75,6 @@ class Congestion:
         elif self._was_full:
             step = self.limit if median_s < 1.5 * self._unloaded_s else 2
             self.limit = min(self._most, self.limit + step)
-        self._limit_for_small = self.limit
         if answered_s := [latency_s for latency_s in latencies_s if latency_s < math.inf]:
             self._overdue_s = max(_OVERDUE_SOONEST_S, 2 * answered_s[len(answered_s) * 9 // 10])
             self._usual_bytes = self._round_bytes // len(latencies_s)

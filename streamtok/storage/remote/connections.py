@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import os
-import resource
 import ssl
 import time
 from collections.abc import Mapping
@@ -11,10 +10,8 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from streamtok.storage.remote.ranges import STANDING_HEADERS, RangeServer, Reply
-from streamtok.storage.remote.silence import current_attempt
+from streamtok.storage.remote.retry import current_attempt
 
-# From a server that ignores Range, every read downloads all that comes before it.
-LARGEST_WITHOUT_RANGES = 16 << 20
 NO_BODY = range(0)
 """As a span, asks for no range and reads only the head of the reply."""
 _ODD_FOR_S = 60
@@ -69,7 +66,9 @@ class Pool:
             auto_decompress=False,
             read_bufsize=1 << 20,
         )
-        headers = {**STANDING_HEADERS, **headers, **({"range": byte_range(span)} if span else {})}
+        headers = STANDING_HEADERS | headers
+        if span:
+            headers["range"] = f"bytes={span.start}-{span.stop - 1}"
         async with self._session.get(
             URL(origin.url + target, encoded=True),
             headers={name.title(): value for name, value in headers.items()},
@@ -81,26 +80,15 @@ class Pool:
             return Reply(reply.status, said, await _read_body(reply.content, reply.status, span))
 
 
-def byte_range(span: range) -> str:
-    return f"bytes={span[0]}-{span[-1]}"
-
-
 async def _read_body(stream: Any, status: int, span: range) -> memoryview:
     """Read as much of a body as can be of use. One byte more shows a range that is too long."""
-    room = {200: min(span.stop, LARGEST_WITHOUT_RANGES), 206: len(span) + 1}.get(status, 0)
-    chunks, attempt = [], current_attempt.get()
+    chunks, room = [], len(span) + 1 if span and status in (200, 206) else 0
     while room and (chunk := await stream.read(room)):
         chunks.append(chunk)
         room -= len(chunk)
-        if attempt is not None:
+        if attempt := current_attempt.get(None):
             attempt.hear(len(chunk))
     return memoryview(b"".join(chunks))
-
-
-def most_connections() -> int:
-    """Leave most of the process's file descriptors to others."""
-    allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return 256 if allowed == resource.RLIM_INFINITY else max(4, min(256, allowed // 4))
 
 
 def proxy_for(url: str, proxies: Mapping[str, str] | None = None) -> str | None:

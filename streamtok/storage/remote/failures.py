@@ -16,16 +16,18 @@ from streamtok.storage.secrets import kept_options
 _PASSING_STATUSES = {408, 425, 429, *range(500, 600)} - {501, 505}
 _PASSING_CODES = {"RequestTimeout", "SlowDown", "Throttling", "ThrottlingException"}
 _MISTAKES = (ValueError, TypeError, AttributeError, LookupError, ImportError, NotImplementedError)
-_WRONG_KIND_OF_PATH = (IsADirectoryError, NotADirectoryError)
 _LIMIT_RESET = re.compile(r"\br=0;\s*t=(\d+)")
 _SECRET_URL_PARTS = re.compile(r"""(?<=//)[^\s'"]*@|\?[^'"\n]+""")
 
-_CHECK_ACCESS = (
-    "Check that the credentials (from storage_options or the environment) or the URL's signature "
-    "are present, unexpired and allowed to read it."
+_ADVICE = (
+    "Check the URL, and that the credentials (from storage_options or the environment) or the "
+    "URL's signature are present, unexpired and allowed to read it."
 )
-_PUBLIC_BUCKET = " For a public bucket, pass storage_options={'anon': True}."
-_UNKNOWN_KEYS = ("", "InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "ExpiredToken")
+_ADVICE_BY_SIGN = {
+    "CERTIFICATE_VERIFY_FAILED": "Name its authority in SSL_CERT_FILE, or AWS_CA_BUNDLE for S3.",
+    "Unable to locate credentials": "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or "
+    "AWS_PROFILE, or pass key and secret in storage_options, or anon=True for a public bucket.",
+}
 
 
 class MissingError(StorageError):
@@ -50,39 +52,29 @@ def diagnose(error: Exception, store: Store, path: str) -> StorageError | Transi
     if isinstance(error, StorageError):
         return error
     reply = as_status(error)
-    status = reply.status if reply else None
-    reason = redact(_summarise(reply or error), store)
+    status, cause = reply and reply.status, reply or error
+    kind = "" if isinstance(cause, StatusError | TransientError) else f"{type(cause).__name__}: "
+    reason = redact(f"{kind}{cause}".rstrip(":. "), store)
     what = f"Could not read {store.url(path)}: {reason}."
 
+    # Not on a 503: MinIO asks for a minute while it starts, and is ready within a second.
     if reply and status == 429:
-        # Not on a 503: MinIO asks for a minute while it starts, and is ready within a second.
         said = _LIMIT_RESET.search(reply.headers.get("ratelimit", ""))
-        wait = said[1] if said else reply.headers.get("retry-after", "")
-        if not wait.isdecimal():
-            return TransientError(f"{reason}, a rate limit")
-        return TransientError(f"{reason}, a rate limit that ends in {wait} s", float(wait))
+        if (wait := said[1] if said else reply.headers.get("retry-after", "")).isdecimal():
+            return TransientError(f"{reason}, a rate limit that ends in {wait} s", float(wait))
     if reply and reply.may_pass:
         return TransientError(reason)
-    if type(error).__name__ == "NoCredentialsError":  # botocore's, which is slow to import.
-        return StorageError(
-            f"{what} Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE, or pass key "
-            "and secret in storage_options. For a public bucket, pass {'anon': True}."
-        )
-    if status in (404, 410) or (isinstance(error, FileNotFoundError) and status not in (401, 403)):
+    if status in (401, 403) or isinstance(error, PermissionError):
+        return DeniedError(f"{what} {_ADVICE}")
+    if status in (404, 410) or isinstance(error, FileNotFoundError):
         return MissingError(f"{what} Check the URL, and that it has not been moved or deleted.")
     if status in (412, 416):
         return changed_error(store.url(path), "it was replaced or cut short")
-    advice = _CHECK_ACCESS
-    if store.is_s3 and reply and reply.code in _UNKNOWN_KEYS:
-        advice += _PUBLIC_BUCKET
-    if status in (401, 403) or isinstance(error, PermissionError):
-        return DeniedError(f"{what} {advice}")
-    if "CERTIFICATE_VERIFY_FAILED" in str(error):  # Each library wraps it in its own way.
-        return StorageError(f"{what} Name its authority in SSL_CERT_FILE, or AWS_CA_BUNDLE for S3.")
-    if reply:
-        return StorageError(f"{what} {advice}")
-    if isinstance(error, (*_MISTAKES, *_WRONG_KIND_OF_PATH)):
-        return StorageError(f"{what} Check the URL and storage_options.")
+    for sign, advice in _ADVICE_BY_SIGN.items():  # Each library wraps these in its own way.
+        if sign in str(error):
+            return StorageError(f"{what} {advice}")
+    if reply or isinstance(error, (*_MISTAKES, IsADirectoryError, NotADirectoryError)):
+        return StorageError(f"{what} {_ADVICE}")
     return TransientError(reason)
 
 
@@ -104,12 +96,6 @@ def as_status(error: BaseException | None, depth: int = 8) -> StatusError | None
         if isinstance(status := getattr(owner, name, None), int) and 400 <= status < 600:
             return StatusError(status, getattr(response, "headers", None) or {})
     return as_status(error.__cause__, depth - 1)
-
-
-def _summarise(error: Exception) -> str:
-    if isinstance(error, StatusError | TransientError):
-        return str(error)
-    return f"{type(error).__name__}: {error}".rstrip(":. ")
 
 
 def redact(text: str, store: Store) -> str:

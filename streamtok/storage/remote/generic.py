@@ -4,25 +4,20 @@ It is asked only for `ls`, `info` and `cat_file`. fsspec's own `walk`, `find` an
 folder that failed to list for an empty one, which would silently shorten a corpus.
 """
 
-import inspect
-import math
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import nullcontext
 from datetime import datetime
 from functools import partial
 from typing import Any
-
-import anyio
 
 from streamtok.concurrency import in_thread, map_concurrently
 from streamtok.storage.files import File, Store, is_skipped_folder
 from streamtok.storage.options import filesystem_class, options_for
 from streamtok.storage.remote.failures import MissingError
-from streamtok.storage.remote.retry import Retrier
-from streamtok.storage.remote.silence import CALL_S, excused
+from streamtok.storage.remote.retry import CALL_S, Retrier, excused
 
 Info = Mapping[str, Any]
-Instances = list[Any]
 Entries = list[tuple[str, Info]]
 
 # What filesystems call the thing that changes with the content, the most telling first.
@@ -30,7 +25,7 @@ _VERSION_FIELDS = (
     *("generation", "etag", "ETag", "blob_id", "xet_hash", "sha"),
     *("mtime", "last_modified", "LastModified", "modificationTime", "modify", "created"),
 )
-# A filesystem does not tell us when bytes arrive, so a call gets time for all that it may do.
+# A call on a thread cannot be stopped, so it gets time for all that it may do.
 _LISTING_S, _SLOWEST_BYTES_PER_S = 60.0, 256 << 10
 
 
@@ -42,8 +37,6 @@ class GenericClient:
         self._retrier = retrier
         self._class = filesystem_class(store)
         self._options = options_for(store)
-        self.most_at_once = 128 if self._class.async_impl else 16
-        self._threads = anyio.CapacityLimiter(math.inf)
         self._instances: defaultdict[str, list[Any]] = defaultdict(list)
 
     async def stat(self, path: str) -> File | None:
@@ -69,17 +62,18 @@ class GenericClient:
             level = [entry for listing in listings for entry in listing]
         return files
 
-    async def read(self, file: File, offset: int, size: int) -> memoryview:
-        data = await self._call("cat_file", file.path, start=offset, end=offset + size)
+    async def read(self, file: File, span: range) -> memoryview:
+        data = await self._call("cat_file", file.path, start=span.start, end=span.stop)
         return memoryview(data).toreadonly()
 
     async def aclose(self) -> None:
-        # fsspec has no way to close a filesystem. These are the pools of gcsfs, adlfs and s3fs.
-        for fs in (fs for idle in self._instances.values() for fs in idle if fs.async_impl):
-            for pool in filter(None, map(vars(fs).get, ("_session", "service_client", "_s3"))):
-                if inspect.isawaitable(closing := pool.close()):
-                    await closing
-        self._instances.clear()
+        for fs in [fs for idle in self._instances.values() for fs in idle if fs.async_impl]:
+            await self._close(fs)
+
+    async def _close(self, fs: Any) -> None:
+        # fsspec has no way to close a filesystem. These are the pools of gcsfs and s3fs.
+        for pool in filter(None, map(vars(fs).get, ("_session", "_s3"))):
+            await pool.close()
 
     async def _entries(self, folder: str) -> Entries:
         listing = await self._retrier.run(partial(self._call, "ls", folder, detail=True), folder)
@@ -97,6 +91,10 @@ class GenericClient:
 
     async def _call(self, method: str, path: str, **arguments: Any) -> Any:
         inner = self._class._strip_protocol(self._url(path))
+        # Some URLs carry settings, such as the host and user of sftp://.
+        from_url = self._class._get_kwargs_from_urls(self._url(path))
+        options = from_url | self._options | {"skip_instance_cache": True}
+        instances = self._instances[repr(from_url)]
 
         def start(fs: Any, name: str) -> Any:
             if method != "cat_file":
@@ -106,7 +104,6 @@ class GenericClient:
         def call_sync() -> Any:
             # Not every filesystem is thread-safe, so an instance serves one call at a time. One
             # that failed is dropped, since its connection may be dead.
-            instances, options = self._instances_for(path)
             try:
                 fs = instances.pop()
             except IndexError:
@@ -115,24 +112,15 @@ class GenericClient:
             instances.append(fs)
             return result
 
+        allowed_s = _LISTING_S if method == "ls" else CALL_S
+        if self._class.async_impl:
+            if not instances:
+                instances.append(self._make(options | {"asynchronous": True}))
+            with excused(allowed_s):
+                return await start(instances[0], f"_{method}")
         size = arguments.get("end", 0) - arguments.get("start", 0)
-        with excused(_LISTING_S if method == "ls" else CALL_S + size / _SLOWEST_BYTES_PER_S):
-            if self._class.async_impl:
-                return await start(self._filesystem(path), f"_{method}")
-            return await in_thread(call_sync, self._threads)
-
-    def _filesystem(self, path: str) -> Any:
-        """Return the one instance of an async filesystem that serves `path`."""
-        instances, options = self._instances_for(path)
-        if not instances:
-            instances.append(self._make(options | {"asynchronous": True}))
-        return instances[0]
-
-    def _instances_for(self, path: str) -> tuple[Instances, dict[str, Any]]:
-        # Some URLs carry settings, such as the host and user of sftp://.
-        from_url = self._class._get_kwargs_from_urls(self._url(path))
-        options = from_url | self._options | {"skip_instance_cache": True}
-        return self._instances[repr(from_url)], options
+        with excused(allowed_s + size / _SLOWEST_BYTES_PER_S):
+            return await in_thread(call_sync, nullcontext())
 
     def _make(self, options: Mapping[str, Any]) -> Any:
         return self._class(**options)

@@ -9,11 +9,11 @@ from urllib.parse import quote, unquote
 
 from streamtok.concurrency import in_thread
 from streamtok.storage.files import File, Store
-from streamtok.storage.remote.clouds import CloudClient, Pass
-from streamtok.storage.remote.generic import Info
+from streamtok.storage.remote.backend import confirm_unchanged
+from streamtok.storage.remote.generic import GenericClient, Info
 from streamtok.storage.remote.http import checked_range
-from streamtok.storage.remote.retry import Retrier
-from streamtok.storage.remote.silence import LOGGING_IN_S, excused
+from streamtok.storage.remote.retry import LOGGING_IN_S, Retrier, excused
+from streamtok.storage.remote.web import Web
 
 _HUB_PATH = re.compile(
     r"(?P<kind>(?:datasets|spaces|models|kernels)/)?(?P<repo>[^/@]+/[^/@]+)"
@@ -22,13 +22,18 @@ _HUB_PATH = re.compile(
 )
 
 
-class HubClient(CloudClient):
+class HubClient(GenericClient):
+    notices_changes = True
+
     def __init__(self, store: Store, retrier: Retrier) -> None:
         super().__init__(store, retrier)
         from huggingface_hub import HfApi
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
         endpoint, token = map(self._options.get, ("endpoint", "token"))
         self._api: Any = HfApi(endpoint=endpoint, token=token)
+        self._log_in = partial(build_hf_headers, token=token)
+        self._web = Web({})
         self._web.expect_redirects(self._api.endpoint)
         self._commits: dict[tuple[str, ...], str] = {}
         self._resolving = asyncio.Lock()
@@ -37,20 +42,19 @@ class HubClient(CloudClient):
         is_a_repository = (parts := _hub_parts(path)) and not parts[3].strip("/")
         return None if is_a_repository else await super().stat(path)
 
-    async def read(self, file: File, offset: int, size: int) -> memoryview:
-        if not file.pinned_path:  # The Hub's buckets have no commits.
-            return await self._read_by_library(file, offset, size)
-        span = range(offset, offset + size)
-        return checked_range(file, span, await self._get(file, span), "")
+    async def read(self, file: File, span: range) -> memoryview:
+        if (parts := _hub_parts(file.pinned_path)) is None:  # The Hub's buckets have no commits.
+            data = await super().read(file, span)
+            await confirm_unchanged(self, file)
+            return data
+        # Not through the library, which would ask the Hub where the file lies for each range.
+        kind, repo, commit, rest = parts
+        url = f"{self._api.endpoint}/{kind}{repo}/resolve/{commit}{quote(rest)}"
+        login = await in_thread(self._log_in)
+        return checked_range(file, span, await self._web.get(url, span, login))
 
-    async def _new_pass(self, bucket: str) -> Pass:
-        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
-
-        def url_of(file: File) -> str:
-            kind, repo, commit, rest = _hub_parts(file.pinned_path) or ("",) * 4
-            return f"{self._api.endpoint}/{kind}{repo}/resolve/{commit}{quote(rest)}"
-
-        return Pass(url_of, await in_thread(partial(build_hf_headers, token=self._api.token)))
+    async def aclose(self) -> None:
+        await self._web.aclose()
 
     async def _call(self, method: str, path: str, **arguments: Any) -> Any:
         if parts := _hub_parts(path):

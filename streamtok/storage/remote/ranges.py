@@ -22,7 +22,7 @@ import numpy as np
 
 from streamtok.concurrency import in_thread
 from streamtok.storage.patience import TransientError
-from streamtok.storage.remote.silence import Attempt, current_attempt
+from streamtok.storage.remote.retry import Attempt, current_attempt
 
 STANDING_HEADERS = {"user-agent": "streamtok", "accept-encoding": "identity"}
 _MOST_HEAD_BYTES = 16 << 10
@@ -152,7 +152,7 @@ class _Connection(asyncio.BufferedProtocol):
 
     async def ask(self, request: bytes, span: range) -> Reply:
         self._span, self._answer = span, asyncio.get_running_loop().create_future()
-        self._attempt = current_attempt.get()
+        self._attempt = current_attempt.get(None)
         self.transport.write(request)
         outcome = await self._answer
         if isinstance(outcome, Exception):

@@ -13,10 +13,9 @@ from streamtok.concurrency import in_thread
 from streamtok.storage.files import File, Store
 from streamtok.storage.patience import TransientError
 from streamtok.storage.remote.aws import CALLS_AT_ONCE, CLIENT_ARGUMENTS, Template, account_for
-from streamtok.storage.remote.connections import Pool, most_connections
+from streamtok.storage.remote.connections import Pool
 from streamtok.storage.remote.http import checked_range
-from streamtok.storage.remote.retry import Retrier
-from streamtok.storage.remote.silence import CALL_S, LOGGING_IN_S, excused
+from streamtok.storage.remote.retry import CALL_S, LOGGING_IN_S, Retrier, excused
 
 _TEMPLATE_LIFE_S = 30  # S3 Express renews its keys 45 s before they expire, and the others sooner.
 _DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")
@@ -38,7 +37,6 @@ class S3Client:
     notices_changes = True
 
     def __init__(self, store: Store, retrier: Retrier, options: Mapping[str, Any]) -> None:
-        self.most_at_once = most_connections()
         self._store = store
         self._retrier = retrier
         self._has_if_match = not options.get("local_expiry_check")
@@ -71,9 +69,9 @@ class S3Client:
                 return files
             query["ContinuationToken"] = page["NextContinuationToken"]
 
-    async def read(self, file: File, offset: int, size: int) -> memoryview:
+    async def read(self, file: File, span: range) -> memoryview:
         bucket, key = _split(file.path)
-        span, etag = range(offset, offset + size), file.version if self._has_if_match else ""
+        etag = file.version if self._has_if_match else ""
         template = self._templates.get(bucket)
         if template is None or time.time() - template.made_at >= _TEMPLATE_LIFE_S:
             template = await self._renew(bucket, template)

@@ -1,18 +1,16 @@
-"""Ranges of URLs, with logins, proxies and redirects. No key follows one to another host."""
+"""Ranges of URLs, with logins, proxies and redirects. No header follows one to another host."""
 
 import asyncio
 import base64
 import weakref
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from http.cookies import SimpleCookie
 from typing import Any
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from streamtok.storage.remote.connections import NO_BODY, Origin, Pool, proxy_for
 from streamtok.storage.remote.failures import StatusError
 from streamtok.storage.remote.ranges import Reply
-from streamtok.storage.secrets import HARMLESS_HEADERS
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 10
@@ -24,9 +22,6 @@ class Web:
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = options
         self._headers = _standing_headers(options)
-        self._harmless_headers = {
-            name: value for name, value in self._headers.items() if name in HARMLESS_HEADERS
-        }
         self._pool = Pool()
         self._origins: dict[tuple[str, str], Origin] = {}
         self._redirecting: set[tuple[Origin, int]] = set()
@@ -58,8 +53,7 @@ class Web:
             # Keys may follow from HTTP to HTTPS, and nowhere else.
             trusted = origin.url, origin.url.replace("http://", "https://")
             is_same = self._split(place)[0].url in trusted
-            sent = headers if is_same else self._harmless_headers
-            return await self._get(place, span, sent, hops + 1)
+            return await self._get(place, span, headers if is_same else {}, hops + 1)
 
         known = self._places.get(url)
         if known not in (None, url):
@@ -118,8 +112,7 @@ def _standing_headers(options: Mapping[str, Any]) -> dict[str, str]:
     if auth := options.get("auth"):
         headers["authorization"] = auth.encode()  # aiohttp's `BasicAuth`.
     if cookies := options.get("cookies"):
-        jar = SimpleCookie(dict(cookies))
-        headers["cookie"] = "; ".join(f"{name}={jar[name].coded_value}" for name in jar)
+        headers["cookie"] = "; ".join(f"{name}={value}" for name, value in dict(cookies).items())
     return headers
 
 
