@@ -93,7 +93,7 @@ class Listing:
         return self._stores[protocol], path
 
     async def match(self, source: str | os.PathLike[str], *, among_many: bool = False) -> Match:
-        """Find what `source` names, which may be nothing. With no `*`, a real name comes first."""
+        """Find what `source` names, which may be nothing. A real name wins over a pattern."""
         store, path = self.parse(source)
         if store.is_http:
             if (file := await self.session.backend(store).stat(path)) is None:
@@ -153,6 +153,8 @@ class Listing:
         root, _, prefix = path[:pattern_start].rpartition("/")
         levels = path[len(root) + 1 :].rstrip("/").split("/")
         found = await self._walk(store, root, prefix)
+        if named := [file for file in found if file.path == path]:
+            return Match("file", store, path, named[0].folder, named)
         files = [file for file in found if _matches(file.path[len(root) + 1 :].split("/"), levels)]
         # Sidecars need not start with the prefix, so the folder is listed whole as well.
         beside = await self.folder(store, root) if prefix else None
