@@ -9,9 +9,9 @@ from streamtok.cli.options import AsJson, CorpusOptions, Destination, Dtype, Sou
 from streamtok.cli.output import print_corpora, print_json
 from streamtok.formats.layout import DTYPES
 from streamtok.prepare.tokenizing.report import summary
-from streamtok.prepare.writer import DEFAULT_SHARD_TOKENS
+from streamtok.prepare.writer import DEFAULT_SHARD_TOKENS, write
+from streamtok.prepare.writer.existing import read_manifest
 from streamtok.prepare.writer.folders import open_folder
-from streamtok.prepare.writer.writing import write_to
 from streamtok.storage.files import split_url
 
 
@@ -38,15 +38,18 @@ def convert(
     corpus = options.open(sources)
     stored_dtype = corpus.dtype.name if corpus.dtype.name in DTYPES else None
     nearest = {1: "uint8", 2: "uint16"}.get(corpus.dtype.itemsize, "int64")
-    manifest = write_to(
-        folder,
+    name = name or options["split"] or "train"
+    write(
+        out,
         corpus,
         dtype=out_dtype or stored_dtype or nearest,
         shard_tokens=shard_tokens,
-        name=name or options["split"] or "train",
-        eos_id=None,
+        name=name,
         overwrite=overwrite,
+        storage_options=options.given().get("storage_options"),
     )
+    manifest = read_manifest(folder, name)
+    assert manifest is not None
     if as_json:
         print_json({"folder": folder.url(), "corpora": [summary(manifest)]})
     else:

@@ -75,7 +75,7 @@ def _run_part(shared: bytes, number: int) -> Any:
     os.environ.setdefault("RAYON_NUM_THREADS", "1")  # Ray runs a task for each core.
     write, job = _unpickled(shared)
     try:
-        if not job.published and not job.drafts.files():
+        if not job.drafts.files():
             raise StorageError(
                 f"A worker cannot see the job in {job.folder.url()}. Write to a bucket, or to a "
                 "filesystem that every node has."

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import date
 from decimal import Decimal
 from typing import Any
@@ -27,8 +27,12 @@ def digest_of(sources: Sequence[Source], *, reads_streams: bool) -> str | None:
             if not (source.file.store.is_local or source.file.version):
                 return None
             digest.update(ascii(_stamp(source, is_small)).encode())
-        elif not ((source.can_slice or reads_streams) and _add(source.records, digest.update)):
-            return None
+        else:
+            can_read = source.can_slice or (
+                reads_streams and not isinstance(source.records, Iterator)
+            )
+            if not (can_read and _add(source.records, digest.update)):
+                return None
     return digest.hexdigest()
 
 

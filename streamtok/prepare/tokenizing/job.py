@@ -5,7 +5,7 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,21 +19,14 @@ from streamtok.prepare.tokenizing import cluster
 from streamtok.prepare.tokenizing.digests import digest_of
 from streamtok.prepare.tokenizing.engines import MismatchError
 from streamtok.prepare.tokenizing.inputs import SKIPPED_SUFFIX, Input
-from streamtok.prepare.tokenizing.once import Outcome, Receipt, has_other_ranks, once
+from streamtok.prepare.tokenizing.once import Outcome, Receipt, once
 from streamtok.prepare.tokenizing.options import PARTS, Options
 from streamtok.prepare.tokenizing.recipe import Recipe
 from streamtok.prepare.tokenizing.report import Report, summary
 from streamtok.prepare.tokenizing.share import ChangedError, write_share
-from streamtok.prepare.tokenizing.sources import (
-    Given,
-    Source,
-    find_sources,
-    peek,
-    readable_again,
-    size_of,
-)
+from streamtok.prepare.tokenizing.sources import Given, Source, find_sources, peek, size_of
 from streamtok.prepare.tokenizing.tokenizers import load_tokenizer
-from streamtok.prepare.writer.folders import Folder, open_folder
+from streamtok.prepare.writer.folders import open_folder
 from streamtok.prepare.writer.jobs import EmptySplitError, Job, begin
 from streamtok.progress import progress
 from streamtok.storage import Session, with_session
@@ -64,15 +57,16 @@ def run(
     _tell_of_splits(files, options.name)
     num_parts = _count_parts(sources, options)
     splits = [*map(recipe.manifest, _split_names(sources, recipe))]
-    settings = _settings(sources, recipe, num_parts)
-    if is_shared := has_other_ranks() and not options.part:
-        # Only its records can tell a rank whether what another has stored is what it was given.
-        sources = [*map(readable_again, sources)]
-    # Taken before the work, so that a change while it goes on shows the next time.
+    settings = _settings(sources, recipe, splits, num_parts)
+    is_shared = os.environ.get("WORLD_SIZE", "1") not in ("", "1") and not options.part
+    # Taken before the work, so that a change while it goes on shows the next time. Only its
+    # records can tell a rank whether what another has stored is what it was given.
     inputs = digest_of(sources, reads_streams=is_shared)
-    receipt = Receipt(folder, options.name, _identity(recipe, splits, settings), inputs)
+    spelt_by_template = getattr(recipe.tokenizer.loaded, "special_tokens_map", None)
+    identity = settings, inputs, options.skip_bad, options.reference, spelt_by_template
+    receipt = Receipt(folder, options.name, inputs and _digest(identity))
     manifests, states, missing_parts = once(
-        partial(_write, folder, sources, recipe, splits, settings),
+        partial(_write, receipt, sources, recipe, splits, settings),
         receipt,
         overwrite=options.overwrite,
         is_shared=is_shared,
@@ -96,13 +90,13 @@ def run(
 
 
 def _write(
-    folder: Folder,
+    receipt: Receipt,
     sources: Sequence[Source],
     recipe: Recipe,
     splits: list[Manifest],
     settings: dict[str, Any],
 ) -> Outcome:
-    options = recipe.options
+    options, folder = recipe.options, receipt.folder
     with begin(
         folder,
         splits,
@@ -111,75 +105,54 @@ def _write(
         settings=settings,
         num_parts=settings["parts"],
     ) as job:
-        states = _Parts(job, sources, recipe).write()
+        states = _write_parts(job, sources, recipe)
         try:
-            published = job.publish() if len(states) == job.num_parts else None
+            is_whole = len(states) == job.num_parts
+            manifests = job.publish(partial(receipt.files, states)) if is_whole else []
         except EmptySplitError as error:
             raise _nothing_to_write(job, error.names, states, options) from None
-        if not published:
+        if not manifests:
             return Outcome([], states, job.missing_parts())
     ours = (options.name, options.name + SKIPPED_SUFFIX)
     for name in folder.files().keys() - _skipped_lists(states):
         if name.endswith(SKIPPED_SUFFIX) and name.split(".part-")[0] in ours:
             folder.remove(name)
-    return Outcome(published.manifests, states, [])
+    return Outcome(manifests, states, [])
 
 
-@dataclass
-class _Parts:
-    job: Job
-    sources: Sequence[Source]
-    recipe: Recipe
+def _write_parts(job: Job, sources: Sequence[Source], recipe: Recipe) -> list[dict[str, Any]]:
+    """Write this run's parts. Return every part's state if all are done, or else their own."""
+    options, first, size = recipe.options, sources[0], sum(map(size_of, sources))
+    is_read_once = isinstance(first, Given) and isinstance(first.records, Iterator)
 
-    def write(self) -> list[dict[str, Any]]:
-        """Write this run's parts. Return every part's state if all are done, or else their own."""
-        options, everything = self.recipe.options, range(self.job.num_parts)
-        numbers = [options.part[0]] if options.part else everything
-        # If gigatoken went wrong, records that can be read only once could not be done again.
-        fast = not options.reference and not self._is_read_once
-        try:
-            states = self._write(numbers, fast)
-        except MismatchError as error:
-            _log.warning("gigatoken is not used: %s. Starting again with tokenizers.", error)
-            states = self._write(numbers, fast=False)
-        if options.part and not self.job.missing_parts():
-            states = self._finished_states() or states
-        if len(states) == len(everything) and len({state["engine"] for state in states}) > 1:
-            _log.warning(
-                "Some parts could not use gigatoken. Tokenizing the others again with the "
-                "tokenizers library, so that all agree."
-            )
-            states = self._write(everything, fast=False)
-        return states
-
-    @property
-    def _is_read_once(self) -> bool:
-        first = self.sources[0]
-        return isinstance(first, Given) and isinstance(first.records, Iterator)
-
-    def _write(self, numbers: Sequence[int], fast: bool) -> list[dict[str, Any]]:
-        options, size = self.recipe.options, sum(map(size_of, self.sources))
-        write = partial(write_share, self.job, sources=self.sources, recipe=self.recipe, fast=fast)
+    def write(numbers: Sequence[int], fast: bool) -> list[dict[str, Any]]:
+        write_one = partial(write_share, job, sources=sources, recipe=recipe, fast=fast)
         if options.ray:
-            return cluster.run_parts(write, self.job, options.ray)
-        with progress("Tokenizing", size * len(numbers) / self.job.num_parts or None) as advance:
+            return cluster.run_parts(write_one, job, options.ray)
+        with progress("Tokenizing", size * len(numbers) / job.num_parts or None) as advance:
             try:
-                again = options.overwrite and self._is_read_once
-                return [write(number, again=again, advance=advance) for number in numbers]
+                again = options.overwrite and is_read_once
+                return [write_one(number, again=again, advance=advance) for number in numbers]
             except ChangedError:
                 if not options.overwrite:
                     raise
-            return [write(number, again=True, advance=advance) for number in numbers]
+            return [write_one(number, again=True, advance=advance) for number in numbers]
 
-    def _finished_states(self) -> list[dict[str, Any]] | None:
-        """Return None if another part's process has published them in the meantime."""
-        states = []
-        for number in range(self.job.num_parts):
-            with self.job.part(number) as part:
-                if not part.is_done:
-                    return None
-                states.append(part.state)
-        return states
+    everything = range(job.num_parts)
+    numbers = [options.part[0]] if options.part else everything
+    try:
+        # If gigatoken went wrong, records that can be read only once could not be done again.
+        states = write(numbers, fast=not options.reference and not is_read_once)
+    except MismatchError as error:
+        _log.warning("gigatoken is not used: %s. Starting again with tokenizers.", error)
+        states = write(numbers, fast=False)
+    # The records are gone if another part's process has published them in the meantime.
+    if options.part and not job.missing_parts() and all(records := [*map(job.record, everything)]):
+        states = [record["state"] for record in records]
+    if len({state["engine"] for state in states}) > 1:
+        _log.warning("Some parts could not use gigatoken. Doing the others again without it.")
+        states = write(everything, fast=False)
+    return states
 
 
 def _tell_of_splits(files: dict[str, str], training_name: str) -> None:
@@ -226,7 +199,9 @@ def _split_names(sources: Sequence[Source], recipe: Recipe) -> list[str]:
     return sorted(names, key=lambda name: (name != options.name, name != options.val_name, name))
 
 
-def _settings(sources: Sequence[Source], recipe: Recipe, num_parts: int) -> dict[str, Any]:
+def _settings(
+    sources: Sequence[Source], recipe: Recipe, splits: list[Manifest], num_parts: int
+) -> dict[str, Any]:
     """Return what makes two runs the same job. A lone part checks the text itself as it reads."""
     files = [source for source in sources if isinstance(source, Input)]
     inputs: list[Any] = [(each.file.url, each.format) for each in files]
@@ -253,14 +228,8 @@ def _settings(sources: Sequence[Source], recipe: Recipe, num_parts: int) -> dict
         "chat_template": recipe.kind != "text" and _digest(recipe.chat_template),
         "input files": _digest(inputs),
         "parts": num_parts,
+        "description": _digest([splits, recipe.edges]),
     }
-
-
-def _identity(recipe: Recipe, splits: list[Manifest], settings: dict[str, Any]) -> str:
-    """Return a digest of all that decides a finished corpus, but for its records."""
-    spelt_by_template = getattr(recipe.tokenizer.loaded, "special_tokens_map", None)
-    options = recipe.options.skip_bad, recipe.options.reference
-    return _digest([settings, splits, options, spelt_by_template, recipe.edges])
 
 
 def _digest(value: object) -> str:

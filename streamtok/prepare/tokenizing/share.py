@@ -24,9 +24,9 @@ from streamtok.prepare.tokenizing.inputs import SKIPPED_SUFFIX
 from streamtok.prepare.tokenizing.recipe import Recipe
 from streamtok.prepare.tokenizing.records import BadRecordError, Document, LeftOut
 from streamtok.prepare.tokenizing.sources import Source, reader_of, shares
+from streamtok.prepare.writer import shards
 from streamtok.prepare.writer.folders import Append
 from streamtok.prepare.writer.jobs import Job, Part
-from streamtok.prepare.writer.shards import ShardWriter
 
 _log = logging.getLogger("streamtok")
 
@@ -50,29 +50,29 @@ def write_share(
     advance: Callable[[float], None] = lambda amount: None,
 ) -> dict[str, Any]:
     """Write a part, or what is left of it. Return its state, which has its counts."""
-    with job.part(number) as part, ExitStack() as stack:
-        if part.state and not job.published:
-            was_fast = part.state["engine"] == "gigatoken"
-            if again or (was_fast and not fast):
-                part.restart()
-            else:
-                fast = was_fast
-        if part.is_done and job.num_parts > 1:
-            return part.state
-        if part.state:
+    done = job.record(number)
+    if earlier := done or job.record(number, "saved"):
+        was_fast = earlier["state"]["engine"] == "gigatoken"
+        if again or (was_fast and not fast):
+            job.forget_part(number)
+        elif done:
+            return done["state"]
+        else:
             _log.warning("Continuing after the tokens that are stored.")
-        share = _Share(job, number, part, recipe, recipe.encoder(fast), stack)
-        share.write(shares(sources, number, job.num_parts), advance)
-        stack.close()
+            fast = was_fast
+    with job.part(number) as part:
+        with ExitStack() as stack:
+            share = _Share(job, number, part, recipe, recipe.encoder(fast), stack)
+            share.write(shares(sources, number, job.num_parts), advance)
         part.finish(share.state())
-        return part.state
+    return share.state()
 
 
 @dataclass(slots=True)
 class _Split:
     """One corpus that the part writes, and how far through its documents the reading is."""
 
-    shards: ShardWriter
+    writer: shards.ShardWriter
     num_stored: int
     stored_checksum: int
     num_read: int = 0
@@ -94,8 +94,8 @@ class _Share:
         self._stack = stack
         saved = part.state["checksums"] if part.state else {}
         self._splits = {
-            name: _Split(shards, shards.num_stored, saved.get(name, 0))
-            for name, shards in part.splits.items()
+            name: _Split(writer, writer.num_stored, saved.get(name, 0))
+            for name, writer in part.splits.items()
         }
         self._num_records = self._num_quoting = 0
         self._left_out: Counter[str] = Counter()
@@ -217,11 +217,11 @@ class _Share:
                 ids, lengths, mask = tokens.of(np.array([entry.split is split for entry in batch]))
             names = enumerate(self._recipe.options.keep)
             columns = {name: [entry.kept[place] for entry in entries] for place, name in names}
-            num_shards, first = len(split.shards.shards), split.shards.num_documents
-            split.shards.add(ids, lengths, mask, columns)
-            if len(split.shards.shards) > num_shards:
+            num_shards, first = len(split.writer.shards), split.writer.num_documents
+            split.writer.add(lengths, shards.reader_of(ids, mask), columns)
+            if len(split.writer.shards) > num_shards:
                 # A shard is completed by the first document that does not fit in it.
-                split.stored_checksum = entries[split.shards.num_stored - first].checksum_before
+                split.stored_checksum = entries[split.writer.num_stored - first].checksum_before
                 self._part.save(self.state())
 
 

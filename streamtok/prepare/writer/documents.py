@@ -1,22 +1,23 @@
 """Checks the documents that a user passes to `write`, and gathers them into batches."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamtok.corpus import common_dtype
 from streamtok.errors import DataError
+from streamtok.formats import OpenOptions
 from streamtok.formats.support.columns import Documents
-from streamtok.prepare.writer.shards import CHUNK_TOKENS, Chunk, Columns
+from streamtok.formats.support.edges import Lists
+from streamtok.formats.support.padding import LEAST_ROWS, padding_id
+from streamtok.prepare.writer.shards import Chunk, Columns
 
-_BATCH_DOCUMENTS = 4096
+T = TypeVar("T")
+Batch: TypeAlias = tuple[Documents, Columns]
 
-
-class Batch(NamedTuple):
-    documents: Documents
-    columns: Columns
+_BATCH_DOCUMENTS, _BATCH_TOKENS = 4096, 1 << 21
 
 
 def flat_tokens(documents: Any) -> NDArray[Any] | None:
@@ -33,30 +34,42 @@ def flat_tokens(documents: Any) -> NDArray[Any] | None:
     return as_ids(documents, "The array") if is_flat else None
 
 
-def sequence_batches(documents: Iterable[Any], together: int) -> Iterator[Batch]:
-    """Gather ids, or tuples of ids and a mask, into batches of a multiple of `together`."""
-    held: list[Chunk] = []
-    num_tokens, has_masks = 0, None
-    for number, document in enumerate(documents):
-        tokens, mask = _checked(document, f"Document {number:,}")
-        has_masks = mask is not None if has_masks is None else has_masks
-        if has_masks != (mask is not None):
-            raise DataError(
-                f"Document {number:,} has {'no' if has_masks else 'a'} mask, unlike those before "
-                "it. Give every document a mask, or none."
-            )
-        if is_full(len(held), num_tokens + len(tokens), together):
-            yield _joined(held)
+def sequence_batches(documents: Iterable[Any], options: OpenOptions) -> Iterator[Batch]:
+    """Gather ids, or tuples of ids and a mask, into batches."""
+    for held in gathered(_checked(documents), lambda document: len(document[0])):
+        rows = joined([tokens for tokens, _ in held])
+        masks = [mask for _, mask in held if mask is not None]
+        if masks and options.mask is False:
+            raise ValueError("mask=False is given, but so are masks. Leave out one or the other.")
+        yield Documents(rows.values, rows.lengths, np.concatenate(masks) if masks else None), {}
+
+
+def gathered(items: Iterable[T], count_tokens: Callable[[T], int]) -> Iterator[list[T]]:
+    """Yield an even number of items at a time, so that no pair is parted, and then the rest."""
+    held, num_tokens = [], 0
+    for item in items:
+        held.append(item)
+        num_tokens += count_tokens(item)
+        if (num_tokens >= _BATCH_TOKENS or len(held) >= _BATCH_DOCUMENTS) and len(held) % 2 == 0:
+            yield held
             held, num_tokens = [], 0
-        held.append((tokens, mask))
-        num_tokens += len(tokens)
     if held:
-        yield _joined(held)
+        yield held
 
 
-def is_full(num_held: int, num_tokens: int, together: int) -> bool:
-    is_large = num_tokens > CHUNK_TOKENS or num_held >= _BATCH_DOCUMENTS
-    return is_large and num_held > 0 and num_held % together == 0
+def refuse_padded_documents(documents: Documents, options: OpenOptions) -> None:
+    """Raise if documents of one length look padded, and nothing says what to train on."""
+    lengths = documents.lengths
+    is_said = documents.mask is not None or options.mask is False
+    if is_said or len(lengths) < LEAST_ROWS or lengths.min() != lengths.max():
+        return
+    pad_id = padding_id(documents.tokens.reshape(len(lengths), lengths[0]))
+    if pad_id is not None:
+        raise DataError(
+            f"The documents all have {lengths[0]:,} tokens, and look padded with the id {pad_id}. "
+            "Remove the padding, or give each an attention_mask that is 0 there. To train on every "
+            "token, pass mask=False."
+        )
 
 
 def ended(documents: Documents, eos_id: int | None) -> Documents:
@@ -88,42 +101,39 @@ def _is_tokens_and_mask(documents: Any) -> bool:
     return mask.ndim == 1 and mask.shape == tokens.shape and bool(np.isin(mask, (0, 1)).all())
 
 
-def _checked(document: Any, label: str) -> Chunk:
-    mask = None
-    if isinstance(document, tuple) and len(document) == 2 and np.ndim(document[0]) > 0:
-        document, mask = document
-    # Copied, because a generator may fill the same buffer again.
-    tokens = as_ids(document, label).copy()
-    if mask is None:
-        return tokens, None
-    mask = np.asarray(mask)
-    if mask.shape != tokens.shape:
-        raise DataError(
-            f"{label} has {len(tokens):,} tokens, but a mask of shape {mask.shape}. A mask has "
-            "one value for each token."
-        )
-    trained = mask.astype(bool)
-    if mask.dtype != bool and (mask != trained).any():
-        raise DataError(
-            f"{label} has a mask with values other than 0 and 1. For Hugging Face labels, pass "
-            "np.array(labels) != -100."
-        )
-    return tokens, trained
+def _checked(documents: Iterable[Any]) -> Iterator[Chunk]:
+    has_masks = None
+    for number, document in enumerate(documents):
+        label = f"Document {number:,}"
+        has_mask = isinstance(document, tuple) and len(document) == 2 and np.ndim(document[0]) > 0
+        # Copied, because a generator may fill the same buffer again.
+        tokens = as_ids(document[0] if has_mask else document, label).copy()
+        if has_masks not in (None, has_mask):
+            raise DataError(
+                f"{label} has {'a' if has_mask else 'no'} mask, unlike those before it. Give "
+                "every document a mask, or none."
+            )
+        has_masks, trained = has_mask, None
+        if has_mask:
+            trained = (mask := np.asarray(document[1])).astype(bool)
+            if mask.shape != tokens.shape or (mask != trained).any():
+                raise DataError(
+                    f"{label} must have a mask with one value for each token, and none other than "
+                    "0 and 1. For Hugging Face labels, pass np.array(labels) != -100."
+                )
+        yield tokens, trained
 
 
 def as_ids(values: Any, label: str) -> NDArray[Any]:
-    if isinstance(values, str | bytes):
-        raise TypeError(f"{label} is text. Pass its token ids, or use `streamtok tokenize`.")
-    if isinstance(values, Mapping):
-        raise TypeError(f"{label} is a dict, unlike those before it. Make all of them dicts.")
     try:
         ids = np.asarray(values)
     except ValueError:  # Rows of unequal length.
         ids = np.empty((0, 0))
     if ids.ndim != 1:
         raise TypeError(
-            f"{label} must be token ids in one dimension, or a (tokens, mask) tuple of two such. "
-            "To write tokens that are not in documents, pass one flat array."
+            f"{label}, of type {type(values).__name__}, is neither token ids in one dimension nor "
+            "a (tokens, mask) tuple. For tokens that are not in documents, pass one flat array. "
+            "For text, use `streamtok tokenize`."
         )
     if len(ids) == 0:
         return np.empty(0, np.uint8)
@@ -132,18 +142,9 @@ def as_ids(values: Any, label: str) -> NDArray[Any]:
     return ids
 
 
-def _joined(documents: list[Chunk]) -> Batch:
-    lengths = np.array([len(tokens) for tokens, _ in documents], np.int64)
-    masks = [mask for _, mask in documents if mask is not None]
-    tokens = concatenated([tokens for tokens, _ in documents])
-    return Batch(Documents(tokens, lengths, np.concatenate(masks) if masks else None), {})
-
-
-def concatenated(arrays: list[NDArray[Any]]) -> NDArray[Any]:
-    if len(arrays) == 1:
-        return arrays[0]
-    if any(array.dtype.kind not in "iu" for array in arrays):
-        return np.concatenate(arrays)
+def joined(rows: list[NDArray[Any]]) -> Lists:
+    dtypes = {row.dtype for row in rows}
     # NumPy would join uint64 and a signed type as floats.
-    dtype = common_dtype(array.dtype for array in arrays)
-    return np.concatenate(arrays, dtype=dtype, casting="unsafe")
+    dtype = common_dtype(dtypes) if all(dtype.kind in "iu" for dtype in dtypes) else None
+    values = np.concatenate(rows, dtype=dtype, casting="unsafe")
+    return Lists(values, np.array([*map(len, rows)], np.int64))

@@ -1,71 +1,67 @@
 """What a write would replace. Only files that a manifest lists are ever replaced or removed."""
 
-from dataclasses import dataclass
-from functools import partial
 from itertools import count, takewhile
+from typing import NamedTuple
 
 from streamtok.errors import DataError, name_some
-from streamtok.formats import manifest_1
-from streamtok.formats.layout import (
-    MANIFEST_SUFFIX,
-    SHARD_KINDS,
-    Manifest,
-    NewerManifestError,
-    is_shard_file,
-    shard_file,
-)
+from streamtok.formats import layout, manifest_1
+from streamtok.formats.layout import MANIFEST_SUFFIX, SHARD_KINDS, Manifest, shard_file
 from streamtok.prepare.writer.folders import Folder
 
 
-@dataclass(frozen=True)
-class Existing:
+class Existing(NamedTuple):
     files: list[str]
-    """The corpus's files, with its manifest last. Empty if there is no such corpus."""
+    """The corpus's files. Empty if there is no such corpus."""
     data: bytes | None
     """Its manifest as stored."""
-    manifest: Manifest | None
+
+
+def to_replace(
+    folder: Folder, names: list[str], overwrite: bool, *, with_companions: bool
+) -> dict[str, bytes | None]:
+    """Return the manifest that each name has, then those of the splits written along with them."""
+    listed = folder.files()
+    existing = {name: find_existing(folder, name, listed) for name in names}
+    if not overwrite and (files := [file for old in existing.values() for file in old.files]):
+        raise DataError(
+            f"{folder.url()} already holds {name_some(files, 3)}. Choose another folder or name, "
+            "or replace it with overwrite=True."
+        )
+    if with_companions and (first := read_manifest(folder, names[0])):
+        if manifest_1.applies(first):
+            manifest_1.refuse_possible_companion(
+                folder.url(), first, names, lambda name: read_manifest(folder, name)
+            )
+        for name, checksum in first.companions.items():
+            if (other := read_manifest(folder, name)) and other.checksum == checksum:
+                existing[name] = find_existing(folder, name, listed)
+    return {name: old.data for name, old in existing.items()}
 
 
 def find_existing(folder: Folder, name: str, listed: dict[str, int]) -> Existing:
     """Describe the corpus of this name, given the folder's files. Refuse any that is in the way."""
-    manifest_file = name + MANIFEST_SUFFIX
-    data = folder.read(manifest_file) if manifest_file in listed else None
-    manifest = None if data is None else _decoded(folder.url(manifest_file), data)
-    shard_files: list[str] = []
+    data, manifest = folder.read(name + MANIFEST_SUFFIX), read_manifest(folder, name)
+    ours: list[str] = []
     if manifest and manifest.name == name:
-        shard_files = [*manifest.files]
+        ours = [*manifest.files]
     elif data is not None:  # A damaged manifest still shows whose shards these are.
         numbers = takewhile(lambda number: shard_file(name, number, "bin") in listed, count())
-        shard_files = [shard_file(name, number, kind) for number in numbers for kind in SHARD_KINDS]
-    if others := sorted({file for file in listed if is_shard_file(file, name)} - set(shard_files)):
+        ours = [shard_file(name, number, kind) for number in numbers for kind in SHARD_KINDS]
+    if others := sorted({file for file in listed if layout.is_shard_file(file, name)} - set(ours)):
         raise DataError(
             f"{folder.url()} already holds {name_some(others, 3)}, which would pass for part of "
             f"{name!r} but which no manifest lists. Choose another folder or name, or move that "
             "away: overwriting replaces only what streamtok wrote."
         )
-    files = [file for file in (*shard_files, manifest_file) if file in listed]
-    return Existing(files, data, manifest)
+    return Existing([file for file in (*ours, name + MANIFEST_SUFFIX) if file in listed], data)
 
 
-def left_behind(folder: Folder, first: Manifest, names: list[str]) -> list[str]:
-    """Return the splits that were written along with `first`, and that `names` do not replace."""
-    if manifest_1.applies(first):
-        manifest_1.refuse_possible_companion(folder.url(), first, names, partial(_find, folder))
-    others = {name: _find(folder, name) for name in first.companions if name not in names}
-    return [
-        name for name, other in others.items() if other and other.checksum == first.companions[name]
-    ]
-
-
-def _find(folder: Folder, name: str) -> Manifest | None:
-    data = folder.read(name + MANIFEST_SUFFIX)
-    return None if data is None else _decoded(folder.url(name + MANIFEST_SUFFIX), data)
-
-
-def _decoded(url: str, data: bytes) -> Manifest | None:
+def read_manifest(folder: Folder, name: str) -> Manifest | None:
+    """Return None if it is missing or damaged."""
+    file = name + MANIFEST_SUFFIX
     try:
-        return Manifest.decode(url, data)
-    except NewerManifestError:
+        return Manifest.decode(folder.url(file), folder.read(file) or b"")
+    except layout.NewerManifestError:
         raise
     except DataError:
         return None

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import secrets
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cached_property
 from pathlib import Path
@@ -20,24 +20,11 @@ from streamtok.storage.files import split_url
 Append = Callable[[bytes | memoryview], None]
 
 _CALLS_AT_ONCE = 32
-_SMALLEST_PART_BYTES = 5 << 20
-_SUBFOLDER_TRIES = 5
-"""Another writer that finds a new subfolder empty removes it."""
-
-
-class OtherWriterError(StorageError):
-    def __init__(self, folder: "Folder", name: str) -> None:
-        super().__init__(
-            f"Another writer is writing {name!r} in {folder.url()}, or has just done so. Write "
-            "from one rank only, or give each writer a name of its own."
-        )
 
 
 def open_folder(
     location: str | os.PathLike[str], storage_options: Mapping[str, Any] | None
 ) -> "Folder":
-    if not isinstance(location, str | os.PathLike):
-        raise TypeError(f"folder must be a path or URL, not {type(location).__name__}.")
     if location == "":
         raise ValueError('folder is empty. Pass a path or URL, or "." for the current folder.')
     protocol, path = split_url(location)
@@ -155,28 +142,6 @@ class Folder:
     def remove_if_empty(self, subfolder: str) -> None:
         """Buckets have no folders."""
 
-    def cancel_moves(self, names: Collection[str], are_unwanted: Callable[[], bool]) -> None:
-        """Stop anyone's unfinished moves to these names, if they `are_unwanted` once found.
-
-        S3 copies a large file in parts, and a last request puts them in place even if the source
-        has gone. One request would do up to 5 GiB, but could outlast a time-out.
-        """
-
-        def cancel(name: str) -> None:
-            ask = self._filesystem.call_s3
-            bucket, key, _ = self._filesystem.split_path(self._address(name))
-            # Credentials that may write need not be allowed to see uploads.
-            with self._reporting(name), contextlib.suppress(PermissionError):
-                listing = ask("list_multipart_uploads", Bucket=bucket, Prefix=key)
-                for id in (upload["UploadId"] for upload in listing.get("Uploads", [])):
-                    with contextlib.suppress(FileNotFoundError):
-                        if are_unwanted():
-                            ask("abort_multipart_upload", Bucket=bucket, Key=key, UploadId=id)
-
-        if self.store.is_s3:
-            large = {name for name, size in self.files().items() if size > _SMALLEST_PART_BYTES}
-            self._for_each(cancel, large.intersection(names))
-
     @cached_property
     def _filesystem(self) -> Any:
         return open_filesystem(self.store)
@@ -240,22 +205,19 @@ class LocalFolder(Folder):
                     portal.call(file.close)
 
     def put(self, name: str, data: bytes) -> None:
-        self._store(name, data, os.replace)
+        with self._written_aside(name, data) as aside:
+            aside.replace(Path(self.path, name))
 
     def put_first(self, name: str, data: bytes) -> bytes | None:
-        def link(aside: Path, path: Path) -> None:
-            with contextlib.suppress(FileExistsError):
-                try:
-                    os.link(aside, path)
-                except OSError:  # Mounted buckets and exFAT have no links.
-                    with path.open("xb") as file:
-                        file.write(data)
-
-        self._store(name, data, link)
+        with self._written_aside(name, data) as aside, contextlib.suppress(FileExistsError):
+            try:
+                os.link(aside, Path(self.path, name))
+            except OSError:  # Mounted buckets and exFAT have no links.
+                with Path(self.path, name).open("xb") as file:
+                    file.write(data)
         return self.read(name)
 
     def move(self, old_name: str, new_name: str) -> None:
-        """Rename a file, if it and the subfolder that it goes to are there."""
         with self._reporting(new_name), contextlib.suppress(FileNotFoundError):
             os.replace(Path(self.path, old_name), Path(self.path, new_name))
 
@@ -263,11 +225,10 @@ class LocalFolder(Folder):
         with contextlib.suppress(OSError):
             os.rmdir(Path(self.path, subfolder))
 
-    def _store(self, name: str, data: bytes, place: Callable[[Path, Path], None]) -> None:
-        """Write a file under another name, and have `place` give it this one."""
-        path = Path(self.path, name)
-        # Not in the subfolder, which another writer may be emptying.
-        aside = Path(self.path, f".{secrets.token_hex(8)}.draft")
+    @contextlib.contextmanager
+    def _written_aside(self, name: str, data: bytes) -> Iterator[Path]:
+        """Write a file under another name, for the block to give it this one."""
+        aside = Path(self.path, name).with_name(f".{secrets.token_hex(8)}.draft")
         with self._reporting(name):
             aside.parent.mkdir(parents=True, exist_ok=True)
             try:
@@ -275,13 +236,7 @@ class LocalFolder(Folder):
                     file.write(data)
                     file.flush()
                     os.fsync(file.fileno())
-                for tries_left in reversed(range(_SUBFOLDER_TRIES)):
-                    try:
-                        path.parent.mkdir(parents=True, exist_ok=True)
-                        return place(aside, path)
-                    except (FileNotFoundError, FileExistsError):
-                        if not tries_left:
-                            raise
+                yield aside
             finally:
                 aside.unlink(missing_ok=True)
 

@@ -13,18 +13,16 @@ from streamtok.errors import DataError, name_some
 from streamtok.formats import OpenOptions
 from streamtok.formats.readers.arrow import choose_columns, documents_of
 from streamtok.formats.support.columns import Columns, Documents, Kind
-from streamtok.formats.support.edges import Lists
-from streamtok.formats.support.padding import LEAST_ROWS, padding_id
-from streamtok.prepare.writer.documents import Batch, as_ids, concatenated, is_full
+from streamtok.prepare.writer.documents import Batch, as_ids, gathered, joined
 
-_SOURCE = "the records"
 _TABLE_BYTES = 16 << 20
 _LISTS_OF: dict[type, Kind] = {bool: "integers", int: "integers", float: "floats"}
 
 
 class _Record(NamedTuple):
+    columns: Columns
     rows: dict[str, NDArray[Any]]
-    kept: list[Any]
+    kept: dict[str, Any]
 
 
 def is_stored_dataset(documents: object) -> bool:
@@ -44,23 +42,32 @@ def dataset_batches(dataset: Any, options: OpenOptions, keep: Sequence[str]) -> 
     for table in wanted.with_format("arrow").iter(max(2, num_rows - num_rows % 2)):
         for rows in table.combine_chunks().to_batches():
             kept = {name: rows.column(name).to_pylist() for name in keep}
-            yield _batch(documents_of(rows, columns), kept, options)
+            yield _batch(documents_of(rows, columns), kept)
 
 
 def record_batches(
-    records: Iterable[Any], options: OpenOptions, keep: Sequence[str], together: int
+    records: Iterable[Any], options: OpenOptions, keep: Sequence[str]
 ) -> Iterator[Batch]:
-    """Gather dicts into batches of a multiple of `together`, with the fields to `keep`."""
+    """Gather dicts into batches, with the fields to `keep`."""
+    checked = _checked_records(records, options, keep)
+    for held in gathered(checked, lambda record: len(record.rows[record.columns.tokens])):
+        columns = held[0].columns
+        lists = {name: joined([record.rows[name] for record in held]) for name in columns.names}
+        kept = {name: [record.kept[name] for record in held] for name in keep}
+        yield _batch(columns.combine(lists), kept)
+
+
+def _checked_records(
+    records: Iterable[Any], options: OpenOptions, keep: Sequence[str]
+) -> Iterator[_Record]:
     columns, last_kinds = None, None
-    held: list[_Record] = []
-    num_tokens = 0
     for number, record in enumerate(records):
         label = f"Record {number:,}"
         if not isinstance(record, Mapping):
             raise TypeError(f"{label} is not a dict, unlike those before it.")
         kinds = {key: _kind(value) for key, value in record.items()}
         if columns is None or kinds != last_kinds:
-            chosen = Columns.choose(_SOURCE, kinds, options, keep)
+            chosen = Columns.choose("the records", kinds, options, keep)
             if columns and chosen != columns:
                 raise DataError(
                     f"{label} has lists in {name_some(chosen.names)}, but those before it have "
@@ -69,29 +76,8 @@ def record_batches(
             columns, last_kinds = chosen, kinds
             _require(keep, record, label)
         rows = {name: _row(record[name], name, columns, label) for name in columns.names}
-        if is_full(len(held), num_tokens + len(rows[columns.tokens]), together):
-            yield _joined(held, columns, keep, options)
-            held, num_tokens = [], 0
         # Copied, because a generator may fill the same objects again.
-        held.append(_Record(rows, [copy.deepcopy(record[name]) for name in keep]))
-        num_tokens += len(rows[columns.tokens])
-    if columns:
-        yield _joined(held, columns, keep, options)
-
-
-def refuse_padded_documents(documents: Documents, options: OpenOptions) -> None:
-    """Raise if documents of one length look padded, and nothing says what to train on."""
-    lengths = documents.lengths
-    is_said = documents.mask is not None or options.mask is False
-    if is_said or len(lengths) < LEAST_ROWS or lengths.min() != lengths.max():
-        return
-    pad_id = padding_id(documents.tokens.reshape(len(lengths), lengths[0]))
-    if pad_id is not None:
-        raise DataError(
-            f"The documents all have {lengths[0]:,} tokens, and look padded with the id {pad_id}. "
-            "Remove the padding, or give each an attention_mask that is 0 there. To train on every "
-            "token, pass mask=False."
-        )
+        yield _Record(columns, rows, {name: copy.deepcopy(record[name]) for name in keep})
 
 
 def _kind(value: Any) -> Kind:
@@ -120,21 +106,9 @@ def _row(values: Any, name: str, columns: Columns, label: str) -> NDArray[Any]:
     return row if len(row) else np.empty(0, np.uint8)
 
 
-def _joined(
-    held: list[_Record], columns: Columns, keep: Sequence[str], options: OpenOptions
-) -> Batch:
-    lists = {}
-    for name in columns.names:
-        rows = [record.rows[name] for record in held]
-        lists[name] = Lists(concatenated(rows), np.array([*map(len, rows)], np.int64))
-    kept = {name: [record.kept[place] for record in held] for place, name in enumerate(keep)}
-    return _batch(columns.combine(lists), kept, options)
-
-
-def _batch(documents: Documents, kept: dict[str, list[Any]], options: OpenOptions) -> Batch:
+def _batch(documents: Documents, kept: dict[str, list[Any]]) -> Batch:
     """Give each document the values of the row that it came from."""
-    refuse_padded_documents(documents, options)
     if documents.per_row is not None:
         owners = np.repeat(np.arange(len(documents.per_row)), documents.per_row)
         kept = {name: [values[row] for row in owners] for name, values in kept.items()}
-    return Batch(documents, kept)
+    return documents, kept

@@ -31,13 +31,19 @@ Reader: TypeAlias = Callable[[int, int], Chunk]
 Columns: TypeAlias = Mapping[str, Any]
 """For each name, a list or an array of one value for each document."""
 
-CHUNK_TOKENS = 1 << 21
+CHUNK_TOKENS = 1 << 24
+"""Large, since each read of a corpus that is being copied opens a connection."""
 _MEGATRON_CODES = {"uint8": 1, "int32": 4, "int64": 5, "uint16": 8}
 _FAIRSEQ_UINT32 = 9
 _PAIRS = (
     "Pairs need an even number of documents, chosen and then rejected, each with a mask that "
     "marks its answer."
 )
+
+
+def check_num_shards(count: int) -> None:
+    if count > MAX_SHARDS:
+        raise DataError(f"That makes over {MAX_SHARDS:,} shards. Raise shard_tokens.")
 
 
 def reader_of(tokens: NDArray[Any], mask: NDArray[Any] | None = None) -> Reader:
@@ -66,7 +72,6 @@ class ShardWriter:
         self._create = create
         self._dtype = np.dtype(manifest.dtype).newbyteorder("<")
         self._stack = ExitStack()
-        self._contents: tuple[bool, list[str]] | None = None
         self._start_shard()
 
     def __enter__(self) -> Self:
@@ -80,26 +85,15 @@ class ShardWriter:
         """How many documents the complete shards hold."""
         return sum(shard.num_documents or 0 for shard in self.shards)
 
-    def add(
-        self,
-        tokens: NDArray[Any],
-        lengths: NDArray[Any],
-        mask: NDArray[Any] | None = None,
-        columns: Columns | None = None,
-    ) -> None:
-        """Add whole documents, whose tokens lie back to back."""
-        if lengths.sum() != len(tokens) or (mask is not None and len(mask) != len(tokens)):
-            raise ValueError("The lengths and the mask must cover the tokens exactly.")
-        self.add_documents(lengths.astype(np.int64), reader_of(tokens, mask), columns)
-
-    def add_documents(
-        self, lengths: NDArray[np.int64], read: Reader, columns: Columns | None = None
-    ) -> None:
+    def add(self, lengths: NDArray[np.int64], read: Reader, columns: Columns) -> None:
         """Add whole documents. One that does not fit starts a new shard, and is never split."""
-        if len(lengths) == 0:
-            return
-        columns = columns or {}
-        self._check_documents(lengths, read(0, 0)[1] is not None, columns)
+        if lengths.max(initial=0) > MAX_SEQUENCE_TOKENS:
+            raise DataError(
+                f"Document {self.num_documents + int(lengths.argmax()):,} has {lengths.max():,} "
+                f"tokens, over the limit of {MAX_SEQUENCE_TOKENS:,}. Split it."
+            )
+        if len(lengths) % self._together:
+            raise DataError(_PAIRS)
         ends = np.cumsum(lengths)
         together = self._together
         cuts = ends[together - 1 :: together]  # Where a shard may end: never inside a pair.
@@ -124,8 +118,7 @@ class ShardWriter:
         """Add tokens that have no document boundaries, filling each shard exactly."""
         if self._together > 1:
             raise DataError(_PAIRS)
-        if num_tokens > MAX_SHARDS * self._shard_tokens:
-            raise ValueError(f"That would make over {MAX_SHARDS:,} shards. Raise shard_tokens.")
+        check_num_shards(-(-num_tokens // self._shard_tokens))
         for start in range(0, num_tokens, self._shard_tokens):
             self._copy(read, start, min(num_tokens, start + self._shard_tokens), None)
             self.close_shard()
@@ -139,8 +132,7 @@ class ShardWriter:
             lengths = np.diff(starts, append=self._num_tokens).astype("<i4")
         else:
             return
-        if len(self.shards) == MAX_SHARDS:
-            raise DataError(f"That makes over {MAX_SHARDS:,} shards. Raise shard_tokens.")
+        check_num_shards(len(self.shards) + 1)
         self._write("bin", b"")
         for data in _megatron_index(lengths, self._dtype, self._highest_id):
             self._write("idx", data)
@@ -169,20 +161,6 @@ class ShardWriter:
         self._columns: dict[str, tuple[list[bytes], set[str]]] = {}
         self._num_tokens = self._num_trained = self._highest_id = 0
 
-    def _check_documents(self, lengths: NDArray[np.int64], masked: bool, columns: Columns) -> None:
-        if lengths.max() > MAX_SEQUENCE_TOKENS:
-            raise DataError(
-                f"Document {self.num_documents + int(lengths.argmax()):,} has {lengths.max():,} "
-                f"tokens, over the limit of {MAX_SEQUENCE_TOKENS:,}. Split it."
-            )
-        self._contents = self._contents or (masked, [*columns])
-        if self._contents != (masked, [*columns]):
-            raise ValueError("All documents must have the same columns, and all or none a mask.")
-        if any(len(values) != len(lengths) for values in columns.values()):
-            raise ValueError("A column must have one value for each document.")
-        if self._together > 1 and (len(lengths) % 2 or not masked):
-            raise DataError(_PAIRS)
-
     def _add_values(self, name: str, values: Any) -> None:
         try:
             data, kinds = encode_values(values)
@@ -210,6 +188,8 @@ class ShardWriter:
                 trained = mask != 0
                 self._write("mask", trained.view(np.uint8).data)
                 self._num_trained += int(np.count_nonzero(trained))
+            elif self._together > 1:
+                raise DataError(_PAIRS)
         self._num_tokens += stop - start
 
     def _impossible_id(self, id: int, offset: int, ends: NDArray[np.int64] | None) -> DataError:
@@ -250,14 +230,10 @@ class _CheckedFile:
         self._append(data)
         self._hash.update(data)
         self._size += len(data)
-        # First complete the span that the last call left open.
-        lacking = -len(self._open_span) % SPAN_BYTES
-        self._open_span += data[:lacking]
-        if len(data) >= lacking:
-            whole = len(data) - (len(data) - lacking) % SPAN_BYTES
-            self._checksums.append(checksums_of(memoryview(self._open_span)))
-            self._checksums.append(checksums_of(memoryview(data)[lacking:whole]))
-            self._open_span = bytes(data[whole:])
+        unchecked = memoryview(self._open_span + data)
+        whole = len(unchecked) - len(unchecked) % SPAN_BYTES
+        self._checksums.append(checksums_of(unchecked[:whole]))
+        self._open_span = bytes(unchecked[whole:])
 
     def table(self) -> bytes:
         checksums = np.concatenate([*self._checksums, checksums_of(memoryview(self._open_span))])

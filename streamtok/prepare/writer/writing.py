@@ -1,7 +1,7 @@
 """`st.write`: documents, a flat array or a whole corpus, to shards in a folder."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, Literal
@@ -16,15 +16,15 @@ from streamtok.formats.layout import Manifest
 from streamtok.formats.raw import checked_dtype
 from streamtok.limits import MAX_TOKENS, checked_int
 from streamtok.prepare.writer.copying import copy_corpus, described_like, refuse_own_folder
-from streamtok.prepare.writer.documents import Batch, ended, flat_tokens, sequence_batches
-from streamtok.prepare.writer.folders import Folder, open_folder
-from streamtok.prepare.writer.jobs import begin
-from streamtok.prepare.writer.records import (
-    dataset_batches,
-    is_stored_dataset,
-    record_batches,
+from streamtok.prepare.writer.documents import (
+    ended,
+    flat_tokens,
     refuse_padded_documents,
+    sequence_batches,
 )
+from streamtok.prepare.writer.folders import open_folder
+from streamtok.prepare.writer.jobs import begin
+from streamtok.prepare.writer.records import dataset_batches, is_stored_dataset, record_batches
 from streamtok.prepare.writer.shards import ShardWriter, reader_of
 
 DEFAULT_SHARD_TOKENS = 1 << 28
@@ -75,46 +75,18 @@ def write(
     """
     if not (document_index is True or (isinstance(document_index, str) and document_index)):
         raise ValueError(f'document_index must be a key or "rows", not {document_index!r}.')
-    write_to(
-        open_folder(folder, storage_options),
-        documents,
-        dtype=dtype,
-        shard_tokens=shard_tokens,
-        name=name,
-        eos_id=eos_id,
-        overwrite=overwrite,
-        keep=keep,
-        options=OpenOptions(column=column, mask=checked_mask(mask), document_index=document_index),
-        pairs=pairs,
-    )
-
-
-def write_to(
-    destination: Folder,
-    documents: Iterable[Any] | Corpus,
-    *,
-    dtype: DTypeLike,
-    shard_tokens: int,
-    name: str,
-    eos_id: int | None,
-    overwrite: bool,
-    keep: Iterable[str] | None = None,
-    options: OpenOptions = OpenOptions(),  # noqa: B008
-    pairs: bool = False,
-) -> Manifest:
+    options = OpenOptions(column=column, mask=checked_mask(mask), document_index=document_index)
+    destination = open_folder(folder, storage_options)
     dtype_name = checked_dtype(dtype).name
     shard_tokens = checked_int("shard_tokens", shard_tokens, 1, MAX_TOKENS)
     if eos_id is not None:
         eos_id = checked_int("eos_id", eos_id, 0, int(np.iinfo(dtype_name).max))
-    if isinstance(documents, str | bytes | os.PathLike | Mapping):
+    is_table = hasattr(documents, "columns") and hasattr(documents, "shape")
+    if is_table or isinstance(documents, str | bytes | os.PathLike | Mapping):
         raise TypeError(
             "documents must be an iterable of token sequences or of dicts, or an array, not "
-            f"{type(documents).__name__}. Of a DatasetDict, pass one split."
-        )
-    if hasattr(documents, "columns") and hasattr(documents, "shape"):
-        raise TypeError(
-            "documents is a table, which would be read a column at a time. Pass its rows as dicts "
-            "or as a datasets.Dataset, or its column of tokens."
+            f"{type(documents).__name__}. Of a table, pass its rows as dicts. Of a DatasetDict, "
+            "pass one split."
         )
     if keep is not None:
         keep = [keep] if isinstance(keep, str) else [*dict.fromkeys(keep)]
@@ -132,17 +104,15 @@ def write_to(
             if isinstance(documents, Corpus):
                 copy_corpus(documents, part.splits[name], keep)
             else:
-                _add(documents, part.splits[name], manifest, options, keep or [])
+                _add(documents, part.splits[name], eos_id, options, keep or [])
             part.finish()
-        published = job.publish()
-    assert published is not None
-    return published.manifests[0]
+        job.publish()
 
 
 def _add(
     documents: Iterable[Any],
     shards: ShardWriter,
-    manifest: Manifest,
+    eos_id: int | None,
     options: OpenOptions,
     keep: Sequence[str],
 ) -> None:
@@ -150,29 +120,20 @@ def _add(
         _refuse_keys(options, keep)
         shards.add_tokens(len(flat), reader_of(flat))
         return
-    batches = _batches(documents, options, keep, together=2 if manifest.pairs else 1)
-    for batch in batches:
-        tokens, lengths, mask = ended(batch.documents, manifest.eos_id)[:3]
-        shards.add(tokens, lengths, mask, batch.columns)
-
-
-def _batches(
-    documents: Iterable[Any], options: OpenOptions, keep: Sequence[str], together: int
-) -> Iterator[Batch]:
     if is_stored_dataset(documents):
-        yield from dataset_batches(documents, options, keep)
-        return
-    rest = iter(documents)
-    first = [*islice(rest, 1)]
-    if not first or isinstance(first[0], Mapping):
-        yield from record_batches(chain(first, rest), options, keep, together)
-        return
-    _refuse_keys(options if options.mask else replace(options, mask=None), keep)
-    for batch in sequence_batches(chain(first, rest), together):
-        if options.mask is False and batch.documents.mask is not None:
-            raise ValueError("mask=False is given, but so are masks. Leave out one or the other.")
-        refuse_padded_documents(batch.documents, options)
-        yield batch
+        batches = dataset_batches(documents, options, keep)
+    else:
+        rest = iter(documents)
+        first = [*islice(rest, 1)]
+        if not first or isinstance(first[0], Mapping):
+            batches = record_batches(chain(first, rest), options, keep)
+        else:
+            _refuse_keys(options if options.mask else replace(options, mask=None), keep)
+            batches = sequence_batches(chain(first, rest), options)
+    for batch, columns in batches:
+        refuse_padded_documents(batch, options)
+        tokens, lengths, mask = ended(batch, eos_id)[:3]
+        shards.add(lengths, reader_of(tokens, mask), columns)
 
 
 def _refuse_keys(options: OpenOptions, keep: Sequence[str] | None) -> None:

@@ -3,13 +3,13 @@
 import os
 import subprocess
 import sys
-import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import streamtok as st
-from streamtok.prepare.tokenizing import digests, job, once
+from streamtok.prepare.tokenizing import digests, job
+from streamtok.prepare.writer import locks
 from tests.prepare.tokenizing.helpers import chat, jsonl, texts_in
 
 
@@ -99,17 +99,12 @@ def test_of_several_ranks_one_writes_to_a_bucket(s3, monkeypatch, runs, overwrit
     assert len(runs) == 1
 
 
-@pytest.mark.parametrize("overwrite", [False, True])
-def test_a_rank_that_comes_late_with_a_generator_gets_the_corpus(out, monkeypatch, runs, overwrite):
+def test_a_rank_with_a_generator_writes_but_never_takes_anothers_work(out, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    texts, options = [f"{n}" for n in range(100)], {"tokenizer": "bytes", "overwrite": overwrite}
-    first, second = (st.tokenize(iter(texts), out, **options) for _ in range(2))
-    assert (first, len(runs), texts_in(out)) == (second, 1, texts)
-
+    st.tokenize(iter(["one"]), out, tokenizer="bytes")
     with pytest.raises(st.DataError, match="already holds"):
-        st.tokenize(iter([*texts, "more"]), out, tokenizer="bytes")
-    st.tokenize(iter(["other"]), out, tokenizer="bytes", overwrite=True)
-    assert texts_in(out) == ["other"]
+        st.tokenize(iter(["two"]), out, tokenizer="bytes")
+    assert texts_in(out) == ["one"]
 
 
 def test_every_rank_hears_of_a_bad_record(out, monkeypatch):
@@ -122,9 +117,9 @@ def test_every_rank_hears_of_a_bad_record(out, monkeypatch):
 
 def test_ranks_that_were_killed_do_not_hold_up_the_next_run(save, out, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setattr(once, "ABANDONED_S", 0.4)
+    monkeypatch.setattr(locks, "SILENT_S", 0.4)
     save("out/.train.tokenizing", b"killed")
-    save(f"out/.train.tokenizing.{zlib.crc32(b'killed'):08x}-1", b"killed while taking over")
+    save("out/.train.tokenizing~", b"killed while taking over")
     st.tokenize([{"text": "one"}], out, tokenizer="bytes")
     assert texts_in(out) == ["one"]
     assert not (out / ".train.tokenizing").exists()

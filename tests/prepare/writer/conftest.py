@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+from streamtok.prepare.writer import locks
+
 
 @pytest.fixture(params=["local", "s3"])
 def place(request, tmp_path):
@@ -16,3 +18,14 @@ def place(request, tmp_path):
 def _no_waiting_for_the_disk(monkeypatch):
     """No test cuts the power, and some write thousands of files."""
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+
+@pytest.fixture(autouse=True)
+def _no_waiting_for_a_lock(monkeypatch):
+    monkeypatch.setattr(locks, "POLL_S", 0.002)
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """A writer that finds a lock held takes the holder for stalled at once."""
+    monkeypatch.setattr(locks, "SILENT_S", 0.001)

@@ -13,7 +13,8 @@ import pytest
 import streamtok as st
 from streamtok.formats.layout import Manifest
 from streamtok.prepare.writer.folders import open_folder
-from streamtok.prepare.writer.jobs import EmptySplitError, OtherJobError, begin
+from streamtok.prepare.writer.jobs import EmptySplitError, begin
+from streamtok.prepare.writer.shards import reader_of
 from tests.prepare.writer.helpers import Killed, contents, kill_at, kill_before, names_in, seen
 
 
@@ -23,20 +24,23 @@ def job_of(folder, names, *, storage_options=None, overwrite=False, seed=0, num_
         [Manifest(name=name, dtype="uint16") for name in names],
         shard_tokens=2,
         overwrite=overwrite,
-        settings={"seed": seed},
+        settings={"seed": seed, "names": [*names], "parts": num_parts},
         num_parts=num_parts,
     )
 
 
+def add(writer, document):
+    writer.add(np.array([len(document)]), reader_of(np.array(document, int)), {})
+
+
 def fill(job, number, splits):
     with job.part(number) as part:
-        if not part.is_done:
-            for name, documents in splits.items():
-                writer = part.splits[name]
-                for document in documents[writer.num_documents :]:
-                    writer.add(np.array(document, int), np.array([len(document)]))
-                    part.save("going")
-            part.finish(number)
+        for name, documents in splits.items():
+            writer = part.splits[name]
+            for document in documents[writer.num_documents :]:
+                add(writer, document)
+                part.save("going")
+        part.finish(number)
 
 
 def run(folder, splits, number=0, **options):
@@ -49,9 +53,9 @@ def test_parts_open_only_when_all_are_done_and_in_their_own_order(place):
     folder, options = place
     parts = [[[1, 2], [3]], [], [[]], [[4]]]
     for number in (3, 0, 2, 3):
-        assert run(folder, {"train": parts[number]}, number, num_parts=4, **options) is None
+        assert run(folder, {"train": parts[number]}, number, num_parts=4, **options) == []
         assert seen(folder, **options) is None
-    assert run(folder, {"train": parts[1]}, 1, num_parts=4, **options).states == [0, 1, 2, 3]
+    assert run(folder, {"train": parts[1]}, 1, num_parts=4, **options)
     assert seen(folder, **options) == [[1, 2], [3], [], [4]]
     assert len(names_in(folder, options)) == 1 + 4 * 3
 
@@ -83,13 +87,15 @@ def test_splits_change_together_wherever_a_job_is_killed_and_it_can_be_run_again
         now = {name: found for name in old if (found := seen(folder, split=name))}
         assert any(all(both.get(n) == found for n, found in now.items()) for both in (old, new))
         run(folder, new, seed=1, overwrite=True)
+        if "val" not in new:  # Then a dead lock of that name stays, for its next writer to remove.
+            (folder / ".val.lock").unlink(missing_ok=True)
         assert contents(folder) == contents(tmp_path / "unbroken"), step
 
 
 def test_only_splits_that_belong_to_the_replaced_data_go_with_it(tmp_path):
     run(tmp_path, {"train": [[1]], "val": [[2]], "test": [[3]]})
     st.write(tmp_path, [[4]], dtype="uint16", name="test", overwrite=True)
-    assert run(tmp_path, {"train": [[5]]}, overwrite=True).removed == ["val"]
+    run(tmp_path, {"train": [[5]]}, overwrite=True)
     assert [seen(tmp_path, split=name) for name in ("train", "val", "test")] == [[[5]], None, [[4]]]
 
 
@@ -120,25 +126,26 @@ def test_a_val_of_version_1_that_may_be_held_out_is_not_left_beside_a_new_train(
 
 def test_another_jobs_saved_work_is_dropped_only_on_request(tmp_path):
     with pytest.raises(Killed), job_of(tmp_path, ["train", "val"]) as job, job.part() as part:
-        part.splits["train"].add(np.arange(4), np.array([2, 2]))
+        add(part.splits["train"], [0, 1])
+        add(part.splits["train"], [2, 3])
         part.save("half")
         raise Killed
     with job_of(tmp_path, ["train", "val"]) as job, job.part() as part:
         assert (part.state, part.splits["train"].num_documents) == ("half", 1)
-    with pytest.raises(OtherJobError, match="seed was 0, not 1"):
+    with pytest.raises(st.DataError, match="seed was 0, not 1"):
         run(tmp_path, {"train": [[7]]}, seed=1)
     run(tmp_path, {"train": [[7]]}, seed=1, overwrite=True)
     assert (seen(tmp_path), len(contents(tmp_path))) == ([[7]], 4)
 
 
 def test_of_two_runs_with_equal_settings_the_one_that_succeeds_has_stored_its_own_data(tmp_path):
-    with job_of(tmp_path, ["train"]) as first, job_of(tmp_path, ["train"]) as second:
-        with first.part() as first_part, second.part() as second_part:
-            for token, part in enumerate((first_part, second_part)):
-                part.splits["train"].add(np.array([token]), np.array([1]))
-                part.finish()
-        first.publish()
-        with pytest.raises(st.StorageError, match="Another writer"):
+    with job_of(tmp_path, ["train"]) as first, first.part() as part:
+        add(part.splits["train"], [1])
+        with job_of(tmp_path, ["train"]) as second:
+            fill(second, 0, {"train": [[0]]})
+            for late in (part.finish, first.publish):
+                with pytest.raises(st.StorageError, match="Another writer"):
+                    late()
             second.publish()
     assert (seen(tmp_path), len(contents(tmp_path))) == ([[0]], 4)
 
@@ -155,24 +162,12 @@ def test_a_swap_that_was_killed_is_not_taken_for_an_overwrite_with_other_input(t
     assert (seen(tmp_path), len(contents(tmp_path))) == ([[2]], 4)
 
 
-def test_a_rerun_that_completes_its_swap_can_compare_its_input_but_not_add_to_it(tmp_path):
-    killed_while_moving(tmp_path, [[1]])
-    with job_of(tmp_path, ["train"]) as job:
-        with job.part() as part:
-            assert part.splits["train"].num_stored == 1
-            part.finish()
-        with pytest.raises(st.StorageError, match="has just done so"), job.part() as part:
-            part.splits["train"].add(np.array([2]), np.array([1]))
-        assert job.publish().states == [0]
-    assert (seen(tmp_path), len(contents(tmp_path))) == ([[1]], 4)
-
-
-def test_overwriting_first_frees_the_room_that_a_killed_write_took(tmp_path):
+def test_a_write_first_frees_the_room_that_a_killed_write_took(tmp_path):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
-        kill_at(5, patch)
+        kill_before("create", ".crc", patch)
         st.write(tmp_path, [[1]], dtype="uint16")
     assert any(tmp_path.glob(".*/*.bin"))
-    with job_of(tmp_path, ["train"], overwrite=True):
+    with job_of(tmp_path, ["train"]):
         assert not any(tmp_path.glob(".*/*.bin"))
 
 
@@ -191,25 +186,11 @@ def test_an_empty_split_leaves_nothing(tmp_path):
     assert contents(tmp_path) == {}
 
 
-def left_by_0_2(name, tmp_path):
-    """A folder in which 0.2.0 was killed while it replaced `train` and `val` with `train`."""
-    return shutil.copytree(Path(__file__).parent / "left_by_0_2" / name, tmp_path / name)
-
-
-def test_a_job_that_0_2_left_is_continued(tmp_path):
-    folder, new = left_by_0_2("job", tmp_path), {"train": [[3, 4], [5]]}
-    with job_of(folder, new, seed=1, overwrite=True) as job, job.part() as part:
-        assert part.splits["train"].num_stored == 1
-    run(folder, new, seed=1, overwrite=True)
-    run(tmp_path / "unbroken", new, seed=1)
-    assert contents(folder) == contents(tmp_path / "unbroken")
-
-
 @pytest.mark.parametrize("name", ["train", "val"])
 def test_a_swap_that_0_2_left_is_refused_and_left_as_it_is(tmp_path, name):
-    folder = left_by_0_2("swap", tmp_path)
+    folder = shutil.copytree(Path(__file__).parent / "left_by_0_2" / "swap", tmp_path / "swap")
     before = contents(folder)
-    with pytest.raises(st.DataError, match="run it again with that version"):
+    with pytest.raises(st.DataError, match="Run it again with that version"):
         run(folder, {name: [[7]]}, overwrite=True)
     assert (contents(folder), seen(folder, split=name)) == (before, None)
 

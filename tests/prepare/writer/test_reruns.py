@@ -10,7 +10,7 @@ TEXTS = ["one", "two"]
 
 
 def tokenize(texts, folder, **options):
-    st.tokenize(({"text": text} for text in texts), folder, tokenizer="bytes", **options)
+    st.tokenize([{"text": text} for text in texts], folder, tokenizer="bytes", **options)
     return texts_in(folder)
 
 
@@ -28,7 +28,7 @@ def test_the_same_text_succeeds(folder):
 
 @pytest.mark.parametrize("texts", [["one", "six"], ["one"], [*TEXTS, "three"]])
 def test_other_text_is_an_error_and_not_a_success_with_the_old_tokens(folder, texts):
-    with pytest.raises(st.StreamtokError, match=r"has changed|has just done so"):
+    with pytest.raises(st.StreamtokError, match="already holds"):
         tokenize(texts, folder)
     assert texts_in(folder) == TEXTS
 

@@ -21,7 +21,7 @@ def succeeds(folder, documents, **options):
     return True
 
 
-def test_the_writer_that_finishes_second_is_refused(tmp_path):
+def test_the_writer_that_started_first_is_refused(tmp_path):
     def documents():
         yield [1]
         st.write(tmp_path, SECOND, **SMALL)
@@ -32,7 +32,7 @@ def test_the_writer_that_finishes_second_is_refused(tmp_path):
     assert (seen(tmp_path), len(contents(tmp_path))) == (SECOND, 4)
 
 
-def test_a_writer_that_is_refused_does_not_stop_one_that_is_running(tmp_path):
+def test_a_writer_that_is_refused_does_not_stop_one_that_is_running(tmp_path, impatient):
     for step in itertools.count():
         folder, refused = tmp_path / str(step), []
         st.write(folder, OLD, **SMALL)
@@ -82,8 +82,8 @@ def test_other_names_may_be_written_at_the_same_time(place):
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
-def test_a_rival_may_come_and_go_at_any_step_of_a_write(tmp_path, overwrite):
-    for step in itertools.count():
+def test_a_rival_may_come_and_go_at_any_step_of_a_write(tmp_path, overwrite, impatient):
+    for step in itertools.count(1):  # Before its first step it has not begun.
         folder, rival = tmp_path / str(step), []
         if overwrite:
             st.write(folder, OLD, **SMALL)

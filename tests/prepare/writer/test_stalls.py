@@ -1,15 +1,11 @@
 """A writer may stop just before any step, and go on when others have done what they like."""
 
-import asyncio
 import itertools
 import secrets
 
-import numpy as np
 import pytest
-import s3fs
 
 import streamtok as st
-from streamtok.prepare.writer.folders import open_folder
 from tests.prepare.writer.helpers import (
     Killed,
     before_each_step,
@@ -20,6 +16,8 @@ from tests.prepare.writer.helpers import (
 )
 from tests.prepare.writer.test_jobs import run
 from tests.prepare.writer.test_rivals import SMALL, succeeds
+
+pytestmark = pytest.mark.usefixtures("impatient")
 
 # The stalled writer has a shard to remove, whose name the next one uses again.
 OLD, STALLED, NEXT = [[1, 2]] * 2, [[3, 4]], [[5, 6]] * 2
@@ -68,7 +66,7 @@ def error_of(write, *arguments, **options):
 
 def test_a_writer_that_stalls_through_an_overwrite_harms_none_of_its_files(store):
     new_folder, options, counts = store
-    for step in itertools.count():
+    for step in itertools.count(1):  # Before its first step it has not begun.
         folder = new_folder()
         st.write(folder, OLD, **SMALL, **options)
 
@@ -79,8 +77,8 @@ def test_a_writer_that_stalls_through_an_overwrite_harms_none_of_its_files(store
         if errors is None:
             break
         first_error, next_error = errors
-        if next_error:  # Only in a bucket, where a removal cannot be stopped.
-            assert "://" in folder and "began to remove train_00001" in next_error, step
+        if next_error:
+            assert ".train.lock is the lock" in next_error, step
             assert (first_error, seen(folder, **options)) == (None, STALLED), step
             assert write(NEXT) is None
         assert seen(folder, **options) == NEXT, step
@@ -109,14 +107,13 @@ def test_a_job_that_stalls_never_removes_a_split_that_was_written_since(store):
 
 
 @pytest.mark.parametrize("store", ["local", "memory"], indirect=True)
-@pytest.mark.parametrize("killed_before", ["train_00000.idx", "train.streamtok.json"])
+@pytest.mark.parametrize("killed_before", ["train_00000.idx", "train_00001.crc"])
 def test_a_writer_that_wakes_in_a_swap_that_was_killed_does_not_keep_it_from_being_completed(
     store, killed_before
 ):
     new_folder, _, _ = store
 
     def killed_write(folder):
-        error_of(st.write, folder, NEXT, **SMALL)  # It is refused, having settled the stalled swap.
         with pytest.MonkeyPatch.context() as patch:
             kill_before("move", killed_before, patch)
             try:
@@ -124,14 +121,14 @@ def test_a_writer_that_wakes_in_a_swap_that_was_killed_does_not_keep_it_from_bei
             except Killed:
                 return True
 
-    for step in itertools.count():
+    for step in itertools.count(1):  # Before its first step it has not begun.
         folder = new_folder()
         st.write(folder, OLD, **SMALL)
         results = stalled(
             lambda folder=folder: succeeds(folder, STALLED, overwrite=True),
             step,
             lambda folder=folder: killed_write(folder),
-            is_shared,
+            every_step,
         )
         if results is None:
             break
@@ -143,56 +140,31 @@ def test_a_writer_that_wakes_in_a_swap_that_was_killed_does_not_keep_it_from_bei
 
 
 def test_a_first_write_that_gives_up_late_leaves_the_marker_of_the_next(tmp_path):
-    def killed_write():
+    def documents():
         with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
             kill_before("create", ".bin", patch)
             st.write(tmp_path, NEXT, **SMALL)
+        yield [-1]
 
     st.write(tmp_path, OLD, name="web", **SMALL)
-    first_error, _ = stalled(
-        lambda: error_of(st.write, tmp_path, [[-1]], **SMALL),
-        0,
-        killed_write,
-        lambda *step: step == ("remove", "train.unfinished"),
-    )
-    assert "never negative" in first_error
+    assert "never negative" in error_of(st.write, tmp_path, documents(), **SMALL)
     with pytest.raises(st.DataError, match="interrupted"):
         st.open_corpus(tmp_path)
 
 
-def test_a_copy_in_parts_that_stalls_before_its_last_request_replaces_nothing(s3, monkeypatch):
-    folder, options = s3.new_prefix(), {"storage_options": s3.storage_options}
-    monkeypatch.setattr(s3fs.core, "MANAGED_COPY_THRESHOLD", 5 << 20)
-    real_call, rivals = s3fs.S3FileSystem._call_s3, []
-
-    def write(token):
-        st.write(folder, np.full(6 << 20, token, "u1"), dtype="uint8", overwrite=True, **options)
-
-    async def call(filesystem, method, *arguments, **request):
-        is_move = method == "complete_multipart_upload" and ".drafts" not in request["Key"]
-        if is_move and not rivals:
-            rivals.append(2)
-            await asyncio.to_thread(write, 2)
-        return await real_call(filesystem, method, *arguments, **request)
-
-    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", call)
-    with pytest.raises(st.StorageError, match="Another writer"):
-        write(1)
-    assert st.open_corpus(folder, **options).read(0, 2).tolist() == [2, 2]
-
-
-def test_after_a_kill_among_a_buckets_removals_only_those_names_wait_for_the_user(caplog):
+def test_a_kill_among_a_buckets_removals_is_mended_by_the_next_write():
     folder = f"memory://stalls/{secrets.token_hex(4)}"
     st.write(folder, OLD, **SMALL)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
         kill_before("remove", "train_00001.idx", patch)
         st.write(folder, STALLED, overwrite=True, **SMALL)
-    st.write(folder, STALLED, overwrite=True, **SMALL)
-    (notice,) = [name for name in names_in(folder, {}) if name.startswith(".")]
-    assert notice in caplog.text
-    with pytest.raises(st.StorageError, match=f"delete .*{notice}"):
-        st.write(folder, NEXT, overwrite=True, **SMALL)
-    assert seen(folder) == STALLED
-    open_folder(folder, None).remove(notice)
     st.write(folder, NEXT, overwrite=True, **SMALL)
-    assert seen(folder) == NEXT
+    assert (seen(folder), len(names_in(folder, {}))) == (NEXT, 7)
+
+
+def test_a_write_of_a_later_split_first_completes_the_swap_of_all(tmp_path):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+        kill_before("move", "train_00000.idx", patch)
+        run(tmp_path, {"train": [[1]], "val": [[2]]})
+    st.write(tmp_path, [[4]], name="val", **REPLACING)
+    assert [seen(tmp_path, split=name) for name in ("train", "val")] == [[[1]], [[4]]]

@@ -1,0 +1,70 @@
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import streamtok as st
+from streamtok.prepare.writer import locks
+from streamtok.prepare.writer.folders import open_folder
+from tests.prepare.writer.helpers import contents, names_in, seen
+
+HOLDER = """
+import sys
+from streamtok.prepare.writer.folders import open_folder
+from streamtok.prepare.writer.locks import locked
+with locked(open_folder(sys.argv[1], None), ".train.lock"):
+    print(flush=True)
+    input()
+"""
+
+
+def test_the_lock_of_a_process_on_this_machine_is_taken_only_once_it_has_ended(tmp_path, impatient):
+    command = [sys.executable, "-c", HOLDER, tmp_path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        with pytest.raises(st.StorageError, match=r"\.train\.lock is the lock"):
+            st.write(tmp_path, [[1]], dtype="uint16")
+        holder.kill()
+    st.write(tmp_path, [[1]], dtype="uint16")
+    assert (seen(tmp_path), len(contents(tmp_path))) == ([[1]], 4)
+
+
+@pytest.mark.parametrize("holder", [b"", b"another machine\n999999999\ntoken\n"])
+def test_any_other_silent_lock_is_for_the_user_to_delete(tmp_path, impatient, holder):
+    (tmp_path / ".train.lock").write_bytes(holder)
+    with pytest.raises(st.StorageError, match="delete that file"):
+        st.write(tmp_path, [[1]], dtype="uint16", overwrite=True)
+    assert contents(tmp_path) == {".train.lock": holder}
+
+
+def test_a_holder_that_is_alive_is_waited_for_however_long_it_takes(tmp_path, monkeypatch):
+    monkeypatch.setattr(locks, "BEAT_S", 0.05)
+    monkeypatch.setattr(locks, "SILENT_S", 2)
+    with ThreadPoolExecutor() as threads, locks.locked(open_folder(tmp_path, None), ".train.lock"):
+        write = threads.submit(st.write, tmp_path, [[1]], dtype="uint16")
+        time.sleep(2.5)
+        assert not write.done()
+    write.result()
+    assert seen(tmp_path) == [[1]]
+
+
+def test_of_many_who_find_a_dead_lock_one_holds_it_at_a_time(place):
+    url, options = place
+    folder, inside = open_folder(url, options.get("storage_options")), threading.Lock()
+    with locks.locked(folder, "lock"):
+        dead = folder.read("lock")
+    folder.put("lock", dead)
+
+    def is_alone(_):
+        with locks.locked(folder, "lock"):
+            if alone := inside.acquire(blocking=False):
+                folder.files()
+                inside.release()
+        return alone
+
+    with ThreadPoolExecutor(6) as threads:
+        assert all(threads.map(is_alone, range(12)))
+    assert names_in(url, options) == []
