@@ -15,8 +15,9 @@ from numpy.typing import DTypeLike, NDArray
 
 from streamtok.concurrency import map_concurrently
 from streamtok.errors import DataError
+from streamtok.formats.layout import Manifest
 from streamtok.formats.options import OpenOptions
-from streamtok.formats.shard import ContiguousShard, Shard, StoredArray
+from streamtok.formats.shard import Shard, StoredArray
 from streamtok.limits import MAX_MANIFEST_BYTES
 from streamtok.storage import File, Listing, Match, Session, Store
 from streamtok.storage.kept import kept_as
@@ -46,6 +47,7 @@ class Probe:
         """For a file, the sidecars that the store would neither serve nor call absent."""
         self._heads: dict[tuple[Store, str], bytes] = {}
         self._parsed: dict[File, Any] = {}
+        self._written: dict[File, Manifest] = {}
 
     async def beside(self, file: File, name: str) -> File | None:
         """Return the file called `name` in the same folder, if there is one."""
@@ -71,6 +73,12 @@ class Probe:
             raise damaged(file, f"it is over the limit of {MAX_MANIFEST_BYTES:,} bytes")
         # Never kept on disk: damage on the way here could leave it well formed, and wrong for good.
         return bytes(await self.session.read(kept_as(file, None), 0, file.size))
+
+    async def written(self, file: File) -> Manifest:
+        """Return a manifest that `st.write` stored."""
+        if file not in self._written:
+            self._written[file] = Manifest.decode(file.url, await self.manifest(file))
+        return self._written[file]
 
     async def json(self, file: File) -> Any:
         """Return the content of a JSON file."""
@@ -115,14 +123,14 @@ def check_rising(file: File, offsets: NDArray[np.int64], low: int, high: int) ->
 
 def contiguous(
     format: str, tokens: StoredArray, num_tokens: int, head: bytes, **fields: Any
-) -> ContiguousShard:
+) -> Shard:
     """Describe a file whose tokens lie back to back. `head` is some bytes that identify it."""
-    return ContiguousShard(
+    return Shard(
         url=tokens.file.url,
         format=format,
         dtype=tokens.dtype.newbyteorder("="),
         num_tokens=num_tokens,
         signature=zlib.crc32(head),
-        tokens=tokens,
+        tokens=tokens.unchecked(),
         **fields,
     )

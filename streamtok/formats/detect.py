@@ -50,7 +50,7 @@ async def open_shards(files: list[File], probe: Probe) -> list[Shard]:
         refuse_forbidden_sidecars(claimed, probe)  # An index would have had the dtype.
         raise
     refuse_forbidden_sidecars(claimed, probe)
-    shards = await agreed_shards({file: claimed[file] for file in files if claimed[file]}, probe)
+    shards = agreed_shards({file: claimed[file] for file in files if claimed[file]}, probe)
     return await as_prepacked(shards, probe)
 
 

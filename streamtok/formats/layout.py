@@ -9,20 +9,18 @@ train.streamtok.json    the manifest
 train.unfinished        present from the start of a first write until the manifest is there
 train.swapping          present while new files are being put in place
 
-For what version 1 lacked, see `manifest_1`.
+Version 1 had no `.crc`, columns, pairs or companions.
 """
 
 import hashlib
 import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
-import numpy as np
-
 from streamtok.errors import DataError
-from streamtok.limits import MAX_SHARDS, MAX_TOKENS
 
 VERSION = 2
 DTYPES = ("uint8", "uint16", "uint32", "int32", "int64")
@@ -118,55 +116,28 @@ class Manifest:
     @classmethod
     def decode(cls, url: str, data: bytes) -> Self:
         """Read a manifest. Fields that this version lacks are ignored."""
-        try:
+        with suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
             stored = json.loads(data)
-            _require(stored["format"] == "streamtok" and _is_count(stored["version"], 1))
             if stored["version"] > VERSION:
                 raise NewerManifestError(
                     f"{url} has manifest version {stored['version']}, and this streamtok reads up "
                     f"to version {VERSION}. Upgrade streamtok."
                 )
-            _require(stored.pop("sha256") == _digest(stored))
-            shards = tuple(ShardRecord(**_known(ShardRecord, shard)) for shard in stored["shards"])
-            manifest = cls(**_known(cls, stored | {"shards": shards}))
-            manifest._check()
-        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
-            raise DataError(
-                f"{url} is damaged or was edited: it is not a manifest that matches its own "
-                "checksum. Copy it again, or write the corpus again."
-            ) from None
-        return manifest
+            if stored.pop("sha256") == _digest(stored):
+                shards = tuple(ShardRecord(**_known(ShardRecord, s)) for s in stored["shards"])
+                manifest = cls(**_known(cls, stored | {"shards": shards}))
+                if manifest._is_sound():
+                    return manifest
+        raise DataError(
+            f"{url} is damaged or was edited: it is not a manifest that matches its own checksum. "
+            "Copy it again, or write the corpus again."
+        )
 
-    def _check(self) -> None:
-        _require(self.dtype in DTYPES and len(self.shards) <= MAX_SHARDS)
-        _require(all(id is None or _is_count(id, 0, 1 << 63) for id in (self.eos_id, self.bos_id)))
-        _require(self.tokenizer is None or _is_count(self.tokenizer["vocab_size"], 1))
-        _require(not any("/" in name for name in (self.name, *self.companions)))
-        for number, shard in enumerate(self.shards):
-            # A part of a job may hold nothing but empty documents.
-            _require(_is_count(shard.num_tokens, shard.num_documents is None))
-            _require(shard.num_documents is None or _is_count(shard.num_documents, 1))
-            _require(shard.num_trained is None or _is_count(shard.num_trained, 0, shard.num_tokens))
-            _require(not self.pairs or (shard.num_documents or 1) % 2 == 0)
-            _require(all(column["name"] and column["kinds"] for column in shard.columns))
-            sizes = {name: file["bytes"] for name, file in shard.files.items()}
-            _require(sizes == self._expected_sizes(number, shard))
-        _require(all(re.fullmatch("[0-9a-f]{64}", file["sha256"]) for file in self.files.values()))
-
-    def _expected_sizes(self, number: int, shard: ShardRecord) -> dict[str, int]:
-        """Return the size in bytes that each file of a shard must have, by name."""
-        sequences = shard.num_documents or -(-shard.num_tokens // MAX_SEQUENCE_TOKENS)
-        sizes = {
-            "bin": shard.num_tokens * np.dtype(self.dtype).itemsize,
-            "idx": INDEX_HEADER_BYTES + 20 * sequences + 8,
-        }
-        if shard_file(self.name, number, "mask") in shard.files:
-            sizes["mask"] = shard.num_tokens
-        if shard.columns:
-            sizes["columns"] = sum(column["bytes"] for column in shard.columns)
-        if self.version > 1:
-            sizes["crc"] = 4 * sum(map(count_spans, sizes.values()))
-        return {shard_file(self.name, number, kind): size for kind, size in sizes.items()}
+    def _is_sound(self) -> bool:
+        """Anyone can work out the checksum, so what it names must still be this corpus's files."""
+        is_inside = not any("/" in name for name in (self.name, *self.companions))
+        is_own = all(is_shard_file(name, self.name) for name in self.files)
+        return is_inside and is_own and self.dtype in DTYPES
 
 
 def shared_record(records: Iterable[dict[str, Any] | None]) -> dict[str, Any] | None:
@@ -191,12 +162,3 @@ def _known(kind: Any, stored: dict[str, Any]) -> dict[str, Any]:
 def _digest(stored: dict[str, Any]) -> str:
     canonical = json.dumps(stored, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(canonical.encode()).hexdigest()
-
-
-def _is_count(value: object, low: int, high: int = MAX_TOKENS) -> bool:
-    return type(value) is int and low <= value <= high
-
-
-def _require(condition: bool) -> None:
-    if not condition:
-        raise ValueError

@@ -5,32 +5,12 @@ The rest of its layout is that of today's, which `layout` describes.
 
 from collections.abc import Callable, Collection
 
-import numpy as np
-
 from streamtok.errors import DataError
-from streamtok.formats.layout import INDEX_HEADER_BYTES, Manifest, ShardRecord
-from streamtok.formats.readers.megatron import MegatronIndex
-from streamtok.storage import File
+from streamtok.formats.layout import Manifest
 
 
 def applies(manifest: Manifest) -> bool:
     return manifest.version == 1
-
-
-def document_index(file: File, record: ShardRecord, dtype: str) -> MegatronIndex | None:
-    """Describe a shard's `.idx`, which has no checksums to be read against."""
-    if not record.num_documents:
-        return None
-    return MegatronIndex(
-        file=file,
-        num_tokens=record.num_tokens,
-        num_sequences=record.num_documents,
-        num_documents=record.num_documents,
-        token_bytes=np.dtype(dtype).itemsize,
-        lengths_at=INDEX_HEADER_BYTES,
-        starts_at=INDEX_HEADER_BYTES + 4 * record.num_documents,
-        documents_at=None,
-    )
 
 
 def refuse_possible_companion(

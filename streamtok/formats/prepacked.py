@@ -6,19 +6,18 @@ and it need not go on in the next. Nothing marks its padding, so that is asked a
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streamtok.core import Problem
 from streamtok.errors import DataError
 from streamtok.formats.base import Probe, for_each
 from streamtok.formats.options import OpenOptions
-from streamtok.formats.shard import InPlace, Shard
+from streamtok.formats.shard import Array, Shard
 from streamtok.formats.support.padding import LEAST_ROWS, padding_id, runs_at_ends
-from streamtok.storage import File, Read, Session
+from streamtok.storage import Read, Session
 
 _TABLES = ("parquet", "arrow", "mds", "litdata")
 _ROWS_COMPARED = 4096
@@ -41,92 +40,66 @@ async def as_prepacked(shards: list[Shard], probe: Probe) -> list[Shard]:
             if shard.row_tokens and not shard.has_mask:
                 unmasked[shard.row_tokens].append(shard)
         await for_each(lambda size: _refuse_padding(unmasked[size], size, session), unmasked)
-    return [PrepackedShard.of(shard, options) if shard.row_tokens else shard for shard in shards]
+    return [_minding_rows(shard, options) if shard.row_tokens else shard for shard in shards]
+
+
+def _minding_rows(shard: Shard, options: OpenOptions) -> Shard:
+    has_separators = options.eos_id is not None or options.bos_id is not None
+    is_padded = options.pad_id is not None
+    if shard.documents is None:
+        finds_starts = has_separators or is_padded
+    else:  # A row with a mask is one example, which may have a separator after each turn.
+        finds_starts = has_separators and not shard.has_mask
+    if is_padded:
+        shard = replace(shard, mask=_Unpadded(shard, options), mask_is_filling=not shard.has_mask)
+    if not finds_starts or options.document_index is not True:
+        return shard
+    shard = replace(shard, documents=None, finds_starts=True)
+    return _DividedShard(**vars(shard), options=options)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class PrepackedShard(Shard):
-    """Its documents end with each row and at each separator. Its padding gets no loss."""
+class _DividedShard(Shard):
+    """Its documents end with each row and at each separator."""
 
-    stored: Shard
     row_tokens: int
-    pad_id: int | None
-
-    @classmethod
-    def of(cls, stored: Shard, options: OpenOptions) -> Shard:
-        has_separators = options.eos_id is not None or options.bos_id is not None
-        if stored.documents is None:
-            finds_starts = has_separators or options.pad_id is not None
-        else:  # A row with a mask is one example, which may have a separator after each turn.
-            finds_starts = has_separators and not stored.has_mask
-        finds_starts = finds_starts and options.document_index is True
-        if not finds_starts and options.pad_id is None:
-            return stored
-        described = {field.name: getattr(stored, field.name) for field in fields(Shard)}
-        described |= {"eos_id": options.eos_id, "bos_id": options.bos_id}
-        if finds_starts:
-            described |= {"documents": None, "finds_starts": True}
-        return cls(**described, stored=stored, pad_id=options.pad_id)
-
-    @property
-    def has_mask(self) -> bool:
-        return self.pad_id is not None or self.stored.has_mask
-
-    @property
-    def stores_mask(self) -> bool:
-        return self.stored.stores_mask
-
-    async def mask_reads(
-        self, session: Session, start: int, out: NDArray[np.uint8]
-    ) -> Sequence[Read]:
-        if self.pad_id is None:
-            return await self.stored.mask_reads(session, start, out)
-        # Whether a token is padding depends on the rest of its row.
-        first_row, skipped = divmod(start, self.row_tokens)
-        num_rows = -(-(skipped + len(out)) // self.row_tokens)
-        rows = np.empty((num_rows, self.row_tokens), self.dtype)
-        reads = await self.stored.token_reads(session, first_row * self.row_tokens, rows.ravel())
-        await session.fill([*reads, *await self.stored.mask_reads(session, start, out)])
-        leading, trailing = runs_at_ends(rows, self.pad_id)
-        if self.pad_id == self.eos_id:  # The first of the run ends the row's last document.
-            trailing = np.pad(trailing[:, :-1], ((0, 0), (1, 0)))
-        if self.pad_id == self.bos_id:
-            leading = np.pad(leading[:, 1:], ((0, 0), (0, 1)))
-        out[(leading | trailing).ravel()[skipped : skipped + len(out)]] = 0
-        return []
+    options: OpenOptions
 
     async def document_starts(
         self, session: Session, start: int, tokens: NDArray[Any]
     ) -> NDArray[np.int64]:
-        begins = tokens == (-1 if self.bos_id is None else self.bos_id)
-        if self.eos_id not in (None, self.bos_id):
-            begins[1:] |= tokens[:-1] == self.eos_id
-        if self.pad_id is not None:  # A run of separators is padding, not many empty documents.
+        bos_id, eos_id = self.options.bos_id, self.options.eos_id
+        begins = tokens == (-1 if bos_id is None else bos_id)
+        if eos_id not in (None, bos_id):
+            begins[1:] |= tokens[:-1] == eos_id
+        if self.options.pad_id is not None:  # A run of separators is padding, not empty documents.
             begins[1:] &= tokens[1:] != tokens[:-1]
         begins[-start % self.row_tokens :: self.row_tokens] = True
         return np.flatnonzero(begins)
 
-    async def token_reads(self, session: Session, start: int, out: NDArray[Any]) -> Sequence[Read]:
-        return await self.stored.token_reads(session, start, out)
 
-    async def in_place(self, session: Session, start: int, stop: int) -> InPlace | None:
-        return await self.stored.in_place(session, start, stop) if self.pad_id is None else None
+@dataclass(frozen=True, eq=False)
+class _Unpadded(Array):
+    """A shard's mask, with no loss on its padding."""
 
-    def damage(self, problem: Problem, token: int) -> DataError:
-        return self.stored.damage(problem, token)
+    shard: Shard
+    options: OpenOptions
 
-    @property
-    def content_key(self) -> object | None:
-        return self.stored.content_key
-
-    def source_files(self) -> list[File]:
-        return self.stored.source_files()
-
-    def part_checksums(self) -> dict[str, str]:
-        return self.stored.part_checksums()
-
-    def version_1_arguments(self) -> dict[str, str]:
-        return self.stored.version_1_arguments()
+    async def reads(self, session: Session, start: int, out: NDArray[Any]) -> Sequence[Read]:
+        shard, row_tokens, pad_id = self.shard, self.shard.row_tokens, self.options.pad_id
+        assert row_tokens and pad_id is not None
+        # Whether a token is padding depends on the rest of its row.
+        skipped = start % row_tokens
+        rows = np.empty((-(-(skipped + len(out)) // row_tokens), row_tokens), shard.dtype)
+        reads = await shard.token_reads(session, start - skipped, rows.ravel())
+        await session.fill([*reads, *await shard.mask_reads(session, start, out)])
+        leading, trailing = runs_at_ends(rows, pad_id)
+        if pad_id == self.options.eos_id:  # The first of the run ends the row's last document.
+            trailing = np.pad(trailing[:, :-1], ((0, 0), (1, 0)))
+        if pad_id == self.options.bos_id:
+            leading = np.pad(leading[:, 1:], ((0, 0), (0, 1)))
+        out[(leading | trailing).ravel()[skipped : skipped + len(out)]] = 0
+        return []
 
 
 async def _with_row_tokens(shards: list[Shard], session: Session) -> list[Shard]:

@@ -3,22 +3,19 @@
 Any file could be one, so this format comes last, and refuses what is plainly something else.
 """
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from streamtok.errors import DataError
-from streamtok.formats import foreign
 from streamtok.formats.base import Claim, Probe, contiguous
+from streamtok.formats.foreign import refuse_foreign
 from streamtok.formats.layout import DTYPES
 from streamtok.formats.options import OpenOptions
 from streamtok.formats.plausibility import check_sample
-from streamtok.formats.shard import ContiguousShard, StoredArray
+from streamtok.formats.shard import Shard, StoredArray
 from streamtok.storage import File
-
-_CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt")
 
 
 class UnknownDtypeError(DataError):
@@ -37,19 +34,15 @@ def checked_dtype(dtype: DTypeLike) -> np.dtype[Any]:
 
 
 async def claim(files: list[File], probe: Probe) -> Claim:
-    claimed: Claim = {}
-    for file in files:
-        shard = open_raw(file, await probe.head(file), probe)
-        claimed[file] = [replace(shard, format="olmo") if file.name.endswith(".npy") else shard]
-    return claimed
+    return {file: [open_raw(file, await probe.head(file), probe)] for file in files}
 
 
-def open_raw(file: File, head: bytes, probe: Probe) -> ContiguousShard:
+def open_raw(file: File, head: bytes, probe: Probe) -> Shard:
     """Open a file whose first bytes are `head`."""
     options = probe.options
     dtype = options.dtype if file.size else options.dtype or np.dtype(np.uint8)
     if options.check_dtype or file not in probe.named:
-        _refuse_foreign(file, head, dtype)
+        refuse_foreign(file, head, may_be_text=dtype == np.uint8)
     if dtype is None:
         raise UnknownDtypeError(
             f"{file.url} has no header or index, so its dtype cannot be known. Pass the one it was "
@@ -63,7 +56,8 @@ def open_raw(file: File, head: bytes, probe: Probe) -> ContiguousShard:
             "was cut short."
         )
     stored = dtype_of_width(file, head, dtype.itemsize, options)
-    return contiguous("raw", StoredArray(file, stored), num_tokens, head, dtype_is_given=True)
+    format = "olmo" if file.name.endswith(".npy") else "raw"
+    return contiguous(format, StoredArray(file, stored), num_tokens, head, dtype_is_given=True)
 
 
 def dtype_of_width(file: File, head: bytes, width: int, options: OpenOptions) -> np.dtype[Any]:
@@ -75,20 +69,3 @@ def dtype_of_width(file: File, head: bytes, width: int, options: OpenOptions) ->
     sample = np.frombuffer(head, dtype, len(head) // width)
     check_sample(file.url, sample, file.size // width, options)
     return dtype
-
-
-def _refuse_foreign(file: File, head: bytes, dtype: np.dtype[Any] | None) -> None:
-    kind = foreign.describe(head)
-    if head[:2] in (b"\x80\2", b"\x80\3") and file.name.endswith(_CHECKPOINT_SUFFIXES):
-        kind = "a pickle. Leave it out with a pattern or a list."
-    # As bytes, text is as good as any tokens.
-    if not kind and dtype != np.uint8 and foreign.is_text(head):
-        kind = (
-            f"text, starting {head[:40]!r}. Download it again, run `streamtok tokenize`, or leave "
-            "it out with a pattern or a list."
-        )
-    if kind:
-        raise DataError(
-            f"{file.url} is {kind} If it really is raw tokens, name it in a list of files and pass "
-            "check_dtype=False."
-        )

@@ -2,9 +2,8 @@
 
 import io
 import pickle
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -13,7 +12,16 @@ from numpy.typing import NDArray
 
 from streamtok.core import Problem, Samples
 from streamtok.errors import DataError
-from streamtok.storage import File, Read, Session
+from streamtok.storage import File, Read, Session, Store
+
+
+class _CacheStore(Store):
+    def __reduce__(self) -> Any:
+        return "CACHE"  # So that it is still itself after pickling.
+
+
+CACHE = _CacheStore(patience_s=0)  # What cannot be read is built again, so nothing is waited for.
+BYTE = np.dtype(np.uint8)
 
 
 class DocumentIndex(Protocol):
@@ -49,8 +57,66 @@ class InPlace(NamedTuple):
     samples: Samples | None = None
 
 
+class Array:
+    """A shard's tokens, or its mask. `Shard` says what the other methods are for."""
+
+    __slots__ = ()
+
+    async def reads(self, session: Session, start: int, out: NDArray[Any]) -> Sequence[Read]:
+        """Return the reads that fill `out`, of any wide enough dtype, with values from `start`.
+
+        The session is for formats that must consult an index first.
+        """
+        raise NotImplementedError
+
+    async def in_place(self, session: Session, start: int, stop: int) -> InPlace | None:
+        return None
+
+    def damage(self, token: int) -> DataError | None:
+        return None
+
+    def unchecked(self) -> "Array":
+        return self
+
+
+@dataclass(frozen=True, slots=True)
+class StoredArray(Array):
+    """Values lying back to back in a file, from `offset_bytes` on."""
+
+    file: File
+    dtype: np.dtype[Any]
+    """As stored, byte order included."""
+    offset_bytes: int = 0
+
+    async def reads(self, session: Session, start: int, out: NDArray[Any]) -> Sequence[Read]:
+        offset = self.offset_bytes + start * self.dtype.itemsize
+        if out.dtype == self.dtype:
+            return [Read(self.file, offset, out.view(np.uint8).data)]
+        stored = np.empty(len(out), self.dtype)
+        convert = partial(np.copyto, out, stored, casting="unsafe")
+        return [Read(self.file, offset, stored.view(np.uint8).data, convert)]
+
+    async def in_place(self, session: Session, start: int, stop: int) -> InPlace | None:
+        at, size = self.offset_bytes, self.dtype.itemsize
+        stored = Stored(self.file, at + start * size, at + stop * size)
+        return InPlace(stored) if self.dtype.isnative else None
+
+
+@dataclass(frozen=True, slots=True)
+class AtLeast(Array):
+    """A mask made from labels or other wide values: there is loss where they reach `least`."""
+
+    values: StoredArray
+    least: int
+
+    async def reads(self, session: Session, start: int, out: NDArray[Any]) -> Sequence[Read]:
+        stored = np.empty(len(out), self.values.dtype)
+        (read,) = await self.values.reads(session, start, stored)
+        return [read._replace(decode=partial(np.greater_equal, stored, self.least, out=out))]
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Shard(ABC):
+class Shard:
     """One file or object holding tokens. Shards pickle and hold no connection."""
 
     url: str
@@ -59,6 +125,12 @@ class Shard(ABC):
     dtype: np.dtype[Any]
     """The type of its tokens, in this machine's byte order."""
     num_tokens: int
+    tokens: Array = field(default_factory=Array)
+    """Left out by shards that have no file, and their own `token_reads` instead."""
+    mask: Array | None = None
+    mask_is_filling: bool = False
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    """A `KeptColumn` for each field that was kept with its documents."""
     signature: int = 0
     """A checksum of some bytes seen on opening. It tells shards apart but survives a move."""
     documents: DocumentIndex | None = None
@@ -77,25 +149,25 @@ class Shard(ABC):
     """Whether documents 2i and 2i + 1 are the chosen and the rejected side of a pair."""
     num_trained: int | None = None
     """How many tokens its mask marks, where the files say."""
+    checks_reads: bool = False
+    """Whether each read is compared with checksums that were written with the data."""
+    content_key: object | None = None
+    """A value that changes whenever its content does, or None if only its files can tell."""
+    sha256s: Mapping[File, str] = field(default_factory=dict)
+    """The SHA-256 that each of its files was written with, where that is recorded."""
+    part_sums: Mapping[str, str] = field(default_factory=dict)
+    """What checksums it has of all its "tokens", "mask" and "ends". States keep them."""
+    as_before: Mapping[str, str] = field(default_factory=dict)
+    """The arguments that read it as it was read for states of version 1, if any."""
 
     @property
     def has_mask(self) -> bool:
-        return False
+        return self.mask is not None
 
     @property
     def stores_mask(self) -> bool:
         """Whether its mask is part of the data, and not one that only leaves out filling."""
-        return self.has_mask
-
-    @property
-    def checks_reads(self) -> bool:
-        """Whether each read is compared with checksums that were written with the data."""
-        return False
-
-    @property
-    def content_key(self) -> object | None:
-        """A value that changes whenever its content does, or None if only its files can tell."""
-        return None
+        return self.has_mask and not self.mask_is_filling
 
     def source_files(self) -> list[File]:
         """Return the files that it was opened from, sidecars included."""
@@ -110,32 +182,31 @@ class Shard(ABC):
                 return item.path
 
         Collector(io.BytesIO()).dump(self)
-        return [*dict.fromkeys(files)]
+        return [file for file in dict.fromkeys(files) if file.store is not CACHE]
 
-    def file_checksums(self) -> dict[File, str]:
-        """Return the SHA-256 that each of its files was written with, where that is recorded."""
-        return {}
+    def file_checksums(self) -> Mapping[File, str]:
+        return self.sha256s
 
-    def part_checksums(self) -> dict[str, str]:
-        """Return what checksums it has of all its "tokens", "mask" and "ends". States keep them."""
-        return {}
+    def part_checksums(self) -> Mapping[str, str]:
+        return self.part_sums
 
-    def version_1_arguments(self) -> dict[str, str]:
-        """Return the arguments that read it as it was read for states of version 1, if any."""
-        return {}
+    def version_1_arguments(self) -> Mapping[str, str]:
+        return self.as_before
 
-    @abstractmethod
+    def unchecked(self) -> "Shard":
+        """Return it without `checks_reads`, which spares round trips for tokens not trained on."""
+        return replace(self, tokens=self.tokens.unchecked()) if self.checks_reads else self
+
     async def token_reads(self, session: Session, start: int, out: NDArray[Any]) -> Sequence[Read]:
-        """Return the reads that fill `out`, of any wide enough dtype, with tokens from `start`.
-
-        The session is for formats that must consult an index first.
-        """
+        return await self.tokens.reads(session, start, out)
 
     async def mask_reads(
         self, session: Session, start: int, out: NDArray[np.uint8]
     ) -> Sequence[Read]:
         """Return the reads that fill `out` with a byte per token: not 0 if it is trained on."""
-        return [Read.computed(partial(out.fill, 1))]
+        if self.mask is None:
+            return [Read.computed(partial(out.fill, 1))]
+        return await self.mask.reads(session, start, out)
 
     async def document_starts(
         self, session: Session, start: int, tokens: NDArray[Any]
@@ -145,71 +216,21 @@ class Shard(ABC):
 
     async def in_place(self, session: Session, start: int, stop: int) -> InPlace | None:
         """Return None if these tokens can only be had through `token_reads`."""
-        return None
+        place = await self.tokens.in_place(session, start, stop)
+        if place is None or self.mask is None:
+            return place
+        mask = await self.mask.in_place(session, start, stop)
+        return mask and InPlace(place.tokens, mask.tokens, place.samples)
 
     def damage(self, problem: Problem, token: int) -> DataError:
         """Word what the core found wrong with bytes from `in_place`."""
-        return DataError(f"{self.url} is damaged near token {token:,}. Copy it again.")
+        array = self.mask if self.mask and problem == Problem.BAD_MASK_SUM else self.tokens
+        unknown = DataError(f"{self.url} is damaged near token {token:,}. Copy it again.")
+        return array.damage(token) or unknown
 
     def __repr__(self) -> str:
         return f"Shard({self.url!r}, {self.format}, {self.num_tokens:,} {self.dtype} tokens)"
 
 
-@dataclass(frozen=True, slots=True)
-class StoredArray:
-    """Values lying back to back in a file, from `offset_bytes` on."""
-
-    file: File
-    dtype: np.dtype[Any]
-    """As stored, byte order included."""
-    offset_bytes: int = 0
-
-    def between(self, start: int, stop: int) -> Stored:
-        size = self.dtype.itemsize
-        return Stored(self.file, self.offset_bytes + start * size, self.offset_bytes + stop * size)
-
-    def read_into(self, start: int, out: NDArray[Any]) -> Read:
-        """Read values from `start` straight into `out`, or through a copy if its dtype differs."""
-        offset = self.offset_bytes + start * self.dtype.itemsize
-        if out.dtype == self.dtype:
-            return Read(self.file, offset, out.view(np.uint8).data)
-        stored = np.empty(len(out), self.dtype)
-        convert = partial(np.copyto, out, stored, casting="unsafe")
-        return Read(self.file, offset, stored.view(np.uint8).data, convert)
-
-
-class StoredLabels(StoredArray):
-    """Labels, read as a mask: they are negative where there is no loss."""
-
-    def read_into(self, start: int, out: NDArray[Any]) -> Read:
-        stored = np.empty(len(out), self.dtype)
-        read = super().read_into(start, stored)
-        return read._replace(decode=lambda: np.greater_equal(stored, 0, out=out))
-
-
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class ContiguousShard(Shard):
-    """A shard whose tokens, and mask if it has one, each lie side by side."""
-
     tokens: StoredArray
-    mask: StoredArray | None = None
-
-    @property
-    def has_mask(self) -> bool:
-        return self.mask is not None
-
-    async def token_reads(self, session: Session, start: int, out: NDArray[Any]) -> Sequence[Read]:
-        return [self.tokens.read_into(start, out)]
-
-    async def mask_reads(
-        self, session: Session, start: int, out: NDArray[np.uint8]
-    ) -> Sequence[Read]:
-        if self.mask is None:
-            return await super().mask_reads(session, start, out)
-        return [self.mask.read_into(start, out)]
-
-    async def in_place(self, session: Session, start: int, stop: int) -> InPlace | None:
-        if self.tokens.dtype != self.dtype or (self.mask and self.mask.dtype.itemsize > 1):
-            return None
-        mask = None if self.mask is None else self.mask.between(start, stop)
-        return InPlace(self.tokens.between(start, stop), mask)

@@ -171,7 +171,7 @@ def test_a_storage_failure_while_decoding_is_not_blamed_on_the_data(source, tmp_
 
 @pytest.mark.parametrize(
     ("module", "extra", "codec"),
-    [("pyarrow", "arrow", None), ("zstandard", "zstd", "zstd"), ("cramjam", "mds", "br")],
+    [("pyarrow", "arrow", None), ("zstandard", "zstd", "zstd")],
 )
 def test_a_missing_extra_is_named(source, tmp_path, monkeypatch, module, extra, codec):
     if codec:

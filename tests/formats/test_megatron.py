@@ -58,7 +58,7 @@ def test_a_legacy_index_is_refused_even_if_documents_are_not_wanted(tmp_path):
         ({"code": 4}, "implies"),
         ({"modes": bytes(12)}, "multimodal"),
         ({"version": 3}, "Fast-LLM"),
-        ({"index": [0, 13]}, "more sequences"),
+        ({"index": [0, 13]}, "last sequence"),
         ({"index": [1, 12]}, "first token"),
     ],
 )

@@ -41,13 +41,25 @@ def test_mds_shape_prefixes_of_every_size_are_read_with_no_disk(tmp_path, encodi
 
 @pytest.mark.parametrize("other", [None, "str", "pkl"])
 @pytest.mark.parametrize("encoding", ["ndarray:int32", "ndarray", "ndarray:int32:2,50"])
-def test_mds_other_columns_are_skipped_and_tokens_stay_in_place(tmp_path, encoding, other):
+def test_mds_other_columns_are_skipped(tmp_path, encoding, other):
     docs = w.documents(dtype="int32", lengths=[100] * 5)
     shard = {"input_ids": [doc.reshape(2, 50) for doc in docs]}
     shard["body"] = [b"x" * size for size in (0, 5, 100_000, 1, 70_000)]
     w.mds(tmp_path / "data", [shard], {"input_ids": encoding} | ({"body": other} if other else {}))
     assert_holds(tmp_path / "data", docs, cache_dir=tmp_path / "cache")
-    assert sum(f.stat().st_size for f in tmp_path.glob("cache/*/*")) < 200
+    assert (tmp_path / "cache").exists() == bool(other or encoding.count(":") < 2)
+
+
+def test_mds_beside_text_has_the_fingerprint_that_it_had_when_read_in_place(tmp_path):
+    w.mds(tmp_path, [{"text": [b"abc"] * len(DOCS), "tokens": DOCS}], INT32 | {"text": "str"})
+    assert st.open_corpus(tmp_path).fingerprint == {
+        "num_tokens": 316,
+        "sample": "e52a86dcbccaf88e",
+        "layout": "63c7f59731f4ca9b",
+        "heads": "1aa4efdfc5b3125a",
+        "shards": "041b4380883af97d",
+        "order": "041b4380883af97d",
+    }
 
 
 def test_mds_bytes_need_the_right_dtype_and_may_be_empty(tmp_path):
@@ -67,12 +79,18 @@ def test_mds_sample_of_another_dtype_is_an_error(tmp_path):
     )
 
 
-@pytest.mark.parametrize("codec", ["zstd", "zstd:7", "gz", "bz2:9", "br", "snappy"])
+@pytest.mark.parametrize("codec", ["zstd", "zstd:7", "gz", "bz2:9"])
 @pytest.mark.parametrize("keep_raw", [False, True])
 def test_mds_in_every_compression_is_read_once(tmp_path, codec, keep_raw):
     mds(tmp_path / "data", compression=codec, keep_raw=keep_raw)
     assert_holds(tmp_path / "data", DOCS, cache_dir=tmp_path / "cache")
     assert (tmp_path / "cache").exists() != keep_raw
+
+
+@pytest.mark.parametrize("codec", ["br", "snappy"])
+def test_mds_in_another_compression_is_read_once_it_is_unpacked(tmp_path, codec):
+    assert_refused(mds(tmp_path, compression=codec), "Unpack each shard")
+    assert_holds(mds(tmp_path, compression=codec, keep_raw=True), DOCS)
 
 
 @pytest.mark.parametrize("encoding", ["ndarray:int32", "bytes"])

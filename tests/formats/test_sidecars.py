@@ -32,7 +32,7 @@ def test_dolma_file_that_never_got_a_document_holds_no_tokens(tmp_path, sidecar)
     (tmp_path / "part-1.csv.gz").write_bytes(sidecar)
     assert_holds(tmp_path, DOCS, dtype="uint16")
     w.raw(tmp_path / "part-1.npy", DOCS)
-    assert_refused(tmp_path, "lists no tokens")
+    assert_refused(tmp_path, "differ in their tokens")
 
 
 def test_large_dolma_sidecars_wait_until_documents_are_asked_for(tmp_path, monkeypatch):
@@ -126,7 +126,7 @@ def test_a_sidecar_shows_that_its_shard_is_short_or_missing(tmp_path, write, suf
 def test_one_lost_mask_among_several_is_refused(tmp_path):
     w.datatrove(tmp_path / "a.ds", DOCS, mask=MASK)
     w.datatrove(tmp_path / "b.ds", DOCS)
-    assert_refused(tmp_path, r"b\.ds has none")
+    assert_refused(tmp_path, r"a\.ds is a datatrove file with a mask and .*b\.ds")
     both = [tmp_path / "a.ds", tmp_path / "b.ds"]
     assert_holds(both, DOCS + DOCS, mask=np.r_[MASK, np.ones_like(MASK)])
 
@@ -142,31 +142,21 @@ def test_a_wrong_dtype_is_refused_even_if_no_csv_is_read(tmp_path, monkeypatch):
 def test_labels_saved_as_an_olmo_mask_are_refused(tmp_path):
     np.save(tmp_path / "input_ids.npy", np.arange(4))
     np.save(tmp_path / "label_mask.npy", np.array([-100, -100, 2, 3]))
-    assert_refused(tmp_path, "other than 0 and 1")
+    assert_refused(tmp_path, "with a 0 or 1 for each")
 
 
 @pytest.mark.parametrize("names", [["attention_mask"], ["loss_mask"], ["labels", "attention_mask"]])
-def test_a_tokenizers_other_arrays_are_the_mask_of_its_input_ids(tmp_path, names):
+def test_a_tokenizers_other_arrays_are_a_question_and_never_tokens(tmp_path, names):
     tokens = np.arange(100, 160).reshape(3, 20)
     mask = np.arange(20) < np.array([[20], [4], [9]])
-    arrays = {"labels": np.where(mask, tokens, -100), "loss_mask": mask}
     np.save(tmp_path / "a_input_ids.npy", tokens)
     for name in names:
-        np.save(tmp_path / f"a_{name}.npy", arrays.get(name, mask.astype(np.int64)))
-    assert_holds(tmp_path / "a_input_ids.npy", tokens, indexed=False, mask=mask.ravel())
-    assert_holds(tmp_path / "a_input_ids.npy", tokens, indexed=False, mask_option=False)
-
-
-def test_labels_that_copy_the_padding_do_not_outrank_the_attention_mask(tmp_path):
-    is_text = np.arange(20) < np.array([[20], [4], [9]])
-    tokens = np.arange(100, 160).reshape(3, 20) * is_text
-    np.save(tmp_path / "input_ids.npy", tokens)
-    np.save(tmp_path / "labels.npy", np.where(tokens % 2, -100, tokens))
-    np.save(tmp_path / "attention_mask.npy", is_text.astype(np.int64))
-    expected = (is_text & (tokens % 2 == 0)).ravel()
-    corpus = assert_holds(tmp_path, tokens, indexed=False, mask=expected)
-    (batch,) = st.Pipeline(st.windows(corpus, 59), 1, output="numpy")
-    np.testing.assert_array_equal(batch["loss_mask"][0], expected[1:])
+        np.save(tmp_path / f"a_{name}.npy", mask.astype(np.int64))
+    for source in (tmp_path, tmp_path / "a_input_ids.npy"):
+        assert_refused(source, rf"a_{names[0]}\.npy may say.*label_mask\.npy.*mask=False")
+        assert_holds(source, tokens, indexed=False, mask_option=False)
+    np.save(tmp_path / "a_label_mask.npy", mask.astype(np.int64))
+    assert_holds(tmp_path, tokens, indexed=False, mask=mask.ravel())
 
 
 @pytest.mark.parametrize("labels", [np.arange(1, 61).reshape(3, 20), np.arange(3)])

@@ -49,7 +49,7 @@ def test_the_column_is_chosen_by_name(tmp_path):
     assert_holds(tmp_path, DOCS)
     assert_holds(tmp_path, other, column="tokens")
     assert_refused(tmp_path, "tokens, input_ids", column="idz")
-    assert_refused(tmp_path, "with mask=", mask="nothing")
+    assert_refused(tmp_path, "'nothing' .* is missing.* mask=", mask="nothing")
 
 
 @pytest.mark.parametrize(

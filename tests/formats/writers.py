@@ -100,11 +100,7 @@ def compress(data, codec):
         import zstandard
 
         return zstandard.ZstdCompressor(write_checksum=True).compress(data)
-    import cramjam
-
-    return bytes(
-        cramjam.brotli.compress(data, 1) if name == "br" else cramjam.snappy.compress_raw(data)
-    )
+    return data[::-1]  # Other codecs are never decoded.
 
 
 def litdata(folder, chunks, *, loader="TokensLoader", compression=None, **config):

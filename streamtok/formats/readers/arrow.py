@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from streamtok.errors import DataError, name_some, printable
+from streamtok.errors import DataError, name_some
 from streamtok.formats.base import Claim, Probe, damaged
 from streamtok.formats.options import OpenOptions
 from streamtok.formats.support.columns import Columns, Documents, Kind
-from streamtok.formats.support.decoding import Pending, Source, decoded, require, resolve
+from streamtok.formats.support.decoding import Pending, Source, require, resolve
 from streamtok.formats.support.edges import Lists
 from streamtok.formats.support.listed import Entry, claim_listed
 from streamtok.storage import File
@@ -28,10 +28,10 @@ _SUMMARIES = ("_metadata", "_common_metadata")
 async def claim(files: list[File], probe: Probe) -> Claim:
     """Take the tables that no `state.json` lists."""
     kinds = {file: kind for file in files if (kind := _kind(file, await probe.head(file)))}
-    summaries: Claim = {file: [] for file in kinds if file.name in _SUMMARIES}
-    kinds = {file: kind for file, kind in kinds.items() if file not in summaries}
-    shards = await resolve([_plan(file, kind, probe) for file, kind in kinds.items()], probe)
-    return summaries | {file: [shard] for file, shard in zip(kinds, shards, strict=True)}
+    tables = [file for file in kinds if file.name not in _SUMMARIES]
+    shards = await resolve([_plan(file, kinds[file], probe) for file in tables], probe)
+    opened = {file: [shard] for file, shard in zip(tables, shards, strict=True)}
+    return {file: opened.get(file, []) for file in kinds}
 
 
 async def claim_saved(files: list[File], probe: Probe) -> Claim:
@@ -64,10 +64,7 @@ def _parse_state(probe: Probe, index: File, content: Any) -> list[Entry] | None:
     if not isinstance(content, dict) or "_data_files" not in content:
         return None
     if content.get("_indices_data_files"):
-        raise DataError(
-            f"{index.url} picks its rows through a table of indices. Load it with `datasets` and "
-            "save it again, which applies them."
-        )
+        raise DataError(f"{index.url} picks rows by indices. Load it with `datasets`, and save it.")
 
     async def open_file(file: File) -> Pending:
         return _plan(file, _kind(file, await probe.head(file)) or "stream", probe)
@@ -88,7 +85,7 @@ def _plan(file: File, kind: str, probe: Probe) -> Pending:
     options = probe.options
     format = "parquet" if kind == "parquet" else "arrow"
     key = (options.column, options.mask, options.document_index)
-    return decoded(file, format, key, partial(_decode, kind, options))
+    return Pending(file, format, key, partial(_decode, kind, options))
 
 
 def _decode(kind: str, options: OpenOptions, source: Source) -> Iterator[Documents]:
@@ -144,20 +141,16 @@ def documents_of(batch: Any, columns: Columns) -> Documents:
 
 def _parquet_batches(reader: Any, columns: Columns) -> Iterator[Any]:
     # One row group at a time: a reader of several holds on to those it has finished.
+    seen = 0
     for number in range(reader.num_row_groups):
         group = reader.metadata.row_group(number)
         values = max(group.column(leaf).num_values for leaf in range(group.num_columns))
         rows = max(1, _VALUES_AT_ONCE * group.num_rows // max(1, values))
-        seen = 0
         for batch in reader.iter_batches(min(rows, 1 << 16), [number], columns.names, False):
             seen += batch.num_rows
             yield batch
-        if seen != group.num_rows:
-            raise ValueError(f"a row group of {group.num_rows:,} rows gave {seen:,}")
-    if sum(reader.metadata.row_group(n).num_rows for n in range(reader.num_row_groups)) != (
-        reader.metadata.num_rows
-    ):
-        raise ValueError("its row groups do not add up to its rows")
+    if seen != reader.metadata.num_rows:
+        raise ValueError(f"it should have {reader.metadata.num_rows:,} rows, but gave {seen:,}")
 
 
 def _lists(batch: Any, name: str, url: str) -> Lists:
@@ -167,13 +160,11 @@ def _lists(batch: Any, name: str, url: str) -> Lists:
     column.validate(full=True)
     is_list = hasattr(column, "value_lengths")
     values = column.flatten() if is_list else column
-    if values.null_count:
-        raise DataError(f"Column {name!r} of {url} has nulls inside its rows. Remove them.")
     numbers = values.to_numpy(zero_copy_only=False)
-    if numbers.dtype.kind not in "biuf":
+    if values.null_count or numbers.dtype.kind not in "biuf":
         raise DataError(
-            f"Column {name!r} of {url} holds rows of {printable(str(values.type))}, not of "
-            "integers. Choose other columns with column=, mask= and document_index=."
+            f"Column {name!r} of {url} has nulls inside its rows, or rows that are not of "
+            "integers. Mend it, or choose other columns with column=, mask= and document_index=."
         )
     lengths = column.value_lengths().fill_null(0).to_numpy() if is_list else np.ones(len(column))
     return Lists(numbers, lengths.astype(np.int64))

@@ -1,19 +1,11 @@
 """datatrove and nanotron: raw tokens in `X.ds`, with optional `.index`, `.metadata` and `.loss`."""
 
-import numpy as np
+from dataclasses import replace
 
 from streamtok.errors import DataError
-from streamtok.formats.base import (
-    HEAD_BYTES,
-    Claim,
-    Probe,
-    check_size,
-    contiguous,
-    damaged,
-    for_each,
-)
+from streamtok.formats.base import Claim, Probe, check_size, contiguous, damaged, for_each
 from streamtok.formats.raw import dtype_of_width, open_raw
-from streamtok.formats.shard import Shard, StoredArray
+from streamtok.formats.shard import BYTE, Shard, StoredArray
 from streamtok.formats.support.offsets import StoredEnds
 from streamtok.storage import File
 
@@ -40,48 +32,39 @@ async def claim(files: list[File], probe: Probe) -> Claim:
 
 async def _open(file: File, probe: Probe) -> Shard:
     index, loss, metadata = [await probe.beside(file, file.name[:-3] + s) for s in _SIDECARS]
-    wanted = {f: (f, 0, min(f.size, HEAD_BYTES)) for f in (file, metadata) if f is not None}
-    if index is not None:
-        if index.size % 8:
-            raise damaged(index, "its size is not a multiple of 8")
-        wanted[index] = (index, max(0, index.size - 8), index.size)
-    fetched = await probe.session.read_many([*wanted.values()])
-    data = dict(zip(wanted, map(bytes, fetched), strict=True))
+
+    async def read(part: File) -> bytes:
+        if part is not index:
+            return await probe.head(part)
+        return bytes(await probe.session.read(part, max(0, part.size - 8), part.size))
+
+    parts = [*filter(None, (file, metadata, index))]
+    data = dict(zip(parts, await for_each(read, parts), strict=True))
     head, width, counts = data[file], None, {}
     if metadata is not None:
         width, counts[metadata] = _parse_metadata(metadata, data[metadata])
     if index is not None:
+        check_size(index, index.size // 8 * 8, "its format")
         counts[index] = int.from_bytes(data[index], "little", signed=True)
     for sidecar, count in counts.items():
-        width = width or (file.size // count if count else 2)
-        check_size(file, count * (width if width in (2, 4) else 2), sidecar.url)
+        width = width or (4 if count and file.size == 4 * count else 2)
+        check_size(file, count * width, sidecar.url)
     if width is None:
-        raw = open_raw(file, head, probe)
-        dtype = raw.tokens.dtype
+        shard = replace(open_raw(file, head, probe), format="datatrove")
     else:
         dtype = dtype_of_width(file, head, width if file.size else 2, probe.options)
-    num_tokens = file.size // dtype.itemsize
-    mask = None
+        shard = contiguous("datatrove", StoredArray(file, dtype), file.size // width, head)
     if loss is not None and probe.options.mask is not False:
-        check_size(loss, num_tokens, file.url)
-        mask = StoredArray(loss, np.dtype(np.uint8))
-    return contiguous(
-        "datatrove",
-        StoredArray(file, dtype),
-        num_tokens,
-        head,
-        mask=mask,
-        documents=index and StoredEnds(index, index.size // 8, num_tokens),
-        dtype_is_given=width is None,
-    )
+        check_size(loss, shard.num_tokens, file.url)
+        shard = replace(shard, mask=StoredArray(loss, BYTE))
+    documents = None if index is None else StoredEnds(index, index.size // 8, shard.num_tokens)
+    return replace(shard, documents=documents)
 
 
 def _parse_metadata(file: File, text: bytes) -> tuple[int | None, int]:
     """Return the bytes per token, if they are given, and the number of tokens."""
-    lines = text.splitlines()
-    if len(lines) < 2 or not lines[1].strip().isdigit():
-        raise damaged(file, "its second line is not a number of tokens")
-    _, bar, width = lines[0].strip().rpartition(b"|")
-    if bar and width not in (b"2", b"4"):
-        raise damaged(file, "its first line does not end in a token size of 2 or 4")
-    return int(width) if bar else None, int(lines[1])
+    name, count, *_ = [line.strip() for line in text.splitlines()] + [b"", b""]
+    _, bar, width = name.rpartition(b"|")
+    if not count.isdigit() or (bar and width not in (b"2", b"4")):
+        raise damaged(file, "its lines do not give a token size of 2 or 4, and a number of tokens")
+    return int(width) if bar else None, int(count)

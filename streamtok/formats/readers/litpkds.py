@@ -7,16 +7,17 @@ The filling counts as tokens, as it does for the original reader, but is left ou
 import logging
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamtok.errors import name_some
 from streamtok.formats.base import Claim, Probe, check_size, contiguous, damaged, for_each
-from streamtok.formats.readers.megatron import token_dtype
-from streamtok.formats.shard import ContiguousShard, InPlace, StoredArray
+from streamtok.formats.readers.megatron import DTYPES
+from streamtok.formats.shard import Array, Shard, StoredArray
 from streamtok.storage import File, Read, Session
 
 _log = logging.getLogger("streamtok")
@@ -28,26 +29,15 @@ _LEAST_FILLING = 16
 _TOKENS_AT_ONCE = 1 << 20
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class FilledShard(ContiguousShard):
-    filling_start: int
+@dataclass(frozen=True)
+class _UpTo(Array):
+    """A mask with loss on the tokens before `stop`."""
 
-    @property
-    def has_mask(self) -> bool:
-        return True
+    stop: int
 
-    @property
-    def stores_mask(self) -> bool:
-        return False
-
-    async def mask_reads(
-        self, session: Session, start: int, out: NDArray[np.uint8]
-    ) -> Sequence[Read]:
-        real, filling = np.split(out, [max(0, self.filling_start - start)])
+    async def reads(self, session: Session, start: int, out: NDArray[Any]) -> Sequence[Read]:
+        real, filling = np.split(out, [max(0, self.stop - start)])
         return [Read.computed(partial(real.fill, 1)), Read.computed(partial(filling.fill, 0))]
-
-    async def in_place(self, session: Session, start: int, stop: int) -> InPlace | None:
-        return await super().in_place(session, start, stop) if stop <= self.filling_start else None
 
 
 async def claim(files: list[File], probe: Probe) -> Claim:
@@ -66,26 +56,25 @@ async def claim(files: list[File], probe: Probe) -> Claim:
     return {file: [shard] for file, shard in shards.items()}
 
 
-def _open(file: File, head: bytes) -> ContiguousShard | None:
+def _open(file: File, head: bytes) -> Shard | None:
     magic, version, code, num_tokens = _HEADER.unpack_from(head.ljust(_HEADER.size, b"\0"))
-    if magic != _MAGIC:
-        if version == 1 and file.size - _HEADER.size in (2 * num_tokens, 4 * num_tokens):
-            raise damaged(file, "it has a lit-gpt header that does not start with LITPKDS")
+    fits = version == 1 and file.size - _HEADER.size in (2 * num_tokens, 4 * num_tokens)
+    if magic != _MAGIC and not fits:
         return None
-    if version != 1:
-        raise damaged(file, f"its LITPKDS header has version {version}, not 1")
-    tokens = StoredArray(file, token_dtype(file, code), _HEADER.size)
+    if magic != _MAGIC or version != 1 or code not in DTYPES:
+        raise damaged(file, "its LITPKDS header is wrong, or is that of floating-point numbers")
+    tokens = StoredArray(file, np.dtype(DTYPES[code]), _HEADER.size)
     check_size(file, _HEADER.size + num_tokens * tokens.dtype.itemsize, "its LITPKDS header")
     return contiguous("litpkds", tokens, num_tokens, head)
 
 
-async def _with_filling(shard: ContiguousShard, session: Session) -> ContiguousShard:
+async def _with_filling(shard: Shard, session: Session) -> Shard:
     """Search back for where the run of the file's last token starts."""
     start, size, filler = shard.num_tokens, _LEAST_FILLING, None
     while start:
         part = np.empty(min(size, start), shard.dtype)
         start, size = start - len(part), _TOKENS_AT_ONCE
-        await session.fill([shard.tokens.read_into(start, part)])
+        await session.fill(await shard.token_reads(session, start, part))
         filler = part[-1] if filler is None else filler
         if (differs := part[::-1] != filler).any():
             start += len(part) - int(differs.argmax())
@@ -93,4 +82,4 @@ async def _with_filling(shard: ContiguousShard, session: Session) -> ContiguousS
     if shard.num_tokens - start < _LEAST_FILLING:
         return shard
     # The first of the run ends the last document.
-    return FilledShard(**vars(shard), filling_start=start + (start > 0))
+    return replace(shard, mask=_UpTo(start + (start > 0)), mask_is_filling=True)

@@ -1,10 +1,10 @@
 """Mosaic's MDS: samples of several columns, in shards listed by `index.json`.
 
-Shards are read in place, unless they are compressed or have columns of masks or padding.
+Shards are read in place, unless they are compressed or have more than a few numbers beside the
+tokens.
 """
 
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,11 +14,11 @@ import numpy as np
 from streamtok.errors import DataError
 from streamtok.formats.base import Claim, Probe, check_size
 from streamtok.formats.shard import Shard
-from streamtok.formats.support.columns import Columns, Documents, Kind
-from streamtok.formats.support.decoding import Pending, Source, decoded
-from streamtok.formats.support.listed import Entry, claim_listed, whole_number
-from streamtok.formats.support.samples import Column, Container, read_lists, split
-from streamtok.formats.support.scattered import open_scattered
+from streamtok.formats.support.columns import Columns, Kind
+from streamtok.formats.support.decoding import Pending
+from streamtok.formats.support.listed import Entry, claim_listed, refuse_unlisted, whole_number
+from streamtok.formats.support.samples import Column, Container
+from streamtok.formats.support.scattered import open_samples
 from streamtok.storage import File
 
 _SHARD_NAME = re.compile(r"\.mds(\.[^.]+)?$")
@@ -29,12 +29,7 @@ _SCALAR = re.compile(r"(str_)?(u?int|float|decimal)\d*|str")
 
 async def claim(files: list[File], probe: Probe) -> Claim:
     claimed = await claim_listed(files, probe, "index.json", partial(_parse, probe))
-    for file in files:
-        if ".mds" in file.name and _SHARD_NAME.search(file.name) and file not in claimed:
-            raise DataError(
-                f"{file.url} is an MDS shard that no readable index.json lists. Copy the dataset's "
-                "index.json again, or move the shard away if it is left from an earlier write."
-            )
+    refuse_unlisted([file for file in files if _SHARD_NAME.search(file.name)], claimed)
     return claimed
 
 
@@ -50,9 +45,10 @@ def _entry(probe: Probe, index: File, shard: Any) -> Entry:
             f"{index.url} lists shards in Mosaic's {shard['format']!r} format, which holds text. "
             "Write the tokens with MDSWriter, or run `streamtok tokenize`."
         )
-    fields = (shard[f"column_{field}"] for field in ("names", "encodings", "sizes"))
-    columns, choice = _columns(index, list(zip(*fields, strict=True)), probe)
-    column = next(column for column in columns if column.name == choice.tokens)
+    fields = [*zip(*(shard[f"column_{f}"] for f in ("names", "encodings", "sizes")), strict=True)]
+    kinds = {name: _kind(encoding) for name, encoding, _ in fields}
+    choice = Columns.choose(index.url, kinds, probe.options)
+    columns = tuple(_column(index, choice, probe, *field) for field in fields)
     forms = [shard["raw_data"], *filter(None, [shard["zip_data"]])]
     names, sizes = [f["basename"] for f in forms], [whole_number(f["bytes"]) for f in forms]
     num_samples, compression = whole_number(shard["samples"]), str(shard["compression"])
@@ -60,31 +56,12 @@ def _entry(probe: Probe, index: File, shard: Any) -> Entry:
     async def open_shard(file: File) -> Shard | Pending:
         is_zipped = file.name != names[0].rpartition("/")[2]
         check_size(file, sizes[is_zipped], index.url)
-        container = Container(file, num_samples, compression if is_zipped else None, sizes[0])
-        if not is_zipped and len(choice.names) == 1:
-            return await open_scattered("mds", container, columns, column, probe)
-        key = (columns, choice, num_samples)
-        decode = partial(_decode, container, columns, replace(choice, url=file.url))
-        return decoded(file, "mds", key, decode, dtype_is_given=column.dtype_is_given)
+        container = Container(file, num_samples, compression if is_zipped else None)
+        return await open_samples(
+            "mds", container, columns, replace(choice, url=file.url), probe.session
+        )
 
     return Entry(names, open_shard)
-
-
-def _columns(
-    index: File, fields: list[tuple[str, str, int | None]], probe: Probe
-) -> tuple[tuple[Column, ...], Columns]:
-    kinds = {name: _kind(encoding) for name, encoding, _ in fields}
-    choice = Columns.choose(index.url, kinds, probe.options)
-    columns = []
-    for name, encoding, size in fields:
-        column = Column(name, None if size is None else whole_number(size))
-        if name in choice.prompt_lengths:
-            dtype = np.dtype("int64" if encoding == "int" else encoding)
-            column = replace(column, dtype=dtype.newbyteorder("<"))
-        elif name in choice.names:
-            column = _typed(index, column, encoding, name == choice.tokens, probe)
-        columns.append(column)
-    return tuple(columns), choice
 
 
 def _kind(encoding: str) -> Kind:
@@ -95,9 +72,17 @@ def _kind(encoding: str) -> Kind:
     return "list"
 
 
-def _typed(index: File, column: Column, encoding: str, is_tokens: bool, probe: Probe) -> Column:
+def _column(
+    index: File, choice: Columns, probe: Probe, name: str, encoding: str, size: int | None
+) -> Column:
+    column, is_tokens = Column(name, size and whole_number(size)), name == choice.tokens
+    if name not in choice.names:
+        return column
+    if name in choice.prompt_lengths:
+        dtype = np.dtype("int64" if encoding == "int" else encoding)
+        return replace(column, dtype=dtype.newbyteorder("<"))
     array = _ARRAY.fullmatch(encoding)
-    if array is None or (is_tokens and "float" in encoding):
+    if array is None:
         raise DataError(
             f"Column {column.name!r} of {index.url} has the encoding {encoding!r}. Only integers "
             "stored as ndarray or bytes are read, and nothing is unpickled. Choose other columns "
@@ -116,10 +101,3 @@ def _typed(index: File, column: Column, encoding: str, is_tokens: bool, probe: P
             'one it was written with: for llm-foundry up to 0.8, dtype="int64".'
         )
     return replace(column, dtype=probe.options.dtype.newbyteorder("<"), dtype_is_given=True)
-
-
-def _decode(
-    container: Container, columns: tuple[Column, ...], choice: Columns, source: Source
-) -> Iterator[Documents]:
-    for offsets, data in container.groups(source):
-        yield choice.combine(read_lists(columns, choice.names, split(offsets, data)))

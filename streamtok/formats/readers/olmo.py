@@ -7,11 +7,9 @@ the others are read, and checked, when documents are asked for.
 import csv
 import gzip
 import io
-import logging
 import re
 import zlib
 from array import array
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -20,15 +18,13 @@ from numpy.typing import NDArray
 
 from streamtok.concurrency import in_thread
 from streamtok.errors import DataError
-from streamtok.formats.base import Claim, Probe, contiguous, damaged, for_each
+from streamtok.formats.base import Claim, Probe, contiguous, damaged, for_each, read_array
 from streamtok.formats.raw import dtype_of_width, open_raw
 from streamtok.formats.readers import npy
-from streamtok.formats.shard import ContiguousShard, StoredArray, StoredLabels
+from streamtok.formats.shard import BYTE, Array, AtLeast, Shard, StoredArray
 from streamtok.formats.support.offsets import table
-from streamtok.storage import File, Read, Session, with_session
+from streamtok.storage import File, Session, with_session
 from streamtok.storage.kept import forget
-
-_log = logging.getLogger("streamtok")
 
 _MASK = re.compile(r"labels?_mask.*\.npy$")
 _MASK_NAMES = [
@@ -37,9 +33,9 @@ _MASK_NAMES = [
     ("token_ids", "labels_mask"),
     ("token_ids", "label_mask"),
     ("token_ids_part", "labels_mask"),
+    # A tokenizer's other arrays are not read, but must not be overlooked.
+    *(("input_ids", name) for name in ("labels", "loss_mask", "attention_mask")),
 ]
-_COLUMN_NAMES = ("labels", "loss_mask", "attention_mask")
-"""What a tokenizer's other arrays are called, when each is saved beside its input_ids.npy."""
 EAGER_BYTES = 256 << 10
 """How much of the sidecars, smallest first, is read on opening."""
 _CHECKED_VALUES = 4096
@@ -51,10 +47,9 @@ async def claim(files: list[File], probe: Probe) -> Claim:
     arrays = [file for file in files if file.name.endswith(".npy") and not _MASK.search(file.name)]
     found = dict(zip(arrays, await for_each(partial(_sidecars, probe), arrays), strict=True))
     claimed: Claim = {
-        sidecar: [] for index, masks in found.values() for sidecar in (index, *masks) if sidecar
+        part: [] for index, masks in found.values() for part in (index, *masks) if part
     }
-    sidecars = {file: found[file] for file in arrays if any(found[file]) and file not in claimed}
-    indexes = {file: index for file, (index, _) in sidecars.items() if index}
+    indexes = {file: CsvIndex(index) for file, (index, _) in found.items() if index}
     indexed = {file.folder for file in indexes}
     for file in files:
         is_table = file.name.endswith(".csv.gz")
@@ -66,177 +61,121 @@ async def claim(files: list[File], probe: Probe) -> Claim:
                     "beside them."
                 )
             claimed[file] = []
-    totals = await _read_some(indexes, probe)
-    widths: dict[str, set[int]] = {}
-    for file, (_, num_tokens) in totals.items():
-        if num_tokens:
-            widths.setdefault(file.folder, set()).add(file.size // num_tokens)
+    widths = await _learn_widths(indexes, probe)
 
     async def take(file: File) -> None:
-        index, masks = sidecars[file]
-        shard = await _open(file, index, totals.get(file), widths.get(file.folder, set()), probe)
-        if masks and probe.options.mask is not False:
-            mask, *others = [await _open_mask(mask, shard, probe) for mask in masks]
-            shard = replace(shard, mask=mask)
-            if others:
-                shard = _MultiplyMasked(**vars(shard), other_masks=others)
+        shard = await _open(file, indexes.get(file), widths.get(file.folder, set()), probe)
+        if (masks := found[file][1]) and probe.options.mask is not False:
+            shard = replace(shard, mask=await _open_mask(masks[0], shard, probe))
         claimed[file] = [shard]
 
-    await for_each(take, sidecars)
+    await for_each(take, [file for file in arrays if any(found[file]) and file not in claimed])
     return claimed
-
-
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class _MultiplyMasked(ContiguousShard):
-    """A token counts only if all the masks say so: labels often copy the padding too."""
-
-    other_masks: list[StoredArray]
-
-    async def mask_reads(
-        self, session: Session, start: int, out: NDArray[np.uint8]
-    ) -> Sequence[Read]:
-        others = np.empty((len(self.other_masks), len(out)), np.uint8)
-        reads = [mask.read_into(start, others[n]) for n, mask in enumerate(self.other_masks)]
-        await session.fill([*reads, *await super().mask_reads(session, start, out)])
-        out[~others.all(axis=0)] = 0
-        return []
-
-    async def in_place(self, session: Session, start: int, stop: int) -> None:
-        return None
 
 
 @dataclass(eq=False)
 class CsvIndex:
     file: File
-    num_tokens: int
+    num_tokens: int | None = None
+    """Set by whichever is looked at first, this file or its `.npy`. The other must agree."""
     count: int | None = None
 
     @property
     def num_documents(self) -> int:
-        return len(with_session(self._load)) if self.count is None else self.count
+        return len(with_session(self.load)) if self.count is None else self.count
 
     async def ends(self, session: Session, first: int, stop: int) -> NDArray[np.int64]:
-        return (await table(session, self, self._load))[first:stop].copy()
+        return (await table(session, self, self.load))[first:stop].copy()
 
-    async def _load(self, session: Session) -> NDArray[np.int64]:
-        ends = await _read_ends(self.file, session)
-        self.check(int(ends[-1:].sum()))
+    async def load(self, session: Session) -> NDArray[np.int64]:
+        data = await session.read(self.file, 0, self.file.size)
+        try:
+            ends = await in_thread(partial(_parse, data))
+        except (OSError, EOFError, zlib.error, csv.Error, ValueError, OverflowError) as error:
+            forget(self.file, 0, self.file.size)
+            raise damaged(self.file, f"it is no gzip CSV of starts and ends ({error})") from error
+        self.agree(int(ends[-1:].sum()))
         self.count = len(ends)
         return ends
 
-    def check(self, last_end: int) -> None:
-        if last_end != self.num_tokens:
-            raise damaged(
-                self.file, f"it covers {last_end:,} tokens, but its .npy holds {self.num_tokens:,}"
-            )
+    def agree(self, num_tokens: int) -> None:
+        if self.num_tokens not in (None, num_tokens):
+            counts = f"{self.num_tokens:,} and {num_tokens:,}"
+            raise damaged(self.file, f"it and its .npy differ in their tokens: {counts}")
+        self.num_tokens = num_tokens
+
+
+def _parse(data: bytearray) -> NDArray[np.int64]:
+    ends, last = array("q"), 0
+    with gzip.open(io.BytesIO(data), "rt", encoding="latin-1", newline="") as text:
+        for start, end, *_ in filter(None, csv.reader(text)):
+            if int(start) != last or (last := int(end)) < int(start):
+                raise ValueError(f"row {len(ends) + 1:,} does not follow the one before")
+            ends.append(last)
+    return np.array(ends, np.int64)
 
 
 async def _sidecars(probe: Probe, file: File) -> tuple[File | None, list[File]]:
-    """Return a file's index and its masks."""
-
-    async def found(renamings: Iterable[tuple[str, str]]) -> list[File]:
-        names = [file.name.replace(old, new) for old, new in renamings if old in file.name]
-        return [mask for name in names if (mask := await probe.beside(file, name))]
-
-    index = await probe.beside(file, f"{file.name[:-4]}.csv.gz")
-    # OLMo trains by its own mask alone.
-    masks = (await found(_MASK_NAMES))[:1]
-    return index, masks or await found(("input_ids", name) for name in _COLUMN_NAMES)
+    """Return a file's index and its masks, best first."""
+    names = [file.name.replace(old, new) for old, new in _MASK_NAMES if old in file.name]
+    masks = [mask for name in names if (mask := await probe.beside(file, name))]
+    return await probe.beside(file, f"{file.name[:-4]}.csv.gz"), masks
 
 
-async def _read_some(indexes: dict[File, File], probe: Probe) -> dict[File, tuple[int, int]]:
-    """Count the documents and tokens of the files whose sidecars are cheap, or needed."""
+async def _learn_widths(indexes: dict[File, CsvIndex], probe: Probe) -> dict[str, set[int]]:
+    """Read the indexes that are cheap or needed, and return each folder's bytes per token."""
     chosen, spent, known = [], 0, set()
-    for file, index in sorted(indexes.items(), key=lambda pair: pair[1].size):
-        spent += index.size
+    for file, index in sorted(indexes.items(), key=lambda pair: pair[1].file.size):
+        spent += index.file.size
         is_needed = probe.options.dtype is None and file.folder not in known
-        if spent <= EAGER_BYTES or is_needed or index.size <= _EMPTY_GZIP_BYTES:
+        if spent <= EAGER_BYTES or is_needed or index.file.size <= _EMPTY_GZIP_BYTES:
             chosen.append(file)
-            if index.size > _EMPTY_GZIP_BYTES:
+            if index.file.size > _EMPTY_GZIP_BYTES:
                 known.add(file.folder)
 
-    totals = await for_each(lambda file: _count(indexes[file], probe.session), chosen)
-    return dict(zip(chosen, totals, strict=True))
+    async def learn(file: File) -> None:
+        await indexes[file].load(probe.session)
+        if num_tokens := indexes[file].num_tokens:
+            widths.setdefault(file.folder, set()).add(file.size // num_tokens)
+
+    widths: dict[str, set[int]] = {}
+    await for_each(learn, chosen)
+    return widths
 
 
-async def _count(index: File, session: Session) -> tuple[int, int]:
-    ends = await _read_ends(index, session)
-    return len(ends), int(ends[-1:].sum())
-
-
-async def _open(
-    file: File, index: File | None, total: tuple[int, int] | None, widths: set[int], probe: Probe
-) -> ContiguousShard:
-    head, options = await probe.head(file), probe.options
-    is_settled = len(widths) == 1 if options.dtype is None else widths <= {options.dtype.itemsize}
-    if index is not None and total is None and not is_settled:
-        total = await _count(index, probe.session)
+async def _open(file: File, index: CsvIndex | None, widths: set[int], probe: Probe) -> Shard:
+    head, given = await probe.head(file), probe.options.dtype
+    is_settled = len(widths) == 1 if given is None else widths <= {given.itemsize}
+    if index is not None and index.count is None and not is_settled:
+        await index.load(probe.session)
     if npy.is_npy(head):
         shard = await npy.open_npy(file, head, probe)
-    elif index is None or (total is None and options.dtype is not None):
-        shard = replace(open_raw(file, head, probe), format="olmo")
-    elif total is not None and total[1] == 0:
-        if any(head):
-            raise damaged(index, f"it lists no tokens, but {file.url} holds some")
-        if file.size:
-            _log.warning("%s holds no tokens: its writer never filled it.", file.url)
-        shard = contiguous("olmo", StoredArray(file, np.dtype(np.uint8)), 0, b"")
+    elif index is None or (index.count is None and given is not None):
+        shard = open_raw(file, head, probe)
+    elif index.num_tokens == 0 and not any(head):  # Its writer set it aside, and never filled it.
+        shard = contiguous("olmo", StoredArray(file, BYTE), 0, b"")
     else:
-        width = file.size // total[1] if total else min(widths)
+        width = file.size // index.num_tokens if index.num_tokens else min(widths, default=0)
         if width not in (1, 2, 4, 8) or file.size % width:
-            raise damaged(file, f"its {file.size:,} bytes are not the tokens {index.url} lists")
-        dtype = dtype_of_width(file, head, width, options)
+            raise damaged(file, f"its {file.size:,} bytes are not what {index.file.url} lists")
+        dtype = dtype_of_width(file, head, width, probe.options)
         shard = contiguous("olmo", StoredArray(file, dtype), file.size // width, head)
-    if index is None:
-        return shard
-    documents = CsvIndex(index, shard.num_tokens)
-    if total is not None:
-        documents.check(total[1])
-        documents.count = total[0]
-    return replace(shard, documents=documents)
+    if index is not None:
+        index.agree(shard.num_tokens)
+    return replace(shard, documents=index)
 
 
-async def _open_mask(file: File, shard: ContiguousShard, probe: Probe) -> StoredArray:
-    mask = StoredArray(file, np.dtype(np.uint8))
-    if file.size != shard.num_tokens and npy.is_npy(head := await probe.head(file)):
+async def _open_mask(file: File, shard: Shard, probe: Probe) -> Array:
+    mask, count = StoredArray(file, BYTE), shard.num_tokens
+    if file.size != count and npy.is_npy(head := await probe.head(file)):
         mask, _ = await npy.stored_array(file, head, probe, kinds="biu")
-    if file.size != mask.offset_bytes + shard.num_tokens * mask.dtype.itemsize:
-        raise DataError(
-            f"{file.url} does not hold one value for each of the {shard.num_tokens:,} tokens of "
-            f"{shard.url}, read as {shard.dtype}. Copy it again if it is damaged, or pass "
-            "mask=False to train on every token."
-        )
-    count = min(shard.num_tokens, _CHECKED_VALUES)
-    values, tokens = np.empty(count, np.int64), np.empty(count, np.int64)
-    await probe.session.fill([mask.read_into(0, values), shard.tokens.read_into(0, tokens)])
-    is_labels = file.name == shard.tokens.file.name.replace("input_ids", "labels")
-    if is_labels and mask.dtype.itemsize > 1 and ((values == tokens) | (values < 0)).all():
-        return StoredLabels(file, mask.dtype, mask.offset_bytes)
-    if is_labels or not np.isin(values, (0, 1)).all():
-        raise DataError(
-            f"{file.url} holds values other than 0 and 1, and is not a labels.npy that copies the "
-            "tokens, unshifted, with -100 where there is no loss. Save a mask of 0 and 1 as "
-            "label_mask.npy, or pass mask=False to train on every token."
-        )
-    return mask
-
-
-async def _read_ends(file: File, session: Session) -> NDArray[np.int64]:
-    try:
-        return await in_thread(partial(_parse, file, await session.read(file, 0, file.size)))
-    except DataError:
-        forget(file, 0, file.size)
-        raise
-
-
-def _parse(file: File, data: bytearray) -> NDArray[np.int64]:
-    ends, last = array("q"), 0
-    try:
-        with gzip.open(io.BytesIO(data), "rt", encoding="latin-1", newline="") as text:
-            for start, end, *_ in filter(None, csv.reader(text)):
-                if int(start) != last or (last := int(end)) < int(start):
-                    raise damaged(file, f"row {len(ends) + 1:,} does not follow the one before")
-                ends.append(last)
-    except (OSError, EOFError, zlib.error, csv.Error, ValueError, OverflowError) as error:
-        raise damaged(file, f"it is not a gzip CSV of starts and ends ({error})") from error
-    return np.array(ends, np.int64)
+    if _MASK.search(file.name) and file.size == mask.offset_bytes + count * mask.dtype.itemsize:
+        count = min(count, _CHECKED_VALUES)
+        values = await read_array(probe.session, file, mask.dtype, mask.offset_bytes, count)
+        if np.isin(values, (0, 1)).all():
+            return mask if mask.dtype.itemsize == 1 else AtLeast(mask, 1)
+    raise DataError(
+        f"{file.url} may say which tokens of {shard.url} to train on, but only a label_mask.npy "
+        f"is read, with a 0 or 1 for each of the {shard.num_tokens:,} tokens, read as "
+        f"{shard.dtype}. Save or copy that, or pass mask=False to train on every token."
+    )

@@ -5,7 +5,7 @@ with a key from the manifest. The key ties the table to the manifest, so that an
 refused even if it comes with a table of its own.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from streamtok.errors import DataError
 from streamtok.formats.base import read_array
 from streamtok.formats.layout import SPAN_BYTES, count_spans
-from streamtok.formats.shard import Stored
+from streamtok.formats.shard import Array, InPlace, Stored, StoredArray
 from streamtok.formats.support import offsets
 from streamtok.storage import File, Read, Session, sealed, with_session
 from streamtok.storage.kept import forget, kept_as
@@ -27,21 +27,65 @@ _PAGE_SPANS = 1 << 12  # Small beside a block, since in a large corpus each need
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class SpanChecksums:
-    """Where the checksums of `file` lie: in `table`, from `offset_bytes` on."""
+class CheckedArray(Array):
+    """The values in the first `size` bytes of `file`, whose checksums are in `table`."""
 
     file: File
+    dtype: np.dtype[Any]
+    size: int
     table: File
     offset_bytes: int
+    """Where in the table they start."""
     key: int
 
-    @property
-    def size(self) -> int:
-        """How many of the file's bytes are checked."""
-        return self.offset_bytes if self.table is self.file else self.file.size
+    def unchecked(self) -> Array:
+        return StoredArray(self.file, self.dtype)
 
-    async def stored(self, session: Session, start: int, stop: int) -> Stored:
-        """Widen some bytes to whole spans, and add what the core needs to check those."""
+    async def in_place(self, session: Session, start: int, stop: int) -> InPlace | None:
+        return InPlace(await self._spans(session, start, stop)) if self.dtype.isnative else None
+
+    def damage(self, token: int) -> DataError:
+        start = token * self.dtype.itemsize // SPAN_BYTES * SPAN_BYTES
+        return DataError(
+            f"{self.file.url} is damaged or was replaced: bytes {start:,} to "
+            f"{min(self.size, start + SPAN_BYTES):,} do not match the checksum that they "
+            f"were written with. Copy it and {self.table.name} again, or write the corpus again."
+        )
+
+    async def read(self, session: Session, start: int, stop: int) -> bytes:
+        out = np.empty(stop - start, self.dtype)
+        await session.fill(await self.reads(session, start, out))
+        return out.tobytes()
+
+    async def reads(
+        self, session: Session, start: int, out: NDArray[Any], *, is_retry: bool = False
+    ) -> Sequence[Read]:
+        if len(out) == 0:
+            return []
+        file, origin, end, skip, expected, _ = await self._spans(session, start, start + len(out))
+        spans = np.empty(end - origin, np.uint8).data
+
+        async def fetch_afresh(session: Session) -> None:
+            await session.fill(await self.reads(session, start, out, is_retry=True))
+
+        def check() -> None:
+            if not (wrong := checksums_of(spans) != expected).any():
+                out[:] = np.frombuffer(spans, self.dtype, len(out), skip)
+                return
+            # With `keep_bytes`, either the bytes or their checksums may be an old or a bad copy.
+            forget(file, origin, end)
+            forget(kept_as(self.table, self.key), 0, self.table.size)
+            if file.store.keep is None or is_retry:
+                raise self.damage(
+                    (origin + int(wrong.argmax()) * SPAN_BYTES) // self.dtype.itemsize
+                )
+            with_session(fetch_afresh)
+
+        return [Read(file, origin, spans, check)]
+
+    async def _spans(self, session: Session, start: int, stop: int) -> Stored:
+        """Widen some values to whole spans, and add what is needed to check those."""
+        start, stop = start * self.dtype.itemsize, stop * self.dtype.itemsize
         first, stop_span, parts = start // SPAN_BYTES, count_spans(stop), []
         for page_start in range(first - first % _PAGE_SPANS, stop_span, _PAGE_SPANS):
             page = await offsets.table(session, (self, page_start), partial(self._page, page_start))
@@ -49,60 +93,6 @@ class SpanChecksums:
         sums = parts[0] if len(parts) == 1 else np.concatenate(parts)
         origin, end = first * SPAN_BYTES, min(self.size, stop_span * SPAN_BYTES)
         return Stored(kept_as(self.file, self.key), origin, end, start - origin, sums, SPAN_BYTES)
-
-    def mismatch(self, span: int) -> DataError:
-        start = span * SPAN_BYTES
-        return DataError(
-            f"{self.file.url} is damaged or was replaced: bytes {start:,} to "
-            f"{min(self.file.size, start + SPAN_BYTES):,} do not match the checksum that they "
-            f"were written with. Copy it and {self.table.name} again, or write the corpus again."
-        )
-
-    async def read(self, session: Session, start: int, stop: int) -> bytes:
-        """Return bytes `start` to `stop` of the file, checked."""
-        found = [b""]
-        await session.fill(await self._reads(session, start, stop, found.append))
-        return bytes(found[-1])
-
-    async def reads_into(
-        self, session: Session, dtype: np.dtype[Any], start: int, out: NDArray[Any]
-    ) -> list[Read]:
-        """Return reads that fill `out` with the file's values from number `start` on, checked."""
-
-        def deliver(data: memoryview) -> None:
-            np.copyto(out, np.frombuffer(data, dtype), casting="unsafe")
-
-        width = dtype.itemsize
-        return await self._reads(session, start * width, (start + len(out)) * width, deliver)
-
-    async def _reads(
-        self,
-        session: Session,
-        start: int,
-        stop: int,
-        deliver: Callable[[Any], None],
-        *,
-        is_retry: bool = False,
-    ) -> list[Read]:
-        if start == stop:
-            return []
-        file, origin, end, skip, expected, _ = await self.stored(session, start, stop)
-        spans = np.empty(end - origin, np.uint8).data
-
-        async def fetch_afresh(session: Session) -> None:
-            await session.fill(await self._reads(session, start, stop, deliver, is_retry=True))
-
-        def check() -> None:
-            if not (wrong := checksums_of(spans) != expected).any():
-                return deliver(spans[skip : skip + stop - start])
-            # With `keep_bytes`, either the bytes or their checksums may be an old or a bad copy.
-            forget(file, origin, end)
-            forget(kept_as(self.table, self.key), 0, self.table.size)
-            if file.store.keep is None or is_retry:
-                raise self.mismatch(origin // SPAN_BYTES + int(wrong.argmax()))
-            return with_session(fetch_afresh)
-
-        return [Read(file, origin, spans, check)]
 
     async def _page(self, first: int, session: Session) -> NDArray[np.uint32]:
         table, at = kept_as(self.table, self.key), self.offset_bytes + 4 * first

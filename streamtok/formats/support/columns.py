@@ -47,6 +47,7 @@ _PROMPT_OR_ANSWER = re.compile(
     "(?=.*(prompt|prefix|instruction|answer|response|completion)).*(len|start|offset|tokens|ids)"
 )
 """These matter only in a table that has no mask."""
+_RENAME = "If it holds documents' edges, rename it seq_lengths, cu_seqlens or position_ids"
 
 
 class Documents(NamedTuple):
@@ -82,34 +83,21 @@ class Columns:
         """Pick from a table's columns by name. Those that are `kept` as data raise no question."""
         lists = [name for name, kind in kinds.items() if kind not in ("number", "other")]
         scalars = [name for name, kind in kinds.items() if kind == "number"]
-
-        def require(argument: str, names: Collection[str], among: list[str]) -> None:
-            if absent := [name for name in names if name not in among]:
-                raise DataError(
-                    f"{url} has no column of lists called {absent[0]}. Its columns are "
-                    f"{name_some(list(kinds), 20)}. Name the right one with {argument}=, or run "
-                    "`streamtok tokenize` if it holds only text."
-                )
-
         tokens = options.column or next(filter(lists.__contains__, _TOKENS), " or ".join(_TOKENS))
-        require("column", [tokens], lists)
-
         masks = (options.mask,) if isinstance(options.mask, str) else options.mask or ()
-        require("mask", masks, lists + scalars)
+        needed = [tokens, *(name for name in masks if name not in scalars)]
         if options.mask is None:
             found = _companions(tokens, _MASKS, kinds)
-            for name, role in found.items():
-                if name not in lists and role not in _LABELS:  # A single label is a class.
-                    raise _no_mask(url, name, "does not hold a list in each row")
-            masks = tuple(name for name in found if name in lists)
+            # A single label is a class.
+            masks = tuple(name for name in found if name in lists or found[name] not in _LABELS)
+            needed += masks
             masks = masks or tuple(_companions(tokens, _PROMPT_LENGTHS, scalars))
-
+        if absent := [name for name in needed if name not in lists]:
+            how = f"is missing, or holds no lists. There are {name_some([*kinds], 20)}"
+            raise _unusable(url, absent[0], f"{how}. For text, run `streamtok tokenize`")
         index, edge_roles = options.document_index, _companions(tokens, _EDGES, lists)
-        if index not in (True, False, "rows", *edge_roles):
-            raise DataError(
-                f"{url} has no column of document edges called {index!r}. If it holds lengths, "
-                "offsets or positions, rename it seq_lengths, cu_seqlens or position_ids."
-            )
+        if isinstance(index, str) and index not in ("rows", *edge_roles):
+            raise _unusable(url, index, f"has no known name. {_RENAME}")
         columns = cls(
             url=url,
             tokens=tokens,
@@ -122,8 +110,13 @@ class Columns:
         )
         known = {*columns.names, *kept, *_usual_names(lists)}
         for name, kind in kinds.items():
-            if name not in known and not _HARMLESS.search(name):
-                columns._refuse_unknown(name, kind)
+            if name not in known and not _HARMLESS.search(name) and columns._doubts(name, kind):
+                raise DataError(
+                    f"Column {name!r} of {url} may say which tokens to train on, where a prompt "
+                    "ends or where documents begin, but its name is not known. If it is a mask, or "
+                    f"counts a prompt's tokens, pass mask={name!r}. {_RENAME}. To ignore it, pass "
+                    f"mask={[*masks] or False!r}, document_index={[*edge_roles, 'rows'][0]!r}."
+                )
         return columns
 
     @property
@@ -132,47 +125,27 @@ class Columns:
         names = [self.tokens, *self.masks, self.attention, *dict(self.edges)]
         return list(dict.fromkeys(filter(None, names)))
 
-    def _refuse_unknown(self, name: str, kind: Kind) -> None:
-        is_about_prompts = _PROMPT_OR_ANSWER.match(name) and not _WEIGHTS.search(name)
-        lacks_mask = self.finds_masks and not self.masks
-        if is_about_prompts and lacks_mask and kind in ("integers", "number"):
-            raise DataError(
-                f"Column {name!r} of {self.url} may say where a prompt ends. If it counts the "
-                f"tokens that get no loss at a row's start, pass mask={name!r}. To train on every "
-                "token, pass mask=False."
-            )
+    def _doubts(self, name: str, kind: Kind) -> bool:
+        if _PROMPT_OR_ANSWER.match(name) and not _WEIGHTS.search(name):
+            return self.finds_masks and not self.masks and kind in ("integers", "number")
         could_matter = kind == "integers" or (kind == "floats" and _WEIGHTS.search(name))
         # Whoever has said what the mask is need only be asked about likely edges.
         is_open = self.finds_masks or (self.finds_edges and _PLACES.search(name))
-        if could_matter and is_open and not is_about_prompts:
-            raise DataError(
-                f"Column {name!r} of {self.url} may say which tokens to train on, or where "
-                "documents begin, but its name is not known. If it is a mask (1, or anything but "
-                f"-100), pass mask={name!r}. If it holds lengths, offsets or positions, rename it "
-                "seq_lengths, cu_seqlens or position_ids; if it numbers the documents from 1, "
-                f"attention_mask. To ignore it, pass mask={[*self.masks] or False!r}, "
-                f"document_index={next(iter(dict(self.edges)), 'rows')!r}."
-            )
+        return bool(could_matter and is_open)
 
     def combine(self, table: Mapping[str, Lists]) -> Documents:
         """Turn rows into documents, leaving out their padding."""
         stored = table[self.tokens]
         for name in filter(None, (self.attention, *self.masks)):
             if name not in self.prompt_lengths and not table[name].is_like(stored):
-                raise DataError(
-                    f"Column {name!r} of {self.url} has rows of other lengths than "
-                    f"{self.tokens!r}. Mend or remove it, or choose others with column= and mask=."
-                )
+                raise _unusable(self.url, name, f"has rows of other lengths than {self.tokens!r}")
         kept = None
         if self.attention and not table[self.attention].values.all():
             kept = table[self.attention].values != 0
         rows = stored.only(kept)
         tokens, row_edges = rows.values, rows.edges
         if len(tokens) and (tokens.dtype.kind not in "iu" or tokens.min() < 0):
-            raise DataError(
-                f"Column {self.tokens!r} of {self.url} holds {tokens.min()}, which is not a token "
-                "id. Name the column of tokens with column=."
-            )
+            raise _unusable(self.url, self.tokens, f"holds {tokens.min()}, which is not a token id")
         starts = self._starts(table, kept, row_edges)
         masks = {
             name: self._after_prompts(name, table[name].values, stored, kept, starts)
@@ -206,11 +179,7 @@ class Columns:
             found = way(column.only(kept) if has_one_a_token else column, row_edges)
             # Offsets could be meant with or without the padding, and nothing shows which.
             if found is None or (way is edges.by_offsets and kept is not None):
-                raise DataError(
-                    f"Column {name!r} of {self.url} does not divide the rows of {self.tokens!r} "
-                    "into documents. Replace it with seq_lengths that add up to each row without "
-                    'its padding, or pass document_index="rows" if each row is one document.'
-                )
+                raise _unusable(self.url, name, "does not divide the unpadded rows into documents")
             starts = np.union1d(starts, found)
         return starts
 
@@ -221,12 +190,8 @@ class Columns:
         fits = ((counts >= 0) & (counts % 1 == 0) & (counts <= rows.lengths)).all()
         # A count could be meant with or without the padding that lies among those tokens.
         if not fits or len(starts) or (kept is not None and not (kept | is_after).all()):
-            raise _no_mask(
-                self.url,
-                name,
-                "does not count the tokens of a prompt at the start of each row: it is too large, "
-                "or the rows are packed or padded on the left",
-            )
+            how = "does not count a prompt's tokens, in rows neither packed nor padded on the left"
+            raise _unusable(self.url, name, how)
         return is_after if kept is None else is_after[kept]
 
     def _mask(self, name: str, values: NDArray[Any], tokens: NDArray[Any]) -> Flags:
@@ -234,12 +199,8 @@ class Columns:
             return values != 0
         counted = values != np.int64(_IGNORED_LABEL)
         if (counted & (values != tokens)).any():
-            raise _no_mask(
-                self.url,
-                name,
-                f"is neither a mask of 0 and 1 nor a copy of {self.tokens!r} with -100 where there "
-                "is no loss (labels must not be shifted)",
-            )
+            how = "is neither a mask of 0 and 1 nor labels, which must not be shifted"
+            raise _unusable(self.url, name, f"{how} and have -100 where there is no loss")
         return counted
 
 
@@ -267,8 +228,9 @@ def _companions(tokens: str, roles: Collection[str], names: Collection[str]) -> 
     return found
 
 
-def _no_mask(url: str, name: str, how: str) -> DataError:
+def _unusable(url: str, name: str, how: str) -> DataError:
     return DataError(
-        f"Column {name!r} of {url} {how}. Mend or remove it, name another with mask=, or pass "
-        "mask=False to train on every token."
+        f"Column {name!r} of {url} {how}. Mend or remove it, or name another with column= or "
+        'mask=. With mask=False every token is trained on, and with document_index="rows" each '
+        "row is one document."
     )

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from streamtok.formats.support.checksums import SpanChecksums
+from streamtok.formats.support.checksums import CheckedArray
 
 _KINDS = {bool: "bool", int: "int", float: "float", type(None): "null", str: "text"}
 
@@ -53,7 +53,7 @@ def dtype_of(kinds: Set[str]) -> np.dtype[Any]:
 class KeptColumn:
     """One line of a shard's file of columns."""
 
-    checksums: SpanChecksums
+    checksums: CheckedArray
     start: int
     stop: int
     kinds: frozenset[str]

@@ -1,10 +1,9 @@
 """Formats whose shards are listed, in order, by a JSON file in their folder or one above it."""
 
-from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, TypeAlias
 
-from streamtok.errors import DataError, name_some, printable
+from streamtok.errors import DataError, printable
 from streamtok.formats.base import Claim, Probe, damaged, for_each
 from streamtok.formats.shard import Shard
 from streamtok.formats.support.decoding import Pending, resolve
@@ -35,44 +34,42 @@ async def claim_listed(files: list[File], probe: Probe, name: str, parse: Parser
         return left.pop((index.store, f"{index.folder}/{name}"), None)
 
     claimed: Claim = {}
-    plan: list[tuple[File, File, Entry]] = []
-    unreadable = None
+    plan: dict[File, tuple[File, Entry]] = {}  # The file in whose place each stands, and its entry.
     for index in lists:
-        try:
-            content = await probe.json(index)
-        except DataError as error:
-            if index in probe.named:
-                raise
-            unreadable = error
-            continue
-        if (entries := _entries(index, content, parse)) is None:
+        if (entries := _entries(index, await probe.json(index), parse)) is None:
             continue
         is_whole = take(index, index.name) is not None
-        chosen = [
-            [file for name in entry.names if (file := take(index, name))] for entry in entries
-        ]
+        chosen = [[*filter(None, (take(index, name) for name in e.names))] for e in entries]
         taken = [file for group in chosen for file in group]
         claimed |= {file: [] for file in [index, *taken]}
-        if is_whole:
-            found = await _find_all(index, entries, probe)
-            plan += [(index, file, entry) for file, entry in zip(found, entries, strict=True)]
-            continue
         wanted = [(group[0], entry) for group, entry in zip(chosen, entries, strict=True) if group]
         slots = [file for file, _ in wanted]
+        if is_whole:
+            wanted = [*zip(await _find_all(index, entries, probe), entries, strict=True)]
+            slots = [index] * len(wanted)
         # Files named one by one keep the user's order, and need not be the whole dataset.
-        if not probe.named.issuperset(taken):
+        elif not probe.named.issuperset(taken):
             await _find_all(index, entries, probe)
             slots.sort(key=places.__getitem__)
-        plan += [(slot, file, entry) for slot, (file, entry) in zip(slots, wanted, strict=True)]
-    # It may be anyone's file, and shards that no list takes are refused by their format. But the
-    # lists below it must not stand in for it, since they may give another order.
-    if unreadable and plan:
-        raise unreadable
-    _refuse_repeats([file for _, file, _ in plan], name)
-    shards = await resolve(await for_each(lambda step: step[2].open(step[1]), plan), probe)
-    for (slot, _, _), shard in zip(plan, shards, strict=True):
+        for slot, (file, entry) in zip(slots, wanted, strict=True):
+            if file in plan:
+                raise DataError(
+                    f"More than one {name} lists {file.url}, whose tokens would be trained on "
+                    f"twice an epoch. Pass the folder, or only its outermost {name}."
+                )
+            plan[file] = slot, entry
+    shards = await resolve(await for_each(lambda file: plan[file][1].open(file), plan), probe)
+    for (slot, _), shard in zip(plan.values(), shards, strict=True):
         claimed[slot].append(shard)
     return claimed
+
+
+def refuse_unlisted(shards: list[File], claimed: Claim) -> None:
+    if file := next((file for file in shards if file not in claimed), None):
+        raise DataError(
+            f"{file.url} is an MDS or LitData shard that no readable index.json lists. Copy the "
+            "dataset's index.json again, or move the shard away if an earlier write left it."
+        )
 
 
 def whole_number(value: object) -> int:
@@ -80,15 +77,6 @@ def whole_number(value: object) -> int:
     if type(value) is not int or not 0 <= value < 1 << 62:
         raise ValueError(f"{value!r:.40} is not a count")
     return value
-
-
-def _refuse_repeats(files: list[File], name: str) -> None:
-    counts = Counter(file.url for file in files)
-    if repeated := [url for url, count in counts.items() if count > 1]:
-        raise DataError(
-            f"More than one {name} lists {name_some(repeated)}, whose tokens would be trained on "
-            f"twice an epoch. Pass the folder, or only its outermost {name}."
-        )
 
 
 async def _find_lists(files: list[File], probe: Probe, name: str) -> list[File]:

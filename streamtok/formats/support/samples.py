@@ -5,19 +5,19 @@ A sample is a uint32 size for each column of variable size, then each column's v
 
 import bz2
 import gzip
-import io
 import math
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, BinaryIO, Literal, cast
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamtok.errors import DataError
 from streamtok.formats.base import check_rising, damaged
+from streamtok.formats.support.columns import Columns, Documents
 from streamtok.formats.support.decoding import Source, require
 from streamtok.formats.support.edges import Lists
 from streamtok.storage import File
@@ -41,8 +41,7 @@ class Column:
     """What comes before the elements in each value."""
     dtype_is_given: bool = False
 
-    def elements(self, value: memoryview) -> tuple[int, np.dtype[Any]]:
-        """Return how many bytes of a value come before its elements, and their type."""
+    def elements(self, value: memoryview) -> NDArray[Any]:
         dtype, at = self.dtype or np.dtype(np.uint8), 0
         if self.prefix == "dtype and shape":
             dtype, at = _DTYPE_BYTES[value[0]], 1
@@ -53,40 +52,21 @@ class Column:
             at += 1 + (ndim << k)
         if at + count * dtype.itemsize != len(value):
             raise ValueError(f"a value of {self.name!r} is not a whole array of {dtype.name}")
-        return at, dtype
+        return np.frombuffer(value[at:], dtype)
 
 
-def locate(columns: tuple[Column, ...], sample: memoryview) -> dict[str, slice]:
-    """Return where in a sample each column's value lies."""
+def locate(columns: tuple[Column, ...], sample: memoryview) -> dict[str, memoryview]:
+    """Cut a sample into its columns' values."""
     num_variable = sum(column.size is None for column in columns)
     sizes = iter(struct.unpack_from(f"<{num_variable}I", sample))
-    at, places = 4 * num_variable, {}
+    at, values = 4 * num_variable, {}
     for column in columns:
         size = next(sizes) if column.size is None else column.size
-        places[column.name] = slice(at, at + size)
+        values[column.name] = sample[at : at + size]
         at += size
     if at != len(sample):
         raise ValueError(f"a sample of {len(sample):,} bytes has columns of {at:,} bytes")
-    return places
-
-
-def read_lists(
-    columns: tuple[Column, ...], names: list[str], samples: list[memoryview]
-) -> dict[str, Lists]:
-    """Decode some columns. One of unknown type has as many signed integers as the first has."""
-    places = [locate(columns, sample) for sample in samples]
-    lists: dict[str, Lists] = {}
-    for name in names:
-        column = next(column for column in columns if column.name == name)
-        arrays = []
-        for row, (sample, place) in enumerate(zip(samples, places, strict=True)):
-            value = sample[place[name]]
-            at, dtype = column.elements(value)
-            if column.dtype is None and not column.prefix and len(value):
-                dtype = np.dtype(f"<i{len(value) // lists[names[0]].lengths.item(row)}")
-            arrays.append(np.frombuffer(value[at:], dtype))
-        lists[name] = Lists(np.concatenate(arrays), np.array([len(a) for a in arrays], np.int64))
-    return lists
+    return values
 
 
 @dataclass(frozen=True)
@@ -96,8 +76,6 @@ class Container:
     file: File
     num_samples: int
     compression: str | None = None
-    raw_bytes: int | None = None
-    """Its size once decompressed, where that is known."""
 
     @property
     def table_bytes(self) -> int:
@@ -107,22 +85,13 @@ class Container:
         """Check the count and table at the start of the file, and return the table."""
         numbers = np.frombuffer(table, "<u4").astype(np.int64)
         count, offsets = int(numbers[0]), numbers[1:]
-        self.check_ends(count, int(offsets[0]), int(offsets[-1]))
+        if count != self.num_samples or not (self.compression or offsets[-1] == self.file.size):
+            raise damaged(self.file, f"it does not hold the {self.num_samples:,} samples listed")
         check_rising(self.file, offsets, self.table_bytes, int(offsets[-1]))
         return offsets
 
-    def check_ends(self, count: int, first_offset: int, last_offset: int) -> None:
-        if count != self.num_samples:
-            raise damaged(self.file, f"it holds {count:,} samples, not {self.num_samples:,}")
-        size = self.raw_bytes if self.compression else self.file.size
-        if size not in (None, last_offset) or not self.table_bytes <= first_offset <= last_offset:
-            raise damaged(
-                self.file,
-                f"its samples, from byte {first_offset:,} to {last_offset:,}, do not fit it",
-            )
-
-    def groups(self, source: Source) -> Iterator[tuple[NDArray[np.int64], memoryview]]:
-        """Read the file through. Yield the offsets of a few samples, and their bytes."""
+    def groups(self, source: Source) -> Iterator[list[memoryview]]:
+        """Read the file through, and yield a few samples at a time."""
         stream = self._decompressed(source)
         offsets = self.offsets(_read_exactly(stream, self.table_bytes))
         _read_exactly(stream, int(offsets[0]) - self.table_bytes)
@@ -130,43 +99,50 @@ class Container:
         while first < self.num_samples:
             fitting = int(np.searchsorted(offsets, offsets[first] + _GROUP_BYTES))
             stop = min(fitting, first + _GROUP_SAMPLES, self.num_samples)
-            data = _read_exactly(stream, int(offsets[stop] - offsets[first]))
-            yield offsets[first : stop + 1], memoryview(data)
+            edges = (offsets[first : stop + 1] - offsets[first]).tolist()
+            data = memoryview(_read_exactly(stream, edges[-1]))
+            yield [data[start:end] for start, end in pairwise(edges)]
             first = stop
         if stream.read(1):
             raise damaged(self.file, "it goes on after its last sample")
 
-    def _decompressed(self, source: Source) -> BinaryIO:
-        stream = cast(BinaryIO, source)
+    def _decompressed(self, source: Any) -> Any:
         match (self.compression or "").partition(":")[0]:
             case "":
-                return stream
+                return source
             case "gz":
-                return cast(BinaryIO, gzip.open(stream))
+                return gzip.open(source)
             case "bz2":
-                return cast(BinaryIO, bz2.open(stream))
+                return bz2.open(source)
             case "zstd":
                 decompressor = require("zstandard", "zstd", self.file).ZstdDecompressor()
-                return decompressor.stream_reader(stream, read_across_frames=True)
-            case "br" | "snappy" as codec if (self.raw_bytes or 0) < 1 << 32:
-                cramjam = require("cramjam", "mds", self.file)
-                snappy, brotli = cramjam.snappy.decompress_raw_into, cramjam.brotli.decompress_into
-                data = np.empty(self.raw_bytes or 0, np.uint8)
-                size = (brotli if codec == "br" else snappy)(stream.read(), data)
-                return io.BytesIO(data[:size].data)
+                return decompressor.stream_reader(source, read_across_frames=True, closefd=False)
         raise DataError(
-            f"{self.file.url} is compressed with {self.compression!r}, but only zstd, gz, bz2, br "
-            "and snappy are known."
+            f"{self.file.url} is compressed with {self.compression!r}, but only zstd, gz and bz2 "
+            "are read. Unpack each shard beside it, under its name without the last suffix."
         )
 
 
-def split(offsets: NDArray[np.int64], data: memoryview) -> list[memoryview]:
-    """Cut one of a container's groups into samples."""
-    edges = (offsets - offsets[0]).tolist()
-    return [data[start:stop] for start, stop in pairwise(edges)]
+def decode(
+    container: Container, columns: tuple[Column, ...], choice: Columns, source: Source
+) -> Iterator[Documents]:
+    """Read the chosen columns. One of unknown type has a signed integer for each token."""
+    by_name = {column.name: column for column in columns}
+    for samples in container.groups(source):
+        rows = [locate(columns, sample) for sample in samples]
+        lists: dict[str, Lists] = {}
+        for name in choice.names:
+            column = by_name[name]
+            arrays = [column.elements(row[name]) for row in rows]
+            if column.dtype is None and not column.prefix:
+                counts = lists[choice.tokens].lengths.tolist()
+                pairs = zip(arrays, counts, strict=True)
+                arrays = [data.view(f"<i{len(data) // n}") if n else data for data, n in pairs]
+            lists[name] = Lists(np.concatenate(arrays), np.array([*map(len, arrays)], np.int64))
+        yield choice.combine(lists)
 
 
-def _read_exactly(stream: BinaryIO, size: int) -> bytearray:
+def _read_exactly(stream: Any, size: int) -> bytearray:
     # In parts, so that memory follows what the file holds and not what it claims.
     data = bytearray()
     while len(data) < size:
