@@ -2,7 +2,7 @@
 
 import re
 
-from streamtok.errors import DataError
+from streamtok.errors import DataError, name_some
 from streamtok.formats.base import Claim, Probe, damaged
 from streamtok.formats.options import OpenOptions
 from streamtok.formats.shard import Shard
@@ -27,35 +27,46 @@ def agreed_shards(claimed: Claim, probe: Probe) -> list[Shard]:
 def _check_source(found: dict[File, Shard]) -> set[File]:
     """Check the files of one folder or pattern, and return those that are mere markers."""
     bare = {file for file, shard in found.items() if shard.dtype_is_given and not shard.documents}
-    described = {shard.format: file for file, shard in found.items() if file not in bare}
+    described = {shard.format: shard for file, shard in found.items() if file not in bare}
     suffixes = {_suffix(file) for file in found if file not in bare}
-    firsts: dict[str | None, tuple[File, str]] = {}
+    firsts: dict[str, Shard] = {}
     for file, shard in found.items():
-        format = "raw" if file in bare and shard.format == "olmo" else shard.format
-        # Our manifest says which shards have masks, and only lit-gpt's last files get one.
-        has_mask = shard.stores_mask and format != "streamtok"
-        kinds: dict[str | None, str] = {file.folder: f"a {format} file" + " with a mask" * has_mask}
-        if file in bare and not described:  # Offsets, weights or notes would pass for tokens.
-            suffix = re.sub("[0-9]+", "0", _suffix(file).lower())
-            kinds[None] = "named as tokens are" if suffix in _TOKEN_SUFFIXES else f"*.{suffix}"
-        elif file in bare and file.size and shard.format not in described:
-            other_format, other = next(iter(described.items()))
-            raise _unlike((other, f"a {other_format} file"), (file, kinds[file.folder]))
-        elif file in bare and not file.size and _suffix(file) in suffixes and format == "raw":
+        if shard.num_tokens and _kind(firsts.setdefault(file.folder, shard)) != _kind(shard):
+            raise _mixed(firsts[file.folder], shard)
+        if file in bare and file.size and described and shard.format not in described:
+            raise _mixed(next(iter(described.values())), shard)
+        if not file.size and _kind(shard) == "raw file" and _suffix(file) in suffixes:
             raise damaged(file, "it is empty, unlike the shards around it")
-        for among, kind in kinds.items() if shard.num_tokens else ():
-            if firsts.setdefault(among, (file, kind))[1] != kind:
-                raise _unlike(firsts[among], (file, kind))
+    if not described:
+        _refuse_odd_suffixes([file for file in found if file.size])
     return {file for file in bare if described and not file.size}
 
 
-def _unlike(*kinds: tuple[File, str]) -> DataError:
-    one, other = (f"{file.url} is {kind}" for file, kind in kinds)
+def _kind(shard: Shard) -> str:
+    is_raw = shard.format == "olmo" and shard.dtype_is_given and not shard.documents
+    # Our manifest says which shards have a mask, so none can have been lost.
+    has_mask = shard.stores_mask and shard.format != "streamtok"
+    return f"{'raw' if is_raw else shard.format} file{' with a mask' if has_mask else ''}"
+
+
+def _mixed(one: Shard, other: Shard) -> DataError:
     return DataError(
-        f"{one} and {other}. One may be a copy of the other, have lost its index or mask, or not "
-        "be tokens. Choose one kind with a pattern, or pass a list or check_files=False to read "
-        "both."
+        f"{one.url} is a {_kind(one)} and {other.url} a {_kind(other)}. One may be a copy of the "
+        "other, have lost its index or mask, or not be tokens. Choose one kind with a pattern, or "
+        "pass a list to read both."
     )
+
+
+def _refuse_odd_suffixes(files: list[File]) -> None:
+    """Refuse raw files that are not named alike: offsets, weights or notes pass for tokens."""
+    kinds = {file: re.sub("[0-9]+", "0", _suffix(file).lower()) for file in files}
+    usual = next((file for file in files if kinds[file] in _TOKEN_SUFFIXES), None)
+    alike = _TOKEN_SUFFIXES if usual else [*kinds.values()][:1]
+    if odd := [file.url for file in files if kinds[file] not in alike]:
+        raise DataError(
+            f"{name_some(odd)} may not be tokens: {(usual or files[0]).url} has another suffix. "
+            "Choose the shards with a pattern or a list, or pass check_files=False to read all."
+        )
 
 
 def _check_arguments(shards: list[Shard], options: OpenOptions) -> None:

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from streamtok.errors import DataError
 from streamtok.formats.options import OpenOptions
 
+_OVERRIDE = "or check_dtype=False if the data really looks like this."
+
 
 def check_sample(url: str, sample: NDArray[Any], num_tokens: int, options: OpenOptions) -> None:
     """Check some tokens from an even offset in a file of `num_tokens`."""
@@ -19,16 +21,20 @@ def check_sample(url: str, sample: NDArray[Any], num_tokens: int, options: OpenO
         return
     sample = np.ascontiguousarray(sample)
     if sample.itemsize > 1 and _are_floats(sample.view("<u2")):
-        how = "what look like floating-point numbers, such as a model's weights"
-    elif num_tokens % 2 == 0 and _are_halves(sample):
-        how = f"what looks as if the real tokens are wider, probably uint{16 * sample.itemsize}"
+        raise DataError(
+            f"{url} holds what look like floating-point numbers, such as a model's weights, and "
+            f"not tokens. Choose the shards with a pattern or a list, {_OVERRIDE}"
+        )
+    if num_tokens % 2 == 0 and _are_halves(sample):
+        how, bits = "wider", 16 * sample.itemsize
     elif options.vocab_size is None and _are_pairs(sample):  # A vocabulary is the better test.
-        how = f"what looks as if the real tokens are narrower, probably uint{4 * sample.itemsize}"
+        how, bits = "narrower", 4 * sample.itemsize
     else:
         return
     raise DataError(
-        f"{url}, read as {sample.dtype}, holds {how}: {sample[:8].tolist()}. Pass the dtype it was "
-        "written with, leave it out if it is no shard, or pass check_dtype=False if it is right."
+        f"{url}, read as {sample.dtype}, holds ids such as {sample[:8].tolist()}, as happens when "
+        f'the real tokens are {how}. Pass the dtype it was written with, probably "uint{bits}", '
+        + _OVERRIDE
     )
 
 

@@ -135,7 +135,6 @@ def test_no_damage_to_a_files_start_makes_it_another_format(tmp_path, case):
 def test_a_damaged_list_does_not_give_way_to_the_order_of_names(tmp_path, state):
     files = [table(name, tmp_path) for name in ("a.arrow", "b.arrow")]
     (tmp_path / "state.json").write_text(state)
-    with pytest.raises(st.DataError, match=r"state\.json (is damaged|does not list)"):
+    with pytest.raises(st.DataError, match=r"state\.json .*pass a list"):
         st.open_corpus(tmp_path)
-    (tmp_path / "state.json").unlink()
     assert st.open_corpus(files).num_tokens == 2 * len(TOKENS)

@@ -35,8 +35,13 @@ async def claim_listed(files: list[File], probe: Probe, name: str, parse: Parser
 
     claimed: Claim = {}
     plan: dict[File, tuple[File, Entry]] = {}  # The file in whose place each stands, and its entry.
+    unreadable = None
     for index in lists:
-        if (entries := _entries(index, await probe.json(index), parse)) is None:
+        try:
+            content = await probe.json(index)
+        except DataError as error:
+            content, unreadable = None, error
+        if (entries := _entries(index, content, parse)) is None:
             continue
         is_whole = take(index, index.name) is not None
         chosen = [[*filter(None, (take(index, name) for name in e.names))] for e in entries]
@@ -58,6 +63,10 @@ async def claim_listed(files: list[File], probe: Probe, name: str, parse: Parser
                     f"twice an epoch. Pass the folder, or only its outermost {name}."
                 )
             plan[file] = slot, entry
+    # It may be anyone's file, and shards that no list takes are refused by their format. But the
+    # lists below it must not stand in for it, since they may give another order.
+    if unreadable and (plan or probe.named.intersection(lists)):
+        raise unreadable
     shards = await resolve(await for_each(lambda file: plan[file][1].open(file), plan), probe)
     for (slot, _), shard in zip(plan.values(), shards, strict=True):
         claimed[slot].append(shard)
