@@ -39,7 +39,7 @@ class Shards:
             corpora = self._selections[-1].wholes
         bases = _bases_of(corpora)
         self.read_overhead = max(
-            SPAN_BYTES // corpus.dtype.itemsize * bool(corpus.shards[0].part_checksums())
+            SPAN_BYTES // corpus.dtype.itemsize * bool(corpus.shards[0].part_sums)
             for corpus in corpora
         )
         """About how many tokens a read takes in beside its own, as checksums cover whole spans."""

@@ -10,8 +10,7 @@ import numpy as np
 from streamtok.concurrency import Work, map_concurrently
 from streamtok.core import Block, Values, type_of
 from streamtok.errors import StorageError
-from streamtok.formats.shard import InPlace, Shard
-from streamtok.formats.support.decoding import CACHE
+from streamtok.formats.shard import CACHE, InPlace, Shard
 from streamtok.order import Indices
 from streamtok.space.indexes import starts_between
 from streamtok.storage import Read, Session

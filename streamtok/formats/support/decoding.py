@@ -23,8 +23,7 @@ from streamtok.cache import Entry, cached
 from streamtok.concurrency import in_thread, map_concurrently
 from streamtok.errors import DataError, StorageError, StreamtokError, printable
 from streamtok.formats.base import HEAD_BYTES, Probe, damaged
-from streamtok.formats.shard import BYTE, Array, InPlace, Shard
-from streamtok.formats.shard import CACHE as CACHE
+from streamtok.formats.shard import BYTE, CACHE, Array, InPlace, Shard
 from streamtok.formats.support.checksums import CheckedArray
 from streamtok.formats.support.columns import Documents
 from streamtok.formats.support.identity import read_stamp
