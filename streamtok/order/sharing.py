@@ -1,7 +1,7 @@
 """Shares each step's positions out among the ranks, so that a rank's rows lie together."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,8 +10,7 @@ from streamtok.order.permutation import Indices
 NO_POSITION = -1
 
 
-@dataclass(frozen=True)
-class Ranks:
+class Ranks(NamedTuple):
     """This process's place among the data-parallel ones."""
 
     rank: int

@@ -47,15 +47,6 @@ class Pace(NamedTuple):
         return whole + (rest >= self.grain)
 
 
-class Share(NamedTuple):
-    """One rank's batches in some steps."""
-
-    steps: Indices
-    """The step of each batch."""
-    positions: Indices
-    """`[batches, batch size]`, ending in `NO_POSITION` where a step is short."""
-
-
 @dataclass(frozen=True)
 class Timeline:
     """Steps over epochs of `num_rows` rows.
@@ -94,15 +85,13 @@ class Timeline:
     def step_at(self, position: int) -> int | None:
         """Return the step that holds a position, or None if it is skipped or dropped."""
         step = self._first_step_from(position + 1) - 1
-        if step < 0 or position not in self.share(step, 1, Ranks(0, 1), 0).positions:
+        if step < 0 or position not in self.share(step, 1, Ranks(0, 1), 0)[1]:
             return None
         return step
 
     def epoch_stop(self, step: int) -> int:
         """Return the first step that starts in a later epoch than `step`."""
-        next_epoch = (self.epoch(step) + 1) * self.num_rows
-        pace = self._pace_before(next_epoch)
-        return self.next_step(min(self._cell_at(pace, next_epoch), self.pace_of(pace.step)[1]))
+        return self.next_step(self._first_step_from((self.epoch(step) + 1) * self.num_rows))
 
     def pace_of(self, step: int) -> tuple[Pace, int]:
         """Return the pace that `step` follows, and the step at which the next takes over."""
@@ -214,11 +203,11 @@ class Timeline:
         lanes: int,
         batch_size: int | None = None,
         every_rank: bool = False,
-    ) -> Share:
-        """Return a rank's batches in one or more steps, from `next_step(step)` on.
+    ) -> tuple[Indices, Indices]:
+        """Return the step and the positions of a rank's batches, from `next_step(step)` on.
 
         Without `batch_size` a step is one batch. With it, each batch is shared out as a step of
-        its size would be. With `every_rank`, the positions have a first axis for the ranks.
+        its size would be. The positions are laid out as `sharing.share` gives them.
         """
         step = self.next_step(step)
         pace, stop_step = self.pace_of(step)
@@ -233,10 +222,7 @@ class Timeline:
         if self.skips:
             closed_up = positions + (self._close_up(starts) - starts).repeat(len(offsets))[:, None]
             positions = np.where(positions == NO_POSITION, NO_POSITION, self._reopen(closed_up))
-        return Share(steps.repeat(len(offsets)), positions)
-
-    def _pace_before(self, position: int) -> Pace:
-        return next(pace for pace in reversed(self.paces) if pace.position < position)
+        return steps.repeat(len(offsets)), positions
 
     def _first_step_from(self, position: int) -> int:
         stop = 1
@@ -267,7 +253,7 @@ class Timeline:
         yield start, stop
 
     def _dropped_at(self, end: int) -> Indices:
-        pace = self._pace_before(end)
+        pace = next(pace for pace in reversed(self.paces) if pace.position < end)
         first, stop = self._close_up(np.array([max(pace.position, end - self.num_rows), end]))
         count = (stop - first) % pace.grain if pace.epoch_end == "drop" else 0
         return self._reopen(np.arange(stop - count, stop))

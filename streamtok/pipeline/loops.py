@@ -7,41 +7,45 @@ An engine lives only while a loop needs it. Nothing but the user refers to the i
 import asyncio
 import gc
 import weakref
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import Any, Generic, Self, TypeVar
 
 from streamtok.batch import Batch
 from streamtok.engine import Engine, Meter
 from streamtok.errors import UsageError
-from streamtok.pipeline import comparing, lengths
-from streamtok.pipeline.parallelism import refuse_model_parallelism
-from streamtok.pipeline.ranks import default_group
+from streamtok.order import Timeline
+from streamtok.outputs import open_output
+from streamtok.pipeline import lengths, peers
+from streamtok.pipeline.ranks import default_group, refuse_dataloader_workers
 from streamtok.pipeline.run import Loop, Run
+from streamtok.rows.repeats import step_of_repeat
+
+T = TypeVar("T")
 
 
-class BatchIterator:
-    """What `iter(pipeline)` and `aiter(pipeline)` return."""
+class LoopIterator(Generic[T]):
+    """Gives a pipeline's batches, or a list of them for each step, to `for` and `async for`."""
 
-    def __init__(self, run: Run, loop: Loop) -> None:
-        self._run, self._loop = run, loop
+    def __init__(self, run: Run, *, gives_steps: bool) -> None:
+        refuse_dataloader_workers()
+        self._run, self._loop = run, Loop(gives_steps=gives_steps)
         run.cursor, run.taken = run.next_place()
         weakref.finalize(self, run.finish, self._loop)
 
     def __iter__(self) -> Self:
         return self
 
-    def __aiter__(self) -> Self:
-        return self
+    __aiter__ = __iter__
 
     # A traceback keeps its frames' variables, and with `self` among them, the engine running.
 
-    def __next__(self) -> Batch:
+    def __next__(self) -> T:
         run, loop = self._run, self._loop
         try:
             with loop.turn:
                 while (engine := _running_engine(run, loop)) is not None:
-                    if taken := _take(run, loop, engine):
-                        return taken[2]
+                    if ready := _take(run, loop, engine):
+                        return ready[0]
                     try:
                         engine.wait()
                     except BaseException:
@@ -52,7 +56,7 @@ class BatchIterator:
         run.join()
         raise StopIteration
 
-    async def __anext__(self) -> Batch:
+    async def __anext__(self) -> T:
         run, loop = self._run, self._loop
         try:
             # Always yield, or with batches always ready a cancellation would go unnoticed.
@@ -61,8 +65,8 @@ class BatchIterator:
                 with loop.turn:
                     if (engine := _running_engine(run, loop)) is None:
                         break
-                    if taken := _take(run, loop, engine):
-                        return taken[2]
+                    if ready := _take(run, loop, engine):
+                        return ready[0]
                 await engine.wait_async()
         finally:
             del self
@@ -87,51 +91,20 @@ class Steps:
         self._run.follow_group()
         return lengths.epoch_length(self._run)[0]
 
-    def __iter__(self) -> "StepIterator":
-        self._run.follow_group()
-        return StepIterator(self._run)
+    def __iter__(self) -> LoopIterator[list[Batch]]:
+        return LoopIterator(self._run, gives_steps=True)
 
     __aiter__ = __iter__
-
-
-class StepIterator:
-    def __init__(self, run: Run) -> None:
-        self._loop = Loop(gives_steps=True)
-        self._batches = BatchIterator(run, self._loop)
-        self.close, self.aclose = self._batches.close, self._batches.aclose
-
-    def __iter__(self) -> Self:
-        return self
-
-    __aiter__ = __iter__
-
-    def __next__(self) -> list[Batch]:
-        try:
-            with self._loop.turn:
-                while not (step := self._loop.gather(next(self._batches))):
-                    pass
-                return step
-        finally:
-            del self
-
-    async def __anext__(self) -> list[Batch]:
-        try:
-            while not (step := self._loop.gather(await anext(self._batches))):
-                pass
-            return step
-        finally:
-            del self
 
 
 def peek(run: Run) -> Batch:
     """Fetch the next batch with an engine of its own."""
-    run.require_group_ranks()
-    if run.follows_group and not run.meetings.count:
-        refuse_model_parallelism()
+    peers.check_ranks(run)
     cursor, first_batch = run.next_place()
     timeline = run.resized(run.timeline, cursor)
-    step = timeline.next_step(cursor)
-    engine = run.launch(timeline, step, first_batch, step + 1, Meter())
+    if run.is_past_end(step := timeline.next_step(cursor)):
+        raise UsageError("The recipe's run is over, so there is no next batch.")
+    engine = _launch(run, timeline, step, first_batch, step + 1, Meter())
     try:
         while (taken := engine.take()) is None:
             engine.wait()
@@ -147,78 +120,86 @@ def _running_engine(run: Run, loop: Loop) -> Engine | None:
     # A process group may begin at any batch, so this only compares objects.
     group = default_group() if run.follows_group else None
     if group is not None and group is not loop.checked_group():
-        run.require_group_ranks()
+        peers.check_ranks(run)
         loop.checked_group = weakref.ref(group)
     if loop.engine is None or loop.engine.thread.is_inherited:
         _start_engine(run, loop)
-    elif comparing.has_missed_a_move(run):
-        run.release(loop)
-        raise UsageError(run.meetings.disagreement)
     return loop.engine
 
 
 def _start_engine(run: Run, loop: Loop) -> None:
-    _take_cursor(run, loop)
+    if run.running is not loop:
+        _take_cursor(run, loop)
     timeline = run.ahead()
-    last_epoch = 0 if run.evaluation else loop.epoch
-    stop_step = run.stop_step() if run.epoch_end == "cross" else timeline.epoch_stop(run.cursor)
-    is_over = stop_step is not None and timeline.next_step(run.cursor) >= stop_step
-    if is_over or last_epoch not in (None, timeline.epoch(run.cursor)):
+    step, last_epoch = timeline.next_step(run.cursor), 0 if run.evaluation else loop.epoch
+    if run.is_past_end(step) or last_epoch not in (None, timeline.epoch(step)):
         run.finish(loop)
         return
-    comparing.before_fetching(run)
+    peers.compare(run)
     run.join()
     if loop.gives_steps:
         run.taken, loop.gathered = 0, []
-    step, loop.taken = timeline.next_step(run.cursor), run.taken
-    loop.engine = run.launch(timeline, step, run.taken, stop_step, run.meter)
-    run.running, run.last_thread = loop, loop.engine.thread
+    stop_step = run.stop_step() if run.epoch_end == "cross" else timeline.epoch_stop(step)
+    loop.engine = _launch(run, timeline, step, run.taken, stop_step, run.meter)
+    run.running, run.last_thread, run.are_ranks_fixed = loop, loop.engine.thread, True
     run.meter.start_clock()
 
 
 def _take_cursor(run: Run, loop: Loop) -> None:
     if run.evaluation:
-        if (other := run.running) is not None and other is not loop:
+        if (other := run.running) is not None:
             run.release(other)
-        run.cursor, run.taken = loop.cursor, loop.taken
-    if run.running not in (None, loop):
+        run.cursor, run.taken = loop.left_at
+    if run.running is not None:
         gc.collect()  # The other iterator may be garbage that is caught in a cycle.
-    other = run.running
-    if other is None or other is loop or (other.engine and other.engine.thread.is_inherited):
-        return
-    raise UsageError(
-        "Two iterators are using one pipeline at once, and would take each other's batches. "
-        "Finish, close or delete the first one, or build a second Pipeline on the same rows. "
-        "To look at the next batch, call pipeline.peek()."
-    )
+    if (other := run.running) and not (other.engine and other.engine.thread.is_inherited):
+        raise UsageError(
+            "Two iterators are using one pipeline at once, and would take each other's batches. "
+            "Finish, close or delete the first one, or build a second Pipeline on the same rows. "
+            "To look at the next batch, call pipeline.peek()."
+        )
 
 
-def _take(run: Run, loop: Loop, engine: Engine) -> tuple[int, bool, Batch] | None:
-    """Take a batch from the engine, if one is ready, and move the cursor past it."""
+def _launch(
+    run: Run, timeline: Timeline, step: int, first_batch: int, stop_step: int | None, meter: Meter
+) -> Engine:
+    """Start an engine, which runs up to `stop_step` or the next change of either size."""
+    refuse_dataloader_workers()  # A worker may have inherited an iterator made before it.
+    stops = [*run.sizes.schedule, *(pace.step for pace in timeline.paces), stop_step or 0]
+    if not run.evaluation:
+        stops.append(step_of_repeat(run.rows, run.order, timeline, step, run.last_step))
+    stop_step = min((stop for stop in stops if stop > step), default=None)
+    job = replace(run.job(timeline, step), first_batch=first_batch, stop_step=stop_step)
+    return Engine(job, open_output(run.output, run.device), meter)
+
+
+def _take(run: Run, loop: Loop, engine: Engine) -> tuple[Any] | None:
+    """Take the loop's next batch or step, if that is ready, and move the cursor past it."""
     timeline, stop_step = engine.job.timeline, engine.job.stop_step
-    try:
-        if (taken := engine.take()) is None:
-            return None
-    except KeyboardInterrupt:
-        run.release(loop)
-        raise
-    except BaseException:
-        run.move(timeline, timeline.next_step(run.cursor), run.taken)
-        raise
+    while True:
+        try:
+            if (taken := engine.take()) is None:
+                return None
+        except KeyboardInterrupt:
+            run.release(loop)
+            raise
+        except BaseException:
+            run.move(timeline, timeline.next_step(run.cursor), run.taken)
+            raise
+        step, ends_step, item = taken
+        if not loop.gives_steps:
+            break
+        loop.gathered.append(item)
+        if ends_step:
+            item, loop.gathered = loop.gathered, []
+            break
     # Only now, so that an iterator that delivered nothing changes nothing.
-    step, ends_step, _ = taken
-    run.timeline, run.unsettled_skips, run.loaded = timeline, None, None
-    if loop.epoch is None and run.epoch_end != "cross":
+    run.timeline, run.early_skips, run.loaded = timeline, None, None
+    if loop.epoch is None and timeline.paces[-1].epoch_end != "cross":
         loop.epoch = timeline.epoch(step)
-    if not ends_step:
-        run.cursor = loop.cursor = step
-        loop.taken += 1
-        run.taken = 0 if loop.gives_steps else loop.taken
-        return taken
-    run.cursor = loop.cursor = step + 1
-    run.taken = loop.taken = 0
-    if stop_step is not None and timeline.next_step(step + 1) >= stop_step:
+    run.cursor, run.taken = (step + 1, 0) if ends_step else (step, run.taken + 1)
+    if ends_step and stop_step is not None and timeline.next_step(step + 1) >= stop_step:
         loop.stop_engine()
         if loop.epoch not in (None, timeline.epoch(step + 1)):
             run.finish(loop)
-    return taken
+    return (item,)

@@ -1,42 +1,71 @@
 """What a user does to a run's steps: seeking, skipping, and setting the batch size."""
 
+from collections.abc import Iterable
+from itertools import islice
+
 from streamtok.errors import UsageError
 from streamtok.limits import checked_int
+from streamtok.order import Timeline
 from streamtok.pipeline.batch_sizes import BatchSizes
 from streamtok.pipeline.run import Run
 
+_MAX_LISTED_STEPS = 1_000_000
+_MAX_RANGES = 10_000
 UNCLEAR_SKIP = (
-    "The state has steps of another size, so skip() may mean its steps or those of find() and "
-    "locate(). Look and skip on a pipeline of the old size, and load its state_dict() here. Or "
-    "pass global_batch_size, and keep it."
+    "The state has steps of another size, so it is unclear which rows skip() means. Skip on a "
+    "pipeline of the old size, and load its state_dict() here. With global_batch_size, steps are "
+    "the optimizer's, and the same on any hardware and under any trainer."
 )
 
 
-def seek_step(run: Run, step: int) -> None:
-    run.note_move()
-    step = run.timeline.next_step(step)
+def seek(run: Run, timeline: Timeline, step: int) -> None:
+    step = timeline.next_step(step)
     run.sizes, run.placed_step = sizes_from(run, step), step
-    run.move(run.timeline, step)
+    run.move(timeline, step)
 
 
 def seek_position(run: Run, position: int) -> None:
     timeline, step = run.ahead().starting_at(position)
-    step = timeline.next_step(checked_int("step", step, 0, run.last_step))
-    run.note_move()
-    run.sizes, run.placed_step, run.unsettled_skips = sizes_from(run, step), step, None
-    run.move(run.resized(timeline, step), step)
+    seek(run, timeline, checked_int("step", step, 0, run.last_step))
+    run.timeline, run.early_skips = run.ahead(), None
 
 
 def skip(run: Run, ranges: list[range]) -> None:
-    timeline = run.ahead().skipping(ranges)
-    if run.loaded is not None:
-        as_loaded = run.ahead().without(run.loaded.skipping(ranges).skips)
-        if run.has_told_steps and as_loaded != timeline:
-            raise UsageError(UNCLEAR_SKIP)
-        timeline = as_loaded
-    if run.unsettled_skips is not None:
-        run.unsettled_skips += ranges
-    run.retime(timeline)
+    run.retime(skipping(run.ahead(), run.loaded, ranges))
+    if run.early_skips is not None:
+        run.early_skips += ranges
+
+
+def skipping(timeline: Timeline, loaded: Timeline | None, ranges: list[range]) -> Timeline:
+    """Leave out some steps of the loaded run, if they are this one's too, or are out already."""
+    if loaded is None:
+        return timeline.skipping(ranges)
+    as_loaded = timeline.without(loaded.skipping(ranges).skips)
+    if as_loaded not in (timeline, timeline.skipping(ranges)):
+        raise UsageError(UNCLEAR_SKIP)
+    return as_loaded
+
+
+def checked_ranges(steps: Iterable[int], last_step: int) -> list[range]:
+    """Return steps as sorted ranges. A `range` is not walked, however long it is.
+
+    >>> checked_ranges([7, 3, 4, 4], 100)
+    [range(3, 5), range(7, 8)]
+    """
+    if isinstance(steps, range) and steps and steps.step == 1:
+        first, last = (checked_int("step", steps[end], 0, last_step) for end in (0, -1))
+        return [range(first, last + 1)]
+    listed = [checked_int("step", step, 0, last_step) for step in islice(steps, _MAX_LISTED_STEPS)]
+    ranges: list[range] = []
+    for step in sorted(set(listed)):
+        start = ranges.pop().start if ranges and ranges[-1].stop == step else step
+        ranges.append(range(start, step + 1))
+    if len(listed) == _MAX_LISTED_STEPS or len(ranges) > _MAX_RANGES:
+        raise ValueError(
+            f"skip takes a range of any length, or under {_MAX_LISTED_STEPS:,} steps that make at "
+            f"most {_MAX_RANGES:,} ranges, since every checkpoint lists those."
+        )
+    return ranges
 
 
 def resize(run: Run, batch_size: int) -> None:
@@ -45,10 +74,8 @@ def resize(run: Run, batch_size: int) -> None:
             "batch_size cannot change inside a step. Set it after a step's last batch, or "
             "first go back to the start of this one with pipeline.seek(pipeline.step)."
         )
-    has_past = run.cursor and not run.evaluation
-    sizes = run.sizes.assigning(run.next_step if has_past else 0, batch_size)
-    run.check_fit(sizes, run.ranks)
-    run.sizes = sizes
+    step = run.next_step if run.cursor and not run.evaluation else 0
+    run.sizes = run.checked_with(sizes=run.sizes.assigning(step, batch_size)).sizes
     run.retime(run.ahead())
 
 

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from streamtok.errors import UsageError
-from streamtok.pipeline.ranks import group_ranks
 
 # Whole names only: peers in "dp_cp" or "expert_tensor_parallel_group" hold different rows.
 _SHARES_ROWS = re.compile(
@@ -25,11 +24,6 @@ _FOR_DATA = re.compile(
 )
 # These peers mostly have rows of their own too, but need not.
 _FOR_EXPERTS = re.compile(r"(ep|experts?)([-_ ].*)?", re.IGNORECASE)
-_ADVICE = (
-    'Pass **st.data_ranks(mesh, "dp"), naming the data-parallel dimensions, or with Megatron '
-    "**st.data_ranks(mpu.get_data_parallel_group()). If every process really needs its own rows, "
-    "pass rank=dist.get_rank() and world_size=dist.get_world_size()."
-)
 
 
 def shares_rows(name: str) -> bool:
@@ -50,33 +44,27 @@ def is_for_data(name: str) -> bool:
 
 def refuse_model_parallelism() -> None:
     """For ranks that were taken from the whole group, which suits data parallelism alone."""
-    if (group := group_ranks()) is None or group.world_size == 1:
-        return
     for name, size in _named_groups():
         if size > 1 and _SHARES_ROWS.fullmatch(name):
-            raise UsageError(
-                f"This job has a group of {size} processes named {name!r}. They need the same "
-                f"rows, but the pipeline was given no ranks, so each would get its own. {_ADVICE}"
-            )
-
-
-def refuse_unclear_meshes() -> None:
-    """Likewise for a mesh of several dimensions, unless all of them are plainly for data.
-
-    Call it at the first batch. By then FSDP has taken its mesh, whatever the names in that.
-    """
+            raise _needs_ranks(f"a group of {size} processes named {name!r}")
     for mesh in _meshes():
         names = mesh.mesh_dim_names or [""] * mesh.ndim
-        is_clear = all(
+        is_for_data_alone = all(
             size == 1 or is_for_data(name) or _FOR_EXPERTS.fullmatch(name)
             for name, size in zip(names, mesh.shape, strict=True)
         )
-        if mesh.ndim > 1 and not is_clear and mesh not in _hybrid_sharding_meshes():
-            raise UsageError(
-                f"This job has a mesh of shape {tuple(mesh.shape)}, with "
-                f"{mesh.mesh_dim_names or 'no mesh_dim_names'}, and the pipeline was given no "
-                f"ranks. It cannot tell which processes need the same rows. {_ADVICE}"
-            )
+        if mesh.ndim > 1 and not is_for_data_alone:
+            named = mesh.mesh_dim_names or "no mesh_dim_names"
+            raise _needs_ranks(f"a mesh of shape {tuple(mesh.shape)} with {named}")
+
+
+def _needs_ranks(found: str) -> UsageError:
+    return UsageError(
+        f"This job has {found}, so some processes may need the same rows, but the pipeline was "
+        'given no ranks. Pass **st.data_ranks(mesh, "dp"), naming the data-parallel dimensions, '
+        "or with Megatron **st.data_ranks(mpu.get_data_parallel_group()). If every process needs "
+        "its own rows, pass rank=dist.get_rank() and world_size=dist.get_world_size()."
+    )
 
 
 def _named_groups() -> Iterator[tuple[str, int]]:
@@ -98,18 +86,5 @@ def _named_groups() -> Iterator[tuple[str, int]]:
 def _meshes() -> list[Any]:
     from torch.distributed.device_mesh import DeviceMesh
 
-    return _instances(DeviceMesh)
-
-
-def _hybrid_sharding_meshes() -> list[Any]:
-    """Return the meshes over which either version of FSDP both replicates and shards."""
-    from torch.distributed.fsdp import FullyShardedDataParallel
-    from torch.distributed.fsdp._fully_shard._fsdp_common import HSDPMeshInfo
-
-    wrapped = [model._device_mesh for model in _instances(FullyShardedDataParallel)]
-    return wrapped + [info.mesh for info in _instances(HSDPMeshInfo)]
-
-
-def _instances(kind: type) -> list[Any]:
-    """Torch keeps no list of these."""
-    return [found for found in gc.get_referrers(kind) if type(found) is kind]
+    # Torch keeps no list of them.
+    return [found for found in gc.get_referrers(DeviceMesh) if type(found) is DeviceMesh]

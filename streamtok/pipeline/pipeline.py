@@ -11,13 +11,12 @@ from streamtok.batch import Batch, Stage
 from streamtok.engine import Buffering, Job, Stats
 from streamtok.errors import DataError, UsageError
 from streamtok.limits import MAX_POSITION, check_flags, checked_int
-from streamtok.order import EpochEnd, Lanes, Shuffle
-from streamtok.outputs import check_output, check_short_batches
-from streamtok.pipeline import lengths, loops, moves, resuming, skips, state
+from streamtok.order import Lanes, Shuffle
+from streamtok.outputs import check_output
+from streamtok.pipeline import lengths, loops, moves, resuming, state
 from streamtok.pipeline.batch_sizes import BatchSizes, checked_size
-from streamtok.pipeline.parallelism import refuse_model_parallelism
-from streamtok.pipeline.ranks import checked_ranks, first_ranks, refuse_dataloader_workers
-from streamtok.pipeline.run import Loop, Run
+from streamtok.pipeline.ranks import checked_ranks, first_ranks
+from streamtok.pipeline.run import Run
 from streamtok.rows import Rows
 
 _Init = TypeVar("_Init", bound=Callable[..., None])
@@ -76,6 +75,8 @@ class Pipeline:
     """
 
     _given: frozenset[str]
+    _rows: Rows
+    _last_batch: str
     _recipe: recipes.Recipe | None = None
 
     @_noting_keywords
@@ -114,46 +115,39 @@ class Pipeline:
         check_flags(
             repeat=repeat, evaluation=evaluation, balance=balance, forget_muted=forget_muted
         )
-        epoch_end: EpochEnd = "drop" if last_batch == "drop" else "keep"
         if evaluation:
             if repeat or not isinstance(shuffle, bool):
                 raise ValueError(
                     "evaluation=True gives each row once, in stored order. Leave out "
                     f"{'repeat' if repeat else 'shuffle'}."
                 )
-            shuffle, epoch_end = False, "keep"
-            last_batch = "keep" if last_batch == "keep" else "pad"
-        elif repeat or rows.endless:
-            epoch_end = "cross"
+            shuffle, last_batch = False, "keep" if last_batch == "keep" else "pad"
         check_output(output, device)
-        if last_batch == "keep" and epoch_end != "cross":
-            check_short_batches(output, device)
-        ranks, follows_group = first_ranks(rank, world_size, output, device)
-        if follows_group:
-            refuse_model_parallelism()
-
+        has_epochs = evaluation or not (repeat or rows.endless)
+        ranks, follows_group = first_ranks(
+            rank, world_size, output, device, has_short_batches=has_epochs and last_batch == "keep"
+        )
         global_sizes = None
         if global_batch_size is not None:
             global_sizes = BatchSizes.of(global_batch_size, "global_batch_size")
-        self._rows, self._last_batch = rows, last_batch
         self._is_one_epoch = rows.endless and not (repeat or evaluation)
         self._given_ranks, self._given_device = (rank, world_size), device
         self._run_as_left = Run(
-            new_rows=rows.each_row_once() if evaluation else rows,
+            given_rows=rows,
             sizes=BatchSizes.of(batch_size),
             global_sizes=global_sizes,
             balance=balance,
-            forgets_muted=forget_muted,
+            forget_muted=forget_muted,
             shuffle=_checked_shuffle(shuffle),
             seed=checked_int("seed", seed, -(1 << 64), 1 << 64),
+            repeat=repeat,
             evaluation=evaluation,
-            epoch_end=epoch_end,
-            pads=last_batch == "pad",
+            last_batch=last_batch,
             ranks=ranks,
             follows_group=follows_group,
             output=output,
             device=device,
-            stages=_checked_stages(stages),
+            stages=tuple(stages),
             buffering=Buffering(
                 None if prefetch is None else checked_int("prefetch", prefetch, 1),
                 checked_int("device_prefetch", device_prefetch, 0),
@@ -197,8 +191,7 @@ class Pipeline:
         with recipe.at("skip"):
             if any(step > run.last_step for _, step in recipe.skip):
                 raise ValueError(f"There is no step above {run.last_step:,}.")
-        if recipe.skip:
-            moves.skip(run, recipe.skipped_steps)
+        moves.skip(run, recipe.skipped_steps)
         return pipeline
 
     @property
@@ -215,12 +208,10 @@ class Pipeline:
 
     # Looping
 
-    def __iter__(self) -> loops.BatchIterator:
-        refuse_dataloader_workers()
-        return loops.BatchIterator(self._run, Loop())
+    def __iter__(self) -> loops.LoopIterator[Batch]:
+        return loops.LoopIterator(self._run, gives_steps=False)
 
-    def __aiter__(self) -> loops.BatchIterator:
-        return self.__iter__()
+    __aiter__ = __iter__
 
     def steps(self) -> loops.Steps:
         """Loop over whole steps, with `for` or `async for`. Each is a list of this rank's batches.
@@ -305,12 +296,12 @@ class Pipeline:
     @property
     def rows(self) -> Rows:
         """The rows that it delivers."""
-        return self._rows
+        return self._run_as_left.given_rows
 
     @property
     def last_batch(self) -> Literal["drop", "keep", "pad"]:
         """What becomes of an epoch's last, short step."""
-        return self._last_batch
+        return self._run_as_left.last_batch
 
     @property
     def seed(self) -> int:
@@ -349,7 +340,7 @@ class Pipeline:
     @property
     def epoch(self) -> int:
         """The epoch that the next step starts in. For a mixture by weights 0, unless `repeat`."""
-        return 0 if self._is_one_epoch else self._run.epoch
+        return 0 if self._run.rows.endless and not self._run.repeat else self._run.epoch
 
     @property
     def global_batch_size(self) -> int:
@@ -386,16 +377,16 @@ class Pipeline:
         if position is not None:
             moves.seek_position(self._run, checked_int("position", position, 0, MAX_POSITION // 4))
         elif step is not None:
-            moves.seek_step(self._run, self._checked_step(step))
+            moves.seek(self._run, self._run.timeline, self._checked_step(step))
 
     def skip(self, steps: Iterable[int]) -> None:
         """Leave out these steps, and change no other. Call it on every rank alike.
 
         It is their rows that stay out: in checkpoints, at another batch or world size, and after
         loading an older state. In a new job that loads a state, the numbers mean that run's steps
-        until the first batch.
+        until the first batch, and are refused if this pipeline's steps would hold other rows.
         """
-        if ranges := skips.checked_ranges(steps, self._run.last_step):
+        if ranges := moves.checked_ranges(steps, self._run.last_step):
             moves.skip(self._run, ranges)
 
     def state_dict(self) -> dict[str, str]:
@@ -430,11 +421,8 @@ class Pipeline:
     def locate(self, step: int, *, rank: int | None = None) -> list[provenance.Origin]:
         """Say where each row of a step comes from, on this rank or another, batch after batch."""
         job = self._job_at(self._checked_step(step))
-        if (stop_step := self._run.stop_step()) is not None and step >= stop_step:
-            raise ValueError(
-                f"The recipe's last step is {stop_step - 1}, so it has no step {step}."
-            )
-        self._run.has_told_steps |= step >= self.step  # Earlier steps keep the size that they had.
+        if self._run.is_past_end(step):
+            raise ValueError(f"The recipe's last step is {(self._run.stop_step() or 0) - 1}.")
         if rank is not None:
             job = replace(job, ranks=checked_ranks(rank, job.ranks.world_size))
         return provenance.locate(job)
@@ -459,12 +447,8 @@ class Pipeline:
             source: Which source of a mixture to look in. With `shard`, all by default.
             epoch: Which pass over the corpus. In a mixture, each source counts its own.
         """
-        self._run.has_told_steps = True
-        found, stop_step = (
-            provenance.find(self._job_at, token_offset, shard, source, epoch),
-            self._run.stop_step(),
-        )
-        return [sighting for sighting in found if stop_step is None or sighting.step < stop_step]
+        found = provenance.find(self._job_at, token_offset, shard, source, epoch)
+        return [sighting for sighting in found if not self._run.is_past_end(sighting.step)]
 
     def plan(
         self, tokens: float | None = None, *, tokens_per_s: float | None = None
@@ -480,10 +464,7 @@ class Pipeline:
         elif tokens is None:
             raise TypeError("Only a recipe has an end, so a plan needs tokens= as its budget.")
         last_change = max(self._run.ahead().paces[-1].step, *self._run.sizes.schedule)
-        job = self._job_at(last_change)
-        if stop_step is not None and self._run.ahead().next_step(last_change) < stop_step:
-            job = replace(job, stop_step=stop_step)
-        return provenance.plan(job, tokens, tokens_per_s)
+        return provenance.plan(self._job_at(last_change), tokens, tokens_per_s)
 
     def _job_at(self, step: int) -> Job:
         return self._run.job(self._run.ahead(), step)
@@ -498,10 +479,3 @@ def _checked_shuffle(shuffle: object) -> Shuffle:
     if shuffle is False or isinstance(shuffle, Lanes) or shuffle in ("exact", "shards"):
         return shuffle
     raise ValueError(f'shuffle must be True, False, "exact", "shards" or Lanes, not {shuffle!r}.')
-
-
-def _checked_stages(stages: Iterable[Stage]) -> tuple[Stage, ...]:
-    listed = tuple(stages) if isinstance(stages, Iterable) else None
-    if listed is None or not all(map(callable, listed)):
-        raise TypeError(f"stages must be a list of functions from batch to batch, not {stages!r}.")
-    return listed

@@ -8,7 +8,7 @@ from typing import Any
 from streamtok.errors import UsageError
 from streamtok.limits import MAX_WORLD_SIZE, checked_int
 from streamtok.order import Ranks
-from streamtok.outputs import check_output_ranks, output_ranks
+from streamtok.outputs import sharding_ranks
 
 _log = logging.getLogger("streamtok")
 _LAUNCHERS = {
@@ -34,30 +34,31 @@ def checked_ranks(rank: int | None, world_size: int | None) -> Ranks:
 
 
 def first_ranks(
-    rank: int | None, world_size: int | None, output: str, device: Any
+    rank: int | None, world_size: int | None, output: str, device: Any, *, has_short_batches: bool
 ) -> tuple[Ranks, bool]:
     """Return a new pipeline's ranks, and whether a process group's would take their place."""
-    if rank is not None or world_size is not None:
-        ranks = checked_ranks(rank, world_size)
-        check_output_ranks(output, device, ranks.rank, ranks.world_size)
-        return _announced(ranks, "the arguments"), False
-    if (from_sharding := output_ranks(output, device)) is not None:
-        return _announced(checked_ranks(*from_sharding), "the JAX sharding"), False
-    return _announced(*_process_ranks()), True
+    given = None if rank is None and world_size is None else checked_ranks(rank, world_size)
+    implied = sharding_ranks(output, device, given, has_short_batches=has_short_batches)
+    if told := given or implied:
+        return Ranks(*told), False
+    return group_ranks() or _environment_ranks(), True
 
 
-def _process_ranks() -> tuple[Ranks, str]:
-    """Return this process's place in the whole job, and where that came from."""
-    if (from_group := group_ranks()) is not None:
-        return from_group, "torch.distributed"
-    rank, world_size = (_from_environment(name) for name in ("RANK", "WORLD_SIZE"))
+def _environment_ranks() -> Ranks:
+    rank, world_size = _from_environment("RANK"), _from_environment("WORLD_SIZE")
     if None in (rank, world_size) and (launched := _launcher_ranks()) is not None:
-        task = launched[0]
+        task, launcher = launched
         agrees = rank in (None, task.rank) and world_size in (None, task.world_size)
         if task.world_size > 1 and agrees:
-            return launched
+            _log.warning(
+                "This is rank %d of %d, as %s says, so it gets only its share of the rows. If the "
+                "tasks are separate runs, as in a sweep, give the Pipeline rank=0, world_size=1.",
+                *task,
+                launcher,
+            )
+            return task
     if not rank and world_size in (None, 1):
-        return Ranks(0, 1), "the default"
+        return Ranks(0, 1)
     # Lightning's launcher sets no RANK. On the first node, the local rank is the same thing.
     if rank is None and _from_environment("NODE_RANK") == 0:
         rank = _from_environment("LOCAL_RANK")
@@ -67,19 +68,7 @@ def _process_ranks() -> tuple[Ranks, str]:
             "rank and world_size, or build the pipeline after init_process_group. For Lightning, "
             "give PipelineDataModule a function that builds it."
         )
-    return checked_ranks(rank, world_size), "RANK and WORLD_SIZE"
-
-
-def _announced(ranks: Ranks, origin: str) -> Ranks:
-    if origin in ("srun", *_LAUNCHERS.values()):
-        _log.warning(
-            "This is rank %d of %d, as %s says, so it gets only its share of the rows. If the "
-            "tasks are separate runs, as in a sweep, pass rank=0, world_size=1 to the Pipeline.",
-            *(ranks.rank, ranks.world_size, origin),
-        )
-    else:
-        _log.info("Rank %d of %d, from %s.", ranks.rank, ranks.world_size, origin)
-    return ranks
+    return checked_ranks(rank, world_size)
 
 
 def _launcher_ranks() -> tuple[Ranks, str] | None:

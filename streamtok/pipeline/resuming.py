@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
-from streamtok.errors import CheckpointError, name_some
+from streamtok.errors import CheckpointError, UsageError, name_some
 from streamtok.order import Timeline
 from streamtok.pipeline import moves
-from streamtok.pipeline.batch_sizes import BatchSizes
 from streamtok.pipeline.run import Run
 from streamtok.pipeline.state import State
 from streamtok.rows.muting import unmuted
@@ -13,7 +12,7 @@ from streamtok.rows.muting import unmuted
 
 def resume(run: Run, saved: State, *, forget_skips: bool, takes_seed: bool) -> None:
     """A state that is refused leaves the run as it was."""
-    rows, saved, differences = run.new_rows.continuing(saved, run.shuffle)
+    rows, saved, differences = run.new_rows().continuing(saved, run.shuffle)
     if saved.seed != run.seed and not takes_seed:
         differences.append(f"seed was {saved.seed} and is now {run.seed}")
     if differences:
@@ -21,67 +20,39 @@ def resume(run: Run, saved: State, *, forget_skips: bool, takes_seed: bool) -> N
             f"The state is from another run: {'; '.join(differences)}. Resuming would repeat "
             "or lose rows. Build the pipeline as it was, or start without the state."
         )
-    if not run.forgets_muted and (documents := unmuted(rows, saved)):
+    if not run.forget_muted and (documents := unmuted(rows, saved)):
         raise CheckpointError(
             f"The run had muted documents that these rows would train on, such as "
             f"{name_some(documents)}. Mute them as it did, or build the pipeline with "
             "forget_muted=True."
         )
-    is_alike = rows is run.rows and saved.seed == run.seed
-    order = run.order if is_alike else run.order_of(rows, saved.seed)
-    loaded = _before_change(saved.timeline, rows.first_change(saved.rows), forget_skips)
-    earlier = run.timeline
-    if earlier.skips and run.unsettled_skips is None:
-        earlier = _before_change(earlier, rows.first_change(run.rows.identity()), forget_skips)
+    loaded = as_saved = _before_change(saved.timeline, rows.first_change(saved.rows), forget_skips)
     step = 0 if run.evaluation else saved.step
-    timeline, counted_batches = loaded, run.has_whole_steps and not saved.whole_steps
+    counted_batches = run.has_whole_steps and not saved.whole_steps
     if counted_batches and loaded.pace_of(step)[0].step_rows != run.step_rows(step):
-        timeline, step = loaded.recounted(step, run.new_timeline().paces)
-    sizes = _sizes_after(run, saved, step, is_recounted=timeline is not loaded)
-    skipped = run.unsettled_skips
-    if skipped and run.skipped_batches and saved.whole_steps:
-        _require_skipped(loaded, run)
-        skipped = []
-
-    # With global_batch_size, numbers never mean the batches that an older state counted.
-    is_named = timeline is loaded or run.global_sizes is None
-    may_be_told = is_named and run.has_told_steps
-    if skipped and may_be_told and loaded.skipping(skipped) != loaded.without(earlier.skips):
-        raise CheckpointError(moves.UNCLEAR_SKIP)
-
-    run.note_move()
-    run.sizes, run.rows, run.order, run.seed = sizes, rows, order, saved.seed
-    timeline = run.resized(timeline, step)
-    if skipped is None:
-        timeline = _with_skips_of(earlier, timeline, step)
-    else:
-        timeline = timeline.without((loaded if is_named else timeline).skipping(skipped).skips)
-    is_new_job = skipped is not None or run.loaded is not None
-    run.loaded = loaded if is_new_job and is_named else None
-    run.placed_step, run.unsettled_skips = step, None
-    run.move(timeline, step)
-
-
-def _sizes_after(run: Run, saved: State, step: int, *, is_recounted: bool) -> BatchSizes:
+        loaded, step = loaded.recounted(step, run.new_timeline().paces)
     sizes = moves.sizes_from(run, step)
     if saved.batch_sizes is not None and run.global_sizes is None:
         saved_sizes, world_size = saved.batch_sizes
-        if is_recounted:
-            saved_sizes = saved_sizes.regrouped(1, run.accumulation)
+        saved_sizes = saved_sizes.regrouped(1, run.accumulation if counted_batches else 1)
         sizes = sizes.resuming(saved_sizes, world_size, run.ranks.world_size, step)
-    if sizes.schedule != run.sizes.schedule:
-        run.check_fit(sizes, run.ranks)
-    return sizes
+    timeline = run.checked_with(sizes=sizes).resized(loaded, step)
 
+    if run.early_skips is not None and run.accumulation == 1:
+        timeline = moves.skipping(timeline, loaded, run.early_skips)
+    elif run.timeline.skips:
+        earlier = _before_change(run.timeline, rows.first_change(run.rows.identity()), forget_skips)
+        # Under a trainer, early skips may have counted batches, and the state optimizer steps.
+        clear = as_saved, as_saved.skipping(run.early_skips or ())
+        if run.early_skips and as_saved.without(earlier.skips) not in clear:
+            raise UsageError(moves.UNCLEAR_SKIP)
+        timeline = _with_skips_of(earlier, timeline, step)
 
-def _require_skipped(loaded: Timeline, run: Run) -> None:
-    """Let the program that made a checkpoint repeat its skips, which counted batches."""
-    if loaded.without(run.timeline.skips) != loaded:
-        raise CheckpointError(
-            "skip() was called while a step was one batch, and the checkpoint counts optimizer "
-            "steps, so it is unclear which are meant. Build the pipeline with "
-            f"global_batch_size={run.step_rows(run.cursor)}, and give skip() optimizer steps."
-        )
+    if rows is not run.rows or saved.seed != run.seed:
+        run.rows, run.order, run.seed = rows, run.order_of(rows, saved.seed), saved.seed
+    run.sizes, run.placed_step = sizes, step
+    run.early_skips, run.loaded = None, None if run.are_ranks_fixed else loaded
+    run.move(timeline, step)
 
 
 def _before_change(timeline: Timeline, changed: int | None, forget: bool) -> Timeline:

@@ -5,14 +5,13 @@ A version covers the order of rows too: a state must resume onto the rows it was
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from itertools import pairwise
-from typing import Any, get_args
+from dataclasses import dataclass
+from typing import Any
 
 from streamtok.errors import CheckpointError
-from streamtok.limits import MAX_POSITION, MAX_STATE_BYTES
-from streamtok.order import EpochEnd, Pace, Timeline
-from streamtok.pipeline.batch_sizes import BatchSizes, checked_size
+from streamtok.limits import MAX_STATE_BYTES
+from streamtok.order import Pace, Timeline
+from streamtok.pipeline.batch_sizes import BatchSizes
 from streamtok.rows.saved_run import SavedRun, checksum
 
 KEY = "streamtok"
@@ -37,14 +36,12 @@ def encode(state: State) -> dict[str, str]:
         "step": state.step,
         "position": state.position,
         "num_rows": state.timeline.num_rows,
-        "paces": [pace[:4] for pace in state.timeline.paces],
+        "paces": state.timeline.paces,
         "skips": state.timeline.skips,
         "seed": state.seed,
         "shuffle": state.shuffle,
         "rows": state.rows,
     }
-    if any(pace.parts > 1 for pace in state.timeline.paces):
-        fields["parts"] = [pace.parts for pace in state.timeline.paces]
     if state.timeline.recounted_at:
         fields["recounted"] = [state.timeline.recounted_at, *state.timeline.dropped_earlier]
     if state.muted:
@@ -83,36 +80,31 @@ def decode(saved: Mapping[str, Any]) -> State:
 
 
 def _state_of(fields: dict[str, Any]) -> State:
-    paces = tuple(Pace(*pace) for pace in fields["paces"])
-    if "parts" in fields:
-        parted = zip(paces, fields["parts"], strict=True)
-        paces = tuple(pace._replace(parts=parts) for pace, parts in parted)
-    skips = tuple((start, stop) for start, stop in fields["skips"])
-    edges = [edge for skip in skips for edge in skip]
-    numbers = [fields["step"], fields["num_rows"], *edges, *(n for pace in paces for n in pace[:3])]
-    sound = (
-        all(type(number) is int and 0 <= number <= MAX_POSITION for number in numbers)
-        and paces[0].step == 0
-        and all(pace.step_rows and pace.epoch_end in get_args(EpochEnd) for pace in paces)
-        and all(type(pace.parts) is int and 0 < pace.parts <= pace.step_rows for pace in paces)
-        and all(pace.epoch_end != "drop" or pace.steps_in(fields["num_rows"]) for pace in paces)
-        and all(earlier.step < later.step for earlier, later in pairwise(paces))
-        and all(earlier < later for earlier, later in pairwise(edges))
-    )
-    recounted_at, *dropped = map(int, fields.get("recounted", [0]))
-    timeline = Timeline(fields["num_rows"], paces, skips, recounted_at, tuple(dropped))
+    paces, skips = tuple(Pace(*pace) for pace in fields["paces"]), _ranges(fields["skips"])
+    recounted_at, *dropped = fields.get("recounted", [0])
     sizes = None
     if "batch_sizes" in fields:
         given, assigned, world_size = fields["batch_sizes"]
-        checked = {int(step): checked_size(size) for step, size in assigned}
-        sizes = BatchSizes(dict(given), checked), world_size
-    settings = fields["seed"], fields["shuffle"], fields["rows"]
-    whole_steps = "whole_steps" in fields
-    state = State(fields["step"], timeline, *settings, sizes, fields["version"], whole_steps)
-    if not sound or state.position != fields["position"]:
-        raise _damaged("its steps and positions do not agree")
-    listed = tuple((int(start), int(stop)) for start, stop in fields.get("recipe_skips", ()))
-    return replace(state, recipe_skips=listed, muted=dict(fields.get("muted", {})))
+        sizes = BatchSizes(dict(given), dict(assigned)), world_size
+    state = State(
+        step=fields["step"],
+        timeline=Timeline(fields["num_rows"], paces, skips, recounted_at, tuple(dropped)),
+        seed=fields["seed"],
+        shuffle=fields["shuffle"],
+        rows=fields["rows"],
+        muted=fields.get("muted", {}),
+        batch_sizes=sizes,
+        version=fields["version"],
+        whole_steps="whole_steps" in fields,
+        recipe_skips=_ranges(fields.get("recipe_skips", [])),
+    )
+    if state.position != fields["position"]:
+        raise _damaged("its step and position do not agree")
+    return state
+
+
+def _ranges(listed: list[list[int]]) -> tuple[tuple[int, int], ...]:
+    return tuple((start, stop) for start, stop in listed)
 
 
 def _damaged(why: str) -> CheckpointError:

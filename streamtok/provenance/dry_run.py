@@ -8,9 +8,8 @@ from functools import cache, partial
 import numpy as np
 
 from streamtok.concurrency import map_concurrently
-from streamtok.engine import Job, Meter
+from streamtok.engine import Job, Meter, dealing
 from streamtok.engine.cover import Shards
-from streamtok.engine.dealing import MOST_DEALT_ROWS, balanced, look_up
 from streamtok.engine.plan import plans
 from streamtok.errors import name_some, printable
 from streamtok.limits import MAX_TOKENS, checked_int
@@ -117,9 +116,9 @@ class Plan:
                 f"It fetches {self.bytes_per_step / 1e3:,.1f} kB a step, in "
                 f"{self.requests_per_step:,.2f} requests{speed}.",
                 *(
-                    f"With balance={is_on}, a step takes {dealing}."
-                    for is_on, dealing in [(False, self.unbalanced), (True, self.balanced)]
-                    if dealing is not None
+                    f"With balance={is_on}, a step takes {way}."
+                    for is_on, way in [(False, self.unbalanced), (True, self.balanced)]
+                    if way is not None
                 ),
                 *(f"Warning: {warning}" for warning in self.warnings),
             ]
@@ -143,17 +142,11 @@ def plan(job: Job, tokens: float, tokens_per_s: float | None) -> Plan:
     job = replace(job, first_step=job.timeline.next_step(job.first_step))
     if job.timeline.paces[-1].epoch_end != "cross":
         job = replace(job, stop_step=job.timeline.epoch_stop(job.first_step))
-    bytes_per_step, requests_per_step, waste = fetching = with_session(partial(_fetching, job))
-    dealings = {}
+    bytes_per_step, requests_per_step, waste = with_session(partial(_fetching, job))
+    unbalanced = balanced = None
     if replace(job, balance=True).balancing:
-        other_way = replace(job, balance=not job.balance)
-        for way, fetched in (
-            (job, fetching),
-            (other_way, with_session(partial(_fetching, other_way))),
-        ):
-            dealings[way.balance] = Dealing(
-                *with_session(partial(_time_and_padding, way)), *fetched[:2]
-            )
+        unbalanced = with_session(partial(_dealing, replace(job, balance=False)))
+        balanced = with_session(partial(_dealing, replace(job, balance=True)))
     return Plan(
         steps=steps,
         tokens=total * columns,
@@ -163,8 +156,8 @@ def plan(job: Job, tokens: float, tokens_per_s: float | None) -> Plan:
         requests_per_step=requests_per_step,
         bytes_per_s=tokens_per_s and bytes_per_step * tokens_per_s / (columns * step_rows),
         warnings=_warnings(job, sources, waste),
-        unbalanced=dealings.get(False),
-        balanced=dealings.get(True),
+        unbalanced=unbalanced,
+        balanced=balanced,
     )
 
 
@@ -220,12 +213,9 @@ async def _targets_per_row(rows: Rows, count: int, session: Session) -> float:
 
 def _drawn(served: Callable[[int], Indices], timeline: Timeline, num_rows: int) -> Indices:
     """Count each source's rows among the first that are not skipped."""
-    stop, skipped = num_rows, []
-    for skip_start, skip_stop in timeline.skips:
-        if skip_start < stop:
-            stop += skip_stop - skip_start
-            skipped.append(served(skip_stop) - served(skip_start))
-    return served(stop) - sum(skipped)
+    end = timeline.advanced(0, num_rows)
+    skipped = [served(stop) - served(start) for start, stop in timeline.skips if start < end]
+    return served(end) - sum(skipped)
 
 
 async def _fetching(job: Job, session: Session) -> tuple[float, float, float]:
@@ -233,30 +223,31 @@ async def _fetching(job: Job, session: Session) -> tuple[float, float, float]:
     # Only a balanced rank's reads are short enough for this to tell.
     overhead = Shards(job.rows.corpora).read_overhead if job.balancing else 0
     token_bytes = np.array([corpus.dtype.itemsize + corpus.has_mask for corpus in job.rows.corpora])
+    most_dealt = dealing.MOST_DEALT_ROWS / job.ranks.world_size
+    enough_rows = min(_SAMPLED_ROWS, most_dealt) if job.balancing else _SAMPLED_ROWS
     num_rows = fetched = used = reads = 0
     async for part in plans(job, job.sizes(), session, Meter()):
         fetched += int((part.places[:, 3] + overhead) @ token_bytes[part.places[:, 0]])
         used += int(part.runs[:, 2] @ token_bytes[part.runs[:, 3]])
         reads, num_rows = reads + len(part.places), num_rows + part.num_rows
-        has_dealt_enough = job.balancing and num_rows * job.ranks.world_size >= MOST_DEALT_ROWS
-        if num_rows >= _SAMPLED_ROWS or has_dealt_enough:
+        if num_rows >= enough_rows:
             break
     steps = max(1, num_rows) / (job.batch_size * job.accumulation)
     return fetched / steps, reads / steps, fetched / max(1, used)
 
 
-async def _time_and_padding(job: Job, session: Session) -> tuple[float, float]:
-    """Return the time over an even split, if ranks meet at every batch, and the padding."""
-    hands = await look_up(job, session, job.first_step, MOST_DEALT_ROWS)
+async def _dealing(job: Job, session: Session) -> Dealing:
+    hands = await dealing.look_up(job, session, job.first_step, dealing.MOST_DEALT_ROWS)
     if job.balancing:
-        hands = balanced(job, hands)
+        hands = dealing.balanced(job, hands)
     costs = (hands.costs * hands.is_free).sum(axis=2, dtype=float)
     multiple_of = job.rows.layout.multiple_of
     widths = -(-hands.columns.max(axis=2) // multiple_of) * multiple_of
     cells = (widths * (hands.columns > 0).sum(axis=2)).sum()
     even = costs.mean(axis=0).sum()
     time = costs.max(axis=0).sum() / even if even else 1.0
-    return float(time), float(1 - hands.columns.sum() / cells)
+    fetched, reads, _ = await _fetching(job, session)
+    return Dealing(float(time), float(1 - hands.columns.sum() / cells), fetched, reads)
 
 
 def _warnings(job: Job, sources: dict[str, SourcePlan], waste: float) -> list[str]:

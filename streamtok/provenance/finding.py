@@ -1,17 +1,16 @@
 """From a token to the steps that train on it."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
 from streamtok.engine import Job
 from streamtok.engine.dealing import balanced, look_up
 from streamtok.errors import name_some
-from streamtok.formats import Shard
 from streamtok.limits import MAX_POSITION, checked_int
 from streamtok.order import NO_POSITION
 from streamtok.rows import Rows
@@ -51,9 +50,11 @@ def find(
     epoch: int,
 ) -> list[Sighting]:
     job = job_at(0)
-    token_offset = checked_int("token_offset", token_offset, 0)
     epoch = checked_int("epoch", epoch, 0, MAX_POSITION // 4 // len(job.rows))
-    parts = _parts_to_search(job.rows, source)
+    parts = [part for part in job.rows.parts if source in (None, part.name)]
+    if not parts:
+        names = name_some([part.label for part in job.rows.parts], most=20)
+        raise ValueError(f"There is no source {source!r}, only {names}.")
     if shard is not None:
         if not job.rows.corpora:
             raise ValueError("Records have no shards. Pass find the number of a row.")
@@ -76,44 +77,24 @@ def find(
     return sorted(found, key=lambda sighting: (sighting.step, sighting.rank, sighting.row))
 
 
-def _parts_to_search(rows: Rows, source: str | None) -> list[Part]:
-    parts = sorted(rows.parts, key=lambda part: part.label)
-    if source is not None and not rows.is_mixed:
-        raise ValueError(f"These rows are not a mixture, so there is no source {source!r}.")
-    if chosen := [part for part in parts if source in (None, part.name)]:
-        return chosen
-    names = name_some([part.label for part in parts], most=20)
-    raise ValueError(f"There is no source {source!r}, only {names}.")
-
-
-class _ShardUse(NamedTuple):
-    part: Part
-    shard: Shard
-    start: int
-    """Where the shard starts in the part's stored corpus."""
-
-
 def _in_shard(parts: list[Part], name: str, token_offset: int) -> list[tuple[Part, int]]:
     """Return the token's offset in each corpus that has it. The end of a path will do as a name."""
-    uses: list[_ShardUse] = []
+    uses = defaultdict(list)
     for part in parts:
         stored = stored_corpus(part.rows.corpora[0])
-        uses += map(partial(_ShardUse, part), stored.shards, stored.shard_starts)
-    spellings = (name, os.path.abspath(os.path.expanduser(name)))
-    named = [use for use in uses if use.shard.url in spellings]
-    named = named or [use for use in uses if use.shard.url.endswith(f"/{name}")]
-    urls = sorted({use.shard.url for use in named})
+        for shard, start in zip(stored.shards, stored.shard_starts, strict=False):
+            uses[shard.url].append((part, start, shard.num_tokens))
+    urls = [url for url in uses if url in (name, os.path.abspath(os.path.expanduser(name)))]
+    urls = urls or [url for url in uses if url.endswith(f"/{name}")]
     if not urls:
-        known = name_some([use.shard.url for use in uses])
-        raise ValueError(f"There is no shard {name!r}. The shards are {known}.")
-    if len(urls) > 1 or (len(named) > 1 and name.startswith("<")):
+        raise ValueError(f"There is no shard {name!r}. The shards are {name_some([*uses])}.")
+    if len(urls) > 1 or (len(uses[urls[0]]) > 1 and name.startswith("<")):
         raise ValueError(f"{name!r} may mean {name_some(urls)}. Give the whole path, or a source.")
-    checked_int("token_offset", token_offset, 0, named[0].shard.num_tokens - 1)
-    return [
-        (use.part, token)
-        for use in named
-        for token in from_stored(use.part.rows.corpora[0], use.start + token_offset)
-    ]
+    found = []
+    for part, start, num_tokens in uses[urls[0]]:
+        stored_token = start + checked_int("token_offset", token_offset, 0, num_tokens - 1)
+        found += [(part, token) for token in from_stored(part.rows.corpora[0], stored_token)]
+    return found
 
 
 def _cells_holding(rows: Rows, token: int) -> Iterator[tuple[int, int, int | None]]:

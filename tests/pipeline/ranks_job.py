@@ -6,13 +6,10 @@ import os
 import sys
 from itertools import islice
 
-import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 
 import streamtok as st
-from streamtok.pipeline import comparing
 from tests.support.counting import counting_rows, pipeline, take
 
 RANK, OUTCOMES = int(os.environ.get("RANK", 0)), {}
@@ -110,8 +107,6 @@ def restarted(rows):
 
 def main():
     join("data")
-    comparing.LOOK_EVERY_S = 0
-    case("rows: moved", lambda rows: in_one_loop(rows, {} if RANK else {9: 4}))
     case("ok: gone back alike", lambda rows: in_one_loop(rows, {20: 4, 25: 2}))
     case("ok: one went back to the start", lambda rows: in_one_loop(rows, {} if RANK else {1: 0}))
     case("ok: a later pipeline", lambda rows: [in_one_loop(rows, moves) for moves in ({9: 4}, {})])
@@ -151,18 +146,8 @@ def main():
     meshes = [init_device_mesh("cpu", (2, 2), mesh_dim_names=("inter", "intra"))]
     gc.collect()
     case("'intra', which may be for anything", train)
-    model = fully_shard(torch.nn.Linear(4, 4), mesh=meshes[0])
-    case("ok: any names, once FSDP has the mesh", train)
     meshes = [init_device_mesh("cpu", (1, 4))]
     case("mesh_dim_names, of which there are none", train)
-    model = FullyShardedDataParallel(
-        torch.nn.Linear(4, 4),
-        device_mesh=meshes[0],
-        device_id=torch.device("cpu"),
-        sharding_strategy=ShardingStrategy.HYBRID_SHARD,
-    )
-    case("ok: no names, once the older FSDP has the mesh", train)
-    del model
     early = pipeline(counting_rows(99), 2)
     meshes = [init_device_mesh("cpu", (4,), mesh_dim_names=("cp",))]
     case("'cp'", train)

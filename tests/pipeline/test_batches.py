@@ -189,7 +189,7 @@ def test_synthetic_tokens_are_seeded_and_within_the_vocabulary():
         ({"seed": None}, TypeError, "seed"),
         ({"rank": 1}, ValueError, "both rank and world_size"),
         ({"rank": 2, "world_size": 2}, ValueError, "below world_size"),
-        ({"stages": print}, TypeError, "list of functions"),
+        ({"stages": print}, TypeError, "not iterable"),
         ({"prefetch": 0}, ValueError, "prefetch"),
         ({"rows": st.synthetic(99, vocab_size=9)}, TypeError, "st.windows"),
         ({"rows": counting_rows(9)[5:5]}, st.DataError, "no rows"),

@@ -54,17 +54,16 @@ def test_skips_travel_in_the_state_and_leave_out_the_same_rows_on_other_ranks():
 
 
 def test_skipping_before_a_load_is_the_same_as_after_it():
-    old = pipeline(ROWS, 2)
+    old = pipeline(ROWS, {0: 2, 6: 4})
     old.skip([20])
     take(old, 6)
     before, after = pipeline(ROWS, 4), pipeline(ROWS, 4)
-    before.skip([8])
+    before.skip([7])
     before.load_state_dict(old.state_dict())
     after.load_state_dict(old.state_dict())
-    after.skip([8])
+    after.skip([7])
     assert before.state_dict() == after.state_dict()
-    rows = list(itertools.chain(*STEPS))  # The loaded run's step 8 held rows 16 and 17.
-    assert take(before, 3) == [rows[12:16], rows[18:22], rows[22:26]]
+    assert take(before, 3) == [STEPS[3], STEPS[5], STEPS[6]]  # The loaded run's step 7 is our 4.
 
 
 def test_rolling_back_keeps_the_rows_skipped_since():

@@ -184,43 +184,25 @@ def test_unseen_knows_what_an_epoch_dropped_before_its_steps_were_counted_anew(o
 
 
 @pytest.mark.parametrize("is_skipped_first", [True, False])
-def test_after_a_resume_at_another_size_skip_means_the_loaded_runs_steps(is_skipped_first):
+def test_after_a_resume_at_another_size_skip_is_refused_until_the_first_batch(is_skipped_first):
     state, new = after(pipeline(ROWS, 8), 2).state_dict(), pipeline(ROWS, 4)
-    new.skip([3] * is_skipped_first)
-    new.load_state_dict(state)
-    new.skip([3] * (not is_skipped_first))
-    assert flat(islice(new, 3)) == STREAM[16:24] + STREAM[32:36]
-    new.skip([new.step])
-    assert take(new, 1) == [STREAM[40:44]]
-
-
-def test_but_not_once_find_has_given_other_numbers():
-    new = loaded(after(pipeline(ROWS, 8), 2).state_dict(), 4)
-    (sighting,) = new.find(STREAM[45] * 4 + 1)
     with pytest.raises(st.UsageError, match="another size"):
-        new.skip([sighting.step])
+        new.skip([3] * is_skipped_first)
+        new.load_state_dict(state)
+        new.skip([3])
+    assert new.step == (0 if is_skipped_first else 2)
+    new = after(loaded(state, 4), 1)
+    new.skip([3])
+    assert take(new, 1) == [STREAM[24:28]]
 
 
-@pytest.mark.parametrize("calls", ["load locate skip", "find load skip", "find skip load"])
-@pytest.mark.parametrize("saved_size", [4, 8])
-def test_nor_in_any_other_order_of_looking_loading_and_skipping(calls, saved_size):
-    state = after(pipeline(ROWS, saved_size), 16 // saved_size).state_dict()
-    new = pipeline(ROWS, 4)
-    call = {
-        "load": lambda: new.load_state_dict(state),
-        "locate": lambda: new.locate(5),
-        "find": lambda: new.find(STREAM[21] * 4 + 1),
-        "skip": lambda: new.skip([5]),
-    }
-    *firsts, last = map(call.get, calls.split())
-    for first in firsts:
-        first()
-    if saved_size == 4:
-        last()
-        assert flat(islice(new, 2)) == STREAM[16:20] + STREAM[24:28]
-    else:
-        with pytest.raises(st.StreamtokError, match="another size"):
-            last()
+def test_but_a_program_may_repeat_the_skips_that_its_state_has():
+    old, new = pipeline(ROWS, 8), pipeline(ROWS, 4)
+    for loader in old, new:
+        loader.skip([3])
+    new.load_state_dict(after(old, 2).state_dict())
+    new.skip([3])
+    assert flat(islice(new, 3)) == STREAM[16:24] + STREAM[32:36]
 
 
 def test_a_ramped_run_resumed_at_the_size_that_it_reached_stays_there():
@@ -262,7 +244,7 @@ def test_steps_that_were_named_before_a_trainer_had_the_pipeline_keep_their_rows
     assert flat(islice(first, 3)) == STREAM[12:16] + STREAM[20:28]
     again.load_state_dict(first.state_dict())
     assert take(again) == take(loaded(first.state_dict(), 4, global_batch_size=12))
-    with pytest.raises(st.CheckpointError, match="global_batch_size=12"):
+    with pytest.raises(st.UsageError, match="global_batch_size"):
         other.load_state_dict(first.state_dict())
 
 
