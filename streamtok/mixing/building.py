@@ -6,10 +6,9 @@ from typing import Any
 
 from streamtok.corpus.vocabulary import require_one_vocabulary
 from streamtok.errors import DataError, name_some
-from streamtok.mixing.mixture import FiniteMixture, Mixture
+from streamtok.mixing.mixture import Mixture
 from streamtok.mixing.schedule import Weights, checked_passes, checked_schedule
-from streamtok.mixing.sources import Sources
-from streamtok.rows.base import Rows
+from streamtok.rows import Layout, Rows
 
 MAX_SOURCES = 10_000
 
@@ -36,36 +35,36 @@ def mix(
             pipeline has `repeat=True`.
     """
     if not isinstance(sources, Mapping):
-        raise TypeError(
-            f'mix takes rows by name, such as {{"web": rows}}, not {type(sources).__name__}.'
-        )
+        raise TypeError(f'mix takes rows by name, as in {{"web": rows}}, not {type(sources)}.')
     if not 1 <= len(sources) <= MAX_SOURCES:
         raise ValueError(f"mix takes from 1 to {MAX_SOURCES:,} sources, not {len(sources):,}.")
     for name, rows in sources.items():
         _check_source(name, rows)
     sources = {str(name): rows for name, rows in sources.items()}
-    by_length = {rows.layout.columns: name for name, rows in sources.items()}
-    if len(by_length) > 1:
-        lengths = name_some([f"{name!r} has {length}" for length, name in by_length.items()])
-        raise ValueError(f"The sources of a mixture need one seq_len, but {lengths}.")
+    shapes = {_shape_of(rows.layout): name for name, rows in sources.items()}
+    if len(shapes) > 1:
+        found = name_some([f"{name!r} has {shape}" for shape, name in shapes.items()])
+        raise ValueError(f"The sources of a mixture need rows of one shape, but {found}.")
     require_one_vocabulary(
         (f"the source {name!r}", record)
         for name, rows in sources.items()
         for _, record in rows.corpora[0].tokenizers
     )
-    by_lines = {rows.layout.lines: name for name, rows in sources.items()}
-    if len(by_lines) > 1:
-        raise ValueError(
-            f"The source {by_lines[max(by_lines)]!r} is pairs and {by_lines[1]!r} is not, so their "
-            "rows have different shapes. Give each kind a pipeline of its own."
-        )
     if passes is not None:
         if weights is not None:
             raise ValueError("Give mix weights or passes, not both: either decides the shares.")
         sizes = {name: len(rows) for name, rows in sources.items()}
-        return FiniteMixture(Sources(sources), {0: checked_passes(passes, sizes)})
+        return Mixture(sources, {0: checked_passes(passes, sizes)}, endless=False)
     schedule = checked_schedule(_default_weights(sources) if weights is None else weights, sources)
-    return Mixture(Sources(sources), schedule, is_by_size=weights is None)
+    return Mixture(sources, schedule, is_by_size=weights is None)
+
+
+def _shape_of(layout: Layout) -> str:
+    """All that the sources must agree on, in words."""
+    shape, stored = f"{'pairs of ' if layout.lines > 1 else ''}{layout.columns}", layout.stored
+    axes = "[B, T]" if stored.per_token else "[B]"
+    columns = [f"{name!r} as {axes} {dtype}" for name, dtype in stored.dtypes.items()]
+    return " with ".join([f"{shape} tokens", *columns])
 
 
 def _default_weights(sources: Mapping[str, Rows]) -> dict[str, Any]:
@@ -89,20 +88,15 @@ def _default_weights(sources: Mapping[str, Rows]) -> dict[str, Any]:
 def _check_source(name: object, rows: object) -> None:
     if not isinstance(name, str):
         raise TypeError(f"A source's name must be a string, not {name!r}.")
-    if not isinstance(rows, Rows):
+    if not isinstance(rows, Rows) or not rows.corpora:
         raise TypeError(
-            f"The source {name!r} must be rows, not {type(rows).__name__}. Wrap a corpus in "
-            "st.windows(corpus, seq_len)."
+            f"The source {name!r} must be rows of tokens, not {type(rows).__name__}. Wrap a corpus "
+            "in st.windows(corpus, seq_len). To mix records, store their tokens with st.write."
         )
     if rows.is_mixed:
         raise TypeError(
             f"The source {name!r} is itself a mixture. Name its sources in the outer one instead, "
             "with their weights multiplied."
-        )
-    if not rows.corpora:
-        raise TypeError(
-            f"The source {name!r} is records, which cannot be mixed, as their fields are unknown. "
-            "Store its tokens with st.write, or open its files with st.open_corpus."
         )
     if len(rows) == 0:
         raise DataError(f"The source {name!r} has no rows. Check its slice, or leave it out.")

@@ -10,23 +10,20 @@ Changing any result here changes the checkpoint format.
 """
 
 from bisect import bisect_right
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 
 from streamtok.errors import CheckpointError
 from streamtok.mixing.quotas import quota
-from streamtok.mixing.sequences import BlendedOrder, Progress, Sequences
-from streamtok.mixing.weighted_order import Phase
+from streamtok.mixing.sequences import BlendedOrder, Phases, Progress, Sequences
 from streamtok.order.orders import MAX_DEFAULT_BLOCK_ROWS
 from streamtok.order.pairs import groups_of
 from streamtok.order.permutation import GOLDEN_RATIO, Indices, derive, key_from, scatter
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class _Blend:
     """Positions `start` to `stop`, which serve `counts` more rows of each source."""
 
@@ -34,7 +31,7 @@ class _Blend:
     stop: int
     rounds: int
     counts: tuple[int, ...]
-    before: Progress
+    before: Progress = field(compare=False)
 
     def round_at(self, position: int) -> int:
         return ((position - self.start + 1) * self.rounds - 1) // (self.stop - self.start)
@@ -46,33 +43,23 @@ class _Blend:
         return self.before.served + quota(self.round_start(number) - self.start, self.counts)
 
 
-class _Round(NamedTuple):
-    """The source and place at each position from `start` on."""
-
-    start: int
-    sources: Indices
-    places: Indices
-
-
 class FiniteOrder(BlendedOrder):
     """A phase's weights are each source's rows in an epoch. Later epochs follow the last phase."""
 
-    def __init__(
-        self, sequences: Sequences, phases: Sequence[Phase], *, lanes: int, block_rows: int
-    ) -> None:
+    def __init__(self, sequences: Sequences, phases: Phases, lanes: int, block_rows: int) -> None:
         super().__init__(sequences, lanes, block_rows)
         self._turns = block_rows if block_rows > 1 else MAX_DEFAULT_BLOCK_ROWS
         self._key = key_from("finite mixture", sequences.seed or 0)
-        self._counts = np.array(phases[-1].weights)
+        self._counts = np.array(phases[max(phases)])
         self._num_rows = int(self._counts.sum())
         # Each epoch begins a new pass over every source, so that half a pass repeats no row.
         self._passes = -(-self._counts // sequences.sizes)
         self._blends: list[_Blend] = []
-        for start, counts in phases[sequences.plain is not None :]:
+        for start, counts in [*phases.items()][sequences.plain is not None :]:
             before = Progress(sequences.plain_served, {})
             if self._blends:
                 before = self._progress_in(self._blends[-1], start)
-            for source in np.flatnonzero(before.served > counts):
+            for source in np.flatnonzero(before.served > counts).tolist():
                 raise CheckpointError(
                     f"The run has drawn {before.served[source]:,} rows of "
                     f"{sequences.names[source]!r}, and its passes now come to only "
@@ -94,40 +81,17 @@ class FiniteOrder(BlendedOrder):
             return Progress(np.minimum(self.sequences.plain_served, position), {})
         return self._progress_in(self._round_at(position - 1)[0], position)
 
-    def _position_of(self, source: int, place: int) -> int | None:
-        if self._passes[source] == 0:
-            return None
-        later = place // int(self._passes[source] * self.sequences.sizes[source])
-        # The last blend that was to serve it is the one that did.
-        for blend in [_epoch_of(self, later)] if later else reversed(self._blends):
-            serving, before = place, blend.before
-            if place < before.reach(source):
-                nth = np.flatnonzero(before.backlog.get(source, -1) == np.array([place]))
-                if len(nth) == 0:
-                    continue
-                serving = int(before.served[source] + nth[0])
-            if serving >= before.served[source] + blend.counts[source]:
-                return None
-            number = bisect_right(
-                range(blend.rounds), serving, key=lambda n: blend.served_before(n)[source]
-            )
-            start, sources, places = _round_of(self, blend, number - 1)
-            return start + int(np.flatnonzero((sources == source) & (places == place))[0])
-        return None
-
     def _blend(self, start: int, counts: Indices, before: Progress) -> _Blend:
         size = int(counts.sum())
         rounds = -(-size // (self._lane_count * self._turns))
         return _Blend(start, start + size, rounds, tuple(counts.tolist()), before)
 
-    def later_epoch(self, epoch: int) -> _Blend:
-        before = Progress(epoch * self._passes * self.sequences.sizes, {})
-        return self._blend(epoch * self._num_rows, self._counts, before)
-
     def _round_at(self, position: int) -> tuple[_Blend, int, int]:
         """Return the blend at a position, the number of the round there, and where that stops."""
         if position >= self._num_rows:
-            blend, later = _epoch_of(self, position // self._num_rows), []
+            epoch, later = position // self._num_rows, []
+            before = Progress(epoch * self._passes * self.sequences.sizes, {})
+            blend = self._blend(epoch * self._num_rows, self._counts, before)
         else:
             index = bisect_right(self._blends, position, key=lambda blend: blend.start)
             blend, later = self._blends[index - 1], self._blends[index : index + 1]
@@ -141,27 +105,28 @@ class FiniteOrder(BlendedOrder):
         ascending, done = positions[left], 0
         while done < len(left):
             blend, number, stop = self._round_at(int(ascending[done]))
-            round_ = _round_of(self, blend, number)
             first, done = done, int(np.searchsorted(ascending, stop))
             here = left[first:done]
-            sources[here] = round_.sources[positions[here] - round_.start]
-            places[here] = round_.places[positions[here] - round_.start]
+            in_round = positions[here] - blend.round_start(number)
+            sources[here], places[here] = _round_of(self, blend, number)[:, in_round]
         return sources, places
 
     def _progress_in(self, blend: _Blend, position: int) -> Progress:
         if position == blend.start:
             return blend.before
         number = blend.round_at(position - 1)
-        round_, after = _round_of(self, blend, number), blend.served_before(number + 1)
-        unserved = slice(position - round_.start, None)
-        sources, places = [round_.sources[unserved]], [round_.places[unserved]]
+        after, unserved = blend.served_before(number + 1), np.empty((2, 0), np.int64)
+        if position < blend.round_start(number + 1):
+            unserved = _round_of(self, blend, number)[:, position - blend.round_start(number) :]
+        sources, places = [unserved[0]], [unserved[1]]
         served = after - np.bincount(sources[0], minlength=len(after))
         for source, backlog in blend.before.backlog.items():
             places.append(backlog[after[source] - blend.before.served[source] :])
             sources.append(np.full_like(places[-1], source))
         return Progress.of(served, np.concatenate(sources), np.concatenate(places))
 
-    def lay_out(self, blend: _Blend, number: int) -> _Round:
+    def lay_out(self, blend: _Blend, number: int) -> Indices:
+        """Return the source at each position of a round, and below it the place."""
         start, before = blend.round_start(number), blend.served_before(number)
         counts = blend.served_before(number + 1) - before
         slots = self._slots(start, int(counts.sum()))
@@ -179,7 +144,7 @@ class FiniteOrder(BlendedOrder):
             nth = taken - blend.before.served[source]
             taken[nth < len(backlog)] = backlog[nth[nth < len(backlog)]]
             places[here] = taken
-        return _Round(start, sources, places)
+        return np.stack([sources, places])
 
     def _slots(self, start: int, size: int) -> Indices:
         """Return which of a round's rows, laid end to end, each of its positions takes."""
@@ -194,5 +159,4 @@ class FiniteOrder(BlendedOrder):
 
 
 # Kept outside the order, which is pickled with its pipeline.
-_epoch_of = lru_cache(4)(FiniteOrder.later_epoch)
 _round_of = lru_cache(4)(FiniteOrder.lay_out)

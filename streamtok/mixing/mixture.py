@@ -1,58 +1,85 @@
 """Mixtures: named rows, blended by exact quotas that may change on a schedule."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import count
-from typing import Any, ClassVar, NamedTuple, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from streamtok.corpus import Corpus
+from streamtok.concurrency import map_concurrently
 from streamtok.errors import DataError, name_some
 from streamtok.limits import MAX_POSITION, checked_int
 from streamtok.mixing import saved_blends
 from streamtok.mixing.finite_order import FiniteOrder
 from streamtok.mixing.remainder import mixed_remainder
-from streamtok.mixing.saved_blends import saved_schedule
 from streamtok.mixing.schedule import Schedule, before, first_difference
-from streamtok.mixing.sequences import BlendedOrder, PlainStart, Sequences, Source
-from streamtok.mixing.sources import Sources
-from streamtok.mixing.weighted_order import MixtureOrder, Phase
+from streamtok.mixing.sequences import BlendedOrder, PlainStart, Sequences
+from streamtok.mixing.weighted_order import MixtureOrder
 from streamtok.order import Indices, Lanes, Order, Shuffle, Timeline, default_block_rows
 from streamtok.order.orders import SingleOrder
+from streamtok.order.pairs import groups_of
 from streamtok.order.remainder import RowSet
-from streamtok.rows.base import Part, Rows, RowSlice, slice_differences
-from streamtok.rows.layout import Layout
+from streamtok.rows import Layout, Rows, Spans
+from streamtok.rows.base import Part, RowSlice, slice_differences, unsliced
 from streamtok.rows.saved_run import Saved, shuffle_from
-from streamtok.rows.spans import Spans
+from streamtok.rows.windows import Windows
 from streamtok.storage import Session
 
-
-class PlainRun(NamedTuple):
-    """The source that a run began on, before it became a mixture, and the shuffle that it had."""
-
-    name: str
-    shuffle: Shuffle
-    shuffle_record: Any
+T = TypeVar("T")
+_INDEXES_AT_ONCE = 16
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class Mixture(Rows):
-    """Its rows are those of all sources, once each. The blend is in its order."""
+    """Its rows are those of all sources, once each, in order of name. The blend is in its order.
 
-    sources: Sources
+    Unless it is endless, its schedule holds each source's rows in an epoch, and only a loaded state
+    adds phases to that.
+    """
+
+    given: Mapping[str, Rows]
     schedule: Schedule
-    began: PlainRun | None = None
+    endless: bool = True
     is_by_size: bool = False
     """Whether it was given neither weights nor passes."""
-    endless: ClassVar[bool] = True
+    began: list[Any] | None = None
+    """If the run began on plain rows: their name here, and the record of their shuffle."""
 
-    def __repr__(self) -> str:
-        return f"Mixture({name_some(self.sources.names)})"
+    def __post_init__(self) -> None:
+        self.sources = dict(sorted(self.given.items()))
+        sources = list(self.sources.values())
+        self._edges = np.cumsum([0, *map(len, sources)])
+        self._parts = list(map(Part, self.sources, sources, self._edges.tolist()))
+        self.num_rows = int(self._edges[-1])
+        if not self.endless:
+            self.num_rows = sum(self.schedule[max(self.schedule)].values())
+        self.corpora = [rows.corpora[0] for rows in sources]
+        self.shift_limit = max(rows.shift_limit for rows in sources)
+        self.max_row_tokens = max(rows.max_row_tokens for rows in sources)
+        self.mean_row_tokens = max(rows.mean_row_tokens for rows in sources)
+        self.weight_changes = [*self.schedule][1:]
 
-    def __len__(self) -> int:
-        return int(self.sources.first_rows[-1])
+        layouts = [rows.layout for rows in sources]
+        tables = [tables for layout in layouts for tables in layout.stored.tables]
+        # A batch has the keys of every source, whichever are in it.
+        self.layout = Layout(
+            columns=layouts[0].columns,
+            multiple_of=layouts[0].columns,
+            labellings=[layout.labellings[0] for layout in layouts],
+            has_loss_mask=any(layout.has_loss_mask for layout in layouts),
+            has_segments=any(layout.has_segments for layout in layouts),
+            is_one_span=all(layout.is_one_span for layout in layouts),
+            lines=layouts[0].lines,
+            source_numbers=sorted(range(len(sources)), key=list(self.given).__getitem__),
+            stored=layouts[0].stored._replace(tables=tables),
+        )
+        # Nothing else may decide this, or adding a source would change the past.
+        self.block_rows = default_block_rows(self.layout.columns)
+
+        wholes, starts = zip(*map(unsliced, sources), strict=True)
+        self._wholes, self._shifts = wholes, np.array(starts) - self._edges[:-1]
+        self._strides = np.array([rows.stride if type(rows) is Windows else 0 for rows in wholes])
 
     def __getitem__(self, rows: slice) -> Rows:
         kept = super().__getitem__(rows)
@@ -66,231 +93,145 @@ class Mixture(Rows):
     def _slice(self, start: int, stop: int) -> Rows:
         return MixtureSlice(self, start, stop)
 
-    @property
-    def seq_len(self) -> int:
-        return self.sources.seq_len
-
-    @property
-    def corpora(self) -> Sequence[Corpus]:
-        return self.sources.corpora
-
-    @property
-    def layout(self) -> Layout:
-        return self.sources.layout
-
-    @cached_property
-    def shift_limit(self) -> int:
-        return max(rows.shift_limit for rows in self.sources.rows)
-
-    @cached_property
-    def max_row_tokens(self) -> int:
-        return max(rows.max_row_tokens for rows in self.sources.rows)
-
-    @cached_property
-    def mean_row_tokens(self) -> int:
-        return max(rows.mean_row_tokens for rows in self.sources.rows)
-
     async def spans(self, session: Session, rows: Indices) -> Spans:
-        return await self.sources.spans(session, rows)
+        sources = self._edges.searchsorted(rows, "right") - 1
+        rows, strides = rows + self._shifts[sources], self._strides[sources]
+        if strides.all():  # Windows are found together, however many sources they are in.
+            return Spans.windows(sources, rows * strides, self.layout.columns + 1)
+
+        async def spans_of(group: tuple[int, Indices | slice]) -> Spans:
+            source, here = group
+            return await self._wholes[source].spans(session, rows[here])
+
+        parts = await map_concurrently(spans_of, groups_of(sources), at_once=_INDEXES_AT_ONCE)
+        by_source = Spans.concatenate(parts)
+        owners = np.argsort(sources, kind="stable")[by_source.owners]
+        by_row = np.argsort(owners, kind="stable")
+        edges, corpus = np.r_[0, np.cumsum(np.bincount(owners))], sources[owners[by_row]]
+        return Spans(edges, corpus, by_source.starts[by_row], by_source.lengths[by_row])
 
     # What they are made of
 
     @property
     def parts(self) -> Sequence[Part]:
-        return self.sources.parts
+        return self._parts
 
     @property
     def blended(self) -> Sequence[Part]:
-        return self.sources.as_given(self.parts)
+        return self._as_given(self._parts)
 
-    def in_parts(self, rows: Indices) -> list[tuple[str | None, int]]:
-        parts = [self.parts[source] for source in self.sources.split(rows)[0]]
-        pairs = zip(parts, rows.tolist(), strict=True)
-        return [(part.name, row - part.first_row) for part, row in pairs]
+    def _as_given(self, by_name: Sequence[T]) -> list[T]:
+        values = dict(zip(self.sources, by_name, strict=True))
+        return [values[name] for name in self.given]
+
+    def each_row_once(self) -> Rows:
+        return self if self.endless else Mixture(self.given, {0: dict.fromkeys(self.sources, 1)})
 
     def in_one_pass(self) -> Rows:
         sizes = {name: len(rows) for name, rows in self.sources.items()}
-        return FiniteMixture(self.sources, {0: sizes}) if self.is_by_size else self
+        return Mixture(self.given, {0: sizes}, endless=False) if self.is_by_size else self
 
     def weights_at(self, position: int) -> list[int]:
         weights = self.schedule[max(before(self.schedule, position + 1))]
-        return [weights.get(name, 0) for name in self.sources.given]
-
-    @property
-    def weight_changes(self) -> Sequence[int]:
-        return [*self.schedule][1:]
+        return [weights.get(name, 0) for name in self.given]
 
     def served(self, order: Order, position: int) -> Indices:
         if isinstance(order, BlendedOrder):
             counts = order.served(position)
         else:  # An evaluation takes the sources in turn.
             epochs, rest = divmod(position, len(self))
-            edges = self.sources.first_rows
-            counts = np.diff(epochs * edges + np.minimum(edges, rest))
-        return np.array(self.sources.as_given(counts.tolist()))
+            counts = np.diff(epochs * self._edges + np.minimum(self._edges, rest))
+        return np.array(self._as_given(counts.tolist()))
 
     def unserved(
         self, order: Order, timeline: Timeline, position: int, *, current: bool
     ) -> list[RowSet]:
+        weights = zip(self.blended, self.weights_at(MAX_POSITION), strict=True)
+        in_part = [part.label for part, weight in weights if 0 < weight < len(part.rows)]
+        if in_part and position > len(self) and not (current or self.endless):
+            raise DataError(
+                f"The run is past its first epoch, and each epoch takes another part of "
+                f"{name_some(in_part)}, so unseen cannot tell what is left. Pass tokens=."
+            )
         epochs = max(1, -(-position // timeline.num_rows)) if current else 1
         end = MAX_POSITION if self.endless else epochs * timeline.num_rows
-        return self.sources.as_given(
-            mixed_remainder(cast(BlendedOrder, order), timeline, position, end, current=current)
-        )
+        left = mixed_remainder(cast(BlendedOrder, order), timeline, position, end, current=current)
+        return self._as_given(left)
 
     # In which order
 
-    @property
-    def block_rows(self) -> int:
-        # Nothing here may depend on the sources, or adding one would change the past.
-        return default_block_rows(self.seq_len)
-
     def order(self, shuffle: Shuffle, seed: int) -> BlendedOrder:
         if shuffle == "shards":
-            raise ValueError(
-                'shuffle="shards" does not apply to a mixture. Use True, "exact" or False.'
-            )
+            raise ValueError('shuffle="shards" does not apply to a mixture. Use True or "exact".')
         lanes = shuffle if isinstance(shuffle, Lanes) else Lanes(block_rows=1)
-        names, block_rows = self.sources.names, lanes.block_rows or self.block_rows
-        phases = [
-            Phase(start, tuple(weights.get(name, 0) for name in names))
+        block_rows, plain = lanes.block_rows or self.block_rows, None
+        if self.began:  # The plain rows that the run began on are its first phase.
+            name, record = self.began
+            order = cast(SingleOrder, self.sources[name].order(shuffle_from(record), seed))
+            stop = min(self.weight_changes, default=MAX_POSITION)
+            plain = PlainStart(list(self.sources).index(name), order, stop)
+        phases = {
+            start: [weights.get(name, 0) for name in self.sources]
             for start, weights in self.schedule.items()
-        ]
-        sources = [
-            Source(name, len(rows), rows.block_rows > 1) for name, rows in self.sources.items()
-        ]
-        sequences = Sequences(
-            sources, seed if shuffle else None, block_rows, self._plain_start(seed)
-        )
+        }
+        sizes = {name: len(rows) for name, rows in self.sources.items()}
+        # Neighbouring rows of some sources are too alike to be served close together.
+        blocks = [block_rows if rows.block_rows > 1 else 1 for rows in self.sources.values()]
+        sequences = Sequences(sizes, seed if shuffle else None, blocks, plain)
         blend = MixtureOrder if self.endless else FiniteOrder
-        return blend(sequences, phases, lanes=lanes.count, block_rows=block_rows)
-
-    def _plain_start(self, seed: int) -> PlainStart | None:
-        """The plain rows that the run began on are its first phase."""
-        if self.began is None:
-            return None
-        source = self.sources.names.index(self.began.name)
-        order = cast(SingleOrder, self.sources.rows[source].order(self.began.shuffle, seed))
-        _, *later_starts = self.schedule
-        return PlainStart(source, order, later_starts[0] if later_starts else MAX_POSITION)
+        return blend(sequences, phases, lanes.count, block_rows)
 
     # What a checkpoint records
 
-    @property
-    def _began(self) -> list[Any] | None:
-        return None if self.began is None else [self.began.name, self.began.shuffle_record]
-
     def identity(self) -> dict[str, Any]:
-        began = {"began": self._began} if self.began else {}
-        return began | saved_blends.identity(self.sources, self.schedule)
+        identity: dict[str, Any] = {"began": self.began} if self.began else {}
+        identity |= {"rows": "mix", "seq_len": self.layout.columns}
+        identity |= saved_blends.identity(self.sources, self.schedule)
+        return identity if self.endless else identity | {"passes": True}
 
     def differences(self, saved: dict[str, Any], position: int) -> list[str]:
         moved = slice_differences(saved.get("row_slice"), None)
-        return self.blend_differences(saved, position) + moved
-
-    def blend_differences(self, saved: dict[str, Any], position: int) -> list[str]:
-        return saved_blends.differences(
-            saved, position, self.sources, self.schedule, endless=self.endless
-        )
+        return saved_blends.differences(saved, position, self, self.schedule) + moved
 
     def first_change(self, saved: dict[str, Any]) -> int | None:
-        if saved.get("began") != self._began:
+        if saved.get("began") != self.began:
             return 0
-        return first_difference(saved_schedule(saved), self.schedule)
+        return first_difference(saved_blends.saved_schedule(saved), self.schedule)
 
     def continuing(self, saved: Saved, shuffle: Shuffle) -> tuple[Rows, Saved, list[str]]:
         if saved.rows["rows"] not in ("mix", "records"):
-            saved = self._restated(saved, shuffle)
+            saved = saved_blends.restated(saved, self, self.schedule, shuffle)
         _, _, differences = super().continuing(saved, shuffle)
         if differences:
             return self, saved, differences
-        rows = self
+        rows, past, timeline = self, saved_blends.saved_schedule(saved.rows), saved.timeline
         # A run that has served nothing and now has other weights has no past to keep.
-        if saved.rows.get("began") and (saved.position or self._starts_as(saved.rows)):
+        if saved.rows.get("began") and (saved.position or past[0] == self.schedule[0]):
             name, record = saved.rows["began"]
-            plain = PlainRun(name, shuffle_from(record), record)
-            rows = replace(self, began=plain)
-            if record != dict(self.sources.items())[name].shuffle_record(plain.shuffle):
-                differences.append(f"the source {name!r} is cut into other shards")
-        rows, saved, too_late = rows._with_phases_of(saved)
-        return rows, saved, differences + too_late
-
-    def _restated(self, saved: Saved, shuffle: Shuffle) -> Saved:
-        """Restate a run on plain rows as one on a mixture that has had only them."""
-        name, rows = saved_blends.source_of_plain_run(saved, self.sources, self.schedule)
-        identity = saved_blends.plain_identity(saved, name, self.seq_len, endless=self.endless)
-        saved = replace(saved, muted=dict(zip([name], saved.muted.values(), strict=False)))
-        # A mixture has blocks of its own size, and cannot shuffle shards.
-        is_alike = saved.shuffle == rows.shuffle_record(shuffle)
-        if is_alike or shuffle_from(saved.shuffle) == "shards":
-            return replace(saved, rows=identity, shuffle=self.shuffle_record(shuffle))
-        return replace(saved, rows=identity)
-
-    def _starts_as(self, saved: dict[str, Any]) -> bool:
-        return saved_schedule(saved)[0] == self.schedule[0]
-
-    def _with_phases_of(self, saved: Saved) -> tuple["Mixture", Saved, list[str]]:
-        """Its own schedule has them already. Only its number of rows may have changed."""
-        if all(pace.epoch_end == "cross" for pace in saved.timeline.paces):
-            saved = replace(saved, timeline=replace(saved.timeline, num_rows=len(self)))
-        return self, saved, []
+            if record != self.sources[name].shuffle_record(shuffle_from(record)):
+                return self, saved, [f"the source {name!r} is cut into other shards"]
+            rows = replace(self, began=[name, record])
+        if self.endless:  # Its schedule has the past already, but it may have more rows.
+            if all(pace.epoch_end == "cross" for pace in timeline.paces):
+                timeline = replace(timeline, num_rows=len(self))
+        elif past[max(past)] == self.schedule[0]:
+            rows = replace(rows, schedule=past)
+        elif lengthened := saved_blends.with_a_new_end(saved, len(self)):
+            schedule = before(past, saved.position) | {saved.position: self.schedule[0]}
+            rows, timeline = replace(rows, schedule=schedule), lengthened
+        else:
+            differences = ["the passes or sources may change only in the first epoch"]
+        return rows, replace(saved, timeline=timeline), differences
 
 
-class FiniteMixture(Mixture):
-    """Its schedule holds each source's rows in an epoch. Only a loaded state adds phases to it."""
-
-    endless: ClassVar[bool] = False
-
-    def __len__(self) -> int:
-        return self._num_rows
-
-    @cached_property
-    def _num_rows(self) -> int:
-        return sum(self.schedule[max(self.schedule)].values())
-
-    def each_row_once(self) -> Mixture:
-        return Mixture(self.sources, {0: dict.fromkeys(self.sources.names, 1)})
-
-    def identity(self) -> dict[str, Any]:
-        return super().identity() | {"passes": True}
-
-    def unserved(
-        self, order: Order, timeline: Timeline, position: int, *, current: bool
-    ) -> list[RowSet]:
-        counts = self.schedule[max(self.schedule)]
-        in_part = [
-            name for name, rows in self.sources.items() if 0 < counts.get(name, 0) < len(rows)
-        ]
-        if in_part and position > len(self) and not current:
-            raise DataError(
-                f"The run is past its first epoch, and each epoch takes another part of "
-                f"{name_some(in_part)}. unseen can tell what is left only up to the end of the "
-                "first, unless you pass tokens=."
-            )
-        return super().unserved(order, timeline, position, current=current)
-
-    def _starts_as(self, saved: dict[str, Any]) -> bool:
-        past = saved_schedule(saved)
-        return past[0] == past[max(past)] == self.schedule[0]
-
-    def _with_phases_of(self, saved: Saved) -> tuple[Mixture, Saved, list[str]]:
-        past, counts = saved_schedule(saved.rows), self.schedule[0]
-        if past[max(past)] == counts:
-            return replace(self, schedule=past), saved, []
-        rows = replace(self, schedule=before(past, saved.position) | {saved.position: counts})
-        timeline = saved_blends.with_a_new_end(saved, len(self))
-        return rows, replace(saved, timeline=timeline), saved_blends.epoch_differences(saved)
-
-
-@dataclass(frozen=True, eq=False)
 class MixtureSlice(RowSlice):
     """A stretch of a mixture's unshuffled stream: fixed, finite rows that hold its blend."""
 
     whole: Mixture
 
-    @cached_property
-    def _stream(self) -> BlendedOrder:
-        return self.whole.order(False, 0)
+    def __init__(self, whole: Mixture, start: int, stop: int) -> None:
+        super().__init__(whole, start, stop)
+        self.block_rows, self._stream = 1, whole.order(False, 0)
 
     def _in_whole(self, rows: Indices) -> Indices:
         return self._stream.rows_at(rows + self.start)
@@ -311,15 +252,11 @@ class MixtureSlice(RowSlice):
             numbers.append(position - self.start)
         return [number for number in numbers if number >= 0]
 
-    @property
-    def block_rows(self) -> int:
-        return 1
-
     async def spans(self, session: Session, rows: Indices) -> Spans:
         return await self.whole.spans(session, self._in_whole(rows))
 
     def differences(self, saved: dict[str, Any], position: int) -> list[str]:
-        found = self.whole.blend_differences(saved, self.stop)
+        found = saved_blends.differences(saved, self.stop, self.whole, self.whole.schedule)
         if not (found or self.whole.endless) and self.whole.first_change(saved) is not None:
             found = ["the passes differ"]
         return found + slice_differences(saved.get("row_slice"), [self.start, self.stop])

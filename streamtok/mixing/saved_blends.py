@@ -5,18 +5,17 @@ from typing import Any
 
 from streamtok.errors import name_some
 from streamtok.mixing.schedule import Schedule, before, past_differences
-from streamtok.mixing.sources import Sources
-from streamtok.order import Pace, Timeline
+from streamtok.order import Pace, Shuffle, Timeline
 from streamtok.rows import Rows
-from streamtok.rows.saved_run import SavedRun
+from streamtok.rows.saved_run import Saved, SavedRun, shuffle_from
 
 
-def identity(sources: Sources, schedule: Schedule) -> dict[str, Any]:
+def identity(sources: dict[str, Rows], schedule: Schedule) -> dict[str, Any]:
     """A source's line has its weight in each phase, and what it does not share with all."""
     identities = {name: rows.identity() for name, rows in sources.items()}
     shared = {
         key: value
-        for key, value in identities[sources.names[0]].items()
+        for key, value in identities[min(sources)].items()
         if all(key in other and other[key] == value for other in identities.values())
     }
     lines = {
@@ -26,13 +25,7 @@ def identity(sources: Sources, schedule: Schedule) -> dict[str, Any]:
         ]
         for name, fields in identities.items()
     }
-    return {
-        "rows": "mix",
-        "seq_len": sources.seq_len,
-        "phases": list(schedule),
-        "shared": shared,
-        "sources": lines,
-    }
+    return {"phases": list(schedule), "shared": shared, "sources": lines}
 
 
 def saved_schedule(saved: dict[str, Any]) -> Schedule:
@@ -43,74 +36,57 @@ def saved_schedule(saved: dict[str, Any]) -> Schedule:
 
 
 def differences(
-    saved: dict[str, Any], position: int, sources: Sources, schedule: Schedule, *, endless: bool
+    saved: dict[str, Any], position: int, mixture: Rows, schedule: Schedule
 ) -> list[str]:
-    """Say why a run with the `saved` identity cannot go on with this blend from `position`."""
+    """Say why a run with the `saved` identity cannot go on with a mixture from `position`."""
     if saved["rows"] != "mix":
         return [f"it was on {saved['rows']}, not a mixture"]
-    if ("passes" in saved) == endless:
-        was, now = ("passes", "weights") if endless else ("weights", "passes")
+    if ("passes" in saved) == mixture.endless:
+        was, now = ("passes", "weights") if mixture.endless else ("weights", "passes")
         return [f"the mixture had {was} and now has {now} (to change over, see st.unseen)"]
-    if saved["seq_len"] != sources.seq_len:
-        return [f"seq_len was {saved['seq_len']} and is now {sources.seq_len}"]
-    past, current = saved_schedule(saved), dict(sources.items())
+    if saved["seq_len"] != mixture.layout.columns:
+        return [f"seq_len was {saved['seq_len']} and is now {mixture.layout.columns}"]
+    past, current = saved_schedule(saved), {part.label: part.rows for part in mixture.parts}
     used = set().union(*before(past, position).values())
     if gone := sorted(used - set(current)):
         advice = f", and to stop using a source give it weight 0 from position {position} on"
         return [
             f"the run drew on {name_some(gone)}, which the mixture now lacks (keep the same "
-            f"names{advice if endless else ''})"
+            f"names{advice if mixture.endless else ''})"
         ]
-    found = past_differences(past, schedule, position, current) if endless else []
+    found = past_differences(past, schedule, position, current) if mixture.endless else []
     for name in sorted(current.keys() & (used or past[0].keys())):
         changes = current[name].differences(saved["shared"] | saved["sources"][name][1], position)
         found += [f"in the source {name!r}, {change}" for change in changes]
     return found[:10]
 
 
-# A run that began on plain rows
-
-
-def source_of_plain_run(saved: SavedRun, sources: Sources, schedule: Schedule) -> tuple[str, Rows]:
-    """Return the source that the run was on, or failing that, the one to compare it with."""
-    likely_first = sorted(sources.items(), key=lambda item: item[0] not in schedule[0])
-    for name, rows in likely_first:
-        if not rows.differences(saved.rows, saved.position):
-            return name, rows
-    return likely_first[0]
-
-
-def plain_identity(saved: SavedRun, name: str, seq_len: int, *, endless: bool) -> dict[str, Any]:
-    """Return the identity of a mixture that has had only the run's rows, under `name`."""
+def restated(saved: Saved, mixture: Rows, schedule: Schedule, shuffle: Shuffle) -> Saved:
+    """Restate a run on plain rows as one on a mixture that has had only them."""
+    # The source that the run was on, or failing that, the one to compare it with.
+    likely_first = sorted(mixture.parts, key=lambda part: part.name not in schedule[0])
+    same = (part for part in likely_first if not part.rows.differences(saved.rows, saved.position))
+    part = next(same, likely_first[0])
     # No mixture by passes has -1 rows, so its own counts start a phase.
-    weight = 1 if endless else -1
-    return {
-        "rows": "mix",
-        "seq_len": seq_len,
-        "phases": [0],
-        "shared": {},
-        "sources": {name: [[weight], saved.rows]},
-        "began": [name, saved.shuffle],
-    } | ({} if endless else {"passes": True})
+    line = [[1 if mixture.endless else -1], saved.rows]
+    past = {"phases": [0], "shared": {}, "sources": {part.name: line}}
+    rows = mixture.identity() | past | {"began": [part.name, saved.shuffle]}
+    # A mixture has blocks of its own size, and cannot shuffle shards.
+    if (
+        saved.shuffle == part.rows.shuffle_record(shuffle)
+        or shuffle_from(saved.shuffle) == "shards"
+    ):
+        saved = replace(saved, shuffle=mixture.shuffle_record(shuffle))
+    muted = {part.label: saved.muted[""]} if saved.muted else {}
+    return replace(saved, rows=rows, muted=muted)
 
 
-# A mixture by passes whose counts have changed
-
-
-def epoch_differences(saved: SavedRun) -> list[str]:
-    timeline = saved.timeline
+def with_a_new_end(saved: SavedRun, num_rows: int) -> Timeline | None:
+    """Keep the past, although the epoch no longer ends where it did. None if it is too late."""
     was_plain = "began" in saved.rows and len(saved.rows["phases"]) == 1
-    is_one_stream = was_plain and all(pace.epoch_end == "cross" for pace in timeline.paces)
-    if saved.position <= timeline.num_rows or is_one_stream:
-        return []
-    return [
-        "the passes or sources have changed, which they may only in the first epoch (a mixture by "
-        "weights can change at any time)"
-    ]
-
-
-def with_a_new_end(saved: SavedRun, num_rows: int) -> Timeline:
-    """The past stays as it was, although the epoch no longer ends where it did."""
+    is_one_stream = all(pace.epoch_end == "cross" for pace in saved.timeline.paces)
+    if saved.position > saved.timeline.num_rows and not (was_plain and is_one_stream):
+        return None
     timeline, step = saved.timeline, saved.timeline.next_step(saved.step)
     past = [pace._replace(epoch_end="cross") for pace in timeline.paces if pace.step < step]
     now = Pace(step, saved.position, timeline.pace_of(step)[0].step_rows, "cross")

@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from decimal import Decimal
 from fractions import Fraction
 from numbers import Real
@@ -26,34 +26,26 @@ def checked_schedule(weights: Weights | Mapping[int, Weights], names: Collection
     >>> checked_schedule({0: {"a": 0.7, "b": 0.3}, 5: {"b": 3, "a": 7}, 9: {"a": 2}}, "ab")
     {0: {'a': 7, 'b': 3}, 9: {'a': 1}}
     """
-    if not isinstance(weights, Mapping):
-        raise TypeError(
-            'weights must be a dict such as {"web": 7, "code": 3}, or a dict of those by '
-            f"position, not {type(weights).__name__}."
-        )
-    phases: Mapping[Any, Any] = weights
-    if not any(isinstance(value, Mapping) for value in weights.values()):
-        phases = {0: weights}
+    is_schedule = isinstance(weights, Mapping) and any(
+        isinstance(value, Mapping) for value in weights.values()
+    )
+    phases: Mapping[Any, Any] = weights if is_schedule else {0: weights}
     if len(phases) > MAX_PHASES or len(phases) * len(names) > MAX_WEIGHTS:
         raise ValueError(
-            f"The schedule sets {len(names):,} weights {len(phases):,} times. The limits are "
-            f"{MAX_PHASES:,} times and {MAX_WEIGHTS:,} weights in all; change them less often."
+            f"A schedule is limited to {MAX_PHASES:,} changes and {MAX_WEIGHTS:,} weights in all, "
+            "as each checkpoint holds it. Change them less often."
         )
     phases = {checked_int("A position in weights", start, 0): phases[start] for start in phases}
     if 0 not in phases:
-        raise ValueError(
-            f"The schedule starts at position {min(phases):,}. Give the weights at 0 as well."
-        )
+        raise ValueError(f"The schedule starts at {min(phases):,}. Give the weights at 0 as well.")
     schedule: Schedule = {}
     for position in sorted(phases):
-        where = f" at position {position:,}" if len(phases) > 1 else ""
-        whole = _checked_weights(phases[position], names, where)
+        what = f"weights at position {position:,}" if is_schedule else "weights"
+        exact = _positive(phases[position], names, what)
+        whole = dict(zip(exact, whole_weights(list(exact.values())), strict=True))
         if whole != next(reversed(schedule.values()), None):
             schedule[position] = whole
-    if unnamed := sorted(set(names).difference(*phases.values())):
-        raise ValueError(
-            f"weights has no entry for {name_some(unnamed)}. Give each source one, even if it is 0."
-        )
+    _require_all(names, phases.values(), "weights")
     return schedule
 
 
@@ -64,41 +56,33 @@ def checked_passes(passes: float | Weights, sizes: Mapping[str, int]) -> dict[st
     {'a': 20, 'b': 3}
     """
     each = passes if isinstance(passes, Mapping) else dict.fromkeys(sizes, passes)
-    exact = _checked_numbers(each, sizes, "passes", "")
-    if unnamed := sorted(set(sizes).difference(each)):
-        raise ValueError(
-            f"passes has no entry for {name_some(unnamed)}. Give each source one, even if it is 0."
-        )
+    exact = _positive(each, sizes, "passes")
+    _require_all(sizes, [each], "passes")
     counts = {name: int(number * sizes[name]) for name, number in exact.items()}
     checked_int("The number of rows in these passes", sum(counts.values()), 1, MAX_POSITION // 16)
     return {name: count for name, count in counts.items() if count}
 
 
-def _checked_weights(weights: Any, names: Collection[str], where: str) -> dict[str, int]:
-    if not isinstance(weights, Mapping):
-        raise TypeError(f"The weights{where} must be a dict by source, not {weights!r}.")
-    exact = _checked_numbers(weights, names, "weights", where)
-    return dict(zip(exact, whole_weights(list(exact.values())), strict=True))
+def _require_all(names: Collection[str], given: Iterable[Weights], what: str) -> None:
+    if unnamed := sorted(set(names).difference(*given)):
+        raise ValueError(f"{what} has no entry for {name_some(unnamed)}. Give each one, even 0.")
 
 
-def _checked_numbers(
-    numbers: Mapping[str, Any], names: Collection[str], what: str, where: str
-) -> dict[str, Fraction]:
-    """Return the positive ones, in order of name."""
-    if unknown := [repr(name) for name in numbers if name not in names]:
-        raise ValueError(
-            f"The {what}{where} name {name_some(unknown)}, but the sources are "
-            f"{name_some(list(names), most=20)}."
-        )
+def _positive(numbers: Any, names: Collection[str], what: str) -> dict[str, Fraction]:
+    """Check numbers by source, and return the positive ones in order of name."""
+    if not isinstance(numbers, Mapping):
+        raise TypeError(f'The {what} must be a dict such as {{"web": 7}}, not {numbers!r}.')
     for name, number in numbers.items():
-        subject = f"The {'weight' if what == 'weights' else what} of {name!r}{where}"
+        if name not in names:
+            known = name_some(list(names), most=20)
+            raise ValueError(f"The {what} name {name!r}, but the sources are {known}.")
         if isinstance(number, bool) or not isinstance(number, Real | Decimal):
-            raise TypeError(f"{subject} must be a number, not {number!r}.")
+            raise TypeError(f"In the {what}, {name!r} must be a number, not {number!r}.")
         if not 0 <= float(number) < math.inf:
-            raise ValueError(f"{subject} must be finite and not negative, not {number}.")
+            raise ValueError(f"In the {what}, {name!r} must be finite and not negative: {number}.")
     used = sorted(name for name, number in numbers.items() if number)
     if not used:
-        raise ValueError(f"The {what}{where} are all zero. At least one must be positive.")
+        raise ValueError(f"The {what} are all zero. At least one must be positive.")
     # Through text, so that a float32 0.7 is seven tenths too.
     return {name: Fraction(str(numbers[name])) for name in used}
 

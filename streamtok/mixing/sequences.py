@@ -7,25 +7,23 @@ Changing any result here changes the checkpoint format.
 """
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from streamtok.limits import MAX_POSITION
 from streamtok.order.orders import Blocks, LaneOrder, Order, SingleOrder
 from streamtok.order.pairs import distinct_pairs, groups_of
 from streamtok.order.permutation import Indices, derive, key_from, permute_each
 from streamtok.order.remainder import whole_rounds
 
+Phases: TypeAlias = Mapping[int, Sequence[int]]
+"""From each position on, the whole weight of each source."""
+
 _LEAST_BLOCKS = 16
-
-
-class Source(NamedTuple):
-    name: str
-    size: int
-    has_blocks: bool
-    """False if neighbouring rows are too alike to be served close together."""
 
 
 class PlainStart(NamedTuple):
@@ -76,23 +74,21 @@ def _block_by_block(order: LaneOrder, start: int) -> Indices:
 class Sequences:
     """Rows are numbered through the sources in the order given, which must be by name.
 
-    With a `seed` of None, each source's rows come as they lie.
+    With a `seed` of None, each source's rows come as they lie. `block_rows` is for each source.
     """
 
     def __init__(
         self,
-        sources: Sequence[Source],
+        sizes: Mapping[str, int],
         seed: int | None,
-        block_rows: int,
+        block_rows: Sequence[int],
         plain: PlainStart | None = None,
     ) -> None:
         self.seed, self.plain = seed, plain
-        self.names = [source.name for source in sources]
-        self.sizes = np.array([source.size for source in sources])
+        self.names, self.sizes = list(sizes), np.array([*sizes.values()])
         self.first_rows = np.cumsum(self.sizes) - self.sizes
         # A small source gets small blocks, or its epochs would all be much alike.
-        most_rows = np.array([block_rows if source.has_blocks else 1 for source in sources])
-        self.block_rows = np.clip(self.sizes // _LEAST_BLOCKS, 1, most_rows)
+        self.block_rows = np.clip(self.sizes // _LEAST_BLOCKS, 1, block_rows)
         names = [name.encode(errors="surrogatepass").hex() for name in self.names]
         self.keys = np.concatenate([key_from("source", seed or 0, name) for name in names])
         self.plain_served = np.zeros_like(self.sizes)
@@ -195,8 +191,24 @@ class BlendedOrder(Order):
 
     def position_of(self, row: int, epoch: int) -> int | None:
         source, place = self.sequences.place_of(row, epoch)
-        is_plain = place < self.sequences.plain_served[source]
-        return place if is_plain else self._position_of(source, place)
+        if place < self.sequences.plain_served[source]:
+            return place
+
+        def has_served(position: int) -> bool:
+            """By the end of the round at that position."""
+            progress = self.progress(self._round_stop(position))
+            return place < progress.reach(source) and place not in progress.backlog.get(source, ())
+
+        start = stop = int(self.sequences.plain_served.sum())
+        while stop < MAX_POSITION and not has_served(stop):
+            start, stop = stop, 2 * stop + 1
+        if stop >= MAX_POSITION:
+            return None
+        start = bisect_left(range(stop), True, start, key=has_served)
+        sources, places = self._blended_at(np.arange(start, self._round_stop(start)))
+        # An epoch of part of a pass ends before some places, and the next one starts after them.
+        found = np.flatnonzero((sources == source) & (places == place))
+        return start + int(found[0]) if len(found) else None
 
     def _places_at(self, positions: Indices) -> tuple[Indices, Indices]:
         if (plain := self.sequences.plain) is None:
@@ -218,9 +230,6 @@ class BlendedOrder(Order):
     @abstractmethod
     def _blended_at(self, positions: Indices) -> tuple[Indices, Indices]:
         """Return the source and the place at each position."""
-
-    @abstractmethod
-    def _position_of(self, source: int, place: int) -> int | None: ...
 
     @abstractmethod
     def _round_stop(self, position: int) -> int: ...

@@ -5,30 +5,20 @@ Rows turn row numbers into spans of tokens, and have a layout that says how to l
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple, cast
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from streamtok.corpus import Corpus, data_differences
-from streamtok.order import (
-    ExactOrder,
-    FileOrder,
-    Indices,
-    LaneOrder,
-    Lanes,
-    Order,
-    ShardOrder,
-    Shuffle,
-    Timeline,
-)
+from streamtok.order import Indices, Lanes, Order, Shuffle, Timeline
 from streamtok.order.balancing import Balancing
-from streamtok.order.orders import SingleOrder
+from streamtok.order.orders import ExactOrder, FileOrder, LaneOrder, ShardOrder, SingleOrder
 from streamtok.order.remainder import RowSet, plain_remainder
 from streamtok.rows.layout import Layout
 from streamtok.rows.saved_run import Saved, checksum
 from streamtok.rows.spans import Spans
-from streamtok.rows.text import SIDES, describe_tokens, marked_lines, read_span, tokenizer_for
+from streamtok.rows.text import row_text
 from streamtok.storage import Session, with_session
 
 
@@ -52,11 +42,30 @@ class Rows(ABC):
     All rows have `len()`, pickle, and can be sliced: `rows[a:b]` is rows too.
     """
 
-    endless: ClassVar[bool] = False
+    num_rows: int
+    corpora: Sequence[Corpus]
+    """The corpora that spans point into."""
+    layout: Layout
+    max_row_tokens: int
+    """The most tokens that the spans of one row hold together."""
+    mean_row_tokens: int
+    """About how many tokens each row adds to a block of its neighbours."""
+    block_rows: int
+    """How many consecutive rows make a block by default. Checkpoints depend on it."""
+    shift_limit = 0
+    """If not 0, each epoch moves the spans on by fewer tokens than this."""
+    balancing: Balancing | None = None
+    """What to deal these rows by, if their spans are their documents. Ask a mixture's parts."""
+    endless = False
     """Whether a pipeline runs on for ever, whatever its `repeat`."""
+    weight_changes: Sequence[int] = ()
+    """The positions at which `weights_at` changes."""
 
-    @abstractmethod
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        return self.num_rows
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({len(self):,} rows)"
 
     def __getitem__(self, rows: slice) -> "Rows":
         if not isinstance(rows, slice) or rows.step not in (None, 1):
@@ -77,36 +86,8 @@ class Rows(ABC):
             raise TypeError("Records have no text to show. Look at the dataset's own item.")
         if not -len(self) <= n < len(self):
             raise IndexError(f"There is no row {n:,}: there are {len(self):,}.")
-        spans = with_session(lambda session: self[n:][:1].spans(session, np.zeros(1, np.int64)))
-        corpus, labelling = self.corpora[spans.corpus[0]], self.layout.labellings[spans.corpus[0]]
-        decoder, lines = tokenizer_for([corpus], tokenizer), []
-
-        async def add_spans(session: Session) -> None:
-            for nth, (start, length) in enumerate(np.c_[spans.starts, spans.lengths].tolist()):
-                if self.layout.lines > 1:
-                    lines.append(f"{SIDES[nth]}:")
-                ids, trained = await read_span(corpus, labelling, start, length, session)
-                lines.extend(marked_lines(describe_tokens(ids, trained, corpus, decoder)["runs"]))
-
-        with_session(add_spans)
-        return "\n".join(lines)
-
-    # What is in them
-
-    @property
-    @abstractmethod
-    def corpora(self) -> Sequence[Corpus]:
-        """The corpora that spans point into."""
-
-    @property
-    def max_row_tokens(self) -> int:
-        """The most tokens that the spans of one row hold together."""
-        return self.layout.lines * (self.layout.columns + 1)
-
-    @property
-    def mean_row_tokens(self) -> int:
-        """About how many tokens each row adds to a block of its neighbours."""
-        return self.max_row_tokens
+        spans = with_session(partial(self[n:][:1].spans, rows=np.zeros(1, np.int64)))
+        return row_text(spans, self.corpora, self.layout, tokenizer)
 
     @abstractmethod
     async def spans(self, session: Session, rows: Indices) -> Spans:
@@ -115,20 +96,6 @@ class Rows(ABC):
     def rows_near(self, token: int) -> range:
         """Return a few rows, among them all that hold a token. Ask a mixture's parts."""
         raise NotImplementedError
-
-    @property
-    @abstractmethod
-    def layout(self) -> Layout: ...
-
-    @property
-    def shift_limit(self) -> int:
-        """If not 0, each epoch moves the spans on by fewer tokens than this."""
-        return 0
-
-    @property
-    def balancing(self) -> Balancing | None:
-        """What to deal these rows by, if their spans are their documents. Ask a mixture's parts."""
-        return None
 
     # What they are made of. Only mixtures answer otherwise.
 
@@ -148,7 +115,11 @@ class Rows(ABC):
 
     def in_parts(self, rows: Indices) -> list[tuple[str | None, int]]:
         """Return the name of each row's part, and its number there."""
-        return [(None, row) for row in rows.tolist()]
+        parts = self.parts
+        firsts = np.array([part.first_row for part in parts])
+        found = firsts.searchsorted(rows, "right") - 1
+        numbers = (rows - firsts[found]).tolist()
+        return [(parts[nth].name, number) for nth, number in zip(found, numbers, strict=True)]
 
     def numbers_of(self, row: int) -> list[int]:
         """Return which of these rows are a row of `parts`, counted through all of those."""
@@ -166,11 +137,6 @@ class Rows(ABC):
         """Return the weight of each of `blended` at a position."""
         return [1]
 
-    @property
-    def weight_changes(self) -> Sequence[int]:
-        """The positions at which `weights_at` changes."""
-        return ()
-
     def served(self, order: Order, position: int) -> Indices:
         """Return how many rows each of `blended` has served before a position."""
         return np.array([position])
@@ -183,11 +149,6 @@ class Rows(ABC):
         return [plain_remainder(cast(SingleOrder, order), timeline, position, epoch)]
 
     # In which order
-
-    @property
-    @abstractmethod
-    def block_rows(self) -> int:
-        """How many consecutive rows make a block by default. Checkpoints depend on it."""
 
     def shard_edges(self) -> Indices:
         """Return the first row that starts in each shard, then the number of rows."""
@@ -226,70 +187,36 @@ class Rows(ABC):
 
     def differences(self, saved: dict[str, Any], position: int) -> list[str]:
         """Say why a run on rows with the `saved` identity cannot go on here from `position`."""
-        return identity_differences(saved, self.identity())
+        current, found = self.identity(), []
+        for key in ["rows"] if saved["rows"] != current["rows"] else current | saved:
+            was, now = saved.get(key), current.get(key)
+            if key == "data":
+                found += data_differences(saved[key], current[key], documents="eos_id" in current)
+            elif was != now:
+                found.append(f"{key} was {was!r} and is now {now!r}")
+        return found
 
     def first_change(self, saved: dict[str, Any]) -> int | None:
         """Return the position from which a run that may go on here is given other rows."""
         return None
 
 
-def identity_differences(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
-    keys = ["rows"] if saved["rows"] != current["rows"] else [*(current | saved)]
-    found = []
-    for key in keys:
-        was, now = saved.get(key), current.get(key)
-        if key == "data":
-            found += data_differences(saved[key], current[key], documents="eos_id" in current)
-        elif was != now:
-            found.append(f"{key} was {was!r} and is now {now!r}")
-    return found
-
-
 def slice_differences(was: list[int] | None, now: list[int] | None) -> list[str]:
     return [] if was == now else [f"row_slice was {was} and is now {now}"]
 
 
-@dataclass(frozen=True, eq=False)
 class RowSlice(Rows):
     """Some consecutive rows of other rows."""
 
-    whole: Rows
-    start: int
-    stop: int
-
-    def __len__(self) -> int:
-        return self.stop - self.start
+    def __init__(self, whole: Rows, start: int, stop: int) -> None:
+        self.whole, self.start, self.stop = whole, start, stop
+        self.num_rows, self.corpora, self.layout = stop - start, whole.corpora, whole.layout
+        self.max_row_tokens, self.mean_row_tokens = whole.max_row_tokens, whole.mean_row_tokens
+        self.block_rows, self.shift_limit = whole.block_rows, whole.shift_limit
+        self.balancing = whole.balancing
 
     def _slice(self, start: int, stop: int) -> Rows:
-        return replace(self, start=self.start + start, stop=self.start + stop)
-
-    @property
-    def corpora(self) -> Sequence[Corpus]:
-        return self.whole.corpora
-
-    @property
-    def layout(self) -> Layout:
-        return self.whole.layout
-
-    @property
-    def max_row_tokens(self) -> int:
-        return self.whole.max_row_tokens
-
-    @property
-    def mean_row_tokens(self) -> int:
-        return self.whole.mean_row_tokens
-
-    @property
-    def block_rows(self) -> int:
-        return self.whole.block_rows
-
-    @property
-    def shift_limit(self) -> int:
-        return self.whole.shift_limit
-
-    @property
-    def balancing(self) -> Balancing | None:
-        return self.whole.balancing
+        return self.whole._slice(self.start + start, self.start + stop)
 
     async def spans(self, session: Session, rows: Indices) -> Spans:
         return await self.whole.spans(session, rows + self.start)

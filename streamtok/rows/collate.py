@@ -30,12 +30,10 @@ def stack(items: Sequence[Any], name: str = "item") -> Any:
         fields = _fields(items, name).items()
         return {key: stack(values, f"{name}[{key!r}]") for key, values in fields}
     if _is_record(first):
-        if any(not _is_record(item) or len(item) != len(first) for item in items):
-            raise DataError(f"Every {name} must have the same fields, but only some have these.")
         columns = enumerate(zip(*items, strict=True))
         stacked = [stack(values, f"{name}[{index}]") for index, values in columns]
         return first._make(stacked) if hasattr(first, "_make") else type(first)(stacked)
-    arrays = _numbers(items, name)
+    arrays = _numbers(items)
     if arrays is None:
         return list(items)
     if len(shapes := {tuple(array.shape) for array in arrays}) > 1:
@@ -74,16 +72,13 @@ def pad_collate(pad_id: int, *, multiple_of: int = 1, key: str = "input_ids") ->
 
 
 def _pad_and_stack(items: list[Any], *, pad_id: int, multiple_of: int, key: str) -> dict[str, Any]:
-    if isinstance(items[0], tuple) and any(hasattr(field, "__len__") for field in items[0]):
-        raise DataError(
-            "pad_collate cannot tell which field of a tuple holds the tokens. Make each item a "
-            f"dict with the tokens under {key!r}, or pass a collate of your own."
-        )
     fields = _fields(items, "item") if isinstance(items[0], Mapping) else {key: items}
+    if isinstance(items[0], tuple) and any(hasattr(field, "__len__") for field in items[0]):
+        fields = {}  # There is no telling which of its fields holds the tokens.
     batch, lengths = {}, None
     for field, values in fields.items():
         name = f"item[{field!r}]"
-        arrays = _numbers(values, name)
+        arrays = _numbers(values)
         if arrays is None or any(array.ndim == 0 for array in arrays):
             batch[field] = stack(values, name)
             continue
@@ -138,28 +133,13 @@ def _is_record(item: Any) -> bool:
     return isinstance(item, tuple)
 
 
-def _numbers(values: Sequence[Any], name: str) -> list[Any] | None:
-    """Return each value as an array or tensor of numbers, or None if they are something else."""
-    arrays = [_as_numbers(value) for value in values]
-    others = [value for value, array in zip(values, arrays, strict=True) if array is None]
-    if not others:
-        return arrays
-    # An empty list may as well be an empty list of strings.
-    if any(array is not None and 0 not in array.shape for array in arrays):
-        raise DataError(
-            f"{name} holds numbers in some items and {type(others[0]).__name__} values in others. "
-            "Filter those out, or pass a collate of your own."
-        )
-    return None
-
-
-def _as_numbers(value: Any) -> Any:
-    if is_tensor(value):
-        return value
-    if isinstance(value, str | bytes | Mapping):
+def _numbers(values: Sequence[Any]) -> list[Any] | None:
+    """Return each value as an array or tensor of numbers, or None if any is something else."""
+    if any(isinstance(value, str | bytes | Mapping) for value in values):
         return None
     try:
-        array = np.asarray(value)
+        arrays = [value if is_tensor(value) else np.asarray(value) for value in values]
     except ValueError:  # Ragged inside.
         return None
-    return array if array.dtype.kind in "biufc" else None
+    are_numbers = all(is_tensor(array) or array.dtype.kind in "biufc" for array in arrays)
+    return arrays if are_numbers else None

@@ -6,21 +6,18 @@ They lie in no corpus, so there is nothing to plan or fetch: they make their own
 import copy
 import sys
 import zlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from streamtok.batch import is_tensor, map_leaves
+from streamtok.batch import is_tensor
 from streamtok.corpus import Corpus
 from streamtok.errors import DataError
 from streamtok.limits import checked_int
 from streamtok.order import Indices
 from streamtok.rows.base import Rows
 from streamtok.rows.collate import IGNORED_LABEL, Collate, stack
-from streamtok.rows.layout import Layout
 from streamtok.rows.spans import Spans
 from streamtok.storage import Session
 
@@ -48,181 +45,96 @@ def records(
         fingerprint: A name for this version of the data, which a checkpoint must match. By default
             a checksum of a few items, if they can be read without running your code.
     """
-    _check_indexed(dataset)
+    is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    has_other_keys = isinstance(dataset, Mapping) and 0 not in dataset
+    if not is_indexed or has_other_keys or isinstance(dataset, Corpus | Rows | str | bytes):
+        raise TypeError(
+            f"records takes a dataset with a length and items 0, 1, 2, ..., not {type(dataset)}. "
+            "Pass one split of it, and load a streamed one in full. For a corpus, use st.windows."
+        )
     if collate is not None and not callable(collate):
         raise TypeError(f"collate must be a function of a list of items, not {collate!r}.")
     workers = checked_int("workers", workers, 0, 1024)
     if fingerprint is None:
         fingerprint = _sampled_checksum(dataset)
-    elif not isinstance(fingerprint, str):
-        raise TypeError(f"fingerprint must be a string, not {fingerprint!r}.")
-    elif len(fingerprint) > 100:
-        raise ValueError("fingerprint goes in every checkpoint, and is limited to 100 characters.")
+    elif not isinstance(fingerprint, str) or len(fingerprint) > 100:
+        raise TypeError(f"fingerprint must be a string of up to 100 characters: {fingerprint!r}.")
     return Records(dataset, range(len(dataset)), collate or stack, workers, fingerprint)
 
 
-def _check_indexed(dataset: Any) -> None:
-    kind = type(dataset).__name__
-    if isinstance(dataset, Corpus | Rows | str | bytes):
-        raise TypeError(
-            f"records takes a dataset of items, not {kind}. For tokens, use "
-            "st.windows(st.open_corpus(...), seq_len)."
-        )
-    if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
-        raise TypeError(
-            f"records needs __len__ and __getitem__ to shuffle and resume exactly, and a {kind} "
-            "lacks them. Load a streamed dataset in full, or store its tokens with st.write."
-        )
-    if isinstance(dataset, Mapping) and len(dataset) and 0 not in dataset:
-        raise TypeError(
-            f"records reads items 0, 1, 2, ..., but this {kind} has keys such as "
-            f"{next(iter(dataset))!r}. Pass one split of it."
-        )
-
-
-@dataclass(frozen=True, eq=False, repr=False)
 class Records(Rows):
-    dataset: Any
-    indices: range
-    collate: Collate
-    threads: int
-    fingerprint: str | None
+    corpora = ()
+    max_row_tokens = mean_row_tokens = 0
+    block_rows = 1
 
-    def __repr__(self) -> str:
-        return f"Records({len(self):,} items of a {type(self.dataset).__name__})"
-
-    def __len__(self) -> int:
-        return len(self.indices)
+    def __init__(
+        self, dataset: Any, indices: range, collate: Collate, threads: int, fingerprint: str | None
+    ) -> None:
+        self.dataset, self.indices, self.num_rows = dataset, indices, len(indices)
+        self.collate, self.threads, self.fingerprint = collate, threads, fingerprint
 
     def _slice(self, start: int, stop: int) -> Rows:
-        return replace(self, indices=self.indices[start:stop])
-
-    @property
-    def corpora(self) -> Sequence[Corpus]:
-        return ()
-
-    @property
-    def max_row_tokens(self) -> int:
-        return 0
-
-    @property
-    def block_rows(self) -> int:
-        return 1
-
-    @property
-    def layout(self) -> Layout:
-        raise TypeError("Records are not rows of tokens.")
+        indices = self.indices[start:stop]
+        return Records(self.dataset, indices, self.collate, self.threads, self.fingerprint)
 
     async def spans(self, session: Session, rows: Indices) -> Spans:
         nothing = np.empty(0, np.int64)
         return Spans(np.zeros(len(rows) + 1, np.int64), nothing, nothing, nothing)
 
+    def identity(self) -> dict[str, Any]:
+        items = [self.indices.start, self.indices.stop]
+        return {"rows": "records", "items": items, "fingerprint": self.fingerprint}
+
     def batch(self, rows: Indices, pad_to: int | None) -> Any:
         """Read and collate some items."""
-        return _Unread(self, (rows + self.indices.start).tolist(), pad_to).read()
-
-    def identity(self) -> dict[str, Any]:
-        return {
-            "rows": "records",
-            "items": [self.indices.start, self.indices.stop],
-            "fingerprint": self.fingerprint,
-        }
-
-
-@dataclass(frozen=True)
-class _Unread:
-    """A batch whose items are read by whichever thread expands it."""
-
-    records: Records
-    indices: list[int]
-    pad_to: int | None
-
-    def read(self) -> Any:
         # Collate functions need an item to learn the fields from, even if this rank has none.
-        indices = self.indices or [self.records.indices.start]
-        items = _read_items(self.records.dataset, indices)
+        indices = (rows + self.indices.start).tolist() or [self.indices.start]
+        asked = indices
         try:
-            return self._collated(items)
+            # Looked up on the class, or a wrapper that forwards attributes would be bypassed.
+            if getattr(type(self.dataset), "__getitems__", None):
+                items = self.dataset.__getitems__(indices)
+            else:
+                items = []
+                for index in indices:
+                    asked = [index]
+                    items.append(self.dataset[index])
+                asked = indices
+            return self._collated(items, len(rows), pad_to)
         except Exception as error:
-            error.add_note(f"While collating the dataset's items {_listed(indices)}.")
+            error.add_note(f"While reading the dataset at {np.array(asked)}, or collating that.")
             raise
 
-    def _collated(self, items: list[Any]) -> Any:
-        def collate_with_copies(count: int) -> Any:
+    def _collated(self, items: list[Any], real_rows: int, pad_to: int | None) -> Any:
+        def copies(count: int) -> list[Any]:
             # Shallow copies, as some collate functions pop keys from their items.
-            return self.records.collate([*items, *(copy.copy(spare) for _ in range(count))])
+            return [copy.copy(items[-1]) for _ in range(count)]
 
-        if self.pad_to is None and self.indices:
-            return self.records.collate(items)
-        spare = copy.copy(items[-1])
-        if self.pad_to is None:
-            return _emptied(self.records.collate([copy.copy(spare)]), collate_with_copies(1))
-        batch = collate_with_copies(self.pad_to - len(items))
-        # The default collate makes lists only of fields, and of things that are not numbers.
-        is_custom = self.records.collate is not stack
-        return _with_filler_marked(batch, len(self.indices), self.pad_to, lists_hold_rows=is_custom)
+        if pad_to is not None:
+            batch = self.collate([*items, *copies(pad_to - len(items))])
+            return _with_filler_marked(batch, real_rows, pad_to)
+        if real_rows == 0:
+            return _emptied(self.collate(copies(1)), self.collate(copies(2)))
+        return self.collate(items)
 
 
-def _read_items(dataset: Any, indices: list[int]) -> list[Any]:
-    reading = indices
-    try:
-        # Looked up on the class, or a wrapper that forwards attributes would be bypassed.
-        if getattr(type(dataset), "__getitems__", None):
-            return dataset.__getitems__(indices)
-        items = []
-        for index in indices:
-            reading = [index]
-            items.append(dataset[index])
-        return items
-    except Exception as error:
-        error.add_note(f"While reading the dataset at {_listed(reading)}.")
-        raise
-
-
-def _listed(indices: list[int]) -> str:
-    return np.array2string(np.array(indices), separator=", ", threshold=64, max_line_width=1000)
-
-
-def _with_filler_marked(
-    batch: Any, real_rows: int, num_rows: int, *, lists_hold_rows: bool
-) -> dict[str, Any]:
-    def mark(key: str, values: Any) -> Any:
-        is_rows = lists_hold_rows and isinstance(values, list)
-        if isinstance(values, Mapping | tuple | list) and not is_rows:
-            return map_leaves(lambda leaf: mark(key, leaf) if _has_rows(leaf) else leaf, values)
-        if not (is_rows or _has_rows(values)) or len(values) != num_rows:
-            raise DataError(
-                f'last_batch="pad" cannot mark its filler rows, since {key!r} does not have one '
-                'entry per item. Use last_batch="keep" or "drop" with this collate function.'
-            )
-        if real_rows == num_rows:
-            return values
-        if is_rows:
-            filled = partial(_filled, rows=..., filler=_FILLER_VALUES[key])
-            return values[:real_rows] + map_leaves(filled, values[real_rows:])
-        return _filled(values, slice(real_rows, None), _FILLER_VALUES[key])
-
+def _with_filler_marked(batch: Any, real_rows: int, num_rows: int) -> dict[str, Any]:
     marked = dict(batch) if isinstance(batch, Mapping) else {"data": batch}
     marked.setdefault("loss_mask", np.ones(num_rows, np.bool_))
-    return marked | {key: mark(key, marked[key]) for key in _FILLER_VALUES if key in marked}
-
-
-def _has_rows(leaf: Any) -> bool:
-    return getattr(leaf, "ndim", 0) > 0
-
-
-def _filled(values: Any, rows: Any, filler: int) -> Any:
-    """Return a copy with `filler` in those rows, if it is of a type that can hold that."""
-    if is_tensor(values):
-        values, holds_negatives = values.clone(), values.is_signed()
-    elif hasattr(values, "ndim"):
-        values = np.array(values)
-        holds_negatives = values.dtype.kind in "if"
-    else:
-        return type(values)(filler) if type(values) in (bool, int, float) else values
-    if filler >= 0 or holds_negatives:
-        values[rows] = filler
-    return values
+    for key in _FILLER_VALUES.keys() & marked.keys():
+        values: Any = marked[key]
+        if getattr(values, "shape", ())[:1] != (num_rows,):
+            raise DataError(
+                f'last_batch="pad" cannot mark its filler rows, since {key!r} is not an array with '
+                'a row for each item. Make it one, rename it, or use last_batch="keep" or "drop".'
+            )
+        if real_rows < num_rows:
+            marked[key] = values.clone() if is_tensor(values) else np.array(values)
+            values, filler = marked[key], _FILLER_VALUES[key]
+            holds_negatives = values.is_signed() if is_tensor(values) else values.dtype.kind in "if"
+            if filler >= 0 or holds_negatives:
+                values[real_rows:] = filler
+    return marked
 
 
 def _emptied(one: Any, two: Any) -> Any:

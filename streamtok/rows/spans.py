@@ -19,9 +19,9 @@ class Spans:
     lengths: Indices
 
     @classmethod
-    def one_each(cls, starts: Indices, lengths: Indices) -> "Spans":
-        """One span per row, all in the first corpus."""
-        return cls(np.arange(len(starts) + 1), np.zeros_like(starts), starts, lengths)
+    def windows(cls, corpus: Indices, starts: Indices, length: int) -> "Spans":
+        """One span for each row, all of one length."""
+        return cls(np.arange(len(starts) + 1), corpus, starts, np.full(len(starts), length))
 
     @classmethod
     def concatenate(cls, parts: Sequence["Spans"]) -> "Spans":

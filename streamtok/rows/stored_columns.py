@@ -28,11 +28,6 @@ class StoredColumns(NamedTuple):
     tables: Sequence[Tables] = ()
     """For each corpus: where its documents end, and the bits of each column, in order of name."""
 
-    def __str__(self) -> str:
-        shape = "[B, T]" if self.per_token else "[B]"
-        each = [f"{name!r} as {shape} {dtype}" for name, dtype in self.dtypes.items()]
-        return ", ".join(each) or "none"
-
     def look_up(self, spans: Spans) -> tuple[Spans, dict[str, NDArray[Any]]]:
         """Return spans with the values of the document that each starts in. It blocks."""
         values = {name: np.empty(len(spans.starts), dtype) for name, dtype in self.dtypes.items()}
@@ -53,15 +48,6 @@ def stored_columns(corpus: Corpus, names: Iterable[str], *, per_token: bool) -> 
     key, build = corpus.cache_key and (corpus.cache_key, names), partial(_build, corpus, names)
     tables = with_session(partial(cached_tables, corpus.cache_dir, "columns", key, build))
     return StoredColumns({name: column_dtype(corpus, name) for name in names}, per_token, [tables])
-
-
-def mixed_columns(sources: Mapping[str, StoredColumns]) -> StoredColumns:
-    kinds = {str(part): name for name, part in sources.items()}
-    if len(kinds) > 1:
-        found = "; ".join(f"{name!r} has {kind}" for kind, name in kinds.items())
-        raise ValueError(f"The sources of a mixture need the same columns, but {found}.")
-    tables = [tables for part in sources.values() for tables in part.tables]
-    return next(iter(sources.values()))._replace(tables=tables)
 
 
 async def _build(corpus: Corpus, names: list[str], session: Session, append: Append) -> None:

@@ -14,7 +14,9 @@ _FIRST_TOKENS = 1 << 14
 _MOST_TOKENS = 1 << 22
 
 
-def check_pairing(corpus: Corpus, *, paired: bool) -> None:
+def check_corpus(corpus: Corpus, *, paired: bool) -> None:
+    if not isinstance(corpus, Corpus):
+        raise TypeError(f"Pass a corpus from open_corpus, not {type(corpus).__name__}.")
     for shard in corpus.shards:
         if shard.pairs == paired or shard.num_tokens == 0:
             continue
@@ -37,7 +39,7 @@ def require_targets(rows: Rows, advice: str = "") -> None:
     """Read the stored mask up to the first row that has a target, which is mostly the first row."""
 
     async def any_has(session: Session) -> bool:
-        async for has_target in _have_targets(rows, session):
+        async for has_target in have_targets(rows, session):
             if has_target.any():
                 return True
         return False
@@ -49,11 +51,7 @@ def require_targets(rows: Rows, advice: str = "") -> None:
         )
 
 
-async def count_without_targets(rows: Rows, session: Session) -> int:
-    return sum([int((~has_target).sum()) async for has_target in _have_targets(rows, session)])
-
-
-async def _have_targets(rows: Rows, session: Session) -> AsyncIterator[NDArray[np.bool_]]:
+async def have_targets(rows: Rows, session: Session) -> AsyncIterator[NDArray[np.bool_]]:
     """Say of each row whether the stored mask marks a target in it: in a pair, on both sides."""
     first, count = 0, max(1, _FIRST_TOKENS // rows.mean_row_tokens)
     while first < len(rows):

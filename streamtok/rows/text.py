@@ -1,20 +1,35 @@
 """Shows tokens, as text where there is a tokenizer, and marks those that are learnt."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any
+
+import numpy as np
 
 from streamtok.corpus import Corpus
 from streamtok.errors import StreamtokError, printable
 from streamtok.formats.layout import shared_record
 from streamtok.prepare.tokenizing.tokenizers import Tokenizer, load_tokenizer, recorded_tokenizer
-from streamtok.rows.layout import Labelling
+from streamtok.rows.layout import Labelling, Layout
+from streamtok.rows.spans import Spans
 from streamtok.space.boundaries import document_starts
-from streamtok.storage import Session
+from streamtok.storage import Session, with_session
 
 SIDES = ("chosen", "rejected")
 _log = logging.getLogger("streamtok")
+
+
+def row_text(spans: Spans, corpora: Sequence[Corpus], layout: Layout, tokenizer: Any) -> str:
+    corpus, labelling = corpora[spans.corpus[0]], layout.labellings[spans.corpus[0]]
+    decoder, lines = tokenizer_for([corpus], tokenizer), []
+    for nth, (start, length) in enumerate(np.c_[spans.starts, spans.lengths].tolist()):
+        if layout.lines > 1:
+            lines.append(f"{SIDES[nth]}:")
+        ids, trained = with_session(partial(read_span, corpus, labelling, start, length))
+        lines += marked_lines(describe_tokens(ids, trained, corpus, decoder)["runs"])
+    return "\n".join(lines)
 
 
 def tokenizer_for(corpora: Iterable[Corpus], given: Any) -> Tokenizer | None:

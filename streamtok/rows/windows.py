@@ -1,7 +1,5 @@
 """Windows: fixed-length rows cut from a corpus at a fixed stride, across shard edges."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,7 +11,7 @@ from streamtok.order import Indices, default_block_rows
 from streamtok.rows.base import Rows
 from streamtok.rows.layout import Labelling, Layout
 from streamtok.rows.spans import Spans
-from streamtok.rows.targets import check_pairing, require_targets
+from streamtok.rows.targets import check_corpus, require_targets
 from streamtok.space.boundaries import require_boundaries
 from streamtok.storage import Session
 
@@ -40,8 +38,7 @@ def windows(
         shift_each_epoch: Moves all rows by a seeded offset, below `stride`, in each epoch after
             the first. For many passes over a small corpus. It costs at most one row an epoch.
     """
-    if not isinstance(corpus, Corpus):
-        raise TypeError(f"windows takes a corpus from open_corpus, not {type(corpus).__name__}.")
+    check_corpus(corpus, paired=False)
     seq_len = checked_int("seq_len", seq_len, 1, MAX_SEQ_LEN)
     if stride is None:
         stride = seq_len + 1 if _stores_rows_of(corpus, seq_len + 1) else seq_len
@@ -54,7 +51,6 @@ def windows(
         )
     if document_masks:
         require_boundaries(corpus)
-    check_pairing(corpus, paired=False)
     rows = Windows(corpus, seq_len, stride, document_masks, shift_each_epoch)
     require_targets(rows)
     return rows
@@ -65,46 +61,30 @@ def _stores_rows_of(corpus: Corpus, row_tokens: int) -> bool:
     return lengths == {row_tokens} and corpus.first_token % row_tokens == 0
 
 
-@dataclass(frozen=True, eq=False)
 class Windows(Rows):
-    corpus: Corpus
-    seq_len: int
-    stride: int
-    document_masks: bool = False
-    shift_each_epoch: bool = False
-
-    def __len__(self) -> int:
-        return (self.corpus.num_tokens - self.seq_len - (self.shift_limit or 1)) // self.stride + 1
-
-    @property
-    def shift_limit(self) -> int:
-        return self.stride if self.shift_each_epoch else 0
-
-    @property
-    def corpora(self) -> Sequence[Corpus]:
-        return (self.corpus,)
-
-    @property
-    def layout(self) -> Layout:
-        return Layout(
-            columns=self.seq_len,
-            multiple_of=self.seq_len,
-            labellings=[Labelling(finds_documents=self.document_masks)],
-            has_loss_mask=self.document_masks or self.corpus.has_mask,
-            has_segments=self.document_masks,
+    def __init__(
+        self, corpus: Corpus, seq_len: int, stride: int, document_masks: bool, shifts: bool
+    ) -> None:
+        self.corpus, self.corpora, self.seq_len, self.stride = corpus, [corpus], seq_len, stride
+        self.shift_limit = stride if shifts else 0
+        self.num_rows = (corpus.num_tokens - seq_len - (self.shift_limit or 1)) // stride + 1
+        self.max_row_tokens = self.mean_row_tokens = seq_len + 1
+        # Neighbours that are mostly the same text must not be served close together.
+        self.block_rows = 1 if 2 * stride < seq_len else default_block_rows(stride)
+        self.layout = Layout(
+            columns=seq_len,
+            multiple_of=seq_len,
+            labellings=[Labelling(finds_documents=document_masks)],
+            has_loss_mask=document_masks or corpus.has_mask,
+            has_segments=document_masks,
             is_one_span=True,
         )
-
-    @property
-    def block_rows(self) -> int:
-        # Neighbours that are mostly the same text must not be served close together.
-        return 1 if 2 * self.stride < self.seq_len else default_block_rows(self.stride)
 
     def shard_edges(self) -> Indices:
         return np.clip(-(-self.corpus.file_starts // self.stride), 0, len(self))
 
     async def spans(self, session: Session, rows: Indices) -> Spans:
-        return Spans.one_each(rows * self.stride, np.full(len(rows), self.seq_len + 1))
+        return Spans.windows(np.zeros_like(rows), rows * self.stride, self.seq_len + 1)
 
     def rows_near(self, token: int) -> range:
         first = max(0, -(-(token - self.seq_len) // self.stride))
@@ -117,11 +97,11 @@ class Windows(Rows):
             "stride": self.stride,
             "data": self.corpus.fingerprint,
         }
-        if self.shift_each_epoch:
+        if self.shift_limit:
             identity["shift_each_epoch"] = True
         if self.corpus.stores_mask:
             identity["stored_mask"] = True
-        if self.document_masks:
+        if self.layout.has_segments:
             identity |= {
                 "document_masks": True,
                 "eos_id": self.corpus.eos_id,

@@ -102,7 +102,7 @@ def test_bad_weights_are_refused(weights, error, words):
 def test_bad_sources_are_refused():
     good = sources(a=9)
     for other, error, words in [
-        (sources(8, b=9)["b"], ValueError, "one seq_len, but 'a' has 4, 'b' has 8"),
+        (sources(8, b=9)["b"], ValueError, "one shape, but 'a' has 4 tokens, 'b' has 8"),
         (counting("b", 99), TypeError, "st.windows"),
         (st.mix(good), TypeError, "itself a mixture"),
         (st.records(range(9)), TypeError, "records"),

@@ -9,19 +9,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as some
 
 from streamtok.mixing.quotas import quota, whole_weights
-from streamtok.mixing.sequences import Sequences, Source
-from streamtok.mixing.weighted_order import MixtureOrder, Phase
+from streamtok.mixing.sequences import Sequences
+from streamtok.mixing.weighted_order import MixtureOrder
 from streamtok.order import ExactOrder, FileOrder, LaneOrder, ShardOrder
 
 POSITIONS = 700
 
 
 def order_of(sizes, phases, seed=0, lanes=768, block_rows=64):
-    sources = [Source(f"s{number:03}", size, True) for number, size in enumerate(sizes)]
-    phases = [Phase(start, tuple(weights)) for start, weights in phases.items()]
-    return MixtureOrder(
-        Sequences(sources, seed, block_rows), phases, lanes=lanes, block_rows=block_rows
-    )
+    named = {f"s{number:03}": size for number, size in enumerate(sizes)}
+    sequences = Sequences(named, seed, [block_rows] * len(sizes))
+    return MixtureOrder(sequences, phases, lanes, block_rows)
 
 
 def stream(order, sizes, stop, start=0):

@@ -153,7 +153,7 @@ def test_a_corpus_with_no_index_and_no_separator_is_told_what_to_pass(make_rows)
 
 
 def test_dropping_every_document_is_an_error():
-    with pytest.raises(st.DataError, match="2 were dropped"):
+    with pytest.raises(st.DataError, match=r"no rows.* 2 dropped.*Raise seq_len"):
         st.packed(in_memory(counting_documents([9, 9])), 4, pad_id=0, overflow="drop")
 
 

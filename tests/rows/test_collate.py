@@ -52,6 +52,15 @@ def test_a_list_of_arrays_is_fields_and_a_list_of_numbers_is_one_array():
     assert stack([[1, 2], [3, 4]]).tolist() == [[1, 2], [3, 4]]
 
 
+def test_a_field_that_is_not_all_numbers_is_a_list():
+    assert stack([{"x": 1}, {"x": None}]) == {"x": [1, None]}
+
+
+def test_tuples_of_different_lengths_are_refused():
+    with pytest.raises(ValueError, match="shorter"):
+        stack([(1, 2), (1,)])
+
+
 def test_a_batch_shares_no_memory_with_its_items():
     item = np.arange(3)
 
@@ -63,8 +72,6 @@ def test_a_batch_shares_no_memory_with_its_items():
     [
         (stack, [{"x": [1]}, {"x": [1, 2]}], r"item\['x'\] has the shapes .*st.pad_collate"),
         (stack, [{"x": 1}, {"x": 1, "y": 2}], "same keys"),
-        (stack, [(1, 2), (1,)], "same fields"),
-        (stack, [{"x": 1}, {"x": None}], "NoneType"),
         (st.pad_collate(0), [{"tokens": [1]}], "key="),
         (st.pad_collate(0), ["some text"], "key="),
         (st.pad_collate(0), [np.ones((1, 2)), np.ones((1, 3))], "first axis"),
@@ -76,5 +83,5 @@ def test_items_that_do_not_fit_together_are_refused_by_name(collate, items, mess
 
 
 def test_a_pair_of_sequences_is_not_taken_for_a_sequence_of_two_tokens():
-    with pytest.raises(st.DataError, match="which field of a tuple"):
+    with pytest.raises(st.DataError, match="dicts with one under"):
         st.pad_collate(0)([([5, 6, 7], [6, 7, 8])] * 2)

@@ -121,12 +121,12 @@ def test_a_mixture_has_each_sources_values(tmp_path, corpus, view):
 def test_sources_must_agree(tmp_path, corpus):
     floats = write(tmp_path, lambda number: {"id": 0.5})
     for has, other in {
-        "none": st.windows(corpus, 16),
+        "tokens": st.windows(corpus, 16),
         "'good' as [B, T] bool": st.packed(corpus, 16, columns=["good"]),
         "'id' as [B] int64": st.documents(corpus, 16, columns=["id"]),
         "'id' as [B, T] float64": st.packed(floats, 16, columns=["id"]),
     }.items():
-        with pytest.raises(ValueError, match=re.escape(f"[B, T] int64; 'b' has {has}.")):
+        with pytest.raises(ValueError, match=f"int64, 'b' has 16 .*{re.escape(has)}.$"):
             st.mix({"a": st.packed(corpus, 16, columns=["id"]), "b": other})
 
 

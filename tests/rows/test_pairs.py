@@ -84,7 +84,7 @@ def test_pairs_and_other_data_are_not_taken_for_each_other(corpus, sides, tmp_pa
         st.pairs(st.open_corpus(plain), 11, pad_id=0)
     with pytest.raises(ValueError, match="Slice the rows"):
         st.pairs(corpus[5:], 11, pad_id=0)
-    with pytest.raises(st.DataError, match='overflow="drop" to leave such pairs out'):
+    with pytest.raises(st.DataError, match='overflow="drop" to leave it out'):
         st.pairs(corpus, 7, pad_id=0)
 
 

@@ -183,28 +183,12 @@ def test_pad_clears_the_items_own_loss_mask_and_leaves_the_dataset_alone():
     assert items[0]["loss_mask"].tolist() == [True, False]
 
 
-@pytest.mark.parametrize("container", [list, np.array, torch.tensor])
-def test_pad_marks_filler_in_fields_that_the_collate_leaves_as_lists(container):
-    def collate(items):
-        return {
-            "loss_mask": [container([True] * item) for item in items],
-            "labels": [container([item])[0] for item in items],
-        }
-
-    rows = st.records([1, 2], collate=collate)
-    (batch,) = st.Pipeline(rows, 3, shuffle=False, last_batch="pad")
-
-    assert [list(map(bool, row)) for row in batch["loss_mask"]] == [[1], [1, 1], [0, 0]]
-    assert list(map(int, batch["labels"])) == [1, 2, -100]
-
-
 @pytest.mark.parametrize("container", [tuple, list, lambda fields: dict(enumerate(fields))])
-def test_pad_marks_each_field_of_nested_labels(container):
+def test_pad_refuses_labels_that_are_not_one_array(container):
     rows = st.records([{"labels": container([np.array(5), np.array(6)])}])
 
-    (batch,) = st.Pipeline(rows, 2, last_batch="pad")
-
-    assert [batch["labels"][field].tolist() for field in (0, 1)] == [[5, -100], [6, -100]]
+    with pytest.raises(st.DataError, match="'labels' is not an array"):
+        list(st.Pipeline(rows, 2, last_batch="pad"))
 
 
 def test_pad_marks_filler_in_jax_arrays():
