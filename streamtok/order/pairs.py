@@ -5,18 +5,6 @@ import numpy as np
 from streamtok.order.permutation import Indices
 
 
-def argsort_pairs(sources: Indices, values: Indices) -> Indices:
-    """Sort by source, then by value. One key sorts several times faster than two.
-
-    >>> argsort_pairs(np.array([1, 0, 0]), np.array([5, 9, 7])).tolist()
-    [2, 1, 0]
-    """
-    width = int(values.max(initial=0)) + 1
-    if width * (int(sources.max(initial=0)) + 1) >> 63:
-        return np.lexsort((values, sources))
-    return np.argsort(sources * width + values)
-
-
 def groups_of(labels: Indices) -> list[tuple[int, Indices | slice]]:
     """Return each distinct label, ascending, with where it occurs.
 
@@ -32,7 +20,10 @@ def groups_of(labels: Indices) -> list[tuple[int, Indices | slice]]:
 
 def distinct_pairs(sources: Indices, values: Indices) -> tuple[Indices, Indices]:
     """Return one index for each distinct pair, and for each pair which of those it equals."""
-    order = argsort_pairs(sources, values)
+    # One key sorts several times faster than two.
+    width = int(values.max(initial=0)) + 1
+    fits_one_key = width * (int(sources.max(initial=0)) + 1) < 1 << 63
+    order = np.argsort(sources * width + values) if fits_one_key else np.lexsort((values, sources))
     opens = np.r_[True, (np.diff(sources[order]) != 0) | (np.diff(values[order]) != 0)]
     which = np.empty_like(order)
     which[order] = np.cumsum(opens) - 1

@@ -58,16 +58,3 @@ def sharding_ranks(
     from streamtok.outputs.to_jax import data_ranks
 
     return data_ranks(device, given, has_short_batches=has_short_batches)
-
-
-def output_ranks(kind: str, device: Any) -> tuple[int, int] | None:
-    return sharding_ranks(kind, device, None, has_short_batches=False)
-
-
-def check_output_ranks(kind: str, device: Any, rank: int, world_size: int) -> None:
-    sharding_ranks(kind, device, (rank, world_size), has_short_batches=False)
-
-
-def check_short_batches(kind: str, device: Any) -> None:
-    if kind == "jax" and not getattr(device, "is_fully_addressable", True):
-        sharding_ranks(kind, device, None, has_short_batches=True)

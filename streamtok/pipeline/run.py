@@ -227,8 +227,9 @@ class Run:
         run = copy(self)
         vars(run).update(settings)
         sizes, step_sizes, world_size = run.sizes, run.step_sizes, run.ranks.world_size
-        for step in sorted({*sizes.schedule, *step_sizes.schedule}):
-            check_divides(step_sizes.at(step), sizes.at(step), world_size)
+        if run.global_sizes is not None:
+            for step in sorted({*sizes.schedule, *step_sizes.schedule}):
+                check_divides(step_sizes.at(step), sizes.at(step), world_size)
         batch_size, step_rows = max(sizes.schedule.values()), max(step_sizes.schedule.values())
         if run.epoch_end == "drop" and len(run.rows) < step_rows // run._parts:
             needs = f"batch_size={batch_size} on each of {world_size} ranks"

@@ -230,3 +230,13 @@ def test_a_run_that_has_become_a_mixture_counts_epochs_of_the_mixture():
     mixed = pipeline(st.mix(parts, {0: {"a": 1}, 20: {"a": 1, "b": 1}}), 5)
     mixed.load_state_dict(plain.state_dict())
     assert (plain.epoch, mixed.position, mixed.epoch) == (2, 20, 0)
+
+
+def test_there_is_nothing_to_peek_at_after_a_recipes_last_step(tmp_path):
+    st.write(tmp_path / "web", [np.arange(1, 200)], dtype="uint16")
+    recipe = tmp_path / "run.yaml"
+    recipe.write_text("seq_len: 4\nsources: {web: {path: web}}\nphases: [{tokens: 32}]")
+    loader = st.Pipeline.from_recipe(recipe, 4, output="numpy")
+    assert len(list(loader)) == 2
+    with pytest.raises(st.UsageError, match="run is over"):
+        loader.peek()
