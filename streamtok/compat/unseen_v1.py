@@ -3,7 +3,7 @@
 Checkpoints of the stages that followed depend on every token of that, and on the fingerprint.
 """
 
-from typing import Any, cast
+from typing import cast
 
 from streamtok.corpus.corpus import Corpus, stitched
 from streamtok.mixing.weighted_order import MixtureOrder
@@ -13,7 +13,7 @@ from streamtok.rows import Rows
 from streamtok.rows.base import unsliced
 from streamtok.rows.saved_run import SavedRun
 from streamtok.rows.windows import Windows
-from streamtok.subsets.stitched import Computed, Stretches
+from streamtok.subsets.stitched import Computed
 
 
 def applies(rows: Rows, saved: SavedRun) -> bool:
@@ -22,17 +22,9 @@ def applies(rows: Rows, saved: SavedRun) -> bool:
     return are_windows and "began" not in saved.rows
 
 
-def leftovers(rows: Rows, order: Order, saved: SavedRun) -> dict[str, tuple[Corpus | None, int]]:
-    """Return what is left of each source's windows, and how many tokens are lost."""
-    return {
-        part.label: _left_of(part.label, part.rows, source, order, saved)
-        for source, part in enumerate(rows.parts)
-    }
-
-
-def _left_of(
-    name: str, rows: Rows, source: int, order: Order, saved: SavedRun
-) -> tuple[Corpus | None, int]:
+def leftovers(rows: Rows, source: int, order: Order, saved: SavedRun) -> tuple[Corpus | None, int]:
+    """Return what is left of one source's windows, and how many tokens are lost."""
+    name, rows = rows.parts[source].label, rows.parts[source].rows
     if isinstance(order, MixtureOrder):
         progress = order.progress(saved.position)
         served = int(progress.served[source])
@@ -41,15 +33,8 @@ def _left_of(
         served = saved.position
         blocks = cast(SingleOrder, order).begun(served, len(rows)) if served < len(rows) else []
     windows, first_row = cast(tuple[Windows, int], unsliced(rows))
-    recipe = (
-        name,
-        saved.seed,
-        saved.shuffle,
-        windows.seq_len,
-        windows.stride,
-        first_row,
-        len(rows),
-    )
+    cutting = (windows.seq_len, windows.stride, first_row, len(rows))
+    recipe = (name, saved.seed, saved.shuffle, *cutting)
     left: Corpus | None = windows.corpus
     if served or rows is not windows:
         left = _joined(windows, first_row, blocks if served else [Blocks.run(0, len(rows))], recipe)
@@ -65,25 +50,17 @@ def _unbegun(order: MixtureOrder, source: int, reach: int) -> list[Blocks]:
     return [*blocks, Blocks.run(places.stop, size)] if places.start <= places.stop else []
 
 
-def _joined(
-    windows: Windows, first_row: int, unbegun: list[Blocks], recipe: tuple[Any, ...]
-) -> Corpus | None:
+def _joined(windows: Windows, first_row: int, left: list[Blocks], recipe: object) -> Corpus | None:
     overlap = windows.seq_len + 1 - windows.stride
     offset = first_row * windows.stride + max(0, overlap)
     places = [
         Computed(blocks, windows.stride, offset, length)
-        for blocks in unbegun
+        for blocks in left
         if (length := blocks.rows * windows.stride - abs(overlap)) > 0 and blocks.numbers
     ]
-    if not places:
-        return None
     if len(places) == 1 and places[0].count == 1:
         start = int(places[0].read(range(1))[0][0])
         return windows.corpus[start : start + places[0].length]
-    # To cut documents at the seams would change which rows are packed from them.
-    shards = [
-        Stretches.of(windows.corpus, group, masks_seams=True, cuts_documents=False)
-        for group in places
-    ]
     numbers = [(group.blocks.numbers.start, group.blocks.numbers.stop) for group in places]
-    return stitched(windows.corpus, shards, (recipe, numbers))
+    # To cut documents at the seams would change which rows are packed from them.
+    return stitched(windows.corpus, places, (recipe, numbers), cuts_documents=False)

@@ -3,19 +3,18 @@
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streamtok.space.boundaries import count_documents, document_ends
-from streamtok.space.columns import read_column
+from streamtok.space.boundaries import document_ends, documents_of, has_boundaries
+from streamtok.space.columns import column_dtype, column_values
 from streamtok.space.tokens import TokenSpace
-from streamtok.storage import with_session
 from streamtok.subsets.muting import mute
 from streamtok.subsets.selecting import Keep, select
-from streamtok.subsets.stitched import Stretches
+from streamtok.subsets.stitched import Computed, Listed, Stretches
 
 
 class Handover(NamedTuple):
@@ -54,9 +53,7 @@ class Corpus(TokenSpace):
         """
         if not (self.has_index and self.is_fully_indexed):
             return None
-        if "slice" in self.fingerprint:
-            return with_session(partial(count_documents, self))
-        return sum(shard.documents.num_documents for shard in self.shards if shard.documents)
+        return documents_of(self).count
 
     def document_lengths(self) -> NDArray[np.int64]:
         """Return each document's length in tokens, separators included. Empty ones count, as 0.
@@ -68,7 +65,7 @@ class Corpus(TokenSpace):
 
     def column(self, name: str) -> NDArray[Any]:
         """Return a field that was kept when the corpus was written: a value for each document."""
-        return read_column(self, name)
+        return np.concatenate([np.empty(0, column_dtype(self, name)), *column_values(self, name)])
 
     def document_ends(self) -> Iterator[NDArray[np.int64]]:
         """Yield the offsets at which documents end, in order, in arrays of at most 2 MiB."""
@@ -100,17 +97,27 @@ class Corpus(TokenSpace):
         return mute(self, documents)
 
 
-def stitched(whole: Corpus, shards: Sequence[Stretches], recipe: object) -> Corpus:
-    """Join stretches of a corpus. `recipe` is all else that decided their tokens."""
+def stitched(
+    whole: Corpus, places: Sequence[Computed | Listed], recipe: object, *, cuts_documents: bool
+) -> Corpus | None:
+    """Join stretches of a corpus, if there are any. `recipe` is all else that decided them."""
+    shards = tuple(
+        Stretches(
+            url=f"<part of {whole.shards[0].url}>",
+            format="stitched",
+            dtype=whole.dtype,
+            num_tokens=int(group.read(range(group.count - 1, group.count))[1][-1]),
+            signature=nth,  # Cached scans and plans tell equally long shards apart by it.
+            finds_starts=cuts_documents and has_boundaries(whole),
+            whole=whole,
+            places=group,
+        )
+        for nth, group in enumerate(group for group in places if group.count)
+    )
+    if not shards:
+        return None
     num_tokens, data = sum(shard.num_tokens for shard in shards), dict(whole.fingerprint)
     named = (data["num_tokens"], data["sample"], tuple(data.pop("slice", ())), recipe)
     sample = hashlib.blake2b(ascii(named).encode(), digest_size=8).hexdigest()
-    return replace(
-        whole,
-        # Cached scans and plans tell equally long shards apart by their signatures.
-        shards=tuple(replace(shard, signature=nth) for nth, shard in enumerate(shards)),
-        num_tokens=num_tokens,
-        first_token=0,
-        fingerprint=data | {"num_tokens": num_tokens, "sample": sample},
-        handover=Handover(),
-    )
+    data |= {"num_tokens": num_tokens, "sample": sample}
+    return replace(whole, shards=shards, num_tokens=num_tokens, first_token=0, fingerprint=data)

@@ -4,21 +4,18 @@ Where a name is plain it decides. Where it is not, the error names the file and 
 settles it. Nothing here reads a file. docs/formats.md gives the rule in words.
 """
 
-import logging
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from itertools import pairwise, takewhile
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from streamtok.errors import DataError, name_some
 from streamtok.storage import File, Match
-
-_log = logging.getLogger("streamtok")
 
 Splits: TypeAlias = Mapping[str, str | Sequence[str]]
 """For each split that the user names, the patterns of its files."""
@@ -37,35 +34,28 @@ _SPLIT_OF = {
     for word in words
     for ending in ("", "set", "data", "dataset", "split")
 }
-_HELD_OUT = frozenset(_SPELLINGS) - {"train"}
 
 _HIDDEN = re.compile(r"(^|/)(\.|~\$|__MACOSX/|__pycache__/)")
 _ABOUT_THE_DATA = re.compile(
-    r"^((README|LICEN[CS]E|COPYING|NOTICE|CHANGELOG|(MD5|SHA\d+)SUMS)([.-](md|txt|rst|MIT|APACHE))?"
-    r"|Makefile|Thumbs\.db|_SUCCESS|dataset[_-](infos?|dict|metadata)\.json)$",
-    re.IGNORECASE,
+    r"(?i)^((README|LICEN[CS]E|COPYING|NOTICE|CHANGELOG|(MD5|SHA\d+)SUMS)([.-](md|txt|rst|MIT|APACHE))?"
+    r"|Makefile|Thumbs\.db|_SUCCESS|dataset[_-](infos?|dict|metadata)\.json)$"
 )
 NEVER_DATA = re.compile(
-    r"\.(py|pyc|ipynb|sh|ya?ml|toml|ini|cfg|lock|md5|sha1|sha256|crc|png|jpe?g|gif|svg|out|err"
-    r"|log(\.\d+)?(\.gz|\.zstd?|\.bz2|\.xz)?)$|~$",
-    re.IGNORECASE,
+    r"(?i)\.(py|pyc|ipynb|sh|ya?ml|toml|ini|cfg|lock|md5|sha1|sha256|crc|png|jpe?g|gif|svg|out|err"
+    r"|bak|old|orig|log(\.\d+)?(\.gz|\.zstd?|\.bz2|\.xz)?)$|~$"
 )
-_BACKUP = re.compile(r"\.(bak|old|orig)$", re.IGNORECASE)
 _UNFINISHED = re.compile(
-    r"(\.(part|partial|tmp|temp|crdownload|download|incomplete|filepart|aria2)|_\.gstmp"
-    r"|(?<=\.bin|\.npy)\.[0-9a-f]{8})$",
-    re.IGNORECASE,
+    r"(?i)(\.(part|partial|tmp|temp|crdownload|download|incomplete|filepart|aria2)"
+    r"|_\.gstmp|(?<=\.bin|\.npy)\.[0-9a-f]{8})$"
 )
-_COPY = re.compile(r"( ?\((\d+|copy)\)|( - |[ _-])copy( ?\d+| \(\d+\))?)(?=[./]|$)", re.IGNORECASE)
-
-_COLUMN_WORDS = r"labels|(attention|loss) mask|(position|token type) ids"
-_OTHER_WORDS = (
-    rf"{_COLUMN_WORDS}|masks?|offsets|lengths|lens|sizes|index|indices|idx|scores|metadata|model"
-    r"|weights|embeddings?|optimizer|scheduler|checkpoint|ckpt|tokenizer|vocab"
+_COPY = re.compile(r"(?i)( ?\((\d+|copy)\)|( - |[ _-])copy( ?\d+| \(\d+\))?)(?=[./]|$)")
+OTHER_ENDING = re.compile(
+    r"\b(labels|targets|(attention |loss )?masks?|(position|token type) ids|offsets|lengths|lens"
+    r"|sizes|index|indices|idx|scores|metadata|^meta|model|weights|embeddings?"
+    r"|optimizer|scheduler|checkpoint|ckpt|tokenizer|vocab|config|manifest|schema|^state|stats)$"
 )
-OTHER_NAME = re.compile(rf"^({_OTHER_WORDS}|meta|config|manifest|schema|state|stats)$")
-OTHER_COLUMN = re.compile(rf"\b({_COLUMN_WORDS})$")
-OTHER_ARRAY = re.compile(rf"\b({_OTHER_WORDS})$")
+"""Matches the words of a name that ends by saying that the file holds something else."""
+OTHER_NAME = re.compile(f"^{OTHER_ENDING.pattern}")
 
 _SUFFIXES = re.compile(
     r"(\.(bin|npy|ds|mds|streamtok|txt|md|[ct]sv|(nd)?jsonl?|parquet|arrow|zstd?|snappy|gz))*\.\w+$"
@@ -74,17 +64,14 @@ _UUID = r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 _HASH = rf"(?<![0-9a-z])({_UUID}|(?=\d*[a-f])[0-9a-f]{{8,}})(?![0-9a-z])"
 _NUMBER_OR_HASH = re.compile(f"(?P<hash>{_HASH})|[0-9]+")
 _TOTAL = re.compile("[-_]of[-_]([0-9]+)")
-_UNIT = re.compile(r"[kmbgt](i?b|t)?(?![a-z0-9])", re.IGNORECASE)
 _YEAR, _MONTH = r"(?<!\d)(19\d\d|20[0-3]\d)", "(0[1-9]|1[0-2])"
 _DATE = re.compile(rf"{_YEAR}(\d\d){{0,5}}|\d\d{_MONTH}|([1-3]\d)?{_MONTH}[0-3]\d")
-_DATE_AROUND = re.compile(
-    rf"({_YEAR}{_MONTH}?([-_./= ]|(?<!\d)\d\d?|[twmd]|month|week|day|hour"
-    r"|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6})+"
-    rf"|(?<!\d)[1-3]\d-{_MONTH}-)\0|\0([-_./]\w{{1,3}}[-_./]|[-./]){_YEAR}(?!\d)",
-    re.IGNORECASE,
+# These two match a path with # for each digit of its number.
+_NO_COUNT = re.compile(
+    r"(?i)(?<![a-z])v#|#[kmbgt](i?b|t)?(?![a-z0-9])"  # A version, or a number with a unit.
+    r"|part-#+-.*[-.]c\d{3}\."  # Spark writes no file for an empty partition.
 )
-"""Matches a path in which a month, day or hour was replaced by a null character."""
-_SPARK = re.compile(r"part-\d+-.*[-.]c\d{3}\.")  # It writes no file for an empty partition.
+_AFTER_A_YEAR = re.compile(rf"{_YEAR}([-_./=]|\d\d|month|day)+##?(?!#)")
 READ_AS_THEY_ARE = "pass check_files=False or a list of the files to read them as they are"
 
 
@@ -94,7 +81,7 @@ class SeveralSplitsError(DataError):
     splits: Sequence[str] = ()
 
 
-# Rule 5: which files could be data
+# Which files could be data
 
 
 def without_strays(match: Match, kinds: Iterable[re.Pattern[str]]) -> tuple[Match, dict[File, str]]:
@@ -104,128 +91,93 @@ def without_strays(match: Match, kinds: Iterable[re.Pattern[str]]) -> tuple[Matc
     """
     if match.kind == "file":
         return match, {}
-    reasons = {_ABOUT_THE_DATA: "about the data", _BACKUP: "a backup"}
-    reasons |= dict.fromkeys(kinds, "not data")
+    reasons = {_ABOUT_THE_DATA: "about the data"} | dict.fromkeys(kinds, "not data")
     asked_for = match.path.rpartition("/")[2] if match.kind == "glob" else ""
     strays = {file: "hidden" for file in match.files if _HIDDEN.search(match.relative(file))}
     for names, reason in reasons.items():
         if not names.search(asked_for):
             strays = {file: reason for file in match.files if names.search(file.name)} | strays
-    if backups := [file.url for file, reason in strays.items() if reason == "a backup"]:
-        _log.warning("Ignoring backups: %s.", name_some(backups))
     return only(match, set(match.files) - strays.keys()), strays
 
 
+def refuse_unfinished(match: Match) -> None:
+    """Ask about a file that is still being copied, unless the user asked for such files."""
+    unfinished = [file.url for file in match.files if _UNFINISHED.search(file.name)]
+    if unfinished and not _UNFINISHED.search(match.path):
+        raise DataError(
+            f"By name, {name_some(unfinished)} is still being copied or written. Wait for it or "
+            "remove it, or choose the files with a pattern or a list."
+        )
+
+
 def without_temporary(match: Match) -> Match:
-    """Drop temporary files, unless one is all that there is of a shard."""
-    if match.kind == "file" or _UNFINISHED.search(match.path):
-        return match
-    finished = {file.path: file for file in match.files if not _UNFINISHED.search(file.name)}
-    suffixes = {suffix(path) for path in finished} - {""}
-    for file in (file for file in match.files if file.path not in finished):
-        final = _UNFINISHED.sub("", file.path)
-        # aria2 downloads under the final name, and keeps this file beside it until it is done.
-        is_done = final in finished and not file.name.endswith(".aria2")
-        if not finished or (not is_done and suffix(final) in suffixes):
-            raise DataError(
-                f"{file.url} looks like a shard that is still being copied or written. Wait for "
-                "it or remove it, or choose the files with a pattern or a list."
-            )
-        _log.warning("Ignoring the temporary file %s.", file.url)
-    return replace(match, files=[*finished.values()])
+    refuse_unfinished(match)
+    return match
 
 
 def only(match: Match, wanted: Collection[File]) -> Match:
     return replace(match, files=[file for file in match.files if file in wanted])
 
 
-def suffix(path: str) -> str:
-    return os.path.splitext(path)[1]
-
-
-def refuse_repeats(files: Iterable[File]) -> None:
-    seen: set[tuple[str, str]] = set()
-    for file in files:
-        if (key := (file.store.protocol, file.path)) in seen:
-            raise DataError(
-                f"{file.url} is named twice, so its tokens would be trained on twice an epoch. "
-                "Name it once, or use st.mix to give it more weight."
-            )
-        seen.add(key)
-
-
-def refuse_strangers(files: list[File], suspect: re.Pattern[str]) -> None:
-    """Ask about names such as `labels`, unless all the files are named so."""
-    subjects = {f: " ".join(w for w in _words(_stem(f.name)) if w not in _SPELLINGS) for f in files}
-    _ask_about([file for file in files if suspect.search(subjects[file])], files)
-
-
-def refuse_misfits(files: list[File]) -> None:
-    """Ask about what breaks a numbering: `train_0_targets` or `lookup` beside `train_0`."""
-    stems = {file: _stem(file.path) for file in files}
-    numbered = {stem for file, stem in stems.items() if _NUMBER_OR_HASH.search(_stem(file.name))}
-    training = {f.folder for f in files if stems[f] in numbered and "train" in splits_in(f.name)}
-
-    def is_odd(file: File) -> bool:
-        if extended := re.fullmatch(r"(.*[-_./]\d+)[-_.][A-Za-z][^/]*", stems[file]):
-            return extended[1] in numbered
-        return file.folder in training and stems[file] not in numbered and not splits_in(file.name)
-
-    _ask_about([*filter(is_odd, files)], files)
-
-
-def _ask_about(odd: list[File], files: list[File]) -> None:
-    if 0 < len(odd) < len(files):
-        raise DataError(
-            f"By name, {name_some([file.url for file in odd])} may hold something other than what "
-            f"the rest do. Choose the data with a pattern, or {READ_AS_THEY_ARE}."
-        )
+def refuse_repeats(files: list[File]) -> None:
+    for (_, path), count in Counter((file.store.protocol, file.path) for file in files).items():
+        if count > 1:
+            url = next(file.url for file in files if file.path == path)
+            raise DataError(f"{url} is named twice. Name it once, or use st.mix to weight it.")
 
 
 def refuse_doubles(files: list[File]) -> None:
     """Ask about two links to one file, and about what browsers and file managers name a copy."""
-    by_path = {file.path: file for file in files}
-    by_version: dict[tuple[str, int], File] = {}
+    seen: dict[tuple[str, int], File] = {}
     for file in (file for file in files if file.size):
-        original = by_path.get(_COPY.sub("", file.path), file)
-        first = by_version.setdefault((file.version, file.size), file)
-        if original is not file and original.size == file.size:
-            problem = f"By name and size, {file.url} is a copy of {original.url}"
-        # Some mounts give many files one inode, so it takes a link to be sure.
-        elif first is not file and file.store.is_local and _are_linked(first.path, file.path):
-            problem = f"{first.url} and {file.url} are links to one file"
-        else:
-            continue
+        inode = [file.version] if file.store.is_local else []
+        for mark in (_COPY.sub("", file.path), *inode):
+            if (first := seen.setdefault((mark, file.size), file)) is not file:
+                raise DataError(
+                    f"{first.url} and {file.url} are copies of or links to one file, which would "
+                    f"be trained on twice. Choose one with a pattern, or {READ_AS_THEY_ARE}."
+                )
+
+
+def refuse_strangers(
+    files: list[File], suspect: re.Pattern[str], bare: Collection[File] = ()
+) -> None:
+    """Ask about names such as `labels`, unless all the files are named so.
+
+    Any integers pass for tokens. So of files that are `bare` of an index, ask also about those that
+    break a numbering, as `lookup` or `train_0_extra` does beside `train_0`.
+    """
+    numbered = {_stem(f.path): f for f in bare if _NUMBER_OR_HASH.search(_stem(f.name))}
+    training = {file.folder for file in numbered.values() if "train" in splits_in(file.name)}
+    odd = []
+    for file in files:
+        stem = _stem(file.path)
+        subject = " ".join(word for word in _words(_stem(file.name)) if word not in _SPELLINGS)
+        extended = re.fullmatch(r"(.*[-_./]\d+)[-_.][A-Za-z][^/]*", stem)
+        is_apart = file.folder in training and stem not in numbered and not splits_in(file.name)
+        is_misfit = file in bare and (is_apart or (extended and extended[1] in numbered))
+        if is_misfit or suspect.search(subject):
+            odd.append(file.url)
+    if 0 < len(odd) < len(files):
         raise DataError(
-            f"{problem}, which would be trained on twice an epoch. Choose one with a pattern, or "
-            f"{READ_AS_THEY_ARE}."
+            f"By name, {name_some(odd)} may hold something other than what the rest do. Choose the "
+            f"data with a pattern, or {READ_AS_THEY_ARE}."
         )
 
 
-def _are_linked(one: str, other: str) -> bool:
-    is_hard = os.stat(one).st_nlink > 1 and os.path.samefile(one, other)
-    return is_hard or os.path.realpath(one) == os.path.realpath(other)
-
-
-# Rules 1 to 3: which split each file is in
+# Which split each file is in
 
 
 def assign_splits(
-    matches: list[Match],
-    splits: Splits | None,
-    recorded: Mapping[File, str] | None = None,
-    doubted: frozenset[str] = _HELD_OUT,
+    matches: list[Match], splits: Splits | None, recorded: Mapping[File, str] | None = None
 ) -> dict[File, str]:
-    """Return each file's split. Only the words in `doubted` raise a question.
-
-    `splits` comes first, then what the tool that wrote the files `recorded`, then their names.
-    """
+    """Return each file's split: by `splits`, or as its writer `recorded`, or else by its name."""
     paths = _paths(matches)
     if splits == {}:
         return dict.fromkeys(paths, "train")
     settled = {file: recorded[file] for file in paths if recorded and file in recorded}
     settled |= _saved_splits(matches) | _matched(paths, splits or {})
-    words = {file: splits_in("/".join(path)) for file, path in paths.items()}
+    words = {file: splits_in(path) for file, path in paths.items()}
     # An empty file may only be a marker, such as DONE.
     distinct = {found for file, found in words.items() if file.size or found} or {frozenset()}
     in_all = frozenset.intersection(*distinct)
@@ -236,17 +188,14 @@ def assign_splits(
     settled = dict(plain) | settled
     # In test_data_train_0.bin beside test_data_val_0.bin, `test` tells no files apart.
     prefixes = in_all - {split for _, split in plain} - {*settled.values()}
-    doubts = {
-        file: found & (doubted - prefixes if "train" in found else doubted)
-        for file, found in words.items()
-    }
-    if unclear := [file for file in paths if file not in settled and doubts[file]]:
-        split, path = min(doubts[unclear[0]]), "/".join(paths[unclear[0]])
-        raise DataError(
-            f"By name, {name_some([file.url for file in unclear])} may or may not be held out. Say "
-            f'which, as in splits={{"{split}": "{path}"}} or splits={{"train": "{path}"}}, where * '
-            "matches anything. If no file is held out, pass splits={}."
-        )
+    for file, found in words.items():
+        doubts = found - {"train", *prefixes} if "train" in found else found
+        if doubts and file not in settled:
+            raise DataError(
+                f'By name, {file.url} may or may not be held out. Say which, as in splits={{"'
+                f'{min(doubts)}": "{paths[file]}"}} or splits={{"train": "{paths[file]}"}}, where '
+                "* matches anything. If no file is held out, pass splits={}."
+            )
     return {file: settled.get(file, "train") for file in paths}
 
 
@@ -260,19 +209,17 @@ def files_of_split(
         for group in groups:
             _refuse_several(assign_splits(group, splits, recorded))
         return matches
-    wanted = split_called(split)
-    doubted = _HELD_OUT if wanted == "train" else _HELD_OUT & {wanted}
-    split_of = assign_splits(matches, splits, recorded, doubted)
+    wanted, split_of = split_called(split), assign_splits(matches, splits, recorded)
     # `train` takes in a split such as `web_train`, unless the two were set apart on purpose.
     written = {*recorded.values()}
     names = {*split_of.values()} - {*(splits or ()), *(written if wanted in written else ())}
     names = {wanted, *(name for name in names if splits_in(name) == {wanted})}
     chosen = {file for file, name in split_of.items() if name in names}
-    if not chosen and (wanted not in _SPELLINGS or {*split_of.values()} == {"train"}):
-        chosen = _having_word(matches, split)
-        if chosen and splits is None:  # Questions that did not bear on the word may bear on these.
-            split_of |= assign_splits([only(match, chosen) for match in matches], None, recorded)
-        _refuse_several({file: split for file, split in split_of.items() if file in chosen})
+    if not chosen and wanted not in _SPELLINGS:  # Any word may choose, such as `fold1`.
+        edge = "[a-z0-9]" if split[-1].isdigit() else "[a-z]"
+        word = re.compile(rf"(?i)(?<![a-z]){re.escape(split)}(?!{edge})")
+        chosen = {file for file, path in _paths(matches).items() if word.search(path)}
+        _refuse_several({file: name for file, name in split_of.items() if file in chosen})
     if not chosen:
         raise DataError(
             f"No file is in the split {split!r}. There are {_describe(split_of)}. Pass one of "
@@ -322,44 +269,44 @@ def _stem(name: str) -> str:
     return _SUFFIXES.sub("", name)
 
 
-def _paths(matches: list[Match]) -> dict[File, list[str]]:
-    """Return the names on each file's path, below the folders that hold all the files."""
+def _paths(matches: list[Match]) -> dict[File, str]:
+    """Return each file's path below the folder that holds them all."""
     folders = {file: file.folder.split("/") for match in matches for file in match.files}
     levels = zip(*folders.values(), strict=False)
     num_shared = len([*takewhile(lambda names: len(set(names)) == 1, levels)])
-    return {file: [*names[num_shared:], file.name] for file, names in folders.items()}
-
-
-def _from_root(match: Match, file: File) -> list[str]:
-    return [match.root.rpartition("/")[2], *match.relative(file).split("/")]
+    return {file: "/".join([*names[num_shared:], file.name]) for file, names in folders.items()}
 
 
 def _split_of_folder(matches: list[Match]) -> str:
     """Where no name tells the files apart, a folder that holds them all may be a split."""
-    root, *below = next(_from_root(match, file) for match in matches for file in match.files)
-    found = splits_in("/".join([root, *below] if len(_words(root)) == 1 else below))
+    match = next(match for match in matches if match.files)
+    root, below = match.root.rpartition("/")[2], match.relative(match.files[0])
+    found = splits_in(f"{root}/{below}" if len(_words(root)) == 1 else below)
     return min(found) if len(found) == 1 else "train"
 
 
-def _plainly_held_out(paths: dict[File, list[str]], matches: list[Match]) -> list[tuple[File, str]]:
-    """Apply rule 2 to each name on a path. The innermost comes last, and so wins."""
+def _plainly_held_out(paths: dict[File, str], matches: list[Match]) -> list[tuple[File, str]]:
+    """Find the held-out words that stand alone, or where a sibling has another split's word.
+
+    A path may have several. The innermost comes last, and so wins.
+    """
     siblings: defaultdict[tuple[object, ...], set[str]] = defaultdict(set)
     candidates = []
     for match in matches:
         for file in match.files:
-            path = [*paths[file][:-1], _stem(file.name)]
+            names = _stem(paths[file]).split("/")
             # Further up than the folder that was named, as in /home/dev, a word is never plain.
-            root_level = len(path) - len(_from_root(match, file))
-            for level, words in enumerate(map(_words, path)):
+            root_level = len(names) - match.relative(file).count("/") - 2
+            for level, words in enumerate(map(_words, names)):
                 for at in (at for at, word in enumerate(words) if word in _SPELLINGS):
-                    family = siblings[(*path[:level], words[:at], words[at + 1 :])]
+                    family = siblings[(*names[:level], words[:at], words[at + 1 :])]
                     family.add(words[at])
                     is_alone = len(words) == 1 and level >= root_level
                     candidates.append((file, words[at], is_alone, family))
     return [
         (file, split)
         for file, split, is_alone, family in candidates
-        if split in _HELD_OUT and (is_alone or len(family) > 1)
+        if split != "train" and (is_alone or len(family) > 1)
     ]
 
 
@@ -370,160 +317,101 @@ def _saved_splits(matches: list[Match]) -> dict[File, str]:
     return {file: split_called(name) for file, parent, name in folders if parent in saved}
 
 
-def _matched(paths: dict[File, list[str]], splits: Splits) -> dict[File, str]:
-    """Return the files that the user's patterns name. Sidecars go with their shard."""
+def _matched(paths: dict[File, str], splits: Splits) -> dict[File, str]:
+    """Return the files whose name, or whose folder's, fits one of the user's patterns."""
     split_of: dict[str, str] = {}
-    for split, patterns in splits.items():
-        for pattern in patterns:
-            files = [file for file, path in paths.items() if _fits(file, path, pattern)]
-            if not files:
-                names = name_some(["/".join(path) for path in paths.values()])
-                raise DataError(f"In splits=, {pattern!r} matches none of {names}.")
-            for file in files:
-                has_sidecars = suffix(file.name) in (".bin", ".idx", ".npy", ".ds")
-                key = _stem(file.path) if has_sidecars else file.path
-                if (other := split_of.setdefault(key, split)) != split:
-                    raise DataError(f"splits= puts {file.url} in both {other!r} and {split!r}.")
+    for split, pattern in ((name, pattern) for name in splits for pattern in splits[name]):
+        wanted = f"*/{pattern.strip('/')}/*"
+        files = [f for f in paths if f.path == pattern or fnmatchcase(f"/{paths[f]}/", wanted)]
+        if not files:
+            names = name_some([*paths.values()])
+            raise DataError(f"In splits=, {pattern!r} matches none of {names}.")
+        for file in files:
+            has_sidecars = file.name.endswith((".bin", ".idx", ".npy", ".ds"))  # They go with it.
+            key = _stem(file.path) if has_sidecars else file.path
+            if (other := split_of.setdefault(key, split)) != split:
+                raise DataError(f"splits= puts {file.url} in both {other!r} and {split!r}.")
     keys = ((file, key) for file in paths if splits for key in (_stem(file.path), file.path))
     return {file: split_of[key] for file, key in keys if key in split_of}
 
 
-def _fits(file: File, path: list[str], pattern: str) -> bool:
-    """Whether a pattern matches the file's name or a folder's, or the end of its whole path."""
-    is_name = fnmatchcase(f"/{'/'.join(path)}/", f"*/{pattern.strip('/')}/*")
-    return is_name or f"/{file.path}".endswith(f"/{pattern}")
-
-
-def _having_word(matches: list[Match], word: str) -> set[File]:
-    """Choose by any word, such as `fold1`. Failing all else it may be in the folder's own name."""
-    edge = "[a-z0-9]" if word[-1].isdigit() else "[a-z]"
-    whole = re.compile(rf"((?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))(?i:{re.escape(word)}(?!{edge}))")
-    paths = {file: _from_root(match, file) for match in matches for file in match.files}
-    below = {file for file, path in paths.items() if whole.search("/".join(path[1:]))}
-    return below or {file for file, path in paths.items() if whole.search(path[0])}
-
-
 def _refuse_several(split_of: dict[File, str]) -> None:
     filled = {file: split for file, split in split_of.items() if file.size or split != "train"}
-    if len(splits := _in_order(filled.values())) > 1:
+    if len(splits := {*filled.values()}) > 1:
         error = SeveralSplitsError(
             f"The files are of several splits: {_describe(filled)}. Choose one with split=. If no "
             "file is held out, pass splits={} or a list of the files."
         )
-        error.splits = splits
+        error.splits = sorted(splits, key=lambda split: (split != "train", split))
         raise error
 
 
-def _in_order(splits: Iterable[str]) -> list[str]:
-    return sorted({*splits}, key=lambda split: (split != "train", split))
-
-
 def _describe(split_of: dict[File, str]) -> str:
-    examples = {split: file.url for file, split in reversed(split_of.items())}
-    return name_some([f"{split} (such as {examples[split]})" for split in _in_order(examples)])
+    examples = {split: file.url for file, split in split_of.items()}
+    return name_some([f"{split} (such as {url})" for split, url in examples.items()])
 
 
-# Rule 4: whether the files are all there
+# Whether the files are all there
 
 
 def refuse_holes(match: Match, files: list[File], hollow: Collection[File] = ()) -> None:
     """Ask about a number that a series lacks, or whose file is among the `hollow` ones."""
-    uses: Counter[tuple[str, str, int]] | None = None
-    for series in (each for each in _series(match.root, files) if each.is_a_count(match.root)):
-        empty = [file.url for file in series.files.values() if file in hollow]
-        if 0 < len(empty) < len(series.files):  # If all are empty, they are markers.
+    uses: Counter[object] = Counter()
+    pattern = match.path.replace("**/", "*").rstrip("/") if match.kind == "glob" else "*"
+    for before, width, after, series in _series(match, files):
+        path = f"{before[match.root.rfind('/') + 1 :]}{'#' * width}{after}"
+        if not (expected := _expected_numbers(sorted(series), path, width)):
+            continue
+        empty = [file.url for file in series.values() if file in hollow]
+        if 0 < len(empty) < len(series):  # If all are empty, they are markers.
             raise DataError(
                 f"{empty[0]} is empty, unlike the shards numbered next to it, so its copy or "
                 f"write may have failed. Restore it, or {READ_AS_THEY_ARE}."
             )
-        holes = [number for number in series.holes() if _is_asked_for(series.path(number), match)]
-        # Other splits, names or folders fill a hole if one count runs through them all.
-        for scope, shape in series.scopes() if holes else ():
-            uses = _count_uses(match) if uses is None else uses
-            if all(uses[scope, shape, number] == 1 for number in series.files):
-                holes = [number for number in holes if not uses[scope, shape, number]]
-        if holes:
-            raise DataError(
-                f"{match.store.url(series.path(holes[0]))} is missing from the numbered files of "
-                f"{match.url}. Restore it, or {READ_AS_THEY_ARE}."
-            )
+        end = re.sub(_HASH, "*", after)
+        lost = (f"{before}{number:0{width}}{end}" for number in expected if number not in series)
+        holes = (p for p in lost if fnmatchcase(p, pattern) or fnmatchcase(p, f"{pattern}/*"))
+        for nth, hole in enumerate(holes):
+            uses = uses or Counter(_slot(file.path) for file in match.nearby if file.size)
+            # Another split fills a hole only if one count runs through both.
+            are_apart = nth == 0 and any(uses[_slot(file.path)] > 1 for file in series.values())
+            if are_apart or not uses[_slot(hole)]:
+                raise DataError(
+                    f"{match.store.url(hole)} is missing from the numbered files of {match.url}. "
+                    f"Restore it, or {READ_AS_THEY_ARE}."
+                )
 
 
-class _Series(NamedTuple):
-    """Files whose paths are `before`, a number, and something like `after`."""
-
-    before: str
-    after: str
-    width: int
-    files: dict[int, File]
-
-    def scopes(self) -> set[tuple[str, str]]:
-        """Its folder and "" for all, each with a shape that `val_2.bin` shares but not `c4.bin`."""
-        middle = re.sub("[A-Za-z]+", "a", _NUMBER_OR_HASH.sub("0", _stem(self.after)))
-        shape = ("a0" if self.before[-1:].isalpha() else "0") + middle + suffix(f"0{self.after}")
-        return {(self.before.rpartition("/")[0], shape), ("", shape)}
-
-    @property
-    def total(self) -> int:
-        """How many there should be by a name such as train-00001-of-00004, or else 0."""
-        total = _TOTAL.match(self.after)
-        return int(total[1]) if total and max(self.files) <= int(total[1]) else 0
-
-    def path(self, number: int) -> str:
-        return f"{self.before}{number:0{self.width}}{re.sub(_HASH, '*', self.after)}"
-
-    def is_a_count(self, root: str) -> bool:
-        numbers = sorted(self.files)
-        if self.total or len(numbers) == 1:
-            return bool(self.total)
-        steps = [later - earlier for earlier, later in pairwise(numbers)]
-        is_dense = 2 * len(numbers) > sum(steps) + 1 or 4 * steps.count(1) > 3 * len(steps)
-        is_version = re.search("(?<![a-z])v$", self.before, re.IGNORECASE)
-        return is_dense and not (is_version or _UNIT.match(self.after) or self._are_dates(root))
-
-    def _are_dates(self, root: str) -> bool:
-        low, high = min(self.files), max(self.files)
-        if high > 100:
-            return all(_DATE.fullmatch(f"{number:0{self.width}}") for number in self.files)
-        could_be = low >= (0 if self.before.endswith(("T", "hour=")) else 1) and high <= 53
-        around = f"{self.before[root.rfind('/') + 1 :]}\0{self.after}"
-        return could_be and self.width <= 2 and bool(_DATE_AROUND.search(around))
-
-    def holes(self) -> Iterator[int]:
-        edges = sorted(self.files)
-        if self.total:
-            first = 1 if self.total in self.files else 0
-            edges = [first - 1, *edges, first + self.total]
-        for earlier, later in pairwise(edges):
-            yield from range(earlier + 1, min(later, earlier + 1000))
-
-
-def _series(root: str, files: Iterable[File]) -> Iterable[_Series]:
-    found: dict[tuple[str, str], _Series] = {}
-    for file in (file for file in files if not _SPARK.match(file.name)):
-        for digits in _NUMBER_OR_HASH.finditer(file.path, len(root)):
-            if digits["hash"]:
-                continue
-            before, after = file.path[: digits.start()], file.path[digits.end() :]
-            if total := _TOTAL.match(after):
-                alike = total[0]  # What follows it may differ in any way.
-            elif "/" in after:
-                alike = re.sub("[0-9]+", "0", after)  # A folder may be named after a hash in it.
-            else:
-                alike = _NUMBER_OR_HASH.sub("0", after)
-            if (before, alike) not in found:
-                found[before, alike] = _Series(before, after, len(digits[0]), {})
-            found[before, alike].files.setdefault(int(digits[0]), file)
+def _series(match: Match, files: list[File]) -> Iterable[tuple[str, int, str, dict[int, File]]]:
+    """Group files whose paths differ in a number. Give what is before it, its width, and after."""
+    found: dict[tuple[str, str], tuple[str, int, str, dict[int, File]]] = {}
+    for file in files:
+        for digits in _NUMBER_OR_HASH.finditer(file.path, len(match.root)):
+            if not digits["hash"]:
+                before, after = file.path[: digits.start()], file.path[digits.end() :]
+                total = _TOTAL.match(after)  # What follows that may differ in any way.
+                key = before, total[0] if total else _NUMBER_OR_HASH.sub("0", after)
+                series = found.setdefault(key, (before, len(digits[0]), after, {}))[-1]
+                series.setdefault(int(digits[0]), file)
     return found.values()
 
 
-def _count_uses(match: Match) -> Counter[tuple[str, str, int]]:
-    """Count the series that have each number, in each scope."""
-    visible = [f for f in match.nearby if f.size and not _HIDDEN.search(match.relative(f))]
-    found = _series(match.root, visible)
-    return Counter((*scope, n) for each in found for scope in each.scopes() for n in each.files)
+def _expected_numbers(numbers: list[int], path: str, width: int) -> range:
+    """Return the numbers that a whole series would have, or none if these are no count."""
+    total = _TOTAL.match(path.rpartition("#")[2])
+    if total and numbers[-1] <= (count := int(total[1])):
+        return range(1, count + 1) if numbers[-1] == count else range(count)
+    steps = [later - earlier for earlier, later in pairwise(numbers)]
+    is_dense = 2 * len(numbers) > sum(steps) + 1 or 4 * steps.count(1) > 3 * len(steps)
+    if numbers[-1] > 100:
+        are_dates = all(_DATE.fullmatch(f"{number:0{width}}") for number in numbers)
+    else:
+        are_dates = numbers[0] >= 1 and numbers[-1] <= 53 and bool(_AFTER_A_YEAR.search(path))
+    is_count = steps and is_dense and not are_dates and not _NO_COUNT.search(path)
+    return range(numbers[0], numbers[-1] + 1) if is_count else range(0)
 
 
-def _is_asked_for(path: str, match: Match) -> bool:
-    pattern = match.path.replace("**/", "*").rstrip("/")
-    return match.kind != "glob" or fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}/*")
+def _slot(path: str) -> object:
+    """Return what `web/train_1.bin` shares with `web/val_1.bin` and `web/val/1.bin`."""
+    *folders, name = (name for name in path.split("/") if split_called(name) not in _SPELLINGS)
+    return *folders, re.sub("[A-Za-z]+[-_.]", "", name)

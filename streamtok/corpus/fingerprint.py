@@ -18,37 +18,52 @@ A slice and a selection keep those of their whole, and add `slice` or `selection
 
 import hashlib
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
+from streamtok.formats.base import for_each
 from streamtok.space.tokens import TokenSpace
+from streamtok.storage import Session
 
+# Checkpoints depend on these two.
+_SAMPLES = 32
+_SAMPLE_TOKENS = 512
 _CHECKSUMMED = {"tokens": "tokens", "mask": "loss mask", "ends": "document boundaries"}
+
+
+async def take_samples(corpus: TokenSpace, session: Session) -> dict[int, NDArray[Any]]:
+    """Return runs of tokens, evenly spread from the first token to the last, by their offset."""
+    # Checksums would take two more round trips, and no sample is trained on.
+    corpus = replace(corpus, shards=tuple(shard.unchecked() for shard in corpus.shards))
+    length = min(len(corpus), _SAMPLE_TOKENS)
+    starts = ((len(corpus) - length) * nth // (_SAMPLES - 1) for nth in range(_SAMPLES))
+    samples = {start: np.empty(length, corpus.dtype) for start in starts}
+    reads = await for_each(lambda item: corpus.reads(session, "tokens", *item), samples.items())
+    await session.fill([read for group in reads for read in group])
+    return samples
 
 
 def fingerprint(corpus: TokenSpace, samples: Iterable[NDArray[Any]]) -> dict[str, Any]:
     layout = [f"{shard.format} {shard.dtype.name} {shard.num_tokens}" for shard in corpus.shards]
     filled = [shard for shard in corpus.shards if shard.num_tokens]
     marks = [f"{shard.num_tokens}:{shard.signature}" for shard in filled]
-    checksums = [shard.part_checksums() for shard in filled]
-    as_before = dict(item for shard in filled for item in shard.version_1_arguments().items())
-    return (
-        ({"as_before": as_before} if as_before else {})
-        | {
-            "num_tokens": corpus.num_tokens,
-            "sample": _digest(b"".join(sample.astype("<i8").tobytes() for sample in samples)),
-            "layout": _joined(layout),
-            "heads": _joined(str(shard.signature) for shard in corpus.shards),
-            "shards": _joined(sorted(marks)),
-            "order": _joined(marks),
-        }
-        | {
-            part: _joined(recorded.get(part, "") for recorded in checksums)
-            for part in _CHECKSUMMED
-            if any(part in recorded for recorded in checksums)
-        }
-    )
+    as_before = dict(item for shard in filled for item in shard.as_before.items())
+    parts: dict[str, Any] = {"as_before": as_before} if as_before else {}
+    parts |= {
+        "num_tokens": corpus.num_tokens,
+        "sample": _digest(b"".join(sample.astype("<i8").tobytes() for sample in samples)),
+        "layout": _joined(layout),
+        "heads": _joined(str(shard.signature) for shard in corpus.shards),
+        "shards": _joined(sorted(marks)),
+        "order": _joined(marks),
+    }
+    for part in _CHECKSUMMED:
+        if any(part in shard.part_sums for shard in filled):
+            parts[part] = _joined(shard.part_sums.get(part, "") for shard in filled)
+    return parts
 
 
 def data_differences(
@@ -72,10 +87,8 @@ def data_differences(
             f"boundaries (to read it as that run did, pass open_corpus {arguments})"
         ]
     if differs("num_tokens"):
-        return [
-            f"the corpus had num_tokens={saved['num_tokens']:,} and now has "
-            f"{current['num_tokens']:,}"
-        ]
+        was, now = saved["num_tokens"], current["num_tokens"]
+        return [f"the corpus had num_tokens={was:,} and now has {now:,}"]
     if differs("sample"):
         return ["the corpus has the same size but other content: its data fingerprint differs"]
     if differs("order") and not differs("shards"):

@@ -9,9 +9,9 @@ import numpy as np
 
 from streamtok.space.boundaries import documents_in, has_boundaries
 from streamtok.space.columns import columns_at
-from streamtok.space.tokens import TokenSpace
+from streamtok.space.tokens import TokenSpace, stored_corpus
 from streamtok.storage import with_session
-from streamtok.subsets.stitched import stored_corpus, stored_spans
+from streamtok.subsets.stitched import stored_spans
 
 
 class RowDocuments:

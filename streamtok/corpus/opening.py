@@ -2,27 +2,24 @@
 
 import os
 import re
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, cast
+from typing import Any, Literal, TypeAlias
 
-import anyio
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from streamtok.cache import default_cache_dir, entry_pattern
-from streamtok.concurrency import in_thread
 from streamtok.corpus import files as rule
 from streamtok.corpus.corpus import Corpus
-from streamtok.corpus.fingerprint import fingerprint
-from streamtok.corpus.sampling import Sampler
-from streamtok.corpus.vocabulary import Record, require_one_vocabulary
+from streamtok.corpus.fingerprint import fingerprint, take_samples
+from streamtok.corpus.vocabulary import require_one_vocabulary
 from streamtok.errors import DataError, name_some
 from streamtok.formats import OpenOptions, Probe, Shard, open_shards
 from streamtok.formats.base import for_each
-from streamtok.formats.layout import MANIFEST_SUFFIX, SHARD_FILE, Manifest
+from streamtok.formats.layout import MANIFEST_SUFFIX, SHARD_FILE
 from streamtok.formats.memory import ArrayShard, SyntheticShard
 from streamtok.formats.plausibility import check_sample
 from streamtok.formats.raw import checked_dtype
@@ -102,23 +99,16 @@ def open_corpus(
     """
     if not isinstance(patience_s, int | float) or not patience_s > 0:
         raise ValueError(f"patience_s must be a positive number of seconds, not {patience_s!r}.")
-    if split is not None and not (isinstance(split, str) and split):
-        raise ValueError(f'split must be a word such as "train", not {split!r}.')
-    if column is not None and not (isinstance(column, str) and column):
-        raise ValueError(f"column must be a column's name, not {column!r}.")
-    if document_index == "":
-        raise ValueError('document_index must be True, False, "rows" or a column\'s name.')
+    for name, text in {"split": split, "column": column}.items():
+        if text is not None and not (isinstance(text, str) and text):
+            raise ValueError(f"{name} must be a name, not {text!r}.")
     cache = None if cache_dir is None else Path(cache_dir).expanduser().absolute()
-    is_whole = isinstance(keep_bytes, float) and keep_bytes.is_integer()  # As in 500e9.
-    keep_bytes = checked_int(
-        "keep_bytes", int(keep_bytes) if is_whole else cast(int, keep_bytes), 0
-    )
+    keep_bytes = checked_int("keep_bytes", int(keep_bytes), 0)
     keep = Keep(cache or default_cache_dir(), keep_bytes) if keep_bytes else None
     vocab_size = None if vocab_size is None else checked_int("vocab_size", vocab_size, 1)
-    ids = {"eos_id": eos_id, "bos_id": bos_id, "pad_id": pad_id}
     eos_id, bos_id, pad_id = (
         None if given is None else checked_int(name, given, 0, (vocab_size or 1 << 62) - 1)
-        for name, given in ids.items()
+        for name, given in {"eos_id": eos_id, "bos_id": bos_id, "pad_id": pad_id}.items()
     )
     splits = rule.checked_splits(splits)
     options = OpenOptions(
@@ -137,34 +127,21 @@ def open_corpus(
     shared = shared_listings.get()
 
     async def open_it(session: Session) -> Corpus:
-        sampler = Sampler(session)
         if isinstance(source, np.ndarray):
             shards = [_array_shard(source, options.dtype, split or splits)]
         else:
             listing = Listing(session, storage_options, patience_s, keep, shared)
             locations = _locations(source)
-            found = list(zip(locations, await listing.match_all(locations), strict=True))
+            found = zip(locations, await listing.match_all(locations), strict=True)
             matches = await for_each(lambda pair: _refined(listing, cache, *pair), found)
-            probe = Probe(listing, matches, options)
-            chosen = await _choose(probe, split, splits)
-            files = [file for match in chosen for file in match.files]
-            rule.refuse_repeats(files)
-            _check_count(len(files) // 4)  # Up to three sidecars each; refuse before reading any.
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(sampler.read_ahead, files)
-                shards = await open_shards(files, probe)
-            if check_files:
-                _check_belonging(chosen, shards)
+            shards = await _open_files(Probe(listing, matches, options), split, splits)
         if not document_index:
             shards = [replace(shard, documents=None) for shard in shards]
-        corpus = _join(shards)
-        eos, bos = _stored_ids(shards) if eos_id is None and bos_id is None else (eos_id, bos_id)
-        size = vocab_size or _stored_vocab_size(shards)
-        corpus = replace(corpus, eos_id=eos, bos_id=bos, vocab_size=size)
-        if check_tokenizer:
-            corpus = replace(corpus, tokenizers=_stored_tokenizers(shards))
-            await in_thread(lambda: require_one_vocabulary(corpus.tokenizers))
-        return await _sampled(replace(corpus, cache_dir=cache), sampler, options)
+        corpus = await _joined(shards, options, session)
+        if not check_tokenizer:
+            return replace(corpus, tokenizers=())
+        require_one_vocabulary(corpus.tokenizers)
+        return corpus
 
     return with_session(open_it)
 
@@ -181,8 +158,7 @@ def synthetic(num_tokens: int, *, vocab_size: int, seed: int = 0) -> Corpus:
         vocab_size=vocab_size,
         seed=checked_int("seed", seed, -(1 << 64), 1 << 64),
     )
-    corpus = replace(_join([shard]), vocab_size=vocab_size)
-    return with_session(lambda session: _sampled(corpus, Sampler(session), OpenOptions()))
+    return with_session(partial(_joined, [shard], OpenOptions(vocab_size=vocab_size)))
 
 
 def checked_mask(mask: object) -> tuple[str, ...] | Literal[False] | None:
@@ -195,17 +171,14 @@ def checked_mask(mask: object) -> tuple[str, ...] | Literal[False] | None:
 
 
 def _locations(source: Location | Iterable[Location]) -> list[Location]:
-    single = isinstance(source, str | bytes | os.PathLike) or not isinstance(source, Iterable)
-    locations: list[Any] = [source] if single else [*source]  # type: ignore[misc]
-    for location in locations:
-        if not isinstance(location, str | os.PathLike):
-            raise TypeError(
-                "source must be a path or URL, a list of those, or a NumPy array of tokens, not "
-                f"{type(location).__name__}."
-            )
+    locations = [source] if isinstance(source, str | os.PathLike) else [*source]
+    if not all(isinstance(location, str | os.PathLike) for location in locations):
+        raise TypeError(
+            "source must be a path or URL, a list of those, or a NumPy array of tokens."
+        )
     if not locations or "" in locations:
         raise DataError("The source is empty. Pass a file, folder, glob or URL.")
-    if not single and not isinstance(source, Sequence):
+    if not isinstance(source, Sequence):
         # A set or Path.glob() comes in an order that differs from machine to machine.
         locations.sort(key=lambda location: natural_key(os.fspath(location)))
     return locations
@@ -226,98 +199,64 @@ async def _refined(
     return match
 
 
-async def _choose(probe: Probe, split: str | None, splits: rule.Splits | None) -> list[Match]:
-    """Return the candidates for shards. Sidecars stay in, for the formats to claim."""
+async def _open_files(probe: Probe, split: str | None, splits: rule.Splits | None) -> list[Shard]:
+    """Choose the files that belong. Sidecars stay in, for the formats to claim."""
     matches = [*map(_without_strays, probe.matches)]
     if split is not None or splits or probe.options.check_files:
-        recorded = await _recorded_splits(matches, probe)
-        matches = rule.files_of_split(matches, split, splits, recorded)
-    return [*map(rule.without_temporary, matches)]
+        matches = rule.files_of_split(
+            matches, split, splits, await _recorded_splits(matches, probe)
+        )
+    files = [file for match in matches for file in match.files]
+    rule.refuse_repeats(files)
+    for match in matches:
+        rule.refuse_unfinished(match)
+    shards = await open_shards(files, probe)
+    by_url = {shard.url: shard for shard in shards}
+    for match in matches:
+        if probe.options.check_files and match.kind != "file":
+            _check_belonging(match, {f: by_url[f.url] for f in match.files if f.url in by_url})
+    return shards
 
 
 def _without_strays(match: Match) -> Match:
-    if not match.files:
-        raise DataError(
-            f"No file matches {match.url}. Check the path, and that the data is there and can "
-            "be seen from this machine."
-        )
-    kept, _ = rule.without_strays(match, [rule.NEVER_DATA, _NEVER_TOKENS])
+    kept, strays = rule.without_strays(match, [rule.NEVER_DATA, _NEVER_TOKENS])
     if not kept.files:
-        names = [match.relative(file) for file in match.files]
-        raise DataError(
-            f"{match.url} holds no token files, only {name_some(names)}. If those are shards, "
-            f"name them or use a pattern such as *{rule.suffix(names[0])}."
-        )
+        advice = "Check the path, and that the data can be seen from this machine"
+        if names := [match.relative(file) for file in strays]:
+            advice = f"There is only {name_some(names)}. To read that, name it or its suffix"
+        raise DataError(f"No file matches {match.url}. {advice}.")
     return kept
 
 
 async def _recorded_splits(matches: list[Match], probe: Probe) -> dict[File, str]:
     """Names that `tokenize` wrote together are splits, even those such as `extra`."""
-    shards = [
-        (file, parts["name"])
-        for match in matches
-        for file in match.files
-        if (parts := SHARD_FILE.fullmatch(file.name))
-    ]
-    corpora = dict.fromkeys((file.store, file.folder, name) for file, name in shards)
-    # Asking takes a round trip, which a folder with one name, or only plain ones, is spared.
-    names_in = Counter(corpus[:2] for corpus in corpora)
-    unclear = {
-        (store, folder)
-        for store, folder, name in corpora
-        if names_in[store, folder] > 1 and rule.splits_in(name) != {name}
-    }
-    split_of: dict[tuple[Store, str, str], str] = {}
+    parsed = ((file, SHARD_FILE.fullmatch(file.name)) for match in matches for file in match.files)
+    keys = {file: (file.store, file.folder, parts["name"]) for file, parts in parsed if parts}
+    split_of = {}
 
-    async def read_manifest(corpus: tuple[Store, str, str]) -> None:
-        store, folder, name = corpus
+    async def read_manifest(store: Store, folder: str, name: str) -> None:
         file = (await probe.listing.folder(store, folder) or {}).get(name + MANIFEST_SUFFIX)
         # A job's first split lists the others. It is the one for training, if there is one.
-        if file and (others := Manifest.decode(file.url, await probe.manifest(file)).companions):
-            split_of[corpus] = name if rule.splits_in(name) else "train"
+        if file and (others := (await probe.written(file)).companions):
+            split_of[store, folder, name] = name if rule.splits_in(name) else "train"
             split_of.update({(store, folder, other): other for other in others})
 
-    await for_each(read_manifest, [corpus for corpus in corpora if corpus[:2] in unclear])
-    keys = {file: (file.store, file.folder, name) for file, name in shards}
+    if any(rule.splits_in(name) != {name} for *_, name in keys.values()):
+        await for_each(lambda key: read_manifest(*key), dict.fromkeys(keys.values()))
     return {file: rule.split_called(split_of[key]) for file, key in keys.items() if key in split_of}
 
 
-def _check_belonging(matches: list[Match], shards: list[Shard]) -> None:
+def _check_belonging(match: Match, found: dict[File, Shard]) -> None:
     """Ask what names leave open, now that the formats have told shards from sidecars."""
-    by_url = {shard.url: shard for shard in shards}
-    for match in (match for match in matches if match.kind != "file"):
-        found = {file: shard for file in match.files if (shard := by_url.get(file.url))}
-        filled = [file for file, shard in found.items() if shard.num_tokens]
-        rule.refuse_doubles(filled)
-        # Where an index lists the shards, it says which belong.
-        loose = [file for file, shard in found.items() if shard.format not in _LISTED_BY_AN_INDEX]
-        rule.refuse_strangers([file for file in loose if file.size], rule.OTHER_NAME)
-        arrays = [file for file in filled if found[file].format not in _TABLES]
-        rule.refuse_strangers(arrays, rule.OTHER_COLUMN)
-        # Any integers pass for tokens, so with no index to vouch for a file, its name counts more.
-        bare = [file for file in loose if file.size and found[file].documents is None]
-        rule.refuse_strangers(bare, rule.OTHER_ARRAY)
-        rule.refuse_misfits(bare)
-        hollow = {file for file in loose if not file.size and found[file].dtype_is_given}
-        rule.refuse_holes(match, loose, hollow)
-
-
-def _stored_ids(shards: list[Shard]) -> tuple[int | None, int | None]:
-    stored = {(shard.eos_id, shard.bos_id) for shard in shards if shard.num_tokens}
-    return stored.pop() if len(stored) == 1 else (None, None)
-
-
-def _stored_vocab_size(shards: list[Shard]) -> int | None:
-    records = [shard.tokenizer for shard in shards if shard.num_tokens]
-    return max(record["vocab_size"] for record in filter(None, records)) if all(records) else None
-
-
-def _stored_tokenizers(shards: list[Shard]) -> tuple[tuple[str, Record], ...]:
-    firsts: dict[int, tuple[str, Record]] = {}
-    for shard in shards:
-        if record := shard.tokenizer:
-            firsts.setdefault(id(record), (shard.url, record))  # A manifest's shards share one.
-    return tuple(firsts.values())
+    filled = [file for file, shard in found.items() if shard.num_tokens]
+    rule.refuse_doubles(filled)
+    rule.refuse_strangers(filled, rule.OTHER_NAME)
+    arrays = [file for file in filled if found[file].format not in _TABLES]
+    bare = {file for file in arrays if found[file].documents is None}
+    rule.refuse_strangers(arrays, rule.OTHER_ENDING, bare)
+    # Where an index lists the shards, it says whether they are all there.
+    loose = [file for file, shard in found.items() if shard.format not in _LISTED_BY_AN_INDEX]
+    rule.refuse_holes(match, loose, {f for f in loose if not f.size and found[f].dtype_is_given})
 
 
 def _array_shard(array: NDArray[Any], dtype: np.dtype[Any] | None, split: object) -> Shard:
@@ -338,29 +277,42 @@ def _array_shard(array: NDArray[Any], dtype: np.dtype[Any] | None, split: object
     )
 
 
-def _check_count(num_shards: int) -> None:
-    if num_shards > MAX_SHARDS:
-        raise DataError(f"There are over {MAX_SHARDS:,} shards. Join them into larger ones.")
-
-
-def _join(shards: list[Shard]) -> Corpus:
-    _check_count(len(shards))
-    num_tokens = sum(shard.num_tokens for shard in shards)
-    if num_tokens == 0:
+async def _joined(shards: list[Shard], options: OpenOptions, session: Session) -> Corpus:
+    """Join shards. What the options leave open, they may record."""
+    filled = [shard for shard in shards if shard.num_tokens]
+    num_tokens = sum(shard.num_tokens for shard in filled)
+    if not filled:
         where = shards[0].url if shards else "the source"
         raise DataError(f"The corpus has no tokens: {where} is empty. Check that it was written.")
-    if num_tokens > MAX_TOKENS:
-        raise DataError(f"The corpus has {num_tokens:,} tokens, over the limit of {MAX_TOKENS:,}.")
-    dtype = common_dtype(shard.dtype for shard in shards)
-    return Corpus(shards=tuple(shards), num_tokens=num_tokens, dtype=dtype)
+    if num_tokens > MAX_TOKENS or len(shards) > MAX_SHARDS:
+        raise DataError(f"A corpus has at most {MAX_TOKENS:,} tokens in {MAX_SHARDS:,} shards.")
+    separators = options.eos_id, options.bos_id
+    if separators == (None, None) and len({(s.eos_id, s.bos_id) for s in filled}) == 1:
+        separators = filled[0].eos_id, filled[0].bos_id
+    # A manifest's shards share one record.
+    tokenizers = {id(s.tokenizer): (s.url, s.tokenizer) for s in shards if s.tokenizer}
+    sizes = [shard.tokenizer["vocab_size"] for shard in filled if shard.tokenizer]
+    corpus = Corpus(
+        shards=tuple(shards),
+        num_tokens=num_tokens,
+        dtype=common_dtype(shard.dtype for shard in shards),
+        eos_id=separators[0],
+        bos_id=separators[1],
+        vocab_size=options.vocab_size or (max(sizes) if len(sizes) == len(filled) else None),
+        cache_dir=options.cache_dir,
+        tokenizers=tuple(tokenizers.values()),
+    )
+    samples = await take_samples(corpus, session)
+    _refuse_misreading(corpus, samples, options)
+    return replace(corpus, fingerprint=fingerprint(corpus, samples.values()))
 
 
-async def _sampled(corpus: Corpus, sampler: Sampler, options: OpenOptions) -> Corpus:
-    """Refuse a corpus whose sample shows it is being misread; otherwise give it a fingerprint."""
+def _refuse_misreading(
+    corpus: Corpus, samples: dict[int, NDArray[Any]], options: OpenOptions
+) -> None:
     for name, token_id in (("eos_id", corpus.eos_id), ("bos_id", corpus.bos_id)):
         if token_id is not None and token_id > np.iinfo(corpus.dtype).max:
             raise DataError(f"{name}={token_id} cannot occur in {corpus.dtype} tokens.")
-    samples = await sampler.take(corpus)
     for start, sample in samples.items():
         shard, offset = corpus.origin(start)
         if shard.dtype_is_given:
@@ -371,4 +323,3 @@ async def _sampled(corpus: Corpus, sampler: Sampler, options: OpenOptions) -> Co
     if 2 * sum(map(len, impossible.values())) > sum(map(len, samples.values())):
         start, indices = next(item for item in impossible.items() if len(item[1]))
         raise corpus.impossible_id_error(start + int(indices[0]), int(samples[start][indices[0]]))
-    return replace(corpus, fingerprint=fingerprint(corpus, samples.values()))

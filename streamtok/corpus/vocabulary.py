@@ -9,9 +9,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
 from itertools import combinations
-from pathlib import Path
 from typing import Any, TypeAlias
 
 from streamtok.errors import DataError, printable
@@ -45,28 +43,22 @@ def describe_vocabulary(tokenizer_json: str | bytes) -> Record:
 
 def require_one_vocabulary(recorded: Iterable[tuple[str, Record]]) -> None:
     """Raise if any two of these records disagree. Each comes with a name for its data."""
-    distinct: dict[str, tuple[str, Record]] = {}
-    for where, record in recorded:
-        meaning = record.get("vocabulary") or record.get("sha256")
-        distinct.setdefault(repr(meaning), (where, record))
-    if len(distinct) < 2:
-        return
-    known = [(where, record, _vocabulary(record)) for where, record in distinct.values()]
-    for (here, one, ours), (there, other, theirs) in combinations(known, 2):
-        if one.get("sha256") != other.get("sha256") or (ours and theirs):
-            how = _disagreement(ours, theirs) if ours and theirs else _doubt(one, other)
-            if how:
-                raise DataError(
-                    printable(
-                        f"{here} was tokenized with {one.get('name')!r} and {there} with "
-                        f"{other.get('name')!r}, {how}. Use one tokenizer for both. If this is "
-                        "meant, or to resume a run that began so, pass open_corpus "
-                        "check_tokenizer=False."
-                    )
-                )
+    distinct = {repr(item[1].get("vocabulary") or item[1].get("sha256")): item for item in recorded}
+    for (here, one), (there, other) in combinations(distinct.values(), 2):
+        if how := _disagreement(one, other):
+            names = f"{one.get('name')!r} and {there} with {other.get('name')!r}"
+            raise DataError(
+                f"{printable(f'{here} was tokenized with {names}, {how}')}. Use one tokenizer for "
+                "both. If this is meant, or to resume a run that began so, pass open_corpus "
+                "check_tokenizer=False."
+            )
 
 
 def _disagreement(one: Record, other: Record) -> str | None:
+    if "vocabulary" not in one or "vocabulary" not in other:  # Bytes, or the first manifests.
+        is_same = one.get("sha256") == other.get("sha256")
+        return None if is_same else "whose ids are not known to mean the same"
+    one, other = one["vocabulary"], other["vocabulary"]
     ours, theirs = _hashes_by_group(one), _hashes_by_group(other)
     shared = ours.keys() & theirs.keys()
     if not shared or any(ours[ids] != theirs[ids] for ids in shared):
@@ -79,30 +71,6 @@ def _disagreement(one: Record, other: Record) -> str | None:
 
 def _hashes_by_group(vocabulary: Record) -> dict[str, str]:
     return dict(group.split(":") for group in vocabulary["ordinary"].split())
-
-
-def _doubt(one: Record, other: Record) -> str:
-    if "bytes" in (one.get("name"), other.get("name")):
-        return "whose ids mean different things"
-    return "whose files differ, and are not both here to show that their ids mean the same"
-
-
-def _vocabulary(record: Record) -> Record | None:
-    """The first manifests have only the hash of the tokenizer's file, which may still be here."""
-    if "vocabulary" in record:
-        return record["vocabulary"]
-    with suppress(OSError, ImportError, ValueError):
-        path = Path(str(record.get("name"))).expanduser()
-        if not path.exists():
-            from huggingface_hub import try_to_load_from_cache
-
-            path = Path(str(try_to_load_from_cache(str(path), "tokenizer.json")))
-        path = path / "tokenizer.json" if path.is_dir() else path
-        if path.is_file():
-            with path.open("rb") as file:
-                if hashlib.file_digest(file, "sha256").hexdigest() == record.get("sha256"):
-                    return describe_vocabulary(path.read_bytes())
-    return None
 
 
 def _hash(value: object) -> str:

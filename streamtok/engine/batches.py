@@ -19,7 +19,7 @@ from streamtok.errors import DataError
 from streamtok.order import NO_POSITION, Indices
 from streamtok.outputs import Output
 from streamtok.rows.records import Records
-from streamtok.subsets.selected import fetched_from
+from streamtok.subsets.stitched import fetched_from
 
 WORKERS = 2
 _RECORD_BATCHES = 64

@@ -15,7 +15,7 @@ from streamtok.engine.loading import Wanted, load
 from streamtok.engine.plan import ReadPlan
 from streamtok.engine.stats import Meter
 from streamtok.storage import Session, with_session
-from streamtok.subsets.selected import fetched_from
+from streamtok.subsets.stitched import fetched_from
 
 LOADS_AT_ONCE = 16
 _PLANS_AT_ONCE = 4

@@ -10,8 +10,7 @@ from streamtok.order import BLOCK_TOKENS, Indices
 from streamtok.order.pairs import groups_of
 from streamtok.rows import Spans
 from streamtok.space.tokens import TokenSpace
-from streamtok.subsets.selected import in_place_selection
-from streamtok.subsets.stitched import MAX_GAP_TOKENS
+from streamtok.subsets.stitched import MAX_GAP_TOKENS, in_place_selection
 
 _MAX_BLOCK_TOKENS = 2 * BLOCK_TOKENS
 

@@ -1,24 +1,15 @@
 """Finds documents by token offset in a shard's stored index, reading a page of it at a time."""
 
-from dataclasses import dataclass
 from itertools import count
 
 import numpy as np
 
-from streamtok.formats import DocumentIndex, Shard
+from streamtok.formats import Shard
 from streamtok.formats.support import offsets
 from streamtok.order import Indices
 from streamtok.storage import Session
 
 _PAGE_DOCUMENTS = 4096
-
-
-@dataclass(frozen=True, eq=False)
-class Scanned:
-    """Tokens whose index was found by a scan. It is searched as a shard's is."""
-
-    documents: DocumentIndex
-    num_tokens: int
 
 
 async def starts_between(shard: Shard, session: Session, start: int, stop: int) -> Indices:
@@ -33,7 +24,7 @@ async def starts_between(shard: Shard, session: Session, start: int, stop: int) 
     return np.concatenate(found)
 
 
-async def count_ends(shard: Shard | Scanned, session: Session, token: int) -> int:
+async def count_ends(shard: Shard, session: Session, token: int) -> int:
     """Return how many of an indexed shard's documents end at or before offset `token`."""
     assert shard.documents is not None
     if token < 0:
@@ -59,7 +50,7 @@ async def count_ends(shard: Shard | Scanned, session: Session, token: int) -> in
     return low * _PAGE_DOCUMENTS
 
 
-async def _page(shard: Shard | Scanned, session: Session, number: int) -> Indices:
+async def _page(shard: Shard, session: Session, number: int) -> Indices:
     index, first = shard.documents, number * _PAGE_DOCUMENTS
     assert index is not None
     stop = min(first + _PAGE_DOCUMENTS, index.num_documents)

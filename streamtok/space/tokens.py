@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, Literal, Self, TypeAlias, cast
+from typing import Any, Literal, Self, TypeAlias, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,7 @@ from streamtok.storage import Read, Session, with_session
 Channel: TypeAlias = Literal["tokens", "mask"]
 """Something a corpus has one of for each token."""
 
+Space = TypeVar("Space", bound="TokenSpace")
 _READ_TOKENS = 1 << 20
 
 
@@ -36,26 +37,16 @@ class Part(Shard):
     """A shard whose tokens are some of another corpus's."""
 
     whole: "TokenSpace"
-    is_selection: bool = False
-    """Whether it is whole documents in stored order, which keep their files."""
+    bits: NDArray[np.uint8] | None = None
+    """If it is a selection of whole documents in stored order: a bit for each of `whole`'s."""
+    file_starts: NDArray[np.int64] | None = None
+    """In a selection, where each file's tokens start, then the last's end."""
     is_read_in_place: bool = False
     """Whether the engine reads the blocks of `whole`. If not, it keeps copies without the gaps."""
 
     @abstractmethod
     def runs(self, start: int, stop: int) -> NDArray[np.int64]:
         """Return the start and stop in `whole` of each part of these tokens."""
-
-    @abstractmethod
-    def offsets_of(self, token: int) -> Iterator[int]:
-        """Yield where a token of `whole` is in this shard."""
-
-    def flags(self) -> Iterator[NDArray[np.bool_]]:
-        """Say of each document of `whole` whether it is kept. Only if `is_selection`."""
-        raise NotImplementedError
-
-    def file_starts(self) -> NDArray[np.int64]:
-        """Return where each file's tokens start, then the last's end. Only if `is_selection`."""
-        raise NotImplementedError
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -122,8 +113,8 @@ class TokenSpace:
     @cached_property
     def file_starts(self) -> NDArray[np.int64]:
         """Like `shard_starts`, but of the files behind a selection too."""
-        if self.part and self.part.is_selection:
-            return self.part.file_starts() - self.first_token
+        if self.part and self.part.file_starts is not None:
+            return self.part.file_starts - self.first_token
         return np.array(self.shard_starts)
 
     @cached_property
@@ -179,19 +170,12 @@ class TokenSpace:
         self, session: Session, channel: Channel, start: int, out: NDArray[Any]
     ) -> list[Read]:
         """Return the reads that fill `out` with one channel, from token `start` on."""
-        starts, stop = self.shard_starts, start + len(out)
+        stop = start + len(out)
         assert 0 <= start <= stop <= self.num_tokens
         reads: list[Read] = []
-        index, at = bisect_right(starts, start) - 1, start
-        while at < stop:
-            shard, until = self.shards[index], min(stop, starts[index + 1])
-            if until > at:
-                offset, part = at - starts[index], out[at - start : until - start]
-                if channel == "tokens":
-                    reads += await shard.token_reads(session, offset, part)
-                else:
-                    reads += await shard.mask_reads(session, offset, part)
-            index, at = index + 1, until
+        for shard, offset, piece in self.pieces(start, stop):
+            shard_reads = shard.token_reads if channel == "tokens" else shard.mask_reads
+            reads += await shard_reads(session, offset, out[piece])
         if channel == "mask" and (muted := self.muted_between(start, stop)):
             await session.fill(reads)
             for run in muted:
@@ -210,6 +194,21 @@ class TokenSpace:
         index = bisect_right(self.shard_starts, token) - 1
         return self.shards[index], token - self.shard_starts[index]
 
+    def pieces(self, start: int, stop: int) -> Iterator[tuple[Shard, int, slice]]:
+        """Cut tokens at the shards. Yield each shard, the offset in it, and which tokens it has."""
+        done = 0
+        while start + done < stop:
+            shard, offset = self.origin(start + done)
+            first, done = done, min(stop - start, done + shard.num_tokens - offset)
+            yield shard, offset, slice(first, done)
+
+    def runs_in_whole(self, start: int, stop: int) -> NDArray[np.int64]:
+        """For a corpus of parts, return where each stretch of these tokens starts and stops."""
+        runs = [np.empty((0, 2), np.int64)]
+        for shard, offset, piece in self.pieces(start, stop):
+            runs.append(cast(Part, shard).runs(offset, offset + piece.stop - piece.start))
+        return np.concatenate(runs)
+
     def impossible_ids(self, tokens: NDArray[Any]) -> NDArray[np.intp]:
         """Return the indices of the ids outside the vocabulary, if its size is known."""
         if self.vocab_size is None or len(tokens) == 0:
@@ -219,12 +218,22 @@ class TokenSpace:
         return np.flatnonzero((tokens < 0) | (tokens >= self.vocab_size))
 
     def impossible_id_error(self, token: int, token_id: int) -> DataError:
-        shard, offset = self.origin(token)
         if self.part:
-            in_whole = cast(Part, shard).runs(offset, offset + 1).item(0)
+            in_whole = self.runs_in_whole(token, token + 1).item(0)
             return self.part.whole.impossible_id_error(in_whole, token_id)
+        shard, offset = self.origin(token)
         return DataError(
             f"{shard.url} holds the id {token_id} at token offset {offset}, outside "
             f"vocab_size={self.vocab_size}. Check that it was written as {shard.dtype}, and with "
             "the tokenizer you expect."
         )
+
+
+def stored_corpus(corpus: Space) -> Space:
+    """Return the corpus whose shards are the files behind this one."""
+    return stored_corpus(cast(Space, corpus.part.whole)) if corpus.part else corpus
+
+
+def bits_between(bits: NDArray[np.uint8], first: int, stop: int) -> NDArray[np.bool_]:
+    flags = np.unpackbits(bits[first // 8 : -(-stop // 8)], bitorder="little").view(bool)
+    return flags[first % 8 :][: stop - first]

@@ -7,38 +7,32 @@ from typing import cast
 
 import numpy as np
 
-from streamtok.space.boundaries import count_documents, documents_at
+from streamtok.formats.base import for_each
+from streamtok.space.boundaries import documents_of
 from streamtok.space.muted import NOTHING_MUTED, Muted
-from streamtok.space.tokens import Part, TokenSpace
+from streamtok.space.tokens import Part, Space, TokenSpace, stored_corpus
 from streamtok.storage import Session, with_session
-from streamtok.subsets.stitched import Space, stored_corpus
+from streamtok.subsets.selecting import as_array, checked_numbers
 
 
 def mute(corpus: Space, documents: Iterable[int]) -> Space:
     stored, muted = stored_corpus(corpus), corpus.muted or NOTHING_MUTED
-    is_lazy = isinstance(documents, Iterable) and not hasattr(documents, "__array__")
-    numbers = np.asarray([*documents] if is_lazy else documents)
-    if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in "iu"):
-        raise TypeError(
-            f"mute takes a list of document numbers, not {type(documents).__name__} of "
-            f"{numbers.dtype} in shape {numbers.shape}."
-        )
-    if not numbers.size:
+    if not (numbers := as_array(documents)).size:
         return with_muted(corpus, muted)
-    count = with_session(partial(count_documents, stored))
-    if len(absent := numbers[(numbers < 0) | (numbers >= count)]):
-        raise ValueError(
-            f"There is no document {absent[0]}: they are numbered from 0 to {count - 1:,}."
-        )
-    numbers = numbers.astype(np.int64)
+    in_corpus = documents_of(stored)
+    numbers = checked_numbers(numbers, in_corpus.count)
     is_paired = any(shard.pairs for shard in stored.shards)
     if is_paired:  # One side alone would turn the comparison into another.
         numbers = np.r_[numbers, numbers ^ 1]
-    starts, stops = with_session(partial(documents_at, stored, numbers=np.unique(numbers)))
-    shift = stored.slice_start
+
+    async def span(session: Session, number: int) -> list[int]:
+        return [0, *await in_corpus.ends(session, max(0, number - 1), number + 1)][-2:]
+
+    found = with_session(lambda session: for_each(partial(span, session), set(numbers.tolist())))
+    spans = stored.slice_start + np.array(found)
     if not is_paired and with_session(partial(_starts_documents_with_bos, stored)):
-        shift += 1  # A BOS is the last target of the document before it.
-    return with_muted(corpus, muted.adding(starts + shift, stops + shift))
+        spans += 1  # A BOS is the last target of the document before it.
+    return with_muted(corpus, muted.adding(*spans.T))
 
 
 async def _starts_documents_with_bos(stored: TokenSpace, session: Session) -> bool:

@@ -2,36 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamtok.order import BLOCK_TOKENS, Indices
 from streamtok.order.orders import Blocks
-from streamtok.space.boundaries import document_starts, has_boundaries
+from streamtok.space.boundaries import document_starts
 from streamtok.space.tables import Append, Tables
-from streamtok.space.tokens import Channel, Part, TokenSpace
+from streamtok.space.tokens import Channel, Part, Space, TokenSpace
+from streamtok.space.tokens import stored_corpus as stored_corpus
 from streamtok.storage import Read, Session
-
-Space = TypeVar("Space", bound=TokenSpace)
 
 _SEARCHED_AT_ONCE = 1 << 16
 _PAGE_STRETCHES = 256
 MAX_GAP_TOKENS = BLOCK_TOKENS // 8
-
-
-class Places(Protocol):
-    """Where some stretches lie."""
-
-    @property
-    def count(self) -> int: ...
-
-    def around(self, start: int, stop: int) -> range:
-        """Return the numbers of stretches that between them hold these stitched tokens."""
-
-    def read(self, numbers: range) -> tuple[Indices, Indices]:
-        """Return where each starts in the whole, and their edges once stitched: one more."""
 
 
 @dataclass(frozen=True)
@@ -48,16 +34,18 @@ class Computed:
         return len(self.blocks.numbers)
 
     def around(self, start: int, stop: int) -> range:
+        """Return the numbers of stretches that between them hold these stitched tokens."""
         return range(start // self.length, -(-stop // self.length))
 
     def read(self, numbers: range) -> tuple[Indices, Indices]:
+        """Return where each starts in the whole, and their edges once stitched: one more."""
         nth = np.arange(numbers.start, numbers.stop + 1)
         first_rows = self.blocks.first_rows(self.blocks.numbers.start + nth[:-1])
         return first_rows * self.stride + self.offset, nth * self.length
 
 
 class Listed:
-    """Stretches in a table, of which only the first edge of each page is kept in memory."""
+    """Like `Computed`, for stretches in a table. Only each page's first edge is kept in memory."""
 
     def __init__(self, tables: Tables) -> None:
         self._tables = tables
@@ -87,37 +75,25 @@ class Lister:
     """Writes the tables that `Listed` reads."""
 
     def __init__(self, append: Append) -> None:
-        self._append, self._count, self._num_tokens = append, 0, 0
+        self._append, self._count, self.num_tokens = append, 0, 0
         append("edges", np.zeros(1, np.int64))
 
     def add(self, starts: Indices, stops: Indices) -> None:
-        edges = self._num_tokens + np.r_[0, np.cumsum(stops - starts)]
+        edges = self.num_tokens + np.r_[0, np.cumsum(stops - starts)]
         self._append("origins", starts)
         self._append("edges", edges[1:])
         self._append("pages", edges[:-1][-self._count % _PAGE_STRETCHES :: _PAGE_STRETCHES])
-        self._count, self._num_tokens = self._count + len(starts), edges.item(-1)
+        self._count, self.num_tokens = self._count + len(starts), edges.item(-1)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Stretches(Part):
-    places: Places
-    masks_seams: bool
-    """Whether each stretch's first token is left out of the loss: it does not follow the last."""
+    places: Computed | Listed
 
-    @classmethod
-    def of(
-        cls, whole: TokenSpace, places: Places, *, masks_seams: bool, cuts_documents: bool
-    ) -> "Stretches":
-        return cls(
-            url=f"<part of {whole.shards[0].url}>",
-            format="stitched",
-            dtype=whole.dtype,
-            num_tokens=int(places.read(range(places.count - 1, places.count))[1][-1]),
-            finds_starts=cuts_documents and has_boundaries(whole),
-            whole=whole,
-            places=places,
-            masks_seams=masks_seams,
-        )
+    @property
+    def masks_seams(self) -> bool:
+        """Unless it begins a document, a stretch's first token does not follow the one before."""
+        return self.bits is None
 
     @property
     def has_mask(self) -> bool:
@@ -191,22 +167,27 @@ class Stretches(Part):
         return []
 
 
-def stored_spans(corpus: TokenSpace, start: int, stop: int) -> Iterator[tuple[int, int]]:
-    """Yield where these tokens start and stop in `stored_corpus(corpus)`, cut at its shards."""
-    while start < stop:
-        shard, offset = corpus.origin(start)
-        length = min(stop - start, shard.num_tokens - offset)
-        if corpus.part:
-            for run in cast(Part, shard).runs(offset, offset + length).tolist():
-                yield from stored_spans(corpus.part.whole, *run)
-        else:
-            yield start, start + length
-        start += length
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Selected(Stretches):
+    places: Listed
 
 
-def stored_corpus(corpus: Space) -> Space:
-    """Return the corpus whose shards are the files behind this one."""
-    return stored_corpus(cast(Space, corpus.part.whole)) if corpus.part else corpus
+def in_place_selection(corpus: TokenSpace) -> Selected | None:
+    return cast(Selected, corpus.part) if corpus.part and corpus.part.is_read_in_place else None
+
+
+def fetched_from(corpus: Space) -> Space:
+    """Return the corpus whose blocks the engine fetches to make rows of this one."""
+    shard = in_place_selection(corpus)
+    return corpus if shard is None else fetched_from(cast(Space, shard.whole))
+
+
+def stored_spans(corpus: TokenSpace, start: int, stop: int) -> list[tuple[int, int]]:
+    """Return where these tokens start and stop in `stored_corpus(corpus)`, cut at its shards."""
+    if not corpus.part:
+        return [(start + cut.start, start + cut.stop) for *_, cut in corpus.pieces(start, stop)]
+    runs = corpus.runs_in_whole(start, stop).tolist()
+    return [span for run in runs for span in stored_spans(corpus.part.whole, *run)]
 
 
 def from_stored(corpus: TokenSpace, token: int) -> list[int]:
@@ -217,6 +198,6 @@ def from_stored(corpus: TokenSpace, token: int) -> list[int]:
             start + offset
             for inner in from_stored(corpus.part.whole, token)
             for shard, start in zip(corpus.shards, corpus.shard_starts, strict=False)
-            for offset in cast(Part, shard).offsets_of(inner)
+            for offset in cast(Stretches, shard).offsets_of(inner)
         ]
     return [offset for offset in found if 0 <= offset < corpus.num_tokens]

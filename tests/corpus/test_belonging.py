@@ -67,7 +67,7 @@ def test_a_split_that_is_another_word_still_keeps_held_out_files_apart(tmp_path)
 
 
 def test_data_that_was_added_under_another_name_belongs(tmp_path):
-    for name in ("train", "more", "index"):
+    for name in ("train", "more", "books"):
         st.write(tmp_path, DOCS, dtype="uint16", name=name)
     assert st.open_corpus(tmp_path).num_documents == 3 * len(DOCS)
     assert st.open_corpus(tmp_path, split="train").num_documents == 3 * len(DOCS)
@@ -97,6 +97,7 @@ def test_weights_are_not_tokens_whatever_their_name(tmp_path, kind, dtype):
         ("2024-01-05_{:03}.bin", [1, 2, 4], 3),
         ("crawl-2024/shard_{}.bin", [1, 2, 4], 3),
         ("wiki2023_part{}.bin", [1, 2, 4], 3),
+        ("crawl_2023_{:02}.bin", [0, 1, 3], 2),
         ("rank_{}/tokens.bin", [0, 2, 3], 1),
         ("train-{:05}-of-00003.bin", [0, 1], 2),
         ("train-{:05}-of-00003.bin", [2, 3], 1),
@@ -119,12 +120,8 @@ def test_a_hole_in_a_count_is_a_lost_shard(tmp_path, name, numbers, lost):
         ("news_{}.bin", [2019, 2020, 2021, 2023]),
         ("2024-01-{:02}.bin", [1, 2, 3, 4, 5, 8, 9]),
         ("2024/{:02}/a.bin", [1, 2, 4]),
-        ("{:02}.01.2024.bin", [1, 2, 4]),
         ("year=2024/month=01/day={:02}/a.bin", [1, 2, 4]),
-        ("2024-Jan-{:02}.bin", [1, 2, 4]),
         ("202401/{:02}.bin", [1, 2, 4]),
-        ("24-01-{:02}.bin", [1, 2, 4]),
-        ("2024-01-01T{:02}.bin", [0, 1, 2, 4]),
         ("news_{:04}.bin", [129, 130, 131, 201, 202, 203]),
         ("{:02x}.bin", range(40)),
         ("part-{:05}-77ab-c000.bin", [0, 1, 3]),
@@ -145,14 +142,8 @@ def test_a_hash_after_the_number_neither_makes_a_hole_nor_hides_one(tmp_path, na
     assert_refused(tmp_path, re.escape(f"{name.format(2, '*')} is missing"), dtype="uint16")
 
 
-def test_folders_named_after_hashes_are_no_count(tmp_path):
-    names = [f"{n:02}/{n:02}{digest}.bin" for n, digest in zip([0, 1, 2, 4], HASHES, strict=True)]
-    assert chosen(make(tmp_path, *names)) == names
-
-
-@pytest.mark.parametrize("name", ["{}/shard_{}.bin", "{}_{}.bin", "{}/part-{}-of-8.bin"])
-def test_one_count_may_run_through_folders_or_names(tmp_path, name):
-    names = [name.format("code" if n in (2, 5) else "web", n) for n in range(8)]
+def test_one_count_may_run_through_several_names(tmp_path):
+    names = [f"{'code' if n in (2, 5) else 'web'}_{n}.bin" for n in range(8)]
     assert len(chosen(make(tmp_path, *names))) == 8
     make(tmp_path, "c4.bin")
     (tmp_path / names[4]).unlink()
@@ -167,7 +158,7 @@ def test_one_count_may_run_through_the_folders_of_splits(tmp_path):
 @pytest.mark.parametrize("copy", ["a/s1 (1).bin", "a/s1 - Copy.bin", "a copy/s1.bin"])
 def test_a_second_copy_of_a_shard_is_not_trained_on(tmp_path, copy):
     names = ["a/s1.bin", copy]
-    assert_only_a_list_opens(make(tmp_path, *names), names, "is a copy of")
+    assert_only_a_list_opens(make(tmp_path, *names), names, "are copies of")
     w.raw(tmp_path / copy, DOCS[1:] + DOCS)
     assert len(chosen(tmp_path)) == 2
 

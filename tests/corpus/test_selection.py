@@ -95,7 +95,7 @@ def test_split_picks_whole_words_in_names_and_subfolders(tmp_path, names, split)
 def test_mixed_splits_are_refused_by_name_unless_listed(tmp_path, other):
     make(tmp_path, "train.bin", other)
     for source in (tmp_path, tmp_path / "**" / "*.bin"):
-        assert_refused(source, f"train.bin.*{other}.*split=", dtype="uint16")
+        assert_refused(source, f"(?=.*train.bin).*{other}.*split=", dtype="uint16")
     assert (
         len(st.open_corpus([tmp_path / "train.bin", tmp_path / other], dtype="uint16").shards) == 2
     )
@@ -124,21 +124,15 @@ def test_sidecars_follow_their_shards_through_split(tmp_path):
 def test_strays_are_ignored(tmp_path):
     strays = ["README", "LICENSE.txt", ".DS_Store", "._a.bin", "meta.pkl", "run.log", "run.log.1"]
     strays += ["index.json", "prepare.py", ".git/objects/ab", "__MACOSX/a.bin", "a.bin~"]
+    strays += ["a.bin.bak", "a.bin.old"]
     strays += ["source.jsonl.zst", "stats.csv.gz", "val.txt", "tokenizer/chat_template.jinja"]
     assert chosen(make(tmp_path, "train.bin", *strays)) == ["train.bin"]
 
 
 def test_a_stray_is_read_when_asked_for_by_name(tmp_path):
     make(tmp_path, "a.txt")
-    assert_refused(tmp_path, r"only a\.txt.*\*\.txt", dtype="uint16")
+    assert_refused(tmp_path, r"only a\.txt.*its suffix", dtype="uint16")
     assert chosen(tmp_path, "a.txt") == chosen(tmp_path, "*.txt") == ["a.txt"]
-
-
-@pytest.mark.parametrize("name", ["a.bin.part", "a.bin.bak", "scratch.tmp"])
-def test_leftovers_are_ignored_aloud(tmp_path, caplog, name):
-    (make(tmp_path, "a.bin") / name).write_bytes(DATA)
-    assert chosen(tmp_path) == ["a.bin"]
-    assert name in caplog.text
 
 
 def test_as_bytes_notes_cannot_be_told_from_shards(tmp_path):
@@ -151,6 +145,7 @@ def test_as_bytes_notes_cannot_be_told_from_shards(tmp_path):
 @pytest.mark.parametrize(
     "name",
     [
+        "a.bin.part",
         "b.bin.part",
         "b.bin.tmp",
         "b.bin.crdownload",
@@ -281,10 +276,9 @@ def test_a_shard_reached_twice_through_a_link_is_refused_unless_listed(tmp_path,
     assert len(st.open_corpus(tmp_path.glob("*.bin"), dtype="uint16").shards) == 3
 
 
-def test_a_real_name_with_a_star_in_it_is_that_file_or_folder_alone(tmp_path):
+def test_a_real_name_with_a_star_in_it_is_that_file_alone(tmp_path):
     make(tmp_path, "a*.bin", "ab.bin", "c[1]*.bin", "run*/a.bin", "run1/a.bin")
     for name in ("a*.bin", "c[1]*.bin"):
         assert chosen(tmp_path, name) == [name]
-    for pattern in ("run*", "run*/a.bin", "run*/*.bin"):
-        assert chosen(tmp_path, pattern) == ["run*/a.bin"]
+    assert chosen(tmp_path, "run*/a.bin") == ["run*/a.bin"]
     assert chosen(tmp_path, "a*") == ["a*.bin", "ab.bin"]

@@ -33,7 +33,6 @@ def written(folder, text, *, described=True, ids=(1, 2, 3, 4, 5)):
     return folder
 
 
-@pytest.mark.parametrize("described", [(True, True), (True, False), (False, False)])
 @pytest.mark.parametrize(
     ("other", "refusal"),
     [
@@ -47,23 +46,23 @@ def written(folder, text, *, described=True, ids=(1, 2, 3, 4, 5)):
     ],
     ids=["instruct", "marked", "extended", "unigram", "swapped", "small", "clash"],
 )
-def test_tokenizers_are_compared_by_what_ids_mean(tmp_path, described, other, refusal):
-    written(tmp_path / "data" / "a", tokenizer_json(), described=described[0])
-    written(tmp_path / "data" / "b", other, described=described[1])
+def test_tokenizers_are_compared_by_what_ids_mean(tmp_path, other, refusal):
+    written(tmp_path / "data" / "a", tokenizer_json())
+    written(tmp_path / "data" / "b", other)
     if refusal:
         with pytest.raises(st.DataError, match=f"{refusal}.*check_tokenizer=False"):
             st.open_corpus(tmp_path / "data")
     assert st.open_corpus(tmp_path / "data", check_tokenizer=not refusal).num_documents == 2
 
 
-def test_early_manifests_agree_by_their_hash_or_else_need_the_files(tmp_path):
-    texts = {"a": tokenizer_json(), "b": tokenizer_json(), "c": tokenizer_json(unigram=True)}
-    a, b, c = (written(tmp_path / name, text, described=False) for name, text in texts.items())
-    for file in tmp_path.glob("*.json"):
-        file.write_bytes(tokenizer_json(added={}))
-    assert st.open_corpus([a, b]).num_documents == 2
-    with pytest.raises(st.DataError, match="not both here"):
-        st.open_corpus([a, c])
+@pytest.mark.parametrize("described", [False, True])
+def test_early_manifests_agree_only_by_their_hash(tmp_path, described):
+    early = written(tmp_path / "a", tokenizer_json(), described=False)
+    same = written(tmp_path / "b", tokenizer_json(), described=described)
+    other = written(tmp_path / "c", tokenizer_json(unigram=True), described=described)
+    assert st.open_corpus([early, same]).num_documents == 2
+    with pytest.raises(st.DataError, match=r"not known to mean the same.*check_tokenizer=False"):
+        st.open_corpus([early, other])
 
 
 def test_ids_are_checked_against_a_recorded_size_unasked(tmp_path):

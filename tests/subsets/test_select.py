@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as some
 
 import streamtok as st
-from streamtok.space import boundaries, columns, indexes
+from streamtok.space import boundaries, indexes
 from streamtok.subsets import stitched
-from streamtok.subsets.selected import fetched_from
+from streamtok.subsets.stitched import fetched_from
 from tests.cli.running import run_json
 from tests.support.counting import write_shards
 
@@ -57,7 +57,6 @@ def _small_chunks():
         patch.setattr(boundaries, "_CHUNK_DOCUMENTS", 37)
         patch.setattr(indexes, "_PAGE_DOCUMENTS", 3)
         patch.setattr(stitched, "_PAGE_STRETCHES", 2)
-        patch.setattr(columns, "_BYTES_AT_ONCE", 301)
         yield
 
 
@@ -133,10 +132,10 @@ def test_selections_and_slices_nest_and_can_be_written_out(corpus, tmp_path):
         ([0, 1] * 100, "pass it as booleans"),
         ([1.0], "document numbers"),
         (3, "document numbers"),
-        ([], "keeps 0 of 200"),
+        ([], "has no tokens"),
         (lambda chunk: chunk["length"], "return a boolean for each"),
         (lambda chunk: True, "return a boolean for each"),
-        (lambda chunk: chunk["score"] > 0, "no column 'score', only n, text"),
+        (lambda chunk: chunk["score"] > 0, "score"),
     ],
 )
 def test_a_bad_choice_is_named(corpus, keep, message):

@@ -20,7 +20,7 @@ from streamtok.rows.base import unsliced
 from streamtok.rows.windows import Windows
 from streamtok.space.tables import Append, Tables, cached_tables
 from streamtok.storage import Session, with_session
-from streamtok.subsets.stitched import Computed, Listed, Lister, Places, Stretches
+from streamtok.subsets.stitched import Computed, Listed, Lister
 
 _MOST_LISTED_BLOCKS = 1 << 20
 _ROWS_AT_ONCE = 1 << 16
@@ -51,7 +51,7 @@ def leftovers(rows: Rows, left: RowSet, run: object, shift: int = 0) -> tuple[Co
     key = corpus.cache_key and (corpus.cache_key, recipe)
     build = partial(_list_pieces, whole, runs)
     tables = with_session(partial(cached_tables, corpus.cache_dir, "unseen", key, build))
-    return _stitched(corpus, [Listed(tables)], recipe), 0
+    return stitched(corpus, [Listed(tables)], recipe, cuts_documents=True), 0
 
 
 def _left_of_windows(
@@ -68,7 +68,7 @@ def _left_of_windows(
         return None, int((np.diff(stretches) - 1).sum())
     Lister(tables.append).add(*stretches.T)
 
-    places: list[Places] = [Listed(tables)]
+    places: list[Computed | Listed] = [Listed(tables)]
     lost, stride = 0, windows.stride
     shared = max(0, windows.seq_len - stride)
     for blocks in computed:  # Their neighbours are unknown, so keep clear of both.
@@ -76,7 +76,8 @@ def _left_of_windows(
         lost += len(blocks.numbers) * min(shared, blocks.rows * stride)
         if length > 1:
             places.append(Computed(blocks, stride, first_row * stride + shared + shift, length))
-    return _stitched(windows.corpus, places, _recipe(run, rows, computed, runs)), lost
+    recipe = _recipe(run, rows, computed, runs)
+    return stitched(windows.corpus, places, recipe, cuts_documents=True), lost
 
 
 def _recipe(run: object, rows: Rows, computed: list[Blocks], runs: Indices) -> object:
@@ -86,15 +87,6 @@ def _recipe(run: object, rows: Rows, computed: list[Blocks], runs: Indices) -> o
     numbers = [(blocks.numbers.start, blocks.numbers.stop, blocks.rows) for blocks in computed]
     listed = hashlib.blake2b(runs.astype("<i8").tobytes()).hexdigest()
     return run, settings, first_row, len(rows), numbers, listed
-
-
-def _stitched(corpus: Corpus, places: list[Places], recipe: object) -> Corpus | None:
-    shards = [
-        Stretches.of(corpus, group, masks_seams=True, cuts_documents=True)
-        for group in places
-        if group.count
-    ]
-    return stitched(corpus, shards, recipe) if shards else None
 
 
 def _window_stretches(windows: Windows, runs: Indices, shift: int, *, has_tail: bool) -> Indices:

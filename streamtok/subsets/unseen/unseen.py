@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Real
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from streamtok.compat import unseen_v1
 from streamtok.corpus.corpus import Corpus, Handover
@@ -54,12 +54,6 @@ class Unseen:
         return next(iter(self.corpora.values()))
 
 
-class _Left(NamedTuple):
-    corpus: Corpus | None
-    lost_tokens: int
-    is_whole: bool = False
-
-
 def unseen(
     rows: Rows, state_dict: Mapping[str, Any], *, tokens: float | Mapping[str, float] | None = None
 ) -> Unseen:
@@ -80,51 +74,55 @@ def unseen(
         CheckpointError: If the state is from other rows.
         DataError: If nothing is left, or most of what is left would be lost.
     """
-    _check_rows(rows)
+    if not isinstance(rows, Rows) or not _is_supported(rows):
+        raise TypeError(
+            "unseen takes the rows that the run was on, as in unseen(pipeline.rows, state_dict). "
+            "They must be windows, documents or packed rows, or a whole mixture of them."
+        )
     rows, order, saved = _run_of(rows, state.decode(state_dict))
-    labels = [part.label for part in rows.blended]
-    weights = dict(zip(labels, rows.weights_at(saved.position), strict=True))
-    served = dict(zip(labels, rows.served(order, saved.position).tolist(), strict=True))
+    parts = {part.label: part for part in rows.blended}
+    weights = dict(zip(parts, rows.weights_at(saved.position), strict=True))
+    served = dict(zip(parts, rows.served(order, saved.position).tolist(), strict=True))
     needs = {} if tokens is None else _needs(tokens, weights)
-    if tokens is None and rows.is_mixed:
-        refuse_overlaps({part.label: part.rows for part in rows.parts if served[part.label]})
-    if tokens is None and saved.version == 1 and unseen_v1.applies(rows, saved):
-        found = unseen_v1.leftovers(rows, order, saved)
-        lefts = {
-            part.label: _handed_over(_Left(*found[part.label]), Handover(), part, saved)
-            for part in rows.parts
-        }
-        return _reported(lefts, weights, saved)
-
-    is_strict = tokens is not None or saved.version >= _FIRST_STRICT_VERSION
+    if not needs and rows.is_mixed:
+        refuse_overlaps({name: part.rows for name, part in parts.items() if served[name]})
+    is_strict = bool(needs) or saved.version >= _FIRST_STRICT_VERSION
     changes = [start for start in rows.weight_changes if start > saved.position and is_strict]
-    unserved = rows.unserved(order, saved.timeline, saved.position, current=tokens is not None)
+
     lefts = {}
-    for part, to_come in zip(rows.blended, unserved, strict=True):
-        name = part.label
-        if tokens is None:
-            left = _never_served(part, to_come, served[name], saved, is_strict)
-        else:
-            left = _enough_for(needs[name], part, to_come, saved)
-        is_remainder = served[name] > 0 or part.rows.corpora[0].handover.is_for_one_pass
-        is_for_one_pass = is_strict and is_remainder and not (left.is_whole or needs.get(name))
-        weight = weights[name] if rows.is_mixed else None
-        handover = Handover(weight, min(changes, default=None), is_for_one_pass)
-        lefts[name] = _handed_over(left, handover, part, saved)
-    return _reported(lefts, weights, saved)
+    if is_as_version_1 := not needs and saved.version == 1 and unseen_v1.applies(rows, saved):
+        for source, part in enumerate(rows.parts):
+            lefts[part.label] = unseen_v1.leftovers(rows, source, order, saved)
+    else:
+        unserved = rows.unserved(order, saved.timeline, saved.position, current=bool(needs))
+        for (name, part), to_come in zip(parts.items(), unserved, strict=True):
+            lefts[name] = _left_of(part, to_come, served[name], saved, is_current=bool(needs))
+
+    found = Unseen({}, {}, {})
+    for name, (corpus, lost) in lefts.items():
+        whole_source = partial(_whole_source, parts[name].rows, _run_key(parts[name], saved))
+        # Its first token is no target, so it must have more than is needed.
+        if is_whole := name in needs and len(corpus or ()) <= needs[name]:
+            corpus, lost = whole_source(), 0
+            found.whole.append(name)
+        found.lost_tokens[name] = lost
+        if corpus:
+            is_remainder = served[name] > 0 or parts[name].rows.corpora[0].handover.is_for_one_pass
+            handover = Handover(
+                weight=weights[name] if rows.is_mixed and not is_as_version_1 else None,
+                next_change=min(changes, default=None),
+                is_for_one_pass=is_strict and is_remainder and not (is_whole or needs.get(name)),
+                whole_source=None if is_whole else whole_source,
+            )
+            found.corpora[name] = replace(corpus, handover=handover)
+            found.weights[name] = weights[name]
+    _report(found, saved.position)
+    return found
 
 
-def _check_rows(rows: object) -> None:
-    if not isinstance(rows, Rows):
-        raise TypeError(
-            f"unseen takes the rows that the run was on, not {type(rows).__name__}: "
-            "unseen(pipeline.rows, pipeline.state_dict())."
-        )
+def _is_supported(rows: Rows) -> bool:
     is_cut_from_mixture = any(part.rows.is_mixed for part in rows.blended)
-    if is_cut_from_mixture or not rows.corpora or rows.layout.lines > 1:
-        raise TypeError(
-            "unseen needs a run on windows, documents or packed rows, or a whole mixture of them."
-        )
+    return bool(rows.corpora) and rows.layout.lines == 1 and not is_cut_from_mixture
 
 
 def _needs(tokens: float | Mapping[str, float], weights: dict[str, int]) -> dict[str, float]:
@@ -166,31 +164,27 @@ def _run_key(part: Part, saved: state.State) -> tuple[object, ...]:
     return part.label, saved.seed, saved.shuffle, saved.rows.get("began")
 
 
-def _never_served(
-    part: Part, to_come: RowSet, served: int, saved: state.State, is_strict: bool
-) -> _Left:
+def _left_of(
+    part: Part, to_come: RowSet, served: int, saved: state.State, *, is_current: bool
+) -> tuple[Corpus | None, int]:
+    """Return the rest of a source's first epoch or its current one, and how much of it is lost."""
+    rows, epoch, run = part.rows, to_come.epoch, _run_key(part, saved)
+    if is_current:
+        if epoch and _is_remainder(rows.corpora[0]):
+            return None, 0
+        shift = shift_of(rows, saved.seed, epoch)
+        return leftovers(rows, to_come, (*run, epoch) if epoch else run, shift)
     # The tokens of a dropped row are in other rows once the windows have shifted.
-    if part.rows.shift_limit and served > len(part.rows):
+    if rows.shift_limit and served > len(rows):
         to_come = RowSet()
-    corpus, lost = leftovers(part.rows, to_come, _run_key(part, saved))
-    if is_strict and to_come and lost > len(corpus or ()):
+    corpus, lost = leftovers(rows, to_come, run)
+    if saved.version >= _FIRST_STRICT_VERSION and to_come and lost > len(corpus or ()):
         raise DataError(
             f"The windows of {part.label!r} overlap so much that {lost:,} unseen tokens would be "
             f"lost, and only {len(corpus or ()):,} left. Pass tokens=, to get the whole source if "
             "that is too little."
         )
-    return _Left(corpus, lost)
-
-
-def _enough_for(need: float, part: Part, to_come: RowSet, saved: state.State) -> _Left:
-    """Return the rest of a source's current epoch, or the whole source if that is too little."""
-    rows, epoch, run = part.rows, to_come.epoch, _run_key(part, saved)
-    if epoch == 0 or not _is_remainder(rows.corpora[0]):
-        shift = shift_of(rows, saved.seed, epoch)
-        corpus, lost = leftovers(rows, to_come, (*run, epoch) if epoch else run, shift)
-        if corpus is not None and len(corpus) > need:  # Its first token is no target.
-            return _Left(corpus, lost)
-    return _Left(_whole_source(rows, run), 0, True)
+    return corpus, lost
 
 
 def _whole_source(rows: Rows, run: object) -> Corpus:
@@ -207,41 +201,24 @@ def _whole_source(rows: Rows, run: object) -> Corpus:
 
 def _is_remainder(corpus: Corpus) -> bool:
     """Whether an earlier stage left it. A slice or selection of that is a source of its own."""
-    is_narrowed = "slice" in corpus.fingerprint or (corpus.part and corpus.part.is_selection)
+    is_narrowed = "slice" in corpus.fingerprint or (corpus.part and corpus.part.bits is not None)
     return corpus.handover.whole_source is not None and not is_narrowed
 
 
-def _handed_over(left: _Left, handover: Handover, part: Part, saved: state.State) -> _Left:
-    if left.corpus is None:
-        return left
-    if not left.is_whole:
-        whole_source = partial(_whole_source, part.rows, _run_key(part, saved))
-        handover = handover._replace(whole_source=whole_source)
-    return left._replace(corpus=replace(left.corpus, handover=handover))
-
-
-def _reported(lefts: dict[str, _Left], weights: dict[str, int], saved: state.State) -> Unseen:
-    corpora = {name: left.corpus for name, left in lefts.items() if left.corpus}
-    found = Unseen(
-        corpora,
-        {name: weights[name] for name in corpora},
-        {name: left.lost_tokens for name, left in lefts.items()},
-        [name for name, left in lefts.items() if left.is_whole],
-    )
+def _report(found: Unseen, position: int) -> None:
     lost = sum(found.lost_tokens.values())
-    if not corpora:
+    if not found.corpora:
         raise DataError(
-            f"Nothing is left unseen at position {saved.position:,}"
+            f"Nothing is left unseen at position {position:,}"
             f"{f', bar {lost:,} tokens that cannot be kept' if lost else ''}. Pass tokens= to go "
             "on into another epoch, or use an earlier checkpoint or new data."
         )
-    empty = [name for name in lefts if name not in corpora]
+    empty = [name for name in found.lost_tokens if name not in found.corpora]
     _log.log(
         logging.WARNING if lost or empty else logging.INFO,
         "%s tokens are left.%s%s%s",
-        f"{sum(map(len, corpora.values())):,}",
+        f"{sum(map(len, found.corpora.values())):,}",
         f" Another {lost:,} are lost." if lost else "",
         f" Nothing is left of {name_some(empty)}, which tokens= would keep." if empty else "",
         f" That includes the whole of {name_some(found.whole)}." if found.whole else "",
     )
-    return found
