@@ -57,6 +57,7 @@ def _find_cut(text: str, latest: int, encode: Encode) -> tuple[int, int]:
     word_ends = [end.start() for end in _WORD_END.finditer(text, latest - 1024, latest)]
     for cut in [*reversed(word_ends[-_TRIES:]), *range(latest, latest - _TRIES, -1)]:
         before, after = text[cut - _CONTEXT_CHARS : cut], text[cut : cut + _CONTEXT_CHARS]
+        (before + after).encode()  # Half of a surrogate pair must raise a UnicodeError.
         ids, (count, _) = encode([before, before + after])
         if count and np.array_equal(ids[:count], ids[count : 2 * count]):
             return cut, int(count)

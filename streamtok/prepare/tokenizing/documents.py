@@ -8,27 +8,33 @@ from typing import Any
 
 from streamtok.errors import name_some
 from streamtok.prepare.tokenizing.cutting import Encode, pieces
-from streamtok.prepare.tokenizing.records import BadRecordError, Cells, Document, LeftOut
+from streamtok.prepare.tokenizing.records import BadRecordError, Cells, Document, LeftOut, Prepared
+from streamtok.prepare.tokenizing.specials import Specials
 
 DOCUMENT_CHARS = 1 << 23
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(?P<fraction>([.,]\d+)?([eE][-+]\d{1,2})?)", re.ASCII)
 _CELLS = {"": None, "true": True, "false": False}
 
 
-def text_documents(
-    record: Any, fields: tuple[str, ...], encode: Encode
-) -> list[Document] | LeftOut:
-    """Return the documents of a record's text, or why it has none."""
-    if isinstance(record, str):
-        text = record
-    elif len(fields) == 1:
-        text = _text(record, fields[0])
+def prepare_text(
+    record: Any, fields: tuple[str, ...], specials: Specials, encode: Encode
+) -> Prepared | LeftOut:
+    if type(record) is Document:
+        documents = [record]
     else:
-        text = "\n\n".join(filter(None, (_text(record, field) for field in fields)))
-    if len(text) > DOCUMENT_CHARS:
-        text.encode()  # A fault in it must show before any of it is stored.
-        return [*cut([text], encode)]
-    return [Document(text)] if text else LeftOut("empty")
+        texts = (
+            [record] if isinstance(record, str) else [_text(record, f) for f in fields or ["text"]]
+        )
+        if not (text := "\n\n".join(filter(None, texts))):
+            return LeftOut("empty")
+        documents = [*cut([text], encode)] if len(text) > DOCUMENT_CHARS else [Document(text)]
+    checksums, is_quoting = [], False
+    for document in documents:
+        checksum = zlib.crc32(document.text.encode())
+        checksums.append(checksum ^ document.ends_text)
+        is_quoting = is_quoting or specials.are_in(document.text)
+    key = checksum if document.first_checksum is None else document.first_checksum
+    return Prepared(documents, checksums, key, (), is_quoting)
 
 
 def cut(stretches: Iterable[str], encode: Encode) -> Iterator[Document]:

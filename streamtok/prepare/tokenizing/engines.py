@@ -61,7 +61,7 @@ class Reference:
     def __init__(self, spec: str) -> None:
         import tokenizers
 
-        self._backend = tokenizers.Tokenizer.from_str(spec)
+        self.spec, self._backend = spec, tokenizers.Tokenizer.from_str(spec)
         self.is_bpe = isinstance(self._backend.model, tokenizers.models.BPE)
         self.normalizes = self._backend.normalizer is not None
         if isinstance(self._backend.model, tokenizers.models.Unigram):
@@ -93,13 +93,13 @@ class Reference:
         return np.fromiter(chain.from_iterable(ids), np.uint32, int(lengths.sum())), lengths
 
 
-def fast_engine(spec: str, reference: Reference) -> "Fast | None":
+def fast_engine(reference: Reference | Bytes) -> "Fast | None":
     """Return gigatoken's version of a tokenizer, if it has one."""
-    if not reference.is_bpe:
+    if isinstance(reference, Bytes) or not reference.is_bpe:
         return None
     try:
-        engine = Fast(spec, reference)
-        added = [token["content"] for token in json.loads(spec)["added_tokens"]]
+        engine = Fast(reference)
+        added = [token["content"] for token in json.loads(reference.spec)["added_tokens"]]
         engine.encode([_HARD_TEXT, *(f"{token}a {token} b\n{token}\n" for token in added[:300])])
     except (ValueError, RuntimeError, MismatchError) as error:
         _log.info("gigatoken does not take this tokenizer: %s.", error)
@@ -110,9 +110,9 @@ def fast_engine(spec: str, reference: Reference) -> "Fast | None":
 class Fast:
     """gigatoken. `encode` raises `MismatchError` if a sample differs from the reference."""
 
-    def __init__(self, spec: str, reference: Reference) -> None:
+    def __init__(self, reference: Reference) -> None:
         self._reference = reference
-        self._spec, self._first_stand_in = _with_every_byte(spec)
+        self._spec, self._first_stand_in = _with_every_byte(reference.spec)
         self._backend = self._load()
         self._lock = threading.Lock()
         self._random = random.Random(0)

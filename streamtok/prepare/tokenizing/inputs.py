@@ -80,7 +80,8 @@ def _input(file: File, format: str | None, split: str | None) -> Input:
     if (format := format or _format(file)) is None:
         raise DataError(
             f'The name of {file.url} does not say what it holds. Pass format="jsonl" for JSON, '
-            "csv for a table with a header, parquet, arrow, or text to store it as it stands."
+            "csv for a table with a header, parquet, arrow, or text to store it as it stands. "
+            "Unpack an archive first."
         )
     return Input(file, format, _suffix(file, "compression"), split)
 

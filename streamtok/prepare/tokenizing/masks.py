@@ -4,87 +4,44 @@ An answer is learnt in the whole conversation if all of it is there. If the temp
 something out of earlier turns, it gets a document of its own.
 """
 
-import json
 import re
-from contextlib import suppress
-from functools import lru_cache
+from collections.abc import Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, TypeAlias
 
 from streamtok.prepare.tokenizing.messages import Messages, with_json_arguments
-from streamtok.prepare.tokenizing.parts import (
-    lost_parts,
-    marked,
-    marked_function,
-    parts_of,
-    tool_parts,
-)
-from streamtok.prepare.tokenizing.records import BadRecordError, segments_of, switches_between
+from streamtok.prepare.tokenizing.options import Options
+from streamtok.prepare.tokenizing.parts import lost_parts, marked, parts_of, tool_parts
+from streamtok.prepare.tokenizing.records import segments_of, switches_between
 from streamtok.prepare.tokenizing.templates import KEY, Template, inexact, shared_text
 
 _GENERATION = re.compile(r"\{%([-+]?)\s*(?:end)?generation\s*([-+]?)%\}")
 _EDGE = rf"{{%\1 if true %}}{KEY}edge{{% endif \2%}}"
 """Stands for a generation tag, with the same effect on the white space around it."""
 
-
-class Masks:
-    def __init__(
-        self, template: Template, ignore: set[str], *, learns_all: bool, may_split: bool
-    ) -> None:
-        self.template, self.ignore = template, ignore
-        self.learns_all, self.may_split = learns_all, may_split
-        self._form = lru_cache(256)(self._make_form)
-
-    def teach(
-        self, messages: Messages, settings: dict[str, Any], turns: tuple[int, ...]
-    ) -> tuple[list[list[str]], set[str]]:
-        """Return documents that teach the answers with these numbers, and the parts they lack.
-
-        A document is stretches of text, of which the odd ones are learnt.
-        """
-        conversation = _Conversation(self, messages, settings)
-        roles = tuple(message["role"] for message in messages)
-        contents = [message["content"] for message in messages]
-        # A tag such as <think> may be the generation prompt's last, and then is not learnt.
-        opens_with_tag = any(contents[number].lstrip().startswith("<") for number in turns)
-        if max(map(len, messages)) == 2 and "tools" not in settings and not opens_with_tag:
-            # One rendering is enough, if it is just a form with the messages filled in.
-            form = self._form(roles, json.dumps(settings), turns)
-            for words in (contents, [*map(str.strip, contents)]):
-                segments = [segment.format(*words) for segment in form]
-                if "".join(segments) == conversation.whole:
-                    return [segments], set()
-        return conversation.teach(turns)
-
-    def _make_form(self, roles: tuple[str, ...], as_json: str, turns: tuple[int, ...]) -> list[str]:
-        """Return the stretches of such a conversation as format strings, if it is one document."""
-        blanks = [{"role": role, "content": f"{KEY}w{n}w"} for n, role in enumerate(roles)]
-        with suppress(BadRecordError):
-            documents, lost = _Conversation(self, blanks, json.loads(as_json)).teach(turns)
-            if len(documents) == 1 and not lost:
-                escaped = (re.sub("([{}])", r"\1\1", segment) for segment in documents[0])
-                return [re.sub(rf"{KEY}w(\d+)w", r"{\1}", segment) for segment in escaped]
-        return []
+Taught: TypeAlias = tuple[list[list[str]], set[str]]
+"""Documents, as stretches of text of which the odd ones are learnt, and the parts they lack."""
 
 
-class _Conversation:
-    def __init__(self, masks: Masks, messages: Messages, settings: dict[str, Any]) -> None:
-        self._masks, self._template, self._settings = masks, masks.template, settings
-        self._messages, self._habits = messages, masks.template.habits(settings)
-        self._chat = with_json_arguments(messages) if self._habits.takes_json else messages
+class Conversation:
+    def __init__(self, template: Template, messages: Messages, settings: dict[str, Any]) -> None:
+        self.messages, self.settings = messages, settings
+        self._template, self._habits = template, template.habits(settings)
+        self._chat = [*map(with_json_arguments, messages)] if self._habits.takes_json else messages
         self.whole = self._text(len(messages))
 
-    def teach(self, turns: tuple[int, ...]) -> tuple[list[list[str]], set[str]]:
-        tags, copy = self._tags(len(self._chat), self.whole), self._marked()
+    def teach(self, turns: Sequence[int], options: Options, *, may_split: bool) -> Taught:
+        """Teach the answers with these numbers."""
+        copy = Conversation(self._template, *marked(self.messages, self.settings))
         lost = self._lost_from_prompts(turns) | copy._lost_from_prompts(turns)
+        tags = self._tags(len(self._chat), self.whole)
         documents, learnt = [], {}
         for number in turns:
-            parts, marked_parts = parts_of(self._messages[number]), parts_of(copy._messages[number])
+            parts, marked_parts = parts_of(self.messages[number]), parts_of(copy.messages[number])
             text, switches = self.whole, self._find(number, self.whole, tags)
             missing = lost_parts(parts, _learnt(text, switches))
             missing |= lost_parts(marked_parts, copy.whole)
-            suffices = missing <= self._masks.ignore and self._stops(switches)
-            if self._masks.may_split and not suffices:
+            if may_split and not (missing.issubset(options.ignore) and self._stops(switches)):
                 text = self._text(number + 1)
                 switches = self._find(number, text, self._tags(number + 1, text))
                 missing = lost_parts(parts, _learnt(text, switches))
@@ -99,7 +56,7 @@ class _Conversation:
                 documents.append(segments_of(text, switches))
 
         switches = [*chain.from_iterable(learnt.values())]
-        if self._masks.learns_all:
+        if options.train_on == "all":
             switches = [0]
             for number, message in enumerate(self._chat):
                 if message["role"] == "assistant" and number not in learnt:
@@ -108,20 +65,11 @@ class _Conversation:
             raise inexact("it changes the order of the turns")
         return documents + ([segments_of(self.whole, switches)] if switches else []), lost
 
-    def _marked(self) -> "_Conversation":
-        messages = [marked(message, f"{KEY}{n}m") for n, message in enumerate(self._messages)]
-        settings = {**self._settings}
-        if tools := settings.get("tools"):
-            settings["tools"] = [
-                marked_function(tool, f"{KEY}{n}f") for n, tool in enumerate(tools)
-            ]
-        return _Conversation(self._masks, messages, settings)
-
-    def _lost_from_prompts(self, answers: tuple[int, ...]) -> set[str]:
+    def _lost_from_prompts(self, answers: Sequence[int]) -> set[str]:
         """Reasoning that is not learnt may go, as it will when the model is used."""
-        given = [message for number, message in enumerate(self._messages) if number not in answers]
+        given = [message for number, message in enumerate(self.messages) if number not in answers]
         parts = [part for message in given for part in parts_of(message)]
-        parts += [part for tool in self._settings.get("tools", []) for part in tool_parts(tool)]
+        parts += [part for tool in self.settings.get("tools", []) for part in tool_parts(tool)]
         return lost_parts(parts, self.whole) - {"reasoning"}
 
     def _find(self, number: int, text: str, tags: list[tuple[int, int]]) -> list[int]:
@@ -129,7 +77,7 @@ class _Conversation:
         alone = self.whole if number + 1 == len(self._chat) else self._text(number + 1)
         habits = self._habits
         asked = self._chat[:number]
-        prompt = self._template.render(asked, self._settings, prompt=True) if asked else ""
+        prompt = self._template.render(asked, self.settings, prompt=True) if asked else ""
         prompt += "" if habits.is_prompted else habits.heading
         start, start_alone = (self._start(number, prompt, each) for each in (text, alone))
         answer = alone[start_alone:].removesuffix(habits.trailer)
@@ -179,11 +127,11 @@ class _Conversation:
         """Render the first messages, with a token to stop at if the last is an answer."""
         last = self._chat[count - 1]
         closing = self._habits.closings["tool_calls" in last] if last["role"] == "assistant" else ""
-        return self._template.render(self._chat[:count], self._settings, source=source) + closing
+        return self._template.render(self._chat[:count], self.settings, source=source) + closing
 
     def _tags(self, count: int, text: str) -> list[tuple[int, int]]:
         """Return what the template's generation tags enclose, in the text of the first messages."""
-        source, num_tags = _GENERATION.subn(_EDGE, self._template.source(self._settings))
+        source, num_tags = _GENERATION.subn(_EDGE, self._template.source(self.settings))
         stretches = self._text(count, source).split(f"{KEY}edge") if num_tags else [text]
         if "".join(stretches) != text:
             raise inexact("it changes the text between its generation tags")

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from copy import deepcopy
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -30,7 +31,6 @@ _ROLES |= dict.fromkeys(("observation", "function_response"), "tool")
 _ROLES |= {"human": "user"}
 _FLAGS = ("weight", "loss_weight", "loss_mask", "loss", "train", "training", "trainable", "masked")
 _FLAG_VALUES = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
-_MEDIUM = "image|audio|video|file"
 _BLANK = re.compile(r"(?:\s|</?think>)*")
 
 
@@ -53,8 +53,6 @@ def plain(value: Any) -> Any:
         return {key: kept for key, item in value.items() if (kept := plain(item)) is not None}
     if isinstance(value, np.ndarray | np.generic):
         return plain(value.tolist())
-    if hasattr(value, "model_dump"):  # The objects of OpenAI's client.
-        return plain(value.model_dump())
     return None if isinstance(value, float) and math.isnan(value) else value
 
 
@@ -90,58 +88,42 @@ def _message(given: Any) -> dict[str, Any]:
             f"has a message from {shown(speaker)}. The roles are system, user, assistant and tool"
         )
     content = given.pop("content", given.pop("value", None))
-    if role in RESULT_ROLES and not (isinstance(content, str | None) or _is_typed(content)):
-        content = json.dumps(require_json(content, "a tool's result"), ensure_ascii=False)
+    if role in RESULT_ROLES and isinstance(content, dict):
+        content = _as_json(content)
     if type(content) is str and not given and speaker != "function_call":
         return {"role": role, "content": content}
 
     calls = listed(given.pop("tool_calls", None)) + listed(given.pop("function_call", None))
     if speaker == "function_call":
         calls, content = calls + listed(content), ""
-    parts = _parts_of("" if content is None and role == "assistant" else content)
-    thoughts = [given.pop(key, "") for key in REASONING_KEYS]
-    parts += [("reasoning", text) for text in dict.fromkeys(map(_text, thoughts))]
+    if content is None and role == "assistant":
+        content = ""
+    parts = [*map(_part, content)] if isinstance(content, list) else [("text", _text(content))]
+    thoughts = dict.fromkeys(_text(given.pop(key, "")) for key in REASONING_KEYS)
+    parts += [("reasoning", text) for text in thoughts]
     parts += [(name, "") for key, name in MEDIA.items() if given.pop(key, None)]
-    calls += [text for kind, text in parts if kind == "tool_call"]
 
-    message = {"role": role, "content": "".join(text for kind, text in parts if kind == "text")}
-    extras = {
-        "tool_calls": [*map(_call, calls)],
-        "attached": sorted({kind for kind, _ in parts} & {*MEDIA.values()}),
-    }
+    message: dict[str, Any] = {"role": role}
+    message["content"] = "".join(text for kind, text in parts if kind == "text")
+    if calls:
+        message["tool_calls"] = [*map(_call, calls)]
+    if attached := {kind for kind, _ in parts} & {*MEDIA.values()}:
+        message["attached"] = sorted(attached)
     if reasoning := [text for kind, text in parts if kind == "reasoning" and text.strip()]:
-        extras |= dict.fromkeys(REASONING_KEYS, "\n".join(reasoning))
+        message |= dict.fromkeys(REASONING_KEYS, "\n".join(reasoning))
     flags = [_is_wanted(key, given.pop(key)) for key in _FLAGS if key in given]
-    weight = {} if all(flags) or role != "assistant" else {"weight": 0}
-    return message | {key: value for key, value in extras.items() if value} | weight | given
+    return message | ({} if all(flags) or role != "assistant" else {"weight": 0}) | given
 
 
-def _is_typed(content: Any) -> bool:
-    """Whether a result is a list of parts, and not just what the tool returned."""
-    parts = content if isinstance(content, list) and content else [None]
-    kinds = [str(part.get("type")) if isinstance(part, dict) else "" for part in parts]
-    return all(re.search(f"text$|{_MEDIUM}", kind) for kind in kinds)
-
-
-def _parts_of(content: Any) -> list[tuple[str, str]]:
-    """Return the kind and text of each part of a content, which is text or a list of parts."""
-    if not (isinstance(content, list) and all(isinstance(part, dict) for part in content)):
-        return [("text", _text(content))]
-    parts = []
-    for part in content:
-        kind = str(part.get("type", "text"))
-        text = part.get("text", part.get("value", part.get(kind)))
-        if kind in REASONING_KEYS:
-            parts.append(("reasoning", _text(text)))
-        elif kind == "tool_call":
-            parts.append((kind, text))
-        elif kind.endswith("text"):
-            parts.append(("text", _text(text)))
-        elif re.search(_MEDIUM, kind):
-            parts.append(("images" if "image" in kind else "attachments", ""))
-        else:
-            raise BadRecordError(f"has a message with a part of the unknown type {shown(kind)}")
-    return parts
+def _part(part: Any) -> tuple[str, str]:
+    """Return the kind and the text of one of a message's typed parts."""
+    kind = str(part.get("type")) if isinstance(part, dict) else ""
+    if re.search("image|audio|video|file", kind):
+        return "images" if "image" in kind else "attachments", ""
+    if not (kind.endswith("text") or kind in REASONING_KEYS):
+        raise BadRecordError(f"has {shown(part)} in a message, where a part of text should be")
+    text = _text(part.get("text", part.get("value", part.get(kind))))
+    return "reasoning" if kind in REASONING_KEYS else "text", text
 
 
 def _text(value: Any) -> str:
@@ -160,10 +142,6 @@ def _is_wanted(flag: str, value: Any) -> bool:
 
 
 def tool_of(given: Any) -> dict[str, Any]:
-    if callable(given):
-        from transformers.utils.chat_template_utils import get_json_schema
-
-        return get_json_schema(given)
     tool = _wrapped(given, "tool")
     if "parameters" in tool["function"]:
         tool["function"]["parameters"] = parsed(tool["function"]["parameters"] or {})
@@ -184,7 +162,7 @@ def _call(given: Any) -> dict[str, Any]:
 
 def _wrapped(given: Any, what: str) -> dict[str, Any]:
     """Return a tool or a call as OpenAI writes it, with what it holds under `function`."""
-    item = require_json(parsed(given), f"a {what}")
+    item = json.loads(_as_json(parsed(given)))
     if isinstance(item, dict) and "function" not in item:
         outer = {key: item.pop(key) for key in ("id", "type") if key in item}
         item = outer | {"function": item}
@@ -194,22 +172,15 @@ def _wrapped(given: Any, what: str) -> dict[str, Any]:
     return ({} if "type" in item else {"type": "function"}) | item | {"function": function}
 
 
-def require_json(value: Any, what: str) -> Any:
+def _as_json(value: Any) -> str:
     try:
-        json.dumps(value)
+        return json.dumps(value, ensure_ascii=False)
     except TypeError as error:
-        raise BadRecordError(f"has {what} that JSON cannot hold ({error})") from None
-    return value
+        raise BadRecordError(f"has a value that JSON cannot hold ({error})") from None
 
 
-def with_json_arguments(messages: Messages) -> Messages:
-    def dumped(call: dict[str, Any]) -> dict[str, Any]:
-        text = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-        return call | {"function": call["function"] | {"arguments": text}}
-
-    return [
-        message | {"tool_calls": [*map(dumped, message["tool_calls"])]}
-        if "tool_calls" in message
-        else message
-        for message in messages
-    ]
+def with_json_arguments(message: dict[str, Any]) -> dict[str, Any]:
+    copy = deepcopy(message) if "tool_calls" in message else message
+    for call in copy.get("tool_calls", []):
+        call["function"]["arguments"] = _as_json(call["function"]["arguments"])
+    return copy

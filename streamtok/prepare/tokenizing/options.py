@@ -81,10 +81,8 @@ class Options:
         checked_int("shard_tokens", self.shard_tokens, 1, MAX_TOKENS)
         try:
             "a".encode(self.encoding)
-        except LookupError:
-            raise ValueError(
-                f"encoding must be a name such as cp1252 or utf-16, not {self.encoding!r}."
-            ) from None
+        except LookupError as error:
+            raise ValueError(f"encoding must be such as cp1252 or utf-16: {error}.") from None
 
 
 def names_in(option: str, given: str | Sequence[str], *, commas: bool) -> tuple[str, ...]:

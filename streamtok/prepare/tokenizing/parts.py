@@ -3,19 +3,22 @@
 A part such as "a" is in almost any text, so a copy whose parts are marked is checked too.
 """
 
-import html
 import json
 import re
 from collections.abc import Iterable, Iterator
-from functools import cache
+from copy import deepcopy
+from functools import cache, partial
+from itertools import count
 from typing import Any, NamedTuple
 
-from streamtok.prepare.tokenizing.messages import REASONING_KEYS, RESULT_ROLES
+from streamtok.prepare.tokenizing.messages import REASONING_KEYS, RESULT_ROLES, Messages
+from streamtok.prepare.tokenizing.templates import KEY
 
 _NOT_WORDS = re.compile(r"""</?think>|/(?:no_?)?think\b|\\[nrt]|[\s"'\\]""")
 """What a template may trim, escape or take as a switch."""
 _WORD = re.compile(r"(?<![</|\w])\w+")
 """One that is not in a tag, which a template may look for."""
+_as_unicode_json = partial(json.dumps, ensure_ascii=False)
 _NAMES = {"system": "system", "developer": "system"} | dict.fromkeys(RESULT_ROLES, "tool_results")
 
 
@@ -33,7 +36,8 @@ def lost_parts(parts: Iterable[Part], text: str) -> set[str]:
     """
     bare, lost = cache(_bare), set()
     for name, words in parts:
-        if words.strip() not in text and not any(bare(s) in bare(text) for s in _spellings(words)):
+        spellings = (write(words) for write in (str, json.dumps, _as_unicode_json, repr))
+        if words.strip() not in text and not any(bare(each) in bare(text) for each in spellings):
             lost.add(name)
     return lost
 
@@ -56,42 +60,32 @@ def tool_parts(tool: dict[str, Any]) -> list[Part]:
     return [Part("tools", text) for text in _leaves(described)]
 
 
-def marked(message: dict[str, Any], mark: str) -> dict[str, Any]:
-    """Return a message whose parts can be taken for nothing else.
+def marked(messages: Messages, settings: dict[str, Any]) -> tuple[Messages, dict[str, Any]]:
+    """Return a conversation whose parts can be taken for nothing else."""
+    marks = (f"{KEY}{number}m" for number in count())
 
-    >>> marked({"role": "assistant", "content": "<think>a</think>a"}, "X")["content"]
-    '<think>a Xt</think>a Xw'
-    """
-    thought, tag, words = _thought_and_words(message)
-    copy = message | {"content": _with(thought, f"{mark}t") + tag + _with(words, f"{mark}w")}
-    if "reasoning" in message:
-        copy |= dict.fromkeys(REASONING_KEYS, _with(message["reasoning"], f"{mark}r"))
-    if calls := message.get("tool_calls"):
-        copy["tool_calls"] = [marked_function(call, f"{mark}{n}c") for n, call in enumerate(calls)]
-    return copy
+    def with_mark(text: str) -> str:
+        word = _WORD.search(text)
+        at = word.end() if word else len(text)
+        return f"{text[:at]} {next(marks)}{text[at:]}" if _bare(text) else text
 
-
-def marked_function(call_or_tool: dict[str, Any], mark: str) -> dict[str, Any]:
-    function = call_or_tool["function"] | {"name": call_or_tool["function"]["name"] + mark}
-    if isinstance(arguments := function.get("arguments"), dict):
-        function["arguments"] = {f"{key}{mark}": value for key, value in arguments.items()}
-    return call_or_tool | {"function": function}
-
-
-def _with(text: str, mark: str) -> str:
-    if word := _WORD.search(text):
-        return f"{text[: word.end()]} {mark}{text[word.end() :]}"
-    return f"{text} {mark}" if _bare(text) else text
+    messages, settings = deepcopy((messages, settings))
+    called = [call for message in messages for call in message.get("tool_calls", [])]
+    for function in (each["function"] for each in [*called, *settings.get("tools", [])]):
+        function["name"] += (mark := next(marks))
+        if isinstance(arguments := function.get("arguments"), dict):
+            function["arguments"] = {f"{key}{mark}": value for key, value in arguments.items()}
+    for message in messages:
+        thought, tag, words = _thought_and_words(message)
+        message["content"] = with_mark(thought) + tag + with_mark(words)
+        if "reasoning" in message:
+            message |= dict.fromkeys(REASONING_KEYS, with_mark(message["reasoning"]))
+    return messages, settings
 
 
 def _thought_and_words(message: dict[str, Any]) -> tuple[str, str, str]:
     is_answer = message["role"] == "assistant"
     return message["content"].rpartition("</think>") if is_answer else ("", "", message["content"])
-
-
-def _spellings(text: str) -> list[str]:
-    as_xml = html.escape(text).replace("&quot;", "&#34;").replace("&#x27;", "&#39;")  # As Jinja.
-    return [text, json.dumps(text, ensure_ascii=False), json.dumps(text), repr(text), as_xml]
 
 
 def _bare(text: str) -> str:

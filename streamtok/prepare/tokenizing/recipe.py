@@ -1,39 +1,26 @@
 """How one job turns records into ids. It pickles, and builds its engines where it is used."""
 
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from streamtok.errors import name_some
 from streamtok.formats.layout import Manifest
 from streamtok.formats.raw import checked_dtype
-from streamtok.prepare.tokenizing import conversations
 from streamtok.prepare.tokenizing.chats import Chats
-from streamtok.prepare.tokenizing.documents import cut, kept_values, text_documents
+from streamtok.prepare.tokenizing.conversations import COLUMNS, HEADINGS, kind_of
+from streamtok.prepare.tokenizing.documents import cut, kept_values, prepare_text
 from streamtok.prepare.tokenizing.encoder import Encoder
 from streamtok.prepare.tokenizing.engines import Bytes, Fast, Reference, fast_engine
 from streamtok.prepare.tokenizing.options import Options
-from streamtok.prepare.tokenizing.readers import Reading
-from streamtok.prepare.tokenizing.records import BadRecordError, Document, LeftOut
+from streamtok.prepare.tokenizing.records import BadRecordError, LeftOut, Prepared, Reading
 from streamtok.prepare.tokenizing.specials import Specials
 from streamtok.prepare.tokenizing.templates import Template
 from streamtok.prepare.tokenizing.tokenizers import Tokenizer
-
-
-class Prepared(NamedTuple):
-    documents: list[Document]
-    checksums: list[int]
-    """For each document, of all that is stored."""
-    key: int
-    """Decides whether they are held out."""
-    kept: tuple[Any, ...]
-    is_quoting: bool
-    ignored: Collection[str] = ()
-    """The parts of a conversation that were lost, as `ignore=` allows."""
 
 
 @dataclass(frozen=True)
@@ -52,8 +39,7 @@ class Recipe:
 
     def for_records(self, head: list[Any]) -> "Recipe":
         records = [record for record in head if isinstance(record, Mapping)]
-        can_chat = bool(self.chat_template)
-        recipe = replace(self, kind=conversations.kind_of(records, self.options.field, can_chat))
+        recipe = replace(self, kind=kind_of(records, self.options.field, bool(self.chat_template)))
         if recipe.kind == "text" and (self.template or self.options.train_on == "last"):
             raise ValueError(
                 "chat_template and train_on are for conversations, but the first records hold "
@@ -129,8 +115,8 @@ class Recipe:
     @cached_property
     def reading(self) -> Reading:
         options = self.options
-        names = options.field or (("text",) if self.kind == "text" else conversations.HEADINGS)
-        others = () if self.kind == "text" else conversations.COLUMNS
+        headings, others = ((), ()) if self.kind == "text" else (HEADINGS, COLUMNS)
+        names = options.field or ("text", *headings)
         needed = [*names, *options.keep, *others]
         end_id = self.tokenizer.eos_id if options.eos_id is None else options.eos_id
         return Reading(
@@ -153,11 +139,12 @@ class Recipe:
         if isinstance(record, BadRecordError):
             raise record
         try:
-            prepared = self._text(record) if self.kind == "text" else self._chat(record)
-        except UnicodeEncodeError:
-            raise BadRecordError("has half of a \\u surrogate pair, which is not text") from None
-        except UnicodeDecodeError:
-            raise BadRecordError("has bytes that are not UTF-8 text") from None
+            if self.kind == "text":
+                prepared = prepare_text(record, self.options.field, self._specials, self._encode)
+            else:
+                prepared = self._chats.prepare(record)
+        except UnicodeError:
+            raise BadRecordError("has half of a \\u pair, or bytes that are not UTF-8") from None
         if isinstance(prepared, LeftOut) or not self.options.keep:
             return prepared
         kept = kept_values(record, self.options.keep)
@@ -165,66 +152,25 @@ class Recipe:
         checksums = [zlib.crc32(kept_bytes, checksum) for checksum in prepared.checksums]
         return prepared._replace(checksums=checksums, kept=kept)
 
-    def _text(self, record: Any) -> Prepared | LeftOut:
-        if type(record) is Document:
-            documents: list[Document] | LeftOut = [record]
-        else:
-            documents = text_documents(record, self.options.field or ("text",), self._encode)
-        if isinstance(documents, LeftOut):
-            return documents
-        checksums, is_quoting = [], False
-        for document in documents:
-            checksum = zlib.crc32(document.text.encode())
-            checksums.append(checksum ^ document.ends_text)
-            is_quoting = is_quoting or self._specials.are_in(document.text)
-        key = checksum if document.first_checksum is None else document.first_checksum
-        return Prepared(documents, checksums, key, (), is_quoting)
-
-    def _chat(self, record: Any) -> Prepared | LeftOut:
-        example = conversations.example_of(record, self.options.field, self.template is not None)
-        if isinstance(example, LeftOut):
-            return example
-        if (len(example.answers) == 2) != (self.kind == "pairs"):
-            raise BadRecordError(f"is of another kind than the first records, the {self.kind}")
-        # Pairs with one prompt stay on one side of a split, and so do copies of a conversation.
-        checksum = zlib.crc32(ascii(example).encode())
-        key = zlib.crc32(ascii(example.prompt).encode()) if self.kind == "pairs" else checksum
-        is_quoting = self._specials.are_in(repr(example))
-        attached = conversations.attached_to(record, example)
-        taught = self._chats.documents(example, attached, is_quoting)
-        if isinstance(taught, LeftOut):
-            return taught
-        documents, ignored = taught
-        for document in documents:
-            document.text.encode()  # Raises for half of a surrogate pair.
-        return Prepared(documents, [checksum] * len(documents), key, (), is_quoting, ignored)
-
-    @cached_property
-    def _template(self) -> Template:
-        return Template(self.tokenizer, self.template)
-
     @cached_property
     def _chats(self) -> Chats:
-        return Chats(self._template, self._specials, self.options, are_pairs=self.kind == "pairs")
+        template = Template(self.tokenizer, self.template)
+        return Chats(template, self.options, are_pairs=self.kind == "pairs")
 
     @cached_property
     def _specials(self) -> Specials:
-        is_text = self.kind == "text"
-        tokens = self.tokenizer.special_tokens if is_text else self._template.control_tokens()
-        return Specials(tokens, parse=self.options.special_tokens == "parse")
-
-    @cached_property
-    def _spec(self) -> str:
-        return self._specials.respelt(self.tokenizer.spec)
+        if self.kind != "text":
+            return self._chats.specials
+        return Specials(self.tokenizer.special_tokens, parse=self.options.special_tokens == "parse")
 
     @cached_property
     def _reference(self) -> Reference | Bytes:
-        return Reference(self._spec) if self.tokenizer.spec else Bytes()
+        spec = self.tokenizer.spec
+        return Reference(self._specials.respelt(spec)) if spec else Bytes()
 
     @cached_property
     def _fast(self) -> Fast | None:
-        reference = self._reference
-        return fast_engine(self._spec, reference) if isinstance(reference, Reference) else None
+        return fast_engine(self._reference)
 
     def _encode(self, texts: list[str]) -> Any:
         return self._reference.encode(texts)

@@ -1,8 +1,15 @@
 """What passes between reading and encoding."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
+
+MAX_RECORD_BYTES = 256 << 20
+BOM = "\ufeff"
+
+Records: TypeAlias = Iterator[tuple[int, Any]]
+"""Each record with its line or row, counted from 1."""
 
 
 class Document(NamedTuple):
@@ -29,6 +36,20 @@ def switches_between(segments: Sequence[str]) -> list[int]:
     return [*accumulate(map(len, segments[:-1]))]
 
 
+class Prepared(NamedTuple):
+    """What to store of a record."""
+
+    documents: list[Document]
+    checksums: list[int]
+    """For each document, of all that is stored."""
+    key: int
+    """Decides whether they are held out."""
+    kept: tuple[Any, ...]
+    is_quoting: bool
+    ignored: Collection[str] = ()
+    """The parts of a conversation that were lost, as `ignore=` allows."""
+
+
 class LeftOut(NamedTuple):
     """Stands for a record that has nothing to store."""
 
@@ -38,9 +59,35 @@ class LeftOut(NamedTuple):
 class BadRecordError(Exception):
     """A record cannot be used. The message completes "FILE, line 3, ...".
 
-    Readers yield it in the record's place, so that they can go on.
+    Readers yield it in the record's place. If they cannot go on they raise it, about the file.
     """
 
 
 class Cells(dict[str, str]):
     """A record from a CSV file, where a number looks like any other text."""
+
+
+class Reading(NamedTuple):
+    encoding: str
+    per_line: bool
+    separator: str | None
+    """Alone on a line of a text file, this separates documents."""
+    headings: frozenset[str]
+    """A table must have one of these columns."""
+    columns: frozenset[str]
+    """All that is needed of a table."""
+    cut: Callable[[Iterable[str]], Iterator[Document]]
+
+    def columns_among(self, names: list[str]) -> list[str]:
+        """Return those to read: all if the text is in none, so that the error can list them."""
+        if self.headings.isdisjoint(names) and not any("." in name for name in self.headings):
+            return names
+        return [name for name in names if name in self.columns] or names
+
+
+def encoding_fault(text: str) -> BadRecordError | None:
+    """Return an error if a text shows that its file is binary, or has another encoding."""
+    with suppress(UnicodeEncodeError):
+        if "\0" not in text and (text.isascii() or text.encode()):
+            return None
+    return BadRecordError('has bytes that are not text. Name the encoding, as in encoding="cp1252"')

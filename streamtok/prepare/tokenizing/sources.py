@@ -12,9 +12,9 @@ from typing import Any, TypeAlias
 
 from streamtok.prepare.tokenizing.inputs import Input, find_inputs, stored_split
 from streamtok.prepare.tokenizing.options import Options
-from streamtok.prepare.tokenizing.readers import FileReader, Reading, Records
+from streamtok.prepare.tokenizing.readers import WHOLE, FileReader
+from streamtok.prepare.tokenizing.records import Reading, Records
 
-WHOLE = range(sys.maxsize)
 _FIRST_RECORDS = 64
 _DATASET_ROWS = 256
 
@@ -95,12 +95,14 @@ def find_sources(
     """Return what to read, and the files that are not read with the reason for each."""
     if isinstance(source, str | os.PathLike):
         source = [source]
-    if isinstance(source, Mapping) and not all(hasattr(v, "column_names") for v in source.values()):
-        raise TypeError("source is a dict. Pass a list of dicts, or a DatasetDict.")
-    if hasattr(source, "columns") and hasattr(source, "to_dict"):  # Its iterator gives headings.
-        raise TypeError("source is a data frame. Pass its rows as dicts, or save it as Parquet.")
-    if isinstance(source, bytes) or not isinstance(source, Iterable):
-        raise TypeError(f"source must be paths or records, not {type(source).__name__}.")
+    is_dict = isinstance(source, Mapping) and not all(
+        hasattr(v, "features") for v in source.values()
+    )
+    is_frame = hasattr(source, "columns") and hasattr(source, "to_dict")  # It yields its headings.
+    if is_dict or is_frame or isinstance(source, bytes) or not isinstance(source, Iterable):
+        raise TypeError(
+            f"source must be paths, dicts, a Dataset or a DatasetDict, not {type(source).__name__}."
+        )
     if isinstance(source, Iterator):
         head = [*islice(source, 1)]
         source = chain(head, source)
@@ -146,11 +148,8 @@ def shares(sources: Sequence[Source], number: int, num_parts: int) -> list[tuple
     start, stop = (sum(sizes) * each // num_parts for each in (number, number + 1))
     found: list[tuple[Source, range]] = []
     for source, size in zip(sources, sizes, strict=True):
-        if isinstance(source, Input) and source.compression:
-            found += [(source, WHOLE)] * (start <= size // 2 < stop)
-        elif max(start, 0) < min(stop, size):
-            # Positions that readers count for themselves may run past the end.
-            found.append((source, range(max(start, 0), stop if stop < size else WHOLE.stop)))
+        if share := range(max(start, 0), min(stop, size)):
+            found.append((source, share))
         start, stop = start - size, stop - size
     return found
 

@@ -5,13 +5,11 @@ import gzip
 import io
 import lzma
 import sys
-import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import IO, Any
 
-from streamtok.errors import DataError, StorageError, StreamtokError
+from streamtok.errors import StorageError, StreamtokError
 from streamtok.prepare.writer.folders import safe_reason
 from streamtok.storage import File, open_filesystem
 
@@ -26,28 +24,11 @@ def _zstd(stream: IO[bytes]) -> Any:
     return zstd.ZstdFile(stream, options={zstd.DecompressionParameter.window_log_max: 31})
 
 
-def _by_arrow(codec: str, stream: IO[bytes]) -> Any:
-    import pyarrow
-
-    return pyarrow.CompressedInputStream(stream, codec)
-
-
-def _zip(stream: IO[bytes]) -> Any:
-    archive = zipfile.ZipFile(stream)
-    names = [name for name in archive.namelist() if not name.endswith("/")]
-    if len(names := [name for name in names if not name.startswith("__MACOSX/")]) != 1:
-        raise DataError(f"{stream.name} holds {len(names):,} files, not one. Unpack it first.")
-    return archive.open(names[0])
-
-
 COMPRESSIONS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("gz", "gzip", "bgz"), gzip.open),
     **dict.fromkeys(("zst", "zstd"), _zstd),
     **dict.fromkeys(("xz", "lzma"), lzma.open),
     "bz2": bz2.open,
-    "lz4": partial(_by_arrow, "lz4"),
-    "br": partial(_by_arrow, "brotli"),
-    "zip": _zip,
 }
 
 
@@ -58,7 +39,7 @@ def opened(
     """Open a file. Read a compressed one to its end. `advance` is told of each stored byte."""
     try:
         with _open(file) as stored:
-            counted = _Counted(stored, file.url, advance)
+            counted = _Counted(stored, advance)
             unpacked = COMPRESSIONS[compression](counted) if compression and file.size else counted
             yield io.BufferedReader(unpacked, READ_SIZE)
             # These two take a later stream that is damaged for the file's end.
@@ -84,10 +65,9 @@ def _open(file: File) -> IO[bytes]:
 
 
 class _Counted(io.RawIOBase):
-    def __init__(self, stream: IO[bytes], name: str, advance: Callable[[float], None]) -> None:
+    def __init__(self, stream: IO[bytes], advance: Callable[[float], None]) -> None:
         self._stream = stream
         self._advance = advance
-        self.name = name
         self.has_ended = False
 
     def readable(self) -> bool:
@@ -95,9 +75,6 @@ class _Counted(io.RawIOBase):
 
     def seekable(self) -> bool:
         return True
-
-    def tell(self) -> int:
-        return self._stream.tell()
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         return self._stream.seek(offset, whence)

@@ -137,11 +137,8 @@ class Template:
 
 
 def _calling(arguments: Any) -> dict[str, Any]:
-    call = {
-        "id": "123456789",
-        "type": "function",
-        "function": {"name": "f", "arguments": arguments},
-    }
+    function = {"name": "f", "arguments": arguments}
+    call = {"id": "123456789", "type": "function", "function": function}
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 

@@ -1,31 +1,88 @@
-"""The records of a file, or of a share of it. Shares that tile a file hold each record once."""
+"""The records of a file, or of a share of it. Shares that tile a file hold each record once.
 
-from collections.abc import Callable
+A share is a range of bytes. Lines of UTF-8 and Parquet's row groups are found by seeking. Any other
+file goes whole to the share that holds its middle.
+"""
+
+import codecs
+import io
+import sys
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 
 from streamtok.errors import DataError
-from streamtok.prepare.tokenizing.readers.columnar import arrow_records, parquet_records
-from streamtok.prepare.tokenizing.readers.delimited import csv_records
-from streamtok.prepare.tokenizing.readers.json_values import json_records
-from streamtok.prepare.tokenizing.readers.plain import text_records
-from streamtok.prepare.tokenizing.readers.shares import FileFaultError, FileShare, Reading, Records
-from streamtok.prepare.tokenizing.streams import opened
+from streamtok.prepare.tokenizing.inputs import Input
+from streamtok.prepare.tokenizing.readers import columnar, delimited, json_values, plain
+from streamtok.prepare.tokenizing.records import MAX_RECORD_BYTES, BadRecordError, Reading, Records
+from streamtok.prepare.tokenizing.streams import READ_SIZE, opened
 
-__all__ = ["FileReader", "Reading", "Records"]
-
-_READERS = {
-    "text": text_records,
-    "jsonl": json_records,
-    "csv": csv_records,
-    "parquet": parquet_records,
-    "arrow": arrow_records,
-}
+WHOLE = range(sys.maxsize)
 
 
-class FileReader(FileShare):
+class FileReader:
+    def __init__(self, source: Input, share: range, reading: Reading) -> None:
+        self.name = source.file.url
+        self.unit = "row" if source.format in ("parquet", "arrow") else "line"
+        self._source, self._reading = source, reading
+        self._is_utf8 = codecs.lookup(reading.encoding).name in ("utf-8", "utf-8-sig")
+        self._has_middle = source.file.size // 2 in share
+        can_seek = self._is_utf8 and not source.compression
+        self._share = share if can_seek else WHOLE if self._has_middle else range(0)
+        self._bytes_passed = 0
+
     def records(self, advance: Callable[[float], None]) -> Records:
-        with opened(self.source.file, self.source.compression, advance) as stream:
+        if not self._share:
+            return
+        with opened(self._source.file, self._source.compression, advance) as stream:
             try:
-                yield from _READERS[self.source.format](self, stream)
-            except FileFaultError as error:
-                number, fault = error.args
-                raise DataError(f"{self.name}, line {self.place(number)}, {fault}.") from None
+                yield from self._read(stream)
+            except BadRecordError as error:
+                raise DataError(f"{self.name} {error}.") from None
+
+    def place(self, number: int) -> int:
+        """Return a record's line or row in the whole file."""
+        return number + (self._bytes_passed and self._lines_passed)
+
+    def _read(self, stream: io.BufferedReader) -> Records:
+        source, reading = self._source, self._reading
+        if source.format == "text" and reading.per_line:
+            return plain.line_records(self._lines(stream), reading.separator)
+        if source.format == "jsonl" and json_values.is_in_lines(stream.peek(), reading.encoding):
+            return json_values.line_records(self._lines(stream))
+        if source.format != "parquet" and not self._has_middle:
+            return iter(())
+        if source.format == "text":
+            return plain.records(self._decoded(stream), reading)
+        if source.format == "jsonl":
+            return json_values.records(self._decoded(stream))
+        if source.format == "csv":
+            return delimited.records(self._decoded(stream), reading, ".tsv" in self.name.lower())
+        table = io.BytesIO(stream.read()) if source.compression else stream.raw
+        if source.format == "arrow":
+            return columnar.arrow_records(table, reading)
+        return columnar.parquet_records(table, reading, self._share, source.file.size)
+
+    def _decoded(self, stream: io.BufferedReader) -> io.TextIOWrapper:
+        """Bytes that cannot be decoded are let through here, to be refused with their line."""
+        return io.TextIOWrapper(stream, self._reading.encoding, "surrogateescape")
+
+    def _lines(self, stream: io.BufferedReader) -> Iterator[bytes]:
+        """Yield the lines that start in the share, as UTF-8."""
+        lines = iter(partial(stream.readline, MAX_RECORD_BYTES + 1), b"")
+        if not self._is_utf8:
+            lines = (line.encode(errors="surrogateescape") for line in self._decoded(stream))
+        elif self._share.start:
+            self._bytes_passed = stream.seek(self._share.start - 1) + len(next(lines))
+        position = self._bytes_passed
+        while position < self._share.stop and (line := next(lines, b"")):
+            if len(line) > MAX_RECORD_BYTES:
+                raise BadRecordError(f"has a line of over {MAX_RECORD_BYTES:,} bytes. Split it")
+            yield line
+            position += len(line)
+
+    @cached_property
+    def _lines_passed(self) -> int:
+        passed = self._bytes_passed
+        with opened(self._source.file) as stream:
+            sizes = (min(READ_SIZE, passed - start) for start in range(0, passed, READ_SIZE))
+            return sum(stream.read(size).count(b"\n") for size in sizes)
