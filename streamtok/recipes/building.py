@@ -1,13 +1,11 @@
 """Makes the calls that a recipe stands for, and those for the recipes that it comes after."""
 
 import inspect
-import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import partial, reduce
 from itertools import pairwise
 from typing import Any, TypeAlias, TypeVar
 
@@ -18,26 +16,16 @@ from streamtok.mixing import mix
 from streamtok.order import Pace, Timeline
 from streamtok.pipeline import state
 from streamtok.pipeline.batch_sizes import BatchSizes
-from streamtok.recipes.reading import read_recipe
+from streamtok.recipes.schema import MAKERS as MAKERS
 from streamtok.recipes.schema import Recipe, Source, Weights
-from streamtok.rows import Rows, windows
-from streamtok.rows.documents import documents
-from streamtok.rows.packed import packed
-from streamtok.rows.pairs import pairs
+from streamtok.rows import Rows
+from streamtok.storage import Store
+from streamtok.storage.files import split_url
 from streamtok.storage.listing import shared_listings
-from streamtok.subsets.stitched import stored_corpus
 from streamtok.subsets.unseen import unseen
 
 T = TypeVar("T")
 Credentials: TypeAlias = Mapping[str, Any] | None
-
-MAKERS: dict[str, Callable[..., Rows]] = {
-    "windows": windows,
-    "masked_windows": partial(windows, document_masks=True),
-    "packed": packed,
-    "documents": documents,
-    "pairs": pairs,
-}
 _OPENED_AT_ONCE = 8
 
 
@@ -45,29 +33,22 @@ _OPENED_AT_ONCE = 8
 class _Stock:
     """What a recipe may draw from a source, after those before it."""
 
-    source: Source
+    path: list[str]
     whole: Corpus
     left: Corpus
     passes: float = 0.0
+    num_filters: int = 0
 
-    def narrowed(self, later: Source) -> "_Stock":
-        """Return it with the filters and muted documents of a later recipe too."""
-        source = _joined(self.source, later)
-        where = source.where[len(self.source.where) :]
-        whole = _chosen(self.whole, where, later.mute)
-        left = whole if self.left is self.whole else _chosen(self.left, where, later.mute)
-        return _Stock(source, whole, left, self.passes)
+    def narrowed(self, source: Source) -> "_Stock":
+        """Return it with a source's further filters, and its muted documents."""
+        where = source.where[self.num_filters :]
+        whole = _chosen(self.whole, where, source.mute)
+        left = whole if self.left is self.whole else _chosen(self.left, where, source.mute)
+        return _Stock(self.path, whole, left, self.passes, len(source.where))
 
 
 def training_rows(recipe: Recipe, credentials: Credentials = None) -> Rows:
-    stocks: dict[str, _Stock] = {}
-    trained: dict[object, str] = {}
-    for earlier in _recipes_before(recipe):
-        stocks = _left_by(earlier, *_blend(earlier, stocks, trained, credentials))
-        for name in earlier.sources:
-            if stocks[name].passes:
-                trained |= dict.fromkeys(_marks(stocks[name].whole), f"{name!r} in {earlier._file}")
-    return _blend(recipe, stocks, trained, credentials)[0]
+    return _blend(recipe, credentials)[0]
 
 
 def plain_rows(recipe: Recipe) -> Rows:
@@ -78,11 +59,8 @@ def plain_rows(recipe: Recipe) -> Rows:
 
 def validation_rows(recipe: Recipe, credentials: Credentials = None) -> Rows:
     """Muted documents are those of the training split, so only the filters apply."""
-    before = _recipes_before(recipe)
 
-    def rows_of_split(name: str, last: Source) -> Rows | None:
-        named = [earlier.sources[name] for earlier in before if name in earlier.sources]
-        source = reduce(_continued, [*named, last])
+    def rows_of_split(name: str, source: Source) -> Rows | None:
         if source.val == []:
             return None
         options = source.options | {"split": None if source.val else "val"}
@@ -98,19 +76,15 @@ def validation_rows(recipe: Recipe, credentials: Credentials = None) -> Rows:
         return mix({name: rows for name, rows in found.items() if rows is not None})
 
 
-def _blend(
-    recipe: Recipe, earlier: dict[str, _Stock], trained: dict[object, str], credentials: Credentials
-) -> tuple[Rows, dict[str, _Stock]]:
+def _blend(recipe: Recipe, credentials: Credentials) -> tuple[Rows, dict[str, _Stock]]:
     """Return a recipe's rows, and the stocks as they are once it has drawn on them."""
+    earlier = _left_by(recipe._earlier, credentials) if recipe._earlier else {}
 
     def stock_of(name: str, source: Source) -> _Stock:
-        if (stock := earlier.get(name)) and _is_same_data(stock.source, source):
-            return stock.narrowed(source)
+        if name in earlier and earlier[name].path == source.path:
+            return earlier[name].narrowed(source)
         stored = _open(source.path, source.options, credentials)
-        if not source.fresh:
-            _refuse_trained(stored, trained)
-        whole = _chosen(stored, source.where, source.mute)
-        return _Stock(source, whole, whole)
+        return _Stock(source.path, stored, stored).narrowed(source)
 
     stocks = _for_each_source(recipe, stock_of)
     schedule = _schedule(recipe, {name: Fraction(len(stocks[name].left)) for name in stocks})
@@ -142,23 +116,6 @@ def _blend(
     return rows, earlier | stocks
 
 
-def _marks(corpus: Corpus) -> list[object]:
-    """Return what tells a corpus again: its tokens after a move, and its files among others."""
-    stored = stored_corpus(corpus)
-    files = [(shard.url, shard.num_tokens) for shard in stored.shards if shard.num_tokens]
-    return [(stored.fingerprint["sample"], stored.num_tokens), *files]
-
-
-def _refuse_trained(corpus: Corpus, trained: dict[object, str]) -> None:
-    for mark in _marks(corpus):
-        if mark in trained:
-            raise ValueError(
-                f"It has tokens of {trained[mark]}, and would train on them again, muted or not. "
-                "To go on from that source, give it the same name and path in every recipe. To "
-                "count this one as new data, add `fresh: true`."
-            )
-
-
 def _schedule(recipe: Recipe, sizes: Weights) -> dict[int, Weights]:
     """Return each source's share of each phase. A phase without weights goes by `sizes`."""
     groups: dict[str, Weights] = {}
@@ -176,19 +133,9 @@ def _schedule(recipe: Recipe, sizes: Weights) -> dict[int, Weights]:
     return {start: shares_of(phase.weights or sizes) for start, phase in phases}
 
 
-def _recipes_before(recipe: Recipe) -> list[Recipe]:
-    found: dict[str, Recipe] = {}
-    while recipe.after:
-        with recipe.at("after"):
-            if (file := os.path.realpath(recipe.after)) in found:
-                raise ValueError(f"{recipe.after} would come after itself.")
-            found[file] = read_recipe(recipe.after)
-        recipe = found[file]
-    return [*reversed(found.values())]
-
-
-def _left_by(recipe: Recipe, rows: Rows, stocks: dict[str, _Stock]) -> dict[str, _Stock]:
+def _left_by(recipe: Recipe, credentials: Credentials) -> dict[str, _Stock]:
     """Work out the state in which a recipe ends, and ask what that leaves."""
+    rows, stocks = _blend(recipe, credentials)
     with recipe.at("global_batch_size"):
         if recipe.skip and not recipe.global_batch_size:
             raise ValueError("A later recipe needs it, to know which rows the skipped steps hold.")
@@ -201,7 +148,7 @@ def _left_by(recipe: Recipe, rows: Rows, stocks: dict[str, _Stock]) -> dict[str,
     end = state.State(step, timeline, recipe.seed, shuffle, rows.identity())
     with recipe.at("sources"):
         found = unseen(rows, state.encode(end), tokens=1)
-    stocks, order = dict(stocks), rows.order(recipe.shuffling, recipe.seed)
+    order = rows.order(recipe.shuffling, recipe.seed)
     for part, served in zip(rows.blended, rows.served(order, end.position), strict=True):
         stock = stocks[part.label]
         # `unseen` takes a filtered remainder for a source, and would go through it again.
@@ -211,34 +158,14 @@ def _left_by(recipe: Recipe, rows: Rows, stocks: dict[str, _Stock]) -> dict[str,
     return stocks
 
 
-def _is_same_data(one: Source, other: Source) -> bool:
-    is_same_split = other.split in (None, one.split or "train")
-    return one.path == other.path and is_same_split and not other.fresh
-
-
-def _continued(earlier: Source, later: Source) -> Source:
-    return _joined(earlier, later) if _is_same_data(earlier, later) else later
-
-
-def _joined(earlier: Source, later: Source) -> Source:
-    options = earlier.options | {"split": earlier.split or "train"}
-    if changed := [key for key, value in later.options.items() if options.get(key) != value]:
-        raise ValueError(
-            f"It goes on from an earlier recipe, which has another {changed[0]}. Set it there."
-        )
-    where = earlier.where + [test for test in later.where if test not in earlier.where]
-    val = earlier.val if later.val is None else later.val
-    return earlier.model_copy(update={"where": where, "val": val})
-
-
 def _for_each_source(recipe: Recipe, work: Callable[[str, Source], T]) -> dict[str, T]:
     def work_at(name: str) -> T:
         with recipe.at(f"sources.{name}"):
             return work(name, recipe.sources[name])
 
     # Threads hide a store's latency. On local files they would only fight for the GIL.
-    is_remote = any("://" in path for source in recipe.sources.values() for path in source.path)
-    at_once = _OPENED_AT_ONCE if is_remote else 1
+    stores = (Store(split_url(source.path[0])[0]) for source in recipe.sources.values())
+    at_once = 1 if all(store.is_local for store in stores) else _OPENED_AT_ONCE
     with ThreadPoolExecutor(at_once, "streamtok-open", shared_listings.set, ({},)) as threads:
         return dict(zip(recipe.sources, threads.map(work_at, recipe.sources), strict=True))
 

@@ -2,12 +2,11 @@
 
 import difflib
 import glob
+import logging
 import os
 import re
 from collections.abc import Collection
-from functools import cache
 from graphlib import CycleError, TopologicalSorter
-from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,68 +14,65 @@ import yaml
 from pydantic import ValidationError
 
 from streamtok.errors import name_some, printable
-from streamtok.recipes.schema import Phase, Recipe, RowOptions, Section, Source, Weights
+from streamtok.recipes.schema import Phase, Recipe, RowOptions, Source
 from streamtok.storage.files import split_url
 from streamtok.storage.secrets import kept_options, kept_path
 
-_SECTIONS: dict[str, type[Section]] = {
-    "sources": Source,
-    "phases": Phase,
-    "row_options": RowOptions,
-}
+_log = logging.getLogger("streamtok")
+
+_SECTIONS = {"sources": Source, "phases": Phase, "row_options": RowOptions}
 _MOST_MISTAKES = 5
-_MOST_VALUES = 5_000_000
-_HINTS = {
-    "\xa0".encode(): " It has a no-break space: type a plain one.",
-    rb", *(>=?|!=) *,": ' A comparison needs quotes, as in [score, ">=", 0.5].',
-}
 
 
-def read_recipe(path: str | os.PathLike[str]) -> Recipe:
-    file, text = Path(path).expanduser(), b""
+def read_recipe(path: str | os.PathLike[str], later: tuple[Path, ...] = ()) -> Recipe:
+    """Read a recipe and those before it. `later` are the files that come after this one."""
+    file = Path(path).expanduser()
     try:
-        recipe = Recipe.model_validate(yaml.load(text := file.read_bytes(), _Loader) or {})
+        recipe = Recipe.model_validate(yaml.load(file.read_bytes(), _Loader) or {})
     except (OSError, yaml.YAMLError, ValidationError, RecursionError) as error:
-        hint = "".join(hint for pattern, hint in _HINTS.items() if re.search(pattern, text))
         # Not chained, as those errors quote the file, which may hold a secret by mistake.
-        raise ValueError(printable(f"{file}: {_described(error)}{hint}")) from None
+        raise ValueError(printable(f"{file}: {_described(error)}")) from None
     recipe._file = file
+    with recipe.at("after"):
+        if file in later:
+            raise ValueError("It would come after itself.")
+        if recipe.after:
+            recipe._earlier = read_recipe(_beside(file, recipe.after), (*later, file))
     for name, source in recipe.sources.items():
         with recipe.at(f"sources.{name}"):
             _refuse_secrets(source)
-        source.path = [_beside(file, path) for path in source.path]
-        if source.val:
-            source.val = [_beside(file, path) for path in source.val]
-        if source.cache_dir:
-            source.cache_dir = _beside(file, source.cache_dir)
-    recipe.after = recipe.after and _beside(file, recipe.after)
+            source.path = [_beside(file, path) for path in source.path]
+            source.val = source.val and [_beside(file, path) for path in source.val]
+            if source.cache_dir:
+                source.cache_dir = _beside(file, source.cache_dir)
+            if recipe._earlier:
+                recipe.sources[name] = _continued(recipe._earlier, name, source)
     _check_blend(recipe)
-    with recipe.at("lanes"):
-        if recipe.lanes and recipe.shuffle is not True:
-            raise ValueError("Only the default shuffle has lanes. Leave out one of the two keys.")
     with recipe.at("skip"):
         if not all(recipe.skipped_steps):
             raise ValueError("A range stops before its second step. For step 7, write [7, 8].")
     return recipe
 
 
+def _continued(earlier: Recipe, name: str, source: Source) -> Source:
+    """Add the options and filters of the earlier source that has the same name and path."""
+    while name not in earlier.sources and earlier._earlier:
+        earlier = earlier._earlier
+    if (old := earlier.sources.get(name)) is None or old.path != source.path:
+        _log.warning("The source %r is new data: no earlier one has its name and path.", name)
+        return source
+    options = {"split": "train"} | old.options
+    if changed := [key for key, value in source.options.items() if options.get(key) != value]:
+        raise ValueError(f"It goes on from {earlier._file}, which has another {changed[0]}.")
+    where = old.where + [test for test in source.where if test not in old.where]
+    val = old.val if source.val is None else source.val
+    return old.model_copy(update={"where": where, "mute": source.mute, "val": val})
+
+
 class _Loader(yaml.SafeLoader):
     """Leaves a word as text until the schema says what it is, so `no` and `010` can be names."""
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
-
-    def construct_document(self, node: yaml.Node) -> Any:
-        @cache
-        def count_values(node: yaml.Node) -> int:
-            if isinstance(node, yaml.ScalarNode):
-                return 1
-            inner = chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
-            return 1 + sum(map(count_values, inner))
-
-        # A few lines of aliases to aliases can stand for more than any memory holds.
-        if count_values(node) > _MOST_VALUES:
-            raise yaml.YAMLError(f"with its aliases, it has over {_MOST_VALUES:,} values")
-        return super().construct_document(node)
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node, names = super().compose_mapping_node(anchor), set()
@@ -100,12 +96,9 @@ def _described(error: Exception) -> str:
         mistakes = sorted(error.errors(), key=lambda mistake: mistake["type"] != "extra_forbidden")
         return " ".join(map(_mistake, mistakes[:_MOST_MISTAKES]))
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-        begun = error.context_mark
-        context = f", {error.context} from line {begun.line + 1}" if begun else ""
-        return f"line {error.problem_mark.line + 1}: {error.problem}{context}."
-    if isinstance(error, yaml.reader.ReaderError):
-        return f"It is not UTF-8 text: at offset {error.position}, {error.reason}."
-    return f"It cannot be read: {getattr(error, 'strerror', error)}."
+        advice = 'Indent with plain spaces, and put quotes around a sign such as ">="'
+        return f"line {error.problem_mark.line + 1}: {error.problem}. {advice}."
+    return f"It cannot be read as UTF-8 text: {getattr(error, 'strerror', error)}."
 
 
 def _mistake(mistake: Any) -> str:
@@ -153,29 +146,25 @@ def _beside(file: Path, path: str) -> str:
 def _check_blend(recipe: Recipe) -> None:
     """Also puts each group after those that it holds."""
     names = recipe.sources.keys() | recipe.groups.keys()
-
-    def check(weights: Weights) -> None:
-        if unknown := [name for name in weights if name not in names]:
-            advice = _nearest(unknown[0], sorted(names))
-            raise ValueError(f"There is no source or group {unknown[0]!r}. {advice}")
-        if not any(weights.values()):
-            raise ValueError("At least one weight must be above 0.")
-
-    for name, weights in recipe.groups.items():
-        with recipe.at(f"groups.{name}"):
-            if name in recipe.sources:
-                raise ValueError("A source has that name too. Rename the group.")
-            check(weights)
     with recipe.at("groups"):
+        if both := recipe.sources.keys() & recipe.groups.keys():
+            raise ValueError(f"A source has the name {min(both)!r} too. Rename the group.")
         try:
             inner_first = [*TopologicalSorter(recipe.groups).static_order()]
         except CycleError as error:
             raise ValueError(f"A group holds itself: {' in '.join(error.args[1])}.") from None
     recipe.groups = {name: recipe.groups[name] for name in inner_first if name in recipe.groups}
+    blends = {f"groups.{name}": weights for name, weights in recipe.groups.items()}
     for number, phase in enumerate(recipe.phases):
         with recipe.at(f"phases[{number}].tokens"):
             if phase.tokens < recipe.seq_len:
                 raise ValueError(f"{phase.tokens:,} tokens make no row of {recipe.seq_len:,}.")
-        with recipe.at(f"phases[{number}].weights"):
-            if phase.weights is not None:
-                check(phase.weights)
+        if phase.weights is not None:
+            blends[f"phases[{number}].weights"] = phase.weights
+    for key, weights in blends.items():
+        with recipe.at(key):
+            if unknown := sorted(weights.keys() - names):
+                advice = _nearest(unknown[0], sorted(names))
+                raise ValueError(f"There is no source or group {unknown[0]!r}. {advice}")
+            if not any(weights.values()):
+                raise ValueError("At least one weight must be above 0.")

@@ -1,19 +1,32 @@
 """What a recipe may say, and the arithmetic that needs no data."""
 
+import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model
 
+from streamtok.corpus import open_corpus
 from streamtok.errors import StreamtokError, printable
 from streamtok.order import Lanes, Shuffle
+from streamtok.rows import Rows, documents, packed, pairs, windows
 from streamtok.subsets.conditions import Comparison
 
+MAKERS: dict[str, Callable[..., Rows]] = {
+    "windows": windows,
+    "masked_windows": partial(windows, document_masks=True),
+    "packed": packed,
+    "documents": documents,
+    "pairs": pairs,
+}
+_CONVERTED = {int: int, int | None: int, bool: bool, float: float}
+"""A file's words become these types. Any other is left to the function that takes it."""
 _COUNT = re.compile(r"(\d+(?:_\d+)*(?:\.\d+)?(?:e\+?\d\d?)?) ?([kmbgt]?)", re.IGNORECASE)
 _EXPONENTS = {"": 0, "K": 3, "M": 6, "B": 9, "G": 9, "T": 12}
 
@@ -51,48 +64,31 @@ class Section(BaseModel):
         return self.model_dump(exclude_unset=True, exclude=set(without))
 
 
-class Source(Section):
+def _keywords_of(*functions: Callable[..., Any]) -> Any:
+    """Make a section whose keys are the functions' keywords. They keep their own defaults."""
+    fields: dict[str, Any] = {
+        name: (_CONVERTED.get(parameter.annotation, Any), None)
+        for function in functions
+        for name, parameter in inspect.signature(function).parameters.items()
+        if parameter.kind is parameter.KEYWORD_ONLY
+    }
+    return create_model("Keywords", __base__=Section, **fields)
+
+
+class RowOptions(_keywords_of(*MAKERS.values())):  # type: ignore[misc]
+    pass
+
+
+class Source(_keywords_of(open_corpus)):  # type: ignore[misc]
     path: Paths
     val: Annotated[Paths | None, BeforeValidator(lambda path: [] if path is False else path)] = None
-    where: list[tuple[str, Comparison, Any]] = []
-    mute: list[Count] = []
-    fresh: bool = False
-
-    # The keywords of open_corpus, which has their defaults.
-    dtype: str | None = None
-    split: str | None = None
-    splits: dict[str, Paths] | None = None
-    eos_id: int | None = None
-    bos_id: int | None = None
-    pad_id: int | None = None
-    vocab_size: int | None = None
-    column: str | None = None
-    mask: str | list[str] | Literal[False] | None = None
-    document_index: bool | str = True
+    where: list[tuple[str, Comparison, Any]] = Field(default_factory=list)
+    mute: list[Count] = Field(default_factory=list)
     storage_options: dict[str, Any] | None = None
-    cache_dir: str | None = None
-    keep_bytes: Count = 0
-    patience_s: float = 0
-    check_dtype: bool = True
-    check_files: bool = True
-    check_tokenizer: bool = True
 
     @property
     def options(self) -> dict[str, Any]:
-        return self.given("path", "val", "where", "mute", "fresh")
-
-
-class RowOptions(Section):
-    """The keywords of the functions that make rows, which have their defaults."""
-
-    stride: int | None = None
-    document_masks: bool = False
-    shift_each_epoch: bool = False
-    pad_id: int = 0
-    overflow: Literal["split", "truncate", "drop", "error"] | None = None
-    max_document_len: int | None = None
-    multiple_of: int = 1
-    columns: list[str] = []
+        return self.given("path", "val", "where", "mute")
 
 
 class Phase(Section):
@@ -106,7 +102,6 @@ class Recipe(Section):
     row_options: RowOptions = Field(default_factory=RowOptions)
     seed: Annotated[int, BeforeValidator(str)] = 0
     shuffle: Literal[True, False, "exact"] = True
-    lanes: Annotated[Size, Field(le=1 << 16)] | None = None
     global_batch_size: Sizes | None = None
     max_passes: Annotated[float, Field(gt=0)] | None = None
     sources: Annotated[dict[str, Source], Field(min_length=1)]
@@ -116,6 +111,7 @@ class Recipe(Section):
     after: Annotated[str, Field(min_length=1)] | None = None
 
     _file: Path | None = None
+    _earlier: "Recipe | None" = None
 
     @property
     def edges(self) -> list[int]:
@@ -132,23 +128,18 @@ class Recipe(Section):
 
     @property
     def shuffling(self) -> Shuffle:
-        return Lanes(self.lanes or Lanes.count) if self.shuffle is True else self.shuffle
+        return Lanes() if self.shuffle is True else self.shuffle
 
     def settings_with(self, options: dict[str, Any]) -> dict[str, Any]:
         """Return the keywords of `Pipeline`. `after` works from the file alone, so that decides."""
-        with self.at("last_batch"):
-            if options.get("last_batch", "drop") != "drop":
-                raise ValueError("A recipe's run ends with its last whole step, so leave it out.")
-        decided: dict[str, Any] = {"seed": self.seed, "shuffle": self.shuffle, "repeat": False}
+        decided: dict[str, Any] = {"seed": self.seed, "shuffle": self.shuffle}
+        decided |= {"repeat": False, "last_batch": "drop"}
         if sizes := self.global_batch_size:
             decided["global_batch_size"] = sizes[0] if sizes.keys() == {0} else sizes
         for key, value in decided.items():
             with self.at(key):
                 if options.get(key) not in (None, value):
-                    raise ValueError(
-                        f"The recipe makes it {value}, so leave out {key}={options[key]!r}. To "
-                        "change the run, edit the file."
-                    )
+                    raise ValueError(f"The recipe makes it {value}, so leave out {key}=.")
         return options | decided | {"shuffle": self.shuffling}
 
     @contextmanager

@@ -6,6 +6,7 @@ each piece behind a little of what came before, whose ids are then dropped.
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -50,6 +51,10 @@ def without_context(encoded: Encoded, dropped: NDArray[np.int64]) -> Encoded:
         runs = np.column_stack([dropped, counts - dropped]).ravel()
         ids = ids[np.tile([False, True], len(counts)).repeat(runs)]
     return ids, counts - dropped
+
+
+def split(values: NDArray[Any], lengths: NDArray[np.int64]) -> list[NDArray[Any]]:
+    return [values[start:stop] for start, stop in pairwise([0, *np.cumsum(lengths).tolist()])]
 
 
 def _find_cut(text: str, latest: int, encode: Encode) -> tuple[int, int]:

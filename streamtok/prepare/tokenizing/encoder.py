@@ -1,12 +1,12 @@
 """Batches of documents to ids, with the tokens around each text and the mask of what is learnt."""
 
-from itertools import chain, pairwise
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streamtok.prepare.tokenizing.cutting import Encoded, without_context
+from streamtok.prepare.tokenizing.cutting import split, without_context
 from streamtok.prepare.tokenizing.engines import Bytes, Fast, Reference
 from streamtok.prepare.tokenizing.records import Document, segments_of
 
@@ -58,9 +58,8 @@ class Encoder(NamedTuple):
             rest = [number for number in range(len(documents)) if number not in found]
             offsets = self.reference.offsets([documents[number].text for number in rest])
             for number, (ids, spans) in zip(rest, offsets, strict=True):
-                switches = documents[number].switches
-                first = np.searchsorted(switches, spans[:, 0], "right")
-                last = np.searchsorted(switches, spans[:, 1], "left")
+                first = np.searchsorted(documents[number].switches, spans[:, 0], "right")
+                last = np.searchsorted(documents[number].switches, spans[:, 1], "left")
                 found[number] = np.array(ids, np.uint32), (first % 2 == 1) | (last > first)
         all_ids, masks = zip(*(found[number] for number in range(len(documents))), strict=True)
         lengths = np.array([*map(len, all_ids)])
@@ -70,24 +69,13 @@ class Encoder(NamedTuple):
 def _by_segments(documents: list[Document], engine: Fast | Bytes) -> dict[int, tuple[Any, Any]]:
     """Return the ids and mask of each document that gives the same ids when cut at its switches."""
     segments = [segments_of(document.text, document.switches) for document in documents]
-    whole_ids = _split(engine.encode([document.text for document in documents]))
-    ids, lengths = engine.encode([*chain.from_iterable(segments)])
-    counts = np.array([*map(len, segments)])
-    firsts = np.cumsum(counts) - counts
-    is_learnt = (np.arange(len(lengths)) - firsts.repeat(counts)) % 2 == 1
-    document_lengths = np.add.reduceat(lengths, firsts)
-    joined_ids = _split((ids, document_lengths))
-    masks = _split((is_learnt.repeat(lengths), document_lengths))
-    return {
-        number: (whole, masks[number])
-        for number, whole in enumerate(whole_ids)
-        if whole.tobytes() == joined_ids[number].tobytes()
-    }
-
-
-def _split(encoded: Encoded) -> list[NDArray[Any]]:
-    values, lengths = encoded
-    return [values[start:stop] for start, stop in pairwise([0, *np.cumsum(lengths).tolist()])]
+    all_ids = iter(split(*engine.encode([*chain.from_iterable(segments)])))
+    found = {}
+    for number, whole in enumerate(split(*engine.encode([each.text for each in documents]))):
+        ids = [*islice(all_ids, len(segments[number]))]
+        if whole.tobytes() == b"".join(ids):
+            found[number] = whole, (np.arange(len(ids)) % 2 == 1).repeat([*map(len, ids)])
+    return found
 
 
 def _with_edge(
@@ -117,7 +105,7 @@ def _with_edge(
 def _with_equal_prompts(tokens: Tokens) -> Tokens:
     """Where one answer's first token reaches into the prompt, both are scored from there."""
     assert tokens.mask is not None
-    masks = _split((tokens.mask, tokens.lengths))
+    masks = split(tokens.mask, tokens.lengths)
     for pair in zip(masks[::2], masks[1::2], strict=True):
         firsts = [int(mask.argmax()) for mask in pair]
         for mask, first in zip(pair, firsts, strict=True):

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streamtok.prepare.tokenizing.cutting import Encoded, pieces, without_context
+from streamtok.prepare.tokenizing.cutting import Encoded, pieces, split, without_context
 
 _log = logging.getLogger("streamtok")
 
@@ -134,11 +134,13 @@ class Fast:
         doubtful = set()
         if self._doubts("".join(unusual.values())):  # Rarely, and asking costs more than the text.
             doubtful = {number for number, text in unusual.items() if self._doubts(text)}
-        if self._first_stand_in is not None and ids.max(initial=0) >= self._first_stand_in:
-            places = np.flatnonzero(ids >= self._first_stand_in)
-            doubtful.update(np.searchsorted(np.cumsum(lengths), places, "right").tolist())
+        stand_ins = np.flatnonzero(ids >= self._first_stand_in)
+        doubtful.update(np.searchsorted(np.cumsum(lengths), stand_ins, "right").tolist())
         if doubtful:
-            ids, lengths = self._redo(texts, ids, lengths, doubtful)
+            ids_by_text = split(ids, lengths)
+            for number in doubtful:
+                ids_by_text[number] = self._reference.encode([texts[number]])[0]
+            ids, lengths = np.concatenate(ids_by_text), np.array([*map(len, ids_by_text)])
         ends = np.cumsum(lengths)
         for number in sample:
             self._compare(texts[number], ids[ends[number] - lengths[number] : ends[number]])
@@ -184,16 +186,8 @@ class Fast:
             self._is_tried[code] = True
         return _RECLASSED in text or bool(self._differs[codes].any())
 
-    def _redo(
-        self, texts: list[str], ids: NDArray[Any], lengths: NDArray[np.int64], numbers: set[int]
-    ) -> Encoded:
-        ids_by_text = np.split(ids, np.cumsum(lengths)[:-1])
-        for number in numbers:
-            ids_by_text[number] = self._reference.encode([texts[number]])[0]
-        return np.concatenate(ids_by_text), np.array([*map(len, ids_by_text)])
 
-
-def _with_every_byte(spec: str) -> tuple[str, int | None]:
+def _with_every_byte(spec: str) -> tuple[str, int]:
     """gigatoken wants a token for each byte. Add stand-ins for those that a vocabulary lacks.
 
     Returns the first of their ids. Text that holds such a byte is left to the reference.
@@ -201,13 +195,9 @@ def _with_every_byte(spec: str) -> tuple[str, int | None]:
     from tokenizers.pre_tokenizers import ByteLevel
 
     fields = json.loads(spec)
-    model = fields["model"]
-    if '"ByteLevel"' not in json.dumps(fields["pre_tokenizer"]):
-        return spec, None
-    missing = sorted(set(ByteLevel.alphabet()) - model["vocab"].keys())
-    if not missing:
-        return spec, None
-    added_ids = [token["id"] for token in fields["added_tokens"]]
-    first = max([*model["vocab"].values(), *added_ids]) + 1
-    model["vocab"] |= {byte: first + number for number, byte in enumerate(missing)}
+    vocab = fields["model"]["vocab"]
+    first = max([*vocab.values(), *(token["id"] for token in fields["added_tokens"])]) + 1
+    if '"ByteLevel"' in json.dumps(fields["pre_tokenizer"]):
+        missing = sorted(set(ByteLevel.alphabet()) - vocab.keys())
+        vocab |= {byte: first + number for number, byte in enumerate(missing)}
     return json.dumps(fields), first

@@ -56,12 +56,15 @@ class Recipe:
 
     def manifest(self, name: str) -> Manifest:
         prefix, _ = self.edges
+        record = self.tokenizer.record() | {"vocab_size": self._highest_id + 1}
+        if self.kind != "text" and self.chat_template:
+            record["chat_template"] = self.chat_template
         return Manifest(
             name=name,
             dtype=self.dtype,
             eos_id=self.eos_id,
             bos_id=prefix[0] if prefix and self.kind == "text" else None,
-            tokenizer=self._record,
+            tokenizer=record | ({"distinct_sides": True} if self.kind == "pairs" else {}),
             pairs=self.kind == "pairs",
         )
 
@@ -89,13 +92,6 @@ class Recipe:
     def _highest_id(self) -> int:
         # Separators may be ids that the user has added beyond the tokenizer's own.
         return max([self.tokenizer.vocab_size - 1, *self.edges[0], *self.edges[1]])
-
-    @cached_property
-    def _record(self) -> dict[str, Any]:
-        record = self.tokenizer.record() | {"vocab_size": self._highest_id + 1}
-        if self.kind != "text" and self.chat_template:
-            record["chat_template"] = self.chat_template
-        return record | ({"distinct_sides": True} if self.kind == "pairs" else {})
 
     @property
     def chat_template(self) -> str | dict[str, str] | None:
