@@ -1,6 +1,5 @@
 """`after` goes on with what an earlier recipe left, with no checkpoint of that."""
 
-import shutil
 from collections import Counter
 from functools import partial
 
@@ -78,20 +77,12 @@ def test_another_path_under_the_same_name_is_new_data(cook):
     assert len(cook(moved).rows.blended[0].rows) == len(cook(fresh).rows.blended[0].rows) == 249
 
 
-@pytest.mark.parametrize(
-    "source",
-    [
-        "path: rust",
-        "path: copy",
-        "path: [python/train.bin, python/val.bin], dtype: uint32",
-    ],
-)
-def test_trained_tokens_under_another_name_or_path_are_a_question(cook, folder, source):
+def test_a_source_that_goes_on_from_none_is_announced(cook, caplog):
     cook(name="first.yaml")
-    shutil.copytree(folder / "web", folder / "copy", dirs_exist_ok=True)
-    with pytest.raises(ValueError, match=r"sources\.web: It has tokens of .*first\.yaml.*fresh"):
-        cook(edited("path: web", source, text=LATER))
-    assert len(cook(edited("path: web", f"{source}, fresh: true", text=LATER)).steps()) == 20
+    cook(LATER)
+    assert "new data" not in caplog.text
+    cook(edited("path: web", "path: rust", text=LATER))
+    assert "'web' is new data" in caplog.text
 
 
 def test_a_filtered_remainder_that_was_used_up_gives_way_to_the_whole_source(cook):

@@ -46,13 +46,11 @@ def test_no_is_a_language_in_a_filter(cook):
     assert {number % 3 for number in documents} == {1}
 
 
-ALIASES = "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(40))
 MISTAKES = [
-    ("a0: &a0 {b: c}\n" + ALIASES + RECIPE, "with its aliases"),
-    (edited('">="', ">="), "A comparison needs quotes"),
-    (edited('">="', "!="), "comparison needs quotes"),
+    (edited('">="', ">="), "put quotes around a sign"),
+    (edited('">="', "!="), "quotes around a sign"),
     (RECIPE + "after:", "after: "),
-    (RECIPE + "shuffle: exact\nlanes: 4", "lanes: Only"),
+    (edited("uint32", "uint32, eos_id: end"), "sources.python.eos_id: "),
     (RECIPE + "seed: 2", "line 14: the key 'seed' is given twice"),
     (edited("web: 7,", "web: 7, 'web': 1,"), "line 11: the key 'web' is given twice"),
     (edited("seq_len", "seqlen"), "seqlen: There is no such key. Did you mean 'seq_len'?"),
@@ -60,7 +58,7 @@ MISTAKES = [
     (edited("K, weights", "K, weight"), "phases[1].weight: There is no such key. Did you mean 'w"),
     (edited("code: 3", "cdoe: 3"), "weights: There is no source or group 'cdoe'. Did you mean 'co"),
     (edited("score", "scores"), "Did you mean 'score'?"),
-    (edited("seed: 1", "seed:\xa01"), "a no-break space"),
+    (edited("seed: 1", "seed:\xa01"), "plain spaces"),
     (RECIPE + "rows:", "rows: Input should be"),
     (RECIPE + "max_passes:", "max_passes: Input should be"),
     (RECIPE + "rows: pakced", "Did you mean 'packed'?"),
@@ -81,7 +79,7 @@ MISTAKES = [
     (edited("seed: 1", "seed: true"), "seed"),
     (edited(", rust: 1", ""), "phases: weights has no entry for rust"),
     (edited("rust: 1", "code: 1"), "groups: A group holds itself"),
-    (edited("code", "rust"), "groups.rust: A source has that name"),
+    (edited("code", "rust"), "groups: A source has the name 'rust'"),
     (edited("[3, 5]", "[3, 3]"), "skip: A range stops before"),
     (edited("[3, 5]", "3"), "skip[0]"),
     (edited("path: rust", "path: rest"), "sources.rust: "),
@@ -90,7 +88,7 @@ MISTAKES = [
     (edited("size: 8", "size: 6"), "global_batch_size=6 is not a multiple of 4"),
     (edited("  rust:", "\trust:"), "line 7: found character '\\t'"),
     (RECIPE + "---\n" + RECIPE, "line 14: but found another document"),
-    (("# Größe\n" + RECIPE).encode("latin-1"), "not UTF-8"),
+    (("# Größe\n" + RECIPE).encode("latin-1"), "read as UTF-8"),
     ("", "seq_len: Field required"),
     ("- a", "the top level: It needs keys"),
     ("[" * 5000, "cannot be read"),

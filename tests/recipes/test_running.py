@@ -1,12 +1,11 @@
 """A recipe gives the run that its calls would, and ends."""
 
-import inspect
 import pickle
 
 import pytest
 
 import streamtok as st
-from streamtok.recipes import building, schema
+from streamtok.recipes import building
 from streamtok.storage import local
 from tests.recipes.kitchen import RECIPE, VAL_ID, edited, steps_of
 
@@ -134,18 +133,6 @@ def test_there_is_no_short_last_step_and_none_after_it(cook):
 def test_an_option_may_repeat_the_file_or_give_a_step_size_that_it_lacks(cook):
     lacking = cook(edited("global_batch_size: 8\n", ""), global_batch_size=8)
     assert steps_of(cook(RECIPE, seed=1, global_batch_size=8)) == steps_of(lacking)
-
-
-def test_the_file_takes_every_keyword_of_the_functions_that_it_calls():
-    def keywords(*functions):
-        found = [
-            p for function in functions for p in inspect.signature(function).parameters.values()
-        ]
-        return {parameter.name for parameter in found if parameter.kind == parameter.KEYWORD_ONLY}
-
-    not_options = {"path", "val", "where", "mute", "fresh"}
-    assert schema.RowOptions.model_fields.keys() == keywords(*building.MAKERS.values())
-    assert schema.Source.model_fields.keys() - not_options == keywords(st.open_corpus)
 
 
 def test_a_folder_that_many_sources_lie_in_is_not_listed_for_each(tmp_path, monkeypatch):

@@ -140,9 +140,8 @@ def _sides(record: Mapping[str, Any], shape: str) -> tuple[Any, list[Any]]:
     answers = [_unpacked(record[side]) for side in ("chosen", "rejected") if is_pair]
     if is_pair and record.get("prompt"):
         return _unpacked(record["prompt"]), answers
-    asked = [
-        *filter(None, (record.get("instruction") or record.get("question"), record.get("input")))
-    ]
+    question = record.get("instruction") or record.get("question")
+    asked = [text for text in (question, record.get("input")) if text]
     if listed(record.get("history")) or not all(isinstance(text, str) for text in asked):
         raise BadRecordError("has a history, or a question that is not text. Write it as messages")
     earlier: Any = next(filter(None, map(record.get, _CHATS)), [])

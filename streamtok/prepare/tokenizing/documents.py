@@ -22,9 +22,8 @@ def prepare_text(
     if type(record) is Document:
         documents = [record]
     else:
-        texts = (
-            [record] if isinstance(record, str) else [_text(record, f) for f in fields or ["text"]]
-        )
+        names = fields or ("text",)
+        texts = [record] if isinstance(record, str) else [_text(record, name) for name in names]
         if not (text := "\n\n".join(filter(None, texts))):
             return LeftOut("empty")
         documents = [*cut([text], encode)] if len(text) > DOCUMENT_CHARS else [Document(text)]

@@ -98,7 +98,8 @@ def _message(given: Any) -> dict[str, Any]:
         calls, content = calls + listed(content), ""
     if content is None and role == "assistant":
         content = ""
-    parts = [*map(_part, content)] if isinstance(content, list) else [("text", _text(content))]
+    is_typed = isinstance(content, list) and (content or role not in RESULT_ROLES)
+    parts = [*map(_part, content)] if is_typed else [("text", _text(content))]
     thoughts = dict.fromkeys(_text(given.pop(key, "")) for key in REASONING_KEYS)
     parts += [("reasoning", text) for text in thoughts]
     parts += [(name, "") for key, name in MEDIA.items() if given.pop(key, None)]

@@ -140,7 +140,7 @@ class Recipe:
             else:
                 prepared = self._chats.prepare(record)
         except UnicodeError:
-            raise BadRecordError("has half of a \\u pair, or bytes that are not UTF-8") from None
+            raise BadRecordError("has half of a \\u pair, or needs another encoding=") from None
         if isinstance(prepared, LeftOut) or not self.options.keep:
             return prepared
         kept = kept_values(record, self.options.keep)

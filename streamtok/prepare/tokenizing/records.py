@@ -1,12 +1,10 @@
 """What passes between reading and encoding."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 MAX_RECORD_BYTES = 256 << 20
-BOM = "\ufeff"
 
 Records: TypeAlias = Iterator[tuple[int, Any]]
 """Each record with its line or row, counted from 1."""
@@ -83,11 +81,3 @@ class Reading(NamedTuple):
         if self.headings.isdisjoint(names) and not any("." in name for name in self.headings):
             return names
         return [name for name in names if name in self.columns] or names
-
-
-def encoding_fault(text: str) -> BadRecordError | None:
-    """Return an error if a text shows that its file is binary, or has another encoding."""
-    with suppress(UnicodeEncodeError):
-        if "\0" not in text and (text.isascii() or text.encode()):
-            return None
-    return BadRecordError('has bytes that are not text. Name the encoding, as in encoding="cp1252"')

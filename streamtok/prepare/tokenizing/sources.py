@@ -66,12 +66,10 @@ class GivenReader:
         records: Any = self._source.records
         start, stop = self._share.start, self._share.stop
         if is_dataset(records):
-            stop, table = min(stop, len(records)), records
+            table = records.select(range(len(records))[start:stop])
             if table.format["type"] != "custom":
                 table = table.with_format(None, self._reading.columns_among(table.column_names))
-            steps = range(start, stop, _DATASET_ROWS)
-            batches = (table[at : min(stop, at + _DATASET_ROWS)] for at in steps)
-            records = chain.from_iterable(map(_rows, batches))
+            records = chain.from_iterable(map(_rows, table.iter(_DATASET_ROWS)))
         else:
             records = islice(records, start, stop)
         for number, record in enumerate(records, start + 1):
@@ -95,11 +93,10 @@ def find_sources(
     """Return what to read, and the files that are not read with the reason for each."""
     if isinstance(source, str | os.PathLike):
         source = [source]
-    is_dict = isinstance(source, Mapping) and not all(
-        hasattr(v, "features") for v in source.values()
-    )
-    is_frame = hasattr(source, "columns") and hasattr(source, "to_dict")  # It yields its headings.
-    if is_dict or is_frame or isinstance(source, bytes) or not isinstance(source, Iterable):
+    # A plain dict or a data frame would give its headings as texts.
+    splits = source.values() if isinstance(source, Mapping) else []
+    is_table = hasattr(source, "columns") or not all(hasattr(each, "features") for each in splits)
+    if is_table or isinstance(source, bytes) or not isinstance(source, Iterable):
         raise TypeError(
             f"source must be paths, dicts, a Dataset or a DatasetDict, not {type(source).__name__}."
         )

@@ -1,16 +1,15 @@
 import bz2
 import gzip
-import io
 import json
 import lzma
-import zipfile
 
 import pyarrow as pa
 import pytest
 import zstandard
 
 import streamtok as st
-from streamtok.prepare.tokenizing.readers import json_values, shares
+from streamtok.prepare.tokenizing import documents, readers
+from streamtok.prepare.tokenizing.readers import json_values
 from tests.cli.running import error_of, run, run_json
 from tests.prepare.tokenizing.helpers import BYTES, jsonl, lines_of, parquet, texts_in
 from tests.prepare.writer.helpers import contents
@@ -31,13 +30,6 @@ def arrow(new):
     with new(sink, records.schema) as writer:
         writer.write_table(records, 2)
     return sink.getvalue().to_pybytes()
-
-
-def zipped(data, names=("a.jsonl", "__MACOSX/._a.jsonl")):
-    with zipfile.ZipFile(sink := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-        for name in names:
-            archive.writestr(name, data)
-    return sink.getvalue()
 
 
 def long_zstd(data):
@@ -61,7 +53,7 @@ FILES = {
     "objects.jsonl": "\n".join(json.dumps(each, indent=1) for each in RECORDS).encode(),
     "arrays.json": (json.dumps(RECORDS[:1]) + "[]\n" + json.dumps(RECORDS[1:])).encode(),
     "comma.csv": BOM + table(","),
-    "semicolon.csv": b"sep=;\r\nA title, and more;\r\n" + table(";") + b";\r\n",
+    "semicolon.csv": b"\r\n" + table(";") + b";\r\n",
     "typed.csv": table(", ").replace(b"text", b"Text"),
     "tabs.tsv": table("\t"),
     "cat.csv": BOM + table(",", TEXTS[:1]) + BOM + table(",", TEXTS[1:]),
@@ -73,12 +65,9 @@ FILES = {
     "a.jsonl.bz2": joined(bz2.compress),
     "a.jsonl.xz": joined(lzma.compress),
     "a.jsonl.zst": joined(long_zstd),
-    "a.jsonl.lz4": joined(lambda data: pa.compress(data, "lz4", asbytes=True)),
     "a.csv.xz": lzma.compress(table(",")),
     "a.arrow.bz2": bz2.compress(arrow(pa.ipc.new_stream)),
     "a.feather.xz": lzma.compress(arrow(pa.ipc.new_file)),
-    "a.csv.br": pa.compress(table(","), "brotli", asbytes=True),
-    "a.jsonl.zip": zipped(jsonl(TEXTS)),
     "a.parquet.gz": gzip.compress(parquet(TEXTS)),
 }
 
@@ -125,22 +114,24 @@ BAD_FILES = {
     "cut.jsonl": (b'{"text": "a"}\n\n{"text": "b', "line 3, is not JSON"),
     "field.jsonl": (b'{"text": "a"}\n{"body": "b"}', "line 2, has no field 'text', only body"),
     "number.json": (b'[{"text": "a"},\n {"text": 7}]', "line 2, has 7 as 'text', not text"),
-    "cut.json": (b'[{"text": "a"},\n {"text": "b"}\n', "line 3, is not JSON"),
-    "broken.json": (b'[{"text": "a"},\n {"text":\n b}]', "line 3, is not JSON"),
-    "nested.json": (b'[\n["question", "answer"]]', "line 2, has a bracket"),
+    "cut.json": (b'[{"text": "a"},\n {"text": "b"}\n', "not JSON from line 3"),
+    "broken.json": (b'[{"text": "a"},\n {"text":\n b}]', "not JSON from line 2"),
+    "nested.json": (b'[\n["question", "answer"]]', "has a bracket where a record should be, in line 2"),
     "joined.csv": (b"id,text\n1,a\nid,url,text\n2,b.org,b\n", "line 3, has 3 cells"),
     "half.jsonl": (rb'{"text": "\ud83d"}', "line 1, has half of a"),
-    "latin.txt": (b"a\n" * 600_000 + b"caf\xe9", "line 600001, has bytes that cannot be"),
+    "latin.txt": (b"a\n" * 600_000 + b"caf\xe9", "has bytes that are not text"),
     "cells.csv": (b'id,text\n1,"a\nb"\n2,c,d\n', "line 4, has 3 cells"),
-    "quote.csv": (b'id,text\n1,"a\n2,b\n', "line 2, has quotes that do not pair"),
-    "other.csv": (b"id;body\n1;a\n", "no field 'text', only id, body"),
-    "twice.csv": (b"text,text\na,b\n", "two columns"),
+    "quote.csv": (b'id,text\n1,"a\n2,b\n', "is no table from line 2"),
+    "other.csv": (b"id;body\n1;a\n", "starts with id, body"),
+    "twice.csv": (b"text,text\na,b\n", "column once"),
+    "title.csv": (b"A title\nid,text\n1,a\n", "remove the lines above the header"),
+    "reordered.csv": (b"id,text,\n1,a,\ntext,id\nb,2\n", "columns in another order"),
+    "wide.txt": ("a b".encode("utf-16-le"), "has bytes that are not text"),
     "number.parquet": (parquet([1, 2]), "row 1, has 1 as"),
     "cut.parquet": (parquet(TEXTS)[:-9], "Check that it is whole"),
     "cut.txt.gz": (gzip.compress(b"text")[:-9], "Check that it is whole"),
     "cut.jsonl.zst": (zstandard.compress(jsonl(TEXTS))[:-9], "Check that it is whole"),
-    "cut.txt.lz4": (pa.compress(b"text" * 9, "lz4", asbytes=True)[:-6], "Check that it is whole"),
-    "two.txt.zip": (zipped(b"a", ["a.txt", "b.txt"]), "holds 2 files"),
+    "a.txt.zip": (b"PK", "Unpack an archive first"),
     "data.dat": (b"a,b", "--format"),
 }
 
@@ -156,9 +147,10 @@ def test_bad_input_is_refused_by_file_and_line_and_leaves_nothing(save, out, nam
 
 @pytest.mark.parametrize("data", [jsonl(["8 chars.", "nine char"]), b'["a",\n"' + b"b" * 99])
 def test_a_record_over_the_limit_is_refused(save, out, monkeypatch, data):
-    monkeypatch.setattr(shares, "MAX_RECORD_BYTES", 21)
+    monkeypatch.setattr(readers, "MAX_RECORD_BYTES", 21)
+    monkeypatch.setattr(json_values, "MAX_RECORD_BYTES", 21)
     source = save("a.json", data)
-    assert "line 2, starts a record that is over" in error_of("tokenize", source, "-o", out, *BYTES)
+    assert "over 21 bytes" in error_of("tokenize", source, "-o", out, *BYTES)
 
 
 @pytest.mark.parametrize("parts", [[()], [("--part", "0/2"), ("--part", "1/2")]])
@@ -201,11 +193,18 @@ def test_numbers_in_a_spreadsheet_are_kept_as_numbers(save, out):
     assert [corpus.column(name).tolist() for name in ("id", "score")] == [["007", "008"], [0.5, 2]]
 
 
-def test_joined_tables_may_order_their_columns_in_other_ways(save, out):
-    source = save("a.csv", b"id,text,\n1,a,\ntext,id\nb,2\nid,text\n3,c\n4,id\n")
-    st.tokenize(source, out, tokenizer="bytes", keep="id")
-    assert texts_in(out) == ["a", "b", "c", "id"]
-    assert st.open_corpus(out).column("id").tolist() == [1, 2, 3, 4]
+@pytest.mark.parametrize("per_line", [False, True])
+def test_a_text_in_another_encoding_can_be_skipped(save, out, per_line):
+    sources = [save("a.txt", b"caf\xe9"), save("b.txt", b"tea")]
+    report = st.tokenize(sources, out, tokenizer="bytes", skip_bad=True, per_line=per_line)
+    assert (texts_in(out), report.left_out) == (["tea"], {"bad": 1})
+
+
+def test_a_text_whose_start_is_stored_cannot_be_skipped(save, out, monkeypatch):
+    monkeypatch.setattr(documents, "DOCUMENT_CHARS", 1 << 16)
+    with pytest.raises(st.DataError, match="bytes that are not text"):
+        source = save("a.txt", b"a\n" * 600_000 + b"caf\xe9")
+        st.tokenize(source, out, tokenizer="bytes", skip_bad=True)
 
 
 def test_a_quote_is_text_in_a_tsv_that_was_saved_without_quoting(save, out):

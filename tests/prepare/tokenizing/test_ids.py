@@ -153,7 +153,7 @@ def test_one_wrong_sample_gives_the_whole_job_to_the_reference(
 
 def test_sampling_goes_on_for_as_long_as_the_job(llama):
     spec = from_transformers(llama).backend_tokenizer.to_str()
-    engine = engines.Fast(spec, engines.Reference(spec))
+    engine = engines.Fast(engines.Reference(spec))
     batch = ["the " * 500] * 2000
     assert len(engine._sample(batch, 4_000_000)) > 60
     assert 90 < sum(len(engine._sample(batch, 4_000_000)) for _ in range(100)) < 110
@@ -164,7 +164,7 @@ def test_letters_that_only_one_engine_knows_get_the_models_ids_with_no_sample(au
     spec = (model := auto(GPT2)).backend_tokenizer.to_str()
     codes = [*range(0x870, 0x8A0), *range(0x10940, 0x10960), 0x323B0, 0x1F600]
     texts = ["plain", *(f"It is {chr(code)}'ll or 2{chr(code)}'s" for code in codes)]
-    ids, _ = engines.Fast(spec, engines.Reference(spec)).encode(texts)
+    ids, _ = engines.Fast(engines.Reference(spec)).encode(texts)
     assert ids.tolist() == [token for each in model(texts).input_ids for token in each]
 
 
@@ -181,7 +181,7 @@ def test_marks_and_cases_that_only_one_engine_knows_get_the_models_ids_with_no_s
     by_case = splitters.Split(tokenizers.Regex(O200K_PATTERN), "isolated")
     model.pre_tokenizer = splitters.Sequence([by_case, by_bytes])
     spec = model.to_str()
-    engine = engines.Fast(spec, engines.Reference(spec))
+    engine = engines.Fast(engines.Reference(spec))
     for text in ["a\u0316\u1dfa", "a\u0898\u0316", "\u0295Bb", "\U00011935\U00011930"]:
         assert engine.encode([text])[0].tolist() == model.encode(text).ids
     assert not engine._doubts("Привет 日本語 မြန်မာ 🙂")

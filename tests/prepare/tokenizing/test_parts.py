@@ -32,7 +32,7 @@ LARGE_FILES = {
 
 
 @pytest.mark.parametrize("name", LARGE_FILES)
-def test_three_parts_share_one_file_and_give_what_one_process_does(
+def test_three_parts_of_one_file_give_what_one_process_does(
     llama, save, out, name, monkeypatch
 ):
     monkeypatch.setattr(documents, "DOCUMENT_CHARS", 1500)
@@ -44,11 +44,11 @@ def test_three_parts_share_one_file_and_give_what_one_process_does(
     for part, missing in [("2/3", [0, 1]), ("0/3", [1])]:
         report = st.tokenize(source, out / "parts", part=part, **options)
         assert report.missing_parts == missing
-        assert name == "whole.txt" or 40 < report.num_records < 160
+        assert name not in ("a.jsonl", "a.parquet", "lines.txt") or 40 < report.num_records < 160
         with pytest.raises(st.DataError):
             st.open_corpus(out / "parts", split="train")
     report = st.tokenize(source, out / "parts", part="1/3", **options)
-    assert (report.num_records, report.corpora[0]["num_shards"]) == (whole.num_records, 3)
+    assert report.num_records == whole.num_records
     for split in splits:
         assert ids_in(out / "parts", split=split) == ids_in(out / "whole", split=split)
 

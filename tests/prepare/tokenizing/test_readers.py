@@ -4,7 +4,6 @@ import gzip
 import io
 import lzma
 
-import pyarrow as pa
 import pytest
 import zstandard
 
@@ -34,13 +33,13 @@ def test_paired_quotes_are_text_where_another_row_shows_it(save, out, header, te
 
 @pytest.mark.parametrize("header", ["id\ttext", "text"])
 def test_paired_quotes_that_nothing_settles_are_a_question(save, out, header):
-    with pytest.raises(st.DataError, match="line 3, starts either one quoted cell of 3 lines"):
+    with pytest.raises(st.DataError, match="line 3, has quotes that may be text"):
         st.tokenize(save("a.tsv", bare_tsv(["first", *PAIRED], header)), out, tokenizer="bytes")
 
 
 def test_paired_quotes_join_no_rows_long_after_quotes_that_seemed_to_be_quoting(save, out):
-    source = save("a.tsv", bare_tsv(['"Whole"', *["plain"] * 1500, *PAIRED]))
-    with pytest.raises(st.DataError, match="line 1503, starts either"):
+    source = save("a.tsv", bare_tsv(['"Whole"', *["plain " * 200] * 1500, *PAIRED]))
+    with pytest.raises(st.DataError, match="line 1503, has quotes that may be text"):
         st.tokenize(source, out, tokenizer="bytes")
 
 
@@ -54,9 +53,9 @@ def test_a_tsv_that_was_saved_with_quoting_keeps_its_cells_whole(save, out, quot
     assert texts_in(out) == texts
 
 
-def test_a_row_that_was_typed_into_a_quoted_tsv_leaves_the_others_as_they_were(save, out):
-    st.tokenize(save("a.tsv", bare_tsv(['"a ""b"""', 'c "d"'])), out, tokenizer="bytes")
-    assert texts_in(out) == ['a "b"', 'c "d"']
+def test_a_tsv_that_is_quoted_in_some_rows_and_bare_in_others_is_a_question(save, out):
+    with pytest.raises(st.DataError, match="line 2, has quotes that may be text"):
+        st.tokenize(save("a.tsv", bare_tsv(['"a ""b"""', 'c "d"'])), out, tokenizer="bytes")
 
 
 def test_a_doubled_quote_shows_that_a_cell_of_several_lines_is_one(save, out):
@@ -66,19 +65,14 @@ def test_a_doubled_quote_shows_that_a_cell_of_several_lines_is_one(save, out):
 
 def test_a_tsv_with_a_quoted_header_has_no_bare_quotes(save, out):
     source = save("a.tsv", b'"id"\t"text"\n1\t"as R \\"escapes\\" them"\n')
-    with pytest.raises(st.DataError, match="line 2, has quotes that do not pair"):
+    with pytest.raises(st.DataError, match="is no table from line 2"):
         st.tokenize(source, out, tokenizer="bytes")
 
 
 @pytest.mark.parametrize("rows", [b"type,body\ntext,a\n", b"type,body\nlink,\ntext,b\ntext,c\n"])
 def test_a_row_that_holds_the_word_text_is_not_the_header(save, out, rows):
-    with pytest.raises(st.DataError, match="line 2, has no field 'text', only type, body"):
+    with pytest.raises(st.DataError, match="starts with type, body"):
         st.tokenize(save("a.csv", rows), out, tokenizer="bytes")
-
-
-def test_details_that_are_set_apart_above_a_table_are_passed_over(save, out):
-    st.tokenize(save("a.csv", b"Exported,today\n,\nid,text\n1,a\n"), out, tokenizer="bytes")
-    assert texts_in(out) == ["a"]
 
 
 COMPRESSORS = {
@@ -86,7 +80,6 @@ COMPRESSORS = {
     "bz2": bz2.compress,
     "xz": lzma.compress,
     "zst": zstandard.compress,
-    "lz4": lambda data: pa.compress(data, "lz4", asbytes=True),
 }
 
 

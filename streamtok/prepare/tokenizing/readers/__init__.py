@@ -17,6 +17,7 @@ from streamtok.prepare.tokenizing.records import MAX_RECORD_BYTES, BadRecordErro
 from streamtok.prepare.tokenizing.streams import READ_SIZE, opened
 
 WHOLE = range(sys.maxsize)
+_NOT_TEXT = 'has bytes that are not text. Name the encoding, such as encoding="cp1252"'
 
 
 class FileReader:
@@ -33,11 +34,17 @@ class FileReader:
     def records(self, advance: Callable[[float], None]) -> Records:
         if not self._share:
             return
+        number = 0
         with opened(self._source.file, self._source.compression, advance) as stream:
             try:
-                yield from self._read(stream)
+                for number, record in self._read(stream):
+                    yield number, record
             except BadRecordError as error:
                 raise DataError(f"{self.name} {error}.") from None
+            except UnicodeError:
+                if number or self._source.format != "text" or self._reading.per_line:
+                    raise DataError(f"{self.name} {_NOT_TEXT}.") from None
+                yield 1, BadRecordError(_NOT_TEXT)  # None of it is stored, so it can be skipped.
 
     def place(self, number: int) -> int:
         """Return a record's line or row in the whole file."""
@@ -45,6 +52,8 @@ class FileReader:
 
     def _read(self, stream: io.BufferedReader) -> Records:
         source, reading = self._source, self._reading
+        if self.unit == "line" and self._is_utf8 and self._has_middle and 0 in stream.peek()[:1024]:
+            raise UnicodeError  # Zero bytes decode, but show a binary file or UTF-16.
         if source.format == "text" and reading.per_line:
             return plain.line_records(self._lines(stream), reading.separator)
         if source.format == "jsonl" and json_values.is_in_lines(stream.peek(), reading.encoding):
@@ -63,14 +72,13 @@ class FileReader:
         return columnar.parquet_records(table, reading, self._share, source.file.size)
 
     def _decoded(self, stream: io.BufferedReader) -> io.TextIOWrapper:
-        """Bytes that cannot be decoded are let through here, to be refused with their line."""
-        return io.TextIOWrapper(stream, self._reading.encoding, "surrogateescape")
+        return io.TextIOWrapper(stream, self._reading.encoding)
 
     def _lines(self, stream: io.BufferedReader) -> Iterator[bytes]:
         """Yield the lines that start in the share, as UTF-8."""
         lines = iter(partial(stream.readline, MAX_RECORD_BYTES + 1), b"")
         if not self._is_utf8:
-            lines = (line.encode(errors="surrogateescape") for line in self._decoded(stream))
+            lines = map(str.encode, self._decoded(stream))
         elif self._share.start:
             self._bytes_passed = stream.seek(self._share.start - 1) + len(next(lines))
         position = self._bytes_passed

@@ -6,17 +6,9 @@ from itertools import chain
 from typing import IO
 
 from streamtok.errors import name_some
-from streamtok.prepare.tokenizing.records import (
-    BOM,
-    MAX_RECORD_BYTES,
-    BadRecordError,
-    Cells,
-    LeftOut,
-    Reading,
-    Records,
-    encoding_fault,
-)
+from streamtok.prepare.tokenizing.records import BadRecordError, Cells, LeftOut, Reading, Records
 
+_MOST_CELL_CHARS = 256 << 20
 _DELIMITERS = "\x1f,;\t|"
 """The first is in no file. It wins if the header has one column, where a comma is text."""
 _QUOTED_CELL = re.compile(r'(?<![^\t\n])"[^"]*(?:""[^"]*)*(?:"(?![^\t\n])|\Z)')
@@ -24,7 +16,7 @@ _SAVE_AGAIN = "Save the table again as CSV with one header, or as JSON Lines"
 
 
 def records(stream: IO[str], reading: Reading, is_tsv: bool) -> Records:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
+    csv.field_size_limit(max(csv.field_size_limit(), _MOST_CELL_CHARS))
     head = stream.readlines(1 << 20)
     first, sample = next(filter(str.strip, head), ""), "".join(head)
     delimiter = max("\t" * is_tsv + _DELIMITERS, key=first.count)
@@ -32,7 +24,7 @@ def records(stream: IO[str], reading: Reading, is_tsv: bool) -> Records:
     may_be_bare = delimiter == "\t" and '"' not in first
     is_bare = may_be_bare and '"' in _QUOTED_CELL.sub("", sample)
     rows = csv.reader(
-        (line.lstrip(BOM) for line in chain(head, stream)),
+        (line.lstrip("\ufeff") for line in chain(head, stream)),
         delimiter=delimiter,
         quoting=csv.QUOTE_NONE if is_bare else csv.QUOTE_MINIMAL,
         skipinitialspace=delimiter != "\t" and f"{delimiter} " in first,
@@ -44,7 +36,7 @@ def records(stream: IO[str], reading: Reading, is_tsv: bool) -> Records:
     number = 1
     try:
         for cells in rows:
-            if not (text := "".join(cells)).strip():
+            if not "".join(cells).strip():
                 pass
             elif not header:
                 header, names = cells, _column_names(cells, reading)
@@ -53,7 +45,7 @@ def records(stream: IO[str], reading: Reading, is_tsv: bool) -> Records:
             elif {*filter(None, cells)} == {*filter(None, header)}:
                 raise csv.Error("a second header has the columns in another order")
             else:
-                yield number, encoding_fault(text) or _record(cells, names, is_doubtful, is_bare)
+                yield number, _record(cells, names, is_doubtful, is_bare)
             number = rows.line_num + 1
     except csv.Error as error:
         raise BadRecordError(f"is no table from line {number} ({error}). {_SAVE_AGAIN}") from None
@@ -65,7 +57,7 @@ def _column_names(header: list[str], reading: Reading) -> list[str]:
     respelt = {name.lower(): name for name in reading.columns if name not in given}
     names = [name if name in reading.columns else respelt.get(name.lower(), name) for name in given]
     if max(map(names.count, reading.headings)) != 1:
-        raise encoding_fault("".join(header)) or BadRecordError(
+        raise BadRecordError(
             f"must start with a header that names the text's column once, but starts with "
             f"{name_some(names, 12)}. Choose with field=, or remove the lines above the header"
         )

@@ -6,23 +6,17 @@ import re
 from collections.abc import Iterable
 from typing import IO
 
-from streamtok.prepare.tokenizing.records import (
-    BOM,
-    MAX_RECORD_BYTES,
-    BadRecordError,
-    Records,
-    encoding_fault,
-)
+from streamtok.prepare.tokenizing.records import MAX_RECORD_BYTES, BadRecordError, Records
 from streamtok.prepare.tokenizing.streams import READ_SIZE
 
 _JSON = json.JSONDecoder(strict=False)  # A tab that was typed inside a string is a tab.
 _GAP = re.compile(r"[\s\ufeff\x1a,\[\]]*")
-_SPANS_LINES = re.compile(r"\[|\{(.*[{\[,:])?[ \t\r]*\n")
+_SPANS_LINES = re.compile(r"[\s\ufeff]*(\[|\{(.*[{\[,:])?[ \t\r]*\n)")
 
 
 def is_in_lines(head: bytes, encoding: str) -> bool:
     """A file is JSON Lines unless it starts with an array, or its first line must go on."""
-    return not _SPANS_LINES.match(head[: 1 << 16].decode(encoding, "ignore").lstrip(BOM).lstrip())
+    return not _SPANS_LINES.match(head[: 1 << 16].decode(encoding, "ignore"))
 
 
 def line_records(lines: Iterable[bytes]) -> Records:
@@ -33,11 +27,10 @@ def line_records(lines: Iterable[bytes]) -> Records:
         try:
             value = decode(line)
         except (ValueError, RecursionError):  # It may be blank, hold NaN, or join two files.
-            text = line.decode(errors="surrogateescape")
             try:
-                value = [record for _, record in records(io.StringIO(text))]
-            except BadRecordError:
-                value = encoding_fault(text) or BadRecordError("is not JSON")
+                value = [record for _, record in records(io.StringIO(line.decode()))]
+            except (BadRecordError, UnicodeError):
+                value = BadRecordError("is not JSON, or needs another encoding=")
         for record in value if type(value) is list else (value,):
             yield number, record
 
@@ -66,6 +59,6 @@ def records(stream: IO[str]) -> Records:
             if not rest and depth == 0:
                 return
             fault = f"is not JSON from line {line}, or has over {MAX_RECORD_BYTES:,} bytes there"
-            raise encoding_fault(rest) or BadRecordError(fault) from None
-        yield line, encoding_fault(text[at:end]) or value
+            raise BadRecordError(fault) from None
+        yield line, value
         at, line = end, line + text.count("\n", at, end)

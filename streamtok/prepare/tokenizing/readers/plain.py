@@ -2,41 +2,32 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import groupby
+from itertools import chain, groupby
 from operator import itemgetter
 from typing import IO
 
-from streamtok.prepare.tokenizing.records import (
-    BOM,
-    BadRecordError,
-    LeftOut,
-    Reading,
-    Records,
-    encoding_fault,
-)
+from streamtok.prepare.tokenizing.records import LeftOut, Reading, Records
 from streamtok.prepare.tokenizing.streams import READ_SIZE
+
+_BOM = "\ufeff"
 
 
 def line_records(lines: Iterable[bytes], separator: str | None) -> Records:
+    """Bytes that cannot be decoded are let through, to be refused with their line."""
     for number, line in enumerate(lines, 1):
-        for text in line.decode(errors="surrogateescape").lstrip(BOM).rstrip("\n").split("\r"):
+        for text in line.decode(errors="surrogateescape").lstrip(_BOM).rstrip("\n").split("\r"):
             if text.strip() not in ("", separator):
-                yield number, encoding_fault(text) or text
+                yield number, text
 
 
 def records(stream: IO[str], reading: Reading) -> Records:
     for first_line, stretches in groupby(_stretches(stream, reading.separator), itemgetter(0)):
-        piece = None
-        try:
-            for piece in reading.cut(_checked(map(itemgetter(1), stretches))):
-                if piece.text.strip() or not (piece.starts_text and piece.ends_text):
-                    yield first_line, piece
-                elif first_line == 1:
-                    yield first_line, LeftOut("empty")
-        except BadRecordError as error:
-            if piece:  # Its start is stored, so it cannot be skipped.
-                raise
-            yield first_line, error
+        texts = filter(None, map(itemgetter(1), stretches))
+        for piece in reading.cut(chain([next(texts, "")[1:]], texts)):  # Without the line break.
+            if piece.text.strip() or not (piece.starts_text and piece.ends_text):
+                yield first_line, piece
+            elif first_line == 1:
+                yield first_line, LeftOut("empty")
 
 
 def _stretches(stream: IO[str], separator: str | None) -> Iterator[tuple[int, str]]:
@@ -48,7 +39,7 @@ def _stretches(stream: IO[str], separator: str | None) -> Iterator[tuple[int, st
     separator_line = re.compile(rf"\n[ \t]*{spelling}[ \t]*(?=\n|\Z)")
     first_line, num_lines, line_break = 1, 0, "\n"
     while more := stream.read(READ_SIZE) + stream.readline(READ_SIZE):
-        lines = (line_break + more).replace("\n" + BOM, "\n")
+        lines = (line_break + more).replace("\n" + _BOM, "\n")
         line_break = "\n" if lines.endswith("\n") else ""
         for is_after_separator, text in enumerate(separator_line.split(lines.removesuffix("\n"))):
             if is_after_separator:
@@ -57,11 +48,3 @@ def _stretches(stream: IO[str], separator: str | None) -> Iterator[tuple[int, st
             yield first_line, text
             num_lines += text.count("\n")
     yield first_line, line_break
-
-
-def _checked(stretches: Iterable[str]) -> Iterator[str]:
-    """Yield a text without the line break that it starts with, as far as it can be decoded."""
-    for is_later, stretch in enumerate(filter(None, stretches)):
-        if fault := encoding_fault(stretch):
-            raise fault
-        yield stretch if is_later else stretch[1:]
