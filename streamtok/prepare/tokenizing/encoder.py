@@ -73,7 +73,7 @@ def _by_segments(documents: list[Document], engine: Fast | Bytes) -> dict[int, t
     found = {}
     for number, whole in enumerate(split(*engine.encode([each.text for each in documents]))):
         ids = [*islice(all_ids, len(segments[number]))]
-        if whole.tobytes() == b"".join(ids):
+        if whole.tobytes() == np.concatenate(ids).tobytes():
             found[number] = whole, (np.arange(len(ids)) % 2 == 1).repeat([*map(len, ids)])
     return found
 

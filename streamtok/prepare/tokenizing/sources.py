@@ -1,10 +1,7 @@
 """Where a job's records come from, files or Python objects, and how they are shared out."""
 
 import os
-import pickle
 import sys
-import tempfile
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -32,27 +29,6 @@ class Given:
 
 
 Source: TypeAlias = Input | Given
-
-
-class _Spooled:
-    """An iterator's records in a file that has no name, to be read as often as needed."""
-
-    def __init__(self, records: Iterator[Any]) -> None:
-        self._file, self._count = tempfile.TemporaryFile(), 0  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        for record in records:
-            pickle.dump(dict(record) if isinstance(record, Mapping) else record, self._file)
-            self._count += 1
-
-    def __iter__(self) -> Iterator[Any]:
-        self._file.seek(0)
-        return (pickle.load(self._file) for _ in range(self._count))
-
-
-def readable_again(source: Source) -> Source:
-    if isinstance(source, Given) and isinstance(source.records, Iterator):
-        return replace(source, records=_Spooled(source.records))
-    return source
 
 
 class GivenReader:

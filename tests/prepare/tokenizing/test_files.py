@@ -116,7 +116,10 @@ BAD_FILES = {
     "number.json": (b'[{"text": "a"},\n {"text": 7}]', "line 2, has 7 as 'text', not text"),
     "cut.json": (b'[{"text": "a"},\n {"text": "b"}\n', "not JSON from line 3"),
     "broken.json": (b'[{"text": "a"},\n {"text":\n b}]', "not JSON from line 2"),
-    "nested.json": (b'[\n["question", "answer"]]', "has a bracket where a record should be, in line 2"),
+    "nested.json": (
+        b'[\n["question", "answer"]]',
+        "has a bracket where a record should be, in line 2",
+    ),
     "joined.csv": (b"id,text\n1,a\nid,url,text\n2,b.org,b\n", "line 3, has 3 cells"),
     "half.jsonl": (rb'{"text": "\ud83d"}', "line 1, has half of a"),
     "latin.txt": (b"a\n" * 600_000 + b"caf\xe9", "has bytes that are not text"),

@@ -32,9 +32,7 @@ LARGE_FILES = {
 
 
 @pytest.mark.parametrize("name", LARGE_FILES)
-def test_three_parts_of_one_file_give_what_one_process_does(
-    llama, save, out, name, monkeypatch
-):
+def test_three_parts_of_one_file_give_what_one_process_does(llama, save, out, name, monkeypatch):
     monkeypatch.setattr(documents, "DOCUMENT_CHARS", 1500)
     source = save(name, LARGE_FILES[name])
     splits = ["train"] if name == "whole.txt" else ["train", "val"]

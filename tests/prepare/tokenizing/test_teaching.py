@@ -133,7 +133,9 @@ def test_a_column_that_has_no_place_in_the_text_is_lost(store, model, out):
 
 def test_a_result_may_be_an_object_but_no_other_value(store, model, out):
     def record(result):
-        return {"messages": [*chat("u:a"), calling(call("f", {})), {"role": "tool", "content": result}]}
+        return {
+            "messages": [*chat("u:a"), calling(call("f", {})), {"role": "tool", "content": result}]
+        }
 
     store([record({"at": "é"})])
     assert f'tool\n{{"at": "é"}}{END}' in texts_of(model, out)[0]
