@@ -41,7 +41,7 @@ class FileReader:
                     yield number, record
             except BadRecordError as error:
                 raise DataError(f"{self.name} {error}.") from None
-            except UnicodeError:
+            except UnicodeError:  # Readers raise it for NUL too, as in binary files and UTF-16.
                 if number or self._source.format != "text" or self._reading.per_line:
                     raise DataError(f"{self.name} {_NOT_TEXT}.") from None
                 yield 1, BadRecordError(_NOT_TEXT)  # None of it is stored, so it can be skipped.
@@ -52,8 +52,6 @@ class FileReader:
 
     def _read(self, stream: io.BufferedReader) -> Records:
         source, reading = self._source, self._reading
-        if self.unit == "line" and self._is_utf8 and self._has_middle and 0 in stream.peek()[:1024]:
-            raise UnicodeError  # Zero bytes decode, but show a binary file or UTF-16.
         if source.format == "text" and reading.per_line:
             return plain.line_records(self._lines(stream), reading.separator)
         if source.format == "jsonl" and json_values.is_in_lines(stream.peek(), reading.encoding):

@@ -36,7 +36,9 @@ def records(stream: IO[str], reading: Reading, is_tsv: bool) -> Records:
     number = 1
     try:
         for cells in rows:
-            if not "".join(cells).strip():
+            if "\0" in (text := "".join(cells)):
+                raise UnicodeError
+            if not text.strip():
                 pass
             elif not header:
                 header, names = cells, _column_names(cells, reading)

@@ -6,7 +6,7 @@ from itertools import chain, groupby
 from operator import itemgetter
 from typing import IO
 
-from streamtok.prepare.tokenizing.records import LeftOut, Reading, Records
+from streamtok.prepare.tokenizing.records import BadRecordError, LeftOut, Reading, Records
 from streamtok.prepare.tokenizing.streams import READ_SIZE
 
 _BOM = "\ufeff"
@@ -17,13 +17,16 @@ def line_records(lines: Iterable[bytes], separator: str | None) -> Records:
     for number, line in enumerate(lines, 1):
         for text in line.decode(errors="surrogateescape").lstrip(_BOM).rstrip("\n").split("\r"):
             if text.strip() not in ("", separator):
-                yield number, text
+                is_binary = "\0" in text
+                yield number, BadRecordError("has a NUL. Check encoding=") if is_binary else text
 
 
 def records(stream: IO[str], reading: Reading) -> Records:
     for first_line, stretches in groupby(_stretches(stream, reading.separator), itemgetter(0)):
         texts = filter(None, map(itemgetter(1), stretches))
         for piece in reading.cut(chain([next(texts, "")[1:]], texts)):  # Without the line break.
+            if "\0" in piece.text:
+                raise UnicodeError
             if piece.text.strip() or not (piece.starts_text and piece.ends_text):
                 yield first_line, piece
             elif first_line == 1:
