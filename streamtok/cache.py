@@ -14,13 +14,12 @@ import json
 import logging
 import os
 import re
-import secrets
-import shutil
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import BinaryIO, TypeAlias
 
 import anyio
@@ -135,10 +134,9 @@ def _is_taken(lock: BinaryIO) -> bool:
 async def _build(
     folder: Path, build: Build, session: Session, in_use: Contents | None = None
 ) -> Contents:
-    draft = _new_draft(folder)
-    draft.mkdir()
-    try:
-        await build(session, draft)
+    prefix = f"{folder.name}.partial-"
+    with TemporaryDirectory(prefix=prefix, dir=folder.parent, ignore_cleanup_errors=True) as place:
+        await build(session, draft := Path(place))
         contents = {path.name: await in_thread(partial(_seal, path)) for path in draft.iterdir()}
         if in_use not in (None, contents):
             raise StorageError(
@@ -150,21 +148,7 @@ async def _build(
         folder.mkdir(exist_ok=True)
         for name in (*contents, "contents"):
             (draft / name).replace(folder / name)
-    except Exception:
-        # A rival that no lock kept away takes this draft when it finishes.
-        if draft.is_dir() or (rivals := _read_contents(folder)) is None:
-            raise
-        return rivals
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-    for left_behind in folder.parent.glob(f"{folder.name}.partial*"):  # By killed builders.
-        with contextlib.suppress(OSError):
-            shutil.rmtree(left_behind.rename(_new_draft(folder)))
     return contents
-
-
-def _new_draft(folder: Path) -> Path:
-    return folder.with_name(f"{folder.name}.partial-{secrets.token_hex(8)}")
 
 
 def _seal(path: Path) -> list[int]:

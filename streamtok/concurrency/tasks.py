@@ -28,19 +28,17 @@ async def map_concurrently(
         for index, item in queue:
             results[index] = await work(item)
 
-    failure = None
     if min(at_once, len(pending)) <= 1:
-        await drain()
+        return [await work(item) for item in pending]
+    try:
+        async with anyio.create_task_group() as tasks:
+            for _ in range(min(at_once, len(pending))):
+                tasks.start_soon(drain)
+    except BaseExceptionGroup as group:
+        failure = root_cause(group)
     else:
-        try:
-            async with anyio.create_task_group() as tasks:
-                for _ in range(min(at_once, len(pending))):
-                    tasks.start_soon(drain)
-        except BaseExceptionGroup as group:
-            failure = root_cause(group)
-    if failure is not None:
-        raise failure
-    return [results[index] for index in range(len(pending))]
+        return [results[index] for index in range(len(pending))]
+    raise failure  # Out here, the group does not become its context.
 
 
 class Ahead(Generic[T]):

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
 from streamtok.errors import StorageError, name_some, printable
-from streamtok.storage.secrets import kept_options, kept_path, shown_path
+from streamtok.storage.secrets import kept_options, kept_path
 
 DEFAULT_PATIENCE_S = 360.0
 URL_SECRET = "a URL's password or query"
@@ -20,8 +20,8 @@ _URL = re.compile(r"(?P<protocol>[A-Za-z][A-Za-z0-9+.-]+)://(?P<path>.*)", re.DO
 _SPOILT_URL = re.compile(r"\w://|(^|:/)[^/]*:[^/]*@|\?[\w.%-]+=")
 _UNCLEAR_URL = re.compile(
     r"""(?isx)
-    [^/]+://(?!arn:)[^/?#]*:[^/?#]*[/?#].*@  # In me:123/abc@host, a password or a port and a path?
-    | s3a?://(?!arn:)[^/]*:  # Keys or a port in place of a bucket.
+    [^/]+://[^/?#]*:[^/?#]*[/?#].*@  # In me:123/abc@host, a password or a port and a path?
+    | s3a?://[^/]*:  # Keys, a port or an ARN in place of a bucket.
     | [^?]*::\w+://  # A chain.
     """
 )
@@ -97,7 +97,7 @@ class Store(_Uncopied):
         if self.is_local:
             return printable(path)
         path = path.removeprefix("/") if self.protocol == "memory" else path
-        return printable(f"{self.protocol}://{shown_path(path, is_http=self.is_http)}")
+        return printable(f"{self.protocol}://{kept_path(path, is_http=self.is_http)}")
 
 
 def split_url(source: str | os.PathLike[str]) -> tuple[str, str]:
@@ -113,8 +113,9 @@ def split_url(source: str | os.PathLike[str]) -> tuple[str, str]:
         raise ValueError(
             "A source looks like a URL, but is not a plain one. Pass a str that starts with "
             "s3://bucket/, https://host/ or the like, with no quotes and no chain ('::'). Put keys "
-            "and endpoints in storage_options. In a password, write / as %2F, ? as %3F and # as "
-            "%23, and after it or a port, @ as %40. The URL is not shown, as it may hold a secret."
+            "and endpoints in storage_options, and name an S3 access point by its alias. In a "
+            "password, write / as %2F, ? as %3F and # as %23, and after it or a port, @ as %40. "
+            "The URL is not shown here, since it may hold a secret."
         )
     protocol, path = (url["protocol"].lower(), url["path"]) if url else ("file", text)
     if protocol in ("file", "local"):

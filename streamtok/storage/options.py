@@ -1,8 +1,6 @@
 """From a user's `storage_options` to the settings of one store, and to a plain filesystem."""
 
-import asyncio
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
 from streamtok.errors import StorageError
@@ -24,19 +22,11 @@ def open_filesystem(store: Store) -> Any:
     """
     fs = filesystem_class(store)(**options_for(store) | {"skip_instance_cache": True})
     if store.is_s3:
-        fs.close_session = partial(_close_on_own_loop, fs.close_session)
+        # s3fs closes its client on whichever loop garbage collection interrupts, and fails noisily
+        # if that is one of ours.
+        close = fs.close_session
+        fs.close_session = lambda loop, client: loop.call_soon_threadsafe(close, loop, client)
     return fs
-
-
-def _close_on_own_loop(close: Callable[..., None], loop: Any, client: Any) -> None:
-    # s3fs closes its client on whichever loop garbage collection interrupts, and fails noisily
-    # if that is one of ours.
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        close(loop, client)
-    else:
-        loop.call_soon_threadsafe(close, loop, client)
 
 
 def filesystem_class(store: Store) -> Any:

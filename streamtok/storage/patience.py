@@ -22,11 +22,8 @@ _log = logging.getLogger("streamtok")
 class TransientError(Exception):
     """A failure that trying again may cure."""
 
-    def __init__(
-        self, reason: str, retry_after_s: float = 0.0, *, path: str = "", lost_s: float = 0.0
-    ) -> None:
+    def __init__(self, reason: str, *, path: str = "", lost_s: float = 0.0) -> None:
         super().__init__(reason)
-        self.retry_after_s = retry_after_s
         self.path = path
         self.lost_s = lost_s
         """How long the attempt waited in vain."""
@@ -52,7 +49,6 @@ class Patience:
                 return await attempt(waited_s)
             except TransientError as error:
                 url, reason = self._store.url(error.path), str(error)
-                retry_after_s = error.retry_after_s
                 waited_s += error.lost_s
             attempts += 1
             if waited_s >= patience_s:
@@ -62,16 +58,13 @@ class Patience:
                     "and the network, or pass a larger patience_s to open_corpus."
                 )
                 raise self._store.with_note(gave_up)
-            if waited_s + retry_after_s >= min(_WARN_AFTER_S, patience_s / 4):
-                self._warn(f"Reading {url} has been failing for {waited_s:.0f} s ({reason}).")
+            is_news = time.monotonic() - self._warned_at >= _WARN_EVERY_S
+            if is_news and waited_s >= min(_WARN_AFTER_S, patience_s / 4):
+                self._warned_at = time.monotonic()
+                trouble = f"Reading {url} has been failing for {waited_s:.0f} s ({reason})."
+                _log.warning("%s Retrying for up to %g s in all.", trouble, patience_s)
             self._traffic.retries += 1
-            sleep_s = retry_after_s + pause_s * self._jitter.uniform(0.5, 1.0)
-            sleep_s = min(sleep_s, patience_s - waited_s)
+            sleep_s = min(pause_s * self._jitter.uniform(0.5, 1.0), patience_s - waited_s)
             await asyncio.sleep(sleep_s)
             waited_s += sleep_s
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
-
-    def _warn(self, trouble: str) -> None:
-        if time.monotonic() - self._warned_at >= _WARN_EVERY_S:
-            self._warned_at = time.monotonic()
-            _log.warning("%s Retrying for up to %g s in all.", trouble, self._store.patience_s)

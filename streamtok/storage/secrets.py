@@ -14,37 +14,19 @@ _HARMLESS = {
 _GROUPS = ("client_kwargs", "config_kwargs", "headers", "proxies")
 _MAY_HOLD_A_LOGIN = re.compile(r":.*@|[?#]")
 _WAYS_TO_LOG_IN = ("anon", "google_default", "cache", "cloud", "browser")  # gcsfs's `token`.
-_HARMLESS_FIELD = re.compile(r"(?i)(alt|dl|download|raw|generation|versionid)=")
 # `split_url` refuses a URL whose login might end anywhere else.
-_LOGIN = re.compile(r"^(?P<user>[^/@:]*):[^/]*@")
-_HTTP_LOGIN = re.compile(r"^[^/?#]*@")
-_QUERY = re.compile(r"\?[\w.%-]+=.*", re.DOTALL)  # Any other "?" may be a glob's.
-
-
-def shown_path(path: str, *, is_http: bool) -> str:
-    """Return the host and the path of what follows `://`.
-
-    >>> shown_path("me:pw@host/a?.bin?sig=1", is_http=False)
-    'host/a?.bin'
-    """
-    if is_http:
-        return re.split("[?#]", _HTTP_LOGIN.sub("", path), maxsplit=1)[0]
-    return _QUERY.sub("", _LOGIN.sub("", path))
+_HTTP_SECRETS = re.compile(r"^[^/?#]*@|[?#].*", re.DOTALL)
+# Elsewhere a name before "@" is no secret, and "?" may be a glob's.
+_OTHER_SECRETS = re.compile(r"^[^/@:]*:[^/]*@|\?[\w.%-]+=.*", re.DOTALL)
 
 
 def kept_path(path: str, *, is_http: bool) -> str:
-    """Return as much of what follows `://` as is known to be no secret.
+    """Return the host and the path of what follows `://`.
 
-    >>> kept_path("me:pw@host/a.bin?download=true&sig=1", is_http=True)
-    'host/a.bin?download=true'
-    >>> kept_path("me:pw@host/a.bin", is_http=False)
-    'me@host/a.bin'
+    >>> kept_path("me:pw@host/a?.bin?sig=1", is_http=False)
+    'host/a?.bin'
     """
-    if not is_http:
-        return _LOGIN.sub(r"\g<user>@", path)
-    place, _, query = _HTTP_LOGIN.sub("", path).partition("#")[0].partition("?")
-    query = "&".join(filter(_HARMLESS_FIELD.match, query.split("&")))
-    return f"{place}?{query}" if query else place
+    return (_HTTP_SECRETS if is_http else _OTHER_SECRETS).sub("", path)
 
 
 def kept_options(options: Mapping[Any, Any], left_out: list[str]) -> dict[Any, Any]:

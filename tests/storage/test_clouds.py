@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from streamtok.errors import StorageError
 from streamtok.formats.support.identity import stamp
 from streamtok.storage import Store, Traffic, open_filesystem, with_session
 from streamtok.storage.files import DeniedError
@@ -75,18 +76,16 @@ def test_a_pickle_holds_no_token(cloud):
     assert cloud.endpoint.encode() in saved or "connection_string" in cloud.given
 
 
-@only("az", "hf")
 def test_a_rate_limit_is_waited_out_and_named(cloud, caplog):
-    file, times = open_file(cloud.file_url, cloud.given, patience_s=3), []
-
-    def limit(_, *reply):
-        times.append(time.monotonic())
-        return reply if times[1:] else (429, EMPTY | {"RateLimit": '"resolvers";r=0;t=1'}, b"")
-
-    cloud.tamper = limit
+    file = open_file(cloud.file_url, cloud.given, patience_s=8)
+    cloud.tamper = lambda _, *reply: reply if "HTTP 429" in caplog.text else (429, EMPTY, b"")
     assert read(file) == DATA[1_000:3_000]
-    assert times[1] - times[0] >= 1
-    assert "a rate limit that ends in 1 s" in caplog.text
+
+
+@only("hf")
+def test_a_path_of_the_hub_outside_any_repository_is_refused(cloud):
+    with pytest.raises(StorageError, match="name a repository"):
+        match("hf://buckets/org/name/*.bin", cloud.given)
 
 
 @only("gs", "az")

@@ -125,6 +125,7 @@ def test_the_plain_filesystem_writes_and_may_be_collected_on_any_loop(s3, caplog
     [
         ("nonesuch://bucket/a.bin", StorageError, "does not know it"),
         ("simplecache::memory://a.bin", ValueError, "no chain"),
+        ("s3://arn:aws:s3:us-west-2:1:accesspoint/tokens/a.bin", ValueError, "by its alias"),
         ("fake://buck*/a.bin", ValueError, "Name the bucket"),
     ],
 )

@@ -129,7 +129,6 @@ def stand_in(server, **options):
     return File(store, "bucket/a.bin", len(DATA), "")
 
 
-ACCESS_POINT = "arn:aws:s3:us-west-2:123456789012:accesspoint/tokens"
 MOVED = {
     "a header": (301, {"x-amz-bucket-region": "eu-west-1"}, b""),
     "the region": (
@@ -155,7 +154,6 @@ def test_a_bucket_in_another_region_is_found_once(web, named_by):
     ("bucket", "options", "expected"),
     [
         ("data", {}, "https://data.s3.ap-east-1.amazonaws.com"),
-        (ACCESS_POINT, {}, "https://tokens-123456789012.s3-accesspoint.us-west-2.amazonaws.com"),
         (
             "data",
             {"endpoint_url": "https://s3-accelerate.amazonaws.com"},

@@ -115,7 +115,7 @@ def test_what_is_no_secret_is_kept():
         "headers": {"User-Agent": "me"},
         "client_kwargs": {"verify": Path("ca.pem"), "region_name": "auto"},
     }
-    file = File(Store("https", options), "host/a@main/b.bin?download=true", 1, "")
+    file = File(Store("https", options), "host/a@main/b.bin", 1, "")
     back = pickle.loads(pickle.dumps(file))
     assert (back.path, back.store.options, back.store.left_out) == (file.path, options, set())
 

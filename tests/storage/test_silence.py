@@ -8,6 +8,7 @@ import pytest
 from streamtok.errors import StorageError
 from streamtok.storage import Store, Traffic
 from streamtok.storage.patience import TransientError
+from streamtok.storage.remote.congestion import Congestion
 from streamtok.storage.remote.retry import Attempt, Retrier
 from tests.storage.helpers import DATA, open_file, read, read_in_parts
 from tests.support.fault_proxy import FaultProxy
@@ -53,7 +54,8 @@ async def test_time_that_the_process_did_not_run_is_not_silence():
         await asyncio.sleep(0.1)
         return "answer"
 
-    assert await Retrier(Store("http", patience_s=0), Traffic(), 1).run(request, "a") == "answer"
+    retrier = Retrier(Store("http", patience_s=0), Traffic(), Congestion(1))
+    assert await retrier.run(request, "a") == "answer"
 
 
 @pytest.mark.asyncio

@@ -148,7 +148,7 @@ class Account:
         assert reply is not None
         for key in sorted(filter(None, self._keys or ()), key=len, reverse=True):
             message = message.replace(key, "***")  # A store may quote what it was sent.
-        return StatusError(reply.status, reply.headers, reply.code, message)
+        return StatusError(reply.status, reply.code, message)
 
 
 _accounts: dict[str, Account] = {}

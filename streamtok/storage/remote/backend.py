@@ -1,14 +1,16 @@
-"""Schedules reads for any remote client: in order of arrival, and many at once.
+"""Schedules reads for any remote store: in order of arrival, and many at once.
 
 Plain asyncio tasks are used here, and each goes from one read straight on to the next. Whatever a
 read costs in Python holds the GIL, so it is taken from the training loop.
 """
 
 import asyncio
+import resource
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import anyio
 
@@ -17,29 +19,15 @@ from streamtok.concurrency.threads import Outcome, resolve, unwrap
 from streamtok.storage.files import DeniedError, File, Range, Store, Traffic, is_skipped_folder
 from streamtok.storage.kept import KeptCopy
 from streamtok.storage.patience import TransientError
+from streamtok.storage.remote.congestion import Congestion
 from streamtok.storage.remote.failures import MissingError
 from streamtok.storage.remote.retry import Retrier
 
+MOST_AT_ONCE = 256
 _MOST_REQUEST_BYTES = 4 << 20
 _CLOSE_TIMEOUT_S = 0.4
 
 Views = list[memoryview]
-
-
-class Client(Protocol):
-    """Speaks to one kind of store. `stat` and `read` try once, and may raise anything."""
-
-    notices_changes: bool
-    """Whether `read` itself refuses a changed file. If not, `stat` is asked afterwards."""
-
-    async def stat(self, path: str) -> File | None: ...
-
-    async def list(self, folder: str, *, recursive: bool, prefix: str) -> list[File] | None:
-        """List as a `Backend` does, sending each of the requests through the `Retrier`."""
-
-    async def read(self, file: File, span: range) -> memoryview: ...
-
-    async def aclose(self) -> None: ...
 
 
 class _Part(NamedTuple):
@@ -50,25 +38,46 @@ class _Part(NamedTuple):
     outcome: Outcome
 
 
-class RemoteBackend:
-    def __init__(self, store: Store, traffic: Traffic, client: Client, retrier: Retrier) -> None:
-        self._client = client
-        self._retrier = retrier
-        self._congestion = retrier.congestion
-        self._kept = store.keep and KeptCopy(store.keep)
+class RemoteBackend(ABC):
+    """A subclass speaks to one kind of store. Its requests try once, and may raise anything."""
+
+    _notices_changes = True
+    """Whether `_read` itself refuses a changed file. If not, `_stat` is asked afterwards."""
+
+    def __init__(self, store: Store, traffic: Traffic, most_at_once: int = MOST_AT_ONCE) -> None:
+        self._store = store
         self._traffic = traffic
+        # Leave most of the process's file descriptors to others. Below zero, they are unlimited.
+        if (allowed := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) > 0:
+            most_at_once = min(most_at_once, max(4, allowed // 4))
+        self._congestion = Congestion(most_at_once)
+        self._retrier = Retrier(store, traffic, self._congestion)
+        self._kept = store.keep and KeptCopy(store.keep)
         self._waiting: deque[_Part] = deque()
         self._workers: set[asyncio.Task[None]] = set()
 
+    @abstractmethod
+    async def _stat(self, path: str) -> File | None: ...
+
+    @abstractmethod
+    async def _read(self, file: File, span: range) -> memoryview: ...
+
+    @abstractmethod
+    async def _disconnect(self) -> None: ...
+
+    async def _list(self, folder: str, *, recursive: bool, prefix: str) -> list[File] | None:
+        """List as a `Backend` does, sending each of the requests through the `Retrier`."""
+        return None
+
     async def stat(self, path: str) -> File | None:
         try:
-            return await self._retrier.run(partial(self._client.stat, path), path)
+            return await self._retrier.run(partial(self._stat, path), path)
         except MissingError:
             return None
 
     async def list(self, folder: str, *, recursive: bool, prefix: str = "") -> list[File] | None:
         try:
-            files = await self._client.list(folder, recursive=recursive, prefix=prefix)
+            files = await self._list(folder, recursive=recursive, prefix=prefix)
         except DeniedError:
             if recursive:
                 raise
@@ -105,9 +114,12 @@ class RemoteBackend:
             for part in parts:
                 part.outcome.cancel()
             raise
-        if not self._client.notices_changes:
-            files = {part.file for part in parts}
-            await map_concurrently(self._confirm, files, at_once=self._congestion.limit)
+        if not self._notices_changes:
+            await map_concurrently(
+                lambda file: self._retrier.run(partial(self._confirm_unchanged, file), file.path),
+                {part.file for part in parts},
+                at_once=self._congestion.limit,
+            )
         return views
 
     async def aclose(self) -> None:
@@ -117,7 +129,7 @@ class RemoteBackend:
         with anyio.move_on_after(_CLOSE_TIMEOUT_S):
             await asyncio.gather(*self._workers, return_exceptions=True)
         with anyio.move_on_after(_CLOSE_TIMEOUT_S):
-            await self._client.aclose()
+            await self._disconnect()
 
     def _next_part(self) -> _Part | None:
         """Take the part that has waited longest, and a place for it, if there are both."""
@@ -145,19 +157,15 @@ class RemoteBackend:
             self._start_workers()  # The limit may have risen.
 
     async def _request(self, file: File, span: range) -> memoryview:
-        data = await self._client.read(file, span)
+        data = await self._read(file, span)
         self._traffic.bytes_fetched += len(data)
         if len(data) == len(span):
             return data
-        if not self._client.notices_changes:
-            await confirm_unchanged(self._client, file)
+        if not self._notices_changes:
+            await self._confirm_unchanged(file)
         raise TransientError(f"{len(data):,} bytes came in place of {len(span):,}")
 
-    async def _confirm(self, file: File) -> None:
-        await self._retrier.run(partial(confirm_unchanged, self._client, file), file.path)
-
-
-async def confirm_unchanged(client: Client, file: File) -> None:
-    if (now := await client.stat(file.path)) is None:
-        raise file.changed("it is no longer a file")
-    file.check_unchanged(now.size, now.version)
+    async def _confirm_unchanged(self, file: File) -> None:
+        if (now := await self._stat(file.path)) is None:
+            raise file.changed("it is no longer a file")
+        file.check_unchanged(now.size, now.version)

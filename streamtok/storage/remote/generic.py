@@ -1,21 +1,26 @@
-"""Any other fsspec filesystem, async or not.
+"""Stores that are read through their fsspec filesystem, async or not: Google, Azure and others.
 
 It is asked only for `ls`, `info` and `cat_file`. fsspec's own `walk`, `find` and `glob` take a
 folder that failed to list for an empty one, which would silently shorten a corpus.
+Google's and Azure's own retries are turned off: their first pause is seconds long.
 """
 
+import inspect
+import weakref
 from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from datetime import datetime
 from functools import partial
 from typing import Any
 
 from streamtok.concurrency import in_thread, map_concurrently
-from streamtok.storage.files import File, Store, is_skipped_folder
+from streamtok.storage.files import File, Store, Traffic, is_skipped_folder
 from streamtok.storage.options import filesystem_class, options_for
+from streamtok.storage.patience import TransientError
+from streamtok.storage.remote.backend import RemoteBackend
 from streamtok.storage.remote.failures import MissingError
-from streamtok.storage.remote.retry import CALL_S, Retrier, excused
+from streamtok.storage.remote.retry import CALL_S, excused
 
 Info = Mapping[str, Any]
 Entries = list[tuple[str, Info]]
@@ -29,21 +34,20 @@ _VERSION_FIELDS = (
 _LISTING_S, _SLOWEST_BYTES_PER_S = 60.0, 256 << 10
 
 
-class GenericClient:
-    notices_changes = False
+class GenericBackend(RemoteBackend):
+    _notices_changes = False
 
-    def __init__(self, store: Store, retrier: Retrier) -> None:
-        self._store = store
-        self._retrier = retrier
+    def __init__(self, store: Store, traffic: Traffic, most_at_once: int = 0) -> None:
         self._class = filesystem_class(store)
+        super().__init__(store, traffic, most_at_once or (128 if self._class.async_impl else 16))
         self._options = options_for(store)
         self._instances: defaultdict[str, list[Any]] = defaultdict(list)
 
-    async def stat(self, path: str) -> File | None:
+    async def _stat(self, path: str) -> File | None:
         info = await self._call("info", path)
         return self._describe(path, info) if info["type"] == "file" else None
 
-    async def list(self, folder: str, *, recursive: bool, prefix: str) -> list[File]:
+    async def _list(self, folder: str, *, recursive: bool, prefix: str) -> list[File]:
         try:
             entries = await self._entries(folder)
         except MissingError:
@@ -62,11 +66,11 @@ class GenericClient:
             level = [entry for listing in listings for entry in listing]
         return files
 
-    async def read(self, file: File, span: range) -> memoryview:
+    async def _read(self, file: File, span: range) -> memoryview:
         data = await self._call("cat_file", file.path, start=span.start, end=span.stop)
         return memoryview(data).toreadonly()
 
-    async def aclose(self) -> None:
+    async def _disconnect(self) -> None:
         for fs in [fs for idle in self._instances.values() for fs in idle if fs.async_impl]:
             await self._close(fs)
 
@@ -133,3 +137,42 @@ class GenericClient:
         if isinstance(version, datetime):  # `ls` and `info` may give one time in two forms.
             version = version.timestamp()
         return File(self._store, path, int(info["size"]), str(version).strip('"'))
+
+
+class GoogleBackend(GenericBackend):
+    _is_reading = False
+
+    def _make(self, options: Mapping[str, Any]) -> Any:
+        # Not the class that fsspec names, which speaks gRPC. That does not survive a fork.
+        from gcsfs.core import GCSFileSystem  # type: ignore[import-untyped]
+
+        fs = GCSFileSystem(**options)
+        fs._request = partial(inspect.unwrap(GCSFileSystem._request), fs)
+        return fs
+
+    async def _call(self, method: str, path: str, **arguments: Any) -> Any:
+        self._is_reading |= method == "cat_file"
+        try:
+            return await super()._call(method, path, **arguments)
+        except Exception as error:
+            # These credentials have listed the file. gcsfs calls any failure to renew them a 401.
+            if getattr(error, "code", 0) == 401 and self._is_reading and not self._store.left_out:
+                raise TransientError("the credentials could not be renewed") from None
+            raise
+
+
+class AzureBackend(GenericBackend):
+    def _make(self, options: Mapping[str, Any]) -> Any:
+        fs = super()._make(options)
+        with suppress(AttributeError):
+            fs.service_client._config.retry_policy.total_retries = 0
+        # Its finalizers keep it alive until exit, and then print a traceback for want of a loop.
+        for finalizer in [*weakref.finalize._registry]:  # type: ignore[attr-defined]
+            if (pending := finalizer.peek()) and pending[0] is fs:
+                finalizer.detach()
+        return fs
+
+    async def _close(self, fs: Any) -> None:
+        await fs.service_client.close()
+        if fs.sync_credential is not None:  # Only then is the credential not the user's own.
+            await fs.credential.close()

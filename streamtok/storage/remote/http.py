@@ -1,28 +1,27 @@
-"""Checked range reads over HTTP: the client for `http(s)://`, and checks that S3 shares."""
+"""Checked range reads over HTTP: the backend for `http(s)://`, and checks that S3 shares."""
 
 from streamtok.errors import StorageError
-from streamtok.storage.files import URL_SECRET, File, Store
+from streamtok.storage.files import URL_SECRET, File, Store, Traffic
 from streamtok.storage.options import options_for
 from streamtok.storage.patience import TransientError
+from streamtok.storage.remote.backend import RemoteBackend
 from streamtok.storage.remote.failures import StatusError
 from streamtok.storage.remote.ranges import Reply
 from streamtok.storage.remote.web import Web
 
 
-class HttpClient:
-    notices_changes = True
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
+class HttpBackend(RemoteBackend):
+    def __init__(self, store: Store, traffic: Traffic) -> None:
+        super().__init__(store, traffic)
         self._web = Web(options_for(store))
 
-    async def stat(self, path: str) -> File | None:
+    async def _stat(self, path: str) -> File | None:
         # Not HEAD: many servers refuse it, and a URL signed for GET is not valid for it.
         reply = await self._web.get(f"{self._store.protocol}://{path}", range(1))
         if reply.status == 416:
             return File(self._store, path, 0, "")
         if reply.status not in (200, 206):
-            raise StatusError(reply.status, reply.headers)
+            raise StatusError(reply.status)
         size = _whole_size(reply)
         if size is None or (reply.status == 200 and size > 1) or _is_compressed(reply):
             raise StorageError(
@@ -32,25 +31,22 @@ class HttpClient:
             )
         return File(self._store, path, size, _version(reply))
 
-    async def list(self, folder: str, *, recursive: bool, prefix: str) -> None:
-        return None
-
-    async def read(self, file: File, span: range) -> memoryview:
+    async def _read(self, file: File, span: range) -> memoryview:
         if not file.version and URL_SECRET in self._store.left_out:
             raise StorageError(f"{file.url} has no ETag to show that it is still the same file.")
         return checked_range(file, span, await self._web.get(file.address, span))
 
-    async def aclose(self) -> None:
+    async def _disconnect(self) -> None:
         await self._web.aclose()
 
 
 def checked_range(file: File, span: range, reply: Reply) -> memoryview:
     """Check that a reply holds a range of the file as it was opened, and return that range.
 
-    The backend checks its length, as for every client.
+    The backend checks its length, as for every store.
     """
     if reply.status not in (200, 206):
-        raise StatusError(reply.status, reply.headers)
+        raise StatusError(reply.status)
     if _is_compressed(reply) and not file.store.is_s3:
         raise TransientError("a range came compressed")
     if reply.status == 200 and not _whole_size(reply) == len(span) == file.size:

@@ -34,8 +34,8 @@ current_attempt: ContextVar["Attempt[Any]"] = ContextVar("attempt")
 
 
 class Retrier:
-    def __init__(self, store: Store, traffic: Traffic, most_at_once: int) -> None:
-        self.congestion = Congestion(most_at_once)
+    def __init__(self, store: Store, traffic: Traffic, congestion: Congestion) -> None:
+        self._congestion = congestion
         self._store = store
         self._traffic = traffic
         self._patience = Patience(store, traffic)
@@ -74,7 +74,7 @@ class Retrier:
         finally:
             self._attempts.remove(attempt)
             if size:
-                self.congestion.record(size, latency_s)
+                self._congestion.record(size, latency_s)
         # Raised out here, where Python does not attach the original as its context.
         failure.__context__ = None
         if isinstance(failure, TransientError):
@@ -91,13 +91,13 @@ class Retrier:
         elapsed_s = min(time.monotonic() - since, _LONGEST_TICK_S)
         for attempt in self._attempts:
             attempt.tick(elapsed_s)
-        overdue_s = self.congestion.overdue_s
+        overdue_s = self._congestion.overdue_s
         late = [read for read in self._attempts if read.size and read.age_s > overdue_s(read.size)]
         for read in late:
             # Hedging waits as long again, when it is known whether all reads are slow or this one.
             is_due = read.age_s > (2 + len(read.hedges)) * overdue_s(read.size)
             may_hedge = is_due and len(read.hedges) < _MOST_HEDGES
-            if may_hedge and self.congestion.try_hedge(read.size, len(late)):
+            if may_hedge and self._congestion.try_hedge(read.size, len(late)):
                 self._traffic.requests += 1
                 self._traffic.hedges += 1
                 read.hedges.append(asyncio.create_task(read.hedge()))

@@ -1,25 +1,26 @@
 """S3: botocore lists, and addresses and signs the reads that we send on our own connections."""
 
 import asyncio
-import re
 import time
 from collections.abc import Mapping
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import anyio
+import fsspec.config
 
 from streamtok.concurrency import in_thread
-from streamtok.storage.files import File, Store
+from streamtok.storage.files import File, Store, Traffic
+from streamtok.storage.options import options_for
 from streamtok.storage.patience import TransientError
 from streamtok.storage.remote.aws import CALLS_AT_ONCE, CLIENT_ARGUMENTS, Template, account_for
+from streamtok.storage.remote.backend import RemoteBackend
 from streamtok.storage.remote.connections import Pool
 from streamtok.storage.remote.http import checked_range
-from streamtok.storage.remote.retry import CALL_S, LOGGING_IN_S, Retrier, excused
+from streamtok.storage.remote.retry import CALL_S, LOGGING_IN_S, excused
 
 _TEMPLATE_LIFE_S = 30  # S3 Express renews its keys 45 s before they expire, and the others sooner.
 _DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")
-_BUCKET_AND_KEY = re.compile(r"(arn:.*?accesspoint[:/][^/]+|[^/]*)/?(.*)", re.DOTALL)
 _WRONG_REGION_OR_KEYS = (301, 302, 307, 400, 401, 403)
 _KNOWN_OPTIONS = {
     *CLIENT_ARGUMENTS,
@@ -33,12 +34,10 @@ _KNOWN_OPTIONS = {
 _CONFIG_FOR_S3FS = {"client_cert", "proxies_config", "connector_args", "http_session_cls"}
 
 
-class S3Client:
-    notices_changes = True
-
-    def __init__(self, store: Store, retrier: Retrier, options: Mapping[str, Any]) -> None:
-        self._store = store
-        self._retrier = retrier
+class S3Backend(RemoteBackend):
+    def __init__(self, store: Store, traffic: Traffic) -> None:
+        super().__init__(store, traffic)
+        options = _options_of(store)
         self._has_if_match = not options.get("local_expiry_check")
         self._account = account_for(options)
         self._templates: dict[str, Template] = {}
@@ -46,15 +45,15 @@ class S3Client:
         self._threads = anyio.CapacityLimiter(CALLS_AT_ONCE)
         self._logging_in, self._renewing = asyncio.Lock(), asyncio.Lock()
 
-    async def stat(self, path: str) -> File | None:
-        bucket, key = _split(path)
+    async def _stat(self, path: str) -> File | None:
+        bucket, _, key = path.partition("/")
         if not key:
             return None
         head = await self._call("HeadObject", Bucket=bucket, Key=key)
         return File(self._store, path, head["ContentLength"], head.get("ETag", "").strip('"'))
 
-    async def list(self, folder: str, *, recursive: bool, prefix: str) -> list[File]:
-        bucket, start = _split(f"{folder}/{prefix}")
+    async def _list(self, folder: str, *, recursive: bool, prefix: str) -> list[File]:
+        bucket, _, start = f"{folder}/{prefix}".partition("/")
         # A directory bucket takes only a prefix that is a whole folder.
         asked = start[: start.rfind("/") + 1] if bucket.endswith(_DIRECTORY_BUCKETS) else start
         query = {"Bucket": bucket, "Prefix": asked} | ({} if recursive else {"Delimiter": "/"})
@@ -69,8 +68,8 @@ class S3Client:
                 return files
             query["ContinuationToken"] = page["NextContinuationToken"]
 
-    async def read(self, file: File, span: range) -> memoryview:
-        bucket, key = _split(file.path)
+    async def _read(self, file: File, span: range) -> memoryview:
+        bucket, _, key = file.path.partition("/")
         etag = file.version if self._has_if_match else ""
         template = self._templates.get(bucket)
         if template is None or time.time() - template.made_at >= _TEMPLATE_LIFE_S:
@@ -82,7 +81,7 @@ class S3Client:
             template = await self._renew(bucket, template, refused_key=key)
         raise TransientError(f"HTTP {reply.status}, though botocore can read the file")
 
-    async def aclose(self) -> None:
+    async def _disconnect(self) -> None:
         self._account.hang_up()
         await self._pool.aclose()
 
@@ -114,19 +113,13 @@ class S3Client:
             await in_thread(self._account.log_in)
 
 
-def needs_s3fs(options: Mapping[str, Any]) -> bool:
+def needs_s3fs(store: Store) -> bool:
     """Whether a setting is one that only s3fs's own connections can honour, or a misspelt one."""
-    config = options.get("config_kwargs", {})
+    config = (options := _options_of(store)).get("config_kwargs", {})
     return bool(options.keys() - _KNOWN_OPTIONS or config.keys() & _CONFIG_FOR_S3FS)
 
 
-@lru_cache(maxsize=4096)
-def _split(path: str) -> tuple[str, str]:
-    """Return the bucket and the key.
-
-    >>> _split("arn:aws:s3:us-west-2:123456789012:accesspoint/tokens/web/a.bin")
-    ('arn:aws:s3:us-west-2:123456789012:accesspoint/tokens', 'web/a.bin')
-    """
-    parts = _BUCKET_AND_KEY.fullmatch(path)
-    assert parts is not None
-    return parts[1], parts[2]
+def _options_of(store: Store) -> dict[str, Any]:
+    standing = fsspec.config.conf
+    given = {**standing.get("s3", {}), **standing.get("s3a", {}), **options_for(store)}
+    return {name: value for name, value in given.items() if value is not None}
