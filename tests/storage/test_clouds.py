@@ -5,12 +5,13 @@ import pickle
 import ssl
 import time
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
 from streamtok.errors import StorageError
-from streamtok.formats.support.identity import stamp
+from streamtok.formats.support.identity import read_stamp
 from streamtok.storage import Store, Traffic, open_filesystem, with_session
 from streamtok.storage.files import DeniedError
 from tests.storage.helpers import (
@@ -97,6 +98,19 @@ def test_a_library_s_own_long_pauses_are_not_waited_for(cloud):
     assert traffic.retries + traffic.hedges >= 3
 
 
+@only("gs", "az")
+def test_a_stall_inside_a_library_is_given_up_however_large_the_read(cloud, monkeypatch):
+    monkeypatch.setattr(
+        "streamtok.storage.remote.congestion.Congestion.try_hedge", lambda *_: False
+    )
+    (cloud.folder / "a.bin").write_bytes(DATA * 40)
+    with FaultProxy(cloud.endpoint) as proxy:
+        file = open_file(cloud.file_url, cloud.options(proxy.endpoint), patience_s=0)
+        proxy.set(script=["stall"])
+        with pytest.raises(StorageError, match="no answer for 5 s"):
+            read(file, 0, file.size)
+
+
 @only("gs")
 def test_the_project_that_pays_is_named(cloud):
     file = open_file(cloud.file_url, cloud.given | {"requester_pays": "payer"})
@@ -153,11 +167,14 @@ def test_a_commit_of_the_hub_may_be_named_and_a_missing_token_is_a_refusal(cloud
 
 @only("hf")
 def test_a_hub_file_keeps_its_identity_until_its_own_content_changes(cloud):
-    first = stamp(open_file(cloud.file_url, cloud.given))
+    def stamp():
+        return with_session(partial(read_stamp, open_file(cloud.file_url, cloud.given)))
+
+    first = stamp()
     (cloud.folder / "README.md").write_text("A new card.")
-    assert stamp(open_file(cloud.file_url, cloud.given)) == first
+    assert stamp() == first
     (cloud.folder / "a.bin").write_bytes(DATA[::-1])
-    assert stamp(open_file(cloud.file_url, cloud.given)) != first
+    assert stamp() != first
 
 
 @only("hf")
