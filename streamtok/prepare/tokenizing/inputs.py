@@ -116,9 +116,9 @@ def _data_in(found: Match, format: str | None) -> tuple[Match, dict[File, str]]:
                 reasons[file] = "empty"
             elif format and _format(file) not in (format, None):
                 reasons[file] = "other kind"
-    rest = rule.only(match, {*match.files} - reasons.keys())
-    match = rule.without_temporary(rest)
-    return match, reasons | dict.fromkeys({*rest.files} - {*match.files}, "temporary")
+    match = rule.only(match, {*match.files} - reasons.keys())
+    rule.refuse_unfinished(match)
+    return match, reasons
 
 
 def _check_belonging(match: Match, format: str | None) -> None:
