@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
+import anyio
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
@@ -45,6 +46,8 @@ class Probe:
         """The files that the user named one by one, rather than by a folder or a pattern."""
         self.forbidden: dict[File, list[str]] = {}
         """For a file, the sidecars that the store would neither serve nor call absent."""
+        self.decoders = anyio.Semaphore(4)
+        """Bounds how many files are decoded at once."""
         self._heads: dict[tuple[Store, str], bytes] = {}
         self._parsed: dict[File, Any] = {}
         self._written: dict[File, Manifest] = {}

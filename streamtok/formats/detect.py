@@ -40,15 +40,11 @@ _HEADS_AT_ONCE = 4096
 async def open_shards(files: list[File], probe: Probe) -> list[Shard]:
     """Open `files` as shards, in the order given."""
     claimed: Claim = {}
-    try:
-        left = await _offer(files, _BY_NEIGHBOURS, probe, claimed)
-        for start in range(0, len(left), _HEADS_AT_ONCE):
-            group = left[start : start + _HEADS_AT_ONCE]
-            await probe.load_heads(group)
-            await _offer(group, _BY_CONTENT, probe, claimed)
-    except raw.UnknownDtypeError:
-        refuse_forbidden_sidecars(claimed, probe)  # An index would have had the dtype.
-        raise
+    left = await _offer(files, _BY_NEIGHBOURS, probe, claimed)
+    for start in range(0, len(left), _HEADS_AT_ONCE):
+        group = left[start : start + _HEADS_AT_ONCE]
+        await probe.load_heads(group)
+        await _offer(group, _BY_CONTENT, probe, claimed)
     refuse_forbidden_sidecars(claimed, probe)
     shards = agreed_shards({file: claimed[file] for file in files if claimed[file]}, probe)
     return await as_prepacked(shards, probe)

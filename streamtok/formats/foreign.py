@@ -19,13 +19,18 @@ _KINDS = {
     rb"/annex/objects/": "a git-annex pointer, not the data. Run `git annex get`",
 }
 _ANY_KIND = re.compile(b"|".join(b"(%s)" % pattern for pattern in _KINDS), re.DOTALL)
+_MDS_SHARD = re.compile(r"\.mds(\.[^.]+)?$")
 _CONTROL = re.compile(rb"[\0-\x08\x0e-\x1a\x1c-\x1f\x7f]")
 _TWO_WORDS = re.compile(rb"[A-Za-z]{3} [A-Za-z]{3}")
 
 
 def refuse_foreign(file: File, head: bytes, *, may_be_text: bool) -> None:
     """As bytes, text is as good as any tokens, so then it `may_be_text`."""
-    if (match := _ANY_KIND.match(head)) and match.lastindex:
+    count, first = (int.from_bytes(head[at : at + 4], "little") for at in (0, 4))
+    is_chunk = file.name.startswith("chunk-") and (first == 4 * (count + 2) or ".zstd" in file.name)
+    if is_chunk or _MDS_SHARD.search(file.name):
+        kind = "an MDS or LitData shard that no readable index.json lists. Copy that again"
+    elif (match := _ANY_KIND.match(head)) and match.lastindex:
         kind = [*_KINDS.values()][match.lastindex - 1]
     elif head[:2] in (b"\x80\2", b"\x80\3") and file.name.endswith((".pt", ".pth", ".ckpt")):
         kind = "a pickle"

@@ -18,10 +18,6 @@ from streamtok.formats.shard import Shard, StoredArray
 from streamtok.storage import File
 
 
-class UnknownDtypeError(DataError):
-    """Nothing that could be read says what type a file's tokens are."""
-
-
 def checked_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     """Parse a `dtype` argument, which must be a type that tokens are stored in."""
     try:
@@ -44,7 +40,7 @@ def open_raw(file: File, head: bytes, probe: Probe) -> Shard:
     if options.check_dtype or file not in probe.named:
         refuse_foreign(file, head, may_be_text=dtype == np.uint8)
     if dtype is None:
-        raise UnknownDtypeError(
+        raise DataError(
             f"{file.url} has no header or index, so its dtype cannot be known. Pass the one it was "
             'written with, such as dtype="uint16".'
         )

@@ -157,13 +157,13 @@ def test_a_failed_write_is_a_clear_error_and_leaves_nothing(source, tmp_path):
 
 
 def test_a_storage_failure_while_decoding_is_not_blamed_on_the_data(source, tmp_path, monkeypatch):
-    write = decoding._write
+    build = decoding._build
 
-    def write_once_the_source_is_gone(*arguments):
+    async def build_once_the_source_is_gone(*arguments):
         source.unlink()
-        write(*arguments)
+        await build(*arguments)
 
-    monkeypatch.setattr(decoding, "_write", write_once_the_source_is_gone)
+    monkeypatch.setattr(decoding, "_build", build_once_the_source_is_gone)
     with pytest.raises(st.StorageError, match="Could not read"):
         st.open_corpus(source, cache_dir=tmp_path / "c")
     assert entries(tmp_path / "c") == []

@@ -46,13 +46,13 @@ CASES = {
         partial(mds, encodings={"tokens": "ndarray"}),
         {"index.json": None, "shard.00000.mds": 40},
     ),
-    "mds scanned": (
+    "mds with text": (
         partial(mds, encodings={"id": "str", "tokens": "ndarray:int32"}),
         {"index.json": None, "shard.00000.mds": 40},
     ),
-    "mds gz": (
-        partial(mds, encodings={"tokens": "ndarray"}, compression="gz"),
-        {"index.json": None, "shard.00000.mds.gz": None},
+    "mds zstd": (
+        partial(mds, encodings={"tokens": "ndarray"}, compression="zstd"),
+        {"index.json": None, "shard.00000.mds.zstd": None},
     ),
     "parquet": (partial(table, "a.parquet"), {"a.parquet": 24}),
     "arrow stream": (partial(table, "a.arrow"), {"a.arrow": 160}),

@@ -41,8 +41,8 @@ def test_a_forbidden_mask_or_index_is_an_error(tmp_path, status, name, sidecar, 
     MASK.astype(np.uint8).tofile(tmp_path / "label_mask.npy")
     with HttpServer(tmp_path, tamper=denying(status, (sidecar,))) as server:
         url = f"{server.endpoint}/{name}"
-        for dtype in (None, "uint16"):
-            assert_refused(url, f"{sidecar} beside.*open_corpus {argument}=False\\.", dtype=dtype)
+        assert_refused(url, f"{sidecar} beside|dtype cannot be known")
+        assert_refused(url, f"{sidecar} beside.*open_corpus {argument}=False\\.", dtype="uint16")
         assert st.open_corpus(url, dtype="uint16", **{argument: False}).num_tokens == len(MASK)
 
 

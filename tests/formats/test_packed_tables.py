@@ -27,9 +27,6 @@ EDGES = {
     "input_pos": [
         np.r_[row[: p[0]] + 50, row[p[0] :]] for row, p in zip(POSITIONS, PACKS, strict=True)
     ],
-    "cu_seqlens": [np.r_[0, np.cumsum(pack), -1] for pack in PACKS],
-    "cu_doc_lens": [np.cumsum(pack) for pack in PACKS],
-    "seq_start_id": STARTS,
     "attention_mask": [row + 1 for row in NUMBERS],
 }
 
@@ -76,10 +73,8 @@ def test_mds_has_the_same_rules(tmp_path):
     "column",
     [
         {"seq_lengths": [[*pack, 1] for pack in PACKS]},
-        {"cu_seqlens": [[0, 99]] * 4},
         {"position_ids": [10 * row for row in POSITIONS]},
         {"attention_mask": [9 - row for row in NUMBERS]},
-        {"seq_start_id": [[0]] * 4, "attention_mask": [np.arange(len(row)) > 0 for row in ROWS]},
     ],
 )
 def test_edges_that_do_not_fit_are_refused(tmp_path, column):
@@ -111,11 +106,13 @@ def test_an_unknown_column_that_may_be_a_mask_must_be_explained(tmp_path, name, 
         st.write(tmp_path / "out", [{"input_ids": ROWS[0], name: rows[0]}], dtype="uint16")
 
 
-@pytest.mark.parametrize(("name", "rows"), [("indices", STARTS), ("segment_ids", NUMBERS)])
+@pytest.mark.parametrize(
+    ("name", "rows"), [("cu_seqlens", STARTS), ("seq_start_id", STARTS), ("segment_ids", NUMBERS)]
+)
 def test_an_unknown_column_that_may_be_edges_must_be_explained(tmp_path, name, rows):
     path = table(tmp_path, **{name: rows})
-    assert_refused(path, "rename it seq_lengths.*mask=False, document_index='rows'", mask=False)
-    assert_refused(path, "rename it seq_lengths", document_index=name)
+    assert_refused(path, "turn it into seq_lengths.*mask=False, document_index='rows'", mask=False)
+    assert_refused(path, "turn it into seq_lengths", document_index=name)
     assert_holds(path, ROWS, mask_option=False, document_index="rows")
 
 

@@ -79,21 +79,21 @@ def test_mds_sample_of_another_dtype_is_an_error(tmp_path):
     )
 
 
-@pytest.mark.parametrize("codec", ["zstd", "zstd:7", "gz", "bz2:9"])
+@pytest.mark.parametrize("codec", ["zstd", "zstd:7"])
 @pytest.mark.parametrize("keep_raw", [False, True])
-def test_mds_in_every_compression_is_read_once(tmp_path, codec, keep_raw):
+def test_mds_in_zstd_is_read_once(tmp_path, codec, keep_raw):
     mds(tmp_path / "data", compression=codec, keep_raw=keep_raw)
     assert_holds(tmp_path / "data", DOCS, cache_dir=tmp_path / "cache")
     assert (tmp_path / "cache").exists() != keep_raw
 
 
-@pytest.mark.parametrize("codec", ["br", "snappy"])
+@pytest.mark.parametrize("codec", ["gz", "bz2:9", "br", "snappy"])
 def test_mds_in_another_compression_is_read_once_it_is_unpacked(tmp_path, codec):
     assert_refused(mds(tmp_path, compression=codec), "Unpack each shard")
     assert_holds(mds(tmp_path, compression=codec, keep_raw=True), DOCS)
 
 
-@pytest.mark.parametrize("encoding", ["ndarray:int32", "bytes"])
+@pytest.mark.parametrize("encoding", ["ndarray:int32", "ndarray"])
 def test_mds_labels_become_the_mask_and_padding_is_left_out(tmp_path, encoding):
     def padded(rows):
         return [np.pad(row, (0, 64 - len(row))) for row in rows]
@@ -105,6 +105,12 @@ def test_mds_labels_become_the_mask_and_padding_is_left_out(tmp_path, encoding):
     }
     columns = {"input_ids": "ndarray:int32", "labels": encoding, "attention_mask": "ndarray"}
     assert_holds(w.mds(tmp_path, [shard], columns), DOCS, mask=w.joined(DOCS) % 2)
+
+
+def test_mds_labels_of_unknown_type_are_a_question(tmp_path):
+    w.mds(tmp_path, [{"tokens": DOCS, "labels": DOCS}], INT32 | {"labels": "bytes"})
+    assert_refused(tmp_path, "'labels' .* has the encoding 'bytes'")
+    assert_holds(tmp_path, DOCS, mask_option=False)
 
 
 @pytest.mark.parametrize("name", ["tokens", "labels"])

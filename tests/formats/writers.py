@@ -1,6 +1,5 @@
 """Small writers for each format, which take documents as a list of NumPy arrays."""
 
-import bz2
 import csv
 import gzip
 import json
@@ -93,10 +92,7 @@ def container(samples, settings=b""):
 
 
 def compress(data, codec):
-    name = codec.partition(":")[0]
-    if name in ("gz", "bz2"):
-        return {"gz": gzip, "bz2": bz2}[name].compress(data)
-    if name == "zstd":
+    if codec.startswith("zstd"):
         import zstandard
 
         return zstandard.ZstdCompressor(write_checksum=True).compress(data)

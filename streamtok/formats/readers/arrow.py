@@ -3,15 +3,16 @@
 import logging
 from collections.abc import Collection, Iterator
 from functools import partial
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from streamtok.errors import DataError, name_some
-from streamtok.formats.base import Claim, Probe, damaged
+from streamtok.formats.base import Claim, Probe, damaged, for_each
 from streamtok.formats.options import OpenOptions
+from streamtok.formats.shard import Shard
 from streamtok.formats.support.columns import Columns, Documents, Kind
-from streamtok.formats.support.decoding import Pending, Source, require, resolve
+from streamtok.formats.support.decoding import decoded, require
 from streamtok.formats.support.edges import Lists
 from streamtok.formats.support.listed import Entry, claim_listed
 from streamtok.storage import File
@@ -27,11 +28,11 @@ _SUMMARIES = ("_metadata", "_common_metadata")
 
 async def claim(files: list[File], probe: Probe) -> Claim:
     """Take the tables that no `state.json` lists."""
-    kinds = {file: kind for file in files if (kind := _kind(file, await probe.head(file)))}
-    tables = [file for file in kinds if file.name not in _SUMMARIES]
-    shards = await resolve([_plan(file, kinds[file], probe) for file in tables], probe)
-    opened = {file: [shard] for file, shard in zip(tables, shards, strict=True)}
-    return {file: opened.get(file, []) for file in kinds}
+    tables = [file for file in files if _kind(file, await probe.head(file))]
+    filled = [file for file in tables if file.name not in _SUMMARIES]
+    shards = await for_each(partial(_open, probe), filled)
+    opened = {file: [shard] for file, shard in zip(filled, shards, strict=True)}
+    return {file: opened.get(file, []) for file in tables}
 
 
 async def claim_saved(files: list[File], probe: Probe) -> Claim:
@@ -65,11 +66,7 @@ def _parse_state(probe: Probe, index: File, content: Any) -> list[Entry] | None:
         return None
     if content.get("_indices_data_files"):
         raise DataError(f"{index.url} picks rows by indices. Load it with `datasets`, and save it.")
-
-    async def open_file(file: File) -> Pending:
-        return _plan(file, _kind(file, await probe.head(file)) or "stream", probe)
-
-    return [Entry([entry["filename"]], open_file) for entry in content["_data_files"]]
+    return [Entry([entry["filename"]], partial(_open, probe)) for entry in content["_data_files"]]
 
 
 def _kind(file: File, head: bytes) -> str | None:
@@ -81,15 +78,14 @@ def _kind(file: File, head: bytes) -> str | None:
     return "stream" if file.name.endswith((".arrow", ".arrows", ".feather")) else None
 
 
-def _plan(file: File, kind: str, probe: Probe) -> Pending:
-    options = probe.options
+async def _open(probe: Probe, file: File) -> Shard:
+    kind, options = _kind(file, await probe.head(file)) or "stream", probe.options
     format = "parquet" if kind == "parquet" else "arrow"
     key = (options.column, options.mask, options.document_index)
-    return Pending(file, format, key, partial(_decode, kind, options))
+    return await decoded(file, format, key, partial(_decode, file, kind, options), probe)
 
 
-def _decode(kind: str, options: OpenOptions, source: Source) -> Iterator[Documents]:
-    file = source.file
+def _decode(file: File, kind: str, options: OpenOptions, source: IO[bytes]) -> Iterator[Documents]:
     pa = require("pyarrow", "arrow", file)
     if kind == "parquet":
         reader = require("pyarrow.parquet", "arrow", file).ParquetFile(

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from streamtok.errors import DataError
 from streamtok.formats.base import Claim, Probe, check_size, contiguous, damaged, for_each
 from streamtok.formats.raw import dtype_of_width, open_raw
@@ -32,20 +34,13 @@ async def claim(files: list[File], probe: Probe) -> Claim:
 
 async def _open(file: File, probe: Probe) -> Shard:
     index, loss, metadata = [await probe.beside(file, file.name[:-3] + s) for s in _SIDECARS]
-
-    async def read(part: File) -> bytes:
-        if part is not index:
-            return await probe.head(part)
-        return bytes(await probe.session.read(part, max(0, part.size - 8), part.size))
-
-    parts = [*filter(None, (file, metadata, index))]
-    data = dict(zip(parts, await for_each(read, parts), strict=True))
-    head, width, counts = data[file], None, {}
+    head, width, counts = await probe.head(file), None, {}
     if metadata is not None:
-        width, counts[metadata] = _parse_metadata(metadata, data[metadata])
+        width, counts[metadata] = _parse_metadata(metadata, await probe.head(metadata))
     if index is not None:
         check_size(index, index.size // 8 * 8, "its format")
-        counts[index] = int.from_bytes(data[index], "little", signed=True)
+        last_end = await probe.session.read(index, max(0, index.size - 8), index.size)
+        counts[index] = int.from_bytes(last_end, "little", signed=True)
     for sidecar, count in counts.items():
         width = width or (4 if count and file.size == 4 * count else 2)
         check_size(file, count * width, sidecar.url)
@@ -57,8 +52,10 @@ async def _open(file: File, probe: Probe) -> Shard:
     if loss is not None and probe.options.mask is not False:
         check_size(loss, shard.num_tokens, file.url)
         shard = replace(shard, mask=StoredArray(loss, BYTE))
-    documents = None if index is None else StoredEnds(index, index.size // 8, shard.num_tokens)
-    return replace(shard, documents=documents)
+    if index is None:
+        return shard
+    ends = StoredArray(index, np.dtype("<i8"))
+    return replace(shard, documents=StoredEnds(index, ends, index.size // 8, shard.num_tokens))
 
 
 def _parse_metadata(file: File, text: bytes) -> tuple[int | None, int]:

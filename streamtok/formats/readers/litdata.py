@@ -3,11 +3,10 @@
 With `TokensLoader` a chunk's tokens lie back to back. Without it, each item starts with its size.
 """
 
-import re
 import struct
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -16,8 +15,8 @@ from streamtok.formats.base import Claim, Probe, contiguous, damaged, read_array
 from streamtok.formats.options import OpenOptions
 from streamtok.formats.shard import Shard, StoredArray
 from streamtok.formats.support.columns import Columns, Documents
-from streamtok.formats.support.decoding import Pending, Source
-from streamtok.formats.support.listed import Entry, claim_listed, refuse_unlisted, whole_number
+from streamtok.formats.support.decoding import decoded
+from streamtok.formats.support.listed import Entry, claim_listed, whole_number
 from streamtok.formats.support.offsets import StoredEnds
 from streamtok.formats.support.samples import Column, Container
 from streamtok.formats.support.scattered import open_samples
@@ -30,17 +29,10 @@ _DTYPES = {
     for kind, codes in (("tensor", _TENSORS), ("numpy", _ARRAYS))
     for code, dtype in codes.items()
 }
-_CHUNK_NAME = re.compile(r"chunk-\d+-\d+(?P<compression>\.zstd[^.]*)?\.bin")
 
 
 async def claim(files: list[File], probe: Probe) -> Claim:
-    claimed = await claim_listed(files, probe, "index.json", partial(_parse, probe))
-    for file in files:
-        if (name := _CHUNK_NAME.fullmatch(file.name)) and file not in claimed:
-            count, first = struct.unpack("<2I", (await probe.head(file))[:8].ljust(8, b"\0"))
-            if name["compression"] or first == 4 * (count + 2):
-                refuse_unlisted([file], claimed)
-    return claimed
+    return await claim_listed(files, probe, "index.json", partial(_parse, probe))
 
 
 def _parse(probe: Probe, index: File, content: Any) -> list[Entry] | None:
@@ -64,15 +56,15 @@ def _parse(probe: Probe, index: File, content: Any) -> list[Entry] | None:
         count = whole_number(chunk["chunk_size"])
         num_tokens = None if chunk.get("dim") is None else whole_number(chunk["dim"])
 
-        async def open_chunk(file: File) -> Shard | Pending:
+        async def open_chunk(file: File) -> Shard:
             container = Container(file, count, compression)
             if not is_bare:
                 choice = Columns.choose(file.url, {"tokens": "integers"}, OpenOptions())
                 columns = (Column("tokens", None, dtype),)
-                return await open_samples("litdata", container, columns, choice, probe.session)
+                return await open_samples("litdata", container, columns, choice, probe)
             if compression:
                 decode = partial(_decode_bare, container, dtype, num_tokens)
-                return Pending(file, "litdata", (dtype, count, num_tokens), decode)
+                return await decoded(file, "litdata", (dtype, count, num_tokens), decode, probe)
             return await _open_bare(container, dtype, num_tokens, probe)
 
         return Entry([chunk["filename"]], open_chunk)
@@ -90,13 +82,14 @@ async def _open_bare(
     is_whole = struct.unpack_from("<2I", head) == (count, start) and last == file.size
     if not is_whole or spare_bytes or expected not in (None, num_tokens):
         raise _miscounted(file)
-    documents = StoredEnds(file, count, num_tokens, "<u4", 8, start, dtype.itemsize)
+    ends = StoredArray(file, np.dtype("<u4"), 8)
+    documents = StoredEnds(file, ends, count, num_tokens, start, dtype.itemsize)
     tokens = StoredArray(file, dtype, start)
     return contiguous("litdata", tokens, num_tokens, head, documents=documents)
 
 
 def _decode_bare(
-    container: Container, dtype: np.dtype[Any], expected: int | None, source: Source
+    container: Container, dtype: np.dtype[Any], expected: int | None, source: IO[bytes]
 ) -> Iterator[Documents]:
     num_tokens = 0
     for items in container.groups(source):

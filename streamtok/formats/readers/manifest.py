@@ -5,20 +5,20 @@ Shards are trusted only if their manifest is there and the folder agrees with it
 
 import contextlib
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from streamtok.errors import DataError, name_some, printable
 from streamtok.formats import layout
-from streamtok.formats.base import Claim, Probe, check_rising, check_size, for_each
+from streamtok.formats.base import Claim, Probe, check_size, for_each
 from streamtok.formats.layout import MANIFEST_SUFFIX, SHARD_FILE, Manifest, ShardRecord
 from streamtok.formats.readers.megatron import MegatronIndex
-from streamtok.formats.shard import BYTE, Shard, StoredArray
+from streamtok.formats.shard import BYTE, DocumentIndex, Shard, StoredArray
 from streamtok.formats.support.checksums import CheckedArray
 from streamtok.formats.support.kept import KeptColumn
-from streamtok.storage import File, Session, Store
+from streamtok.formats.support.offsets import StoredEnds
+from streamtok.storage import File, Store
 from streamtok.storage.files import DeniedError
 
 
@@ -134,14 +134,13 @@ async def _open(file: File, manifest: Manifest, record: ShardRecord, probe: Prob
         return checked(kind, dtype) if is_checked else StoredArray(members[kind], dtype)
 
     parts, mask, columns, stop = {"tokens": sha256s["bin"]}, None, {}, 0
-    index: _CheckedIndex | MegatronIndex | None = None
+    index: DocumentIndex | None = None
     if count := record.num_documents:
-        sizes = count, record.num_tokens, dtype.itemsize
-        index = (
-            _CheckedIndex(checked("idx"), *sizes)
-            if is_checked
-            else MegatronIndex(members["idx"], count, *sizes)
-        )
+        index = MegatronIndex(members["idx"], count, count, record.num_tokens, dtype.itemsize)
+        if is_checked:  # Then it is enough to read where documents start, from the second on.
+            skip_bytes = layout.INDEX_HEADER_BYTES + 4 * count + 8
+            ends = replace(checked("idx", np.dtype("<i8")), skip_bytes=skip_bytes)
+            index = StoredEnds(ends.file, ends, count, record.num_tokens, unit=dtype.itemsize)
         parts |= {"ends": sha256s["idx"]} if probe.options.document_index else {}
     if "mask" in members and probe.options.mask is not False:
         mask, parts["mask"] = array("mask", BYTE), sha256s["mask"]
@@ -169,21 +168,3 @@ async def _open(file: File, manifest: Manifest, record: ShardRecord, probe: Prob
         mask=mask,
         columns=columns,
     )
-
-
-@dataclass(frozen=True, slots=True)
-class _CheckedIndex:
-    """Our Megatron index, of which it is enough to read where the documents start."""
-
-    stored: CheckedArray
-    num_documents: int
-    num_tokens: int
-    token_bytes: int
-
-    async def ends(self, session: Session, first: int, stop: int) -> NDArray[np.int64]:
-        at = layout.INDEX_HEADER_BYTES + 4 * self.num_documents
-        last = min(stop + 1, self.num_documents)
-        data = await self.stored.read(session, at + 8 * min(first + 1, last), at + 8 * last)
-        ends = np.append(np.frombuffer(data, "<i8") // self.token_bytes, self.num_tokens)
-        check_rising(self.stored.file, ends, 0, self.num_tokens)
-        return ends[: stop - first]

@@ -15,22 +15,18 @@ from streamtok.errors import DataError
 from streamtok.formats.base import Claim, Probe, check_size
 from streamtok.formats.shard import Shard
 from streamtok.formats.support.columns import Columns, Kind
-from streamtok.formats.support.decoding import Pending
-from streamtok.formats.support.listed import Entry, claim_listed, refuse_unlisted, whole_number
+from streamtok.formats.support.listed import Entry, claim_listed, whole_number
 from streamtok.formats.support.samples import Column, Container
 from streamtok.formats.support.scattered import open_samples
 from streamtok.storage import File
 
-_SHARD_NAME = re.compile(r"\.mds(\.[^.]+)?$")
 _ARRAY = re.compile(r"bytes|ndarray(:(?P<dtype>u?int(8|16|32|64)|float(16|32|64))(?P<shape>:.+)?)?")
 _NUMBER = re.compile(r"int|u?int(8|16|32|64)|float(16|32|64)")
 _SCALAR = re.compile(r"(str_)?(u?int|float|decimal)\d*|str")
 
 
 async def claim(files: list[File], probe: Probe) -> Claim:
-    claimed = await claim_listed(files, probe, "index.json", partial(_parse, probe))
-    refuse_unlisted([file for file in files if _SHARD_NAME.search(file.name)], claimed)
-    return claimed
+    return await claim_listed(files, probe, "index.json", partial(_parse, probe))
 
 
 def _parse(probe: Probe, index: File, content: Any) -> list[Entry] | None:
@@ -53,13 +49,11 @@ def _entry(probe: Probe, index: File, shard: Any) -> Entry:
     names, sizes = [f["basename"] for f in forms], [whole_number(f["bytes"]) for f in forms]
     num_samples, compression = whole_number(shard["samples"]), str(shard["compression"])
 
-    async def open_shard(file: File) -> Shard | Pending:
+    async def open_shard(file: File) -> Shard:
         is_zipped = file.name != names[0].rpartition("/")[2]
         check_size(file, sizes[is_zipped], index.url)
         container = Container(file, num_samples, compression if is_zipped else None)
-        return await open_samples(
-            "mds", container, columns, replace(choice, url=file.url), probe.session
-        )
+        return await open_samples("mds", container, columns, replace(choice, url=file.url), probe)
 
     return Entry(names, open_shard)
 
@@ -75,26 +69,24 @@ def _kind(encoding: str) -> Kind:
 def _column(
     index: File, choice: Columns, probe: Probe, name: str, encoding: str, size: int | None
 ) -> Column:
-    column, is_tokens = Column(name, size and whole_number(size)), name == choice.tokens
+    column = Column(name, size and whole_number(size))
     if name not in choice.names:
         return column
     if name in choice.prompt_lengths:
         dtype = np.dtype("int64" if encoding == "int" else encoding)
         return replace(column, dtype=dtype.newbyteorder("<"))
     array = _ARRAY.fullmatch(encoding)
-    if array is None:
+    if array is None or (encoding == "bytes" and name != choice.tokens):
         raise DataError(
-            f"Column {column.name!r} of {index.url} has the encoding {encoding!r}. Only integers "
-            "stored as ndarray or bytes are read, and nothing is unpickled. Choose other columns "
-            "with column= and mask=, or write the data again."
+            f"Column {column.name!r} of {index.url} has the encoding {encoding!r}. Only ndarray is "
+            "read, or bytes for tokens, and nothing is unpickled. Choose other columns with "
+            "column= and mask=, or write the data again."
         )
     if array["dtype"]:
         dtype = np.dtype(array["dtype"]).newbyteorder("<")
         return replace(column, dtype=dtype, prefix="" if array["shape"] else "shape")
     if encoding == "ndarray":
         return replace(column, prefix="dtype and shape")
-    if not is_tokens:
-        return column
     if probe.options.dtype is None:
         raise DataError(
             f"{index.url} stores {column.name!r} as bytes, so its dtype cannot be known. Pass the "

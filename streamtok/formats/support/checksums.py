@@ -28,24 +28,28 @@ _PAGE_SPANS = 1 << 12  # Small beside a block, since in a large corpus each need
 
 @dataclass(frozen=True, slots=True, eq=False)
 class CheckedArray(Array):
-    """The values in the first `size` bytes of `file`, whose checksums are in `table`."""
+    """Values that start at `skip_bytes`, in a file whose first `size` bytes are checked."""
 
     file: File
     dtype: np.dtype[Any]
     size: int
     table: File
     offset_bytes: int
-    """Where in the table they start."""
+    """Where in `table` the file's checksums start."""
     key: int
+    skip_bytes: int = 0
 
     def unchecked(self) -> Array:
-        return StoredArray(self.file, self.dtype)
+        return StoredArray(self.file, self.dtype, self.skip_bytes)
 
     async def in_place(self, session: Session, start: int, stop: int) -> InPlace | None:
         return InPlace(await self._spans(session, start, stop)) if self.dtype.isnative else None
 
     def damage(self, token: int) -> DataError:
-        start = token * self.dtype.itemsize // SPAN_BYTES * SPAN_BYTES
+        return self._mismatch((self.skip_bytes + token * self.dtype.itemsize) // SPAN_BYTES)
+
+    def _mismatch(self, span: int) -> DataError:
+        start = span * SPAN_BYTES
         return DataError(
             f"{self.file.url} is damaged or was replaced: bytes {start:,} to "
             f"{min(self.size, start + SPAN_BYTES):,} do not match the checksum that they "
@@ -76,16 +80,14 @@ class CheckedArray(Array):
             forget(file, origin, end)
             forget(kept_as(self.table, self.key), 0, self.table.size)
             if file.store.keep is None or is_retry:
-                raise self.damage(
-                    (origin + int(wrong.argmax()) * SPAN_BYTES) // self.dtype.itemsize
-                )
+                raise self._mismatch(origin // SPAN_BYTES + int(wrong.argmax()))
             with_session(fetch_afresh)
 
         return [Read(file, origin, spans, check)]
 
     async def _spans(self, session: Session, start: int, stop: int) -> Stored:
         """Widen some values to whole spans, and add what is needed to check those."""
-        start, stop = start * self.dtype.itemsize, stop * self.dtype.itemsize
+        start, stop = (self.skip_bytes + at * self.dtype.itemsize for at in (start, stop))
         first, stop_span, parts = start // SPAN_BYTES, count_spans(stop), []
         for page_start in range(first - first % _PAGE_SPANS, stop_span, _PAGE_SPANS):
             page = await offsets.table(session, (self, page_start), partial(self._page, page_start))

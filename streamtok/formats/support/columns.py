@@ -34,8 +34,6 @@ _EDGES: dict[str, Way] = {
     **dict.fromkeys(("seq_lengths", "seq_lens", "doc_lens"), edges.by_lengths),
     **dict.fromkeys(("sequence_lengths", "document_lengths", "doc_lengths"), edges.by_lengths),
     **dict.fromkeys(("position_ids", "input_pos"), edges.by_positions),
-    **dict.fromkeys(("cu_seqlens", "cu_seq_lens", "cu_seq_lens_q"), edges.by_offsets),
-    **dict.fromkeys(("cu_doc_lens", "seq_start_id", "seq_boundaries"), edges.by_offsets),
 }
 _HARMLESS = re.compile(
     "token_type_ids|special_tokens_mask|word_ids|(global|decoder)_attention|^length$|_grid_thw$"
@@ -47,7 +45,7 @@ _PROMPT_OR_ANSWER = re.compile(
     "(?=.*(prompt|prefix|instruction|answer|response|completion)).*(len|start|offset|tokens|ids)"
 )
 """These matter only in a table that has no mask."""
-_RENAME = "If it holds documents' edges, rename it seq_lengths, cu_seqlens or position_ids"
+_RENAME = "If it holds documents' edges, turn it into seq_lengths or position_ids"
 
 
 class Documents(NamedTuple):
@@ -177,8 +175,7 @@ class Columns:
             column = table[name]
             has_one_a_token = column.is_like(table[self.tokens])
             found = way(column.only(kept) if has_one_a_token else column, row_edges)
-            # Offsets could be meant with or without the padding, and nothing shows which.
-            if found is None or (way is edges.by_offsets and kept is not None):
+            if found is None:
                 raise _unusable(self.url, name, "does not divide the unpadded rows into documents")
             starts = np.union1d(starts, found)
         return starts

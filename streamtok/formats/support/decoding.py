@@ -3,78 +3,66 @@
 A decoded file is an entry of raw tokens, document ends and perhaps a mask.
 """
 
-import asyncio
 import importlib
-import io
 import json
+import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple, TypeAlias
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamtok.cache import Entry, cached
-from streamtok.concurrency import in_thread, map_concurrently
+from streamtok.concurrency import in_thread
 from streamtok.errors import DataError, StorageError, StreamtokError, printable
 from streamtok.formats.base import HEAD_BYTES, Probe, damaged
 from streamtok.formats.shard import BYTE, CACHE, Array, InPlace, Shard
 from streamtok.formats.support.checksums import CheckedArray
 from streamtok.formats.support.columns import Documents
 from streamtok.formats.support.identity import read_stamp
+from streamtok.formats.support.offsets import StoredEnds
 from streamtok.progress import progress
 from streamtok.storage import File, Read, Session
 from streamtok.storage.kept import kept_as
 
-Bar: TypeAlias = Callable[[], Callable[[float], None]]
+Decoder: TypeAlias = Callable[[IO[bytes]], Iterator[Documents]]
+"""Runs in a thread, if the cache lacks the result or it is damaged. It must pickle."""
 
 _LAYOUT_VERSION = 3
-_FILES_AT_ONCE = 4
-_READ_AHEAD_BYTES = 4 << 20
+_FETCH_BYTES = 8 << 20
 
 
-class Pending(NamedTuple):
-    """A shard that can be opened once the documents that `decode` yields are in the cache."""
-
-    file: File
-    format: str
-    key: object
-    """All that the result depends on, other than the file."""
-    decode: Callable[["Source"], Iterator[Documents]]
-    """Runs in a thread, if the cache lacks the result or it is damaged. It pickles."""
-    dtype_is_given: bool = False
-    signature: int | None = None
-    """What states know the shard by, if not by its decoded content."""
-
-
-async def resolve(shards: Sequence[Shard | Pending], probe: Probe) -> list[Shard]:
-    """Open the shards that are pending, showing one bar if anything has to be read."""
-    files = [shard.file for shard in shards if isinstance(shard, Pending)]
-
-    @cache
-    def bar() -> Callable[[float], None]:
-        title = f"Reading {files[0].store.url(files[0].folder)} once, into the cache"
-        return stack.enter_context(progress(title, sum(file.size for file in files)))
-
-    async def finish(shard: Shard | Pending) -> Shard:
-        if not isinstance(shard, Pending):
-            return shard
-        # Without a version, even the query of a URL helps to tell files apart.
-        place = shard.file.url if shard.file.version else shard.file.path
-        stamp = await read_stamp(shard.file, probe.session)
-        key = (_LAYOUT_VERSION, place, stamp, (shard.format, shard.key))
-        build = partial(_build, shard, bar)
-        entry = await cached(probe.options.cache_dir, "decoded", key, build, probe.session)
-        entry = replace(entry, build=partial(_build, shard, None))  # A bar does not pickle.
-        return await in_thread(partial(_describe, shard, entry, probe))
-
-    with ExitStack() as stack:
-        return await map_concurrently(finish, shards, at_once=_FILES_AT_ONCE)
+async def decoded(file: File, format: str, key: object, decode: Decoder, probe: Probe) -> Shard:
+    """Open what `decode` yields. `key` is all that this depends on, other than the file."""
+    # Without a version, even the query of a URL helps to tell files apart.
+    place, options = file.url if file.version else file.path, probe.options
+    async with probe.decoders:
+        key = (_LAYOUT_VERSION, place, await read_stamp(file, probe.session), (format, key))
+        build = partial(_build, file, decode)
+        entry = await cached(options.cache_dir, "decoded", key, build, probe.session)
+    facts = json.loads((await in_thread(partial(entry.read, "facts.json"))).tobytes())
+    dtype, sums = np.dtype(facts["dtype"]), {part: str(crc) for part, crc in facts["crcs"].items()}
+    num_tokens = entry.file("tokens").size // dtype.itemsize
+    ends = _CachedArray(entry, "ends", np.dtype("<i8"))
+    return Shard(
+        url=file.url,
+        format=format,
+        dtype=dtype.newbyteorder("="),
+        num_tokens=num_tokens,
+        tokens=_CachedArray(entry, "tokens", dtype),
+        mask=_CachedArray(entry, "mask", BYTE) if "mask" in sums else None,
+        signature=facts["signature"],
+        documents=StoredEnds(file, ends, entry.file("ends").size // 8, num_tokens),
+        content_key=entry.folder.name,
+        part_sums={part: sums[part] for part in sums if part != "ends" or options.document_index},
+        as_before=facts["as_before"],
+    )
 
 
 def require(module: str, extra: str, file: File) -> ModuleType:
@@ -86,27 +74,6 @@ def require(module: str, extra: str, file: File) -> ModuleType:
             f"Reading {file.url} needs {module.partition('.')[0]}. Install it with: "
             f"pip install 'streamtok[{extra}]'"
         ) from error
-
-
-def _describe(pending: Pending, entry: Entry, probe: Probe) -> Shard:
-    facts = json.loads(entry.read("facts.json").tobytes())
-    dtype, sums = np.dtype(facts["dtype"]), {part: str(crc) for part, crc in facts["crcs"].items()}
-    if not probe.options.document_index:
-        sums.pop("ends", None)
-    return Shard(
-        url=pending.file.url,
-        format=pending.format,
-        dtype=dtype.newbyteorder("="),
-        num_tokens=entry.file("tokens").size // dtype.itemsize,
-        signature=facts["signature"] if pending.signature is None else pending.signature,
-        documents=_CachedEnds(entry, entry.file("ends").size // 8),
-        dtype_is_given=pending.dtype_is_given,
-        content_key=entry.folder.name,
-        part_sums=sums if pending.signature is None else {},
-        as_before=facts["as_before"],
-        tokens=_CachedArray(entry, "tokens", dtype),
-        mask=_CachedArray(entry, "mask", BYTE) if "mask" in sums else None,
-    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,89 +103,37 @@ class _CachedArray(Array):
         return CheckedArray(file, self.dtype, sealed.size, file, sealed.size, sealed.key)
 
 
-@dataclass(frozen=True)
-class _CachedEnds:
-    entry: Entry
-    num_documents: int
-
-    async def ends(self, session: Session, first: int, stop: int) -> NDArray[np.int64]:
-        data = await in_thread(partial(self.entry.read, "ends", 8 * first, 8 * stop))
-        return data.view("<i8")
-
-
-async def _build(pending: Pending, bar: Bar | None, session: Session, folder: Path) -> None:
-    with Source(pending.file, session, bar() if bar else lambda amount: None) as source:
-        await in_thread(partial(_write, pending, source, folder))
+async def _build(file: File, decode: Decoder, session: Session, folder: Path) -> None:
+    """Decoders block and seek, so they get a copy. Closing that stops them if this is cancelled."""
+    title = f"Reading {file.url} once, into the cache"
+    with progress(title, file.size) as advance, tempfile.TemporaryFile(dir=folder) as copy:
+        for start in range(0, file.size, _FETCH_BYTES):
+            stop = min(file.size, start + _FETCH_BYTES)
+            data = await session.read(kept_as(file, None), start, stop)  # The result is kept.
+            advance(await in_thread(partial(copy.write, data)))
+        copy.seek(0)
+        await in_thread(partial(_write, file, _blaming(file, decode(copy)), folder))
 
 
-class Source(io.RawIOBase):
-    """A file object for decoders, which run in a thread while the event loop does the reading."""
-
-    def __init__(self, file: File, session: Session, advance: Callable[[float], None]) -> None:
-        self.file = file
-        self.failure: StreamtokError | None = None
-        self._session, self._advance = session, advance
-        self._loop = asyncio.get_running_loop()
-        self._position = 0
-        self._held_at, self._held = 0, memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = max(0, (0, self._position, self.file.size)[whence] + offset)
-        return self._position
-
-    def read(self, size: int | None = -1) -> bytes:
-        start = min(self._position, self.file.size)
-        stop = self.file.size if size is None or size < 0 else min(start + size, self.file.size)
-        if start < self._held_at or stop > self._held_at + len(self._held):
-            ahead = min(max(stop, start + _READ_AHEAD_BYTES), self.file.size)
-            self._held_at, self._held = start, memoryview(self._fetch(start, ahead))
-        self._position += stop - start
-        self._advance(stop - start)
-        return bytes(self._held[start - self._held_at : stop - self._held_at])
-
-    def _fetch(self, start: int, stop: int) -> bytearray:
-        if not self.closed:
-            # Its decoded copy is what is kept.
-            read = self._session.read(kept_as(self.file, None), start, stop)
-            future = asyncio.run_coroutine_threadsafe(read, self._loop)
-            while not self.closed:
-                try:
-                    with suppress(TimeoutError):
-                        return future.result(timeout=0.1)
-                except StreamtokError as error:
-                    self.failure = error  # A decoder may pass it on as an error of its own.
-                    raise
-            future.cancel()
-        raise StorageError(f"Reading {self.file.url} was cancelled.")
-
-
-def _decoded(pending: Pending, source: Source) -> Iterator[Documents]:
-    """Pass on what a decoder yields, and blame the file for whatever the decoder raises."""
+def _blaming(file: File, documents: Iterator[Documents]) -> Iterator[Documents]:
     try:
-        yield from pending.decode(source)
+        yield from documents
     except StreamtokError:
         raise
     except Exception as error:
-        reason = printable(f"it cannot be decoded ({error})")
-        raise source.failure or damaged(source.file, reason) from error
+        raise damaged(file, printable(f"it cannot be decoded ({error})")) from error
 
 
-def _write(pending: Pending, source: Source, folder: Path) -> None:
+def _write(file: File, documents: Iterator[Documents], folder: Path) -> None:
     dtype, num_tokens, head = "|u1", 0, b""
     crcs: dict[str, int] = {}
     as_before: dict[str, str] = {}
     with ExitStack() as stack:
         files = {n: stack.enter_context(open(folder / n, "wb")) for n in ("tokens", "ends", "mask")}
-        for some in _decoded(pending, source):
+        for some in documents:
             if len(some.tokens):
                 if num_tokens and some.tokens.dtype.str != dtype:
-                    raise DataError(f"{source.file.url} holds tokens of several dtypes. Use one.")
+                    raise DataError(f"{file.url} holds tokens of several dtypes. Use one.")
                 dtype = some.tokens.dtype.str
                 head = (head + some.tokens[:HEAD_BYTES].tobytes())[:HEAD_BYTES]
             ends = (num_tokens + np.cumsum(some.lengths)).astype("<i8")

@@ -67,16 +67,3 @@ def by_lengths(column: Lists, row_edges: Offsets) -> Offsets | None:
     """
     ends = np.r_[0, np.cumsum(np.maximum(0, column.values.astype(np.int64)))]  # Less is filling.
     return np.setdiff1d(ends, row_edges) if np.array_equal(ends[column.edges], row_edges) else None
-
-
-def by_offsets(column: Lists, row_edges: Offsets) -> Offsets | None:
-    """Starts, ends or both.
-
-    >>> by_offsets(Lists(np.array([0, 2, 4, 5]), np.array([4])), np.array([0, 5]))
-    array([2, 4])
-    """
-    is_real = column.values >= 0
-    rows = np.repeat(np.arange(len(column.lengths)), column.lengths)[is_real]
-    starts = row_edges[rows] + column.values[is_real].astype(np.int64)
-    fits = (np.diff(starts) >= 0).all() and (starts <= row_edges[rows + 1]).all()
-    return np.setdiff1d(starts, row_edges) if fits else None

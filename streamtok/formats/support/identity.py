@@ -7,7 +7,7 @@ is sampled. So it is on web servers, which make their versions from the size and
 
 import hashlib
 
-from streamtok.storage import File, Session, with_session
+from streamtok.storage import File, Session
 
 MOST_SAMPLES = 32
 _REMOTE_SAMPLES = 4
@@ -16,13 +16,8 @@ _END_BYTES = 64 << 10
 _VERSIONED_BY_CONTENT = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "hf")
 
 
-def stamp(file: File) -> str:
-    """Return text that changes when the file does, and holds nothing of where it lies."""
-    return with_session(lambda session: read_stamp(file, session))
-
-
 async def read_stamp(file: File, session: Session, samples: int = MOST_SAMPLES) -> str:
-    """Like `stamp`, for code that has a session. Fewer samples also mean less of each end."""
+    """Return text that changes when the file does. Fewer samples also mean less of each end."""
     if file.version and file.store.protocol in _VERSIONED_BY_CONTENT:
         return f"{file.size}-{file.version}"
     end_bytes = _END_BYTES * samples // MOST_SAMPLES

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, TypeAlias
 from streamtok.errors import DataError, printable
 from streamtok.formats.base import Claim, Probe, damaged, for_each
 from streamtok.formats.shard import Shard
-from streamtok.formats.support.decoding import Pending, resolve
 from streamtok.storage import File, Store
 
 
@@ -15,7 +14,7 @@ class Entry(NamedTuple):
 
     names: list[str]
     """The files that it may be in, relative to the list, best first."""
-    open: Callable[[File], Awaitable[Shard | Pending]]
+    open: Callable[[File], Awaitable[Shard]]
 
 
 Parser: TypeAlias = Callable[[File, Any], list[Entry] | None]
@@ -63,22 +62,14 @@ async def claim_listed(files: list[File], probe: Probe, name: str, parse: Parser
                     f"twice an epoch. Pass the folder, or only its outermost {name}."
                 )
             plan[file] = slot, entry
-    # It may be anyone's file, and shards that no list takes are refused by their format. But the
+    # It may be anyone's file, and shards that no list takes are refused by `foreign`. But the
     # lists below it must not stand in for it, since they may give another order.
     if unreadable and (plan or probe.named.intersection(lists)):
         raise unreadable
-    shards = await resolve(await for_each(lambda file: plan[file][1].open(file), plan), probe)
+    shards = await for_each(lambda file: plan[file][1].open(file), plan)
     for (slot, _), shard in zip(plan.values(), shards, strict=True):
         claimed[slot].append(shard)
     return claimed
-
-
-def refuse_unlisted(shards: list[File], claimed: Claim) -> None:
-    if file := next((file for file in shards if file not in claimed), None):
-        raise DataError(
-            f"{file.url} is an MDS or LitData shard that no readable index.json lists. Copy the "
-            "dataset's index.json again, or move the shard away if an earlier write left it."
-        )
 
 
 def whole_number(value: object) -> int:

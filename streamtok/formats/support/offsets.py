@@ -14,7 +14,8 @@ import anyio
 import numpy as np
 from numpy.typing import NDArray
 
-from streamtok.formats.base import check_rising, read_array
+from streamtok.formats.base import check_rising
+from streamtok.formats.shard import Array
 from streamtok.storage import File, Session
 
 MAX_KEPT_BYTES = 128 << 20
@@ -50,21 +51,24 @@ async def table(
 
 @dataclass(frozen=True, slots=True)
 class StoredEnds:
-    """A document index that is an array of ends, each `origin + unit * tokens`."""
+    """A document index that is an array of ends, each `origin + unit * tokens`.
+
+    The last end is known, so it need not be stored.
+    """
 
     file: File
+    values: Array
     num_documents: int
     num_tokens: int
-    dtype: str = "<i8"
-    offset_bytes: int = 0
     origin: int = 0
     unit: int = 1
 
     async def ends(self, session: Session, first: int, stop: int) -> NDArray[np.int64]:
         # One more is read, so that neighbouring ranges are checked against each other.
         start = max(first - 1, 0)
-        at = self.offset_bytes + start * np.dtype(self.dtype).itemsize
-        stored = await read_array(session, self.file, self.dtype, at, stop - start)
+        stored = np.full(stop - start, self.origin + self.unit * self.num_tokens, np.int64)
+        but_last = stored[: self.num_documents - 1 - start]
+        await session.fill(await self.values.reads(session, start, but_last))
         ends, spare = np.divmod(stored - self.origin, self.unit)
         check_rising(self.file, np.where(spare, -1, ends), 0, self.num_tokens)
         return ends[first - start :]

@@ -3,14 +3,12 @@
 A sample is a uint32 size for each column of variable size, then each column's value.
 """
 
-import bz2
-import gzip
 import math
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +16,7 @@ from numpy.typing import NDArray
 from streamtok.errors import DataError
 from streamtok.formats.base import check_rising, damaged
 from streamtok.formats.support.columns import Columns, Documents
-from streamtok.formats.support.decoding import Source, require
+from streamtok.formats.support.decoding import require
 from streamtok.formats.support.edges import Lists
 from streamtok.storage import File
 
@@ -90,7 +88,7 @@ class Container:
         check_rising(self.file, offsets, self.table_bytes, int(offsets[-1]))
         return offsets
 
-    def groups(self, source: Source) -> Iterator[list[memoryview]]:
+    def groups(self, source: IO[bytes]) -> Iterator[list[memoryview]]:
         """Read the file through, and yield a few samples at a time."""
         stream = self._decompressed(source)
         offsets = self.offsets(_read_exactly(stream, self.table_bytes))
@@ -106,43 +104,32 @@ class Container:
         if stream.read(1):
             raise damaged(self.file, "it goes on after its last sample")
 
-    def _decompressed(self, source: Any) -> Any:
-        match (self.compression or "").partition(":")[0]:
-            case "":
-                return source
-            case "gz":
-                return gzip.open(source)
-            case "bz2":
-                return bz2.open(source)
-            case "zstd":
-                decompressor = require("zstandard", "zstd", self.file).ZstdDecompressor()
-                return decompressor.stream_reader(source, read_across_frames=True, closefd=False)
-        raise DataError(
-            f"{self.file.url} is compressed with {self.compression!r}, but only zstd, gz and bz2 "
-            "are read. Unpack each shard beside it, under its name without the last suffix."
-        )
+    def _decompressed(self, source: IO[bytes]) -> IO[bytes]:
+        if not self.compression:
+            return source
+        if self.compression.partition(":")[0] != "zstd":
+            raise DataError(
+                f"{self.file.url} is compressed with {self.compression!r}, but only zstd is read. "
+                "Unpack each shard beside it, under its name without the last suffix."
+            )
+        decompressor = require("zstandard", "zstd", self.file).ZstdDecompressor()
+        return decompressor.stream_reader(source, read_across_frames=True)
 
 
 def decode(
-    container: Container, columns: tuple[Column, ...], choice: Columns, source: Source
+    container: Container, columns: tuple[Column, ...], choice: Columns, source: IO[bytes]
 ) -> Iterator[Documents]:
-    """Read the chosen columns. One of unknown type has a signed integer for each token."""
-    by_name = {column.name: column for column in columns}
+    chosen = [column for column in columns if column.name in choice.names]
     for samples in container.groups(source):
         rows = [locate(columns, sample) for sample in samples]
-        lists: dict[str, Lists] = {}
-        for name in choice.names:
-            column = by_name[name]
-            arrays = [column.elements(row[name]) for row in rows]
-            if column.dtype is None and not column.prefix:
-                counts = lists[choice.tokens].lengths.tolist()
-                pairs = zip(arrays, counts, strict=True)
-                arrays = [data.view(f"<i{len(data) // n}") if n else data for data, n in pairs]
-            lists[name] = Lists(np.concatenate(arrays), np.array([*map(len, arrays)], np.int64))
+        lists = {}
+        for column in chosen:
+            arrays = [column.elements(row[column.name]) for row in rows]
+            lists[column.name] = Lists(np.concatenate(arrays), np.array([*map(len, arrays)]))
         yield choice.combine(lists)
 
 
-def _read_exactly(stream: Any, size: int) -> bytearray:
+def _read_exactly(stream: IO[bytes], size: int) -> bytearray:
     # In parts, so that memory follows what the file holds and not what it claims.
     data = bytearray()
     while len(data) < size:

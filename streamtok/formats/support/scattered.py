@@ -7,7 +7,7 @@ sample's header when they are read.
 import struct
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 
 from streamtok.core import Samples
 from streamtok.errors import DataError
-from streamtok.formats.base import damaged
+from streamtok.formats.base import Probe, damaged
 from streamtok.formats.shard import BYTE, Array, InPlace, Shard, Stored
 from streamtok.formats.support.columns import Columns
-from streamtok.formats.support.decoding import Pending
+from streamtok.formats.support.decoding import decoded
 from streamtok.formats.support.offsets import table
 from streamtok.formats.support.samples import Column, Container, decode, locate
 from streamtok.storage import Read, Session
@@ -32,18 +32,18 @@ _MALFORMED = (ValueError, TypeError, LookupError, struct.error)
 
 
 async def open_samples(
-    format: str,
-    container: Container,
-    columns: tuple[Column, ...],
-    choice: Columns,
-    session: Session,
-) -> Shard | Pending:
+    format: str, container: Container, columns: tuple[Column, ...], choice: Columns, probe: Probe
+) -> Shard:
     file, number = container.file, [column.name for column in columns].index(choice.tokens)
-    column, key = columns[number], (columns, choice, container.num_samples)
-    decoder = partial(decode, container, columns, choice)
-    pending = Pending(file, format, key, decoder, column.dtype_is_given)
+    column, session = columns[number], probe.session
+
+    async def copy() -> Shard:
+        key = (columns, choice, container.num_samples)
+        shard = await decoded(file, format, key, partial(decode, container, columns, choice), probe)
+        return replace(shard, dtype_is_given=column.dtype_is_given)
+
     if container.compression or len(choice.names) > 1:
-        return pending
+        return await copy()
     offsets = container.offsets(await session.read(file, 0, container.table_bytes))
     start, stop = offsets[:2].tolist() if container.num_samples else (0, 0)
     sample = memoryview(await session.read(file, start, stop))
@@ -60,7 +60,8 @@ async def open_samples(
     others = [other.size for other in columns if other != column]
     is_bulky = None in others or sum(filter(None, others)) > _MOST_OTHER_BYTES
     if dtype.kind == "f" or not is_flat or is_bulky:
-        return pending._replace(signature=signature)
+        # States know it as they do a shard that is read in place.
+        return replace(await copy(), signature=signature, part_sums={})
     before = 4 * (column.size is None) + sum(filter(None, others[:number]))
     after = sum(filter(None, others[number:]))
     tokens = _Scattered(container, columns, column, dtype, dtype_byte, before, after)
