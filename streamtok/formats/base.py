@@ -1,13 +1,14 @@
 """The interface that every format implements, and what formats have in common.
 
-A format is a module with one function, `claim(files, probe)`. It is shown the files that no earlier
-format took, and returns those it recognises. A file that it recognises but cannot read is an
-error, so that it never falls through to being read as raw tokens.
+A format that is known by its neighbours has `claim(files, probe)`. It is shown the files that no
+earlier format took, and returns those it recognises. One that is known by its first bytes has
+`open_file(file, head, probe)`, which returns None for another's file. A file that a format
+recognises but cannot read is an error, so that it never falls through to being read as raw tokens.
 """
 
 import json
 import zlib
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeAlias, TypeVar
 
 import anyio
@@ -20,7 +21,7 @@ from streamtok.formats.layout import Manifest
 from streamtok.formats.options import OpenOptions
 from streamtok.formats.shard import Shard, StoredArray
 from streamtok.limits import MAX_MANIFEST_BYTES
-from streamtok.storage import File, Listing, Match, Session, Store
+from streamtok.storage import File, Listing, Match, Session
 from streamtok.storage.kept import kept_as
 
 T = TypeVar("T")
@@ -30,8 +31,6 @@ HEAD_BYTES = 1024
 
 Claim: TypeAlias = dict[File, list[Shard]]
 """For each file that a format takes, the shards that stand in its place: none for a sidecar."""
-
-Format: TypeAlias = Callable[[list[File], "Probe"], Awaitable[Claim]]
 
 
 class Probe:
@@ -48,7 +47,6 @@ class Probe:
         """For a file, the sidecars that the store would neither serve nor call absent."""
         self.decoders = anyio.Semaphore(4)
         """Bounds how many files are decoded at once."""
-        self._heads: dict[tuple[Store, str], bytes] = {}
         self._parsed: dict[File, Any] = {}
         self._written: dict[File, Manifest] = {}
 
@@ -61,14 +59,7 @@ class Probe:
 
     async def head(self, file: File) -> bytes:
         """Return a file's first `HEAD_BYTES`."""
-        if (head := self._heads.get((file.store, file.path))) is not None:
-            return head
         return bytes(await self.session.read(file, 0, min(file.size, HEAD_BYTES)))
-
-    async def load_heads(self, files: Sequence[File]) -> None:
-        """Fetch these files' heads together, and keep them in place of the last such group."""
-        heads = await self.session.read_many([(f, 0, min(f.size, HEAD_BYTES)) for f in files])
-        self._heads = {(f.store, f.path): bytes(h) for f, h in zip(files, heads, strict=True)}
 
     async def manifest(self, file: File) -> bytes:
         """Return the whole of a file that describes others, unless it is too large to be one."""
@@ -134,6 +125,6 @@ def contiguous(
         dtype=tokens.dtype.newbyteorder("="),
         num_tokens=num_tokens,
         signature=zlib.crc32(head),
-        tokens=tokens.unchecked(),
+        tokens=tokens,
         **fields,
     )

@@ -2,7 +2,7 @@
 
 from streamtok.formats import raw
 from streamtok.formats.agreement import agreed_shards
-from streamtok.formats.base import Claim, Format, Probe
+from streamtok.formats.base import HEAD_BYTES, Claim, Probe, for_each
 from streamtok.formats.forbidden import refuse_forbidden_sidecars
 from streamtok.formats.prepacked import as_prepacked
 from streamtok.formats.readers import (
@@ -20,7 +20,7 @@ from streamtok.formats.readers import (
 from streamtok.formats.shard import Shard
 from streamtok.storage import File
 
-_BY_NEIGHBOURS: tuple[Format, ...] = (
+_BY_NEIGHBOURS = (
     manifest.claim,
     mds.claim,
     litdata.claim,
@@ -31,8 +31,8 @@ _BY_NEIGHBOURS: tuple[Format, ...] = (
 )
 """Formats known by a manifest or sidecar, in order of precedence. They see all files at once."""
 
-_BY_CONTENT: tuple[Format, ...] = (npy.claim, litpkds.claim, llmc.claim, arrow.claim, raw.claim)
-"""Formats known by a file's first bytes, or failing that its name. The last takes what is left."""
+_BY_CONTENT = (npy.open_file, litpkds.open_file, llmc.open_file, arrow.open_file)
+"""Formats known by a file's first bytes, or failing that its name. What is left is raw."""
 
 _HEADS_AT_ONCE = 4096
 
@@ -40,22 +40,24 @@ _HEADS_AT_ONCE = 4096
 async def open_shards(files: list[File], probe: Probe) -> list[Shard]:
     """Open `files` as shards, in the order given."""
     claimed: Claim = {}
-    left = await _offer(files, _BY_NEIGHBOURS, probe, claimed)
+    left = files
+    for claim in _BY_NEIGHBOURS:
+        if left and (taken := await claim(left, probe)):
+            claimed |= taken
+            left = [file for file in left if file not in taken]
+
+    async def take(pair: tuple[File, bytearray]) -> None:
+        file, head = pair[0], bytes(pair[1])
+        for open_file in _BY_CONTENT:
+            if shard := await open_file(file, head, probe):
+                break
+        claimed[file] = [shard or raw.open_raw(file, head, probe)]
+
     for start in range(0, len(left), _HEADS_AT_ONCE):
         group = left[start : start + _HEADS_AT_ONCE]
-        await probe.load_heads(group)
-        await _offer(group, _BY_CONTENT, probe, claimed)
+        heads = await probe.session.read_many([(f, 0, min(f.size, HEAD_BYTES)) for f in group])
+        await for_each(take, zip(group, heads, strict=True))
     refuse_forbidden_sidecars(claimed, probe)
+    claimed |= await litpkds.mask_filling(claimed, probe)
     shards = agreed_shards({file: claimed[file] for file in files if claimed[file]}, probe)
     return await as_prepacked(shards, probe)
-
-
-async def _offer(
-    files: list[File], formats: tuple[Format, ...], probe: Probe, claimed: Claim
-) -> list[File]:
-    """Let each format in turn add to `claimed`, and return the files that none took."""
-    for claim in formats:
-        if files and (taken := await claim(files, probe)):
-            claimed |= taken
-            files = [file for file in files if file not in taken]
-    return files

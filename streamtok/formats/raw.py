@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from streamtok.errors import DataError
-from streamtok.formats.base import Claim, Probe, contiguous
+from streamtok.formats.base import Probe, contiguous
 from streamtok.formats.foreign import refuse_foreign
 from streamtok.formats.layout import DTYPES
 from streamtok.formats.options import OpenOptions
@@ -27,10 +27,6 @@ def checked_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     if parsed is None or parsed.name not in DTYPES or not parsed.isnative:
         raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}.")
     return parsed
-
-
-async def claim(files: list[File], probe: Probe) -> Claim:
-    return {file: [open_raw(file, await probe.head(file), probe)] for file in files}
 
 
 def open_raw(file: File, head: bytes, probe: Probe) -> Shard:

@@ -126,7 +126,7 @@ class Shard:
     """The type of its tokens, in this machine's byte order."""
     num_tokens: int
     tokens: Array = field(default_factory=Array)
-    """Left out by shards that have no file, and their own `token_reads` instead."""
+    """A shard with no file leaves this out, and has `token_reads` of its own."""
     mask: Array | None = None
     mask_is_filling: bool = False
     columns: Mapping[str, Any] = field(default_factory=dict)
@@ -184,15 +184,6 @@ class Shard:
         Collector(io.BytesIO()).dump(self)
         return [file for file in dict.fromkeys(files) if file.store is not CACHE]
 
-    def file_checksums(self) -> Mapping[File, str]:
-        return self.sha256s
-
-    def part_checksums(self) -> Mapping[str, str]:
-        return self.part_sums
-
-    def version_1_arguments(self) -> Mapping[str, str]:
-        return self.as_before
-
     def unchecked(self) -> "Shard":
         """Return it without `checks_reads`, which spares round trips for tokens not trained on."""
         return replace(self, tokens=self.tokens.unchecked()) if self.checks_reads else self
@@ -230,7 +221,3 @@ class Shard:
 
     def __repr__(self) -> str:
         return f"Shard({self.url!r}, {self.format}, {self.num_tokens:,} {self.dtype} tokens)"
-
-
-class ContiguousShard(Shard):
-    tokens: StoredArray

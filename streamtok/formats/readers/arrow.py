@@ -8,7 +8,7 @@ from typing import IO, Any
 import numpy as np
 
 from streamtok.errors import DataError, name_some
-from streamtok.formats.base import Claim, Probe, damaged, for_each
+from streamtok.formats.base import Claim, Probe, damaged
 from streamtok.formats.options import OpenOptions
 from streamtok.formats.shard import Shard
 from streamtok.formats.support.columns import Columns, Documents, Kind
@@ -19,24 +19,25 @@ from streamtok.storage import File
 
 _log = logging.getLogger("streamtok")
 
-_STREAM_START = b"\xff\xff\xff\xff"
-_STREAM_END = _STREAM_START + bytes(4)
+_FILE_START = b"ARROW1"
+_STREAM_END = b"\xff\xff\xff\xff\0\0\0\0"
 _VALUES_AT_ONCE = 1 << 19
 _SUMMARIES = ("_metadata", "_common_metadata")
 """Dask, Spark and pyarrow write these: Parquet footers with no rows of their own."""
 
 
-async def claim(files: list[File], probe: Probe) -> Claim:
-    """Take the tables that no `state.json` lists."""
-    tables = [file for file in files if _kind(file, await probe.head(file))]
-    filled = [file for file in tables if file.name not in _SUMMARIES]
-    shards = await for_each(partial(_open, probe), filled)
-    opened = {file: [shard] for file, shard in zip(filled, shards, strict=True)}
-    return {file: opened.get(file, []) for file in tables}
+async def open_file(file: File, head: bytes, probe: Probe) -> Shard | None:
+    """Open a table that no `state.json` lists."""
+    # Four bytes could be two tokens, but a Thrift field or the file's name settles it.
+    if head.startswith(b"PAR1\x15") or file.name.endswith(".parquet"):
+        return await _open("parquet", probe, file)
+    is_arrow = head.startswith(_FILE_START) or file.name.endswith((".arrow", ".arrows", ".feather"))
+    return await _open("arrow", probe, file) if is_arrow else None
 
 
 async def claim_saved(files: list[File], probe: Probe) -> Claim:
-    """Take the folders that `save_to_disk` wrote, and what `map` left behind."""
+    """Take the folders that `save_to_disk` wrote, and what `map` and others left behind."""
+    summaries = [file for file in files if file.name in _SUMMARIES]
     files = [file for file in files if file.name.endswith(".arrow") or file.name == "state.json"]
     found = [file for file in files if file not in probe.named]
     claimed = await claim_listed(files, probe, "state.json", partial(_parse_state, probe))
@@ -58,7 +59,7 @@ async def claim_saved(files: list[File], probe: Probe) -> Claim:
     if leftovers:
         names = name_some([file.url for file in leftovers])
         _log.warning("Ignoring %s, left behind by `map` or an earlier save.", names)
-    return claimed | {file: [] for file in leftovers}
+    return claimed | {file: [] for file in leftovers + summaries}
 
 
 def _parse_state(probe: Probe, index: File, content: Any) -> list[Entry] | None:
@@ -66,26 +67,18 @@ def _parse_state(probe: Probe, index: File, content: Any) -> list[Entry] | None:
         return None
     if content.get("_indices_data_files"):
         raise DataError(f"{index.url} picks rows by indices. Load it with `datasets`, and save it.")
-    return [Entry([entry["filename"]], partial(_open, probe)) for entry in content["_data_files"]]
+    open_table = partial(_open, "arrow", probe)
+    return [Entry([entry["filename"]], open_table) for entry in content["_data_files"]]
 
 
-def _kind(file: File, head: bytes) -> str | None:
-    # Four bytes could be two tokens, but a Thrift field or the file's name settles it.
-    if head.startswith(b"PAR1\x15") or file.name.endswith(".parquet"):
-        return "parquet"
-    if head.startswith(b"ARROW1"):
-        return "file"
-    return "stream" if file.name.endswith((".arrow", ".arrows", ".feather")) else None
-
-
-async def _open(probe: Probe, file: File) -> Shard:
-    kind, options = _kind(file, await probe.head(file)) or "stream", probe.options
-    format = "parquet" if kind == "parquet" else "arrow"
-    key = (options.column, options.mask, options.document_index)
-    return await decoded(file, format, key, partial(_decode, file, kind, options), probe)
+async def _open(format: str, probe: Probe, file: File) -> Shard:
+    key = (probe.options.column, probe.options.mask, probe.options.document_index)
+    return await decoded(file, format, key, partial(_decode, file, format, probe.options), probe)
 
 
 def _decode(file: File, kind: str, options: OpenOptions, source: IO[bytes]) -> Iterator[Documents]:
+    is_stream = kind == "arrow" and source.read(len(_FILE_START)) != _FILE_START
+    source.seek(0)
     pa = require("pyarrow", "arrow", file)
     if kind == "parquet":
         reader = require("pyarrow.parquet", "arrow", file).ParquetFile(
@@ -95,16 +88,16 @@ def _decode(file: File, kind: str, options: OpenOptions, source: IO[bytes]) -> I
         batches = _parquet_batches(reader, columns)
     else:
         settings = pa.ipc.IpcReadOptions(use_threads=False)
-        if kind == "file":
+        if is_stream:
+            batches = reader = pa.ipc.open_stream(source, options=settings)
+        else:
             reader = pa.ipc.open_file(source, options=settings)
             batches = map(reader.get_batch, range(reader.num_record_batches))
-        else:
-            batches = reader = pa.ipc.open_stream(source, options=settings)
         columns = choose_columns(pa, file.url, reader.schema, options)
     for batch in batches:
         yield documents_of(batch, columns)
     # A stream that was cut between two batches would otherwise pass for a shorter one.
-    if kind == "stream":
+    if is_stream:
         has_more = bool(source.read(1))
         source.seek(-len(_STREAM_END), 2)
         if has_more or source.read() != _STREAM_END:

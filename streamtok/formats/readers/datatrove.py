@@ -34,12 +34,18 @@ async def claim(files: list[File], probe: Probe) -> Claim:
 
 async def _open(file: File, probe: Probe) -> Shard:
     index, loss, metadata = [await probe.beside(file, file.name[:-3] + s) for s in _SIDECARS]
-    head, width, counts = await probe.head(file), None, {}
+
+    async def read(part: File | None) -> bytes:
+        if part is not None and part is index:
+            return bytes(await probe.session.read(part, max(0, part.size - 8), part.size))
+        return await probe.head(part) if part else b""
+
+    head, text, last_end = await for_each(read, [file, metadata, index])
+    width, counts = None, {}
     if metadata is not None:
-        width, counts[metadata] = _parse_metadata(metadata, await probe.head(metadata))
+        width, counts[metadata] = _parse_metadata(metadata, text)
     if index is not None:
         check_size(index, index.size // 8 * 8, "its format")
-        last_end = await probe.session.read(index, max(0, index.size - 8), index.size)
         counts[index] = int.from_bytes(last_end, "little", signed=True)
     for sidecar, count in counts.items():
         width = width or (4 if count and file.size == 4 * count else 2)

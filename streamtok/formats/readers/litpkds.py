@@ -40,23 +40,7 @@ class _UpTo(Array):
         return [Read.computed(partial(real.fill, 1)), Read.computed(partial(filling.fill, 0))]
 
 
-async def claim(files: list[File], probe: Probe) -> Claim:
-    shards = {file: shard for file in files if (shard := _open(file, await probe.head(file)))}
-    if probe.options.mask is not False:
-        by_path = sorted(shards, key=lambda file: file.path)
-        lasts = list({file.path.rpartition("_")[0]: file for file in by_path}.values())
-        ends = await for_each(lambda file: _with_filling(shards[file], probe.session), lasts)
-        shards.update(zip(lasts, ends, strict=True))
-        if filled := [shard.url for shard in ends if shard.has_mask]:
-            _log.warning(
-                "The end of %s is filled out with one repeated token. Batches have a loss_mask "
-                "that is false there: use it in the loss.",
-                name_some(filled),
-            )
-    return {file: [shard] for file, shard in shards.items()}
-
-
-def _open(file: File, head: bytes) -> Shard | None:
+async def open_file(file: File, head: bytes, probe: Probe) -> Shard | None:
     magic, version, code, num_tokens = _HEADER.unpack_from(head.ljust(_HEADER.size, b"\0"))
     fits = version == 1 and file.size - _HEADER.size in (2 * num_tokens, 4 * num_tokens)
     if magic != _MAGIC and not fits:
@@ -66,6 +50,22 @@ def _open(file: File, head: bytes) -> Shard | None:
     tokens = StoredArray(file, np.dtype(DTYPES[code]), _HEADER.size)
     check_size(file, _HEADER.size + num_tokens * tokens.dtype.itemsize, "its LITPKDS header")
     return contiguous("litpkds", tokens, num_tokens, head)
+
+
+async def mask_filling(claimed: Claim, probe: Probe) -> Claim:
+    """Return the last file of each prefix, with a mask if it is filled out."""
+    if probe.options.mask is False:
+        return {}
+    packed = [file for file, shards in claimed.items() if shards and shards[0].format == "litpkds"]
+    lasts = {f.path.rpartition("_")[0]: f for f in sorted(packed, key=lambda f: f.path)}.values()
+    ends = await for_each(lambda file: _with_filling(claimed[file][0], probe.session), lasts)
+    if filled := [shard.url for shard in ends if shard.has_mask]:
+        _log.warning(
+            "The end of %s is filled out with one repeated token. Batches have a loss_mask that "
+            "is false there: use it in the loss.",
+            name_some(filled),
+        )
+    return {file: [shard] for file, shard in zip(lasts, ends, strict=True)}
 
 
 async def _with_filling(shard: Shard, session: Session) -> Shard:

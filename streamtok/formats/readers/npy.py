@@ -6,7 +6,7 @@ import math
 from numpy.lib.format import read_array_header_1_0, read_array_header_2_0
 
 from streamtok.errors import DataError
-from streamtok.formats.base import Claim, Probe, check_size, contiguous, damaged
+from streamtok.formats.base import Probe, check_size, contiguous, damaged
 from streamtok.formats.shard import Shard, StoredArray
 from streamtok.storage import File
 
@@ -14,20 +14,14 @@ _MAGIC = b"\x93NUMPY"
 _MAX_HEADER_BYTES = 1 << 16
 
 
-async def claim(files: list[File], probe: Probe) -> Claim:
-    return {
-        file: [await open_npy(file, head, probe)]
-        for file in files
-        if is_npy(head := await probe.head(file))
-    }
-
-
 def is_npy(head: bytes) -> bool:
     """Whether a file starts as a `.npy` does, even a damaged one."""
     return head.startswith(_MAGIC) or b"{'descr':" in head[:24]
 
 
-async def open_npy(file: File, head: bytes, probe: Probe) -> Shard:
+async def open_file(file: File, head: bytes, probe: Probe) -> Shard | None:
+    if not is_npy(head):
+        return None
     array, shape = await stored_array(file, head, probe, kinds="iu")
     # An array of shape (1, n) or (n, 1) is one run of tokens.
     has_rows = 1 < shape[-1] < math.prod(shape)

@@ -148,8 +148,8 @@ async def _open(file: File, index: CsvIndex | None, widths: set[int], probe: Pro
     is_settled = len(widths) == 1 if given is None else widths <= {given.itemsize}
     if index is not None and index.count is None and not is_settled:
         await index.load(probe.session)
-    if npy.is_npy(head):
-        shard = await npy.open_npy(file, head, probe)
+    if with_header := await npy.open_file(file, head, probe):
+        shard = with_header
     elif index is None or (index.count is None and given is not None):
         shard = open_raw(file, head, probe)
     elif index.num_tokens == 0 and not any(head):  # Its writer set it aside, and never filled it.
