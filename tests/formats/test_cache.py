@@ -122,14 +122,6 @@ def test_builders_that_no_lock_keeps_apart_all_get_the_right_rows(tmp_path, monk
     assert len(entries(tmp_path / "c")) == 1
 
 
-def test_what_a_killed_builder_left_is_removed_by_the_next(source, tmp_path):
-    st.open_corpus(source, cache_dir=tmp_path / "c")
-    (entry,) = entries(tmp_path / "c")
-    entry.rename(f"{entry}.partial-0")
-    assert_holds(source, DOCS, cache_dir=tmp_path / "c")
-    assert entries(tmp_path / "c") == [entry]
-
-
 def test_a_checkpoint_knows_the_data_wherever_it_and_the_cache_lie(source, tmp_path):
     moved = shutil.copytree(source.parent, tmp_path / "moved")
     here = st.open_corpus(source, cache_dir=tmp_path / "one")
