@@ -14,8 +14,9 @@ from streamtok.rows import Rows, Spans
 from streamtok.rows.base import unsliced
 from streamtok.rows.shifts import shifted
 from streamtok.rows.windows import Windows
+from streamtok.space.tokens import stored_corpus
 from streamtok.storage import with_session
-from streamtok.subsets.stitched import stored_corpus, stored_spans
+from streamtok.subsets.stitched import stored_spans
 
 
 class Span(NamedTuple):
