@@ -21,7 +21,7 @@ from streamtok.order.orders import SingleOrder
 from streamtok.order.pairs import groups_of
 from streamtok.order.remainder import RowSet
 from streamtok.rows import Layout, Rows, Spans
-from streamtok.rows.base import Part, RowSlice, slice_differences, unsliced
+from streamtok.rows.base import Part, RowSlice, unsliced
 from streamtok.rows.saved_run import Saved, shuffle_from
 from streamtok.rows.windows import Windows
 from streamtok.storage import Session
@@ -190,8 +190,7 @@ class Mixture(Rows):
         return identity if self.endless else identity | {"passes": True}
 
     def differences(self, saved: dict[str, Any], position: int) -> list[str]:
-        moved = slice_differences(saved.get("row_slice"), None)
-        return saved_blends.differences(saved, position, self, self.schedule) + moved
+        return saved_blends.differences(saved, position, self, self.schedule, kept=None)
 
     def first_change(self, saved: dict[str, Any]) -> int | None:
         if saved.get("began") != self.began:
@@ -256,7 +255,8 @@ class MixtureSlice(RowSlice):
         return await self.whole.spans(session, self._in_whole(rows))
 
     def differences(self, saved: dict[str, Any], position: int) -> list[str]:
-        found = saved_blends.differences(saved, self.stop, self.whole, self.whole.schedule)
-        if not (found or self.whole.endless) and self.whole.first_change(saved) is not None:
-            found = ["the passes differ"]
-        return found + slice_differences(saved.get("row_slice"), [self.start, self.stop])
+        kept = [self.start, self.stop]
+        found = saved_blends.differences(saved, self.stop, self.whole, self.whole.schedule, kept)
+        if found or self.whole.endless or self.whole.first_change(saved) is None:
+            return found
+        return ["the passes differ"]

@@ -36,9 +36,9 @@ def saved_schedule(saved: dict[str, Any]) -> Schedule:
 
 
 def differences(
-    saved: dict[str, Any], position: int, mixture: Rows, schedule: Schedule
+    saved: dict[str, Any], position: int, mixture: Rows, schedule: Schedule, kept: list[int] | None
 ) -> list[str]:
-    """Say why a run with the `saved` identity cannot go on with a mixture from `position`."""
+    """Say why a run cannot go on from `position` with a mixture, or the `kept` slice of one."""
     if saved["rows"] != "mix":
         return [f"it was on {saved['rows']}, not a mixture"]
     if ("passes" in saved) == mixture.endless:
@@ -46,6 +46,8 @@ def differences(
         return [f"the mixture had {was} and now has {now} (to change over, see st.unseen)"]
     if saved["seq_len"] != mixture.layout.columns:
         return [f"seq_len was {saved['seq_len']} and is now {mixture.layout.columns}"]
+    if saved.get("row_slice") != kept:
+        return [f"row_slice was {saved.get('row_slice')} and is now {kept}"]
     past, current = saved_schedule(saved), {part.label: part.rows for part in mixture.parts}
     used = set().union(*before(past, position).values())
     if gone := sorted(used - set(current)):

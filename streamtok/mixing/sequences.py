@@ -10,7 +10,7 @@ from abc import abstractmethod
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -38,34 +38,25 @@ class PlainStart(NamedTuple):
     stop: int
 
     def rows_in(self, places: Indices) -> Indices:
-        if not isinstance(self.order, LaneOrder):
-            return self.order.rows_at(places)
-        rows, is_past = np.empty_like(places), places < self.stop
-        rows[is_past] = self.order.rows_at(places[is_past])
-        left = np.flatnonzero(~is_past)
+        is_regrouped = (places >= self.stop) & isinstance(self.order, LaneOrder)
+        rows, left = np.empty_like(places), np.flatnonzero(is_regrouped)
+        rows[~is_regrouped] = self.order.rows_at(places[~is_regrouped])
         while len(left):
-            start, table = self._round_holding(int(places[left].min()))
+            start = max(self.stop, self.order.round_start(int(places[left].min())))
+            table = _block_by_block(self.order, start)
             is_here = places[left] < start + len(table)
             rows[left[is_here]] = table[places[left[is_here]] - start]
             left = left[~is_here]
         return rows
 
     def place_of(self, row: int, epoch: int) -> int:
-        position = self.order.position_of(row, epoch)
-        assert position is not None
-        if position < self.stop or not isinstance(self.order, LaneOrder):
-            return position
-        start, table = self._round_holding(position)
-        return start + int(np.flatnonzero(table == row)[0])
-
-    def _round_holding(self, place: int) -> tuple[int, Indices]:
-        assert isinstance(self.order, LaneOrder)
-        start = max(self.stop, self.order.round_start(place))
-        return start, _block_by_block(self.order, start)
+        position = cast(int, self.order.position_of(row, epoch))
+        places = np.arange(self.order.round_start(position), self.order.round_stop(position))
+        return places[self.rows_in(places) == row].item()
 
 
 @lru_cache(4)
-def _block_by_block(order: LaneOrder, start: int) -> Indices:
+def _block_by_block(order: SingleOrder, start: int) -> Indices:
     positions = np.arange(start, order.round_stop(start))
     rows = order.rows_at(positions)
     return rows[np.lexsort((rows, (positions - start) % order.lanes))]

@@ -19,7 +19,9 @@ from streamtok.mixing.quotas import deal, quota
 from streamtok.mixing.sequences import BlendedOrder, Phases, Progress, Sequences
 from streamtok.order import Indices
 from streamtok.order.pairs import distinct_pairs, groups_of
-from streamtok.order.permutation import SWAP_ROUNDS, derive, key_from, permute_each, scatter
+from streamtok.order.permutation import SWAP_ROUNDS, Keys, derive, key_from, permute_each, scatter
+
+_IRREGULAR = -1
 
 
 class _Round(NamedTuple):
@@ -30,6 +32,11 @@ class _Round(NamedTuple):
 
     def of(self, sources: Indices) -> "_Round":
         return _Round(self.before[sources], self.lanes[sources])
+
+    def nth_lanes(self, dealt: Indices) -> Indices:
+        """Given the source of each lane, return how many lanes of that source come before it."""
+        by_source = np.argsort(np.argsort(dealt, kind="stable"))
+        return by_source - (np.cumsum(self.lanes) - self.lanes)[dealt]
 
 
 class _Cut(NamedTuple):
@@ -64,6 +71,17 @@ class MixtureOrder(BlendedOrder):
         phase = self._phase_at(position)
         stop = position + self.round_rows - (position - self._starts[phase]) % self.round_rows
         return min([stop, *self._starts[phase + 1 : phase + 2]])
+
+    def rows_at(self, positions: Indices) -> Indices:
+        rows = np.full_like(positions, _IRREGULAR)
+        if self._turns > 1:
+            starts = np.array(self._starts)[np.searchsorted(self._starts, positions, "right") - 1]
+            for start, here in groups_of(positions - (positions - starts) % self.round_rows):
+                if len(since := positions[here] - start) >= self._lane_count:
+                    rows[here] = self._regular_rows(start, since)
+        rest = np.flatnonzero(rows == _IRREGULAR)
+        rows[rest] = super().rows_at(positions[rest])
+        return rows
 
     def served(self, position: int) -> Indices:
         return self._cut(self._phase_at(position), position).served
@@ -110,9 +128,7 @@ class MixtureOrder(BlendedOrder):
             round_, dealt = self._round(phase, number)
             sources[here] = dealt[lanes[here]]
             before[here], counts[here] = round_.of(sources[here])
-            # For each lane, how many lanes of its source come before it.
-            in_turn = np.argsort(np.argsort(dealt, kind="stable"))
-            nth[here] = (in_turn - (np.cumsum(round_.lanes) - round_.lanes)[dealt])[lanes[here]]
+            nth[here] = round_.nth_lanes(dealt)[lanes[here]]
         servings = (before + turns * counts + nth).astype(np.int64, copy=False)
         return sources, servings, _Round(before, counts)
 
@@ -145,16 +161,48 @@ class MixtureOrder(BlendedOrder):
         turns, runs = np.divmod(servings - start, rounds.lanes)
         # Each run is looked up once, however many rows it serves.
         one, of_serving = distinct_pairs(sources, start + runs)
-        start, lanes, runs = start[one], rounds.lanes[one], runs[one]
-        each, extra = np.divmod(stop[one] - start, lanes)
+        found = self._runs(sources[one], start[one], stop[one], rounds.lanes[one], runs[one])
+        starts, lengths, keys = found
+        return starts[of_serving] + scatter(turns, lengths[of_serving], keys[of_serving])
+
+    def _runs(
+        self, sources: Indices, start: Indices, stop: Indices, lanes: Indices, runs: Indices
+    ) -> tuple[Indices, Indices, Keys]:
+        """Return the first place, length and key of some of the runs that a stretch is cut into."""
+        each, extra = np.divmod(stop - start, lanes)
         is_long = runs < extra
-        keys = derive(self._keys[sources[one]], 2 * start + 1)
+        keys = derive(self._keys[sources], 2 * start + 1)
         # Runs that are neighbours in the sequence may share a block, so lanes get them shuffled.
         first, count = np.where(is_long, 0, extra), np.where(is_long, extra, lanes - extra)
         runs = first + permute_each(runs - first, count, keys)
         starts, lengths = start + runs * each + np.minimum(runs, extra), each + is_long
-        keys = derive(keys, SWAP_ROUNDS + runs)
-        return starts[of_serving] + scatter(turns, lengths[of_serving], keys[of_serving])
+        return starts, lengths, derive(keys, SWAP_ROUNDS + runs)
+
+    def _regular_rows(self, round_start: int, since: Indices) -> Indices:
+        """Look positions of one round up by lane rather than by row, which is twice as fast.
+
+        Most lanes serve one full run, from two blocks at most. Others give `_IRREGULAR`.
+        """
+        phase, size = self._phase_at(round_start), self._turns
+        whole, sources = self._round(phase, (round_start - self._starts[phase]) // self.round_rows)
+        rounds = whole.of(sources)
+        start, stop = self._stretch(self._sizes[sources], rounds.before, rounds)
+        is_full = stop - start == rounds.lanes * size
+        untouched_from = np.maximum(self._cuts[phase].reach, self.sequences.plain_stops)[sources]
+        is_regular = (
+            is_full & (self.sequences.block_rows[sources] == size) & (start >= untouched_from)
+        )
+        if not is_regular.any():
+            return np.full_like(since, _IRREGULAR)
+        starts, _, keys = self._runs(sources, start, stop, rounds.lanes, whole.nth_lanes(sources))
+        ends = self.sequences.rows_in(np.tile(sources, 2), np.r_[starts, starts + size - 1])
+        firsts, lasts = np.split(ends, 2)
+        in_first_block = size - starts % self._sizes[sources] % size
+        jumps = lasts - (size - 1) - firsts
+        turns, lanes = np.divmod(since, self._lane_count)
+        offsets = scatter(turns, np.full_like(turns, size), keys[lanes])
+        rows = firsts[lanes] + offsets + jumps[lanes] * (offsets >= in_first_block[lanes])
+        return np.where(is_regular[lanes], rows, _IRREGULAR)
 
     def _original(self, cuts: list[_Cut], sources: Indices, places: Indices) -> Indices:
         """Follow places in a backlog back to where they were before any round was cut."""

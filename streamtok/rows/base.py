@@ -192,17 +192,16 @@ class Rows(ABC):
             was, now = saved.get(key), current.get(key)
             if key == "data":
                 found += data_differences(saved[key], current[key], documents="eos_id" in current)
-            elif was != now:
+            # Files with no index have no count, and so cannot disagree with a converted copy's.
+            elif was != now and not (key == "num_documents" and None in (was, now)):
                 found.append(f"{key} was {was!r} and is now {now!r}")
+        if "divides_rows" in current and "document_masks" in saved and "divides_rows" not in saved:
+            found.append('to resume, pass open_corpus document_index="rows", or False for a .npy')
         return found
 
     def first_change(self, saved: dict[str, Any]) -> int | None:
         """Return the position from which a run that may go on here is given other rows."""
         return None
-
-
-def slice_differences(was: list[int] | None, now: list[int] | None) -> list[str]:
-    return [] if was == now else [f"row_slice was {was} and is now {now}"]
 
 
 class RowSlice(Rows):
@@ -230,11 +229,6 @@ class RowSlice(Rows):
 
     def identity(self) -> dict[str, Any]:
         return self.whole.identity() | {"row_slice": [self.start, self.stop]}
-
-    def differences(self, saved: dict[str, Any], position: int) -> list[str]:
-        saved = dict(saved)
-        moved = slice_differences(saved.pop("row_slice", None), [self.start, self.stop])
-        return self.whole.differences(saved, position) + moved
 
 
 def unsliced(rows: Rows) -> tuple[Rows, int]:

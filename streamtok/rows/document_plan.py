@@ -77,9 +77,7 @@ class DocumentCounts:
             f"{self.dropped_tokens:,} tokens."
         )
         if num_rows == 0:
-            advice = "Check that the corpus holds whole documents, and any eos_id or bos_id."
-            if self.dropped:
-                advice = f"Raise {rules.limit_name}."
+            advice = f"Raise {rules.limit_name}." if self.dropped else "Check any eos_id or bos_id."
             raise DataError(f"There are no rows. {fate} {advice}")
         level = logging.WARNING if self.truncated or self.dropped else logging.INFO
         _log.log(level, f"There are {num_rows:,} rows. {fate}")

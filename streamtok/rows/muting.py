@@ -8,8 +8,8 @@ from streamtok.rows.base import Rows
 from streamtok.rows.saved_run import SavedRun
 from streamtok.space.boundaries import documents_in, has_boundaries
 from streamtok.space.muted import NOTHING_MUTED, Muted
+from streamtok.space.tokens import stored_corpus
 from streamtok.storage import with_session
-from streamtok.subsets.stitched import stored_corpus
 
 _MOST_RECORD_BYTES = MAX_STATE_BYTES // 2
 

@@ -52,8 +52,6 @@ def records(
             f"records takes a dataset with a length and items 0, 1, 2, ..., not {type(dataset)}. "
             "Pass one split of it, and load a streamed one in full. For a corpus, use st.windows."
         )
-    if collate is not None and not callable(collate):
-        raise TypeError(f"collate must be a function of a list of items, not {collate!r}.")
     workers = checked_int("workers", workers, 0, 1024)
     if fingerprint is None:
         fingerprint = _sampled_checksum(dataset)

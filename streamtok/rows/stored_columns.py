@@ -60,18 +60,17 @@ def _copy_column(corpus: Corpus, name: str, append: Append, *, table: str) -> No
     if (dtype := column_dtype(corpus, name)).hasobject:
         raise DataError(f"The column {name!r} is not all numbers of one type, as a batch needs.")
     is_paired = any(shard.pairs for shard in corpus.shards)
-    done, last = 0, np.zeros(1, dtype)  # A pair may lie across two chunks.
+    done = 0
     for values in column_values(corpus, name):
-        numbers, chain = done + np.arange(len(values)), np.r_[last, values]
-        if len(nulls := numbers[np.isnan(values)]):
+        if len(nulls := done + np.flatnonzero(np.isnan(values))):
             raise DataError(
                 f"The column {name!r} is null in document {nulls[0]:,}. Store a number for each, "
                 f"or use corpus.select(lambda c: ~np.isnan(c[{name!r}]))."
             )
-        if is_paired and len(unlike := numbers[(values != chain[:-1]) & (numbers % 2 == 1)]):
+        if is_paired and len(unlike := done // 2 + np.flatnonzero(values[::2] != values[1::2])):
             raise DataError(
-                f"The column {name!r} differs between the sides of pair {unlike[0] // 2:,}, and a "
+                f"The column {name!r} differs between the sides of pair {unlike[0]:,}, and a "
                 "batch has one value for a pair. Store each side's in a column of its own, on both."
             )
         append(table, values.astype(np.promote_types(dtype, np.int64)).view(np.int64))
-        done, last = done + len(values), chain[-1:]
+        done += len(values)

@@ -111,17 +111,3 @@ class Windows(Rows):
             if any(shard.row_tokens and shard.finds_starts for shard in self.corpus.shards):
                 identity["divides_rows"] = True
         return identity
-
-    def differences(self, saved: dict[str, Any], position: int) -> list[str]:
-        identity = self.identity()
-        if "divides_rows" in identity and "document_masks" in saved and "divides_rows" not in saved:
-            return [
-                "its documents did not end at each separator and with each stored row (to read "
-                'the files as it did, pass open_corpus document_index="rows" for a table, or '
-                "document_index=False for a .npy)"
-            ]
-        # Files with no index have no count, and so cannot disagree with a converted copy's.
-        count = identity.get("num_documents")
-        if None in (saved.get("num_documents"), count):
-            saved = saved | {"num_documents": count}
-        return super().differences(saved, position)

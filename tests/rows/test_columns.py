@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import streamtok as st
-from streamtok.space import columns as stored_columns
 from tests.rows.reference import batches
 
 NAMES = ["id", "weight", "good"]
@@ -137,8 +136,7 @@ def test_a_pair_has_one_value(tmp_path, overflow):
     check(batches(rows, 8, shuffle=True, last_batch="pad"), per_token=False)
 
 
-def test_sides_that_differ_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(stored_columns, "_BYTES_AT_ONCE", 7)  # Chunks then end inside pairs.
+def test_sides_that_differ_are_refused(tmp_path):
     corpus = write_pairs(tmp_path, lambda pair, side: {"score": pair + side * (pair == 41)})
     with pytest.raises(st.DataError, match="'score' differs between the sides of pair 40,"):
         st.pairs(corpus, 16, columns=["score"])

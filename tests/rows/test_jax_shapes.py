@@ -12,6 +12,7 @@ jax = pytest.importorskip("jax")
 def first_of_two(monkeypatch):
     """Pipeline options under which each array arrives as its global shape."""
     monkeypatch.setattr("streamtok.outputs.to_jax._row_groups", lambda sharding: (0, 2))
+    monkeypatch.setattr(jax.sharding.SingleDeviceSharding, "is_fully_addressable", False)
     monkeypatch.setattr(jax, "make_array_from_process_local_data", lambda _, __, shape: shape)
     return {"output": "jax", "device": jax.sharding.SingleDeviceSharding(jax.devices()[0])}
 

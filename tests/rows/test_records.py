@@ -305,7 +305,6 @@ def test_every_output_delivers_its_own_arrays_after_the_stages(output, workers):
         ({"dataset": iter([1])}, TypeError),
         ({"dataset": "train.jsonl"}, TypeError),
         ({"dataset": st.synthetic(100, vocab_size=9)}, TypeError),
-        ({"dataset": [1], "collate": "pad"}, TypeError),
         ({"dataset": [1], "workers": -1}, ValueError),
         ({"dataset": [1], "fingerprint": 2}, TypeError),
     ],
