@@ -12,7 +12,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from itertools import pairwise, takewhile
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from streamtok.errors import DataError, name_some
 from streamtok.storage import File, Match
@@ -42,8 +42,9 @@ _ABOUT_THE_DATA = re.compile(
 )
 NEVER_DATA = re.compile(
     r"(?i)\.(py|pyc|ipynb|sh|ya?ml|toml|ini|cfg|lock|md5|sha1|sha256|crc|png|jpe?g|gif|svg|out|err"
-    r"|bak|old|orig|log(\.\d+)?(\.gz|\.zstd?|\.bz2|\.xz)?)$|~$"
+    r"|log(\.\d+)?(\.gz|\.zstd?|\.bz2|\.xz)?)$|~$"
 )
+_BACKUP = re.compile(r"(?i)\.(bak|old|orig)$")
 _UNFINISHED = re.compile(
     r"(?i)(\.(part|partial|tmp|temp|crdownload|download|incomplete|filepart|aria2)"
     r"|_\.gstmp|(?<=\.bin|\.npy)\.[0-9a-f]{8})$"
@@ -91,7 +92,8 @@ def without_strays(match: Match, kinds: Iterable[re.Pattern[str]]) -> tuple[Matc
     """
     if match.kind == "file":
         return match, {}
-    reasons = {_ABOUT_THE_DATA: "about the data"} | dict.fromkeys(kinds, "not data")
+    reasons = {_ABOUT_THE_DATA: "about the data", _BACKUP: "a backup"}
+    reasons |= dict.fromkeys(kinds, "not data")
     asked_for = match.path.rpartition("/")[2] if match.kind == "glob" else ""
     strays = {file: "hidden" for file in match.files if _HIDDEN.search(match.relative(file))}
     for names, reason in reasons.items():
@@ -354,6 +356,15 @@ def _describe(split_of: dict[File, str]) -> str:
 # Whether the files are all there
 
 
+class _Series(NamedTuple):
+    """Files whose paths are `before`, a number of `width` digits, and something like `after`."""
+
+    before: str
+    width: int
+    after: str
+    files: dict[int, File]
+
+
 def refuse_holes(match: Match, files: list[File], hollow: Collection[File] = ()) -> None:
     """Ask about a number that a series lacks, or whose file is among the `hollow` ones."""
     uses: Counter[object] = Counter()
@@ -382,17 +393,16 @@ def refuse_holes(match: Match, files: list[File], hollow: Collection[File] = ())
                 )
 
 
-def _series(match: Match, files: list[File]) -> Iterable[tuple[str, int, str, dict[int, File]]]:
-    """Group files whose paths differ in a number. Give what is before it, its width, and after."""
-    found: dict[tuple[str, str], tuple[str, int, str, dict[int, File]]] = {}
+def _series(match: Match, files: list[File]) -> Iterable[_Series]:
+    found: dict[tuple[str, str], _Series] = {}
     for file in files:
         for digits in _NUMBER_OR_HASH.finditer(file.path, len(match.root)):
             if not digits["hash"]:
                 before, after = file.path[: digits.start()], file.path[digits.end() :]
                 total = _TOTAL.match(after)  # What follows that may differ in any way.
                 key = before, total[0] if total else _NUMBER_OR_HASH.sub("0", after)
-                series = found.setdefault(key, (before, len(digits[0]), after, {}))[-1]
-                series.setdefault(int(digits[0]), file)
+                series = found.setdefault(key, _Series(before, len(digits[0]), after, {}))
+                series.files.setdefault(int(digits[0]), file)
     return found.values()
 
 

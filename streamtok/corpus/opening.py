@@ -173,9 +173,7 @@ def checked_mask(mask: object) -> tuple[str, ...] | Literal[False] | None:
 def _locations(source: Location | Iterable[Location]) -> list[Location]:
     locations = [source] if isinstance(source, str | os.PathLike) else [*source]
     if not all(isinstance(location, str | os.PathLike) for location in locations):
-        raise TypeError(
-            "source must be a path or URL, a list of those, or a NumPy array of tokens."
-        )
+        raise TypeError("source must be a path or URL, a list of those, or a NumPy array.")
     if not locations or "" in locations:
         raise DataError("The source is empty. Pass a file, folder, glob or URL.")
     if not isinstance(source, Sequence):
@@ -203,9 +201,8 @@ async def _open_files(probe: Probe, split: str | None, splits: rule.Splits | Non
     """Choose the files that belong. Sidecars stay in, for the formats to claim."""
     matches = [*map(_without_strays, probe.matches)]
     if split is not None or splits or probe.options.check_files:
-        matches = rule.files_of_split(
-            matches, split, splits, await _recorded_splits(matches, probe)
-        )
+        recorded = await _recorded_splits(matches, probe)
+        matches = rule.files_of_split(matches, split, splits, recorded)
     files = [file for match in matches for file in match.files]
     rule.refuse_repeats(files)
     for match in matches:
@@ -234,15 +231,16 @@ async def _recorded_splits(matches: list[Match], probe: Probe) -> dict[File, str
     keys = {file: (file.store, file.folder, parts["name"]) for file, parts in parsed if parts}
     split_of = {}
 
-    async def read_manifest(store: Store, folder: str, name: str) -> None:
+    async def read_manifest(key: tuple[Store, str, str]) -> None:
+        store, folder, name = key
         file = (await probe.listing.folder(store, folder) or {}).get(name + MANIFEST_SUFFIX)
         # A job's first split lists the others. It is the one for training, if there is one.
         if file and (others := (await probe.written(file)).companions):
-            split_of[store, folder, name] = name if rule.splits_in(name) else "train"
+            split_of[key] = name if rule.splits_in(name) else "train"
             split_of.update({(store, folder, other): other for other in others})
 
-    if any(rule.splits_in(name) != {name} for *_, name in keys.values()):
-        await for_each(lambda key: read_manifest(*key), dict.fromkeys(keys.values()))
+    unclear = {key[:2] for key in keys.values() if rule.splits_in(key[2]) != {key[2]}}
+    await for_each(read_manifest, dict.fromkeys(key for key in keys.values() if key[:2] in unclear))
     return {file: rule.split_called(split_of[key]) for file, key in keys.items() if key in split_of}
 
 

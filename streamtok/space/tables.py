@@ -26,7 +26,6 @@ _STORED = np.dtype("<i8")
 _VALUES_IN_SPAN = SPAN_BYTES // _STORED.itemsize
 _SAMPLES_IN_ALL = 8192
 
-
 Append: TypeAlias = Callable[[str, Indices], None]
 """Adds values to the end of the table of that name. It blocks."""
 BuildTables: TypeAlias = Callable[[Session, Append], Awaitable[None]]

@@ -8,11 +8,14 @@ from typing import cast
 import numpy as np
 
 from streamtok.formats.base import for_each
-from streamtok.space.boundaries import documents_of
+from streamtok.order import Indices
+from streamtok.space.boundaries import Documents, documents_of
 from streamtok.space.muted import NOTHING_MUTED, Muted
 from streamtok.space.tokens import Part, Space, TokenSpace, stored_corpus
 from streamtok.storage import Session, with_session
 from streamtok.subsets.selecting import as_array, checked_numbers
+
+_CLUSTER_DOCUMENTS = 1 << 14
 
 
 def mute(corpus: Space, documents: Iterable[int]) -> Space:
@@ -24,15 +27,22 @@ def mute(corpus: Space, documents: Iterable[int]) -> Space:
     is_paired = any(shard.pairs for shard in stored.shards)
     if is_paired:  # One side alone would turn the comparison into another.
         numbers = np.r_[numbers, numbers ^ 1]
-
-    async def span(session: Session, number: int) -> list[int]:
-        return [0, *await in_corpus.ends(session, max(0, number - 1), number + 1)][-2:]
-
-    found = with_session(lambda session: for_each(partial(span, session), set(numbers.tolist())))
-    spans = stored.slice_start + np.array(found)
+    spans = stored.slice_start + with_session(partial(_spans, in_corpus, np.unique(numbers)))
     if not is_paired and with_session(partial(_starts_documents_with_bos, stored)):
         spans += 1  # A BOS is the last target of the document before it.
     return with_muted(corpus, muted.adding(*spans.T))
+
+
+async def _spans(documents: Documents, numbers: Indices, session: Session) -> Indices:
+    """Return the start and stop of each. Those that lie close together take one read."""
+
+    async def read(cluster: Indices) -> Indices:
+        first = max(0, cluster.item(0) - 1)
+        edges = np.r_[0, await documents.ends(session, first, cluster.item(-1) + 1)]
+        return np.c_[edges[cluster - first], edges[cluster - first + 1]]
+
+    clusters = np.split(numbers, 1 + np.flatnonzero(np.diff(numbers // _CLUSTER_DOCUMENTS)))
+    return np.concatenate(await for_each(read, clusters))
 
 
 async def _starts_documents_with_bos(stored: TokenSpace, session: Session) -> bool:

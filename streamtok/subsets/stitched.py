@@ -1,6 +1,6 @@
 """A corpus made of stretches of another, back to back. Where two meet is a *seam*."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -15,7 +15,7 @@ from streamtok.space.tokens import Channel, Part, Space, TokenSpace
 from streamtok.space.tokens import stored_corpus as stored_corpus
 from streamtok.storage import Read, Session
 
-_SEARCHED_AT_ONCE = 1 << 16
+_SEARCHED_TOKENS = 1 << 28
 _PAGE_STRETCHES = 256
 MAX_GAP_TOKENS = BLOCK_TOKENS // 8
 
@@ -131,14 +131,6 @@ class Stretches(Part):
         runs = (origins - edges[:-1])[:, None] + np.stack([kept[:-1], kept[1:]], axis=1)
         return runs[np.diff(kept) > 0]
 
-    def offsets_of(self, token: int) -> Iterator[int]:
-        """Search the stretches for a token of `whole`. Two may share one at their ends."""
-        numbers = range(self.places.count)
-        for first in numbers[::_SEARCHED_AT_ONCE]:
-            origins, edges = self.places.read(numbers[first : first + _SEARCHED_AT_ONCE])
-            offsets = edges[:-1] + token - origins
-            yield from offsets[(offsets >= edges[:-1]) & (offsets < edges[1:])].tolist()
-
     def _seams(self, start: int, stop: int) -> Indices:
         edges = self.places.read(self.places.around(start, stop))[1]
         return edges[(edges >= start) & (edges < stop)] - start
@@ -192,12 +184,13 @@ def stored_spans(corpus: TokenSpace, start: int, stop: int) -> list[tuple[int, i
 
 def from_stored(corpus: TokenSpace, token: int) -> list[int]:
     """Return where a token of `stored_corpus(corpus)` is in `corpus`, if it is there at all."""
-    found = [token]
-    if corpus.part:
-        found = [
-            start + offset
-            for inner in from_stored(corpus.part.whole, token)
-            for shard, start in zip(corpus.shards, corpus.shard_starts, strict=False)
-            for offset in cast(Stretches, shard).offsets_of(inner)
-        ]
-    return [offset for offset in found if 0 <= offset < corpus.num_tokens]
+    if not corpus.part:
+        return [token] if 0 <= token < len(corpus) else []
+    found = []
+    for inner in from_stored(corpus.part.whole, token):
+        for first in range(0, len(corpus), _SEARCHED_TOKENS):
+            stop = min(first + _SEARCHED_TOKENS, len(corpus))
+            starts, stops = corpus.runs_in_whole(first, stop).T
+            offsets = first + np.cumsum(stops - starts) - stops + inner
+            found += offsets[(starts <= inner) & (inner < stops)].tolist()
+    return found
