@@ -112,11 +112,6 @@ def refuse_unfinished(match: Match) -> None:
         )
 
 
-def without_temporary(match: Match) -> Match:
-    refuse_unfinished(match)
-    return match
-
-
 def only(match: Match, wanted: Collection[File]) -> Match:
     return replace(match, files=[file for file in match.files if file in wanted])
 

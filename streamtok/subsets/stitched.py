@@ -91,13 +91,8 @@ class Stretches(Part):
     places: Computed | Listed
 
     @property
-    def masks_seams(self) -> bool:
-        """Unless it begins a document, a stretch's first token does not follow the one before."""
-        return self.bits is None
-
-    @property
     def has_mask(self) -> bool:
-        return self.masks_seams or self.whole.has_mask
+        return self.bits is None or self.whole.has_mask
 
     @property
     def stores_mask(self) -> bool:
@@ -113,7 +108,7 @@ class Stretches(Part):
             await session.fill(await self._reads(session, "mask", start, out))
         else:
             out.fill(1)
-        if self.masks_seams:
+        if self.bits is None:  # Unless it begins a document, a token after a seam is no target.
             out[self._seams(start, start + len(out))] = 0
         return []
 

@@ -74,7 +74,8 @@ def unseen(
         CheckpointError: If the state is from other rows.
         DataError: If nothing is left, or most of what is left would be lost.
     """
-    if not isinstance(rows, Rows) or not _is_supported(rows):
+    has_tokens = isinstance(rows, Rows) and rows.corpora and rows.layout.lines == 1
+    if not has_tokens or any(part.rows.is_mixed for part in rows.blended):
         raise TypeError(
             "unseen takes the rows that the run was on, as in unseen(pipeline.rows, state_dict). "
             "They must be windows, documents or packed rows, or a whole mixture of them."
@@ -118,11 +119,6 @@ def unseen(
             found.weights[name] = weights[name]
     _report(found, saved.position)
     return found
-
-
-def _is_supported(rows: Rows) -> bool:
-    is_cut_from_mixture = any(part.rows.is_mixed for part in rows.blended)
-    return bool(rows.corpora) and rows.layout.lines == 1 and not is_cut_from_mixture
 
 
 def _needs(tokens: float | Mapping[str, float], weights: dict[str, int]) -> dict[str, float]:
