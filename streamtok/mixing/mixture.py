@@ -45,6 +45,7 @@ class Mixture(Rows):
     """Whether it was given neither weights nor passes."""
     began: list[Any] | None = None
     """If the run began on plain rows: their name here, and the record of their shuffle."""
+    is_mixed = True
 
     def __post_init__(self) -> None:
         self.sources = dict(sorted(self.given.items()))
@@ -227,6 +228,7 @@ class MixtureSlice(RowSlice):
     """A stretch of a mixture's unshuffled stream: fixed, finite rows that hold its blend."""
 
     whole: Mixture
+    is_mixed = True
 
     def __init__(self, whole: Mixture, start: int, stop: int) -> None:
         super().__init__(whole, start, stop)

@@ -44,8 +44,6 @@ def differences(
     if ("passes" in saved) == mixture.endless:
         was, now = ("passes", "weights") if mixture.endless else ("weights", "passes")
         return [f"the mixture had {was} and now has {now} (to change over, see st.unseen)"]
-    if saved["seq_len"] != mixture.layout.columns:
-        return [f"seq_len was {saved['seq_len']} and is now {mixture.layout.columns}"]
     if saved.get("row_slice") != kept:
         return [f"row_slice was {saved.get('row_slice')} and is now {kept}"]
     past, current = saved_schedule(saved), {part.label: part.rows for part in mixture.parts}

@@ -97,9 +97,8 @@ class Sequences:
         rows = (self.first_rows[sources[one]] + blocks * block_rows[one])[of_place] + offsets
         if self.plain is not None:
             is_plain = places < self.plain_stops[sources]
-            rows[is_plain] = self.first_rows[self.plain.source] + self.plain.rows_in(
-                places[is_plain]
-            )
+            in_source = self.plain.rows_in(places[is_plain])
+            rows[is_plain] = self.first_rows[self.plain.source] + in_source
         return rows
 
     def place_of(self, row: int, epoch: int) -> tuple[int, int]:

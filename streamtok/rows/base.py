@@ -56,6 +56,7 @@ class Rows(ABC):
     """If not 0, each epoch moves the spans on by fewer tokens than this."""
     balancing: Balancing | None = None
     """What to deal these rows by, if their spans are their documents. Ask a mixture's parts."""
+    is_mixed = False
     endless = False
     """Whether a pipeline runs on for ever, whatever its `repeat`."""
     weight_changes: Sequence[int] = ()
@@ -108,10 +109,6 @@ class Rows(ABC):
     def blended(self) -> Sequence[Part]:
         """The rows that go through epochs of their own, in the order that they were given."""
         return [Part(None, self)]
-
-    @property
-    def is_mixed(self) -> bool:
-        return self.parts[0].name is not None
 
     def in_parts(self, rows: Indices) -> list[tuple[str | None, int]]:
         """Return the name of each row's part, and its number there."""

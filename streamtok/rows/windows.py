@@ -41,7 +41,9 @@ def windows(
     check_corpus(corpus, paired=False)
     seq_len = checked_int("seq_len", seq_len, 1, MAX_SEQ_LEN)
     if stride is None:
-        stride = seq_len + 1 if _stores_rows_of(corpus, seq_len + 1) else seq_len
+        stored_lengths = {shard.row_tokens for shard in corpus.shards if shard.num_tokens}
+        stores_windows = stored_lengths == {seq_len + 1} and corpus.first_token % (seq_len + 1) == 0
+        stride = seq_len + 1 if stores_windows else seq_len
     stride = checked_int("stride", stride, 1, MAX_TOKENS)
     check_flags(document_masks=document_masks, shift_each_epoch=shift_each_epoch)
     if corpus.num_tokens < (least := seq_len + (stride if shift_each_epoch else 1)):
@@ -51,14 +53,7 @@ def windows(
         )
     if document_masks:
         require_boundaries(corpus)
-    rows = Windows(corpus, seq_len, stride, document_masks, shift_each_epoch)
-    require_targets(rows)
-    return rows
-
-
-def _stores_rows_of(corpus: Corpus, row_tokens: int) -> bool:
-    lengths = {shard.row_tokens for shard in corpus.shards if shard.num_tokens}
-    return lengths == {row_tokens} and corpus.first_token % row_tokens == 0
+    return Windows(corpus, seq_len, stride, document_masks, shift_each_epoch)
 
 
 class Windows(Rows):
@@ -79,6 +74,7 @@ class Windows(Rows):
             has_segments=document_masks,
             is_one_span=True,
         )
+        require_targets(self)
 
     def shard_edges(self) -> Indices:
         return np.clip(-(-self.corpus.file_starts // self.stride), 0, len(self))
