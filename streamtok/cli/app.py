@@ -1,11 +1,11 @@
-"""Registers the commands, and turns their errors into a message and an exit status.
+"""Registers the commands, prints what they return, and turns errors into an exit status.
 
 A command is a plain function with typer's annotations. A parameter whose type is a kind of
 `Keywords` stands for a group of options.
 """
 
-import functools
 import inspect
+import json
 import logging
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -15,15 +15,17 @@ import typer
 import streamtok
 from streamtok.cli.convert import convert
 from streamtok.cli.inspect import inspect as inspect_corpus
-from streamtok.cli.options import Keywords
-from streamtok.cli.output import FAILED, INTERRUPTED, MISUSED, NoteHandler, note
+from streamtok.cli.options import Keywords, flags_for, option
+from streamtok.cli.output import Result, note, print_text
 from streamtok.cli.plan import plan
 from streamtok.cli.show import show
 from streamtok.cli.target import is_recipe, named_function
 from streamtok.cli.tokenize import TokenizeCommand, tokenize
 from streamtok.cli.verify import verify
-from streamtok.cli.wording import flags_of, with_flags
+from streamtok.cli.wording import with_flags
 from streamtok.errors import StreamtokError
+
+FAILED, MISUSED, INTERRUPTED = 1, 2, 130
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -38,62 +40,67 @@ def main() -> None:
     app(prog_name="streamtok")
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+@app.callback(invoke_without_command=True)
+def _root(version: Annotated[bool, typer.Option("--version", help="Show it.")] = False) -> None:
+    """Inspect, check and make the token files that streamtok streams."""
+    if version:
         print(streamtok.__version__)
         raise typer.Exit
 
 
-@app.callback()
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
-    ] = False,
-) -> None:
-    """Inspect, check and make the token files that streamtok streams."""
+class _NoteHandler(logging.Handler):
+    def __init__(self, flags: set[str]) -> None:
+        super().__init__(logging.WARNING)
+        self._flags = flags
+
+    def emit(self, record: logging.LogRecord) -> None:
+        note(with_flags(record.getMessage(), self._flags))
 
 
-def _register(function: Callable[..., None]) -> None:
-    signature = inspect.signature(function)
+def _register(function: Callable[..., Result]) -> None:
     groups: dict[str, Any] = {}
-    parameters: list[inspect.Parameter] = []
-    for name, parameter in signature.parameters.items():
+    parameters = [
+        inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)
+    ]
+    for name, parameter in inspect.signature(function).parameters.items():
         if isinstance(group := parameter.annotation, type) and issubclass(group, Keywords):
             groups[name] = group
             parameters += inspect.signature(group).parameters.values()
-        elif name != "context":
-            parameters.append(parameter)
+        else:
+            parameters.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
+    parameters += flags_for(as_json=option(bool, "Print JSON.", "--json")).parameters.values()
 
-    @functools.wraps(function)
-    def command(context: typer.Context, **arguments: Any) -> None:
+    def command(context: typer.Context, as_json: bool, **arguments: Any) -> None:
+        flags = {flag for p in context.command.params for flag in (*p.opts, *p.secondary_opts)}
         # Arguments in the user's own function or recipe are to be mended there, not with flags.
-        target = arguments.get("target", [])
-        flags = set() if named_function(target) or is_recipe(target) else flags_of(context)
-        reword = functools.partial(with_flags, flags=flags)
-        handler = NoteHandler(reword)
-        logging.getLogger("streamtok").addHandler(handler)
+        if named_function(target := arguments.get("target", [])) or is_recipe(target):
+            flags = set()
+        for name, group in groups.items():
+            keys = inspect.signature(group).parameters
+            arguments[name] = group({key: arguments.pop(key) for key in keys})
+        logging.getLogger("streamtok").addHandler(handler := _NoteHandler(flags))
         try:
-            for name, group in groups.items():
-                keys = inspect.signature(group).parameters
-                arguments[name] = group({key: arguments.pop(key) for key in keys})
-            if "context" in signature.parameters:
-                arguments["context"] = context
-            function(**arguments)
+            report, lines = function(**arguments)
         except (StreamtokError, ValueError, TypeError) as error:
-            note(f"Error: {reword(str(error))}")
+            note(f"Error: {with_flags(str(error), flags)}")
             raise typer.Exit(FAILED if isinstance(error, StreamtokError) else MISUSED) from error
         except KeyboardInterrupt:
-            note("Interrupted.")
             raise typer.Exit(INTERRUPTED) from None
         finally:
             logging.getLogger("streamtok").removeHandler(handler)
+        problems = [with_flags(problem, flags) for problem in report.get("problems", [])]
+        if as_json:
+            print(json.dumps(report, indent=2, default=lambda array: array.tolist()))
+        else:
+            for line in (*lines, *problems):
+                print_text(line)
+        if problems:
+            raise typer.Exit(FAILED)
 
-    keyword = inspect.Parameter.KEYWORD_ONLY
-    parameters.append(inspect.Parameter("context", keyword, annotation=typer.Context))
-    flat = [parameter.replace(kind=keyword) for parameter in parameters]
-    command.__signature__ = signature.replace(parameters=flat)  # type: ignore[attr-defined]
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
-    app.command(cls=TokenizeCommand if function is tokenize else None)(command)
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    kind = TokenizeCommand if function is tokenize else None
+    app.command(function.__name__, cls=kind, help=function.__doc__)(command)
 
 
 for _function in (inspect_corpus, verify, convert, tokenize, plan, show):

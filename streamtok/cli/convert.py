@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
-from streamtok.cli.options import AsJson, CorpusOptions, Destination, Dtype, Sources
-from streamtok.cli.output import print_corpora, print_json
+from streamtok.cli.options import CorpusOptions, Destination, Dtype, Sources
+from streamtok.cli.output import Result, lines_of
 from streamtok.formats.layout import DTYPES
 from streamtok.prepare.tokenizing.report import summary
 from streamtok.prepare.writer import DEFAULT_SHARD_TOKENS, write
@@ -25,10 +25,10 @@ def convert(
     ] = None,
     shard_tokens: Annotated[int, Option(min=1, help="The most in one.")] = DEFAULT_SHARD_TOKENS,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a corpus so named.")] = False,
-    as_json: AsJson = False,
-) -> None:
+) -> Result:
     """Copy a corpus to .bin shards, with its documents and mask."""
-    folder = open_folder(out, options.given().get("storage_options"))
+    storage_options = options.given().get("storage_options")
+    folder, name = open_folder(out, storage_options), name or options["split"] or "train"
     for source in sources:
         if _resolved(out).startswith(_resolved(source)):
             raise ValueError(
@@ -36,24 +36,21 @@ def convert(
                 "or else be there twice. Write to another folder."
             )
     corpus = options.open(sources)
-    stored_dtype = corpus.dtype.name if corpus.dtype.name in DTYPES else None
-    nearest = {1: "uint8", 2: "uint16"}.get(corpus.dtype.itemsize, "int64")
-    name = name or options["split"] or "train"
+    dtype = out_dtype or corpus.dtype.name
     write(
         out,
         corpus,
-        dtype=out_dtype or stored_dtype or nearest,
+        dtype=dtype
+        if dtype in DTYPES
+        else {"int8": "uint8", "int16": "uint16"}.get(dtype, "int64"),
         shard_tokens=shard_tokens,
         name=name,
         overwrite=overwrite,
-        storage_options=options.given().get("storage_options"),
+        storage_options=storage_options,
     )
     manifest = read_manifest(folder, name)
-    assert manifest is not None
-    if as_json:
-        print_json({"folder": folder.url(), "corpora": [summary(manifest)]})
-    else:
-        print_corpora(folder.url(), [summary(manifest)])
+    report = {"folder": folder.url(), "corpora": [summary(manifest)] if manifest else []}
+    return report, lines_of(report)
 
 
 def _resolved(location: str) -> str:

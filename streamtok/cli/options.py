@@ -4,18 +4,15 @@ import inspect
 import json
 import re
 from collections.abc import Callable, Collection
-from typing import Annotated, Any, Literal, TypeVar, get_origin
+from typing import Annotated, Any, Literal, get_origin
 
 from typer import Argument, Option
 
 from streamtok.corpus import Corpus, open_corpus
 from streamtok.corpus.files import SeveralSplitsError
 
-T = TypeVar("T")
-
 Dtype = Literal["uint8", "uint16", "uint32", "int32", "int64"]
 Sources = Annotated[list[str], Argument(help="Files, folders, quoted patterns or URLs.")]
-AsJson = Annotated[bool, Option("--json", help="Print JSON instead of tables.")]
 TokenizerName = Annotated[
     str | None,
     Option("--tokenizer", help="Decode with this: a Hugging Face name or path, or bytes."),
@@ -71,11 +68,10 @@ class Keywords(dict[str, Any]):
         """Return the options that differ from their defaults, as the library takes them."""
         defaults = inspect.signature(type(self)).parameters
         given = {name: value for name, value in self.items() if value != defaults[name].default}
-        parsers: dict[str, Any] = {
-            "splits": _parse_splits,
-            "storage_options": _parse_storage_options,
-        }
-        given |= {name: parse(given[name]) for name, parse in parsers.items() if name in given}
+        if "splits" in given:
+            given["splits"] = _parse_splits(given["splits"])
+        if "storage_options" in given:
+            given["storage_options"] = _parse_storage_options(given["storage_options"])
         if given.pop("one_split", False) and given.setdefault("splits", {}):
             raise ValueError("Pass --splits or --one-split, not both.")
         return given
@@ -107,14 +103,16 @@ class CorpusOptions(Keywords):
         given["pad_id"] = given.pop("stored_pad_id", None)
         return given
 
-    def for_each_split(self, sources: list[str], work: Callable[[str | None], T]) -> dict[str, T]:
-        """Do `work` for each split of a folder that has several, or else once, under ""."""
+    def report_on_splits(
+        self, sources: list[str], report_on: Callable[[str | None], dict[str, Any]]
+    ) -> dict[str, Any]:
+        """Return one report, or under "splits" one for each split of a folder that has several."""
         try:
-            return {"": work(self["split"])}
+            return report_on(self["split"])
         except SeveralSplitsError as error:
             if self["split"] or len(sources) > 1:
                 raise
-            return {split: work(split) for split in error.splits}
+            return {"splits": {split: report_on(split) for split in error.splits}}
 
 
 def _parse_splits(given: list[str]) -> dict[str, list[str]]:

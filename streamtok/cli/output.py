@@ -3,88 +3,83 @@
 Text passes through `printable` and is never read as markup, so data cannot steer the terminal.
 """
 
-import json
-import logging
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias
 
 from streamtok.errors import printable
+from streamtok.rows.text import as_text, marked_lines
 
-FAILED = 1
-MISUSED = 2
-INTERRUPTED = 130
+Result: TypeAlias = tuple[dict[str, Any], Iterable[str]]
+"""What a command returns: its report for `--json`, and the lines to print otherwise."""
 
-
-def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2, default=lambda array: array.tolist()))
+_MOST_TABLE_ROWS = 32
 
 
-def print_text(text: str = "") -> None:
+def print_text(text: str) -> None:
     """Print one line. Line breaks in it are shown as escapes, like other control characters."""
-    print(_safe(text))
-
-
-def print_fields(fields: Mapping[str, Any]) -> None:
-    """Print a name and a value on each line."""
-    width = max(map(len, fields))
-    for name, value in fields.items():
-        print_text(f"{name:{width}}  {_cell(value)}")
-
-
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """Print a table. Columns of numbers are set to the right."""
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    rows = list(rows)
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for index, heading in enumerate(headings):
-        is_numeric = all(isinstance(row[index], int | float) for row in rows)
-        justify: Any = "right" if is_numeric else "left"
-        table.add_column(Text(_safe(heading)), justify=justify, overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(_safe(_cell(value))) for value in row))
-    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
-
-
-def print_each(
-    reports: Mapping[str, Any], print_one: Callable[[dict[str, Any], Any], None]
-) -> None:
-    """Print each split's report, after the fields that `print_one` is given to start with."""
-    for number, (split, report) in enumerate(reports.items()):
-        if number:
-            print_text()
-        print_one({"split": split} if split else {}, report)
-
-
-def print_corpora(folder_url: str, corpora: list[dict[str, Any]]) -> None:
-    print_text(f"Written to {folder_url}:")
-    rows = ([*(corpus | {"eos_id": str(corpus["eos_id"])}).values()] for corpus in corpora)
-    print_table([key.removeprefix("num_") for key in corpora[0]], rows)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def note(message: str) -> None:
     print(printable(message), file=sys.stderr)
 
 
-class NoteHandler(logging.Handler):
-    def __init__(self, reword: Callable[[str], str]) -> None:
-        super().__init__(logging.WARNING)
-        self._reword = reword
+def lines_of(report: dict[str, Any]) -> Iterator[str]:
+    """Lay out a report. Its `problems` are left to the caller, and what is empty is left out.
 
-    def emit(self, record: logging.LogRecord) -> None:
-        note(self._reword(record.getMessage()))
+    >>> print(*lines_of({"num_tokens": 1000, "eos_id": None, "sizes": [{"min": 2}]}), sep="\\n")
+    tokens  1,000
+    sizes:
+      min
+      2
+    """
+    shown = {key: value for key, value in report.items() if value not in (None, [], {})}
+    width = max((len(_label(key)) for key in shown), default=0)
+    for key, value in shown.items():
+        if isinstance(value, dict):
+            yield from _section(key, lines_of(value))
+        elif isinstance(value, list) and isinstance(value[0], dict):
+            yield from _section(key, _items(value) if _is_nested(value[0]) else _table(value))
+        elif key != "problems":
+            yield f"{_label(key):{width}}  {_cell(key, value)}"
 
 
-def _cell(value: Any) -> str:
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    return f"{value:,}" if isinstance(value, int | float) else str(value)
+def _section(key: str, lines: Iterable[str]) -> list[str]:
+    return [f"{_label(key)}:", *(f"  {line}" for line in lines)]
 
 
-def _safe(text: str) -> str:
-    encoding = sys.stdout.encoding or "utf-8"
-    return printable(text).encode(encoding, "backslashreplace").decode(encoding)
+def _is_nested(item: dict[str, Any]) -> bool:
+    return any(isinstance(value, list) for value in item.values())
+
+
+def _items(items: list[dict[str, Any]]) -> Iterator[str]:
+    """Give each item a line, with its spans or its tokens below."""
+    for item in items:
+        keys = [key for key in item if key not in ("spans", "ids", "text", "runs")]
+        known = [key for key in keys if item[key] not in (None, [], {})]
+        yield ", ".join(f"{_label(key)} {_cell(key, item[key])}" for key in known)
+        if "spans" in item:
+            below: Iterable[str] = _items(item["spans"])
+        else:
+            below = marked_lines(item["runs"]) if item["runs"] else [as_text(item, 16)]
+        yield from (f"  {line}" for line in below)
+
+
+def _table(rows: list[dict[str, Any]]) -> Iterator[str]:
+    cells = [[*map(_label, rows[0])]]
+    cells += [[_cell(*field) for field in row.items()] for row in rows[:_MOST_TABLE_ROWS]]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    if len(rows) > _MOST_TABLE_ROWS:
+        yield f"and {len(rows) - _MOST_TABLE_ROWS:,} more, which --json lists"
+
+
+def _label(key: str) -> str:
+    return key.removeprefix("num_")
+
+
+def _cell(key: str, value: Any) -> str:
+    # Only counts get commas, so that an id or a document's number can be pasted.
+    return f"{value:,}" if key.startswith(("num_", "count")) and value else str(value)

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
-from streamtok.cli.options import AsJson, CorpusOptions
-from streamtok.cli.output import print_json, print_text
+from streamtok.cli.options import CorpusOptions
+from streamtok.cli.output import Result
 from streamtok.cli.target import RowOptions, RunOptions, Target, open_target
 from streamtok.recipes.schema import count_of
 
@@ -22,16 +22,11 @@ def plan(
     tokens_per_s: Annotated[
         str | None, Option(metavar="COUNT", help="The speed of all ranks, to get the bandwidth.")
     ] = None,
-    as_json: AsJson = False,
-) -> None:
+) -> Result:
     """Show what a token budget takes from each source, and what a rank needs for it."""
     budget, speed = _count("--tokens", tokens), _count("--tokens-per-s", tokens_per_s)
     found = open_target(target, corpus, view, run).plan(budget, tokens_per_s=speed)
-    if as_json:
-        print_json(asdict(found))
-    else:
-        for line in str(found).split("\n"):
-            print_text(line)
+    return asdict(found), str(found).split("\n")
 
 
 def _count(option: str, text: str | None) -> int | None:

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Option
 
-from streamtok.cli.options import AsJson, CorpusOptions, TokenizerName
-from streamtok.cli.output import print_json, print_text
+from streamtok.cli.options import CorpusOptions, TokenizerName
+from streamtok.cli.output import Result, lines_of
 from streamtok.cli.target import RowOptions, RunOptions, Target, open_target
 from streamtok.concurrency import map_concurrently
 from streamtok.pipeline import Pipeline
@@ -30,8 +30,7 @@ def show(
     corpus: CorpusOptions,
     rank: Annotated[int | None, Option(min=0, help="Show one rank's rows, not all.")] = None,
     tokenizer: TokenizerName = None,
-    as_json: AsJson = False,
-) -> None:
+) -> Result:
     """Show the rows of a step as they are stored, before any stage, and what is learnt."""
     pipeline = open_target(target, corpus, view, run)
     decoder = text.tokenizer_for(pipeline.rows.corpora, tokenizer)
@@ -40,27 +39,10 @@ def show(
     runs = [run for row in found for span in row["spans"] for run in span["runs"]]
     num_tokens = sum(len(run["ids"]) for run in runs)
     num_trained = sum(len(run["ids"]) for run in runs if run["trained"])
-    if as_json:
-        counts = {"num_tokens": num_tokens, "num_trained": num_trained}
-        print_json({"step": step, "world_size": pipeline.world_size, **counts, "rows": found})
-        return
-    print_text(f"step {step}, at world size {pipeline.world_size}")
-    if num_tokens:
-        print_text(f"learnt: {text.share(num_trained, num_tokens)}")
-    for row in found:
-        source = "" if row["source"] is None else f" of {row['source']}"
-        origin = f"number {row['source_row']}{source}, in epoch {row['epoch']}"
-        print_text(f"rank {row['rank']}, row {row['row']}: {origin}")
-        for nth, number in enumerate(row["documents"]):
-            values = "".join(f", {name}={column[nth]!r}" for name, column in row["columns"].items())
-            print_text(f"  document {number}{values}")
-        for span in row["spans"]:
-            side = f"{span['side']}: " if "side" in span else ""
-            print_text(
-                f"  {side}" + "{num_tokens:,} tokens at {token_offset} in {shard}".format_map(span)
-            )
-            for line in text.marked_lines(span["runs"]):
-                print_text(f"    {line}")
+    learnt = {"learnt": text.share(num_trained, num_tokens), "rows": found}
+    report = {"step": step, "world_size": pipeline.world_size}
+    counts = {"num_tokens": num_tokens, "num_trained": num_trained}
+    return report | counts | learnt, lines_of(report | learnt)
 
 
 def _rows_of(

@@ -1,9 +1,9 @@
 """The pipeline that a command looks at: a recipe's, a corpus's, or one that a function builds."""
 
-import importlib.util
 import json
 import os
 import re
+import runpy
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -124,8 +124,7 @@ def _from_recipe(path: str, given: dict[str, Any], world_size: int) -> Pipeline:
 def _from_function(path: Path, name: str | None, world_size: int | None) -> Pipeline:
     if not name:
         raise ValueError(f"Name the function that returns the Pipeline: {path}:make_pipeline.")
-    spec = importlib.util.spec_from_file_location("_streamtok_target", path)
-    if not path.is_file() or spec is None or spec.loader is None:
+    if not path.is_file():
         raise ValueError(f"There is no file {path}.")
     ranks = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(world_size)} if world_size else {}
     # The user's code gets what a launcher would give it, and its prints stay out of the results.
@@ -134,9 +133,7 @@ def _from_function(path: Path, name: str | None, world_size: int | None) -> Pipe
         patch.multiple(sys, argv=[str(path)], path=[str(path.resolve().parent), *sys.path]),
         redirect_stdout(sys.stderr),
     ):
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-        if not callable(function := getattr(module, name, None)):
+        if not callable(function := runpy.run_path(str(path)).get(name)):
             raise ValueError(f"{path} has no function {name}.")
         pipeline = function()
     if not isinstance(pipeline, Pipeline):

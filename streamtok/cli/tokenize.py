@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 from typer.core import TyperCommand
 
-from streamtok.cli.options import FOR_FILES, AsJson, Destination, Keywords, flags_for, option
-from streamtok.cli.output import print_corpora, print_json, print_text
+from streamtok.cli.options import FOR_FILES, Destination, Keywords, flags_for, option
+from streamtok.cli.output import Result, lines_of
 from streamtok.errors import name_some
 from streamtok.prepare.tokenizing import api
 
@@ -49,21 +49,15 @@ def tokenize(
     out: Destination,
     tokenizer: Annotated[str, Option(help="A Hugging Face name or path, or bytes.")],
     options: TokenizeOptions,
-    as_json: AsJson = False,
-) -> None:
+) -> Result:
     """Tokenize text, conversations or pairs. Run it again to continue if it was interrupted."""
-    ray, part = options["ray"], options["part"]
-    keywords: dict[str, Any] = options.given() | {"ray": ray or ray is not None}
+    keywords = options.given() | {"ray": options["ray"] or options["ray"] is not None}
     report = api.tokenize(sources, out, tokenizer=tokenizer, **keywords)
-    if as_json:
-        print_json(asdict(report))
-    elif report.corpora:
-        print_corpora(report.folder, report.corpora)
-        for corpus in report.corpora:
-            if urls := [url for url, split in report.files.items() if split == corpus["name"]]:
-                print_text(f"{corpus['name']} is from {name_some(urls)}.")
-    elif report.missing_parts:
-        missing = name_some([*map(str, report.missing_parts)], 20)
-        print_text(f"Part {part} is done. The corpus opens once these are too: {missing}.")
-    else:
-        print_text(f"Part {part} is done. Another part, which ended last, completes the corpus.")
+    lines = [*lines_of({"folder": report.folder, "corpora": report.corpora})]
+    for corpus in report.corpora:
+        urls = [url for url, split in report.files.items() if split == corpus["name"]]
+        lines += [f"{corpus['name']} is from {name_some(urls)}."] if urls else []
+    if not report.corpora:
+        missing = name_some([*map(str, report.missing_parts)], 20) or "the last to end"
+        lines += [f"This part is done. The corpus opens once these are too: {missing}."]
+    return asdict(report), lines

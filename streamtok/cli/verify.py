@@ -6,19 +6,17 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import typer
 
-from streamtok.cli.options import AsJson, CorpusOptions, Sources
-from streamtok.cli.output import FAILED, print_each, print_fields, print_json, print_text
-from streamtok.cli.wording import flags_of, with_flags
+from streamtok.cli.options import CorpusOptions, Sources
+from streamtok.cli.output import Result, lines_of
 from streamtok.concurrency import map_concurrently
 from streamtok.corpus import Corpus
 from streamtok.corpus.digests import Digest, find_digests
+from streamtok.corpus.files import SeveralSplitsError
 from streamtok.errors import DataError, StreamtokError
 from streamtok.formats import Shard
 from streamtok.limits import checked_int
 from streamtok.progress import progress
-from streamtok.rows.text import share
 from streamtok.space.indexes import starts_between
 from streamtok.storage import Session, with_session
 
@@ -34,37 +32,23 @@ class _Outcome(NamedTuple):
     has_target: bool = False
 
 
-def verify(
-    context: typer.Context, sources: Sources, options: CorpusOptions, as_json: AsJson = False
-) -> None:
+def verify(sources: Sources, options: CorpusOptions) -> Result:
     """Check every byte against checksums and --vocab-size, and that there is something to learn."""
-
-    def report_on(split: str | None) -> dict[str, Any]:
-        try:
-            return _report(sources, options, split)
-        except StreamtokError as error:
-            if split == options["split"]:  # Otherwise there are more splits to go on to.
-                raise
-            return {"ok": False, "problems": [str(error)]}
-
-    try:
-        reports = options.for_each_split(sources, report_on)
-    except StreamtokError as error:
-        if as_json:
-            print_json({"ok": False, "problems": [str(error)]})
-        raise
-    problems = [problem for report in reports.values() for problem in report["problems"]]
-    if as_json:
-        print_json(reports.get("", {"ok": not problems, "splits": reports, "problems": problems}))
-    else:
-        print_each(reports, partial(_print_report, flags_of(context)))
-    if problems:
-        raise typer.Exit(FAILED)
+    report = options.report_on_splits(sources, partial(_report, sources, options))
+    if splits := report.get("splits"):
+        problems = [problem for split in splits.values() for problem in split["problems"]]
+        report |= {"ok": not problems, "problems": problems}
+    return report, lines_of(report)
 
 
 def _report(sources: list[str], options: CorpusOptions, split: str | None) -> dict[str, Any]:
-    # Opened without the vocabulary, so that every bad shard is reported and not just the first.
-    corpus = options.open(sources, split=split, vocab_size=None)
+    try:
+        # Without the vocabulary, so that every bad shard is reported and not just the first.
+        corpus = options.open(sources, split=split, vocab_size=None)
+    except StreamtokError as error:
+        if isinstance(error, SeveralSplitsError):
+            raise
+        return {"ok": False, "problems": [str(error)]}
     given = options["vocab_size"]
     vocab_size = corpus.vocab_size if given is None else checked_int("vocab_size", given, 1)
     with progress(f"Verifying {corpus.num_tokens:,} tokens", corpus.num_tokens) as advance:
@@ -142,22 +126,3 @@ async def _read_through(
                 has_target = bool(mask.any())
         advance(stop - start)
     return num_trained, has_target
-
-
-def _print_report(flags: set[str], fields: dict[str, Any], report: dict[str, Any]) -> None:
-    if "num_tokens" in report:
-        compared, lacking = report["num_checksums"], report["num_shards_without_checksums"]
-        checksums = f"{compared:,} files compared"
-        if lacking:
-            none = (
-                f"none for {lacking:,} of {report['num_shards']:,} shards, so damage can go unseen"
-            )
-            checksums = f"{checksums}; {none}" if compared else none
-        fields |= {"shards": report["num_shards"], "tokens": report["num_tokens"]}
-        if report["ok"] and report["num_trained"] is not None:
-            fields["learnt"] = share(report["num_trained"], report["num_tokens"])
-        fields["checksums"] = checksums
-        fields["vocabulary"] = report["vocab_size"] or "not checked: pass --vocab-size"
-    print_fields(fields | {"result": "no problem found" if report["ok"] else "FAILED"})
-    for problem in report["problems"]:
-        print_text(with_flags(problem, flags))

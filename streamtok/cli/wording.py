@@ -6,8 +6,6 @@ import re
 import shlex
 from collections.abc import Collection
 
-from typer import Context
-
 _STRING = r"""\"[^"]*"|'[^']*'"""
 _VALUE = rf"True|False|\d[\d,.]*(?<![,.])|{_STRING}|\[[^\[\]]*\]|\{{[^{{}}]*\}}"
 _ARGUMENT = re.compile(
@@ -17,12 +15,6 @@ _ARGUMENT = re.compile(
     rf"|(?<![^\s(])(?P<name>[a-z][a-z_]*)(?P<given>=(?P<value>{_VALUE})?)?(?=[,.:;)]*(\s|$))"
 )
 _FLAGS_NAMED_OTHERWISE = {"pad_id": "--stored-pad-id", "document_index": "--documents-from"}
-
-
-def flags_of(context: Context) -> set[str]:
-    """Return the flags of the command that is running."""
-    options = context.command.params
-    return {flag for option in options for flag in (*option.opts, *option.secondary_opts)}
 
 
 def with_flags(message: str, flags: Collection[str]) -> str:

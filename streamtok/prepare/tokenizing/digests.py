@@ -1,14 +1,11 @@
 """Tells whether a job's input is what it was. In doubt it has changed."""
 
 import hashlib
-import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from datetime import date
-from decimal import Decimal
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
-
-import numpy as np
 
 from streamtok.prepare.tokenizing.inputs import Input
 from streamtok.prepare.tokenizing.sources import Source, is_dataset
@@ -27,12 +24,13 @@ def digest_of(sources: Sequence[Source], *, reads_streams: bool) -> str | None:
             if not (source.file.store.is_local or source.file.version):
                 return None
             digest.update(ascii(_stamp(source, is_small)).encode())
-        else:
-            can_read = source.can_slice or (
-                reads_streams and not isinstance(source.records, Iterator)
-            )
-            if not (can_read and _add(source.records, digest.update)):
+        elif source.can_slice or (reads_streams and not isinstance(source.records, Iterator)):
+            try:
+                _add(source.records, digest.update)
+            except (pickle.PickleError, TypeError, ValueError, AttributeError):
                 return None
+        else:
+            return None
     return digest.hexdigest()
 
 
@@ -47,27 +45,15 @@ def _stamp(source: Input, is_small: bool) -> object:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns  # No tool can set the last.
 
 
-def _add(records: Any, add: Callable[[Any], None]) -> bool:
-    if not is_dataset(records) or records.format["type"] == "custom":
-        try:
-            for record in records:
-                add(json.dumps(record, default=_as_json).encode())
-        except (TypeError, ValueError):
-            return False
-        return True
-    # A Dataset's own fingerprint is of the steps that made it, which may give another result.
-    add(repr(records.features).encode())
-    for table in records.with_format("arrow").iter(10_000):
-        for batch in table.combine_chunks().to_batches():
-            add(batch.serialize())
-    return True
-
-
-def _as_json(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, bytes | date | Decimal):
-        return repr(value)
-    raise TypeError
+def _add(records: Any, add: Callable[[Any], None]) -> None:
+    if is_dataset(records) and records.format["type"] != "custom":
+        # A Dataset's own fingerprint is of the steps that made it, which may give another result.
+        add(repr(records.features).encode())
+        for table in records.with_format("arrow").iter(10_000):
+            for batch in table.combine_chunks().to_batches():
+                add(batch.serialize())
+    else:
+        pickler = pickle.Pickler(SimpleNamespace(write=add), protocol=4)
+        pickler.fast = True  # Or equal values would differ by which of them are one object.
+        for record in records:
+            pickler.dump(record)

@@ -4,7 +4,7 @@ from itertools import count, takewhile
 from typing import NamedTuple
 
 from streamtok.errors import DataError, name_some
-from streamtok.formats import layout, manifest_1
+from streamtok.formats import layout
 from streamtok.formats.layout import MANIFEST_SUFFIX, SHARD_KINDS, Manifest, shard_file
 from streamtok.prepare.writer.folders import Folder
 
@@ -28,9 +28,12 @@ def to_replace(
             "or replace it with overwrite=True."
         )
     if with_companions and (first := read_manifest(folder, names[0])):
-        if manifest_1.applies(first):
-            manifest_1.refuse_possible_companion(
-                folder.url(), first, names, lambda name: read_manifest(folder, name)
+        # Version 1 recorded no companions.
+        val = read_manifest(folder, "val") if first.version == 1 and "val" not in names else None
+        if val and val.version == 1 and val.tokenizer and val.tokenizer == first.tokenizer:
+            raise DataError(
+                f"{folder.url()} also holds 'val', whose files do not say whether it was held out "
+                "from the data that is replaced. Write both again, or move it away meanwhile."
             )
         for name, checksum in first.companions.items():
             if (other := read_manifest(folder, name)) and other.checksum == checksum:

@@ -13,7 +13,7 @@ from typing import Any
 import aiofiles
 from anyio.from_thread import start_blocking_portal
 
-from streamtok.errors import StorageError, printable
+from streamtok.errors import StorageError
 from streamtok.storage import Store, open_filesystem
 from streamtok.storage.files import split_url
 
@@ -168,8 +168,8 @@ class Folder:
         except Exception as error:
             reason = safe_reason(error, self.store)
             raise StorageError(
-                f"Could not write {self.url(name)}: {reason}. Check that the bucket exists, and "
-                "that the credentials may write to it."
+                f"Could not write {self.url(name)}: {reason}. Check that its disk has room or its "
+                "bucket exists, and that this user may write there."
             ) from None
 
 
@@ -239,13 +239,3 @@ class LocalFolder(Folder):
                 yield aside
             finally:
                 aside.unlink(missing_ok=True)
-
-    @contextlib.contextmanager
-    def _reporting(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise StorageError(
-                f"Could not write {self.url(name)}: {printable(str(error.strerror or error))}. "
-                "Check that its disk has room and that this user may write there."
-            ) from error

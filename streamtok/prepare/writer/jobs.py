@@ -128,7 +128,7 @@ class Job:
         except BaseException as error:
             with suppress(StreamtokError):
                 self.drafts.remove(part.unsaved)
-            if isinstance(error.__cause__, FileNotFoundError):  # A rival may have tidied up.
+            if isinstance(error, StorageError):  # A rival may have removed the drafts.
                 self.check_current()
             raise
 

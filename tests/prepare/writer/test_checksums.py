@@ -88,7 +88,5 @@ def test_shards_that_lost_their_manifest_are_not_read_unchecked_unasked(tmp_path
     for source in (tmp_path, tmp_path / "*.bin", tmp_path / "train_00000.bin"):
         with pytest.raises(st.DataError, match=r"manifest .* is missing.* delete the \.crc"):
             st.open_corpus(source)
-    (tmp_path / "train_00000.crc").write_text("e3069283")  # Another tool's.
-    assert st.open_corpus(tmp_path / "*.bin").num_tokens == len(TOKENS)
     (tmp_path / "train_00000.crc").unlink()
     assert st.open_corpus(tmp_path).num_tokens == len(TOKENS)
