@@ -51,7 +51,9 @@ def tokenize(
     options: TokenizeOptions,
 ) -> Result:
     """Tokenize text, conversations or pairs. Run it again to continue if it was interrupted."""
-    keywords = options.given() | {"ray": options["ray"] or options["ray"] is not None}
+    keywords: dict[str, Any] = options.given() | {
+        "ray": options["ray"] or options["ray"] is not None
+    }
     report = api.tokenize(sources, out, tokenizer=tokenizer, **keywords)
     lines = [*lines_of({"folder": report.folder, "corpora": report.corpora})]
     for corpus in report.corpora:

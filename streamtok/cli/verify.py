@@ -11,7 +11,7 @@ from streamtok.cli.options import CorpusOptions, Sources
 from streamtok.cli.output import Result, lines_of
 from streamtok.concurrency import map_concurrently
 from streamtok.corpus import Corpus
-from streamtok.corpus.digests import Digest, find_digests
+from streamtok.corpus.digests import find_digests
 from streamtok.corpus.files import SeveralSplitsError
 from streamtok.errors import DataError, StreamtokError
 from streamtok.formats import Shard
@@ -20,16 +20,15 @@ from streamtok.progress import progress
 from streamtok.space.indexes import starts_between
 from streamtok.storage import Session, with_session
 
-_READ_BYTES = 16 << 20
+_READ_TOKENS = 1 << 22
 _READ_DOCUMENTS = 1 << 18
 _SHARDS_AT_ONCE = 4
 
 
 class _Outcome(NamedTuple):
-    problems: list[str]
-    num_checksums: int
     num_trained: int = 0
     has_target: bool = False
+    problem: str = ""
 
 
 def verify(sources: Sources, options: CorpusOptions) -> Result:
@@ -51,66 +50,50 @@ def _report(sources: list[str], options: CorpusOptions, split: str | None) -> di
         return {"ok": False, "problems": [str(error)]}
     given = options["vocab_size"]
     vocab_size = corpus.vocab_size if given is None else checked_int("vocab_size", given, 1)
+    digests = with_session(partial(find_digests, corpus.shards))
+
+    async def check(session: Session, number: int) -> _Outcome:
+        try:
+            # These come first, as they name the very file that is damaged.
+            for digest in digests[number]:
+                if not await digest.matches(session):
+                    raise digest.mismatch()
+            return await _read_through(session, corpus.shards[number], vocab_size, advance)
+        except DataError as error:
+            return _Outcome(problem=str(error))
+
     with progress(f"Verifying {corpus.num_tokens:,} tokens", corpus.num_tokens) as advance:
-
-        async def check_all(session: Session) -> list[_Outcome]:
-            work = zip(corpus.shards, await find_digests(corpus.shards, session), strict=True)
-            check = partial(_check, session, vocab_size, advance)
-            return await map_concurrently(lambda pair: check(*pair), work, at_once=_SHARDS_AT_ONCE)
-
-        outcomes = with_session(check_all)
-    problems = [problem for outcome in outcomes for problem in outcome.problems]
-    num_trained = sum(outcome.num_trained for outcome in outcomes)
+        outcomes = with_session(
+            lambda session: map_concurrently(
+                partial(check, session), range(len(digests)), at_once=_SHARDS_AT_ONCE
+            )
+        )
+    problems = [outcome.problem for outcome in outcomes if outcome.problem]
     if not problems and not any(outcome.has_target for outcome in outcomes):
         problems.append(
-            f"There is nothing to learn from {corpus.shards[0].url} or any shard after it: the "
-            "mask marks no token after the first of a document, so the loss would be 0. A mask is "
-            "true where a token is trained on. Write it again, or pass --no-mask."
+            "There is nothing to learn: the mask marks no token after the first of a document. A "
+            "mask is true where a token is trained on. Write it again, or pass --no-mask."
         )
     return {
         "ok": not problems,
         "num_tokens": corpus.num_tokens,
-        "num_trained": num_trained if corpus.has_mask else None,
+        "num_trained": sum(o.num_trained for o in outcomes) if corpus.has_mask else None,
         "num_shards": len(corpus.shards),
-        "num_shards_without_checksums": sum(not outcome.num_checksums for outcome in outcomes),
-        "num_checksums": sum(outcome.num_checksums for outcome in outcomes),
+        "num_shards_without_checksums": digests.count([]),
+        "num_checksums": sum(map(len, digests)),
         "vocab_size": vocab_size,
         "problems": problems,
     }
 
 
-async def _check(
-    session: Session,
-    vocab_size: int | None,
-    advance: Callable[[float], None],
-    shard: Shard,
-    digests: list[Digest],
-) -> _Outcome:
-    # These come first, as they name the very file that is damaged.
-    problems = [str(digest.mismatch()) for digest in digests if not await digest.matches(session)]
-    learnt = 0, False
-    try:
-        if not problems:
-            learnt = await _read_through(session, shard, vocab_size, advance)
-            if index := shard.documents:
-                for first in range(0, count := index.num_documents, _READ_DOCUMENTS):
-                    await index.ends(session, first, min(count, first + _READ_DOCUMENTS))
-    except DataError as error:
-        problems.append(str(error))
-    return _Outcome(problems, len(digests), *learnt)
-
-
 async def _read_through(
     session: Session, shard: Shard, vocab_size: int | None, advance: Callable[[float], None]
-) -> tuple[int, bool]:
-    """Check a shard's tokens. Return how many are trained on, and whether any can be predicted."""
+) -> _Outcome:
     alone = Corpus(shards=(shard,), num_tokens=shard.num_tokens, dtype=shard.dtype)
     alone = replace(alone, vocab_size=vocab_size)
-    num_trained = 0 if shard.has_mask else shard.num_tokens
-    has_target = num_trained > 0
-    step = _READ_BYTES // shard.dtype.itemsize
-    for start in range(0, shard.num_tokens, step):
-        stop = min(shard.num_tokens, start + step)
+    num_trained, has_target = 0, not shard.has_mask
+    for start in range(0, shard.num_tokens, _READ_TOKENS):
+        stop = min(shard.num_tokens, start + _READ_TOKENS)
         tokens = await alone.fetch(session, start, stop)
         if tokens.dtype.kind == "i" and (lowest := tokens.min()) < 0:
             raise DataError(
@@ -120,9 +103,11 @@ async def _read_through(
         if shard.has_mask:
             mask = await alone.fetch(session, start, stop, "mask")
             num_trained += int(np.count_nonzero(mask))
-            if not has_target and mask.any():
-                if shard.documents is not None:
-                    mask[await starts_between(shard, session, start, stop)] = 0
-                has_target = bool(mask.any())
+            if not has_target and shard.documents is not None:
+                mask[await starts_between(shard, session, start, stop)] = 0
+            has_target = has_target or bool(mask.any())
         advance(stop - start)
-    return num_trained, has_target
+    if index := shard.documents:
+        for first in range(0, count := index.num_documents, _READ_DOCUMENTS):
+            await index.ends(session, first, min(count, first + _READ_DOCUMENTS))
+    return _Outcome(num_trained, has_target)

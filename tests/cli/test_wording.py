@@ -54,7 +54,6 @@ def test_the_same_error_reads_differently_in_python_and_in_every_command(tmp_pat
     rows = ("--seq-len", 4, "--batch-size", 1)
     commands = [
         ("inspect",),
-        ("verify",),
         ("convert", "-o", tmp_path / "out"),
         ("plan", *rows, "--tokens", 9),
     ]

@@ -12,6 +12,7 @@ from typing import Any
 from streamtok.errors import DataError, StorageError, StreamtokError
 from streamtok.prepare.tokenizing.engines import MismatchError
 from streamtok.prepare.tokenizing.inputs import Input
+from streamtok.prepare.tokenizing.options import Options
 from streamtok.prepare.tokenizing.sources import Source, size_of
 from streamtok.prepare.writer.jobs import Job
 from streamtok.progress import progress
@@ -21,8 +22,10 @@ _FEWEST_PARTS, _MOST_PARTS = 8, 2048
 _RETRIES = 10
 
 
-def count_parts(sources: Sequence[Source]) -> int:
+def count_parts(sources: Sequence[Source], options: Options) -> int:
     """It depends on the input alone, so that a job can continue on a cluster of another size."""
+    if not options.ray or options.part:
+        return options.part[1] if options.part else 1
     part_size = _PART_BYTES if isinstance(sources[0], Input) else _PART_RECORDS
     return min(max(_FEWEST_PARTS, sum(map(size_of, sources)) // part_size), _MOST_PARTS)
 

@@ -10,11 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from streamtok.concurrency import map_concurrently
 from streamtok.corpus.files import splits_in
 from streamtok.errors import DataError, name_some
 from streamtok.formats.layout import Manifest
-from streamtok.formats.support.identity import read_stamp
 from streamtok.prepare.tokenizing import cluster
 from streamtok.prepare.tokenizing.digests import digest_of
 from streamtok.prepare.tokenizing.engines import MismatchError
@@ -29,14 +27,12 @@ from streamtok.prepare.tokenizing.tokenizers import load_tokenizer
 from streamtok.prepare.writer.folders import open_folder
 from streamtok.prepare.writer.jobs import EmptySplitError, Job, begin
 from streamtok.progress import progress
-from streamtok.storage import Session, with_session
 
 _log = logging.getLogger("streamtok")
 
-_NOT_SETTINGS = ("overwrite", "ray", "part", "chat_template", "dtype", "skip_bad", "reference")
-"""Options that change no token, or that the manifests cover."""
-_CHOOSE_FILES = ("splits", "check_files")
-"""Options whose effect is in the list of input files."""
+_NOT_SETTINGS = {"overwrite", "ray", "part", "skip_bad", "reference", "check_files"}
+_NOT_SETTINGS |= {"chat_template", "dtype", "splits"}
+"""Options that change no token, and those whose effect is a setting in their place."""
 
 
 def run(
@@ -55,13 +51,18 @@ def run(
     recipe = recipe.for_records(head)
     files = {s.file.url: recipe.split_name(s.split) for s in sources if isinstance(s, Input)}
     _tell_of_splits(files, options.name)
-    num_parts = _count_parts(sources, options)
     splits = [*map(recipe.manifest, _split_names(sources, recipe))]
-    settings = _settings(sources, recipe, splits, num_parts)
     is_shared = os.environ.get("WORLD_SIZE", "1") not in ("", "1") and not options.part
     # Taken before the work, so that a change while it goes on shows the next time. Only its
     # records can tell a rank whether what another has stored is what it was given.
     inputs = digest_of(sources, reads_streams=is_shared)
+    can_slice = all(isinstance(source, Input) or source.can_slice for source in sources)
+    if (options.ray or options.part) and not (inputs and can_slice):
+        raise ValueError(
+            "Only a Dataset, a list, or files whose store would show a change to them can be "
+            "shared out with ray= or part=."
+        )
+    settings = _settings(sources, recipe, splits, inputs)
     spelt_by_template = getattr(recipe.tokenizer.loaded, "special_tokens_map", None)
     identity = settings, inputs, options.skip_bad, options.reference, spelt_by_template
     receipt = Receipt(folder, options.name, inputs and _digest(identity))
@@ -79,7 +80,7 @@ def run(
         left_out=_summed(states, "left_out"),
         ignored=_summed(states, "ignored"),
         num_quoting=sum(state["num_quoting"] for state in states),
-        skipped_lists=[*map(folder.url, _skipped_lists(states))],
+        skipped_lists=[folder.url(s["skipped_list"]) for s in states if s["skipped_list"]],
         files=files,
         files_not_read=not_read,
         engine=states[0]["engine"],
@@ -110,11 +111,11 @@ def _write(
             is_whole = len(states) == job.num_parts
             manifests = job.publish(partial(receipt.files, states)) if is_whole else []
         except EmptySplitError as error:
-            raise _nothing_to_write(job, error.names, states, options) from None
+            raise _nothing_to_write(error.names, states, options) from None
         if not manifests:
             return Outcome([], states, job.missing_parts())
     ours = (options.name, options.name + SKIPPED_SUFFIX)
-    for name in folder.files().keys() - _skipped_lists(states):
+    for name in folder.files().keys() - {state["skipped_list"] for state in states}:
         if name.endswith(SKIPPED_SUFFIX) and name.split(".part-")[0] in ours:
             folder.remove(name)
     return Outcome(manifests, states, [])
@@ -174,14 +175,6 @@ def _read_template(given: str | os.PathLike[str] | None) -> str | None:
         raise ValueError(f"chat_template must be Jinja, or a file of it: {error}.") from None
 
 
-def _count_parts(sources: Sequence[Source], options: Options) -> int:
-    if not (options.ray or options.part):
-        return 1
-    if not all(isinstance(source, Input) or source.can_slice for source in sources):
-        raise ValueError("Only files, a Dataset or a list can be shared out with ray= or part=.")
-    return options.part[1] if options.part else cluster.count_parts(sources)
-
-
 def _split_names(sources: Sequence[Source], recipe: Recipe) -> list[str]:
     options = recipe.options
     names = {recipe.split_name(source.split) for source in sources}
@@ -200,35 +193,20 @@ def _split_names(sources: Sequence[Source], recipe: Recipe) -> list[str]:
 
 
 def _settings(
-    sources: Sequence[Source], recipe: Recipe, splits: list[Manifest], num_parts: int
+    sources: Sequence[Source], recipe: Recipe, splits: list[Manifest], inputs: str | None
 ) -> dict[str, Any]:
     """Return what makes two runs the same job. A lone part checks the text itself as it reads."""
-    files = [source for source in sources if isinstance(source, Input)]
-    inputs: list[Any] = [(each.file.url, each.format) for each in files]
-    if recipe.options.splits:
-        inputs += [each.split for each in files]
-
-    async def stamps(session: Session) -> list[str]:
-        stamp = partial(read_stamp, session=session, samples=4)
-        return await map_concurrently(stamp, [each.file for each in files], at_once=32)
-
-    if num_parts > 1:
-        inputs += with_session(stamps)
-        for given in (source.records for source in sources if isinstance(source, Given)):
-            inputs.append(getattr(given, "_fingerprint", None) or _digest(given))
-    left_out = _NOT_SETTINGS + _CHOOSE_FILES
-    options = {k: v for k, v in asdict(recipe.options).items() if k not in left_out}
-    if recipe.kind == "text":
-        del options["ignore"]
+    num_parts = cluster.count_parts(sources, recipe.options)
+    files = [(s.file.url, s.format, s.split) for s in sources if isinstance(s, Input)]
+    options = {k: v for k, v in asdict(recipe.options).items() if k not in _NOT_SETTINGS}
+    template = recipe.kind != "text" and recipe.chat_template
     return options | {
         "eos_id": recipe.eos_id,
         "bos_id": recipe.edges[0],
-        "dtype": recipe.dtype,
-        "tokenizer": recipe.tokenizer.sha256[:16],
-        "chat_template": recipe.kind != "text" and _digest(recipe.chat_template),
-        "input files": _digest(inputs),
         "parts": num_parts,
-        "description": _digest([splits, recipe.edges]),
+        "tokenizer": recipe.tokenizer.sha256[:16],
+        "input files": _digest([files, num_parts > 1 and inputs]),
+        "dtype, template or edges": _digest([splits, recipe.edges, template]),
     }
 
 
@@ -237,49 +215,33 @@ def _digest(value: object) -> str:
 
 
 def _summed(states: list[dict[str, Any]], key: str) -> dict[str, int]:
-    return dict(sum((Counter(state.get(key, {})) for state in states), Counter[str]()))
-
-
-def _skipped_lists(states: list[dict[str, Any]]) -> list[str]:
-    return [state["skipped_list"] for state in states if state["skipped_list"]]
-
-
-def _reasons(left_out: dict[str, int]) -> str:
-    return ", ".join(f"{count:,} {reason}" for reason, count in left_out.items())
+    return dict(sum((Counter(state[key]) for state in states), Counter[str]()))
 
 
 def _nothing_to_write(
-    job: Job, empty: list[str], states: list[dict[str, Any]], options: Options
+    empty: list[str], states: list[dict[str, Any]], options: Options
 ) -> DataError:
-    if options.val_fraction and {*empty} in ({options.name}, {options.val_name}):
-        return DataError(
-            "val_fraction holds out whole texts, and with so few it leaves one split empty. For "
-            "one long text, tokenize without it and hold out the end, as in `corpus[:-n]` and "
-            "`corpus[-n:]`. If each line is a text of its own, pass per_line=True."
-        )
     message = f"The input holds nothing to store or learn for {name_some(empty)}."
     if left_out := _summed(states, "left_out"):
-        message += f" Records left out: {_reasons(left_out)}."
-    lists = [*map(job.folder.url, _skipped_lists(states))]
-    return DataError(message + (f" See {name_some(lists)}." if lists else ""))
+        message += f" Records left out: {left_out}."
+    if options.val_fraction:
+        message += (
+            " val_fraction holds out whole texts, and with few it leaves one split empty. For one "
+            "long text, pass per_line=True, or hold out its end with `corpus[-n:]`."
+        )
+    return DataError(message)
 
 
 def _warn_of_losses(report: Report) -> None:
-    if report.left_out:
-        lists = name_some(report.skipped_lists)
-        _log.warning(
-            "Left out %s of %s records: %s.%s",
-            f"{sum(report.left_out.values()):,}",
-            f"{report.num_records:,}",
-            _reasons(report.left_out),
-            f" The bad ones are listed in {lists}." if lists else "",
-        )
+    def warn(count: int, what: str) -> None:
+        _log.warning("%s of %s records %s.", f"{count:,}", f"{report.num_records:,}", what)
+
+    for reason, count in report.left_out.items():
+        warn(count, f"were left out ({reason})")
     for part, count in report.ignored.items():
-        _log.warning("%s records were stored without %s.", f"{count:,}", PARTS[part])
+        warn(count, f"were stored without {PARTS[part]}")
     if report.num_quoting:
-        _log.warning(
-            "%s of %s records quote a special token, which was stored as characters. If the text "
-            'was formatted on purpose, pass special_tokens="parse".',
-            f"{report.num_quoting:,}",
-            f"{report.num_records:,}",
-        )
+        advice = 'If the text was formatted on purpose, pass special_tokens="parse"'
+        warn(report.num_quoting, f"quote a special token, which was stored as characters. {advice}")
+    if report.skipped_lists:
+        _log.warning("The bad records are listed in %s.", name_some(report.skipped_lists))

@@ -1,23 +1,33 @@
-"""Checks the documents that a user passes to `write`, and gathers them into batches."""
+"""Turns what is given to `write` into documents, by the rules of `open_corpus` for a table."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeAlias, TypeVar
+import copy
+import numbers
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamtok.corpus import common_dtype
-from streamtok.errors import DataError
+from streamtok.errors import DataError, name_some
 from streamtok.formats import OpenOptions
-from streamtok.formats.support.columns import Documents
+from streamtok.formats.readers.arrow import choose_columns, documents_of
+from streamtok.formats.support.columns import Columns, Documents, Kind
 from streamtok.formats.support.edges import Lists
 from streamtok.formats.support.padding import LEAST_ROWS, padding_id
-from streamtok.prepare.writer.shards import Chunk, Columns
 
-T = TypeVar("T")
-Batch: TypeAlias = tuple[Documents, Columns]
+Batch: TypeAlias = tuple[Documents, dict[str, list[Any]]]
+"""Documents, and their values of the fields to keep."""
 
-_BATCH_DOCUMENTS, _BATCH_TOKENS = 4096, 1 << 21
+_BATCH_DOCUMENTS, _BATCH_TOKENS, _TABLE_BYTES = 4096, 1 << 21, 16 << 20
+_LISTS_OF: dict[type, Kind] = {bool: "integers", int: "integers", float: "floats"}
+
+
+class _Record(NamedTuple):
+    columns: Columns
+    rows: dict[str, NDArray[Any]]
+    kept: dict[str, Any]
 
 
 def flat_tokens(documents: Any) -> NDArray[Any] | None:
@@ -31,33 +41,115 @@ def flat_tokens(documents: Any) -> NDArray[Any] | None:
         is_flat = len(documents) > 0 and isinstance(documents[0], int | float | np.number)
     else:
         is_flat = getattr(documents, "ndim", None) == 1 and documents.dtype != object
-    return as_ids(documents, "The array") if is_flat else None
+    return _as_ids(documents, "The array") if is_flat else None
 
 
-def sequence_batches(documents: Iterable[Any], options: OpenOptions) -> Iterator[Batch]:
-    """Gather ids, or tuples of ids and a mask, into batches."""
-    for held in gathered(_checked(documents), lambda document: len(document[0])):
-        rows = joined([tokens for tokens, _ in held])
-        masks = [mask for _, mask in held if mask is not None]
-        if masks and options.mask is False:
-            raise ValueError("mask=False is given, but so are masks. Leave out one or the other.")
-        yield Documents(rows.values, rows.lengths, np.concatenate(masks) if masks else None), {}
-
-
-def gathered(items: Iterable[T], count_tokens: Callable[[T], int]) -> Iterator[list[T]]:
-    """Yield an even number of items at a time, so that no pair is parted, and then the rest."""
+def batches_of(documents: Any, options: OpenOptions, keep: Sequence[str]) -> Iterator[Batch]:
+    """Yield an even number of documents at a time, so that no pair is parted, and then the rest."""
+    dataset_type: Any = getattr(sys.modules.get("datasets"), "Dataset", ())
+    # With a custom format, a function changes the rows as they are read.
+    if isinstance(documents, dataset_type) and documents.format["type"] != "custom":
+        yield from _dataset_batches(documents, options, keep)
+        return
     held, num_tokens = [], 0
-    for item in items:
-        held.append(item)
-        num_tokens += count_tokens(item)
+    for record in _checked_records(documents, options, keep):
+        held.append(record)
+        num_tokens += len(record.rows[record.columns.tokens])
         if (num_tokens >= _BATCH_TOKENS or len(held) >= _BATCH_DOCUMENTS) and len(held) % 2 == 0:
-            yield held
+            yield _joined(held, options)
             held, num_tokens = [], 0
     if held:
-        yield held
+        yield _joined(held, options)
 
 
-def refuse_padded_documents(documents: Documents, options: OpenOptions) -> None:
+def _dataset_batches(dataset: Any, options: OpenOptions, keep: Sequence[str]) -> Iterator[Batch]:
+    """Read a dataset's columns as arrays, never as Python lists."""
+    import pyarrow as pa
+
+    _require(keep, dataset.column_names, "The dataset")
+    columns = choose_columns(pa, "the dataset", dataset.data.schema, options, keep)
+    wanted = dataset.select_columns([*{*columns.names, *keep}])
+    num_rows = _TABLE_BYTES * len(wanted.data) // max(1, wanted.data.nbytes)
+    for table in wanted.with_format("arrow").iter(max(2, num_rows - num_rows % 2)):
+        for rows in table.combine_chunks().to_batches():
+            kept = {name: rows.column(name).to_pylist() for name in keep}
+            yield _batch(documents_of(rows, columns), kept, options)
+
+
+def _checked_records(
+    records: Iterable[Any], options: OpenOptions, keep: Sequence[str]
+) -> Iterator[_Record]:
+    columns, last_kinds = None, None
+    for number, record in enumerate(records):
+        label = f"Document {number:,}"
+        if not isinstance(record, Mapping):
+            has_mask = isinstance(record, tuple) and len(record) == 2 and np.ndim(record[0]) > 0
+            masks = {"loss_mask": np.asarray(record[1])} if has_mask else {}
+            record = {"input_ids": _as_ids(record[0] if has_mask else record, label)} | masks
+        kinds = {key: _kind(value) for key, value in record.items()}
+        if columns is None or kinds != last_kinds:
+            chosen = Columns.choose("the documents", kinds, options, keep)
+            if columns and chosen != columns:
+                raise DataError(
+                    f"{label} has lists in {name_some(chosen.names)}, but those before it have "
+                    f"them in {name_some(columns.names)}. Give every document a mask, or none."
+                )
+            columns, last_kinds = chosen, kinds
+            _require(keep, record, label)
+        rows = {name: _row(record[name], name, columns, label) for name in columns.names}
+        # Copied, because a generator may fill the same objects again.
+        yield _Record(columns, rows, {name: copy.deepcopy(record[name]) for name in keep})
+
+
+def _kind(value: Any) -> Kind:
+    if isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0:
+        first = next(iter(value[:1]), None)
+        first = first.item() if first is not None and getattr(first, "ndim", 1) == 0 else first
+        return _LISTS_OF.get(type(first), "list")
+    is_number = isinstance(value, numbers.Real) or hasattr(value, "__index__")
+    return "number" if is_number else "other"
+
+
+def _require(keep: Sequence[str], keys: Iterable[str], label: str) -> None:
+    if missing := [name for name in keep if name not in keys]:
+        raise DataError(
+            f"{label} has no {name_some(missing)} to keep. It has {name_some([*keys], 20)}. Where "
+            "a value is unknown, set it to None."
+        )
+
+
+def _row(values: Any, name: str, columns: Columns, label: str) -> NDArray[Any]:
+    if name == columns.tokens:
+        return _as_ids(values, f"{name!r} in {label.lower()}").copy()
+    row = np.atleast_1d(np.asarray(values)).copy()
+    if row.ndim != 1 or row.dtype.kind not in "biuf":
+        raise DataError(f"{name!r} in {label.lower()} is not a list of numbers.")
+    return row if len(row) else np.empty(0, np.uint8)
+
+
+def _joined(held: list[_Record], options: OpenOptions) -> Batch:
+    columns, lists = held[0].columns, {}
+    for name in columns.names:
+        rows = [record.rows[name] for record in held]
+        dtypes = {row.dtype for row in rows}
+        # NumPy would join uint64 and a signed type as floats.
+        dtype = common_dtype(dtypes) if all(dtype.kind in "iu" for dtype in dtypes) else None
+        values = np.concatenate(rows, dtype=dtype, casting="unsafe")
+        lists[name] = Lists(values, np.array([*map(len, rows)], np.int64))
+    kept = {name: [record.kept[name] for record in held] for name in held[0].kept}
+    return _batch(columns.combine(lists), kept, options)
+
+
+def _batch(documents: Documents, kept: dict[str, list[Any]], options: OpenOptions) -> Batch:
+    """Give each document the values of the row that it came from."""
+    _refuse_padded(documents, options)
+    if documents.per_row is not None:
+        owners = np.repeat(np.arange(len(documents.per_row)), documents.per_row)
+        kept = {name: [values[row] for row in owners] for name, values in kept.items()}
+    return documents, kept
+
+
+def _refuse_padded(documents: Documents, options: OpenOptions) -> None:
     """Raise if documents of one length look padded, and nothing says what to train on."""
     lengths = documents.lengths
     is_said = documents.mask is not None or options.mask is False
@@ -101,30 +193,7 @@ def _is_tokens_and_mask(documents: Any) -> bool:
     return mask.ndim == 1 and mask.shape == tokens.shape and bool(np.isin(mask, (0, 1)).all())
 
 
-def _checked(documents: Iterable[Any]) -> Iterator[Chunk]:
-    has_masks = None
-    for number, document in enumerate(documents):
-        label = f"Document {number:,}"
-        has_mask = isinstance(document, tuple) and len(document) == 2 and np.ndim(document[0]) > 0
-        # Copied, because a generator may fill the same buffer again.
-        tokens = as_ids(document[0] if has_mask else document, label).copy()
-        if has_masks not in (None, has_mask):
-            raise DataError(
-                f"{label} has {'a' if has_mask else 'no'} mask, unlike those before it. Give "
-                "every document a mask, or none."
-            )
-        has_masks, trained = has_mask, None
-        if has_mask:
-            trained = (mask := np.asarray(document[1])).astype(bool)
-            if mask.shape != tokens.shape or (mask != trained).any():
-                raise DataError(
-                    f"{label} must have a mask with one value for each token, and none other than "
-                    "0 and 1. For Hugging Face labels, pass np.array(labels) != -100."
-                )
-        yield tokens, trained
-
-
-def as_ids(values: Any, label: str) -> NDArray[Any]:
+def _as_ids(values: Any, label: str) -> NDArray[Any]:
     try:
         ids = np.asarray(values)
     except ValueError:  # Rows of unequal length.
@@ -140,11 +209,3 @@ def as_ids(values: Any, label: str) -> NDArray[Any]:
     if ids.dtype.kind not in "iu":
         raise DataError(f"{label} holds {ids.dtype} values. Ids are integers that fit in int64.")
     return ids
-
-
-def joined(rows: list[NDArray[Any]]) -> Lists:
-    dtypes = {row.dtype for row in rows}
-    # NumPy would join uint64 and a signed type as floats.
-    dtype = common_dtype(dtypes) if all(dtype.kind in "iu" for dtype in dtypes) else None
-    values = np.concatenate(rows, dtype=dtype, casting="unsafe")
-    return Lists(values, np.array([*map(len, rows)], np.int64))

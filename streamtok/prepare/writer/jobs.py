@@ -121,15 +121,11 @@ class Job:
     @contextmanager
     def part(self, number: int = 0) -> Iterator["Part"]:
         """Write one part, going on from what it last saved. An exception drops the rest."""
-        part = Part(self, number)
         try:
-            with part.writers:
-                yield part
-        except BaseException as error:
-            with suppress(StreamtokError):
-                self.drafts.remove(part.unsaved)
-            if isinstance(error, StorageError):  # A rival may have removed the drafts.
-                self.check_current()
+            with ExitStack() as writers:
+                yield Part(self, number, writers)
+        except StorageError:
+            self.check_current()  # A rival may have removed the drafts.
             raise
 
     def record(self, number: int, kind: str = "done") -> dict[str, Any]:
@@ -227,10 +223,8 @@ class Part:
         state: What an earlier run last gave `save` or `finish`, if anything.
     """
 
-    def __init__(self, job: Job, number: int) -> None:
+    def __init__(self, job: Job, number: int, writers: ExitStack) -> None:
         self._job, self._number = job, number
-        self.writers = ExitStack()
-        self.unsaved: set[str] = set()
         saved = job.record(number) or job.record(number, "saved")
         self.state = saved.get("state")
         self.splits: dict[str, ShardWriter] = {}
@@ -238,13 +232,12 @@ class Part:
             shards = [ShardRecord(**shard) for shard in saved.get("shards", {}).get(split.name, [])]
             draft = replace(split, name=f"{secrets.token_hex(8)}.{split.name}", shards=(*shards,))
             writer = ShardWriter(draft, job.shard_tokens, self._create)
-            self.splits[split.name] = self.writers.enter_context(writer)
+            self.splits[split.name] = writers.enter_context(writer)
 
     def save(self, state: Any, kind: str = "saved") -> None:
         """Keep the shards that are complete, and what is needed to go on after them."""
         self._job.check_current()
         shards = {name: [*map(asdict, writer.shards)] for name, writer in self.splits.items()}
-        self.unsaved -= {file for held in shards.values() for s in held for file in s["files"]}
         record = {"state": state, "shards": shards}
         self._job.drafts.save(f"{self._job.key}.{self._number}.{kind}", record)
 
@@ -256,5 +249,4 @@ class Part:
     def _create(self, name: str) -> AbstractContextManager[Append]:
         if name.endswith(".bin"):  # So that a job that has lost stops within a shard.
             self._job.check_current()
-        self.unsaved.add(name)
         return self._job.folder.create(self._job.drafts.path(name))

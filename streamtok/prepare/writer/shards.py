@@ -197,15 +197,9 @@ class ShardWriter:
         if ends is not None:
             document = self.num_documents + int(np.searchsorted(ends, offset, "right"))
             where = f"Document {document:,} holds"
-        if id < 0:
-            return DataError(
-                f"{where} the id {id}, but ids are never negative. To leave tokens out of the "
-                "loss, pass each document as a (tokens, mask) pair."
-            )
-        wider = "uint32" if id < 1 << 32 else "int64"
         return DataError(
-            f"{where} the id {id}, which does not fit in {self._dtype.name}. Use a wider dtype, "
-            f'such as "{wider}".'
+            f"{where} the id {id}, which does not fit in {self._dtype.name}. Use a wider dtype. "
+            "Ids are never negative: to leave tokens out of the loss, pass (tokens, mask) tuples."
         )
 
     def _file_name(self, kind: str) -> str:

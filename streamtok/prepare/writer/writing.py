@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, islice
 from typing import Any, Literal
 
 import numpy as np
@@ -16,16 +15,10 @@ from streamtok.formats.layout import Manifest
 from streamtok.formats.raw import checked_dtype
 from streamtok.limits import MAX_TOKENS, checked_int
 from streamtok.prepare.writer.copying import copy_corpus, described_like, refuse_own_folder
-from streamtok.prepare.writer.documents import (
-    ended,
-    flat_tokens,
-    refuse_padded_documents,
-    sequence_batches,
-)
+from streamtok.prepare.writer.documents import batches_of, ended, flat_tokens
 from streamtok.prepare.writer.folders import open_folder
 from streamtok.prepare.writer.jobs import begin
-from streamtok.prepare.writer.records import dataset_batches, is_stored_dataset, record_batches
-from streamtok.prepare.writer.shards import ShardWriter, reader_of
+from streamtok.prepare.writer.shards import reader_of
 
 DEFAULT_SHARD_TOKENS = 1 << 28
 
@@ -93,51 +86,26 @@ def write(
         if not all(isinstance(key, str) and key for key in keep):
             raise ValueError(f'keep must be a list of keys, such as ["id"], not {keep!r}.')
     manifest = Manifest(name=name, dtype=dtype_name, eos_id=eos_id, pairs=bool(pairs))
+    flat = None if isinstance(documents, Corpus) else flat_tokens(documents)
     if isinstance(documents, Corpus):
-        _refuse_keys(options, None)
         refuse_own_folder(documents, destination)
         documents = documents if eos_id is None else replace(documents, eos_id=eos_id)
         manifest = described_like(documents, manifest)
+    if (isinstance(documents, Corpus) or flat is not None) and options != OpenOptions():
+        raise ValueError("column, mask and document_index name keys, but there are no dicts.")
+    if flat is not None and keep:
+        raise ValueError("keep names keys, but there are no dicts.")
 
     with begin(destination, [manifest], shard_tokens=shard_tokens, overwrite=overwrite) as job:
         with job.part() as part:
+            shards = part.splits[name]
             if isinstance(documents, Corpus):
-                copy_corpus(documents, part.splits[name], keep)
+                copy_corpus(documents, shards, keep)
+            elif flat is not None:
+                shards.add_tokens(len(flat), reader_of(flat))
             else:
-                _add(documents, part.splits[name], eos_id, options, keep or [])
+                for batch, columns in batches_of(documents, options, keep or []):
+                    tokens, lengths, trained = ended(batch, eos_id)[:3]
+                    shards.add(lengths, reader_of(tokens, trained), columns)
             part.finish()
         job.publish()
-
-
-def _add(
-    documents: Iterable[Any],
-    shards: ShardWriter,
-    eos_id: int | None,
-    options: OpenOptions,
-    keep: Sequence[str],
-) -> None:
-    if (flat := flat_tokens(documents)) is not None:
-        _refuse_keys(options, keep)
-        shards.add_tokens(len(flat), reader_of(flat))
-        return
-    if is_stored_dataset(documents):
-        batches = dataset_batches(documents, options, keep)
-    else:
-        rest = iter(documents)
-        first = [*islice(rest, 1)]
-        if not first or isinstance(first[0], Mapping):
-            batches = record_batches(chain(first, rest), options, keep)
-        else:
-            _refuse_keys(options if options.mask else replace(options, mask=None), keep)
-            batches = sequence_batches(chain(first, rest), options)
-    for batch, columns in batches:
-        refuse_padded_documents(batch, options)
-        tokens, lengths, mask = ended(batch, eos_id)[:3]
-        shards.add(lengths, reader_of(tokens, mask), columns)
-
-
-def _refuse_keys(options: OpenOptions, keep: Sequence[str] | None) -> None:
-    if keep or options != OpenOptions():
-        raise ValueError(
-            "keep, column, mask and document_index name keys, but the documents are not dicts."
-        )

@@ -62,9 +62,9 @@ def test_a_slice_and_a_copy_have_the_values_of_their_documents(tmp_path):
 def test_what_cannot_be_kept_or_found_is_named(tmp_path):
     with pytest.raises(st.DataError, match="'x' cannot be kept: it holds bytes"):
         write(tmp_path, [b"a"])
-    with pytest.raises(st.DataError, match="Record 1 has no x"):
+    with pytest.raises(st.DataError, match="Document 1 has no x"):
         st.write(tmp_path, [{"tokens": [1], "x": 1}, {"tokens": [1]}], dtype="uint8", keep=["x"])
-    with pytest.raises(ValueError, match="not dicts"):
+    with pytest.raises(st.DataError, match="Document 0 has no x"):
         st.write(tmp_path, [[1]], dtype="uint8", keep=["x"])
     with pytest.raises(st.DataError, match=r"no column 'y'\. It has x"):
         write(tmp_path, [1]).column("y")

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 import streamtok as st
-from streamtok.prepare.writer import records
+from streamtok.prepare.writer import documents
 from tests.prepare.writer.helpers import documents_of, mask_of
 
 IDS = [[1, 2, 3, 4], [5, 6, 7, 8]]
@@ -85,13 +85,13 @@ def test_what_may_be_a_mask_is_refused_unless_it_is_kept(write):
 
 
 def test_a_mask_that_only_some_records_have_is_refused(tmp_path):
-    with pytest.raises(st.DataError, match="Record 1 has lists in input_ids, labels"):
+    with pytest.raises(st.DataError, match="Document 1 has lists in input_ids, labels"):
         st.write(tmp_path, [{"input_ids": [1]}, {"input_ids": [1], "labels": [1]}], dtype="uint8")
 
 
 def test_a_dataset_is_written_as_a_loop_over_it_would_see_it(tmp_path, monkeypatch):
     datasets = pytest.importorskip("datasets")
-    monkeypatch.setattr(records, "_TABLE_BYTES", 100)
+    monkeypatch.setattr(documents, "_TABLE_BYTES", 100)
     whole = datasets.Dataset.from_dict({"input_ids": [[n] * (1 + n % 3) for n in range(30)]})
     views = [
         whole.shuffle(seed=0).select(range(9)),

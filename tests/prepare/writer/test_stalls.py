@@ -147,7 +147,7 @@ def test_a_first_write_that_gives_up_late_leaves_the_marker_of_the_next(tmp_path
         yield [-1]
 
     st.write(tmp_path, OLD, name="web", **SMALL)
-    assert "never negative" in error_of(st.write, tmp_path, documents(), **SMALL)
+    assert "not a token id" in error_of(st.write, tmp_path, documents(), **SMALL)
     with pytest.raises(st.DataError, match="interrupted"):
         st.open_corpus(tmp_path)
 

@@ -119,18 +119,18 @@ def test_a_corpus_is_copied_with_its_documents_and_mask_but_never_onto_itself(tm
     [
         ([[1] * 4, [1] * 4, [70_000]], st.DataError, "Document 2 holds the id 70000"),
         (np.array([1] * 9 + [65_536]), st.DataError, "Token 9 is the id 65536"),
-        ([[1, -100]], st.DataError, "never negative"),
+        ([[1, -100]], st.DataError, "-100, which is not a token id"),
+        (np.array([1, -100]), st.DataError, "never negative"),
         ([[1.0, 2.0]], st.DataError, "float64"),
         (np.ones(3, np.float32), st.DataError, "float32"),
         ([[True]], st.DataError, "bool"),
         ([[1 << 70]], st.DataError, "fit in int64"),
-        ([([1, 2], [1])], st.DataError, "one value for each token"),
-        ([([1, 2], [-100, 2])], st.DataError, "other than 0 and 1"),
-        ([([1], [1]), [2]], st.DataError, "Document 1 has no mask"),
-        ([[2], ([1], [1])], st.DataError, "Document 1 has a mask"),
+        ([([1, 2], [1])], st.DataError, "rows of other lengths"),
+        ([([1, 2], [2, 1])], st.DataError, "neither a mask"),
+        ([([1], [1]), [2]], st.DataError, "Document 1 .* a mask, or none"),
+        ([[2], ([1], [1])], st.DataError, "Document 1 .* a mask, or none"),
         ([[], []], st.DataError, "no tokens"),
         (["some text"], TypeError, "For text"),
-        ([[1], {"input_ids": [1]}], TypeError, "of type dict"),
         ([[[1, 2], [3, 4]]], TypeError, "one dimension"),
         (iter([1, 2]), TypeError, "flat array"),
         ("train.bin", TypeError, "iterable of token sequences"),
@@ -186,7 +186,5 @@ def test_an_array_that_looks_padded_is_written_only_on_request(tmp_path):
     rows[np.arange(40) >= np.arange(64)[:, None] % 30 + 5] = 0
     with pytest.raises(st.DataError, match="look padded with the id 0"):
         st.write(tmp_path, rows, dtype="uint16")
-    with pytest.raises(ValueError, match="but so are masks"):
-        st.write(tmp_path, zip(rows, rows > 0, strict=True), dtype="uint16", mask=False)
     st.write(tmp_path, rows, dtype="uint16", mask=False)
     assert documents_of(st.open_corpus(tmp_path)) == rows.tolist()
