@@ -18,8 +18,8 @@ from streamtok.prepare.writer.shards import Chunk, ShardWriter
 from streamtok.progress import progress
 from streamtok.space.boundaries import has_boundaries
 from streamtok.space.columns import aligned, column_names, column_values
+from streamtok.space.tokens import stored_corpus
 from streamtok.storage import Session, with_session
-from streamtok.subsets.stitched import stored_corpus
 
 
 def refuse_own_folder(corpus: Corpus, destination: Folder) -> None:

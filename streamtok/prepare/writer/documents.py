@@ -83,7 +83,7 @@ def _checked_records(
     for number, record in enumerate(records):
         label = f"Document {number:,}"
         if not isinstance(record, Mapping):
-            has_mask = isinstance(record, tuple) and len(record) == 2 and np.ndim(record[0]) > 0
+            has_mask = _is_tokens_and_mask(record)
             masks = {"loss_mask": np.asarray(record[1])} if has_mask else {}
             record = {"input_ids": _as_ids(record[0] if has_mask else record, label)} | masks
         kinds = {key: _kind(value) for key, value in record.items()}
@@ -183,14 +183,8 @@ def ended(documents: Documents, eos_id: int | None) -> Documents:
     return Documents(np.insert(wide, ends[lacking], eos_id), lengths + lacking, mask)
 
 
-def _is_tokens_and_mask(documents: Any) -> bool:
-    if not isinstance(documents, tuple) or len(documents) != 2:
-        return False
-    try:
-        tokens, mask = map(np.asarray, documents)
-    except ValueError:  # Rows of unequal length.
-        return False
-    return mask.ndim == 1 and mask.shape == tokens.shape and bool(np.isin(mask, (0, 1)).all())
+def _is_tokens_and_mask(value: Any) -> bool:
+    return isinstance(value, tuple) and len(value) == 2 and np.ndim(value[0]) == 1
 
 
 def _as_ids(values: Any, label: str) -> NDArray[Any]:

@@ -1,7 +1,6 @@
 """What a write would replace. Only files that a manifest lists are ever replaced or removed."""
 
 from itertools import count, takewhile
-from typing import NamedTuple
 
 from streamtok.errors import DataError, name_some
 from streamtok.formats import layout
@@ -9,20 +8,13 @@ from streamtok.formats.layout import MANIFEST_SUFFIX, SHARD_KINDS, Manifest, sha
 from streamtok.prepare.writer.folders import Folder
 
 
-class Existing(NamedTuple):
-    files: list[str]
-    """The corpus's files. Empty if there is no such corpus."""
-    data: bytes | None
-    """Its manifest as stored."""
-
-
 def to_replace(
     folder: Folder, names: list[str], overwrite: bool, *, with_companions: bool
 ) -> dict[str, bytes | None]:
     """Return the manifest that each name has, then those of the splits written along with them."""
     listed = folder.files()
-    existing = {name: find_existing(folder, name, listed) for name in names}
-    if not overwrite and (files := [file for old in existing.values() for file in old.files]):
+    files = [file for name in names for file in files_of(folder, name, listed)]
+    if files and not overwrite:
         raise DataError(
             f"{folder.url()} already holds {name_some(files, 3)}. Choose another folder or name, "
             "or replace it with overwrite=True."
@@ -37,17 +29,17 @@ def to_replace(
             )
         for name, checksum in first.companions.items():
             if (other := read_manifest(folder, name)) and other.checksum == checksum:
-                existing[name] = find_existing(folder, name, listed)
-    return {name: old.data for name, old in existing.items()}
+                names = [*names, name]
+    return {name: folder.read(name + MANIFEST_SUFFIX) for name in names}
 
 
-def find_existing(folder: Folder, name: str, listed: dict[str, int]) -> Existing:
-    """Describe the corpus of this name, given the folder's files. Refuse any that is in the way."""
-    data, manifest = folder.read(name + MANIFEST_SUFFIX), read_manifest(folder, name)
+def files_of(folder: Folder, name: str, listed: dict[str, int]) -> list[str]:
+    """Return which of the folder's files are this corpus's. Refuse any that is in the way."""
+    manifest = read_manifest(folder, name)
     ours: list[str] = []
     if manifest and manifest.name == name:
         ours = [*manifest.files]
-    elif data is not None:  # A damaged manifest still shows whose shards these are.
+    elif name + MANIFEST_SUFFIX in listed:  # A damaged manifest still shows whose shards these are.
         numbers = takewhile(lambda number: shard_file(name, number, "bin") in listed, count())
         ours = [shard_file(name, number, kind) for number in numbers for kind in SHARD_KINDS]
     if others := sorted({file for file in listed if layout.is_shard_file(file, name)} - set(ours)):
@@ -56,7 +48,7 @@ def find_existing(folder: Folder, name: str, listed: dict[str, int]) -> Existing
             f"{name!r} but which no manifest lists. Choose another folder or name, or move that "
             "away: overwriting replaces only what streamtok wrote."
         )
-    return Existing([file for file in (*ours, name + MANIFEST_SUFFIX) if file in listed], data)
+    return [file for file in (*ours, name + MANIFEST_SUFFIX) if file in listed]
 
 
 def read_manifest(folder: Folder, name: str) -> Manifest | None:

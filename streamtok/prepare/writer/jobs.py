@@ -14,9 +14,10 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from streamtok.errors import DataError, StorageError, StreamtokError, name_some
-from streamtok.formats.layout import UNFINISHED_SUFFIX, Manifest, ShardRecord, shard_file
+from streamtok.formats import layout
+from streamtok.formats.layout import Manifest, ShardRecord, shard_file
 from streamtok.prepare.writer.drafts import Drafts
-from streamtok.prepare.writer.existing import find_existing, to_replace
+from streamtok.prepare.writer.existing import files_of, to_replace
 from streamtok.prepare.writer.folders import Append, Folder
 from streamtok.prepare.writer.shards import ShardWriter, check_num_shards
 from streamtok.prepare.writer.swap import SwapPlan, changing, complete_swaps, swap
@@ -64,7 +65,7 @@ def begin(
             job = Job(drafts, key, tuple(splits), shard_tokens, num_parts, replaced)
             for name in names:
                 if replaced[name] is None:  # Or the folder's other names would open without it.
-                    folder.put(name + UNFINISHED_SUFFIX, b"")
+                    folder.put(name + layout.UNFINISHED_SUFFIX, b"")
         yield job
     except BaseException:
         if job:
@@ -151,10 +152,9 @@ class Job:
             self.check_current()
             listed, old_files = self.folder.files(), []
             for name, data in self.replaced.items():
-                old = find_existing(self.folder, name, listed)
-                if old.data not in (None, data):
+                if self.folder.read(name + layout.MANIFEST_SUFFIX) not in (None, data):
                     raise self._lost(name)
-                old_files += old.files
+                old_files += files_of(self.folder, name, listed)
             manifests, moves = self._joined()
             if empty := [manifest.name for manifest in manifests if not manifest.num_tokens]:
                 self.drafts.clear()
