@@ -81,7 +81,7 @@ def test_a_file_that_cannot_grow_is_a_clear_error_and_leaves_nothing(tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
     try:
-        with pytest.raises(st.StorageError, match=r"train_00000\.bin: File too large"):
+        with pytest.raises(st.StorageError, match=r"train_00000\.bin: .*File too large"):
             st.write(tmp_path, np.zeros(1 << 21, np.uint8), dtype="uint8")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
