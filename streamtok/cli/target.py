@@ -16,7 +16,7 @@ from streamtok.cli.options import CorpusOptions, Keywords, flag_of, flags_for, o
 from streamtok.errors import CheckpointError
 from streamtok.pipeline import Pipeline
 from streamtok.recipes import read_recipe, schema
-from streamtok.recipes.building import MAKERS, plain_rows
+from streamtok.recipes.building import plain_rows
 
 Target = Annotated[
     list[str],
@@ -31,7 +31,9 @@ class RowOptions(Keywords):
     """How a corpus becomes a pipeline. The defaults are the library's."""
 
     __signature__ = flags_for(
-        rows=option(Literal[tuple(MAKERS)], "By default windows, or pairs for a corpus of those."),
+        rows=option(
+            Literal[tuple(schema.MAKERS)], "By default windows, or pairs for a corpus of those."
+        ),
         seq_len=option(int, "For a corpus: the most columns of a batch.", "--seq-len", "--max-len"),
         batch_size=option(int, "Rows on each rank. A recipe may do without."),
         global_batch_size=option(int, "For a corpus: rows in an optimizer step, over all ranks."),

@@ -16,8 +16,7 @@ from streamtok.mixing import mix
 from streamtok.order import Pace, Timeline
 from streamtok.pipeline import state
 from streamtok.pipeline.batch_sizes import BatchSizes
-from streamtok.recipes.schema import MAKERS as MAKERS
-from streamtok.recipes.schema import Recipe, Source, Weights
+from streamtok.recipes.schema import MAKERS, Recipe, Source, Weights
 from streamtok.rows import Rows
 from streamtok.storage import Store
 from streamtok.storage.files import split_url

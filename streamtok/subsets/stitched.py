@@ -12,7 +12,6 @@ from streamtok.order.orders import Blocks
 from streamtok.space.boundaries import document_starts
 from streamtok.space.tables import Append, Tables
 from streamtok.space.tokens import Channel, Part, Space, TokenSpace
-from streamtok.space.tokens import stored_corpus as stored_corpus
 from streamtok.storage import Read, Session
 
 _SEARCHED_TOKENS = 1 << 28
