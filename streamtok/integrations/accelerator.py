@@ -4,9 +4,9 @@ Both shard and skip through a `DataLoader`. A pipeline is sharded already and re
 they are given a plain iterable instead.
 """
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from itertools import compress
 from typing import Any
 
 from accelerate import Accelerator
@@ -18,6 +18,7 @@ from streamtok.batch import Batch
 from streamtok.errors import UsageError
 from streamtok.integrations import cursor, probes
 from streamtok.integrations.causal_lm import model_inputs, scores_filler
+from streamtok.integrations.hooks import changed
 from streamtok.pipeline import Pipeline
 
 
@@ -90,20 +91,6 @@ def deepspeed_config(accelerator: Accelerator) -> dict[str, Any]:
     return plugin.deepspeed_config if plugin else {}
 
 
-def _check_columns(pipeline: Pipeline, model: nn.Module) -> None:
-    """Stored columns go along with the model's arguments, for a loss of one's own to take out."""
-    if not pipeline.rows.corpora:
-        return
-    # A wrapper's forward may not name them.
-    taken = {"input_ids", "attention_mask", "labels", "shift_labels"}
-    taken.update(inspect.signature(probes.unwrapped(model).forward).parameters)
-    if clashes := sorted(taken.intersection(pipeline.rows.layout.stored.dtypes)):
-        raise ValueError(
-            f"The stored column {clashes[0]!r} would replace the model's argument of that name. "
-            "Leave it out of columns=, or store it by another name."
-        )
-
-
 class Loader(DataLoaderStateMixin):  # type: ignore[misc]
     """A pipeline's batches, as a model's arguments. It fetches none ahead."""
 
@@ -115,7 +102,6 @@ class Loader(DataLoaderStateMixin):  # type: ignore[misc]
         convert: Callable[[Batch], dict[str, Any]],
     ) -> None:
         cursor.check_ranks(pipeline, *ranks_of(accelerator, model))
-        _check_columns(pipeline, model)
         pipeline._deliver_on(accelerator.device)
         self.pipeline, self.convert, self.dataset = pipeline, convert, pipeline.rows
         self.gradient_state = accelerator.gradient_state
@@ -132,23 +118,19 @@ class Loader(DataLoaderStateMixin):  # type: ignore[misc]
 
 
 class TrainingLoader(Loader):
-    def __init__(self, pipeline: Pipeline, *others: Any) -> None:
-        super().__init__(pipeline, *others)
-        if pipeline.world_size > 1 and cursor.keeps_short_batches(pipeline):
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        pipeline, epoch = self.pipeline, self.pipeline.epoch
+        last_batch = None if self.is_endless else pipeline.last_batch
+        if last_batch == "keep" and pipeline.world_size > 1:
             raise ValueError(
                 'With last_batch="keep" some ranks get short or empty batches, which cannot be '
                 'gathered. Use last_batch="pad", which also counts every row once.'
             )
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        pipeline = self.pipeline
+        leftover = len(pipeline.rows) % (pipeline.batch_size * pipeline.world_size)
         self.begin()
         try:
-            epoch = pipeline.epoch
-            leftover = len(pipeline.rows) % (pipeline.batch_size * pipeline.world_size)
-            has_filler = pipeline.last_batch == "pad" and leftover and not self.is_endless
             for batch in pipeline:
-                if has_filler and isinstance(batch, Mapping) and scores_filler(batch):
+                if last_batch == "pad" and leftover and scores_filler(batch):
                     raise ValueError(
                         "The labels are real numbers, so the model would learn the -100 of filler "
                         'rows. Use last_batch="drop", or "keep" on one process.'
@@ -169,8 +151,7 @@ class TrainingLoader(Loader):
         return self.pipeline.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        with cursor.moved_by_trainer(self.pipeline):
-            self.pipeline.load_state_dict(state)
+        cursor.resume(self.pipeline, state)
         self._accelerator.step = 0  # Its count of batches towards the next optimizer step.
 
 
@@ -178,54 +159,39 @@ class EvaluationLoader(Loader):
     """Each row once, in stored order, from a copy of the pipeline."""
 
     def __init__(self, pipeline: Pipeline, *others: Any) -> None:
-        pads = pipeline.world_size > 1 or pipeline.last_batch == "pad"
-        super().__init__(pipeline.for_evaluation("pad" if pads else "keep"), *others)
-        self._counts: list[int] = []
-        self.batch_rows = 0
-        """How many rows the latest batch had, filler included."""
+        last_batch: Any = "pad" if pipeline.world_size > 1 else "keep"
+        super().__init__(pipeline.for_evaluation(last_batch), *others)
+        self.counts: list[int] = []
+        """How many real rows each rank has in the latest batch."""
+
+    @property
+    def batch_rows(self) -> int:
+        """How many rows the latest batch has, filler included."""
+        return self.pipeline.batch_size if len(self.counts) > 1 else self.counts[0]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        pipeline, accelerator = self.pipeline, self._accelerator
         self.begin()
-        self.remainder = 0
-        # Accelerate cuts off a last batch's tail, but each rank has filler of its own.
-        usual, accelerator.gather_for_metrics = accelerator.gather_for_metrics, self.gather
+        self.remainder, last_step = 0, len(self.pipeline) - 1
         try:
-            last_step = len(pipeline) - 1
-            for step, batch in enumerate(pipeline):
-                self._counts = cursor.evaluation_counts(pipeline, step)
-                is_padded = pipeline.last_batch == "pad"
-                self.batch_rows = pipeline.batch_size if is_padded else self._counts[0]
-                self.end_of_dataloader = step == last_step
-                yield self._arguments(batch)
+            # Accelerate cuts off a last batch's tail, but each rank has filler of its own.
+            with changed(self._accelerator, "gather_for_metrics", self.gather):
+                for step, batch in enumerate(self.pipeline):
+                    self.counts = cursor.evaluation_counts(self.pipeline, step)
+                    self.end_of_dataloader = step == last_step
+                    yield self._arguments(batch)
         finally:
-            accelerator.gather_for_metrics = usual
             self.end()
-
-    def without_filler(self, arguments: dict[str, Any]) -> dict[str, Any] | None:
-        """Return the latest batch's real rows, or None if no process has filler.
-
-        A process that has only filler keeps one row, since the others wait for its pass.
-        """
-        if min(self._counts) == self.batch_rows:
-            return None
-        count = max(1, self._counts[self.pipeline.rank])
-        return recursively_apply(lambda values: values[:count], arguments)
 
     def gather(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """Gather as Accelerate does, and leave out filler rows and the copies of peers."""
+        counts = [count * (peer == 0) for count in self.counts for peer in range(self._peers)]
+        is_real = [row < count for count in counts for row in range(self.batch_rows)]
 
         def real_rows(gathered: Any) -> Any:
-            if not getattr(gathered, "ndim", 1):
+            if all(is_real) or not getattr(gathered, "ndim", 1) or len(gathered) != len(is_real):
                 return gathered
-            each = len(gathered) / self._accelerator.num_processes
-            if each not in (self.batch_rows, self.pipeline.batch_size):
-                return gathered
-            firsts = range(0, len(gathered), int(each) * self._peers)
-            kept = [a + i for a, n in zip(firsts, self._counts, strict=True) for i in range(n)]
-            if len(kept) == len(gathered):
-                return gathered
-            return [gathered[i] for i in kept] if isinstance(gathered, list) else gathered[kept]
+            is_list = isinstance(gathered, list)
+            return list(compress(gathered, is_real)) if is_list else gathered[is_real]
 
         gathered = Accelerator.gather_for_metrics(self._accelerator, input_data, use_gather_object)
         is_objects = isinstance(gathered, list) and (

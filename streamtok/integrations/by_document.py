@@ -2,80 +2,51 @@
 
 Our functions are registered under `sdpa`'s own name, so the model's config stays as it is and
 nothing of ours is saved with it. They leave every call to transformers unless its mask is a
-`_Mask`, which only a model that passed `install` is handed, by a hook. As the edges travel in
+`Documents`, which only a model that passed `install` is handed, by a hook. As the edges travel in
 the layers' arguments, a layer that is computed again for its gradients gets them again.
 """
 
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-import transformers
 from torch import Tensor, nn
+from transformers import GenerationMixin, PreTrainedModel
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from streamtok.integrations import kernels, probes
 from streamtok.integrations.hooks import Unsaved
-from streamtok.outputs.mirrors import on_host
+from streamtok.integrations.kernels import Documents
 
 # A compiler would trace these again for each new set of lengths.
 _uncompiled: Any = torch.compiler.disable
 _attend = _uncompiled(kernels.attend)
-
-
-class _Mask(kernels.Documents):
-    """Stands in for `attention_mask`. It is no tensor, so a model that uses it as one fails."""
-
-    ndim = 4  # As a finished mask has, so that no model reshapes it or takes it for padding.
-    is_prepared = False
-    """Whether the model has made it into a layer's mask, and so has said what its window is."""
-
-    def __init__(self, precisions: set[torch.dtype], *documents: Any) -> None:
-        super().__init__(*documents)
-        self.shape = (int(self.lengths.sum()),)
-        self.precisions = precisions
-        """Those that the model has attended by document in."""
+_documents = _uncompiled(partial(Documents))
+_precisions: set[torch.dtype] = set()
+"""Those that models have attended by document in, since the latest `install` began."""
 
 
 def install(model: nn.Module, device: torch.device) -> None:
     """Switch the model over if its logits on a few tokens stay the same. If not, raise why not."""
-    _register()
-    precisions: set[torch.dtype] = set()
-    hand_over = Unsaved(partial(_hand_over_edges, precisions))
-    backbones = [
-        module
-        for module in model.modules()
-        if isinstance(module, transformers.PreTrainedModel)
-        # A model's head may read the mask too, for the loss of its router.
-        and not isinstance(module, transformers.GenerationMixin)
-    ]
-    expected = probes.packed_logits(model, device)
+    expected, hand_over = probes.packed_logits(model, device), Unsaved(_hand_over_edges)
+    _precisions.clear()
     with ExitStack() as hooks:
-        for backbone in backbones:
-            hooks.enter_context(backbone.register_forward_pre_hook(hand_over, with_kwargs=True))
+        for module in model.modules():
+            # Not the model's head, which may read the mask too, for the loss of its router.
+            if isinstance(module, PreTrainedModel) and not isinstance(module, GenerationMixin):
+                hooks.enter_context(module.register_forward_pre_hook(hand_over, with_kwargs=True))
         found = probes.packed_logits(model, device)
-        if not precisions:
+        if not _precisions:
             raise NotImplementedError("the edges do not reach its attention")
-        rounding = max(torch.finfo(dtype).eps for dtype in precisions)
+        rounding = max(torch.finfo(dtype).eps for dtype in _precisions)
         if not (found - expected).norm() <= max(0.01, 8 * rounding) * expected.norm():
             raise ArithmeticError("its logits would change")
         hooks.pop_all()
 
 
-@cache
-def _register() -> None:
-    ALL_ATTENTION_FUNCTIONS.register("sdpa", partial(_attention, ALL_ATTENTION_FUNCTIONS["sdpa"]))
-    ALL_MASK_ATTENTION_FUNCTIONS.register(
-        "sdpa", partial(_mask, ALL_MASK_ATTENTION_FUNCTIONS["sdpa"])
-    )
-
-
-def _hand_over_edges(
-    precisions: set[torch.dtype], model: Any, args: Any, kwargs: dict[str, Any]
-) -> Any:
+def _hand_over_edges(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """With any mask given, transformers does not wait for the device to look for restarts."""
     edges = kwargs.get("cu_seq_lens_q")
     others = [kwargs.get(name) for name in ("attention_mask", "cache", "past_key_values")]
@@ -83,26 +54,19 @@ def _hand_over_edges(
         return None
     if model.config.get_text_config()._attn_implementation != "sdpa":
         return None
-    return args, kwargs | {"attention_mask": _mask_of(precisions, edges)}
-
-
-@_uncompiled  # type: ignore[untyped-decorator]
-def _mask_of(precisions: set[torch.dtype], edges: Tensor) -> _Mask:
-    return _Mask(precisions, edges, np.diff(on_host(edges)))
+    return args, kwargs | {"attention_mask": _documents(edges)}
 
 
 def _mask(usual: Any, *args: Any, **options: Any) -> Any:
     """The window is taken from here, since not every model tells its attention function."""
     mask = options.get("attention_mask")
-    if not isinstance(mask, _Mask):
+    if not isinstance(mask, Documents):
         return usual(*args, **options)
     if mask.is_prepared:
         return mask
     if not options.get("allow_is_causal_skip"):
         raise NotImplementedError("its mask is more than causal")
-    prepared = _Mask(mask.precisions, mask.edges, mask.lengths, options.get("local_size"))
-    prepared.is_prepared = True
-    return prepared
+    return _documents(mask.edges, options.get("local_size"), is_prepared=True)
 
 
 def _attention(
@@ -115,7 +79,7 @@ def _attention(
     *args: Any,
     **options: Any,
 ) -> Any:
-    if not isinstance(attention_mask, _Mask):
+    if not isinstance(attention_mask, Documents):
         return usual(module, query, key, value, attention_mask, *args, **options)
     if not attention_mask.is_prepared:
         raise NotImplementedError("it makes its masks in a way of its own")
@@ -127,8 +91,12 @@ def _attention(
             f"cu_seq_lens_q is for {num_tokens:,} tokens, but the model got {rows} x {width:,}. "
             "Cut up or extend the batch before model_inputs, and not its result."
         )
-    attention_mask.precisions.add(kernels.working_dtype(query))
+    _precisions.add(kernels.working_dtype(query))
     heads = [part.transpose(1, 2).flatten(0, 1) for part in (query, key, value)]
     scale, dropout = options.get("scaling"), options.get("dropout", 0.0)
     output = _attend(*heads, attention_mask, scale=scale, dropout=dropout)
     return output.unflatten(0, (rows, width)), None
+
+
+ALL_ATTENTION_FUNCTIONS.register("sdpa", partial(_attention, ALL_ATTENTION_FUNCTIONS["sdpa"]))
+ALL_MASK_ATTENTION_FUNCTIONS.register("sdpa", partial(_mask, ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]))

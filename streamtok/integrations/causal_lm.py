@@ -10,11 +10,12 @@ from torch.nn import functional as F
 
 from streamtok.integrations import edges, probes, routers
 from streamtok.integrations.hooks import Unsaved
+from streamtok.integrations.routers import REAL_TOKENS
 from streamtok.outputs.mirrors import on_host
 from streamtok.rows.collate import IGNORED_LABEL
 
 _log = logging.getLogger("streamtok")
-_ROW_KEYS = {"inputs", "targets", "loss_mask", "segment_ids", "position_ids"}
+_ROW_KEYS = {"inputs", "targets", "loss_mask", "segment_ids", "position_ids", REAL_TOKENS}
 _PIPELINE_KEYS = _ROW_KEYS | {"source", "cu_seqlens", "max_seqlen"}
 
 
@@ -52,8 +53,6 @@ def model_inputs(
     Raises:
         ValueError: If a row holds several documents, and the model lets them see each other.
     """
-    if not isinstance(batch, Mapping):
-        raise TypeError(f"A model's inputs must be a dict, not {type(batch).__name__}.")
     if "loss_mask" in batch or "labels" in batch:
         _keep_loss_finite(probes.unwrapped(model))
     if "inputs" not in batch or "targets" not in batch:
@@ -64,32 +63,25 @@ def model_inputs(
             "DPOTrainer from streamtok.integrations.trl, or with a loss of your own."
         )
     others = {key: value for key, value in batch.items() if key not in _PIPELINE_KEYS}
-    has_router = "loss_mask" in batch and routers.install(model, counted_targets(batch).device)
     if own_loss or any(getattr(value, "ndim", 0) for value in others.values()):
         keep_rows = True
-    if "segment_ids" not in batch:
-        arguments = _with_labels(batch, model, own_loss=own_loss)
-    else:
+    if "loss_mask" in batch and routers.install(model, counted_targets(batch).device):
         # No target follows a document's last token, but a router's loss counts it.
-        if has_router and keep_rows is False and _may_widen(batch, model):
+        if keep_rows is False and "segment_ids" in batch and _may_widen(batch, model):
             batch = whole_documents(batch)
+        batch = {**batch, REAL_TOKENS: routers.real_inputs(batch)}
+    if "segment_ids" in batch:
         arguments = _with_documents_apart(batch, model, own_loss=own_loss, keep_rows=keep_rows)
-    if has_router:
-        arguments |= routers.marks(batch, arguments["input_ids"])
-    is_packed = "use_cache" in arguments
-    if is_packed and "attention_mask" in others:
+    else:
+        arguments = _with_labels(batch, model, own_loss=own_loss)
+    # With an attention_mask, transformers lets the documents in a row see each other.
+    reserved = {"shift_labels", "attention_mask"} if "use_cache" in arguments else {"shift_labels"}
+    if clashes := sorted(others.keys() & {*arguments, *reserved}):
         raise ValueError(
-            "With an attention_mask, transformers lets the documents in a row see each other. "
-            "Take it out of the batch: position_ids already keep them and the padding apart."
+            f"The batch's {clashes[0]!r} would replace the model's own, which is made from the "
+            "rows. Leave it out of columns= or the stages, or give it another name."
         )
-    merged = arguments | others
-    for name in others.keys() & {"input_ids", "labels"}:
-        if merged["labels"].numel() != merged["input_ids"].numel():
-            raise ValueError(
-                f"The batch's {name!r} would replace the model's own, and the labels would no "
-                "longer line up with the tokens. If it is a stored column, pop it first."
-            )
-    return merged
+    return arguments | others
 
 
 def _with_documents_apart(
@@ -129,7 +121,7 @@ def whole_documents(batch: Mapping[str, Any]) -> dict[str, Tensor]:
     """Give rows of one document another column, so that its last token is an input too."""
     inputs, segment_ids = batch["inputs"], batch["segment_ids"]
     tokens = torch.cat([inputs[..., :1], batch["targets"].clamp(min=0)], dim=-1)
-    widened = {key: F.pad(batch[key], (0, 1)) for key in _ROW_KEYS}
+    widened = {key: F.pad(batch[key], (0, 1)) for key in _ROW_KEYS if key in batch}
     return widened | {
         "inputs": widened["inputs"].where(widened["segment_ids"] > 0, tokens),
         "segment_ids": torch.cat([segment_ids[..., :1], segment_ids], dim=-1),
@@ -159,6 +151,8 @@ def _with_labels(
     }
     if "segment_ids" in batch:
         arguments["position_ids"] = _positions(batch, context)
+    if REAL_TOKENS in batch:
+        arguments[REAL_TOKENS] = F.pad(batch[REAL_TOKENS], (0, 1))
     if not own_loss and not probes.shifts_labels(model, device):
         return _without_last_column(arguments) | {"shift_labels": targets, "labels": targets}
     if is_tight or (fills_context and not own_loss and probes.takes_shifted_labels(model, device)):
@@ -196,12 +190,7 @@ def _record_inputs(batch: Mapping[str, Any]) -> dict[str, Any]:
         arguments["attention_mask"] = seen.where(seen.any(), torch.ones_like(seen))
     # A mask with one entry a row only marks the filler, whose labels are -100 already.
     if isinstance(mask, Tensor) and mask.ndim > 1 and isinstance(labels, Tensor):
-        if mask.shape != labels.shape:
-            raise ValueError(
-                f"The records' loss_mask has the shape {list(mask.shape)} and their labels "
-                f"{list(labels.shape)}. Give it one entry for each label."
-            )
-        arguments["labels"] = labels.where(mask.bool(), IGNORED_LABEL)
+        arguments["labels"] = labels.masked_fill(mask.view_as(labels) == 0, IGNORED_LABEL)
     return arguments
 
 

@@ -1,6 +1,5 @@
 """Data-parallel ranks, for jobs that are parallel in other ways too."""
 
-from collections.abc import Iterable
 from typing import Any, TypedDict
 
 from streamtok.pipeline.parallelism import is_for_data, shares_rows
@@ -25,35 +24,23 @@ def data_ranks(mesh_or_group: Any, *dims: str) -> DataRanks:
     import torch.distributed as dist
     from torch.distributed.device_mesh import DeviceMesh
 
-    if isinstance(mesh_or_group, DeviceMesh):
-        return _mesh_ranks(mesh_or_group, dims)
-    if not isinstance(mesh_or_group, dist.ProcessGroup) or dims:
+    if isinstance(mesh_or_group, dist.ProcessGroup) and not dims:
+        _check_names([mesh_or_group.group_desc], left_out=[])
+        return DataRanks(rank=mesh_or_group.rank(), world_size=mesh_or_group.size())
+    mesh, names = mesh_or_group, getattr(mesh_or_group, "mesh_dim_names", None) or ()
+    if not isinstance(mesh, DeviceMesh) or (coordinate := mesh.get_coordinate()) is None:
         raise TypeError(
             "data_ranks takes a DeviceMesh and the names of its data-parallel dimensions, or a "
-            f"ProcessGroup that this process belongs to, not {(mesh_or_group, *dims)!r}."
+            f"ProcessGroup, that this process belongs to. It was given {(mesh, *dims)!r}."
         )
-    _refuse_shared_rows([mesh_or_group.group_desc])
-    return DataRanks(rank=mesh_or_group.rank(), world_size=mesh_or_group.size())
-
-
-def _mesh_ranks(mesh: Any, dims: tuple[str, ...]) -> DataRanks:
-    names = mesh.mesh_dim_names or ()
     if not set(dims) <= set(names) or (not dims and mesh.ndim > 1):
         raise ValueError(
             f"Name the mesh's data-parallel dimensions, as in data_ranks(mesh, 'dp'). It has "
             f"{list(names) or 'no mesh_dim_names'}, and was given {list(dims)}."
         )
-    _refuse_shared_rows(dims or names)
-    for axis, name in enumerate(names if dims else ()):
-        if name not in dims and mesh.size(axis) > 1 and is_for_data(name):
-            raise ValueError(
-                f"The mesh's dimension {name!r} is data-parallel too, by its name. Left out, its "
-                "processes would all train on the same rows. Name it as well, or if they should, "
-                f"pass a slice of the mesh: data_ranks(mesh[{dims[0]!r}])."
-            )
-    coordinate = mesh.get_coordinate()
-    if coordinate is None:
-        raise ValueError("This process is not in the mesh, so it has no data-parallel rank.")
+    chosen = list(dims or names)
+    spread = [name for axis, name in enumerate(names) if mesh.size(axis) > 1]
+    _check_names(chosen, left_out=[name for name in spread if name not in chosen])
     rank, world_size = 0, 1
     for axis in sorted(set(map(names.index, dims))) or [0]:
         rank = rank * mesh.size(axis) + coordinate[axis]
@@ -61,10 +48,12 @@ def _mesh_ranks(mesh: Any, dims: tuple[str, ...]) -> DataRanks:
     return DataRanks(rank=rank, world_size=world_size)
 
 
-def _refuse_shared_rows(names: Iterable[str]) -> None:
-    for name in filter(shares_rows, names):
+def _check_names(chosen: list[str], left_out: list[str]) -> None:
+    faults = [f"{name!r} is not data-parallel" for name in filter(shares_rows, chosen)]
+    faults += [f"{name!r} is data-parallel too" for name in filter(is_for_data, left_out)]
+    if faults:
         raise ValueError(
-            f"Processes along {name!r} work on the same rows, so it is not data-parallel. Give "
-            "data_ranks only the dimensions or the group whose processes need different rows, as "
-            "in data_ranks(mesh, 'dp')."
+            f"By its name, {faults[0]}. Give data_ranks every dimension whose processes need "
+            "different rows, and none whose processes need the same rows. To have it ignore a "
+            "dimension, pass a slice of the mesh: data_ranks(mesh['dp'])."
         )

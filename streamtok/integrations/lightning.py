@@ -1,7 +1,5 @@
 """Pipelines for Lightning: a data module that keeps its checkpoints and its epochs in step."""
 
-import inspect
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import Any, TypeAlias
@@ -52,14 +50,8 @@ class PipelineDataModule(L.LightningDataModule):
         super().__init__()
         self._sources: dict[tuple[str, str | None], _Source] = {}
         for use, given in ("train", train), ("val", val), ("test", test), ("predict", predict):
-            if given is None:
-                continue
-            has_names = isinstance(given, Mapping) and use in ("val", "test")
-            named: Any = given if has_names else {None: given}
-            for name, source in named.items():
-                if not (isinstance(source, Pipeline) or callable(source)):
-                    raise TypeError(f"{use} must be a Pipeline, not {type(source).__name__}.")
-                self._sources[use, name] = source
+            named: Any = given if isinstance(given, Mapping) else {None: given}
+            self._sources |= {(use, name): named[name] for name in named if given is not None}
         self._resume_data = resume_data
         self._training: _Training | None = None
 
@@ -71,7 +63,6 @@ class PipelineDataModule(L.LightningDataModule):
             if trainer.global_step == 0:
                 cursor.begin_run(pipeline)
             _agree_on_steps(pipeline, trainer)
-            cursor.check_epochs_alike(pipeline)
             self._training = _Training(pipeline, trainer, resumes=self._resume_data)
             # First, so that it has counted a batch by the time another callback saves.
             trainer.callbacks.insert(0, self._training)
@@ -88,8 +79,7 @@ class PipelineDataModule(L.LightningDataModule):
                 source.close()
 
     def train_dataloader(self) -> Any:
-        assert self._training is not None
-        return _TrainingBatches(self._training)
+        return self._training
 
     def val_dataloader(self) -> Any:
         return self._evaluation_batches("val")
@@ -122,11 +112,9 @@ class PipelineDataModule(L.LightningDataModule):
         return loaders.get(None, loaders or [])
 
     def _built(self, use: str, name: str | None = None) -> Pipeline:
-        if (source := self._sources.get((use, name))) is None:
-            raise ValueError(f"This PipelineDataModule was given no pipeline to {use} on.")
-        pipeline = source if isinstance(source, Pipeline) else source()
-        if not isinstance(pipeline, Pipeline):
-            raise TypeError(f"{use} must return a Pipeline, not {type(pipeline).__name__}.")
+        source = self._sources.get((use, name))
+        if not isinstance(pipeline := source() if callable(source) else source, Pipeline):
+            raise TypeError(f"{use} must be a Pipeline or return one, not {type(pipeline)}.")
         self._sources[use, name] = pipeline
         assert self.trainer is not None
         replicas = self.trainer.distributed_sampler_kwargs or {"num_replicas": 1, "rank": 0}
@@ -137,18 +125,17 @@ class PipelineDataModule(L.LightningDataModule):
 
 def _agree_on_steps(pipeline: Pipeline, trainer: Any) -> None:
     """Make the pipeline's steps the optimizer's, unless Lightning cuts those in its own way."""
-    if not trainer.lightning_module.automatic_optimization:
-        return
     accumulation = max(trainer.accumulate_grad_batches, pipeline.accumulation)
     limit, is_endless = trainer.limit_train_batches, cursor.is_endless(pipeline)
     is_even = limit % accumulation == 0 and (is_endless or len(pipeline) % accumulation == 0)
     fits = limit >= 1 if type(limit) is float else is_even
     varies = any(isinstance(added, GradientAccumulationScheduler) for added in trainer.callbacks)
-    if fits and not varies:
+    is_automatic = trainer.lightning_module.automatic_optimization
+    if is_automatic and fits and not varies:
         trainer.accumulate_grad_batches = cursor.agree_on_accumulation(
             pipeline, trainer.accumulate_grad_batches
         )
-    elif cursor.agree_on_accumulation(pipeline, 1) > 1:
+    elif cursor.agree_on_accumulation(pipeline, 1) > 1 and is_automatic:
         raise ValueError(
             "limit_train_batches or a GradientAccumulationScheduler would end optimizer steps "
             "inside the pipeline's. Set accumulate_grad_batches in place of global_batch_size."
@@ -156,38 +143,44 @@ def _agree_on_steps(pipeline: Pipeline, trainer: Any) -> None:
 
 
 class _Training(L.Callback):
-    """Follows which steps have reached the weights.
+    """Is Lightning's training loader, and follows which steps have reached the weights.
 
-    A pipeline's own state points at its step's start only until the step's last batch is fetched.
-    Lightning fetches that while it trains on the one before, and may fail or stop in between.
+    A pipeline counts a step once its last batch is fetched, and Lightning may fail or save between
+    that and the optimizer's step.
     """
 
-    def __init__(self, pipeline: Pipeline, trainer: L.Trainer, *, resumes: bool) -> None:
-        self.pipeline = pipeline
+    def __init__(self, pipeline: Pipeline, trainer: Any, *, resumes: bool) -> None:
+        self.pipeline, self.trainer = pipeline, trainer
         self.is_endless = cursor.is_endless(pipeline)
-        self._trained_step = self._next_step = pipeline.step
+        self._trained_step, self._global_step = pipeline.step, 0
         self._resumes, self._has_resumed = resumes, False
-        self._trainer = trainer
-        self._global_step = 0
-        self._epoch_has_ended = False
-        step_arguments = inspect.signature(trainer.lightning_module.training_step).parameters
-        self._takes_iterator = "dataloader_iter" in step_arguments
-        self._fetched: deque[int] = deque()
-        """For each batch that Lightning holds and has not finished, the step after it."""
+        self._ends_epoch = False
+        """Whether the batch that was just fetched is the last of the pipeline's epoch."""
 
-    def batches(self) -> Iterator[Batch]:
-        if self._trainer.overfit_batches:  # type: ignore[attr-defined]
-            self._rewind(0)
-        elif self._fetched:
-            self._rewind(self._next_step)
+    def __len__(self) -> int:
+        if self.is_endless:
+            raise TypeError("An endless pipeline has no length.")
+        return len(self.pipeline)
+
+    def __iter__(self) -> Iterator[Batch]:
+        # With no length to go by, Lightning would fetch a batch ahead of the one that it trains on.
+        if (fetcher := self.trainer.fit_loop._data_fetcher) is not None:
+            fetcher.prefetch_batches = 0
+        return self._batches()
+
+    def _batches(self) -> Iterator[Batch]:
+        pipeline, trainer = self.pipeline, self.trainer
+        if trainer.overfit_batches:
+            cursor.begin_run(pipeline)
         while True:
-            self.pipeline.close()  # Lightning may still hold the last epoch's iterator.
-            epoch = self.pipeline.epoch
-            for batch in self.pipeline:
-                self._epoch_has_ended = self.pipeline.epoch != epoch
-                self._fetched.append(self.pipeline.step)
+            pipeline.close()  # Lightning may still hold the last epoch's iterator.
+            epoch, recipe_stop = pipeline.epoch, pipeline._run.stop_step()
+            for batch in pipeline:
+                self._ends_epoch = pipeline.epoch != epoch
+                trainer.should_stop |= pipeline.step == recipe_stop  # So that it validates first.
                 yield batch
-            if self._shares_epochs() or cursor.steps_left(self.pipeline) == 0:
+            trainer.should_stop |= self.is_endless  # Its recipe is over.
+            if self.is_endless or self._shares_epochs():
                 return
 
     def trained_state(self) -> dict[str, Any]:
@@ -195,23 +188,15 @@ class _Training(L.Callback):
 
     def resume(self, state: Mapping[str, Any]) -> None:
         if self._resumes:
-            with cursor.moved_by_trainer(self.pipeline):
-                self.pipeline.load_state_dict(state)
+            cursor.resume(self.pipeline, state)
             self._trained_step, self._has_resumed = self.pipeline.step, True
-            self._rewind(self._trained_step)
-
-    def _rewind(self, step: int) -> None:
-        with cursor.moved_by_trainer(self.pipeline):
-            self.pipeline.seek(step)
-        self._next_step = step
-        self._fetched.clear()
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._global_step = trainer.global_step
 
     def on_train_batch_start(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
         """Lightning steps and validates by its count of batches, which skips leave short."""
-        if self._epoch_has_ended and self._shares_epochs() and not self._takes_iterator:
+        if self._ends_epoch and self._shares_epochs():
             progress = trainer.fit_loop.epoch_loop.batch_progress
             missing = int(trainer.num_training_batches) - progress.current.ready
             for name, count in vars(progress.current).items():
@@ -219,19 +204,13 @@ class _Training(L.Callback):
             progress.is_last_batch = True
 
     def on_train_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
-        if self._takes_iterator:
-            self._fetched = deque([self.pipeline.step])
-        self._next_step = self._fetched.popleft()
+        self._ends_epoch = False
         if trainer.global_step != self._global_step:
-            self._global_step, self._trained_step = trainer.global_step, self._next_step
-
-    def on_train_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        if cursor.steps_left(self.pipeline) == 0 and not self._fetched:
-            trainer.should_stop = True
+            self._global_step, self._trained_step = trainer.global_step, self.pipeline.step
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        """Take back what was fetched and not trained on, for a `fit` that follows."""
-        self._rewind(self._trained_step)
+        """Take back what did not reach the weights, for a `fit` that follows."""
+        cursor.resume(self.pipeline, self.trained_state())
 
     on_exception = on_train_end
 
@@ -246,12 +225,9 @@ class _Training(L.Callback):
             )
         if "loops" in checkpoint:
             self._align(checkpoint["loops"]["fit_loop"])
-        # FSDP restores after configure_optimizers, where Lightning may have fetched a batch.
-        if (fetcher := trainer.fit_loop._data_fetcher) is not None:
-            iter(fetcher)
 
     def _shares_epochs(self) -> bool:
-        limit = self._trainer.limit_train_batches
+        limit = self.trainer.limit_train_batches
         return not self.is_endless and limit >= (1 if type(limit) is float else len(self.pipeline))
 
     def _align(self, loop: dict[str, Any]) -> None:
@@ -264,41 +240,20 @@ class _Training(L.Callback):
         counts = batches["current"]
         ended = batches["is_last_batch"] and counts["processed"] == counts["ready"]
         if not self._shares_epochs():
-            lost = 0 if ended else counts["processed"] % self._trainer.accumulate_grad_batches
+            lost = 0 if ended else counts["processed"] % self.trainer.accumulate_grad_batches
             done = counts["processed"] - lost
         else:
             if ended := ended and cursor.steps_done_in_epoch(self.pipeline) == 0:
                 done = len(self.pipeline)
             else:
                 done = cursor.batches_done_in_epoch(self.pipeline)
-                done -= done % self._trainer.accumulate_grad_batches
+                done -= done % self.trainer.accumulate_grad_batches
                 for tracker in epochs.values():
                     if tracker["processed"] == tracker["started"] and counts["ready"]:
                         tracker["processed"] = tracker["completed"] = tracker["started"] - 1
         shift = done - counts["processed"]
         batches["current"] = {name: count + shift for name, count in counts.items()}
         batches["is_last_batch"] = ended
-
-
-class _TrainingBatches:
-    """Has `state_dict`, or Lightning would warn that it cannot resume within an epoch."""
-
-    def __init__(self, training: _Training) -> None:
-        self._training = training
-
-    def __iter__(self) -> Iterator[Batch]:
-        return self._training.batches()
-
-    def __len__(self) -> int:
-        if self._training.is_endless:
-            raise TypeError("An endless pipeline has no length.")
-        return len(self._training.pipeline)
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._training.trained_state()
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._training.resume(state_dict)
 
 
 class _EvaluationBatches:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -79,25 +79,24 @@ def _four_documents(model: nn.Module, device: torch.device, with_edges: bool) ->
 @remembered
 def takes_shifted_labels(model: nn.Module, device: torch.device) -> bool:
     """Whether the loss comes from `shift_labels`. Some models accept them and ignore them."""
-    tokens = torch.arange(2, 2 + _DOCUMENT_TOKENS, device=device)[None]
-    labels = torch.full_like(tokens, IGNORED_LABEL)
-    with _trying_out(model) as callable_model, torch.no_grad():
-        try:
-            loss = callable_model(input_ids=tokens, labels=labels, shift_labels=tokens)[0]
-        except (TypeError, ValueError):  # It does not know them, or adds tokens of its own.
-            return False
-    return loss.ndim == 0 and bool(loss > 0)
+    labels = torch.full((1, _DOCUMENT_TOKENS), IGNORED_LABEL, device=device)
+    try:
+        return _has_loss(model, labels=labels, shift_labels=torch.full_like(labels, 2))
+    except (TypeError, ValueError):  # It does not know them, or adds tokens of its own.
+        return False
 
 
 @remembered
 def shifts_labels(model: nn.Module, device: torch.device) -> bool:
     """Whether the first label goes unscored. A decoder cut from a model like Bart scores it."""
-    if not setting(model, "decoder_layers"):
-        return True
-    tokens = torch.arange(2, 2 + _DOCUMENT_TOKENS, device=device)[None]
+    labels = torch.tensor([[2, IGNORED_LABEL]], device=device)
+    return not (setting(model, "decoder_layers") and _has_loss(model, labels=labels))
+
+
+def _has_loss(model: nn.Module, labels: Tensor, **others: Tensor) -> bool:
     with _trying_out(model) as callable_model, torch.no_grad():
-        labels = tokens.where(tokens == 2, IGNORED_LABEL)
-        return not callable_model(input_ids=tokens, labels=labels)[0] > 0
+        loss = callable_model(input_ids=torch.full_like(labels, 3), labels=labels, **others)[0]
+    return loss.ndim == 0 and bool(loss > 0)
 
 
 def as_packed(arguments: dict[str, Any], model: nn.Module) -> dict[str, Any]:
@@ -172,10 +171,8 @@ def _embeddings_of(tokens: Tensor, model: nn.Module) -> Iterator[list[Tensor]]:
         leaves.append(output.detach().requires_grad_())
         return leaves[-1].clone()  # Some models scale it in place.
 
-    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    hooks = [table.register_forward_hook(detach) for table in tables]
-    try:
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, nn.Embedding):
+                hooks.enter_context(module.register_forward_hook(detach))
         yield leaves
-    finally:
-        for hook in hooks:
-            hook.remove()

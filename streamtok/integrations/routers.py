@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from streamtok.integrations import probes
 from streamtok.integrations.hooks import Unsaved
@@ -35,15 +34,6 @@ def real_inputs(batch: Mapping[str, Tensor]) -> Tensor:
         return batch["segment_ids"] > 0
     has_target = batch.get("loss_mask", batch["targets"] >= 0).any(1, keepdim=True)
     return has_target.expand_as(batch["inputs"])
-
-
-def marks(batch: Mapping[str, Tensor], tokens: Tensor) -> dict[str, Tensor]:
-    """Return the argument that marks the real ones among the `input_ids` made from a batch."""
-    is_real = real_inputs(batch)
-    if tokens.numel() < is_real.numel():  # The padding is out, but for one token of filler.
-        return {REAL_TOKENS: is_real.any().expand_as(tokens)}
-    extra_columns = tokens.numel() // len(is_real) - is_real.shape[1]
-    return {REAL_TOKENS: F.pad(is_real, (0, extra_columns)).reshape(tokens.shape)}
 
 
 def _leave_out_padding(_: nn.Module, __: Any, arguments: dict[str, Any], output: Any) -> None:

@@ -1,7 +1,7 @@
 """A data loader and a validator for a torchtitan job's config."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -16,7 +16,7 @@ from torchtitan.components.validator import Validator
 from streamtok.batch import Batch
 from streamtok.errors import DataError, UsageError
 from streamtok.integrations import cursor
-from streamtok.integrations.recipes import in_steps_of, recipe_pipeline
+from streamtok.integrations.recipes import recipe_pipeline
 from streamtok.pipeline import Pipeline
 from streamtok.recipes import read_recipe, validation_rows
 from streamtok.rows import Rows
@@ -40,6 +40,8 @@ class PipelineLoader(BaseDataLoader):  # type: ignore[misc]
         """That of `training`, which a loader is not told. Steps are then the optimizer's."""
         options: dict[str, Any] = field(default_factory=dict)
         """Other arguments of `Pipeline`, such as `shuffle`, `stages` and `memory_bytes`."""
+        group_size: int = 1
+        """Empty microbatches bring an epoch up to a multiple of this. The validator sets it."""
 
     def __init__(
         self,
@@ -52,37 +54,32 @@ class PipelineLoader(BaseDataLoader):  # type: ignore[misc]
         tokenizer: Any = None,
         **_: Any,
     ) -> None:
-        self.max_num_documents = config.max_num_documents
+        self.max_num_documents, self._config = config.max_num_documents, config
         options = dict(**config.options, rank=dp_rank, world_size=dp_world_size, output="numpy")
-        lengths = max_context_length, num_tokens_per_microbatch
-        step_tokens = max(config.num_tokens_per_train_step or 0, 0)
-        self._step_rows, self._is_one_epoch = None, False
-        if config.recipe and not config.rows:
-            self._step_rows = step_tokens // max_context_length or None
-            sizes = _batch_size(max_context_length, *lengths), max_context_length, self._step_rows
-            self.pipeline = recipe_pipeline(
-                config.recipe, *sizes, seed=config.seed or None, **options
-            )
-        elif config.rows and not config.recipe:
-            rows = _checked_rows(config.rows(max_context_length))
-            if step_tokens:
-                options["global_batch_size"] = step_tokens // rows.layout.columns
-            self._is_one_epoch = not config.repeat
-            self.pipeline = Pipeline(
-                rows,
-                _batch_size(rows.layout.columns, *lengths),
-                seed=config.seed,
-                repeat=config.repeat,
-                last_batch="drop" if config.repeat else "pad",
-                **options,
-            )
-            if rows.endless and not (config.repeat or self.pipeline.evaluation):
-                raise ValueError(
-                    "repeat=False asks for one epoch, but this mixture never ends. Give st.mix "
-                    "passes=1, or to validate on it use PipelineValidator."
-                )
-        else:
+        if bool(config.recipe) == bool(config.rows):
             raise ValueError("PipelineLoader.Config takes either a recipe or rows.")
+        rows = config.rows(max_context_length) if config.rows else None
+        row_tokens = max_context_length if rows is None else rows.layout.columns
+        batch_size, spare_tokens = divmod(num_tokens_per_microbatch, row_tokens)
+        if spare_tokens or row_tokens > max_context_length:
+            raise ValueError(
+                f"The rows have {row_tokens:,} tokens. That must divide a microbatch of "
+                f"{num_tokens_per_microbatch:,}, and fit max_context_length={max_context_length}."
+            )
+        step_rows = max(config.num_tokens_per_train_step or 0, 0) // row_tokens or None
+        if rows is None:
+            options["seed"] = config.seed or None
+            sizes = batch_size, max_context_length, step_rows
+            self.pipeline = recipe_pipeline(str(config.recipe), *sizes, **options)
+        else:
+            options = {"global_batch_size": step_rows, "seed": config.seed} | options
+            options |= {"repeat": True} if config.repeat else {"last_batch": "pad"}
+            self.pipeline = Pipeline(rows, batch_size, **options)
+        if cursor.is_endless(self.pipeline) and not config.repeat:
+            raise ValueError(
+                "repeat=False asks for one epoch, which a recipe or an endless mixture does not "
+                "have. Give st.mix passes=1, or to validate on it use PipelineValidator."
+            )
         context = DatasetBuildContext(
             tokenizer=tokenizer,
             max_context_length=max_context_length,
@@ -94,8 +91,11 @@ class PipelineLoader(BaseDataLoader):  # type: ignore[misc]
         self._collate = TextCollator.Config().build(context=context)
 
     def __iter__(self) -> Iterator[Any]:
-        if not (self._is_one_epoch and self.pipeline.epoch):
-            yield from map(self._microbatch, in_steps_of(self._step_rows, self.pipeline))
+        if self._config.repeat or not self.pipeline.epoch:
+            yield from map(self._microbatch, self.pipeline)
+            nothing = np.zeros((0, 1), np.int64)
+            for _ in range(-len(self.pipeline) % self._config.group_size):
+                yield self._microbatch({"inputs": nothing, "targets": nothing})
 
     def state_dict(self) -> dict[str, Any]:
         if cursor.is_inside_step(self.pipeline):
@@ -120,10 +120,9 @@ class PipelineLoader(BaseDataLoader):  # type: ignore[misc]
         labels = np.where(batch.get("loss_mask", True), batch["targets"], IGNORE_INDEX)
         limit, count = self.max_num_documents, np.count_nonzero(positions == 0)
         if limit is not None and count > limit:
-            step = self.pipeline.step - (not cursor.is_inside_step(self.pipeline))
             raise DataError(
-                f"Step {step} has {count:,} documents in one microbatch, and "
-                f"max_num_documents is {limit:,}. Raise it: a checkpoint resumes at any value."
+                f"A microbatch has {count:,} documents, and max_num_documents is {limit:,}. Raise "
+                "it: a checkpoint resumes at any value."
             )
         joined = TextSequence(
             input_ids=inputs[is_real], labels=labels[is_real], positions=positions
@@ -149,55 +148,10 @@ class PipelineValidator(Validator):  # type: ignore[misc]
         # The loader is built anew for each validation, and its corpus need not be.
         self.dl_config = replace(loader, rows=loader.rows and cache(loader.rows), repeat=True)
         if config.steps == -1:
-            given = {
-                item.name: getattr(self.dl_config, item.name) for item in fields(self.dl_config)
-            }
-            given |= {"repeat": False, "options": given["options"] | _EVALUATION}
+            # Under pipeline parallelism, a validation drops a last group that is not full.
             is_staged = self.parallelism_context.pp_enabled
-            group = self.parallelism.num_pp_microbatches if is_staged else 1
-            self.dl_config = _WholeGroups.Config(**given, group_size=group)
-
-
-_EVALUATION = {"evaluation": True, "shuffle": False}
-
-
-class _WholeGroups(PipelineLoader):
-    """Ends on empty microbatches, since a validation drops a last group that is not full."""
-
-    @dataclass(kw_only=True, slots=True)
-    class Config(PipelineLoader.Config):
-        group_size: int
-
-    def __init__(self, config: Config, **runtime: Any) -> None:
-        super().__init__(config, **runtime)
-        self._group_size = config.group_size
-
-    def __iter__(self) -> Iterator[Any]:
-        yield from map(self._microbatch, self.pipeline)
-        nothing = np.zeros((0, 1), np.int64)
-        for _ in range(-len(self.pipeline) % self._group_size):
-            yield self._microbatch({"inputs": nothing, "targets": nothing})
-
-
-def _checked_rows(rows: object) -> Rows:
-    if not isinstance(rows, Rows) or not rows.corpora:
-        raise TypeError(
-            f"rows must return rows of tokens, not {type(rows).__name__}. For example: "
-            "rows=lambda seq_len: st.windows(st.open_corpus(path), seq_len)."
-        )
-    return rows
-
-
-def _batch_size(row_tokens: int, context_length: int, microbatch_tokens: int) -> int:
-    if row_tokens > context_length:
-        raise ValueError(
-            f"The rows have {row_tokens:,} tokens, which is more than "
-            f"training.max_context_length={context_length}. Build them with the length that "
-            "rows is called with."
-        )
-    if microbatch_tokens % row_tokens:
-        raise ValueError(
-            f"training.num_tokens_per_microbatch_per_dp_rank={microbatch_tokens} does not hold a "
-            f"whole number of rows of {row_tokens:,} tokens. Make it a multiple of that."
-        )
-    return microbatch_tokens // row_tokens
+            group_size = self.parallelism.num_pp_microbatches if is_staged else 1
+            options = loader.options | {"evaluation": True, "shuffle": False}
+            self.dl_config = replace(
+                self.dl_config, repeat=False, options=options, group_size=group_size
+            )

@@ -7,10 +7,12 @@ of the data, so the options for that are refused where they would ask for someth
 import inspect
 import logging
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, cast
 
 import datasets
 import torch
+from accelerate.utils import gather_object
 from torch import Tensor, nn
 from torch.nn import functional as F
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
@@ -33,13 +35,14 @@ __all__ = ["DPOTrainer", "RewardTrainer", "SFTTrainer"]
 
 _log = logging.getLogger("streamtok")
 _Ours = Corpus | Rows | Pipeline
-# An option that is set, and what does its work for our data.
+# Options for preparing the data, and what does their work for ours.
 _REPLACED = {
     "formatting_func": "Format the text before st.tokenize.",
     "chat_template_path": "Give st.tokenize the chat_template.",
     "precompute_ref_log_probs": "With LoRA the reference model takes no memory of its own.",
+    "truncation_mode": "Documents are cut at their end.",
 }
-_MASK_OPTIONS = "assistant_only_loss", "completion_only_loss"
+_NOT_APPLIED = "dataset_text_field", "eos_token", "pad_to_multiple_of", "shuffle_dataset"
 
 
 class _PipelineTrainer(Trainer):
@@ -54,14 +57,10 @@ class _PipelineTrainer(Trainer):
             super().__init__(**given)
             return
         _check_options(data, config, given)
-        # Seeing a conversation, TRL makes the model stop at the template's end of turn.
-        turn = {"messages": [[{"role": "user", "content": ""}]]} if _has_mask(data) else {}
-        self._stand_in = datasets.Dataset.from_dict({"labels": [[0]], **turn})
+        self._stand_in = datasets.Dataset.from_dict({"labels": [[0]]})
         asks_for_mask = getattr(config, "assistant_only_loss", False)
         with changed(config, "assistant_only_loss", False) if asks_for_mask else nullcontext():
             super().__init__(**given | {"train_dataset": self._stand_in})
-        if isinstance(data, Corpus) and getattr(config, "eos_token", None):
-            _check_ending(data, self.processing_class)
         self.train_dataset = data
         self._take_datasets()
 
@@ -84,9 +83,6 @@ class SFTTrainer(_PipelineTrainer, sft_trainer.SFTTrainer):
     that the corpus's mask marks.
     """
 
-    _miscounted: Any = 0
-    """The tokens of the latest step's documents, less those that TRL will count."""
-
     def _arguments(self, batch: Batch, *, evaluating: bool) -> dict[str, Any]:
         arguments = super()._arguments(batch, evaluating=evaluating)
         tokens = arguments["input_ids"]
@@ -98,36 +94,28 @@ class SFTTrainer(_PipelineTrainer, sft_trainer.SFTTrainer):
             else:
                 arguments["attention_mask"] = ones
         if "targets" in batch and "attention_mask" not in batch and not evaluating:
-            is_real = routers.real_inputs(batch)
-            # A document, or a window, has one token more than it has inputs.
-            layout = cast(Any, self._loader).dataset.layout
-            is_window = layout.is_one_span or "position_ids" not in batch
-            firsts = is_real[:, 0] if is_window else is_real & (batch["position_ids"] == 0)
-            self._miscounted += is_real.sum() + firsts.sum() - tokens.numel()
+            self._total_train_tokens += self._miscounted(batch, tokens.numel())
         return arguments
 
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
-        self._miscounted = torch.tensor(0, device=self.args.device)
-        samples = super().get_batch_samples(*args, **kwargs)
-        if self._loader is not None:
-            miscounted = int(self.accelerator.gather(self._miscounted).sum())
-            peers = self.accelerator.num_processes // self._loader.pipeline.world_size
-            self._total_train_tokens += miscounted // peers
-        return samples
+    def _miscounted(self, batch: Batch, num_counted: int) -> int:
+        """Return the tokens of all ranks' documents, less those that TRL will count."""
+        pipeline, is_real = cast(Any, self._loader).pipeline, routers.real_inputs(batch)
+        # A document, or a window, has one token more than it has inputs.
+        is_window = pipeline.rows.layout.is_one_span or "position_ids" not in batch
+        firsts = is_real[:, 0] if is_window else is_real & (batch["position_ids"] == 0)
+        total = self.accelerator.gather(is_real.sum() + firsts.sum() - num_counted).sum()
+        return int(total * pipeline.world_size // self.accelerator.num_processes)
 
     def _take_template(self, pipeline: Pipeline) -> None:
-        """TRL made the model stop at the end of turn of the template that it had before."""
-        processor: Any = self.processing_class
-        before = processor.chat_template
+        """As TRL does when it sees conversations, make the model stop at their end of turn."""
         super()._take_template(pipeline)
-        if processor.chat_template != before:
+        processor: Any = self.processing_class
+        if processor.chat_template and any(corpus.stores_mask for corpus in pipeline.rows.corpora):
             config = cast(Any, self.model).generation_config
             stops = config.eos_token_id
-            stops = stops if isinstance(stops, list) else [stops]
-            stops = [*stops, get_chat_template_end_of_turn_token_id(processor)]
-            config.eos_token_id = [
-                stop for stop in dict.fromkeys(stops) if stop is not None
-            ] or None
+            stops = [stops] if isinstance(stops, int) else stops or []
+            if (end := get_chat_template_end_of_turn_token_id(processor)) not in (None, *stops):
+                config.eos_token_id = [*stops, end]
 
     def _reject_skip_prepare_without_labels(self, named: dict[str, Any], collator: Any) -> None:
         others = {name: data for name, data in named.items() if not isinstance(data, _Ours)}
@@ -179,7 +167,7 @@ class _PairTrainer(_PipelineTrainer):
         is_real[0] |= num_pairs == 0
         kept = {key: value[is_real.repeat(2)[: len(value)]] for key, value in inputs.items()}
         kept["completion_mask"][:, -1] |= num_pairs == 0
-        with changed(self.accelerator, "gather", self._uneven_gather(counts, num_pairs)):
+        with changed(self.accelerator, "gather", partial(_gather_uneven, counts=num_pairs > 0)):
             result = usual(model, self._for_loss(kept), return_outputs, *args, **kwargs)
         # Gradients are averaged over processes, so this makes every pair weigh the same.
         share = num_pairs * len(counts) / max(1, sum(counts)) if model.training else 1
@@ -187,21 +175,6 @@ class _PairTrainer(_PipelineTrainer):
 
     def _for_loss(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         return inputs
-
-    def _uneven_gather(self, counts: list[int], num_pairs: int) -> Any:
-        """TRL gathers its metrics as one value for each process, pair or side."""
-        gather, most = self.accelerator.gather, max(1, *counts)
-
-        def uneven(values: Tensor) -> Tensor:
-            if values.ndim == 0:
-                real = gather(values[None])[[count > 0 for count in counts]]
-            else:
-                by_pair = values.detach().reshape(max(1, num_pairs), -1)
-                parts = gather(F.pad(by_pair, (0, 0, 0, most - len(by_pair)))).split(most)
-                real = torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
-            return real.flatten() if len(real) else values.new_zeros(1)
-
-        return uneven
 
     def prediction_step(
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
@@ -236,6 +209,14 @@ class RewardTrainer(_PairTrainer, reward_trainer.RewardTrainer):
         margin = [name for name in column_names(corpus) if name == "margin"]
         return super()._rows_of(corpus, **options, cut="drop", columns=margin)
 
+    def _loader_of(self, dataset: Any, kind: Any) -> Any:
+        loader = super()._loader_of(dataset, kind)
+        corpora = () if loader is None else loader.dataset.corpora
+        is_stored = any("margin" in column_names(corpus) for corpus in corpora)
+        if is_stored and "margin" not in loader.dataset.layout.stored.dtypes:
+            _log.warning('The stored margin is not used, as the rows lack columns=["margin"].')
+        return loader
+
     def _arguments(self, batch: Batch, *, evaluating: bool) -> dict[str, Any]:
         arguments = super()._arguments(batch, evaluating=evaluating)
         # The model scores the last token that is not its own pad token.
@@ -250,17 +231,14 @@ class RewardTrainer(_PairTrainer, reward_trainer.RewardTrainer):
         return True
 
 
+def _gather_uneven(values: Tensor, *, counts: bool) -> Tensor:
+    """Gather one of TRL's metrics, of any length, from the processes where it `counts`."""
+    parts = gather_object([values.detach().flatten().cpu()] if counts else [])
+    return torch.cat(parts) if parts else values.new_zeros(1)
+
+
 def _real_pairs(inputs: dict[str, Tensor]) -> Tensor:
     return inputs["completion_mask"].any(1).view(2, -1).any(0)
-
-
-def _corpora(data: _Ours) -> list[Corpus]:
-    rows = data.rows if isinstance(data, Pipeline) else data
-    return [rows] if isinstance(rows, Corpus) else list(rows.corpora)
-
-
-def _has_mask(data: _Ours) -> bool:
-    return any(corpus.stores_mask for corpus in _corpora(data))
 
 
 def _hides_prompts(corpus: Corpus) -> bool:
@@ -273,46 +251,25 @@ def _hides_prompts(corpus: Corpus) -> bool:
 
 
 def _check_options(data: _Ours, config: Any, given: dict[str, Any]) -> None:
-    for name, instead in _REPLACED.items():
-        if given.get(name) or getattr(config, name, None):
-            raise ValueError(f"{name} does not apply to stored tokens, so leave it out. {instead}")
-    if getattr(config, "packing", False) and not isinstance(data, Corpus):
-        raise ValueError("packing applies to a corpus. Pass that, or use st.packed for the rows.")
-    if config is None or not _corpora(data):
-        return
-    if getattr(config, "pad_to_multiple_of", None) not in (None, "auto"):
-        _log.warning("pad_to_multiple_of is not applied: a batch is as wide as its rows make it.")
-    if getattr(config, "dataset_text_field", "text") != "text":
-        _log.warning("dataset_text_field is not applied: st.tokenize has chosen the text.")
-    asked = [name for name in _MASK_OPTIONS if getattr(config, name, None)]
-    if asked and not any(map(_hides_prompts, _corpora(data))):
-        raise ValueError(
-            f"{asked[0]} is set, but no stored mask leaves the prompts out, so they would be "
-            'trained on too. Tokenize the conversations with st.tokenize, without train_on="all".'
-        )
+    def is_set(name: str) -> bool:
+        value = given.get(name) or getattr(config, name, None)
+        return value not in (None, False, getattr(type(config), name, None))
+
+    rows = data.rows if isinstance(data, Pipeline) else data
+    corpora = [rows] if isinstance(rows, Corpus) else rows.corpora
+    refused = {name: instead for name, instead in _REPLACED.items() if is_set(name)}
+    if is_set("packing") and not (isinstance(rows, Corpus) and "bfd" in config.packing_strategy):
+        refused["packing"] = 'It takes a corpus and "bfd". Otherwise use st.packed or st.windows.'
+    asked = [*filter(is_set, ("assistant_only_loss", "completion_only_loss"))]
+    if corpora and asked and not any(map(_hides_prompts, corpora)):
+        refused[asked[0]] = 'No mask hides the prompts. Tokenize chats, without train_on="all".'
     wants_prompts = getattr(config, "completion_only_loss", None) is False and not asked
-    if wants_prompts and any(map(_hides_prompts, _corpora(data))):
-        raise ValueError(
-            "completion_only_loss=False asks to train on the prompts too, but the corpus's mask "
-            'leaves them out. Leave the option out, or tokenize with train_on="all".'
-        )
-    if isinstance(data, Corpus) or not sets_max_length(config):
-        return
-    limit, rows = config.max_length, data.rows if isinstance(data, Pipeline) else data
-    if limit < (row_tokens := rows.layout.columns):
-        raise ValueError(
-            f"max_length is {limit}, but the rows have up to {row_tokens} tokens and are not cut "
-            "again. Pass the corpus, or build the rows with that length and leave max_length out."
-        )
-
-
-def _check_ending(corpus: Corpus, processor: Any) -> None:
-    """TRL would end each text with `eos_token`, and we cannot add it."""
-    tokenizer = getattr(processor, "tokenizer", processor)
-    # A chat template may write a little after it, such as a newline.
-    ending = corpus.read(max(0, corpus.num_tokens - 4), corpus.num_tokens)
-    if tokenizer.eos_token_id not in ending:
-        raise ValueError(
-            f"eos_token is {tokenizer.eos_token!r}, but the corpus's documents do not end with "
-            "that. Set it on the tokenizer that you give st.tokenize, or leave it out."
-        )
+    if wants_prompts and any(map(_hides_prompts, corpora)):
+        refused["completion_only_loss"] = 'To learn the prompts too, tokenize with train_on="all".'
+    row_tokens = rows.layout.columns if corpora and isinstance(rows, Rows) else 0
+    if sets_max_length(config) and config.max_length < row_tokens:
+        refused["max_length"] = "Rows are not cut again. Pass the corpus, or build shorter rows."
+    for name, instead in refused.items():
+        raise ValueError(f"{name} does not fit this data, so leave it out. {instead}")
+    for name in filter(is_set, _NOT_APPLIED):
+        _log.warning("%s is not applied to data that has been tokenized already.", name)

@@ -34,16 +34,9 @@ def attention_mask(segment_ids: Any, *, dtype: Any = None) -> Any:
     columns = library.arange(segment_ids.shape[1], **place)
     queries, keys = segment_ids[:, None, :, None], segment_ids[:, None, None, :]
     allowed = _may_attend(queries, keys, columns[:, None], columns)
-    if dtype is None:
+    if dtype is None or (zero := library.zeros((), dtype=dtype, **place)).dtype == allowed.dtype:
         return allowed
-    zero = library.zeros((), dtype=dtype, **place)
-    if zero.dtype == allowed.dtype:
-        return allowed
-    try:
-        lowest = library.finfo(zero.dtype).min
-    except (TypeError, ValueError):
-        raise ValueError(f"dtype must be boolean or floating-point, not {dtype}.") from None
-    return library.where(allowed, zero, library.full_like(zero, lowest))
+    return library.where(allowed, zero, library.full_like(zero, library.finfo(zero.dtype).min))
 
 
 def flex_mask(segment_ids: Any) -> Callable[[Any, Any, Any, Any], Any]:
@@ -97,9 +90,7 @@ def _may_attend(query_segment: Any, key_segment: Any, query: Any, key: Any) -> A
 def _library_of(segment_ids: Any) -> Any:
     """Return NumPy, torch or `jax.numpy`, without importing any that the caller has not."""
     if getattr(segment_ids, "ndim", None) != 2:
-        shape = getattr(segment_ids, "shape", None)
-        found = type(segment_ids).__name__ if shape is None else f"shape {tuple(shape)}"
-        raise ValueError(f'Pass batch["segment_ids"], an array of shape [B, T], not {found}.')
+        raise ValueError('Pass batch["segment_ids"], an array of shape [B, T].')
     if isinstance(segment_ids, np.ndarray):
         return np
     if isinstance(segment_ids, getattr(sys.modules.get("torch"), "Tensor", ())):

@@ -36,28 +36,22 @@ class Varlen(Annotation):
     max_segments: int | None
 
     def extras(self, batch: Batch) -> Batch:
-        return _offsets(batch, self.max_segments)
-
-
-def _offsets(batch: Batch, max_segments: int | None) -> Batch:
-    rows = batch.get("segment_ids", batch.get("inputs")) if isinstance(batch, dict) else None
-    if rows is None or rows.ndim != 2:
-        raise ValueError(
-            'varlen needs a batch with "segment_ids" or "inputs" of shape [B, T]. Put it before '
-            "any stage that renames or reshapes them."
-        )
-    if rows.size > _INT32_MAX:
-        raise ValueError(f"A batch of {rows.size:,} tokens is too large for int32 cu_seqlens.")
-    opens = np.zeros(rows.shape, np.bool_)
-    opens[:, :1] = True
-    if "segment_ids" in batch:
-        np.not_equal(rows[:, 1:], rows[:, :-1], out=opens[:, 1:])
-    starts = np.flatnonzero(opens)
-    if max_segments is not None and len(starts) > max_segments:
-        raise ValueError(
-            f"A batch has {len(starts):,} segments, more than max_segments={max_segments}. Raise "
-            "it, or leave it out to let the length of cu_seqlens vary."
-        )
-    offsets = np.full((max_segments or len(starts)) + 1, rows.size, np.int32)
-    offsets[: len(starts)] = starts
-    return {"cu_seqlens": offsets, "max_seqlen": int(np.diff(offsets).max(initial=0))}
+        rows = batch.get("segment_ids", batch.get("inputs")) if isinstance(batch, dict) else None
+        if rows is None or rows.ndim != 2 or rows.size > _INT32_MAX:
+            raise ValueError(
+                'varlen needs a batch with "segment_ids" or "inputs" of shape [B, T], and under '
+                "2**31 tokens. Put it before any stage that renames or reshapes them."
+            )
+        opens = np.zeros(rows.shape, np.bool_)
+        opens[:, :1] = True
+        if "segment_ids" in batch:
+            np.not_equal(rows[:, 1:], rows[:, :-1], out=opens[:, 1:])
+        starts = np.flatnonzero(opens)
+        if len(starts) > (length := self.max_segments or len(starts)):
+            raise ValueError(
+                f"A batch has {len(starts):,} segments, more than max_segments={length}. Raise "
+                "it, or leave it out to let the length of cu_seqlens vary."
+            )
+        offsets = np.full(length + 1, rows.size, np.int32)
+        offsets[: len(starts)] = starts
+        return {"cu_seqlens": offsets, "max_seqlen": int(np.diff(offsets).max(initial=0))}

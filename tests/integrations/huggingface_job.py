@@ -1,5 +1,6 @@
 """Tiny Trainer and Accelerate runs. As a job, two ranks train and save, and three resume."""
 
+import numpy as np
 import torch
 import transformers
 from accelerate import Accelerator
@@ -18,6 +19,12 @@ def new_model(kind="llama", *, attn_implementation=None, **options):
     return transformers.AutoModelForCausalLM.from_config(
         config, attn_implementation=attn_implementation
     )
+
+
+def regression():
+    config = new_model(num_labels=1, pad_token_id=0).config
+    items = [{"input_ids": [2, 3 + n], "labels": np.float32(n / 5)} for n in range(5)]
+    return transformers.AutoModelForSequenceClassification.from_config(config), st.records(items)
 
 
 def like_flash(model):
@@ -156,10 +163,11 @@ def main():
     )
     uneven.train()
     results["uneven"] = uneven.losses
-    datasets = [[{"input_ids": [2, 3], "labels": label}] * 25 for label in (1, 0.5)]
-    results["records"] = [
-        Recording(folder, st.records(items)).train_dataset.last_batch for items in datasets
-    ]
+    model, records = regression()
+    trainer = Recording(folder, records, per_device_train_batch_size=1)
+    results["records"] = trainer.train_dataset.last_batch
+    scored = Recording(folder, None, model).evaluate(st.Pipeline(records, 2, evaluation=True))
+    results["regression"] = scored["eval_loss"]
     results["packed"] = packed_losses(folder, 12 // world_size)
     for shared in True, False:
         evaluator = Recording(folder, None, average_tokens_across_devices=shared)

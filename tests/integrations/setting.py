@@ -35,9 +35,9 @@ def attention_calls():
     """Note how many keys each call of torch's fused attention has, and whether it has a mask."""
     calls, usual = [], torch.nn.functional.scaled_dot_product_attention
 
-    def noting(query, key, value, attn_mask=None, **options):
+    def noting(query, key, value, attn_mask=None, *others, **options):
         calls.append((key.shape[2], attn_mask is not None))
-        return usual(query, key, value, attn_mask=attn_mask, **options)
+        return usual(query, key, value, attn_mask, *others, **options)
 
     with mock.patch("torch.nn.functional.scaled_dot_product_attention", noting):
         yield calls

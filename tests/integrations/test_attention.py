@@ -463,13 +463,6 @@ def varlen_of_2_11(query, key, value, cu_q, cu_k, max_q, max_k, *, scale=None, w
     return F.scaled_dot_product_attention(*heads, mask, scale=scale)[0].transpose(0, 1)
 
 
-def varlen_of_2_13(query, key, value, *others, enable_gqa=False, **options):
-    groups = query.shape[1] // key.shape[1]
-    assert enable_gqa == (groups > 1)
-    key, value = (part.repeat_interleave(groups, 1) for part in (key, value))
-    return varlen_of_2_11(query, key, value, *others, **options)
-
-
 def varlen_of_2_10(query, key, value, cu_q, cu_k, max_q, max_k, is_causal=False):
     raise AssertionError("It has no window_size, so it cannot have been called.")
 
@@ -505,7 +498,7 @@ def use_varlen(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "varlen", [varlen_of_2_13, varlen_of_2_11, varlen_of_2_10, None, not_causal, wrong_gradient]
+    "varlen", [varlen_of_2_11, varlen_of_2_10, None, not_causal, wrong_gradient]
 )
 @pytest.mark.parametrize(
     ("kind", "options"),
@@ -520,24 +513,9 @@ def test_varlen_is_used_under_autocast_only_if_it_is_right(hf, use_varlen, varle
         output = model(**inputs)
     output.loss.backward()
 
-    assert tokens.count(sum(LENGTHS)) == (2 if varlen in (varlen_of_2_11, varlen_of_2_13) else 0)
+    assert tokens.count(sum(LENGTHS)) == (2 if varlen is varlen_of_2_11 else 0)
     expected = model(**inputs).logits
     assert (output.logits - expected).norm() < 0.03 * expected.norm()
-
-
-@pytest.mark.parametrize(("varlen", "key_heads"), [(varlen_of_2_13, 1), (varlen_of_2_11, 2)])
-def test_keys_are_repeated_only_for_a_varlen_that_needs_it(use_varlen, varlen, key_heads):
-    seen = []
-
-    def noting(query, key, *others, **options):
-        seen.append(key.shape[1])
-        return varlen(query, key, *others, **options)
-
-    use_varlen(noting)
-    query, key = torch.randn(7, 2, 8).bfloat16(), torch.randn(7, 1, 8).bfloat16()
-    kernels.attend(query, key, key, kernels.Documents(torch.tensor([0, 7]).int(), np.array([7])))
-
-    assert seen[-1] == key_heads
 
 
 def test_varlen_is_not_used_with_dropout_which_it_lacks(hf, use_varlen):

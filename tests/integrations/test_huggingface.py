@@ -335,7 +335,7 @@ def test_a_run_that_moved_to_other_data_keeps_its_length_when_resumed(hf, tmp_pa
 
 
 def test_a_batch_size_that_contradicts_the_pipelines_is_refused(hf, tmp_path):
-    with pytest.raises(ValueError, match="batch_size, 4"):
+    with pytest.raises(ValueError, match=r"per_device_train_batch_size .* batch_size=4"):
         hf.Recording(tmp_path, pipeline_of(4), per_device_train_batch_size=2).train()
 
 
@@ -428,7 +428,7 @@ def test_arguments_that_ask_for_other_data_are_refused(hf, tmp_path):
         trainer.train()
 
     train(transformers.DefaultDataCollator(), data_seed=7)
-    with pytest.raises(ValueError, match="seed=8"):
+    with pytest.raises(ValueError, match=r"data_seed .* seed=7"):
         train(data_seed=8)
     with pytest.raises(ValueError, match="train_sampling_strategy"):
         train(train_sampling_strategy="group_by_length")
@@ -489,17 +489,15 @@ def test_records_reach_the_model_as_they_are_collated(hf, tmp_path):
 
 
 def test_filler_is_never_scored_in_regression(hf, tmp_path):
-    config = hf.new_model(num_labels=1, pad_token_id=0).config
-    model = hf.transformers.AutoModelForSequenceClassification.from_config(config)
-    items = [{"input_ids": [2, 3 + n], "labels": np.float32(n / 5)} for n in range(5)]
-    padded = st.Pipeline(st.records(items), 4, last_batch="pad")
+    model, rows = hf.regression()
+    padded = st.Pipeline(rows, 4, last_batch="pad")
     trainer = hf.Recording(tmp_path, padded, model)
 
-    expected = model(**st.Pipeline(st.records(items), 5).peek()).loss.item()
+    expected = model(**st.Pipeline(rows, 5).peek()).loss.item()
     assert trainer.evaluate(padded)["eval_loss"] == pytest.approx(expected, rel=1e-5)
     with pytest.raises(ValueError, match="filler"):
         trainer.train()
-    hf.Recording(tmp_path, st.Pipeline(st.records(items), 5, last_batch="pad"), model).train()
+    hf.Recording(tmp_path, st.Pipeline(rows, 5, last_batch="pad"), model).train()
 
 
 def test_a_mixture_trains_and_resumes(hf, tmp_path):
@@ -759,8 +757,8 @@ def test_an_epochs_short_step_trains_alike_on_any_number_of_processes(hf, jobs, 
         np.testing.assert_allclose(job["uneven"][0], alone.losses, rtol=1e-3)
 
 
-def test_several_processes_drop_a_short_batch_only_if_filler_would_be_learnt(jobs):
-    assert jobs[0]["records"] == [["pad", "drop"]] * 2
+def test_several_processes_add_no_filler_to_records_unasked(jobs):
+    assert jobs[0]["records"] == ["drop"] * 2
 
 
 def test_the_evaluation_loss_is_the_same_on_any_number_of_processes(hf, jobs):
@@ -768,6 +766,14 @@ def test_the_evaluation_loss_is_the_same_on_any_number_of_processes(hf, jobs):
 
     losses = [loss for job in jobs for loss in (*job["loss True"], *job["loss False"])]
     assert losses == pytest.approx([expected] * 10, rel=1e-5)
+
+
+def test_filler_is_not_scored_when_several_processes_evaluate_a_regression(hf, jobs):
+    model, rows = hf.regression()
+    expected = model(**st.Pipeline(rows, 5).peek()).loss.item()
+
+    losses = [loss for job in jobs for loss in job["regression"]]
+    assert losses == pytest.approx([expected] * 5, rel=1e-5)
 
 
 @pytest.mark.parametrize("way", ["predicted", "gathered", "objects"])

@@ -97,7 +97,9 @@ def test_a_run_cut_short_resumes_at_its_last_optimizer_step(lit, tmp_path, batch
 
 
 @pytest.mark.parametrize("restores_late", [False, True])
-def test_an_endless_pipeline_resumes_although_lightning_fetches_ahead(lit, tmp_path, restores_late):
+def test_an_endless_pipeline_resumes_with_no_batch_lost_to_fetching_ahead(
+    lit, tmp_path, restores_late
+):
     from lightning.pytorch.strategies import SingleDeviceStrategy
 
     class Strategy(SingleDeviceStrategy):

@@ -284,8 +284,7 @@ def test_a_recipe_goes_on_from_megatrons_count_to_its_end(splits, recipe, consum
         batch = next(train)
         assert batch["tokens"].equal(expected["inputs"])
         assert batch["loss_mask"].bool().equal(expected["loss_mask"])
-    with pytest.raises(st.UsageError, match="has ended"):
-        next(train)
+    assert next(train, None) is None
     assert tokens_of(valid, 20).amax(1).min() >= 5000 and test is None
 
 
@@ -305,27 +304,16 @@ def test_only_the_future_of_a_recipe_may_be_edited(job, folder, splits, recipe, 
 def test_a_recipe_must_agree_with_megatrons_sizes(splits, recipe):
     with pytest.raises(ValueError, match="seq_len is 8"):
         splits(data_path=[recipe(seq_len=8)])
-    with pytest.raises(st.UsageError, match="global_batch_size is 4"):
-        next(splits(data_path=[recipe(global_batch_size=4)])[0])
+    with pytest.raises(ValueError, match="global_batch_size must be the trainer's, 8"):
+        splits(data_path=[recipe(global_batch_size=4)])
     with pytest.raises(ValueError, match="skip counts steps"):
         splits(data_path=[recipe()], rampup_batch_size=[2, 2, 8])
 
 
-@pytest.mark.parametrize("rows", ["packed", "documents"])
-def test_a_recipes_documents_are_kept_apart_in_rows_of_full_width(splits, recipe, rows, caplog):
-    path = recipe(rows=rows, seq_len=16, skip=[])
-    flags = ["reset_attention_mask", "reset_position_ids", "create_attention_mask_in_dataloader"]
-
-    batch = next(splits(data_path=[path], seq_length=16, **dict.fromkeys(flags, True))[0])
-
-    assert batch["tokens"].shape == (2, 16) and not caplog.text
-    document, is_real = batch["tokens"] // 10, batch["tokens"] >= 1000
-    sees = (document[:, :, None] == document[:, None, :]).tril()
-    assert (~batch["attention_mask"][:, 0])[is_real].equal(sees[is_real])
-    assert batch["position_ids"][is_real].equal(batch["tokens"][is_real] % 10)
-    assert not batch["loss_mask"][~is_real].any()
-    splits(data_path=[path], seq_length=16)
-    assert "--reset-attention-mask" in caplog.text or rows == "documents"
+@pytest.mark.parametrize("rows", ["packed", "documents", "masked_windows"])
+def test_a_recipe_of_other_rows_than_windows_is_refused(splits, recipe, rows):
+    with pytest.raises(ValueError, match="--reset-attention-mask"):
+        splits(data_path=[recipe(rows=rows, seq_len=16, skip=[])], seq_length=16)
 
 
 def pretrain(folder, world_size, **jobs):

@@ -50,7 +50,7 @@ def test_two_processes_killed_and_resumed_on_one_have_the_same_losses(tmp_path):
     assert resumed["losses"] == pytest.approx(first["losses"][3:], rel=1e-5)
     assert resumed["validations"] == pytest.approx(first["validations"][-1:], rel=1e-5)
     ((other_size, inside_step),) = one["refusals"]
-    assert "global_batch_size is 8" in other_size and "ended inside" in inside_step
+    assert "global_batch_size must be" in other_size and "ended inside" in inside_step
     (microbatches,) = one["microbatches"]
     assert len(microbatches) == 6
     assert [column for own in microbatches for column in own] == [

@@ -139,18 +139,19 @@ def refusals(folder):
     (folder / "eight.yaml").write_text((folder / "run.yaml").read_text() + "global_batch_size: 8")
     found = []
     for step_rows in 4, 8:
-        loader = PipelineLoader.Config(
+        config = PipelineLoader.Config(
             recipe=str(folder / "eight.yaml"), num_tokens_per_train_step=step_rows * CONTEXT
-        ).build(
-            dp_world_size=1,
-            dp_rank=0,
-            max_context_length=CONTEXT,
-            num_tokens_per_microbatch=CONTEXT,
         )
         try:
+            loader = config.build(
+                dp_world_size=1,
+                dp_rank=0,
+                max_context_length=CONTEXT,
+                num_tokens_per_microbatch=CONTEXT,
+            )
             next(iter(loader))
             loader.state_dict()
-        except st.UsageError as error:
+        except (ValueError, st.UsageError) as error:
             found.append(str(error))
     return found
 

@@ -11,7 +11,8 @@ from tests.recipes.kitchen import steps_of
 pytestmark = pytest.mark.slow
 
 
-def test_hugging_faces_trainer_gets_every_step(cook, folder, tmp_path):
+@pytest.mark.parametrize("spare_steps", [0, 5])
+def test_hugging_faces_trainer_gets_every_step(cook, folder, tmp_path, spare_steps):
     transformers = pytest.importorskip("transformers")
     from streamtok.integrations.huggingface import Trainer
 
@@ -25,17 +26,14 @@ def test_hugging_faces_trainer_gets_every_step(cook, folder, tmp_path):
     pipeline = st.Pipeline.from_recipe(folder / "run.yaml", 4)
     arguments = transformers.TrainingArguments(
         tmp_path,
-        max_steps=len(pipeline.steps()),
+        max_steps=len(pipeline.steps()) + spare_steps,
         gradient_accumulation_steps=2,
         use_cpu=True,
         save_strategy="no",
         report_to=[],
     )
-    for wrong in (-1, 27):
-        with pytest.raises(ValueError, match="Set max_steps=26"):
-            Trainer(
-                Model(1, 1), replace(arguments, max_steps=wrong), train_dataset=pipeline
-            ).train()
+    with pytest.raises(ValueError, match="max_steps"):
+        Trainer(Model(1, 1), replace(arguments, max_steps=-1), train_dataset=pipeline).train()
     Trainer(Model(1, 1), arguments, train_dataset=pipeline).train()
 
     assert sorted(seen) == sorted(row[0] for rows in expected.values() for row in rows)

@@ -42,7 +42,11 @@ class EvaluatingTrainer(transformers.Trainer):
         if self._evaluation is None:
             return super().prediction_step(model, inputs, *args, **kwargs)
         loss, logits, labels = super().prediction_step(model, dict(inputs), *args, **kwargs)
-        if scores_filler(inputs) and (real := self._evaluation.without_filler(inputs)):
+        real_rows, num_rows = self._evaluation.counts, self._evaluation.batch_rows
+        if scores_filler(inputs) and min(real_rows) < num_rows:
+            # A process that has only filler keeps one row, since the others wait for its pass.
+            stop = max(1, real_rows[self._evaluation.pipeline.rank])
+            real = recursively_apply(lambda values: values[:stop], inputs)
             loss = super().prediction_step(model, real, *args, **kwargs)[0]
         if loss is not None and (count := self._count_scored(inputs)) is not None:
             score = torch.stack([loss.float(), count.float()])
@@ -53,7 +57,7 @@ class EvaluatingTrainer(transformers.Trainer):
         if logits is None or "input_ids" not in inputs:
             return loss, logits, labels
         # Undo the two special layouts: rows joined into one, and rows without their last column.
-        shape, num_rows = inputs["input_ids"].shape, self._evaluation.batch_rows
+        shape = inputs["input_ids"].shape
 
         def by_row(values: Tensor) -> Tensor:
             is_joined = shape[0] == 1 and values.shape[:2] == shape

@@ -17,14 +17,7 @@ from streamtok.pipeline import Pipeline
 
 _STATE_FILE = "streamtok.json"
 # Were one of these renamed, our override would go unused and resuming would silently go wrong.
-_RESUME_HOOKS = (
-    "_get_num_items_in_batch",
-    "_init_training_state",
-    "_save_checkpoint",
-    "get_batch_samples",
-    "get_resumed_dataloader",
-    "set_initial_training_values",
-)
+_RESUME_HOOKS = "_init_training_state", "get_batch_samples", "get_resumed_dataloader"
 
 
 class ResumingTrainer(transformers.Trainer):
@@ -86,8 +79,7 @@ class ResumingTrainer(transformers.Trainer):
             trainer_state = checkpoint / transformers.trainer.TRAINER_STATE_NAME
             self._first_step = json.loads(trainer_state.read_bytes())["global_step"]
         if saved is not None:
-            with cursor.moved_by_trainer(pipeline):
-                pipeline.load_state_dict(saved)
+            cursor.resume(pipeline, saved)
             self._first_epoch, self._schedule = saved["first_epoch"], saved["schedule"]
 
     # The trainer works out its epoch from its step, which is wrong once the global batch size has
@@ -103,7 +95,7 @@ class ResumingTrainer(transformers.Trainer):
             if args.max_steps < 0:
                 max_steps += self._schedule["added"]
             num_epochs = math.ceil((max_steps - self._schedule["surplus"]) / epoch_steps)
-        if args.max_steps > 0 and cursor.has_skips(dataloader.pipeline):
+        if args.max_steps > 0 and dataloader.pipeline._run.timeline.skips:
             num_epochs = sys.maxsize  # Some are short, so leave the stopping to max_steps.
         if self._first_step >= max_steps:
             num_epochs = 0  # The trainer would take one more step before it noticed.

@@ -12,18 +12,13 @@ from transformers.trainer_utils import get_last_checkpoint
 from streamtok.batch import Batch
 from streamtok.corpus import Corpus
 from streamtok.corpus.vocabulary import describe_vocabulary, require_one_vocabulary
-from streamtok.integrations import cursor, probes
-from streamtok.integrations.accelerator import (
-    EvaluationLoader,
-    TrainingLoader,
-    deepspeed_config,
-    ranks_of,
-)
+from streamtok.integrations import accelerator, cursor, probes
+from streamtok.integrations.accelerator import EvaluationLoader, TrainingLoader
 from streamtok.integrations.causal_lm import model_inputs
 from streamtok.integrations.huggingface.evaluating import EvaluatingTrainer
 from streamtok.integrations.huggingface.resuming import ResumingTrainer
 from streamtok.integrations.huggingface.viewing import chat_templates, rows_of
-from streamtok.pipeline import Pipeline
+from streamtok.pipeline import Pipeline, state
 from streamtok.rows import Rows
 
 _log = logging.getLogger("streamtok")
@@ -55,13 +50,10 @@ class Trainer(ResumingTrainer, EvaluatingTrainer):
             cursor.begin_run(pipeline)
             self._check_arguments(pipeline)
             self._check_tokenizer([pipeline, *self._evaluations()])
-            self._agree_on_sizes(pipeline)
             self._fill_in(pipeline, saved)
             for dataset in self._evaluations() if self.args.eval_strategy != "no" else []:
                 self._loader_of(dataset, EvaluationLoader)  # Fail now, and not hours into the run.
             self._position(pipeline, folder, saved)
-            cursor.check_epochs_alike(pipeline)
-            cursor.check_max_steps(pipeline, self.args.max_steps, self._first_step)
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
@@ -94,7 +86,6 @@ class Trainer(ResumingTrainer, EvaluatingTrainer):
             self._take_template(self.train_dataset)
             if self.train_dataset is not training:
                 self._built = self.train_dataset
-                self._agree_on_sizes(self._built)
                 self._fill_in(self._built, None)
         convert = partial(self._as_pipeline, evaluating=True)
         self.eval_dataset = (
@@ -112,12 +103,11 @@ class Trainer(ResumingTrainer, EvaluatingTrainer):
             dataset = self._rows_of(dataset, packs=packs)
         if not isinstance(dataset, Rows):
             return dataset
-        rank, world_size = ranks_of(self.accelerator, self.model_wrapped)
-        is_sequential = args.train_sampling_strategy == "sequential"
+        rank, world_size = accelerator.ranks_of(self.accelerator, self.model_wrapped)
         pipeline = Pipeline(
             dataset,
             args.eval_batch_size if evaluating else args.train_batch_size,
-            shuffle=not is_sequential or getattr(args, "shuffle_dataset", False),
+            shuffle=args.train_sampling_strategy != "sequential",
             evaluation=evaluating,
             last_batch="keep",
             rank=rank,
@@ -133,39 +123,35 @@ class Trainer(ResumingTrainer, EvaluatingTrainer):
 
     def _fill_in(self, pipeline: Pipeline, saved: dict[str, Any] | None) -> None:
         """Settle what the pipeline was not told. A checkpoint comes first, to keep its rows."""
-        args = self.args
-        seed = args.seed if args.data_seed is None else args.data_seed
-        drops = args.dataloader_drop_last
+        args, drops = self.args, self.args.dataloader_drop_last
+        offered: dict[str, Any] = {"seed": args.seed if args.data_seed is None else args.data_seed}
         if saved is not None:
-            seed, drops = cursor.seed_of(saved), cursor.drops_last(saved)
-        offered: dict[str, Any] = {"seed": seed, "balance": self._may_balance(pipeline)}
+            earlier = state.decode(saved)
+            offered["seed"], drops = earlier.seed, earlier.timeline.paces[-1].epoch_end == "drop"
         has_epochs = args.max_steps <= 0 or not cursor.is_endless(pipeline)
-        if has_epochs and not cursor.was_given(pipeline, "last_batch"):
+        if has_epochs and "last_batch" not in pipeline._given:
             offered["last_batch"] = "drop" if drops else _way_to_keep(pipeline)
-        taken = cursor.adopt(pipeline, **offered)
-        if args.max_steps <= 0:
-            cursor.end_after_one_pass(pipeline)
-        if taken and pipeline.rank == 0:
-            is_news = pipeline is not self._built and taken.keys() != {"balance"}
-            _log.log(
-                logging.WARNING if is_news else logging.INFO,
-                "The pipeline takes %s from the %s.",
-                ", ".join(f"{name}={value!r}" for name, value in taken.items()),
-                "trainer's arguments" if saved is None else "checkpoint",
-            )
+        if (taken := cursor.adopt(pipeline, **offered)) and pipeline.rank == 0:
+            level = logging.INFO if pipeline is self._built else logging.WARNING
+            options = ", ".join(f"{name}={value!r}" for name, value in taken.items())
+            _log.log(level, "The pipeline takes %s from the trainer.", options)
+        is_unending_mix = pipeline.rows.endless and not pipeline._run.repeat
+        if is_unending_mix and args.max_steps <= 0 and pipeline.step == 0:
+            # A mixture with no weights is then one pass an epoch.
+            cursor.adopt(pipeline, given_rows=pipeline.rows.in_one_pass())
+        self._agree_on_sizes(pipeline)
+        cursor.adopt(pipeline, balance=self._may_balance(pipeline))
 
     def _may_balance(self, pipeline: Pipeline) -> bool:
         """Balancing costs requests to a bucket, and a router's loss goes by batch."""
         urls = [shard.url for corpus in pipeline.rows.corpora for shard in corpus.shards]
-        has_router_loss = getattr(self, "aux_loss_enabled", False) or probes.setting(
-            self.model_wrapped, "output_router_logits"
-        )
         return (
             pipeline.global_batch_size > pipeline.batch_size
             and bool(urls)
             and not any("://" in url for url in urls)
-            and not cursor.was_given(pipeline, "stages")
-            and not has_router_loss
+            and not pipeline._run.stages
+            and not getattr(self, "aux_loss_enabled", False)
+            and not probes.setting(self.model_wrapped, "output_router_logits")
             and not self._overrides_loss()
             and self._sums_over_step()
         )
@@ -215,29 +201,25 @@ class Trainer(ResumingTrainer, EvaluatingTrainer):
 
     def _check_arguments(self, pipeline: Pipeline) -> None:
         """Refuse the arguments that ask for other data than the pipeline gives."""
-        args = self.args
-        if cursor.was_given(pipeline, "seed") and args.data_seed not in (None, pipeline.seed):
+        args, is_built = self.args, pipeline is self._built
+        default_size = transformers.TrainingArguments.per_device_train_batch_size
+        sizes = args.train_batch_size, args.per_device_train_batch_size
+        conflicts = {
+            "per_device_train_batch_size": pipeline.batch_size not in sizes
+            and (is_built or args.per_device_train_batch_size != default_size),
+            "auto_find_batch_size": args.auto_find_batch_size,
+            "split_batches": self.accelerator.split_batches and pipeline.world_size > 1,
+            "data_seed": "seed" in pipeline._given and args.data_seed not in (None, pipeline.seed),
+            "train_sampling_strategy": args.train_sampling_strategy != "random"
+            and not (is_built and args.train_sampling_strategy == "sequential"),
+            "data_collator": not self._only_pads(self.data_collator)
+            and all(isinstance(dataset, Pipeline) for dataset in self._evaluations()),
+        }
+        for name in filter(conflicts.get, conflicts):
             raise ValueError(
-                f"data_seed is {args.data_seed}, but the order comes from the pipeline's seed, "
-                f"{pipeline.seed}. Build the pipeline with seed={args.data_seed}."
-            )
-        orders = ("random", "sequential") if pipeline is self._built else ("random",)
-        if args.train_sampling_strategy not in orders:
-            raise ValueError(
-                "The pipeline decides the order, so leave out train_sampling_strategy. For the "
-                "stored order build it with shuffle=False, and to save padding use st.packed."
-            )
-        if self.accelerator.split_batches and pipeline.world_size > 1:
-            raise ValueError(
-                "The batch size is each process's, so split_batches would not divide it. Leave "
-                f"that out of accelerator_config, and divide the size by {pipeline.world_size}."
-            )
-        others = [data for data in self._evaluations() if not isinstance(data, Pipeline)]
-        if not others and not self._only_pads(self.data_collator):
-            raise ValueError(
-                "A pipeline's batches do not go through data_collator, so what it does to them "
-                "would be left undone. Leave it out, and give the pipeline stages=[...], or pass "
-                "it to st.records(dataset, collate=...)."
+                f"{name} asks for other batches than the pipeline makes, with batch_size="
+                f"{pipeline.batch_size} on each process and seed={pipeline.seed}. Leave it out, "
+                "and tell st.Pipeline, which also takes shuffle and stages."
             )
 
     def _check_tokenizer(self, datasets: list[Any]) -> None:
@@ -263,21 +245,12 @@ class Trainer(ResumingTrainer, EvaluatingTrainer):
 
     def _agree_on_sizes(self, pipeline: Pipeline) -> None:
         args = self.args
-        if pipeline is self._built:
-            pipeline.batch_size = args.train_batch_size
         size = self._train_batch_size = pipeline.batch_size
-        default = transformers.TrainingArguments.per_device_train_batch_size
-        differs = size not in (args.train_batch_size, args.per_device_train_batch_size)
-        if args.auto_find_batch_size or (differs and args.per_device_train_batch_size != default):
-            raise ValueError(
-                f"The pipeline's batch_size, {size}, is the one that counts. Leave "
-                "per_device_train_batch_size and auto_find_batch_size out of the arguments."
-            )
-        if differs:
+        if size != args.train_batch_size:
             args.per_device_train_batch_size = size
         accumulation = cursor.agree_on_accumulation(pipeline, args.gradient_accumulation_steps)
         args.gradient_accumulation_steps = accumulation
-        if deepspeed := deepspeed_config(self.accelerator):
+        if deepspeed := accelerator.deepspeed_config(self.accelerator):
             # Its "auto" sizes were filled in from the arguments, before the pipeline was known.
             deepspeed["train_micro_batch_size_per_gpu"] = size
             deepspeed["gradient_accumulation_steps"] = accumulation
@@ -290,12 +263,7 @@ class Trainer(ResumingTrainer, EvaluatingTrainer):
 
 def _way_to_keep(pipeline: Pipeline) -> str:
     """Return the `last_batch` that trains on every row. Several processes need filler for that."""
-    if pipeline.world_size == 1:
-        return "keep"
-    if pipeline.rows.corpora:
-        return "pad"
-    labels = pipeline.peek().get("labels")
-    if isinstance(labels, Tensor) and not labels.is_floating_point() and labels.ndim:
-        return "pad"
-    _log.warning("These records have no labels that mark filler, so a short last batch is dropped.")
+    if pipeline.world_size == 1 or pipeline.rows.corpora:
+        return "keep" if pipeline.world_size == 1 else "pad"
+    _log.warning('A short last batch of records is dropped, unless you pass last_batch="pad".')
     return "drop"

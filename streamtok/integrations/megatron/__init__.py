@@ -2,17 +2,15 @@
 
 import sys
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, TypeAlias
 
 from megatron.core import parallel_state
 from torch import Tensor
 
-from streamtok.batch import Batch
-from streamtok.errors import UsageError
 from streamtok.integrations import cursor
-from streamtok.integrations.megatron import blends, resuming
-from streamtok.integrations.megatron.batches import Converter
-from streamtok.integrations.recipes import in_steps_of, recipe_pipeline
+from streamtok.integrations.megatron import batches, blends, resuming
+from streamtok.integrations.recipes import recipe_pipeline
 from streamtok.pipeline import Pipeline
 from streamtok.rows import Rows
 
@@ -77,7 +75,8 @@ def iterators(
                 f"streamtok's iterators cannot do what --{name.replace('_', '-')} asks. Leave it "
                 "out, or use Megatron's own data loader."
             )
-    convert = Converter(args, _tokenizer(args) if tokenizer is None else tokenizer)
+    tokenizer = _tokenizer(args) if tokenizer is None else tokenizer
+    convert = partial(batches.converted, args, tokenizer, batches.ignored_pad(args, tokenizer))
     ranks: dict[str, Any] = {
         "rank": parallel_state.get_data_parallel_rank(),
         "world_size": parallel_state.get_data_parallel_world_size(),
@@ -88,30 +87,33 @@ def iterators(
     def endless(rows: Rows, batch_size: int) -> Pipeline:
         return Pipeline(rows, batch_size, seed=args.seed, repeat=True, **ranks)
 
-    def evaluating(rows: Rows | None, consumed: int) -> _Batches | None:
+    def evaluating(rows: Rows | None, consumed: int) -> Pipeline | None:
         if rows is None:
             return None
         size = getattr(args, "eval_micro_batch_size", None) or args.micro_batch_size
         pipeline = endless(rows, size)
         pipeline.seek(position=consumed)
-        return map(convert, pipeline)
+        return pipeline
 
     train, step_rows = None, _step_rows(args, ranks["world_size"])
     if recipe := blends.recipe_path(args):
         options = {"forget_muted": forget_muted, **ranks, **open_options}
-        pipeline = recipe_pipeline(
+        train = recipe_pipeline(
             recipe, args.micro_batch_size, args.seq_length, step_rows, **options
         )
-        resuming.go_on(pipeline, args, counts.consumed_train_samples, first_sample)
-        convert.warn_of_unmasked_documents(pipeline.rows)
-        train = map(convert, _until_its_end(in_steps_of(step_rows, pipeline), recipe))
+        if train.rows.layout.has_segments:
+            raise ValueError(
+                f"{recipe}: Megatron takes rows: windows. To keep their documents apart, pass "
+                "--reset-attention-mask and --reset-position-ids."
+            )
     elif train_rows is not None:
-        pipeline = endless(train_rows, args.micro_batch_size)
-        cursor.adopt(pipeline, accumulation=(step_rows or 0) // pipeline.global_batch_size or 1)
-        resuming.go_on(pipeline, args, counts.consumed_train_samples, first_sample)
-        train = map(convert, pipeline)
+        train = endless(train_rows, args.micro_batch_size)
+        cursor.adopt(train, accumulation=(step_rows or 0) // train.global_batch_size or 1)
+    if train is not None:
+        resuming.go_on(train, args, counts.consumed_train_samples, first_sample)
     validated = 0 if getattr(args, "skip_train", False) else counts.consumed_valid_samples
-    return [train, evaluating(valid_rows, validated), evaluating(test_rows, 0)]
+    pipelines = train, evaluating(valid_rows, validated), evaluating(test_rows, 0)
+    return [None if pipeline is None else map(convert, pipeline) for pipeline in pipelines]
 
 
 def _step_rows(args: Any, world_size: int) -> int | None:
@@ -121,11 +123,6 @@ def _step_rows(args: Any, world_size: int) -> int | None:
     size: int = getattr(args, "global_batch_size", 0)
     # As --decrease-batch-size-if-needed does. Without that, nothing is left over.
     return size - size % (args.micro_batch_size * world_size) or None
-
-
-def _until_its_end(batches: Iterator[Batch], recipe: str) -> Iterator[Batch]:
-    yield from batches
-    raise UsageError(f"{recipe} has ended. Add a phase, or train for fewer iterations.")
 
 
 def _counts(args: Any) -> Any:

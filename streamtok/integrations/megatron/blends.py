@@ -56,16 +56,13 @@ def _blended(
         for number, path in enumerate(paths):
             if weights and weights[number] == 0:
                 continue
-            try:
-                start, stop = (_cut(opened(path), share) for share in part)
-                if split != "train" and stop - start <= args.seq_length:
-                    _log.warning("%s is left out of the %s split: it fills no row.", path, split)
-                    continue
-                rows = windows(opened(path)[start:stop], args.seq_length)
-            except DataError as error:
-                error.add_note(f"In the {split} split of {path}.")
-                raise
-            sources[str(number)] = rows
+            start, stop = (_cut(opened(path), share) for share in part)
+            if stop - start <= args.seq_length:
+                if split == "train":
+                    raise DataError(f"The train split of {path} fills no row. Leave it out.")
+                _log.warning("%s is left out of the %s split: it fills no row.", path, split)
+                continue
+            sources[str(number)] = rows = windows(opened(path)[start:stop], args.seq_length)
             shares[str(number)] = weights[number] if weights else len(rows)
         if sources or split == "train":
             yield sources["0"] if len(paths) == 1 and sources else mix(sources, shares)
