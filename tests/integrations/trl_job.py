@@ -124,6 +124,8 @@ def five_pairs(folder, batch_size):
     reward.train()
     results |= {f"reward {key}": logged(reward, key) for key in ("loss", "margin", "num_tokens")}
     corpus, experts = corpus_of(chats("sft", 5), folder / "chats"), model_for("sft", "gpt_oss")
+    dense = new_trainer("sft", folder, corpus, per_device_eval_batch_size=batch_size)
+    results["sft evaluation"] = dense.evaluate()["eval_loss"]
     sft = new_trainer("sft", folder, corpus, model=experts, per_device_train_batch_size=batch_size)
     sft.train()
     results["num_tokens"] = logged(sft, "num_tokens")

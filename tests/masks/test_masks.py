@@ -64,7 +64,7 @@ def test_the_mask_is_the_same_in_every_library(name):
     assert st.attention_mask(segments, dtype=boolean.dtype).dtype == boolean.dtype
     np.testing.assert_array_equal(np.asarray(boolean), EXPECTED, strict=True)
     np.testing.assert_array_equal(np.asarray(additive), np.where(EXPECTED, 0, -65504))
-    with pytest.raises((TypeError, ValueError), match="inexact|floating"):
+    with pytest.raises((TypeError, ValueError), match=r"inexact|floating"):
         st.attention_mask(segments, dtype=library.int32)
     with pytest.raises(ValueError, match=r"\[B, T\]"):
         st.attention_mask(segments[0])

@@ -26,7 +26,10 @@ class EvaluatingTrainer(transformers.Trainer):
             return super().evaluation_loop(dataloader, *args, **kwargs)
         gather = partial(dataloader.gather, use_gather_object=self.args.eval_use_gather_object)
         self._scores = torch.zeros(2, device=self.args.device)
+        # Told of all processes' targets, the trainer scales even a loss that takes no such count.
+        takes_count = self.model_accepts_loss_kwargs and self.args.world_size == 1
         with (
+            changed(self, "model_accepts_loss_kwargs", takes_count),
             changed(self, "_evaluation", dataloader),
             changed(self, "gather_function", gather),
             changed(self.args, "per_device_eval_batch_size", dataloader.pipeline.batch_size),
@@ -80,5 +83,4 @@ class EvaluatingTrainer(transformers.Trainer):
 
     def _divides_by_all(self) -> bool:
         """Whether an evaluation step divides its loss by the mean count of all processes."""
-        takes_count = self.model_accepts_loss_kwargs or self.compute_loss_func is not None
-        return bool(takes_count and self.args.average_tokens_across_devices)
+        return self.compute_loss_func is not None and self.args.average_tokens_across_devices
