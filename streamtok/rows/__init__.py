@@ -1,10 +1,8 @@
 """Rows: the ways of seeing a corpus as training examples."""
 
 from streamtok.rows.base import Rows
-from streamtok.rows.documents import documents
+from streamtok.rows.documents import documents, packed, pairs
 from streamtok.rows.layout import Layout
-from streamtok.rows.packed import packed
-from streamtok.rows.pairs import pairs
 from streamtok.rows.spans import Spans
 from streamtok.rows.windows import windows
 

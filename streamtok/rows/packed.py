@@ -1,3 +1,0 @@
-from streamtok.rows.documents import packed
-
-__all__ = ["packed"]

@@ -1,3 +1,0 @@
-from streamtok.rows.documents import pairs
-
-__all__ = ["pairs"]
