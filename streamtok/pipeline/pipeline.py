@@ -75,8 +75,6 @@ class Pipeline:
     """
 
     _given: frozenset[str]
-    _rows: Rows
-    _last_batch: str
     _recipe: recipes.Recipe | None = None
 
     @_noting_keywords
@@ -130,7 +128,6 @@ class Pipeline:
         global_sizes = None
         if global_batch_size is not None:
             global_sizes = BatchSizes.of(global_batch_size, "global_batch_size")
-        self._is_one_epoch = rows.endless and not (repeat or evaluation)
         self._given_ranks, self._given_device = (rank, world_size), device
         self._run_as_left = Run(
             given_rows=rows,

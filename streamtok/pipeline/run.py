@@ -70,7 +70,6 @@ class Run:
     stages: tuple[Stage, ...]
     buffering: Buffering
     has_trainer: bool = False
-    has_told_steps: bool = False
     accumulation: int = 1
     """A trainer's batches in a step, if there are no `global_sizes`."""
     end: int | None = None
@@ -245,13 +244,6 @@ class Run:
 
     def adopt(self, **settings: Any) -> None:
         """Take over a trainer's values for some fields. What was skipped or sought stays so."""
-        if "new_rows" in settings:
-            settings["given_rows"] = self.given_rows = settings.pop("new_rows")
-            del settings["epoch_end"]
-            self.move(self.ahead(), self.cursor)
-        if "pads" in settings:
-            way = settings.pop("epoch_end", "keep")
-            settings["last_batch"] = "pad" if settings.pop("pads") else way
         self.has_trainer |= "accumulation" in settings
         if self.global_sizes is not None:
             settings.pop("accumulation", None)
