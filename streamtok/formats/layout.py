@@ -20,6 +20,8 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
+import numpy as np
+
 from streamtok.errors import DataError
 
 VERSION = 2
@@ -134,10 +136,29 @@ class Manifest:
         )
 
     def _is_sound(self) -> bool:
-        """Anyone can work out the checksum, so what it names must still be this corpus's files."""
+        """Anyone can work out the checksum, so the names and counts must still fit the files."""
+        for number, shard in enumerate(self.shards):
+            sizes = {name: file["bytes"] for name, file in shard.files.items()}
+            counts = shard.num_tokens, shard.num_documents or 0, shard.num_trained or 0
+            is_counted = all(type(count) is int and count >= 0 for count in counts)
+            if not is_counted or sizes != self._expected_sizes(number, shard):
+                return False
         is_inside = not any("/" in name for name in (self.name, *self.companions))
-        is_own = all(is_shard_file(name, self.name) for name in self.files)
-        return is_inside and is_own and self.dtype in DTYPES
+        return is_inside and self.dtype in DTYPES
+
+    def _expected_sizes(self, number: int, shard: ShardRecord) -> dict[str, int]:
+        sequences = shard.num_documents or -(-shard.num_tokens // MAX_SEQUENCE_TOKENS)
+        sizes = {
+            "bin": shard.num_tokens * np.dtype(self.dtype).itemsize,
+            "idx": INDEX_HEADER_BYTES + 20 * sequences + 8,
+        }
+        if shard_file(self.name, number, "mask") in shard.files:
+            sizes["mask"] = shard.num_tokens
+        if shard.columns:
+            sizes["columns"] = sum(column["bytes"] for column in shard.columns)
+        if self.version > 1:
+            sizes["crc"] = 4 * sum(map(count_spans, sizes.values()))
+        return {shard_file(self.name, number, kind): size for kind, size in sizes.items()}
 
 
 def shared_record(records: Iterable[dict[str, Any] | None]) -> dict[str, Any] | None:

@@ -9,15 +9,21 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 
+import anyio
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import streamtok as st
+from streamtok.concurrency import in_thread
+from streamtok.formats import OpenOptions, Probe
 from streamtok.formats.support import decoding
 from streamtok.space import tables
+from streamtok.storage import Listing, with_session
 from tests.formats import writers as w
 from tests.formats.checks import assert_holds, assert_refused
 from tests.support.http_server import HttpServer
@@ -32,6 +38,14 @@ def source(tmp_path):
 
 def entries(cache):
     return [path for path in cache.iterdir() if path.is_dir()]
+
+
+def open_files_below(cache):
+    """Even those with no name. Locks lie beside the entries."""
+    if sys.platform != "linux":
+        pytest.skip("needs /proc")
+    paths = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+    return [path for path in paths if cache in Path(path).parents[1:]]
 
 
 def test_ranks_that_start_together_decode_once_and_say_so(source, tmp_path, caplog):
@@ -161,9 +175,67 @@ def test_a_storage_failure_while_decoding_is_not_blamed_on_the_data(source, tmp_
     assert entries(tmp_path / "c") == []
 
 
+def test_a_local_file_is_decoded_where_it_lies(source, tmp_path, monkeypatch):
+    write, written = decoding._write, []
+
+    def note_what_is_written(*arguments):
+        written.extend(open_files_below(tmp_path / "c"))
+        write(*arguments)
+
+    monkeypatch.setattr(decoding, "_write", note_what_is_written)
+    assert_holds(source, DOCS, cache_dir=tmp_path / "c")
+    assert written == []
+
+
+def test_a_file_that_changes_while_it_is_decoded_is_not_kept(source, tmp_path, monkeypatch):
+    write = decoding._write
+
+    def write_then_touch(*arguments):
+        write(*arguments)
+        os.utime(source, ns=(0, 0))
+
+    monkeypatch.setattr(decoding, "_write", write_then_touch)
+    assert_refused(source, "changed after", cache_dir=tmp_path / "c")
+    assert entries(tmp_path / "c") == []
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_the_copy_of_a_remote_file_goes_if_decoding_fails_or_is_cancelled(tmp_path, is_cancelled):
+    started, stopped, cache = threading.Event(), threading.Event(), tmp_path / "c"
+    (tmp_path / "a").write_bytes(bytes(100))
+
+    def decode(source):
+        try:
+            assert open_files_below(cache)
+            started.set()
+            while is_cancelled:
+                source.read(1)
+            yield 1 / 0
+        finally:
+            stopped.set()
+
+    async def work(session):
+        listing = Listing(session, None)
+        (file,) = (await listing.match(f"{server.endpoint}/a")).files
+        probe = Probe(listing, [], OpenOptions(cache_dir=cache))
+        if not is_cancelled:
+            with pytest.raises(st.DataError, match="cannot be decoded"):
+                await decoding.decoded(file, "any", None, decode, probe)
+            return
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(decoding.decoded, file, "any", None, decode, probe)
+            await in_thread(partial(started.wait, 30))
+            tasks.cancel_scope.cancel()
+
+    with HttpServer(tmp_path) as server:
+        with_session(work)
+    assert started.is_set() and stopped.wait(30)
+    assert entries(cache) == open_files_below(cache) == []
+
+
 @pytest.mark.parametrize(
     ("module", "extra", "codec"),
-    [("pyarrow", "arrow", None), ("zstandard", "zstd", "zstd")],
+    [("pyarrow", "arrow", None), ("zstandard", "zstd", "zstd"), ("cramjam", "mds", "br")],
 )
 def test_a_missing_extra_is_named(source, tmp_path, monkeypatch, module, extra, codec):
     if codec:

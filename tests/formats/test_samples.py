@@ -79,18 +79,44 @@ def test_mds_sample_of_another_dtype_is_an_error(tmp_path):
     )
 
 
-@pytest.mark.parametrize("codec", ["zstd", "zstd:7"])
+@pytest.mark.parametrize("codec", ["zstd", "zstd:7", "gz", "bz2:9", "br", "snappy"])
 @pytest.mark.parametrize("keep_raw", [False, True])
-def test_mds_in_zstd_is_read_once(tmp_path, codec, keep_raw):
+def test_mds_in_every_compression_is_read_once(tmp_path, codec, keep_raw):
     mds(tmp_path / "data", compression=codec, keep_raw=keep_raw)
     assert_holds(tmp_path / "data", DOCS, cache_dir=tmp_path / "cache")
     assert (tmp_path / "cache").exists() != keep_raw
 
 
-@pytest.mark.parametrize("codec", ["gz", "bz2:9", "br", "snappy"])
-def test_mds_in_another_compression_is_read_once_it_is_unpacked(tmp_path, codec):
-    assert_refused(mds(tmp_path, compression=codec), "Unpack each shard")
-    assert_holds(mds(tmp_path, compression=codec, keep_raw=True), DOCS)
+@pytest.mark.parametrize("codec", ["br", "snappy"])
+@pytest.mark.parametrize("size", [0, 300, 1 << 60])
+def test_a_false_unpacked_size_gives_no_other_tokens(tmp_path, codec, size):
+    index = mds(tmp_path, compression=codec) / "index.json"
+    w.edit_json(index, lambda content: content["shards"][0]["raw_data"].update(bytes=size))
+    if size <= 300:
+        assert_refused(tmp_path, "cannot be decoded")
+    else:
+        assert_holds(tmp_path, DOCS)
+
+
+@pytest.mark.parametrize("compression", [None, "gz"])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"samples": 1 << 40},
+        {"samples": 5},
+        {"column_sizes": [1 << 40]},
+        {"column_encodings": ["ndarray:int16"]},
+        {
+            "column_names": ["tokens"] * 2,
+            "column_encodings": ["ndarray:int32"] * 2,
+            "column_sizes": [None] * 2,
+        },
+    ],
+)
+def test_an_index_that_misdescribes_a_shard_is_refused(tmp_path, compression, fields):
+    index = mds(tmp_path, compression=compression) / "index.json"
+    w.edit_json(index, lambda content: content["shards"][0].update(fields))
+    assert_refused(tmp_path, "damaged")
 
 
 @pytest.mark.parametrize("encoding", ["ndarray:int32", "ndarray"])

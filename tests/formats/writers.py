@@ -1,5 +1,6 @@
 """Small writers for each format, which take documents as a list of NumPy arrays."""
 
+import bz2
 import csv
 import gzip
 import json
@@ -92,11 +93,18 @@ def container(samples, settings=b""):
 
 
 def compress(data, codec):
-    if codec.startswith("zstd"):
+    name = codec.partition(":")[0]
+    if name in ("gz", "bz2"):
+        return {"gz": gzip, "bz2": bz2}[name].compress(data)
+    if name == "zstd":
         import zstandard
 
         return zstandard.ZstdCompressor(write_checksum=True).compress(data)
-    return data[::-1]  # Other codecs are never decoded.
+    import cramjam
+
+    return bytes(
+        cramjam.brotli.compress(data, 1) if name == "br" else cramjam.snappy.compress_raw(data)
+    )
 
 
 def litdata(folder, chunks, *, loader="TokensLoader", compression=None, **config):

@@ -43,6 +43,8 @@ def _entry(probe: Probe, index: File, shard: Any) -> Entry:
         )
     fields = [*zip(*(shard[f"column_{f}"] for f in ("names", "encodings", "sizes")), strict=True)]
     kinds = {name: _kind(encoding) for name, encoding, _ in fields}
+    if len(kinds) < len(fields):
+        raise ValueError("two columns have one name")
     choice = Columns.choose(index.url, kinds, probe.options)
     columns = tuple(_column(index, choice, probe, *field) for field in fields)
     forms = [shard["raw_data"], *filter(None, [shard["zip_data"]])]
@@ -52,7 +54,7 @@ def _entry(probe: Probe, index: File, shard: Any) -> Entry:
     async def open_shard(file: File) -> Shard:
         is_zipped = file.name != names[0].rpartition("/")[2]
         check_size(file, sizes[is_zipped], index.url)
-        container = Container(file, num_samples, compression if is_zipped else None)
+        container = Container(file, num_samples, compression if is_zipped else None, sizes[0])
         return await open_samples("mds", container, columns, replace(choice, url=file.url), probe)
 
     return Entry(names, open_shard)

@@ -7,8 +7,8 @@ import importlib
 import json
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -104,20 +104,44 @@ class _CachedArray(Array):
 
 
 async def _build(file: File, decode: Decoder, session: Session, folder: Path) -> None:
-    """Decoders block and seek, so they get a copy. Closing that stops them if this is cancelled."""
     title = f"Reading {file.url} once, into the cache"
-    with progress(title, file.size) as advance, tempfile.TemporaryFile(dir=folder) as copy:
+    with progress(title, file.size if file.store.is_local else 2 * file.size) as advance:
+        async with _on_disk(file, session, folder, advance) as source:
+            documents = _decode(file, decode, source, advance)
+            await in_thread(partial(_write, file, documents, folder))
+
+
+@asynccontextmanager
+async def _on_disk(
+    file: File, session: Session, folder: Path, advance: Callable[[float], None]
+) -> AsyncIterator[IO[bytes]]:
+    """Decoders block and seek, so they get a real file. Closing it stops them on cancellation."""
+    if file.store.is_local:
+        # The session's read raises if the file is gone, or has changed since it was listed.
+        await session.read(file, 0, min(1, file.size))
+        with open(file.path, "rb") as original:
+            yield original
+        await session.read(file, 0, min(1, file.size))
+        return
+    with tempfile.TemporaryFile(dir=folder) as copy:
         for start in range(0, file.size, _FETCH_BYTES):
             stop = min(file.size, start + _FETCH_BYTES)
             data = await session.read(kept_as(file, None), start, stop)  # The result is kept.
             advance(await in_thread(partial(copy.write, data)))
         copy.seek(0)
-        await in_thread(partial(_write, file, _blaming(file, decode(copy)), folder))
+        yield copy
 
 
-def _blaming(file: File, documents: Iterator[Documents]) -> Iterator[Documents]:
+def _decode(
+    file: File, decode: Decoder, source: IO[bytes], advance: Callable[[float], None]
+) -> Iterator[Documents]:
+    """Pass on what a decoder yields, and blame the file for whatever the decoder raises."""
+    done = 0
     try:
-        yield from documents
+        for documents in decode(source):
+            advance(source.tell() - done)
+            done = source.tell()
+            yield documents
     except StreamtokError:
         raise
     except Exception as error:

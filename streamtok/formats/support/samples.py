@@ -3,6 +3,9 @@
 A sample is a uint32 size for each column of variable size, then each column's value.
 """
 
+import bz2
+import gzip
+import io
 import math
 import struct
 from collections.abc import Iterator
@@ -13,7 +16,6 @@ from typing import IO, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from streamtok.errors import DataError
 from streamtok.formats.base import check_rising, damaged
 from streamtok.formats.support.columns import Columns, Documents
 from streamtok.formats.support.decoding import require
@@ -74,6 +76,8 @@ class Container:
     file: File
     num_samples: int
     compression: str | None = None
+    unpacked_bytes: int = 0
+    """Its size once unpacked, which brotli and snappy must be told."""
 
     @property
     def table_bytes(self) -> int:
@@ -104,16 +108,25 @@ class Container:
         if stream.read(1):
             raise damaged(self.file, "it goes on after its last sample")
 
-    def _decompressed(self, source: IO[bytes]) -> IO[bytes]:
-        if not self.compression:
-            return source
-        if self.compression.partition(":")[0] != "zstd":
-            raise DataError(
-                f"{self.file.url} is compressed with {self.compression!r}, but only zstd is read. "
-                "Unpack each shard beside it, under its name without the last suffix."
-            )
-        decompressor = require("zstandard", "zstd", self.file).ZstdDecompressor()
-        return decompressor.stream_reader(source, read_across_frames=True)
+    def _decompressed(self, source: IO[bytes]) -> Any:
+        match (self.compression or "").partition(":")[0]:
+            case "":
+                return source
+            case "gz":
+                return gzip.open(source)
+            case "bz2":
+                return bz2.open(source)
+            case "zstd":
+                decompressor = require("zstandard", "zstd", self.file).ZstdDecompressor()
+                return decompressor.stream_reader(source, read_across_frames=True)
+            case "br" | "snappy" as codec:
+                cramjam = require("cramjam", "mds", self.file)
+                brotli, snappy = cramjam.brotli.decompress_into, cramjam.snappy.decompress_raw_into
+                # Offsets have 32 bits, and only the pages that get filled take memory.
+                data = np.empty(min(self.unpacked_bytes, 1 << 32), np.uint8)
+                size = (brotli if codec == "br" else snappy)(source.read(), data)
+                return io.BytesIO(data[:size].data)
+        raise ValueError(f"{self.compression!r} is not zstd, gz, bz2, br or snappy")
 
 
 def decode(
