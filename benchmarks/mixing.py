@@ -3,7 +3,8 @@
 import numpy as np
 
 import streamtok as st
-from streamtok.order import Order, ShardOrder
+from streamtok.order import Order
+from streamtok.order.orders import ShardOrder
 
 NUM_ROWS, TOPICS = 4_000_000, 20
 BATCH_ROWS = (64, 256, 512, 4096)

@@ -26,7 +26,7 @@ from torch import nn
 from torch.nn import functional
 
 import streamtok as st
-from streamtok.order import default_block_rows
+from streamtok.order.orders import default_block_rows
 
 SHUFFLES: dict[str, Any] = {"exact": "exact", "default": True, "shards": "shards", "False": False}
 BATCH_SIZE, SEQ_LEN, NUM_SHARDS = 256, 32, 16

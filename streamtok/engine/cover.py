@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from streamtok.formats.layout import SPAN_BYTES
-from streamtok.order import BLOCK_TOKENS, Indices
+from streamtok.order import Indices
+from streamtok.order.orders import BLOCK_TOKENS
 from streamtok.order.pairs import groups_of
 from streamtok.rows import Spans
 from streamtok.space.tokens import TokenSpace

@@ -14,7 +14,8 @@ from streamtok.concurrency import Work, in_thread
 from streamtok.engine.batches import Parcel
 from streamtok.engine.job import Job
 from streamtok.engine.stats import Meter
-from streamtok.order import NO_POSITION, row_seeds
+from streamtok.order import NO_POSITION
+from streamtok.order.orders import row_seeds
 from streamtok.outputs import NumpyOutput
 
 

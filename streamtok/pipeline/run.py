@@ -13,7 +13,9 @@ from streamtok.concurrency import LoopThread
 from streamtok.engine import Buffering, Engine, Job, Meter
 from streamtok.errors import DataError
 from streamtok.limits import MAX_POSITION
-from streamtok.order import EpochEnd, FileOrder, Order, Pace, Ranks, Shuffle, Timeline
+from streamtok.order import Order, Pace, Ranks, Shuffle, Timeline
+from streamtok.order.orders import FileOrder
+from streamtok.order.timeline import EpochEnd
 from streamtok.pipeline.batch_sizes import BatchSizes, check_divides, times
 from streamtok.pipeline.ranks import group_ranks
 from streamtok.pipeline.state import State

@@ -11,7 +11,8 @@ import numpy as np
 from streamtok.concurrency import in_thread
 from streamtok.corpus import Corpus
 from streamtok.limits import MAX_SEQ_LEN, checked_int
-from streamtok.order import Indices, default_block_rows
+from streamtok.order import Indices
+from streamtok.order.orders import default_block_rows
 from streamtok.packing import LOOKAHEAD
 from streamtok.rows.base import Rows
 from streamtok.rows.document_plan import DocumentCounts, Overflow, Rules, plan

@@ -7,7 +7,8 @@ import numpy as np
 from streamtok.corpus import Corpus
 from streamtok.errors import DataError
 from streamtok.limits import MAX_SEQ_LEN, MAX_TOKENS, check_flags, checked_int
-from streamtok.order import Indices, default_block_rows
+from streamtok.order import Indices
+from streamtok.order.orders import default_block_rows
 from streamtok.rows.base import Rows
 from streamtok.rows.layout import Labelling, Layout
 from streamtok.rows.spans import Spans

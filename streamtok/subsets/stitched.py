@@ -7,8 +7,8 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from streamtok.order import BLOCK_TOKENS, Indices
-from streamtok.order.orders import Blocks
+from streamtok.order import Indices
+from streamtok.order.orders import BLOCK_TOKENS, Blocks
 from streamtok.space.boundaries import document_starts
 from streamtok.space.tables import Append, Tables
 from streamtok.space.tokens import Channel, Part, Space, TokenSpace

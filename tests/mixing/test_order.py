@@ -11,7 +11,7 @@ from hypothesis import strategies as some
 from streamtok.mixing.quotas import quota, whole_weights
 from streamtok.mixing.sequences import Sequences
 from streamtok.mixing.weighted_order import MixtureOrder
-from streamtok.order import ExactOrder, FileOrder, LaneOrder, ShardOrder
+from streamtok.order.orders import ExactOrder, FileOrder, LaneOrder, ShardOrder
 
 POSITIONS = 700
 

@@ -5,15 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis.strategies import integers, lists
 
-from streamtok.order import (
-    NO_POSITION,
-    ExactOrder,
-    LaneOrder,
-    Ranks,
-    ShardOrder,
-    default_block_rows,
-    row_seeds,
-)
+from streamtok.order import NO_POSITION, Ranks
+from streamtok.order.orders import ExactOrder, LaneOrder, ShardOrder, default_block_rows, row_seeds
 from streamtok.order.permutation import derive, key_from, permute, scatter
 from streamtok.order.sharing import share
 
