@@ -20,9 +20,8 @@ from streamtok.errors import DataError, name_some
 from streamtok.formats import OpenOptions, Probe, Shard, open_shards
 from streamtok.formats.base import for_each
 from streamtok.formats.layout import MANIFEST_SUFFIX, SHARD_FILE
-from streamtok.formats.memory import ArrayShard, SyntheticShard
-from streamtok.formats.plausibility import check_sample
-from streamtok.formats.raw import checked_dtype
+from streamtok.formats.raw import check_sample, checked_dtype
+from streamtok.formats.shard import Computed, random_tokens, tokens_from_array
 from streamtok.limits import MAX_SHARDS, MAX_TOKENS, checked_int
 from streamtok.space.tokens import common_dtype
 from streamtok.storage import File, Listing, Match, Session, Store, with_session
@@ -150,13 +149,13 @@ def synthetic(num_tokens: int, *, vocab_size: int, seed: int = 0) -> Corpus:
     """Make a corpus of uniformly random tokens, computed when read, for tests and benchmarks."""
     num_tokens = checked_int("num_tokens", num_tokens, 1, MAX_TOKENS)
     vocab_size = checked_int("vocab_size", vocab_size, 1, 1 << 32)
-    shard = SyntheticShard(
+    seed = checked_int("seed", seed, -(1 << 64), 1 << 64)
+    shard = Shard(
         url="<synthetic>",
         format="synthetic",
         dtype=np.dtype(np.uint16 if vocab_size <= 1 << 16 else np.uint32),
         num_tokens=num_tokens,
-        vocab_size=vocab_size,
-        seed=checked_int("seed", seed, -(1 << 64), 1 << 64),
+        tokens=Computed(partial(random_tokens, seed, vocab_size)),
     )
     return with_session(partial(_joined, [shard], OpenOptions(vocab_size=vocab_size)))
 
@@ -270,9 +269,8 @@ def _array_shard(array: NDArray[Any], dtype: np.dtype[Any] | None, split: object
         low, high = int(array.min()), int(array.max())
         if low < np.iinfo(dtype).min or high > np.iinfo(dtype).max:
             raise DataError(f"The array holds ids from {low} to {high}, which {dtype} cannot.")
-    return ArrayShard(
-        url="<array>", format="array", dtype=dtype, num_tokens=len(array), array=array
-    )
+    tokens = Computed(partial(tokens_from_array, array))
+    return Shard(url="<array>", format="array", dtype=dtype, num_tokens=len(array), tokens=tokens)
 
 
 async def _joined(shards: list[Shard], options: OpenOptions, session: Session) -> Corpus:

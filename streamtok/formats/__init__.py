@@ -4,9 +4,8 @@
 shards of `shard`, which is all that the layers above see, and `agreement` checks those together.
 """
 
-from streamtok.formats.base import Probe
+from streamtok.formats.base import OpenOptions, Probe
 from streamtok.formats.detect import open_shards
-from streamtok.formats.options import OpenOptions
 from streamtok.formats.shard import DocumentIndex, Shard
 
 __all__ = ["DocumentIndex", "OpenOptions", "Probe", "Shard", "open_shards"]

@@ -1,15 +1,17 @@
-"""Checks that opened shards agree with each other, and with what the user said about them."""
+"""Checks that opened shards are whole, and agree with each other and with what the user said."""
 
 import re
 
-from streamtok.errors import DataError, name_some
-from streamtok.formats.base import Claim, Probe, damaged
-from streamtok.formats.options import OpenOptions
+from streamtok.errors import DataError, StorageError, name_some
+from streamtok.formats.base import Claim, OpenOptions, Probe, damaged
 from streamtok.formats.shard import Shard
 from streamtok.storage import File
 
 _TABLES = ("mds", "parquet", "arrow")
 _TOKEN_SUFFIXES = ("bin", "npy", "tokens", "tok", "raw", "dat")
+_MASK = re.compile(r"(\.mask|\.loss|_label_document\.bin|(labels|_mask).*\.npy)$")
+_INDEX = re.compile(r"\.(idx|index|csv\.gz)$")
+_WITH_SIDECARS = ("raw", "npy", "olmo", "datatrove", "megatron")
 
 
 def agreed_shards(claimed: Claim, probe: Probe) -> list[Shard]:
@@ -90,3 +92,24 @@ def _check_arguments(shards: list[Shard], options: OpenOptions) -> None:
 
 def _suffix(file: File) -> str:
     return file.name.rpartition(".")[2] if "." in file.name else ""
+
+
+def refuse_forbidden_sidecars(claimed: Claim, probe: Probe) -> None:
+    """A mask or index that the store forbids may well exist, so it does not count as absent."""
+    for file, names in probe.forbidden.items():
+        shards = claimed.get(file)
+        if shards is not None and not any(shard.format in _WITH_SIDECARS for shard in shards):
+            continue
+        lacking = {}
+        if probe.options.mask is not False and not any(s.has_mask for s in shards or ()):
+            lacking["mask=False"] = [*filter(_MASK.search, names)]
+        if probe.options.document_index and not any(s.documents for s in shards or ()):
+            lacking["document_index=False"] = [*filter(_INDEX.search, names)]
+        if arguments := [argument for argument in lacking if lacking[argument]]:
+            sidecars = sorted({name for argument in arguments for name in lacking[argument]})
+            raise StorageError(
+                f"The store denies access (HTTP 401 or 403) to {name_some(sidecars)} beside "
+                f"{file.url}, which would hold its loss mask or document index. Get access to "
+                "that, or the right to list the folder. If there is no such file, say so: pass "
+                f"open_corpus {', '.join(arguments)}."
+            )

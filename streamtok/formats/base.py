@@ -9,7 +9,9 @@ recognises but cannot read is an error, so that it never falls through to being 
 import json
 import zlib
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, TypeAlias, TypeVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import anyio
 import numpy as np
@@ -18,7 +20,6 @@ from numpy.typing import DTypeLike, NDArray
 from streamtok.concurrency import map_concurrently
 from streamtok.errors import DataError
 from streamtok.formats.layout import Manifest
-from streamtok.formats.options import OpenOptions
 from streamtok.formats.shard import Shard, StoredArray
 from streamtok.limits import MAX_MANIFEST_BYTES
 from streamtok.storage import File, Listing, Match, Session
@@ -31,6 +32,23 @@ HEAD_BYTES = 1024
 
 Claim: TypeAlias = dict[File, list[Shard]]
 """For each file that a format takes, the shards that stand in its place: none for a sidecar."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpenOptions:
+    """What the user told `open_corpus` about the files."""
+
+    dtype: np.dtype[Any] | None = None
+    column: str | None = None
+    mask: str | tuple[str, ...] | Literal[False] | None = None
+    document_index: bool | str = True
+    cache_dir: Path | None = None
+    check_dtype: bool = True
+    check_files: bool = True
+    vocab_size: int | None = None
+    pad_id: int | None = None
+    eos_id: int | None = None
+    bos_id: int | None = None
 
 
 class Probe:
@@ -47,7 +65,6 @@ class Probe:
         """For a file, the sidecars that the store would neither serve nor call absent."""
         self.decoders = anyio.Semaphore(4)
         """Bounds how many files are decoded at once."""
-        self._parsed: dict[File, Any] = {}
         self._written: dict[File, Manifest] = {}
 
     async def beside(self, file: File, name: str) -> File | None:
@@ -77,9 +94,7 @@ class Probe:
     async def json(self, file: File) -> Any:
         """Return the content of a JSON file."""
         try:
-            if file not in self._parsed:
-                self._parsed[file] = json.loads(await self.manifest(file))
-            return self._parsed[file]
+            return json.loads(await self.manifest(file))
         except (ValueError, RecursionError) as error:
             raise damaged(file, f"it is not JSON ({error})") from error
 

@@ -1,29 +1,16 @@
 """Decides which format each file is in, and opens it as that."""
 
 from streamtok.formats import raw
-from streamtok.formats.agreement import agreed_shards
+from streamtok.formats.agreement import agreed_shards, refuse_forbidden_sidecars
 from streamtok.formats.base import HEAD_BYTES, Claim, Probe, for_each
-from streamtok.formats.forbidden import refuse_forbidden_sidecars
 from streamtok.formats.prepacked import as_prepacked
-from streamtok.formats.readers import (
-    arrow,
-    datatrove,
-    litdata,
-    litpkds,
-    llmc,
-    manifest,
-    mds,
-    megatron,
-    npy,
-    olmo,
-)
+from streamtok.formats.readers import arrow, datatrove, headers, manifest, megatron, olmo, streaming
 from streamtok.formats.shard import Shard
 from streamtok.storage import File
 
 _BY_NEIGHBOURS = (
     manifest.claim,
-    mds.claim,
-    litdata.claim,
+    streaming.claim,
     megatron.claim,
     arrow.claim_saved,
     datatrove.claim,
@@ -31,7 +18,7 @@ _BY_NEIGHBOURS = (
 )
 """Formats known by a manifest or sidecar, in order of precedence. They see all files at once."""
 
-_BY_CONTENT = (npy.open_file, litpkds.open_file, llmc.open_file, arrow.open_file)
+_BY_CONTENT = (headers.open_file, arrow.open_file)
 """Formats known by a file's first bytes, or failing that its name. What is left is raw."""
 
 _HEADS_AT_ONCE = 4096
@@ -58,6 +45,6 @@ async def open_shards(files: list[File], probe: Probe) -> list[Shard]:
         heads = await probe.session.read_many([(f, 0, min(f.size, HEAD_BYTES)) for f in group])
         await for_each(take, zip(group, heads, strict=True))
     refuse_forbidden_sidecars(claimed, probe)
-    claimed |= await litpkds.mask_filling(claimed, probe)
+    claimed |= await headers.mask_filling(claimed, probe)
     shards = agreed_shards({file: claimed[file] for file in files if claimed[file]}, probe)
     return await as_prepacked(shards, probe)

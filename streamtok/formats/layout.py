@@ -1,4 +1,4 @@
-"""The names and the manifest of what `st.write` stores. Both are promised for good.
+"""The names, manifest and kept fields of what `st.write` stores. All are promised for good.
 
 train_00000.bin         little-endian tokens and nothing else
 train_00000.idx         a Megatron index, one sequence per document
@@ -12,10 +12,13 @@ train.swapping          present while new files are being put in place
 Version 1 had no `.crc`, columns, pairs or companions.
 """
 
+import datetime
+import decimal
 import hashlib
 import json
 import re
-from collections.abc import Iterable
+import uuid
+from collections.abc import Iterable, Set
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
@@ -35,6 +38,7 @@ SPAN_BYTES = 4096
 INDEX_HEADER_BYTES = 34
 MAX_SEQUENCE_TOKENS = (1 << 31) - 1
 """An index stores lengths as int32."""
+_KINDS = {bool: "bool", int: "int", float: "float", type(None): "null", str: "text"}
 
 
 class NewerManifestError(DataError):
@@ -183,3 +187,52 @@ def _known(kind: Any, stored: dict[str, Any]) -> dict[str, Any]:
 def _digest(stored: dict[str, Any]) -> str:
     canonical = json.dumps(stored, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(canonical.encode()).hexdigest()
+
+
+def encode_values(values: Iterable[Any]) -> tuple[bytes, set[str]]:
+    """Return some values as JSON with commas between them, and the kinds that they are of.
+
+    >>> encode_values(np.array([1, 2]))
+    (b'1,2', {'int'})
+    """
+    plain = _plain(values) if hasattr(values, "tolist") else [*values]
+    if not set(map(type, plain)) <= _KINDS.keys():
+        plain = json.loads(json.dumps(plain, default=_plain))
+    kinds = {_KINDS.get(kind, "other") for kind in set(map(type, plain))}
+    if "int" in kinds:
+        whole = [value for value in plain if type(value) is int]
+        widest = max(~min(whole), max(whole))
+        if widest >= 1 << 63:
+            kinds.add("other")
+        if widest > 1 << 53:  # A float would round it.
+            kinds.add("long")
+    return json.dumps(plain, separators=(",", ":"))[1:-1].encode(), kinds
+
+
+def dtype_of(kinds: Set[str]) -> np.dtype[Any]:
+    """Return the type that holds such values exactly. Among numbers, a missing one is NaN.
+
+    The manifest has each line's kinds, so a column has one type however it was cut into shards.
+    """
+    if kinds == {"bool"}:
+        return np.dtype(bool)
+    if kinds <= {"int", "long"}:
+        return np.dtype(np.int64)
+    is_numeric = kinds <= {"int", "float", "null"} and kinds != {"null"}
+    return np.dtype(np.float64 if is_numeric else object)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "M":
+        value = value.astype("datetime64[us]")  # Nanoseconds would become a number.
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if type(value).__name__ in ("NAType", "NaTType"):  # What pandas has for None.
+        return None
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, decimal.Decimal):  # Warehouses export ids as such, with no places.
+        return int(value) if value.is_finite() and value.same_quantum(1) else float(value)
+    if isinstance(value, uuid.UUID):
+        return str(value)
+    raise TypeError(f"it holds {type(value).__name__} values")

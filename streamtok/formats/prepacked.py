@@ -13,16 +13,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamtok.errors import DataError
-from streamtok.formats.base import Probe, for_each
-from streamtok.formats.options import OpenOptions
+from streamtok.formats.base import OpenOptions, Probe, for_each
 from streamtok.formats.shard import Array, Shard
-from streamtok.formats.support.padding import LEAST_ROWS, padding_id, runs_at_ends
 from streamtok.storage import Read, Session
 
 _TABLES = ("parquet", "arrow", "mds", "litdata")
 _ROWS_COMPARED = 4096
 _ROWS_SAMPLED = 32
 _TOKENS_SAMPLED = 1 << 20
+LEAST_ROWS = 2
+"""One row has no other to be as long as."""
+_LEAST_REPEATS = 8
 
 
 async def as_prepacked(shards: list[Shard], probe: Probe) -> list[Shard]:
@@ -93,7 +94,7 @@ class _Unpadded(Array):
         rows = np.empty((-(-(skipped + len(out)) // row_tokens), row_tokens), shard.dtype)
         reads = await shard.token_reads(session, start - skipped, rows.ravel())
         await session.fill([*reads, *await shard.mask_reads(session, start, out)])
-        leading, trailing = runs_at_ends(rows, pad_id)
+        leading, trailing = _runs_at_ends(rows, pad_id)
         if pad_id == self.options.eos_id:  # The first of the run ends the row's last document.
             trailing = np.pad(trailing[:, :-1], ((0, 0), (1, 0)))
         if pad_id == self.options.bos_id:
@@ -143,3 +144,34 @@ async def _refuse_padding(shards: list[Shard], row_tokens: int, session: Session
             f"{pad_id}. If they are, pass pad_id={pad_id} to leave that out of the loss, and the "
             "eos_id too if it is the same id. To train on every token, pass mask=False."
         )
+
+
+def _runs_at_ends(
+    rows: NDArray[Any], pad_id: int | NDArray[Any]
+) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """Mark the run of `pad_id` that starts each row, and the run that ends it."""
+    is_pad = rows == pad_id
+    leading = np.logical_and.accumulate(is_pad, axis=1)
+    trailing = np.logical_and.accumulate(is_pad[:, ::-1], axis=1)[:, ::-1]
+    return leading, trailing
+
+
+def padding_id(rows: NDArray[Any]) -> int | None:
+    """Return the id that these rows look padded with. Text repeats an id anywhere in a row.
+
+    >>> padding_id(np.array([[5, 6] + [0] * 9, range(11)]))
+    0
+    >>> padding_id(np.array([[5, 0, 0, 0, 0, 6] + [0] * 9, range(15)])) is None
+    True
+    """
+    # Padding lies on one side of some text, so a row that ends as it starts shows none.
+    ends = np.hstack([rows[:, :2], rows[:, -2:]])
+    rows = rows[(ends != rows[:, :1]).any(axis=1)]
+    repeats = rows[:, 1:] == rows[:, :-1]
+    at_ends = _runs_at_ends(rows, rows[:, :1])[0] | _runs_at_ends(rows, rows[:, -1:])[1]
+    ids, counts = np.unique(rows[:, 1:][repeats & at_ends[:, 1:]], return_counts=True)
+    if len(ids) == 0 or counts.max() < _LEAST_REPEATS:
+        return None
+    commonest = ids[counts.argmax()]
+    inside = np.count_nonzero(repeats & ~at_ends[:, 1:] & (rows[:, 1:] == commonest))
+    return int(commonest) if counts.max() > 4 * inside else None

@@ -2,7 +2,7 @@
 
 import io
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from streamtok.core import Problem, Samples
 from streamtok.errors import DataError
+from streamtok.order.permutation import derive, key_from
 from streamtok.storage import File, Read, Session, Store
 
 
@@ -115,6 +116,31 @@ class AtLeast(Array):
         return [read._replace(decode=partial(np.greater_equal, stored, self.least, out=out))]
 
 
+@dataclass(frozen=True, eq=False)
+class Computed(Array):
+    """Values that `fill(start, out)` gives. It runs in a thread, and must pickle."""
+
+    fill: Callable[[int, NDArray[Any]], None]
+
+    async def reads(self, session: Session, start: int, out: NDArray[Any]) -> Sequence[Read]:
+        return [Read.computed(partial(self.fill, start, out))]
+
+
+@dataclass(frozen=True, slots=True)
+class KeptColumn:
+    """One line of a shard's file of columns."""
+
+    text: Array
+    start: int
+    stop: int
+    kinds: frozenset[str]
+
+    async def read(self, session: Session) -> bytes:
+        line = np.empty(self.stop - self.start, BYTE)
+        await session.fill(await self.text.reads(session, self.start, line))
+        return line.tobytes()
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Shard:
     """One file or object holding tokens. Shards pickle and hold no connection."""
@@ -126,11 +152,11 @@ class Shard:
     """The type of its tokens, in this machine's byte order."""
     num_tokens: int
     tokens: Array = field(default_factory=Array)
-    """A shard with no file leaves this out, and has `token_reads` of its own."""
+    """A shard that is made of others leaves this out, and has `token_reads` of its own."""
     mask: Array | None = None
     mask_is_filling: bool = False
-    columns: Mapping[str, Any] = field(default_factory=dict)
-    """A `KeptColumn` for each field that was kept with its documents."""
+    columns: Mapping[str, KeptColumn] = field(default_factory=dict)
+    """The fields that were kept with its documents."""
     signature: int = 0
     """A checksum of some bytes seen on opening. It tells shards apart but survives a move."""
     documents: DocumentIndex | None = None
@@ -176,10 +202,10 @@ class Shard:
         # Pickling visits all that a shard refers to, so no format can forget to name a sidecar.
         class Collector(pickle.Pickler):
             def persistent_id(self, item: object) -> str | None:
-                if not isinstance(item, File):
-                    return None
-                files.append(item)
-                return item.path
+                if isinstance(item, File):
+                    files.append(item)
+                # An array may be a whole corpus, which must not be copied.
+                return "seen" if isinstance(item, File | np.ndarray) else None
 
         Collector(io.BytesIO()).dump(self)
         return [file for file in dict.fromkeys(files) if file.store is not CACHE]
@@ -221,3 +247,12 @@ class Shard:
 
     def __repr__(self) -> str:
         return f"Shard({self.url!r}, {self.format}, {self.num_tokens:,} {self.dtype} tokens)"
+
+
+def tokens_from_array(array: NDArray[Any], start: int, out: NDArray[Any]) -> None:
+    np.copyto(out, array[start : start + len(out)], casting="unsafe")
+
+
+def random_tokens(seed: int, vocab_size: int, start: int, out: NDArray[Any]) -> None:
+    noise = derive(key_from("synthetic", seed), np.arange(start, start + len(out)))
+    out[:] = ((noise >> np.uint64(32)) * np.uint64(vocab_size)) >> np.uint64(32)

@@ -4,7 +4,6 @@ import json
 import pickle
 import tempfile
 from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,7 +11,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from streamtok.errors import DataError, name_some
 from streamtok.formats import Shard
-from streamtok.formats.support.kept import KeptColumn, dtype_of
+from streamtok.formats.layout import dtype_of
+from streamtok.formats.shard import KeptColumn
 from streamtok.order import Indices
 from streamtok.space.boundaries import document_ends, documents_of
 from streamtok.space.tokens import TokenSpace, bits_between, stored_corpus
@@ -96,8 +96,7 @@ def _columns(shard: Shard) -> Mapping[str, KeptColumn]:
 
 
 def _stored_values(shard: Shard, name: str, dtype: DTypeLike) -> NDArray[Any]:
-    column = _columns(shard)[name]
-    text = with_session(partial(column.checksums.read, start=column.start, stop=column.stop))
+    text = with_session(_columns(shard)[name].read)
     return np.fromiter(json.loads(text), dtype)
 
 

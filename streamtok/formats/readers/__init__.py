@@ -1,1 +1,1 @@
-"""One module for each format, with one function: `claim`, as `formats.base` describes it."""
+"""One module for each kind of file, with `claim` or `open_file`, as `formats.base` describes."""

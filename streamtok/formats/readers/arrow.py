@@ -8,12 +8,10 @@ from typing import IO, Any
 import numpy as np
 
 from streamtok.errors import DataError, name_some
-from streamtok.formats.base import Claim, Probe, damaged
-from streamtok.formats.options import OpenOptions
+from streamtok.formats.base import Claim, OpenOptions, Probe, damaged
 from streamtok.formats.shard import Shard
-from streamtok.formats.support.columns import Columns, Documents, Kind
+from streamtok.formats.support.columns import Columns, Documents, Kind, Lists
 from streamtok.formats.support.decoding import decoded, require
-from streamtok.formats.support.edges import Lists
 from streamtok.formats.support.listed import Entry, claim_listed
 from streamtok.storage import File
 
@@ -40,7 +38,7 @@ async def claim_saved(files: list[File], probe: Probe) -> Claim:
     summaries = [file for file in files if file.name in _SUMMARIES]
     files = [file for file in files if file.name.endswith(".arrow") or file.name == "state.json"]
     found = [file for file in files if file not in probe.named]
-    claimed = await claim_listed(files, probe, "state.json", partial(_parse_state, probe))
+    claimed = await claim_listed(files, probe, "state.json", _parse_state)
     listed = {file.folder for file in claimed}
     tables = [file for file in found if file.name.endswith(".arrow")]
     for table in {file.folder: file for file in tables if file.folder not in listed}.values():
@@ -62,8 +60,8 @@ async def claim_saved(files: list[File], probe: Probe) -> Claim:
     return claimed | {file: [] for file in leftovers + summaries}
 
 
-def _parse_state(probe: Probe, index: File, content: Any) -> list[Entry] | None:
-    if not isinstance(content, dict) or "_data_files" not in content:
+def _parse_state(index: File, content: Any, probe: Probe) -> list[Entry] | None:
+    if "_data_files" not in content:
         return None
     if content.get("_indices_data_files"):
         raise DataError(f"{index.url} picks rows by indices. Load it with `datasets`, and save it.")

@@ -14,9 +14,8 @@ from streamtok.formats import layout
 from streamtok.formats.base import Claim, Probe, check_size, for_each
 from streamtok.formats.layout import MANIFEST_SUFFIX, SHARD_FILE, Manifest, ShardRecord
 from streamtok.formats.readers.megatron import MegatronIndex
-from streamtok.formats.shard import BYTE, DocumentIndex, Shard, StoredArray
+from streamtok.formats.shard import BYTE, DocumentIndex, KeptColumn, Shard, StoredArray
 from streamtok.formats.support.checksums import CheckedArray
-from streamtok.formats.support.kept import KeptColumn
 from streamtok.formats.support.offsets import StoredEnds
 from streamtok.storage import File, Store
 from streamtok.storage.files import DeniedError

@@ -20,7 +20,7 @@ from streamtok.concurrency import in_thread
 from streamtok.errors import DataError
 from streamtok.formats.base import Claim, Probe, contiguous, damaged, for_each, read_array
 from streamtok.formats.raw import dtype_of_width, open_raw
-from streamtok.formats.readers import npy
+from streamtok.formats.readers.headers import is_npy, npy_array, open_npy
 from streamtok.formats.shard import BYTE, Array, AtLeast, Shard, StoredArray
 from streamtok.formats.support.offsets import table
 from streamtok.storage import File, Session, with_session
@@ -148,8 +148,8 @@ async def _open(file: File, index: CsvIndex | None, widths: set[int], probe: Pro
     is_settled = len(widths) == 1 if given is None else widths <= {given.itemsize}
     if index is not None and index.count is None and not is_settled:
         await index.load(probe.session)
-    if with_header := await npy.open_file(file, head, probe):
-        shard = with_header
+    if is_npy(head):
+        shard = await open_npy(file, head, probe)
     elif index is None or (index.count is None and given is not None):
         shard = open_raw(file, head, probe)
     elif index.num_tokens == 0 and not any(head):  # Its writer set it aside, and never filled it.
@@ -167,8 +167,8 @@ async def _open(file: File, index: CsvIndex | None, widths: set[int], probe: Pro
 
 async def _open_mask(file: File, shard: Shard, probe: Probe) -> Array:
     mask, count = StoredArray(file, BYTE), shard.num_tokens
-    if file.size != count and npy.is_npy(head := await probe.head(file)):
-        mask, _ = await npy.stored_array(file, head, probe, kinds="biu")
+    if file.size != count and is_npy(head := await probe.head(file)):
+        mask, _ = await npy_array(file, head, probe, kinds="biu")
     if _MASK.search(file.name) and file.size == mask.offset_bytes + count * mask.dtype.itemsize:
         count = min(count, _CHECKED_VALUES)
         values = await read_array(probe.session, file, mask.dtype, mask.offset_bytes, count)

@@ -56,11 +56,6 @@ class CheckedArray(Array):
             f"were written with. Copy it and {self.table.name} again, or write the corpus again."
         )
 
-    async def read(self, session: Session, start: int, stop: int) -> bytes:
-        out = np.empty(stop - start, self.dtype)
-        await session.fill(await self.reads(session, start, out))
-        return out.tobytes()
-
     async def reads(
         self, session: Session, start: int, out: NDArray[Any], *, is_retry: bool = False
     ) -> Sequence[Read]:

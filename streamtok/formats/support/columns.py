@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamtok.errors import DataError, name_some
-from streamtok.formats.options import OpenOptions
-from streamtok.formats.support import edges
-from streamtok.formats.support.edges import Flags, Lists, Offsets, Way
+from streamtok.formats.base import OpenOptions
 
+Offsets: TypeAlias = NDArray[np.int64]
+Flags: TypeAlias = NDArray[np.bool_]
 Kind: TypeAlias = Literal["integers", "floats", "list", "number", "other"]
 """What a column has in each row: a list of integers, of floats or of other things, or one value."""
 
@@ -30,11 +30,11 @@ _MASKS = (
     *("label_mask", "labels_mask", "response_mask", "answer_mask", "target_mask"),
 )
 _PROMPT_LENGTHS = ("prompt_length", "prompt_len", "prompt_lengths", "prompt_lens")
-_EDGES: dict[str, Way] = {
-    **dict.fromkeys(("seq_lengths", "seq_lens", "doc_lens"), edges.by_lengths),
-    **dict.fromkeys(("sequence_lengths", "document_lengths", "doc_lengths"), edges.by_lengths),
-    **dict.fromkeys(("position_ids", "input_pos"), edges.by_positions),
-}
+_POSITIONS = ("position_ids", "input_pos")
+_EDGES = (
+    *("seq_lengths", "seq_lens", "doc_lens", "sequence_lengths", "document_lengths", "doc_lengths"),
+    *_POSITIONS,
+)
 _HARMLESS = re.compile(
     "token_type_ids|special_tokens_mask|word_ids|(global|decoder)_attention|^length$|_grid_thw$"
 )
@@ -46,6 +46,27 @@ _PROMPT_OR_ANSWER = re.compile(
 )
 """These matter only in a table that has no mask."""
 _RENAME = "If it holds documents' edges, turn it into seq_lengths or position_ids"
+
+
+class Lists(NamedTuple):
+    """Some rows of a column of lists."""
+
+    values: NDArray[Any]
+    lengths: Offsets
+
+    @property
+    def edges(self) -> Offsets:
+        return np.concatenate([[0], np.cumsum(self.lengths)])
+
+    def is_like(self, other: "Lists") -> bool:
+        return np.array_equal(self.lengths, other.lengths)
+
+    def only(self, kept: Flags | None) -> "Lists":
+        """Leave out the padding. None says that there is none."""
+        if kept is None:
+            return self
+        dropped = np.diff(np.flatnonzero(~kept).searchsorted(self.edges))
+        return Lists(self.values[kept], self.lengths - dropped)
 
 
 class Documents(NamedTuple):
@@ -165,11 +186,17 @@ class Columns:
     def _starts(
         self, table: Mapping[str, Lists], kept: Flags | None, row_edges: Offsets
     ) -> Offsets:
-        """Return where documents start inside the rows, not counting the padding."""
-        ways = {name: _EDGES[role] for name, role in self.edges}
+        """Return where documents start inside the rows, not counting the padding.
+
+        `row_edges` is where each row starts, then where the last one ends. Each way of finding the
+        other starts returns None if its column does not fit the rows.
+        """
+        ways = {
+            name: _by_positions if role in _POSITIONS else _by_lengths for name, role in self.edges
+        }
         # Axolotl and LLaMA-Factory number a row's documents in its attention mask.
         if self.finds_edges and self.attention and table[self.attention].values.max(initial=0) > 1:
-            ways[self.attention] = edges.by_numbers
+            ways[self.attention] = _by_numbers
         starts = np.empty(0, np.int64)
         for name, way in ways.items():
             column = table[name]
@@ -231,3 +258,34 @@ def _unusable(url: str, name: str, how: str) -> DataError:
         'mask=. With mask=False every token is trained on, and with document_index="rows" each '
         "row is one document."
     )
+
+
+def _by_positions(column: Lists, row_edges: Offsets) -> Offsets | None:
+    """
+    >>> _by_positions(Lists(np.array([7, 8, 0, 1, 0]), np.array([5])), np.array([0, 5]))
+    array([2, 4])
+    """
+    positions = column.values.astype(np.int64)
+    starts = np.setdiff1d(np.flatnonzero(np.diff(positions) != 1) + 1, row_edges)
+    is_restart = positions[starts] <= 2  # RoBERTa counts from 2.
+    return starts if np.array_equal(column.edges, row_edges) and is_restart.all() else None
+
+
+def _by_numbers(column: Lists, row_edges: Offsets) -> Offsets | None:
+    """Each token has the number of its document, and those rise along a row.
+
+    >>> _by_numbers(Lists(np.array([1, 1, 2, 2, 3]), np.array([5])), np.array([0, 5]))
+    array([2, 4])
+    """
+    numbers = column.values
+    starts = np.setdiff1d(np.flatnonzero(numbers[1:] != numbers[:-1]) + 1, row_edges)
+    return starts if (numbers[starts] > numbers[starts - 1]).all() else None
+
+
+def _by_lengths(column: Lists, row_edges: Offsets) -> Offsets | None:
+    """
+    >>> _by_lengths(Lists(np.array([2, 2, 1]), np.array([3])), np.array([0, 5]))
+    array([2, 4])
+    """
+    ends = np.r_[0, np.cumsum(np.maximum(0, column.values.astype(np.int64)))]  # Less is filling.
+    return np.setdiff1d(ends, row_edges) if np.array_equal(ends[column.edges], row_edges) else None

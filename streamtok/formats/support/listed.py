@@ -17,7 +17,7 @@ class Entry(NamedTuple):
     open: Callable[[File], Awaitable[Shard]]
 
 
-Parser: TypeAlias = Callable[[File, Any], list[Entry] | None]
+Parser: TypeAlias = Callable[[File, Any, Probe], list[Entry] | None]
 """Reads a JSON file's entries, or returns None if it belongs to another format."""
 
 
@@ -40,7 +40,7 @@ async def claim_listed(files: list[File], probe: Probe, name: str, parse: Parser
             content = await probe.json(index)
         except DataError as error:
             content, unreadable = None, error
-        if (entries := _entries(index, content, parse)) is None:
+        if (entries := _entries(index, content, parse, probe)) is None:
             continue
         is_whole = take(index, index.name) is not None
         chosen = [[*filter(None, (take(index, name) for name in e.names))] for e in entries]
@@ -62,7 +62,7 @@ async def claim_listed(files: list[File], probe: Probe, name: str, parse: Parser
                     f"twice an epoch. Pass the folder, or only its outermost {name}."
                 )
             plan[file] = slot, entry
-    # It may be anyone's file, and shards that no list takes are refused by `foreign`. But the
+    # It may be anyone's file, and shards that no list takes are refused by `raw`. But the
     # lists below it must not stand in for it, since they may give another order.
     if unreadable and (plan or probe.named.intersection(lists)):
         raise unreadable
@@ -98,9 +98,9 @@ async def _find_lists(files: list[File], probe: Probe, name: str) -> list[File]:
     return [file for file in await for_each(look, folders) if file]
 
 
-def _entries(index: File, content: Any, parse: Parser) -> list[Entry] | None:
+def _entries(index: File, content: Any, parse: Parser, probe: Probe) -> list[Entry] | None:
     try:
-        entries = parse(index, content)
+        entries = parse(index, content, probe) if isinstance(content, dict) else None
         names = [name for entry in entries or [] for name in entry.names]
         outside = [name for name in names if {"", ".", ".."} & set(name.split("/"))]
     except (LookupError, TypeError, ValueError, AttributeError) as error:

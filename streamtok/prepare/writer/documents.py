@@ -12,10 +12,9 @@ from numpy.typing import NDArray
 from streamtok.corpus import common_dtype
 from streamtok.errors import DataError, name_some
 from streamtok.formats import OpenOptions
+from streamtok.formats.prepacked import LEAST_ROWS, padding_id
 from streamtok.formats.readers.arrow import choose_columns, documents_of
-from streamtok.formats.support.columns import Columns, Documents, Kind
-from streamtok.formats.support.edges import Lists
-from streamtok.formats.support.padding import LEAST_ROWS, padding_id
+from streamtok.formats.support.columns import Columns, Documents, Kind, Lists
 
 Batch: TypeAlias = tuple[Documents, dict[str, list[Any]]]
 """Documents, and their values of the fields to keep."""

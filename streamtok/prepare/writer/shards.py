@@ -17,9 +17,9 @@ from streamtok.formats.layout import (
     Manifest,
     ShardRecord,
     checksum_key,
+    encode_values,
     shard_file,
 )
-from streamtok.formats.support.kept import encode_values
 from streamtok.limits import MAX_SHARDS
 from streamtok.prepare.writer.folders import Append
 from streamtok.storage.sealed import checksums_of
