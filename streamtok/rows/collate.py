@@ -35,6 +35,13 @@ def stack(items: Sequence[Any], name: str = "item") -> Any:
         return first._make(stacked) if hasattr(first, "_make") else type(first)(stacked)
     arrays = _numbers(items)
     if arrays is None:
+        # An empty list may as well be an empty list of strings.
+        if any((alone := _numbers([item])) and 0 not in alone[0].shape for item in items):
+            other = next(item for item in items if _numbers([item]) is None)
+            raise DataError(
+                f"{name} holds numbers in some items and {type(other).__name__} values in others. "
+                "Filter those out, or pass a collate of your own."
+            )
         return list(items)
     if len(shapes := {tuple(array.shape) for array in arrays}) > 1:
         raise DataError(

@@ -121,6 +121,8 @@ def _with_filler_marked(batch: Any, real_rows: int, num_rows: int) -> dict[str, 
     marked.setdefault("loss_mask", np.ones(num_rows, np.bool_))
     for key in _FILLER_VALUES.keys() & marked.keys():
         values: Any = marked[key]
+        if isinstance(values, list) and all(isinstance(value, str) for value in values):
+            continue  # Labels that are text are in no loss.
         if getattr(values, "shape", ())[:1] != (num_rows,):
             raise DataError(
                 f'last_batch="pad" cannot mark its filler rows, since {key!r} is not an array with '

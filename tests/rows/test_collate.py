@@ -52,8 +52,8 @@ def test_a_list_of_arrays_is_fields_and_a_list_of_numbers_is_one_array():
     assert stack([[1, 2], [3, 4]]).tolist() == [[1, 2], [3, 4]]
 
 
-def test_a_field_that_is_not_all_numbers_is_a_list():
-    assert stack([{"x": 1}, {"x": None}]) == {"x": [1, None]}
+def test_a_field_with_no_numbers_is_a_list():
+    assert stack([{"x": []}, {"x": ["a"]}, {"x": None}]) == {"x": [[], ["a"], None]}
 
 
 def test_tuples_of_different_lengths_are_refused():
@@ -72,6 +72,8 @@ def test_a_batch_shares_no_memory_with_its_items():
     [
         (stack, [{"x": [1]}, {"x": [1, 2]}], r"item\['x'\] has the shapes .*st.pad_collate"),
         (stack, [{"x": 1}, {"x": 1, "y": 2}], "same keys"),
+        (stack, [{"x": 1}, {"x": None}], r"item\['x'\] holds numbers .*NoneType"),
+        (st.pad_collate(0), [{"input_ids": [1], "x": x} for x in (None, [2])], "NoneType"),
         (st.pad_collate(0), [{"tokens": [1]}], "key="),
         (st.pad_collate(0), ["some text"], "key="),
         (st.pad_collate(0), [np.ones((1, 2)), np.ones((1, 3))], "first axis"),

@@ -191,6 +191,12 @@ def test_pad_refuses_labels_that_are_not_one_array(container):
         list(st.Pipeline(rows, 2, last_batch="pad"))
 
 
+def test_pad_leaves_labels_that_are_text():
+    (batch,) = st.Pipeline(st.records([{"labels": "cat"}]), 2, last_batch="pad")
+
+    assert (batch["labels"], batch["loss_mask"].tolist()) == (["cat", "cat"], [True, False])
+
+
 def test_pad_marks_filler_in_jax_arrays():
     jnp = pytest.importorskip("jax.numpy")
     rows = st.records([1, 2], collate=lambda items: {"loss_mask": jnp.ones(len(items), bool)})
