@@ -28,6 +28,7 @@ from streamtok.storage import Session
 
 T = TypeVar("T")
 _INDEXES_AT_ONCE = 16
+_WINDOWS = -1
 
 
 @dataclass(eq=False, repr=False)
@@ -97,19 +98,23 @@ class Mixture(Rows):
     async def spans(self, session: Session, rows: Indices) -> Spans:
         sources = self._edges.searchsorted(rows, "right") - 1
         rows, strides = rows + self._shifts[sources], self._strides[sources]
-        if strides.all():  # Windows are found together, however many sources they are in.
+        # Windows are found together, however many sources they are in.
+        if strides.all():
             return Spans.windows(sources, rows * strides, self.layout.columns + 1)
 
         async def spans_of(group: tuple[int, Indices | slice]) -> Spans:
             source, here = group
+            if source == _WINDOWS:
+                return Spans.windows(sources[here], (rows * strides)[here], self.layout.columns + 1)
             return await self._wholes[source].spans(session, rows[here])
 
-        parts = await map_concurrently(spans_of, groups_of(sources), at_once=_INDEXES_AT_ONCE)
-        by_source = Spans.concatenate(parts)
-        owners = np.argsort(sources, kind="stable")[by_source.owners]
+        groups = np.where(strides > 0, _WINDOWS, sources)
+        parts = await map_concurrently(spans_of, groups_of(groups), at_once=_INDEXES_AT_ONCE)
+        grouped = Spans.concatenate(parts)
+        owners = np.argsort(groups, kind="stable")[grouped.owners]
         by_row = np.argsort(owners, kind="stable")
         edges, corpus = np.r_[0, np.cumsum(np.bincount(owners))], sources[owners[by_row]]
-        return Spans(edges, corpus, by_source.starts[by_row], by_source.lengths[by_row])
+        return Spans(edges, corpus, grouped.starts[by_row], grouped.lengths[by_row])
 
     # What they are made of
 
@@ -206,7 +211,8 @@ class Mixture(Rows):
             return self, saved, differences
         rows, past, timeline = self, saved_blends.saved_schedule(saved.rows), saved.timeline
         # A run that has served nothing and now has other weights has no past to keep.
-        if saved.rows.get("began") and (saved.position or past[0] == self.schedule[0]):
+        is_unchanged = past[0 if self.endless else max(past)] == self.schedule[0]
+        if saved.rows.get("began") and (saved.position or is_unchanged):
             name, record = saved.rows["began"]
             if record != self.sources[name].shuffle_record(shuffle_from(record)):
                 return self, saved, [f"the source {name!r} is cut into other shards"]
@@ -214,7 +220,7 @@ class Mixture(Rows):
         if self.endless:  # Its schedule has the past already, but it may have more rows.
             if all(pace.epoch_end == "cross" for pace in timeline.paces):
                 timeline = replace(timeline, num_rows=len(self))
-        elif past[max(past)] == self.schedule[0]:
+        elif is_unchanged:
             rows = replace(rows, schedule=past)
         elif lengthened := saved_blends.with_a_new_end(saved, len(self)):
             schedule = before(past, saved.position) | {saved.position: self.schedule[0]}

@@ -186,7 +186,7 @@ class BlendedOrder(Order):
 
         def has_served(position: int) -> bool:
             """By the end of the round at that position."""
-            progress = self.progress(self._round_stop(position))
+            progress = _progress_at(self, self._round_stop(position))
             return place < progress.reach(source) and place not in progress.backlog.get(source, ())
 
         start = stop = int(self.sequences.plain_served.sum())
@@ -195,10 +195,13 @@ class BlendedOrder(Order):
         if stop >= MAX_POSITION:
             return None
         start = bisect_left(range(stop), True, start, key=has_served)
-        sources, places = self._blended_at(np.arange(start, self._round_stop(start)))
+        sources, places = _round_from(self, start)
         # An epoch of part of a pass ends before some places, and the next one starts after them.
         found = np.flatnonzero((sources == source) & (places == place))
         return start + int(found[0]) if len(found) else None
+
+    def rest_of_round(self, start: int) -> tuple[Indices, Indices]:
+        return self._blended_at(np.arange(start, self._round_stop(start)))
 
     def _places_at(self, positions: Indices) -> tuple[Indices, Indices]:
         if (plain := self.sequences.plain) is None:
@@ -223,3 +226,8 @@ class BlendedOrder(Order):
 
     @abstractmethod
     def _round_stop(self, position: int) -> int: ...
+
+
+# A search asks about the same rounds again and again, and so does the next one.
+_progress_at = lru_cache(128)(lambda order, position: order.progress(position))
+_round_from = lru_cache(2)(BlendedOrder.rest_of_round)

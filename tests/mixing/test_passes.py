@@ -200,6 +200,19 @@ def test_a_finite_mixture_gains_sources_and_passes(is_plain, shuffle, steps):
     assert Counter(name for name, _ in rows_of(last, ALL)) == {"a": 39, "b": 200, "c": 31}
 
 
+def test_a_grown_run_that_went_back_to_its_start_resumes_with_its_past():
+    rows = sources(a=40, b=40)
+    plain = st.Pipeline(rows["a"], 4)
+    plain.seek(5)
+    grown, resumed = (st.Pipeline(st.mix(rows, passes=1), 4) for _ in range(2))
+    grown.load_state_dict(plain.state_dict())
+    grown.seek(0)
+
+    resumed.load_state_dict(grown.state_dict())
+
+    assert drawn(resumed, 20) == drawn(grown, 20)
+
+
 def test_a_grown_run_still_reads_whole_blocks(tmp_path):
     write_shards(tmp_path, np.arange(256 * 16 * 32 * 8 + 1, dtype=np.uint32))
     web, shuffle = st.windows(st.open_corpus(tmp_path, dtype="uint32"), 256), st.Lanes(16, 32)
