@@ -52,8 +52,8 @@ _UNFINISHED = re.compile(
 _COPY = re.compile(r"(?i)( ?\((\d+|copy)\)|( - |[ _-])copy( ?\d+| \(\d+\))?)(?=[./]|$)")
 OTHER_ENDING = re.compile(
     r"\b(labels|targets|(attention |loss )?masks?|(position|token type) ids|offsets|lengths|lens"
-    r"|sizes|index|indices|idx|scores|metadata|^meta|model|weights|embeddings?"
-    r"|optimizer|scheduler|checkpoint|ckpt|tokenizer|vocab|config|manifest|schema|^state|stats)$"
+    r"|sizes|index|indices|idx|scores|metadata|model|weights|embeddings?"
+    r"|optimizer|scheduler|checkpoint|ckpt|tokenizer|vocab|^(meta|config|manifest|schema|state|stats))$"
 )
 """Matches the words of a name that ends by saying that the file holds something else."""
 OTHER_NAME = re.compile(f"^{OTHER_ENDING.pattern}")
@@ -69,7 +69,7 @@ _YEAR, _MONTH = r"(?<!\d)(19\d\d|20[0-3]\d)", "(0[1-9]|1[0-2])"
 _DATE = re.compile(rf"{_YEAR}(\d\d){{0,5}}|\d\d{_MONTH}|([1-3]\d)?{_MONTH}[0-3]\d")
 # These two match a path with # for each digit of its number.
 _NO_COUNT = re.compile(
-    r"(?i)(?<![a-z])v#|#[kmbgt](i?b|t)?(?![a-z0-9])"  # A version, or a number with a unit.
+    r"(?i)(?<![a-z])v#|#[kmbgt](i?b|t)?(?![a-z0-9])|hour=#"  # A version, a unit or an hour.
     r"|part-#+-.*[-.]c\d{3}\."  # Spark writes no file for an empty partition.
 )
 _AFTER_A_YEAR = re.compile(rf"{_YEAR}([-_./=]|\d\d|month|day)+##?(?!#)")
@@ -139,26 +139,28 @@ def refuse_doubles(files: list[File]) -> None:
 def refuse_strangers(
     files: list[File], suspect: re.Pattern[str], bare: Collection[File] = ()
 ) -> None:
-    """Ask about names such as `labels`, unless all the files are named so.
+    """Ask about names such as `labels`, unless all the files have that same one.
 
     Any integers pass for tokens. So of files that are `bare` of an index, ask also about those that
     break a numbering, as `lookup` or `train_0_extra` does beside `train_0`.
     """
     numbered = {_stem(f.path): f for f in bare if _NUMBER_OR_HASH.search(_stem(f.name))}
     training = {file.folder for file in numbered.values() if "train" in splits_in(file.name)}
-    odd = []
+    doubts = {}
     for file in files:
         stem = _stem(file.path)
         subject = " ".join(word for word in _words(_stem(file.name)) if word not in _SPELLINGS)
         extended = re.fullmatch(r"(.*[-_./]\d+)[-_.][A-Za-z][^/]*", stem)
         is_apart = file.folder in training and stem not in numbered and not splits_in(file.name)
         is_misfit = file in bare and (is_apart or (extended and extended[1] in numbered))
-        if is_misfit or suspect.search(subject):
-            odd.append(file.url)
-    if 0 < len(odd) < len(files):
+        if found := suspect.search(subject):
+            doubts[file.url] = found[0]
+        elif is_misfit:
+            doubts[file.url] = stem
+    if len({doubts.get(file.url) for file in files}) > 1:
         raise DataError(
-            f"By name, {name_some(odd)} may hold something other than what the rest do. Choose the "
-            f"data with a pattern, or {READ_AS_THEY_ARE}."
+            f"By name, {name_some([*doubts])} may hold something other than what the rest do. "
+            f"Choose the data with a pattern, or {READ_AS_THEY_ARE}."
         )
 
 

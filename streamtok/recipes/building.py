@@ -1,6 +1,7 @@
 """Makes the calls that a recipe stands for, and those for the recipes that it comes after."""
 
 import inspect
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,8 @@ from streamtok.pipeline import state
 from streamtok.pipeline.batch_sizes import BatchSizes
 from streamtok.recipes.schema import MAKERS, Recipe, Source, Weights
 from streamtok.rows import Rows
+from streamtok.space.muted import NOTHING_MUTED
+from streamtok.space.tokens import stored_corpus
 from streamtok.storage import Store
 from streamtok.storage.files import split_url
 from streamtok.storage.listing import shared_listings
@@ -25,6 +28,7 @@ from streamtok.subsets.unseen import unseen
 
 T = TypeVar("T")
 Credentials: TypeAlias = Mapping[str, Any] | None
+_log = logging.getLogger("streamtok")
 _OPENED_AT_ONCE = 8
 
 
@@ -32,7 +36,6 @@ _OPENED_AT_ONCE = 8
 class _Stock:
     """What a recipe may draw from a source, after those before it."""
 
-    path: list[str]
     whole: Corpus
     left: Corpus
     passes: float = 0.0
@@ -43,11 +46,15 @@ class _Stock:
         where = source.where[self.num_filters :]
         whole = _chosen(self.whole, where, source.mute)
         left = whole if self.left is self.whole else _chosen(self.left, where, source.mute)
-        return _Stock(self.path, whole, left, self.passes, len(source.where))
+        return _Stock(whole, left, self.passes, len(source.where))
+
+
+_Earlier: TypeAlias = dict[tuple[str, ...], _Stock]
+"""What earlier recipes left of each source, by its name and paths."""
 
 
 def training_rows(recipe: Recipe, credentials: Credentials = None) -> Rows:
-    return _blend(recipe, credentials)[0]
+    return _blend(recipe, _left_by(recipe._earlier, credentials), credentials)[0]
 
 
 def plain_rows(recipe: Recipe) -> Rows:
@@ -75,15 +82,23 @@ def validation_rows(recipe: Recipe, credentials: Credentials = None) -> Rows:
         return mix({name: rows for name, rows in found.items() if rows is not None})
 
 
-def _blend(recipe: Recipe, credentials: Credentials) -> tuple[Rows, dict[str, _Stock]]:
-    """Return a recipe's rows, and the stocks as they are once it has drawn on them."""
-    earlier = _left_by(recipe._earlier, credentials) if recipe._earlier else {}
+def _blend(
+    recipe: Recipe, earlier: _Earlier, credentials: Credentials
+) -> tuple[Rows, dict[str, _Stock]]:
+    """Return a recipe's rows, and its stocks as they are once it has drawn on them."""
+    holders = defaultdict(list)
+    for key, stock in earlier.items():
+        for mark in _marks(stock.whole):
+            holders[mark].append(key)
 
     def stock_of(name: str, source: Source) -> _Stock:
-        if name in earlier and earlier[name].path == source.path:
-            return earlier[name].narrowed(source)
+        if stock := earlier.get((name, *source.path)):
+            return stock.narrowed(source)
         stored = _open(source.path, source.options, credentials)
-        return _Stock(source.path, stored, stored).narrowed(source)
+        stock = _Stock(stored, stored).narrowed(source)
+        for key in sorted({key for mark in _marks(stored) for key in holders.get(mark, ())}):
+            _check_renamed(recipe, stock, earlier[key], key[0])
+        return stock
 
     stocks = _for_each_source(recipe, stock_of)
     schedule = _schedule(recipe, {name: Fraction(len(stocks[name].left)) for name in stocks})
@@ -112,7 +127,24 @@ def _blend(recipe: Recipe, credentials: Credentials) -> tuple[Rows, dict[str, _S
                     f"The source {name!r} would get {passes:,.3f} passes, and the limit is "
                     f"{recipe.max_passes:g}. Lower its weight, shorten the run, or raise the limit."
                 )
-    return rows, earlier | stocks
+    return rows, stocks
+
+
+def _marks(corpus: Corpus) -> list[object]:
+    """Return what tells a corpus again: its tokens after a move, and its files among others."""
+    stored = stored_corpus(corpus)
+    return [stored.fingerprint["sample"], *(shard.url for shard in stored.shards)]
+
+
+def _check_renamed(recipe: Recipe, new: _Stock, old: _Stock, old_name: str) -> None:
+    """A source has an earlier one's tokens under another name or path, and so inherits nothing."""
+    problem = f"has tokens of the earlier source {old_name!r}, but not its name and path"
+    muted = new.whole.muted or NOTHING_MUTED
+    if old.whole.muted and muted.first_lacking(old.whole.muted) is not None:
+        raise ValueError(f"It {problem}. Give it those, or `mute` the same documents.")
+    if old.passes and recipe.max_passes:
+        raise ValueError(f"It {problem}. Give it those, so that `max_passes` counts every pass.")
+    _log.warning("A source of %s %s, so it starts afresh.", recipe._file, problem)
 
 
 def _schedule(recipe: Recipe, sizes: Weights) -> dict[int, Weights]:
@@ -132,9 +164,12 @@ def _schedule(recipe: Recipe, sizes: Weights) -> dict[int, Weights]:
     return {start: shares_of(phase.weights or sizes) for start, phase in phases}
 
 
-def _left_by(recipe: Recipe, credentials: Credentials) -> dict[str, _Stock]:
+def _left_by(recipe: Recipe | None, credentials: Credentials) -> _Earlier:
     """Work out the state in which a recipe ends, and ask what that leaves."""
-    rows, stocks = _blend(recipe, credentials)
+    if recipe is None:
+        return {}
+    earlier = _left_by(recipe._earlier, credentials)
+    rows, stocks = _blend(recipe, earlier, credentials)
     with recipe.at("global_batch_size"):
         if recipe.skip and not recipe.global_batch_size:
             raise ValueError("A later recipe needs it, to know which rows the skipped steps hold.")
@@ -153,8 +188,8 @@ def _left_by(recipe: Recipe, credentials: Credentials) -> dict[str, _Stock]:
         # `unseen` takes a filtered remainder for a source, and would go through it again.
         is_used_up = stock.left is not stock.whole and served >= len(part.rows)
         left = stock.whole if is_used_up or part.label in found.whole else found.corpora[part.label]
-        stocks[part.label] = replace(stock, left=left)
-    return stocks
+        earlier[part.label, *recipe.sources[part.label].path] = replace(stock, left=left)
+    return earlier
 
 
 def _for_each_source(recipe: Recipe, work: Callable[[str, Source], T]) -> dict[str, T]:

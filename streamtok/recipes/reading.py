@@ -2,11 +2,12 @@
 
 import difflib
 import glob
-import logging
 import os
 import re
 from collections.abc import Collection
+from functools import cache
 from graphlib import CycleError, TopologicalSorter
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -18,10 +19,9 @@ from streamtok.recipes.schema import Phase, Recipe, RowOptions, Source
 from streamtok.storage.files import split_url
 from streamtok.storage.secrets import kept_options, kept_path
 
-_log = logging.getLogger("streamtok")
-
 _SECTIONS = {"sources": Source, "phases": Phase, "row_options": RowOptions}
 _MOST_MISTAKES = 5
+_MOST_CHARACTERS = 20_000_000
 
 
 def read_recipe(path: str | os.PathLike[str], later: tuple[Path, ...] = ()) -> Recipe:
@@ -45,8 +45,7 @@ def read_recipe(path: str | os.PathLike[str], later: tuple[Path, ...] = ()) -> R
             source.val = source.val and [_beside(file, path) for path in source.val]
             if source.cache_dir:
                 source.cache_dir = _beside(file, source.cache_dir)
-            if recipe._earlier:
-                recipe.sources[name] = _continued(recipe._earlier, name, source)
+            recipe.sources[name] = _continued(recipe._earlier, name, source)
     _check_blend(recipe)
     with recipe.at("skip"):
         if not all(recipe.skipped_steps):
@@ -54,13 +53,12 @@ def read_recipe(path: str | os.PathLike[str], later: tuple[Path, ...] = ()) -> R
     return recipe
 
 
-def _continued(earlier: Recipe, name: str, source: Source) -> Source:
+def _continued(earlier: Recipe | None, name: str, source: Source) -> Source:
     """Add the options and filters of the earlier source that has the same name and path."""
-    while name not in earlier.sources and earlier._earlier:
-        earlier = earlier._earlier
-    if (old := earlier.sources.get(name)) is None or old.path != source.path:
-        _log.warning("The source %r is new data: no earlier one has its name and path.", name)
+    if earlier is None:
         return source
+    if (old := earlier.sources.get(name)) is None or old.path != source.path:
+        return _continued(earlier._earlier, name, source)
     options = {"split": "train"} | old.options
     if changed := [key for key, value in source.options.items() if options.get(key) != value]:
         raise ValueError(f"It goes on from {earlier._file}, which has another {changed[0]}.")
@@ -73,6 +71,17 @@ class _Loader(yaml.SafeLoader):
     """Leaves a word as text until the schema says what it is, so `no` and `010` can be names."""
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        @cache
+        def size_of(node: yaml.Node) -> int:
+            inner = chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
+            return 1 + (len(inner) if isinstance(inner, str) else sum(map(size_of, inner)))
+
+        # A few lines of aliases to aliases can stand for more than any memory holds.
+        if size_of(node) > _MOST_CHARACTERS:
+            raise yaml.YAMLError(f"with its aliases, it has over {_MOST_CHARACTERS:,} characters")
+        return super().construct_document(node)
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node, names = super().compose_mapping_node(anchor), set()
@@ -98,7 +107,7 @@ def _described(error: Exception) -> str:
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
         advice = 'Indent with plain spaces, and put quotes around a sign such as ">="'
         return f"line {error.problem_mark.line + 1}: {error.problem}. {advice}."
-    return f"It cannot be read as UTF-8 text: {getattr(error, 'strerror', error)}."
+    return f"It cannot be read as YAML in UTF-8: {getattr(error, 'strerror', error)}."
 
 
 def _mistake(mistake: Any) -> str:

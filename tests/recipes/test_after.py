@@ -1,5 +1,6 @@
 """`after` goes on with what an earlier recipe left, with no checkpoint of that."""
 
+import shutil
 from collections import Counter
 from functools import partial
 
@@ -77,12 +78,39 @@ def test_another_path_under_the_same_name_is_new_data(cook):
     assert len(cook(moved).rows.blended[0].rows) == len(cook(fresh).rows.blended[0].rows) == 249
 
 
-def test_a_source_that_goes_on_from_none_is_announced(cook, caplog):
+MUTING = edited("path: web", "path: web, mute: [0]", 'bin"', 'bin", mute: [0], eos_id: 100009')
+
+
+@pytest.mark.parametrize(
+    "source", ["path: web", "path: copy", "path: [python/train.bin, python/val.bin], dtype: uint32"]
+)
+def test_earlier_tokens_by_another_name_escape_no_muting_and_no_limit(cook, folder, caplog, source):
+    shutil.copytree(folder / "web", folder / "copy", dirs_exist_ok=True)
+    renamed = edited("web: {path: web", f"best: {{{source}", "web: 1", "best: 1", text=LATER)
+    cook(MUTING, name="first.yaml")
+    with pytest.raises(ValueError, match=r"sources\.best: It has tokens of .*`mute`"):
+        cook(renamed)
     cook(name="first.yaml")
+    with pytest.raises(ValueError, match=r"sources\.best: It has tokens of .*`max_passes`"):
+        cook(renamed + "max_passes: 9")
     cook(LATER)
-    assert "new data" not in caplog.text
-    cook(edited("path: web", "path: rust", text=LATER))
-    assert "'web' is new data" in caplog.text
+    assert "afresh" not in caplog.text
+    assert len(cook(renamed).steps()) == 20
+    assert "afresh" in caplog.text
+
+
+def test_earlier_tokens_may_have_another_name_if_it_mutes_the_same(cook):
+    cook(MUTING, name="first.yaml")
+    source = "best: {path: web, mute: [0, 1]"
+    later = learnt(cook(edited("web: {path: web", source, "web: 1", "best: 1", text=LATER)))
+    assert min(later) >= 20
+
+
+def test_a_source_stays_muted_after_a_recipe_that_gave_its_name_to_other_data(cook):
+    cook(edited("0.5]]", f"0.5]], mute: {[*range(5, 400, 10)]}"), name="first.yaml")
+    cook(edited("path: web", "path: rust", text=LATER), name="second.yaml")
+    last = learnt(cook(edited("first", "second", text=LATER)))
+    assert {n // 10 % 10 for n in last if n < 100_000} == {6, 7, 8, 9}
 
 
 def test_a_filtered_remainder_that_was_used_up_gives_way_to_the_whole_source(cook):

@@ -46,7 +46,9 @@ def test_no_is_a_language_in_a_filter(cook):
     assert {number % 3 for number in documents} == {1}
 
 
+ALIASES = "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(40))
 MISTAKES = [
+    ("a0: &a0 {b: c}\n" + ALIASES + RECIPE, "with its aliases"),
     (edited('">="', ">="), "put quotes around a sign"),
     (edited('">="', "!="), "quotes around a sign"),
     (RECIPE + "after:", "after: "),
@@ -88,7 +90,7 @@ MISTAKES = [
     (edited("size: 8", "size: 6"), "global_batch_size=6 is not a multiple of 4"),
     (edited("  rust:", "\trust:"), "line 7: found character '\\t'"),
     (RECIPE + "---\n" + RECIPE, "line 14: but found another document"),
-    (("# Größe\n" + RECIPE).encode("latin-1"), "read as UTF-8"),
+    (("# Größe\n" + RECIPE).encode("latin-1"), "in UTF-8"),
     ("", "seq_len: Field required"),
     ("- a", "the top level: It needs keys"),
     ("[" * 5000, "cannot be read"),
