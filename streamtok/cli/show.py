@@ -15,7 +15,7 @@ from streamtok.pipeline import Pipeline
 from streamtok.prepare.tokenizing.tokenizers import Tokenizer
 from streamtok.provenance import Origin
 from streamtok.rows import text
-from streamtok.rows.shifts import shift_of
+from streamtok.rows.windows import shift_of
 from streamtok.storage import Session, with_session
 
 _ROWS_AT_ONCE = 32

@@ -10,8 +10,7 @@ from streamtok.mixing.weighted_order import MixtureOrder
 from streamtok.order import Order
 from streamtok.order.orders import Blocks, SingleOrder
 from streamtok.rows import Rows
-from streamtok.rows.base import unsliced
-from streamtok.rows.saved_run import SavedRun
+from streamtok.rows.base import SavedRun, unsliced
 from streamtok.rows.windows import Windows
 from streamtok.subsets.stitched import Computed
 

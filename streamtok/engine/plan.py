@@ -22,7 +22,7 @@ from streamtok.engine.job import Job, Sizes
 from streamtok.engine.stats import Meter
 from streamtok.order import NO_POSITION, Indices
 from streamtok.rows import Spans
-from streamtok.rows.shifts import shifted
+from streamtok.rows.windows import shifted
 from streamtok.storage import Session
 
 _FIRST_PLAN_ROWS = 256

@@ -1,16 +1,25 @@
-"""`mix`: checks that sources fit together, and makes a mixture of them."""
+"""`mix`: checks its sources and their weights, and makes a mixture of them."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Iterable, Mapping
+from decimal import Decimal
 from fractions import Fraction
-from typing import Any
+from numbers import Real
+from typing import Any, TypeAlias
 
 from streamtok.corpus.vocabulary import require_one_vocabulary
 from streamtok.errors import DataError, name_some
+from streamtok.limits import MAX_POSITION, checked_int
 from streamtok.mixing.mixture import Mixture
-from streamtok.mixing.schedule import Weights, checked_passes, checked_schedule
+from streamtok.mixing.quotas import whole_weights
+from streamtok.mixing.saved_blends import Schedule
 from streamtok.rows import Layout, Rows
 
+Weights: TypeAlias = Mapping[str, float]
+
 MAX_SOURCES = 10_000
+MAX_PHASES = 10_000
+MAX_WEIGHTS = 1_000_000
 
 
 def mix(
@@ -54,8 +63,8 @@ def mix(
         if weights is not None:
             raise ValueError("Give mix weights or passes, not both: either decides the shares.")
         sizes = {name: len(rows) for name, rows in sources.items()}
-        return Mixture(sources, {0: checked_passes(passes, sizes)}, endless=False)
-    schedule = checked_schedule(_default_weights(sources) if weights is None else weights, sources)
+        return Mixture(sources, {0: _checked_passes(passes, sizes)}, endless=False)
+    schedule = _checked_schedule(_default_weights(sources) if weights is None else weights, sources)
     return Mixture(sources, schedule, is_by_size=weights is None)
 
 
@@ -100,3 +109,70 @@ def _check_source(name: object, rows: object) -> None:
         )
     if len(rows) == 0:
         raise DataError(f"The source {name!r} has no rows. Check its slice, or leave it out.")
+
+
+def _checked_schedule(weights: Weights | Mapping[int, Weights], names: Collection[str]) -> Schedule:
+    """Read either form of `weights`.
+
+    >>> _checked_schedule({0: {"a": 0.7, "b": 0.3}, 5: {"b": 3, "a": 7}, 9: {"a": 2}}, "ab")
+    {0: {'a': 7, 'b': 3}, 9: {'a': 1}}
+    """
+    is_schedule = isinstance(weights, Mapping) and any(
+        isinstance(value, Mapping) for value in weights.values()
+    )
+    phases: Mapping[Any, Any] = weights if is_schedule else {0: weights}
+    if len(phases) > MAX_PHASES or len(phases) * len(names) > MAX_WEIGHTS:
+        raise ValueError(
+            f"A schedule is limited to {MAX_PHASES:,} changes and {MAX_WEIGHTS:,} weights in all, "
+            "as each checkpoint holds it. Change them less often."
+        )
+    phases = {checked_int("A position in weights", start, 0): phases[start] for start in phases}
+    if 0 not in phases:
+        raise ValueError(f"The schedule starts at {min(phases):,}. Give the weights at 0 as well.")
+    schedule: Schedule = {}
+    for position in sorted(phases):
+        what = f"weights at position {position:,}" if is_schedule else "weights"
+        exact = _positive(phases[position], names, what)
+        whole = dict(zip(exact, whole_weights(list(exact.values())), strict=True))
+        if whole != next(reversed(schedule.values()), None):
+            schedule[position] = whole
+    _require_all(names, phases.values(), "weights")
+    return schedule
+
+
+def _checked_passes(passes: float | Weights, sizes: Mapping[str, int]) -> dict[str, int]:
+    """Return how many rows an epoch has of each source that is used.
+
+    >>> _checked_passes({"a": 2, "b": 0.5, "c": 0}, {"a": 10, "b": 7, "c": 5})
+    {'a': 20, 'b': 3}
+    """
+    each = passes if isinstance(passes, Mapping) else dict.fromkeys(sizes, passes)
+    exact = _positive(each, sizes, "passes")
+    _require_all(sizes, [each], "passes")
+    counts = {name: int(number * sizes[name]) for name, number in exact.items()}
+    checked_int("The number of rows in these passes", sum(counts.values()), 1, MAX_POSITION // 16)
+    return {name: count for name, count in counts.items() if count}
+
+
+def _require_all(names: Collection[str], given: Iterable[Weights], what: str) -> None:
+    if unnamed := sorted(set(names).difference(*given)):
+        raise ValueError(f"{what} has no entry for {name_some(unnamed)}. Give each one, even 0.")
+
+
+def _positive(numbers: Any, names: Collection[str], what: str) -> dict[str, Fraction]:
+    """Check numbers by source, and return the positive ones in order of name."""
+    if not isinstance(numbers, Mapping):
+        raise TypeError(f'The {what} must be a dict such as {{"web": 7}}, not {numbers!r}.')
+    for name, number in numbers.items():
+        if name not in names:
+            known = name_some(list(names), most=20)
+            raise ValueError(f"The {what} name {name!r}, but the sources are {known}.")
+        if isinstance(number, bool) or not isinstance(number, Real | Decimal):
+            raise TypeError(f"In the {what}, {name!r} must be a number, not {number!r}.")
+        if not 0 <= float(number) < math.inf:
+            raise ValueError(f"In the {what}, {name!r} must be finite and not negative: {number}.")
+    used = sorted(name for name, number in numbers.items() if number)
+    if not used:
+        raise ValueError(f"The {what} are all zero. At least one must be positive.")
+    # Through text, so that a float32 0.7 is seven tenths too.
+    return {name: Fraction(str(numbers[name])) for name in used}

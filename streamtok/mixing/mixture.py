@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,8 +12,7 @@ from streamtok.errors import DataError, name_some
 from streamtok.limits import MAX_POSITION, checked_int
 from streamtok.mixing import saved_blends
 from streamtok.mixing.finite_order import FiniteOrder
-from streamtok.mixing.remainder import mixed_remainder
-from streamtok.mixing.schedule import Schedule, before, first_difference
+from streamtok.mixing.saved_blends import Schedule, before, first_difference
 from streamtok.mixing.sequences import BlendedOrder, PlainStart, Sequences
 from streamtok.mixing.weighted_order import MixtureOrder
 from streamtok.order import Indices, Lanes, Order, Shuffle, Timeline
@@ -21,12 +20,10 @@ from streamtok.order.orders import SingleOrder, default_block_rows
 from streamtok.order.pairs import groups_of
 from streamtok.order.remainder import RowSet
 from streamtok.rows import Layout, Rows, Spans
-from streamtok.rows.base import Part, RowSlice, unsliced
-from streamtok.rows.saved_run import Saved, shuffle_from
+from streamtok.rows.base import Part, RowSlice, Saved, shuffle_from, unsliced
 from streamtok.rows.windows import Windows
 from streamtok.storage import Session
 
-T = TypeVar("T")
 _INDEXES_AT_ONCE = 16
 _WINDOWS = -1
 
@@ -62,6 +59,8 @@ class Mixture(Rows):
         self.mean_row_tokens = max(rows.mean_row_tokens for rows in sources)
         self.weight_changes = [*self.schedule][1:]
 
+        numbers = sorted(range(len(sources)), key=list(self.given).__getitem__)
+        self._as_given = np.argsort(numbers)
         layouts = [rows.layout for rows in sources]
         tables = [tables for layout in layouts for tables in layout.stored.tables]
         # A batch has the keys of every source, whichever are in it.
@@ -73,7 +72,7 @@ class Mixture(Rows):
             has_segments=any(layout.has_segments for layout in layouts),
             is_one_span=all(layout.is_one_span for layout in layouts),
             lines=layouts[0].lines,
-            source_numbers=sorted(range(len(sources)), key=list(self.given).__getitem__),
+            source_numbers=numbers,
             stored=layouts[0].stored._replace(tables=tables),
         )
         # Nothing else may decide this, or adding a source would change the past.
@@ -124,11 +123,7 @@ class Mixture(Rows):
 
     @property
     def blended(self) -> Sequence[Part]:
-        return self._as_given(self._parts)
-
-    def _as_given(self, by_name: Sequence[T]) -> list[T]:
-        values = dict(zip(self.sources, by_name, strict=True))
-        return [values[name] for name in self.given]
+        return [self._parts[source] for source in self._as_given]
 
     def each_row_once(self) -> Rows:
         return self if self.endless else Mixture(self.given, {0: dict.fromkeys(self.sources, 1)})
@@ -147,7 +142,7 @@ class Mixture(Rows):
         else:  # An evaluation takes the sources in turn.
             epochs, rest = divmod(position, len(self))
             counts = np.diff(epochs * self._edges + np.minimum(self._edges, rest))
-        return np.array(self._as_given(counts.tolist()))
+        return counts[self._as_given]
 
     def unserved(
         self, order: Order, timeline: Timeline, position: int, *, current: bool
@@ -161,8 +156,8 @@ class Mixture(Rows):
             )
         epochs = max(1, -(-position // timeline.num_rows)) if current else 1
         end = MAX_POSITION if self.endless else epochs * timeline.num_rows
-        left = mixed_remainder(cast(BlendedOrder, order), timeline, position, end, current=current)
-        return self._as_given(left)
+        left = cast(BlendedOrder, order).remainders(timeline, position, end, current=current)
+        return [left[source] for source in self._as_given]
 
     # In which order
 

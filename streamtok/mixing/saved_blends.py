@@ -1,13 +1,17 @@
 """What a state records of a mixture, and which changes a run can go on through."""
 
+import textwrap
+from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from streamtok.errors import name_some
-from streamtok.mixing.schedule import Schedule, before, past_differences
 from streamtok.order import Pace, Shuffle, Timeline
 from streamtok.rows import Rows
-from streamtok.rows.saved_run import Saved, SavedRun, shuffle_from
+from streamtok.rows.base import Saved, SavedRun, shuffle_from
+
+Schedule: TypeAlias = dict[int, dict[str, int]]
+"""The positive whole weights in force from each position on. Neighbours differ."""
 
 
 def identity(sources: dict[str, Rows], schedule: Schedule) -> dict[str, Any]:
@@ -54,7 +58,7 @@ def differences(
             f"the run drew on {name_some(gone)}, which the mixture now lacks (keep the same "
             f"names{advice if mixture.endless else ''})"
         ]
-    found = past_differences(past, schedule, position, current) if mixture.endless else []
+    found = _past_differences(past, schedule, position, current) if mixture.endless else []
     for name in sorted(current.keys() & (used or past[0].keys())):
         changes = current[name].differences(saved["shared"] | saved["sources"][name][1], position)
         found += [f"in the source {name!r}, {change}" for change in changes]
@@ -92,3 +96,32 @@ def with_a_new_end(saved: SavedRun, num_rows: int) -> Timeline | None:
     now = Pace(step, saved.position, timeline.pace_of(step)[0].step_rows, "cross")
     paces = (*past, now) if past else (now._replace(step=0, position=0),)
     return replace(timeline, num_rows=num_rows, paces=paces)
+
+
+def before(schedule: Schedule, position: int) -> Schedule:
+    return {start: weights for start, weights in schedule.items() if start < position}
+
+
+def first_difference(one: Schedule, other: Schedule) -> int | None:
+    return min((start for start in one | other if one.get(start) != other.get(start)), default=None)
+
+
+def _past_differences(
+    saved: Schedule, current: Schedule, position: int, sources: Collection[str]
+) -> list[str]:
+    """Say how two schedules differ before a position, and how to write the change from there."""
+    was, now = before(saved, position), before(current, position)
+    if (first := first_difference(was, now)) is None:
+        return []
+    old, new = (phases[max(before(phases, first + 1))] for phases in (was, now))
+    names = sorted(name for name in old | new if old.get(name) != new.get(name))
+    ahead = {start: weights for start, weights in current.items() if start >= position}
+    meant = was | {position: now[max(now)]} | ahead
+    meant[position] = meant[position] | dict.fromkeys(
+        sorted(set(sources).difference(*meant.values())), 0
+    )
+    return [
+        f"the weights of {name_some(names)} differ from position {first} on, and the run is "
+        f"already at {position} (to change them from there, keep every source and pass "
+        f"weights={textwrap.shorten(repr(meant), 10_000)})"
+    ]

@@ -15,15 +15,17 @@ from typing import NamedTuple, TypeAlias, cast
 import numpy as np
 
 from streamtok.limits import MAX_POSITION
+from streamtok.order import Timeline
 from streamtok.order.orders import Blocks, LaneOrder, Order, SingleOrder
 from streamtok.order.pairs import distinct_pairs, groups_of
 from streamtok.order.permutation import Indices, derive, key_from, permute_each
-from streamtok.order.remainder import whole_rounds
+from streamtok.order.remainder import RowSet, not_served_again, outside, unskipped, whole_rounds
 
 Phases: TypeAlias = Mapping[int, Sequence[int]]
 """From each position on, the whole weight of each source."""
 
 _LEAST_BLOCKS = 16
+_NO_PLACES = np.empty(0, np.int64)
 
 
 class PlainStart(NamedTuple):
@@ -60,6 +62,22 @@ def _block_by_block(order: SingleOrder, start: int) -> Indices:
     positions = np.arange(start, order.round_stop(start))
     rows = order.rows_at(positions)
     return rows[np.lexsort((rows, (positions - start) % order.lanes))]
+
+
+class Progress(NamedTuple):
+    """How far each source has come through its sequence at some position."""
+
+    served: Indices
+    backlog: dict[int, Indices]
+    """By source, the places that were passed over, ascending. All others are served in turn."""
+
+    def reach(self, source: int) -> int:
+        """Return the place from which none has been served."""
+        return int(self.served[source]) + len(self.backlog.get(source, ()))
+
+    @classmethod
+    def of(cls, served: Indices, sources: Indices, places: Indices) -> "Progress":
+        return cls(served, {source: np.sort(places[here]) for source, here in groups_of(sources)})
 
 
 class Sequences:
@@ -127,6 +145,22 @@ class Sequences:
         blocks = Blocks(numbers, rows, partial(self._block_starts, source, epoch))
         return range(first + numbers.start * rows, first + numbers.stop * rows), [blocks]
 
+    def add_between(
+        self, left: RowSet, source: int, first: Progress, then: Progress | None
+    ) -> None:
+        """Add what a source serves of an epoch between two points, or from the first on."""
+        end = (left.epoch + 1) * int(self.sizes[source])
+        start = min(first.reach(source), end)
+        stop = end if then is None else min(then.reach(source), end)
+        owed = first.backlog.get(source, _NO_PLACES)
+        still_owed = _NO_PLACES if then is None else then.backlog.get(source, _NO_PLACES)
+        first_owed = int(still_owed.min(initial=stop))
+        in_blocks, blocks = self.blocks_in(source, start, first_owed, left.epoch)
+        places = np.setdiff1d(np.r_[owed, outside(in_blocks, start, stop)], still_owed)
+        places = places[places < end]
+        rows = self.rows_in(np.full_like(places, source), places) if len(places) else places
+        left.add(rows - self.first_rows[source], blocks)
+
     def _blocks(
         self, sources: Indices, epochs: Indices, nth: Indices, *, inverse: bool = False
     ) -> Indices:
@@ -139,22 +173,6 @@ class Sequences:
 
     def _block_starts(self, source: int, epoch: int, nth: Indices) -> Indices:
         return self._blocks(np.array([source]), np.array([epoch]), nth) * self.block_rows[source]
-
-
-class Progress(NamedTuple):
-    """How far each source has come through its sequence at some position."""
-
-    served: Indices
-    backlog: dict[int, Indices]
-    """By source, the places that were passed over, ascending. All others are served in turn."""
-
-    def reach(self, source: int) -> int:
-        """Return the place from which none has been served."""
-        return int(self.served[source]) + len(self.backlog.get(source, ()))
-
-    @classmethod
-    def of(cls, served: Indices, sources: Indices, places: Indices) -> "Progress":
-        return cls(served, {source: np.sort(places[here]) for source, here in groups_of(sources)})
 
 
 class BlendedOrder(Order):
@@ -202,6 +220,35 @@ class BlendedOrder(Order):
 
     def rest_of_round(self, start: int) -> tuple[Indices, Indices]:
         return self._blended_at(np.arange(start, self._round_stop(start)))
+
+    def remainders(
+        self, timeline: Timeline, position: int, end: int, *, current: bool
+    ) -> list[RowSet]:
+        """Return the rows that each source has not served. The blend's epoch stops at `end`."""
+        sequences = self.sequences
+        stretches: list[tuple[Progress, Progress | None]] = [
+            (self.progress(start), self.progress(stop))
+            for start, stop in unskipped(timeline, position, end)
+            if stop < end
+        ]
+        # The last runs on, through the rows that the mixture was never going to reach.
+        last = max([position, *(stop for start, stop in timeline.skips if start < end)])
+        stretches.append((self.progress(min(last, end)), None))
+        epochs = self.progress(position if current else 0).served // sequences.sizes
+        remainders = [RowSet(epoch=epoch) for epoch in epochs.tolist()]
+        for first, then in stretches:
+            for source, left in enumerate(remainders):
+                sequences.add_between(left, source, first, then)
+
+        dropped = timeline.dropped_before(position)
+        if len(dropped):
+            rows = self.rows_at(dropped[self.epochs_at(dropped) == 0])
+            rows = not_served_again(self, rows, position)
+            for source, left in enumerate(remainders):
+                in_source = rows - sequences.first_rows[source]
+                if left.epoch == 0:
+                    left.add(in_source[(in_source >= 0) & (in_source < sequences.sizes[source])])
+        return remainders
 
     def _places_at(self, positions: Indices) -> tuple[Indices, Indices]:
         if (plain := self.sequences.plain) is None:

@@ -18,7 +18,7 @@ from streamtok.outputs import open_output
 from streamtok.pipeline import lengths, peers
 from streamtok.pipeline.ranks import default_group, refuse_dataloader_workers
 from streamtok.pipeline.run import Loop, Run
-from streamtok.rows.repeats import step_of_repeat
+from streamtok.rows.checks import step_of_repeat
 
 T = TypeVar("T")
 

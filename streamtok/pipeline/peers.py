@@ -12,7 +12,7 @@ from streamtok.pipeline.parallelism import refuse_model_parallelism
 from streamtok.pipeline.ranks import group_ranks
 from streamtok.pipeline.run import RUNS, Run
 from streamtok.rows import Rows
-from streamtok.rows.saved_run import checksum
+from streamtok.rows.base import checksum
 
 _MOST_MEETINGS = 64
 

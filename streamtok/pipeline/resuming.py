@@ -7,7 +7,7 @@ from streamtok.order import Timeline
 from streamtok.pipeline import moves
 from streamtok.pipeline.run import Run
 from streamtok.pipeline.state import State
-from streamtok.rows.muting import unmuted
+from streamtok.rows.checks import unmuted
 
 
 def resume(run: Run, saved: State, *, forget_skips: bool, takes_seed: bool) -> None:

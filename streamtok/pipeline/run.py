@@ -21,7 +21,7 @@ from streamtok.pipeline.ranks import group_ranks
 from streamtok.pipeline.state import State
 from streamtok.provenance.dry_run import memory_warning
 from streamtok.rows import Rows
-from streamtok.rows.muting import muted_records
+from streamtok.rows.checks import muted_records
 
 _log = logging.getLogger("streamtok")
 RUNS: "weakref.WeakSet[Run]" = weakref.WeakSet()

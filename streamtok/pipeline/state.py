@@ -12,7 +12,7 @@ from streamtok.errors import CheckpointError
 from streamtok.limits import MAX_STATE_BYTES
 from streamtok.order import Pace, Timeline
 from streamtok.pipeline.batch_sizes import BatchSizes
-from streamtok.rows.saved_run import SavedRun, checksum
+from streamtok.rows.base import SavedRun, checksum
 
 KEY = "streamtok"
 VERSION = 3

@@ -135,7 +135,7 @@ def plan(job: Job, tokens: float, tokens_per_s: float | None) -> Plan:
     if tokens_per_s is not None and not 0 < tokens_per_s < np.inf:
         raise ValueError(f"tokens_per_s must be a positive number, not {tokens_per_s!r}.")
     columns, step_rows = rows.layout.columns, job.step_rows
-    if isinstance(whole := unsliced(rows)[0], Documents):  # These have no fixed width.
+    if type(whole := unsliced(rows)[0]) is Documents:  # These have no fixed width.
         columns = round(whole.counts.pairs / len(whole))
     steps, total = _steps_for(job.timeline, -(-tokens // columns))
     sources = _sources(job, total, columns)

@@ -15,7 +15,7 @@ from streamtok.limits import MAX_POSITION, checked_int
 from streamtok.order import NO_POSITION
 from streamtok.rows import Rows
 from streamtok.rows.base import Part
-from streamtok.rows.shifts import shift_of
+from streamtok.rows.windows import shift_of
 from streamtok.space.tokens import stored_corpus
 from streamtok.storage import with_session
 from streamtok.subsets.stitched import from_stored

@@ -12,8 +12,7 @@ from streamtok.engine.dealing import dealt
 from streamtok.order import NO_POSITION
 from streamtok.rows import Rows, Spans
 from streamtok.rows.base import unsliced
-from streamtok.rows.shifts import shifted
-from streamtok.rows.windows import Windows
+from streamtok.rows.windows import Windows, shifted
 from streamtok.space.tokens import stored_corpus
 from streamtok.storage import with_session
 from streamtok.subsets.stitched import stored_spans

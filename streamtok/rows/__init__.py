@@ -2,8 +2,7 @@
 
 from streamtok.rows.base import Rows
 from streamtok.rows.documents import documents, packed, pairs
-from streamtok.rows.layout import Layout
-from streamtok.rows.spans import Spans
+from streamtok.rows.layout import Layout, Spans
 from streamtok.rows.windows import windows
 
 __all__ = ["Layout", "Rows", "Spans", "documents", "packed", "pairs", "windows"]

@@ -3,10 +3,13 @@
 Rows turn row numbers into spans of tokens, and have a layout that says how to label those.
 """
 
+import json
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -15,11 +18,31 @@ from streamtok.order import Indices, Lanes, Order, Shuffle, Timeline
 from streamtok.order.balancing import Balancing
 from streamtok.order.orders import ExactOrder, FileOrder, LaneOrder, ShardOrder, SingleOrder
 from streamtok.order.remainder import RowSet, plain_remainder
-from streamtok.rows.layout import Layout
-from streamtok.rows.saved_run import Saved, checksum
-from streamtok.rows.spans import Spans
+from streamtok.rows.layout import Layout, Spans
 from streamtok.rows.text import row_text
 from streamtok.storage import Session, with_session
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    """What rows must know of a saved run, to say whether it can go on with them."""
+
+    step: int
+    timeline: Timeline
+    seed: int
+    shuffle: Any
+    """As `Rows.shuffle_record` gives it."""
+    rows: dict[str, Any]
+    """The identity of the rows."""
+    muted: dict[str, str] = field(default_factory=dict, kw_only=True)
+    """As `muted_records` gives it. No row depends on it."""
+
+    @property
+    def position(self) -> int:
+        return self.timeline.position(self.step)
+
+
+Saved = TypeVar("Saved", bound=SavedRun)
 
 
 class Part(NamedTuple):
@@ -231,3 +254,13 @@ class RowSlice(Rows):
 def unsliced(rows: Rows) -> tuple[Rows, int]:
     """Return the rows that these are a slice of, or themselves, and where they start in those."""
     return (rows.whole, rows.start) if type(rows) is RowSlice else (rows, 0)
+
+
+def shuffle_from(record: Any) -> Shuffle:
+    if not isinstance(record, dict):
+        return record
+    return "shards" if "shards" in record else Lanes(record["lanes"], record["block_rows"])
+
+
+def checksum(fields: object) -> int:
+    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())

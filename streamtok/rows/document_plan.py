@@ -1,33 +1,39 @@
-"""Decides which pieces of which documents each row holds, in one cached pass over their ends.
+"""The cached tables behind rows of documents: the pieces in each row, and their stored columns.
 
-The plan is a table on disk: 16 bytes a piece, and 8 more a packed row. Only the part that some
-rows need is ever in memory.
+The plan takes one pass over the documents' ends, and 16 bytes a piece, and 8 more a packed row.
+Only the part that some rows need is ever in memory.
 """
 
 import hashlib
 import logging
+from collections.abc import Iterable
 from dataclasses import astuple, dataclass, field, replace
+from functools import partial
 from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
+from streamtok.batch import DELIVERED_DTYPES
 from streamtok.concurrency import in_thread, map_concurrently
 from streamtok.corpus import Corpus
 from streamtok.errors import DataError
 from streamtok.limits import MAX_SEQ_LEN, checked_int
 from streamtok.order import Indices
 from streamtok.packing import Packer, split
-from streamtok.rows.targets import check_corpus
+from streamtok.rows.checks import check_corpus
+from streamtok.rows.layout import StoredColumns
 from streamtok.rows.text import SIDES
 from streamtok.space.boundaries import feed_ends, require_boundaries
-from streamtok.space.tables import Append
+from streamtok.space.columns import column_dtype, column_values
+from streamtok.space.tables import Append, cached_tables
 from streamtok.storage import Session, with_session
 
 Overflow: TypeAlias = Literal["split", "truncate", "drop", "error"]
 
 _log = logging.getLogger("streamtok")
 _READS_AT_ONCE = 32
+_BATCH_KEYS = {*DELIVERED_DTYPES, "tokens", "row_seeds", "cu_seqlens", "max_seqlen"}
 
 
 @dataclass(frozen=True)
@@ -181,9 +187,7 @@ class Planner:
             if rules.paired:
                 what, hint = f"The {SIDES[number % 2]} side of pair {number // 2:,}", ""
             elif self._corpus.stores_mask:
-                hint = (
-                    ' The corpus has a loss mask, so "split" could cut an answer from its prompt.'
-                )
+                hint = " The corpus has a loss mask, so a split could part prompt and answer."
             raise DataError(
                 f"{what}, at token offset {offset:,} of {shard.url}, has {lengths[first]:,} tokens "
                 f"and needs {sizes[first]:,} columns, more than {rules.limit_name}={rules.limit}. "
@@ -204,3 +208,41 @@ class Planner:
         self._shard_edges += row_starts.searchsorted(self._shard_starts)
         self._num_pieces += len(starts)
         self._num_rows += len(row_starts)
+
+
+def stored_columns(corpus: Corpus, names: Iterable[str], *, per_token: bool) -> StoredColumns:
+    names = sorted({names} if isinstance(names, str) else {*names})
+    if not names:
+        return StoredColumns()
+    if clashes := sorted(_BATCH_KEYS.intersection(names)):
+        raise ValueError(f"A batch has its own {clashes[0]!r}. Store the column by another name.")
+    key = corpus.cache_key and (corpus.cache_key, names)
+    build = partial(_copy_columns, corpus, names)
+    tables = with_session(partial(cached_tables, corpus.cache_dir, "columns", key, build))
+    return StoredColumns({name: column_dtype(corpus, name) for name in names}, per_token, [tables])
+
+
+async def _copy_columns(corpus: Corpus, names: list[str], session: Session, append: Append) -> None:
+    for nth, name in enumerate(names):
+        await in_thread(partial(_copy_column, corpus, name, append, table=str(nth)))
+    await feed_ends(corpus, session, partial(append, "ends"), "Reading the columns of")
+
+
+def _copy_column(corpus: Corpus, name: str, append: Append, *, table: str) -> None:
+    if (dtype := column_dtype(corpus, name)).hasobject:
+        raise DataError(f"The column {name!r} is not all numbers of one type, as a batch needs.")
+    is_paired = any(shard.pairs for shard in corpus.shards)
+    done = 0
+    for values in column_values(corpus, name):
+        if len(nulls := done + np.flatnonzero(np.isnan(values))):
+            raise DataError(
+                f"The column {name!r} is null in document {nulls[0]:,}. Store a number for each, "
+                f"or use corpus.select(lambda c: ~np.isnan(c[{name!r}]))."
+            )
+        if is_paired and len(unlike := done // 2 + np.flatnonzero(values[::2] != values[1::2])):
+            raise DataError(
+                f"The column {name!r} differs between the sides of pair {unlike[0]:,}, and a "
+                "batch has one value for a pair. Store each side's in a column of its own, on both."
+            )
+        append(table, values.astype(np.promote_types(dtype, np.int64)).view(np.int64))
+        done += len(values)

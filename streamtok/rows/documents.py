@@ -12,14 +12,13 @@ from streamtok.concurrency import in_thread
 from streamtok.corpus import Corpus
 from streamtok.limits import MAX_SEQ_LEN, checked_int
 from streamtok.order import Indices
+from streamtok.order.balancing import Balancing
 from streamtok.order.orders import default_block_rows
 from streamtok.packing import LOOKAHEAD
 from streamtok.rows.base import Rows
-from streamtok.rows.document_plan import DocumentCounts, Overflow, Rules, plan
-from streamtok.rows.layout import Labelling, Layout
-from streamtok.rows.spans import Spans
-from streamtok.rows.stored_columns import stored_columns
-from streamtok.rows.targets import have_targets, require_targets
+from streamtok.rows.checks import count_without_targets, require_targets
+from streamtok.rows.document_plan import DocumentCounts, Overflow, Rules, plan, stored_columns
+from streamtok.rows.layout import Labelling, Layout, Spans
 from streamtok.space.tables import Append, cached_tables
 from streamtok.storage import Session, with_session
 
@@ -116,8 +115,10 @@ def pairs(
     return Documents(corpus, rules, pad_id, multiple_of, columns)
 
 
-class PlannedRows(Rows):
+class Documents(Rows):
     """Rows that a cached plan makes of pieces of documents, and that are then padded."""
+
+    balancing: Balancing = "length"
 
     def __init__(
         self, corpus: Corpus, rules: Rules, pad_id: int, multiple_of: int, columns: Iterable[str]
@@ -173,8 +174,7 @@ class PlannedRows(Rows):
         return tables.read("count").item()
 
     async def _count(self, session: Session, append: Append) -> None:
-        counts = [(~has_target).sum() async for has_target in have_targets(self, session)]
-        append("count", np.array([sum(counts)]))
+        append("count", np.array([await count_without_targets(self, session)]))
 
     def shard_edges(self) -> Indices:
         return self._plan.read("shard_edges")
@@ -200,7 +200,11 @@ class PlannedRows(Rows):
         return Spans(edges, np.zeros_like(starts), starts, sizes + 1)
 
     def identity(self) -> dict[str, Any]:
-        return {
+        limit, capacity = self.rules.limit, self.rules.capacity
+        shape = {"rows": "pairs" if self.rules.paired else "documents", "max_len": limit}
+        if capacity:
+            shape = {"rows": "packed", "seq_len": capacity, "max_document_len": limit}
+        return shape | {
             "pad_id": self.pad_id,
             "overflow": self.rules.overflow,
             "eos_id": self.corpus.eos_id,
@@ -211,22 +215,10 @@ class PlannedRows(Rows):
         }
 
 
-class Documents(PlannedRows):
-    balancing = "length"
-
-    def identity(self) -> dict[str, Any]:
-        kind = "pairs" if self.rules.paired else "documents"
-        return {"rows": kind, "max_len": self.rules.limit} | super().identity()
-
-
-class Packed(PlannedRows):
+class Packed(Documents):
     balancing = "cost"
 
     @property
     def padding(self) -> float:
         """The share of all columns that is padding."""
         return 1 - self.counts.pairs / (len(self) * self.layout.columns)
-
-    def identity(self) -> dict[str, Any]:
-        limits = {"seq_len": self.rules.capacity, "max_document_len": self.rules.limit}
-        return {"rows": "packed"} | limits | super().identity()

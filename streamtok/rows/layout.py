@@ -1,10 +1,74 @@
-"""A layout: all that the engine needs to know, beyond their spans, to make batches of some rows."""
+"""What rows tell the engine: the spans that they lie in, and the layout of their batches."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from streamtok.rows.stored_columns import StoredColumns
+import numpy as np
+from numpy.typing import NDArray
+
+from streamtok.order import Indices
+from streamtok.order.pairs import groups_of
+from streamtok.space.tables import Tables
+
+
+@dataclass(frozen=True)
+class Spans:
+    """Non-empty runs of tokens. Row `i` is made of spans `edges[i]` to `edges[i + 1]`."""
+
+    edges: Indices
+    corpus: Indices
+    """For each span, an index into `Rows.corpora`."""
+    starts: Indices
+    lengths: Indices
+
+    @classmethod
+    def windows(cls, corpus: Indices, starts: Indices, length: int) -> "Spans":
+        """One span for each row, all of one length."""
+        return cls(np.arange(len(starts) + 1), corpus, starts, np.full(len(starts), length))
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Spans"]) -> "Spans":
+        counts = np.concatenate([[0], *(np.diff(part.edges) for part in parts)])
+        return cls(
+            np.cumsum(counts),
+            np.concatenate([part.corpus for part in parts]),
+            np.concatenate([part.starts for part in parts]),
+            np.concatenate([part.lengths for part in parts]),
+        )
+
+    @property
+    def owners(self) -> Indices:
+        """For each span, which of the rows it belongs to."""
+        return np.repeat(np.arange(len(self.edges) - 1), np.diff(self.edges))
+
+    def columns(self, lines: int) -> Indices:
+        """Return how many columns each row fills. In several lines, each span has its own."""
+        join = np.add if lines == 1 else np.maximum
+        return join.reduceat(self.lengths - 1, self.edges[:-1])
+
+    def of_rows(self, start: int, stop: int) -> "Spans":
+        edges = self.edges[start : stop + 1]
+        kept = slice(edges[0], edges[-1])
+        return Spans(edges - edges[0], self.corpus[kept], self.starts[kept], self.lengths[kept])
+
+
+class StoredColumns(NamedTuple):
+    dtypes: Mapping[str, np.dtype[Any]] = {}
+    per_token: bool = False
+    """Whether a row has a value under each token, and not just one."""
+    tables: Sequence[Tables] = ()
+    """For each corpus: where its documents end, and the bits of each column, in order of name."""
+
+    def look_up(self, spans: Spans) -> tuple[Spans, dict[str, NDArray[Any]]]:
+        """Return spans with the values of the document that each starts in. It blocks."""
+        values = {name: np.empty(len(spans.starts), dtype) for name, dtype in self.dtypes.items()}
+        for corpus, here in groups_of(spans.corpus):
+            documents = self.tables[corpus].count_up_to("ends", spans.starts[here])
+            for nth, column in enumerate(values.values()):
+                bits = self.tables[corpus].take(str(nth), documents)
+                column[here] = bits.view(np.promote_types(column.dtype, np.int64))
+        return spans, values
 
 
 class Labelling(NamedTuple):

@@ -18,7 +18,7 @@ from streamtok.limits import checked_int
 from streamtok.order import Indices
 from streamtok.rows.base import Rows
 from streamtok.rows.collate import IGNORED_LABEL, Collate, stack
-from streamtok.rows.spans import Spans
+from streamtok.rows.layout import Spans
 from streamtok.storage import Session
 
 _FILLER_VALUES = {"loss_mask": 0, "attention_mask": 0, "segment_ids": 0, "labels": IGNORED_LABEL}

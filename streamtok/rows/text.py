@@ -12,8 +12,7 @@ from streamtok.corpus import Corpus
 from streamtok.errors import StreamtokError, printable
 from streamtok.formats.layout import shared_record
 from streamtok.prepare.tokenizing.tokenizers import Tokenizer, load_tokenizer, recorded_tokenizer
-from streamtok.rows.layout import Labelling, Layout
-from streamtok.rows.spans import Spans
+from streamtok.rows.layout import Labelling, Layout, Spans
 from streamtok.space.boundaries import document_starts
 from streamtok.storage import Session, with_session
 

@@ -1,5 +1,6 @@
 """Windows: fixed-length rows cut from a corpus at a fixed stride, across shard edges."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,12 +8,12 @@ import numpy as np
 from streamtok.corpus import Corpus
 from streamtok.errors import DataError
 from streamtok.limits import MAX_SEQ_LEN, MAX_TOKENS, check_flags, checked_int
-from streamtok.order import Indices
+from streamtok.order import Indices, Order
 from streamtok.order.orders import default_block_rows
+from streamtok.order.permutation import key_from, permute
 from streamtok.rows.base import Rows
-from streamtok.rows.layout import Labelling, Layout
-from streamtok.rows.spans import Spans
-from streamtok.rows.targets import check_corpus, require_targets
+from streamtok.rows.checks import check_corpus, require_targets
+from streamtok.rows.layout import Labelling, Layout, Spans
 from streamtok.space.boundaries import require_boundaries
 from streamtok.storage import Session
 
@@ -108,3 +109,31 @@ class Windows(Rows):
             if any(shard.row_tokens and shard.finds_starts for shard in self.corpus.shards):
                 identity["divides_rows"] = True
         return identity
+
+
+def shift_of(rows: Rows, seed: int, epoch: int) -> int:
+    """Return how many tokens later the rows of one source start in an epoch."""
+    return int(_offsets(max(1, rows.shift_limit), seed, np.array([epoch]))[0])
+
+
+def shifted(spans: Spans, rows: Rows, order: Order, seed: int, positions: Indices) -> Spans:
+    """Return the spans of the rows at these positions, where their epochs put them."""
+    if not rows.shift_limit:
+        return spans
+    limits = np.array([part.rows.shift_limit for part in rows.parts])[spans.corpus]
+    epochs, starts = order.epochs_at(positions)[spans.owners], spans.starts.copy()
+    for limit in np.unique(limits[limits > 0]).tolist():
+        starts[limits == limit] += _offsets(limit, seed, epochs[limits == limit])
+    return replace(spans, starts=starts)
+
+
+def _offsets(limit: int, seed: int, epochs: Indices) -> Indices:
+    """The first epoch's is 0, and none comes again until all have been used. States depend on each.
+
+    >>> offsets = _offsets(4, 0, np.arange(4)).tolist()
+    >>> offsets[0], sorted(offsets)
+    (0, [0, 1, 2, 3])
+    """
+    distinct, which = np.unique(np.r_[0, epochs % limit], return_inverse=True)
+    offsets = permute(distinct, limit, key_from("shift", seed))
+    return ((offsets - offsets[0]) % limit)[which[1:]]

@@ -180,7 +180,7 @@ def test_a_state_loads_with_more_muted_and_with_fewer_only_if_told_to(tmp_path):
 
 
 def test_more_than_a_state_could_load_is_refused_before_the_run(tmp_path, monkeypatch):
-    monkeypatch.setattr("streamtok.rows.muting._MOST_RECORD_BYTES", 100)
+    monkeypatch.setattr("streamtok.rows.checks._MOST_RECORD_BYTES", 100)
     corpus = written(tmp_path)
     pipeline(st.windows(corpus.mute([3]), 8), 4)
     with pytest.raises(st.DataError, match="select instead"):

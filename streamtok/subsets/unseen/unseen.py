@@ -16,10 +16,9 @@ from streamtok.order.orders import Blocks
 from streamtok.order.remainder import RowSet
 from streamtok.pipeline import state
 from streamtok.rows import Rows
-from streamtok.rows.base import Part, unsliced
-from streamtok.rows.muting import unmuted
-from streamtok.rows.saved_run import shuffle_from
-from streamtok.rows.shifts import shift_of
+from streamtok.rows.base import Part, shuffle_from, unsliced
+from streamtok.rows.checks import unmuted
+from streamtok.rows.windows import shift_of
 from streamtok.subsets.muting import with_muted
 from streamtok.subsets.unseen.leftovers import leftovers
 from streamtok.subsets.unseen.overlaps import refuse_overlaps
