@@ -136,18 +136,34 @@ async def _build(
 ) -> Contents:
     prefix = f"{folder.name}.partial-"
     with TemporaryDirectory(prefix=prefix, dir=folder.parent, ignore_cleanup_errors=True) as place:
-        await build(session, draft := Path(place))
-        contents = {path.name: await in_thread(partial(_seal, path)) for path in draft.iterdir()}
-        if in_use not in (None, contents):
-            raise StorageError(
-                f"The cache in {printable(str(folder))} was damaged, and came out different when "
-                "it was built again, so the data has changed. Open the corpus again."
-            )
-        listing = json.dumps(contents)
-        (draft / "contents").write_text(f"{_digest(folder.name + listing)}\n{listing}")
-        folder.mkdir(exist_ok=True)
-        for name in (*contents, "contents"):
-            (draft / name).replace(folder / name)
+        draft = Path(place)
+        try:
+            await build(session, draft)
+            contents = await _publish(draft, folder, in_use)
+        except Exception:
+            # A rival that no lock kept away takes this draft when it finishes.
+            if draft.is_dir() or (rivals := _read_contents(folder)) is None:
+                raise
+            return rivals
+        # Killed builders' drafts go with ours. They are moved, so that none is ever seen half gone.
+        for left_behind in {*folder.parent.glob(f"{prefix}*")} - {draft}:
+            with contextlib.suppress(OSError):
+                left_behind.rename(draft / left_behind.name)
+    return contents
+
+
+async def _publish(draft: Path, folder: Path, in_use: Contents | None) -> Contents:
+    contents = {path.name: await in_thread(partial(_seal, path)) for path in draft.iterdir()}
+    if in_use not in (None, contents):
+        raise StorageError(
+            f"The cache in {printable(str(folder))} was damaged, and came out different when "
+            "it was built again, so the data has changed. Open the corpus again."
+        )
+    listing = json.dumps(contents)
+    (draft / "contents").write_text(f"{_digest(folder.name + listing)}\n{listing}")
+    folder.mkdir(exist_ok=True)
+    for name in (*contents, "contents"):
+        (draft / name).replace(folder / name)
     return contents
 
 

@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 
 import streamtok as st
+from streamtok.cache import cached
+from streamtok.storage import with_session
 from tests.formats import writers as w
 from tests.support.http_server import HttpServer
 
@@ -184,3 +186,20 @@ def test_a_copy_is_not_mended_from_a_source_that_changed_unseen(tmp_path):
         shutil.rmtree(cache)
         with pytest.raises(st.StorageError, match="the data has changed"):
             corpus.read(0, 9)
+
+
+def test_a_finished_builder_removes_other_drafts_and_a_live_rival_takes_its_result(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("streamtok.cache._is_taken", lambda _: False)  # As on two machines.
+
+    async def build(session, draft):
+        (draft / "a").write_bytes(b"same")
+
+    async def be_overtaken(session, draft):
+        await build(session, draft)
+        await cached(tmp_path, "kind", 1, build, session)
+        assert not [*tmp_path.glob("*.partial-*")]
+
+    entry = with_session(lambda session: cached(tmp_path, "kind", 1, be_overtaken, session))
+    assert entry.read("a").tobytes() == b"same"

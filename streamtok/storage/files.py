@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
 from streamtok.errors import StorageError, name_some, printable
-from streamtok.storage.secrets import kept_options, kept_path
+from streamtok.storage.secrets import kept_options, kept_path, place_and_query
 
 DEFAULT_PATIENCE_S = 360.0
-URL_SECRET = "a URL's password or query"
+URL_LOGIN, URL_QUERY = "a URL's password", "a URL's query"
 _URL = re.compile(r"(?P<protocol>[A-Za-z][A-Za-z0-9+.-]+)://(?P<path>.*)", re.DOTALL)
 _SPOILT_URL = re.compile(r"\w://|(^|:/)[^/]*:[^/]*@|\?[\w.%-]+=")
 _UNCLEAR_URL = re.compile(
@@ -97,7 +97,7 @@ class Store(_Uncopied):
         if self.is_local:
             return printable(path)
         path = path.removeprefix("/") if self.protocol == "memory" else path
-        return printable(f"{self.protocol}://{kept_path(path, is_http=self.is_http)}")
+        return printable(f"{self.protocol}://{place_and_query(path, is_http=self.is_http)[0]}")
 
 
 def split_url(source: str | os.PathLike[str]) -> tuple[str, str]:
@@ -164,8 +164,11 @@ class File(_Uncopied):
     def __reduce__(self) -> tuple[Any, ...]:
         store = self.store
         path = self.path if store.is_local else kept_path(self.path, is_http=store.is_http)
-        make = File if path == self.path else _file_without_secrets
-        return make, (store, path, self.size, self.version, self.pinned_path)
+        fields = store, path, self.size, self.version, self.pinned_path
+        if path == self.path:
+            return File, fields
+        lost = URL_QUERY if path.count("?") < self.path.count("?") else URL_LOGIN
+        return _file_without, (lost, *fields)
 
     @property
     def url(self) -> str:
@@ -190,8 +193,8 @@ class File(_Uncopied):
         return f"File({self.url!r}, size={self.size})"
 
 
-def _file_without_secrets(store: Store, *rest: Any) -> File:
-    store.left_out.add(URL_SECRET)
+def _file_without(lost: str, store: Store, *rest: Any) -> File:
+    store.left_out.add(lost)
     return File(store, *rest)
 
 

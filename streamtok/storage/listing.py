@@ -4,6 +4,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -142,11 +143,17 @@ class Listing:
 
     async def _literal(self, store: Store, path: str, among_many: bool) -> Match:
         folder, _, name = path.rpartition("/")
+        root = path.rstrip("/")
+        # A name with no suffix is most likely a folder's, so trying that first saves a round trip.
+        if "." not in name and not among_many:
+            with suppress(DeniedError):  # A file may be readable where nothing can be listed.
+                if files := await self._walk(store, root):
+                    return Match("folder", store, path, root, files, files)
         # One listing serves many files, but a folder's parent may be vast.
         look_up = self.find if among_many else self._stat
         if name and "/" in path and (file := await look_up(store, folder, name)):
             return Match("file", store, path, folder, [file])
-        files = await self._walk(store, root := path.rstrip("/"))
+        files = await self._walk(store, root)
         return Match("folder", store, path, root, files, files)
 
     async def _glob(self, store: Store, path: str, pattern_start: int) -> Match:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from streamtok.errors import StorageError
-from streamtok.storage.files import Store
+from streamtok.storage.files import URL_QUERY, Store
 from streamtok.storage.secrets import is_protocol
 
 _ALIASES = ({"s3", "s3a"}, {"http", "https"}, {"gs", "gcs"}, {"az", "abfs", "abfss"})
@@ -48,6 +48,8 @@ def options_for(store: Store) -> dict[str, Any]:
     >>> options_for(Store("s3", options)), options_for(Store("https", options))
     ({'anon': True}, {'headers': {'X-Key': 'k'}})
     """
+    if URL_QUERY in store.left_out:  # Checked here, where every way to a store begins.
+        raise store.with_note(StorageError("Without its query, a URL may name another file."))
     sections = {
         name: value
         for name, value in store.options.items()

@@ -22,11 +22,15 @@ _log = logging.getLogger("streamtok")
 class TransientError(Exception):
     """A failure that trying again may cure."""
 
-    def __init__(self, reason: str, *, path: str = "", lost_s: float = 0.0) -> None:
+    def __init__(
+        self, reason: str, *, path: str = "", lost_s: float = 0.0, wait_s: float = 0.0
+    ) -> None:
         super().__init__(reason)
         self.path = path
         self.lost_s = lost_s
         """How long the attempt waited in vain."""
+        self.wait_s = wait_s
+        """How long the store asked to be left alone."""
 
 
 class Patience:
@@ -48,7 +52,7 @@ class Patience:
             try:
                 return await attempt(waited_s)
             except TransientError as error:
-                url, reason = self._store.url(error.path), str(error)
+                url, reason, wait_s = self._store.url(error.path), str(error), error.wait_s
                 waited_s += error.lost_s
             attempts += 1
             if waited_s >= patience_s:
@@ -59,12 +63,12 @@ class Patience:
                 )
                 raise self._store.with_note(gave_up)
             is_news = time.monotonic() - self._warned_at >= _WARN_EVERY_S
-            if is_news and waited_s >= min(_WARN_AFTER_S, patience_s / 4):
+            if is_news and waited_s + wait_s >= min(_WARN_AFTER_S, patience_s / 4):
                 self._warned_at = time.monotonic()
                 trouble = f"Reading {url} has been failing for {waited_s:.0f} s ({reason})."
                 _log.warning("%s Retrying for up to %g s in all.", trouble, patience_s)
             self._traffic.retries += 1
-            sleep_s = min(pause_s * self._jitter.uniform(0.5, 1.0), patience_s - waited_s)
+            sleep_s = min(wait_s + pause_s * self._jitter.uniform(0.5, 1.0), patience_s - waited_s)
             await asyncio.sleep(sleep_s)
             waited_s += sleep_s
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)

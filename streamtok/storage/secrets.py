@@ -15,18 +15,27 @@ _GROUPS = ("client_kwargs", "config_kwargs", "headers", "proxies")
 _MAY_HOLD_A_LOGIN = re.compile(r":.*@|[?#]")
 _WAYS_TO_LOG_IN = ("anon", "google_default", "cache", "cloud", "browser")  # gcsfs's `token`.
 # `split_url` refuses a URL whose login might end anywhere else.
-_HTTP_SECRETS = re.compile(r"^[^/?#]*@|[?#].*", re.DOTALL)
+_HTTP_PARTS = re.compile(r"(?:[^/?#]*@)?([^?#]*)([^#]*).*", re.DOTALL)
 # Elsewhere a name before "@" is no secret, and "?" may be a glob's.
-_OTHER_SECRETS = re.compile(r"^[^/@:]*:[^/]*@|\?[\w.%-]+=.*", re.DOTALL)
+_OTHER_PARTS = re.compile(r"(?:[^/@:]*:[^/]*@)?(.*?)(\?[\w.%-]+=.*|)", re.DOTALL)
+_HARMLESS_QUERY = re.compile(r"(?i)([?&](alt|dl|download|raw|generation|versionid)=[^&]*)*")
+
+
+def place_and_query(path: str, *, is_http: bool) -> tuple[str, str]:
+    """Split what follows `://`, leaving out any login.
+
+    >>> place_and_query("me:pw@host/a?.bin?sig=1", is_http=False)
+    ('host/a?.bin', '?sig=1')
+    """
+    parts = (_HTTP_PARTS if is_http else _OTHER_PARTS).fullmatch(path)
+    assert parts is not None
+    return parts[1], parts[2]
 
 
 def kept_path(path: str, *, is_http: bool) -> str:
-    """Return the host and the path of what follows `://`.
-
-    >>> kept_path("me:pw@host/a?.bin?sig=1", is_http=False)
-    'host/a?.bin'
-    """
-    return (_HTTP_SECRETS if is_http else _OTHER_SECRETS).sub("", path)
+    """Return the host and the path, and the query too if all of it is known to be harmless."""
+    place, query = place_and_query(path, is_http=is_http)
+    return place + query if _HARMLESS_QUERY.fullmatch(query) else place
 
 
 def kept_options(options: Mapping[Any, Any], left_out: list[str]) -> dict[Any, Any]:

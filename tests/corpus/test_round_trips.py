@@ -51,8 +51,8 @@ def test_opening_takes_a_listing_the_headers_and_a_sample(tmp_path, s3, trips, f
     for ending in ("", "/", "/train_*.bin", f"/{name}") if format == "raw" else ("",):
         trips.clear()
         corpus = st.open_corpus(url + ending, dtype="uint16", storage_options=s3.storage_options)
-        # The name is looked up first. A Megatron index's header says where its two ends are.
-        assert trips["depth"] <= (5 if format == "megatron" else 4), ending
+        # A file's name is looked up first. A Megatron index's header says where its two ends are.
+        assert trips["depth"] <= 3 + ("." in ending) + (format == "megatron"), ending
         assert trips["requests"] <= 2 + 32 + 9 * len(PARTS)
         here = st.open_corpus(f"{tmp_path}{ending}", dtype="uint16")
         assert corpus.fingerprint == here.fingerprint

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+import sys
 import time
 import traceback
 from typing import ClassVar
@@ -27,6 +28,9 @@ def cloud_at(protocol, folder):
         for name, value in cloud.environment.items():
             patch.setenv(name, value)
         pytest.importorskip({"gs": "gcsfs", "az": "adlfs", "hf": "huggingface_hub"}[protocol])
+        if protocol == "gs":  # Not its subclass for gRPC, which the stand-in does not speak.
+            plain = sys.modules["gcsfs.core"].GCSFileSystem
+            patch.setitem(sys.modules["fsspec.registry"]._registry, "gs", plain)
         if protocol == "hf":  # It reads the environment only when it is imported.
             patch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
             patch.setattr("huggingface_hub.constants.ENDPOINT", cloud.endpoint)

@@ -1,8 +1,8 @@
 """Google Cloud Storage, Azure and the Hub, through their real libraries, on loopback."""
 
 import asyncio
+import os
 import pickle
-import ssl
 import time
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,7 @@ import pytest
 
 from streamtok.errors import StorageError
 from streamtok.formats.support.identity import read_stamp
-from streamtok.storage import Store, Traffic, open_filesystem, with_session
+from streamtok.storage import Listing, Store, Traffic, open_filesystem, with_session
 from streamtok.storage.files import DeniedError
 from tests.storage.helpers import (
     CLOUDS,
@@ -26,7 +26,7 @@ from tests.storage.helpers import (
 )
 from tests.support.clouds import TOKEN, Azure
 from tests.support.fault_proxy import FaultProxy
-from tests.support.http_server import self_signed
+from tests.support.http_server import range_of, self_signed
 
 EMPTY = {"Content-Length": 0}
 
@@ -50,7 +50,6 @@ def one_by_one(file, count):
     return with_session(work)
 
 
-@only("hf")
 def test_each_range_is_one_request(cloud):
     file, traffic = open_file(cloud.file_url, cloud.given), Traffic()
     assert read_in_parts(file, 20, traffic) == DATA
@@ -78,44 +77,80 @@ def test_a_pickle_holds_no_token(cloud):
 
 
 def test_a_rate_limit_is_waited_out_and_named(cloud, caplog):
-    file = open_file(cloud.file_url, cloud.given, patience_s=8)
-    cloud.tamper = lambda _, *reply: reply if "HTTP 429" in caplog.text else (429, EMPTY, b"")
+    file, times = open_file(cloud.file_url, cloud.given, patience_s=3), []
+
+    def limit(_, *reply):
+        times.append(time.monotonic())
+        return reply if times[1:] else (429, EMPTY | {"RateLimit": '"resolvers";r=0;t=1'}, b"")
+
+    cloud.tamper = limit
     assert read(file) == DATA[1_000:3_000]
+    assert times[1] - times[0] >= 1
+    assert "a rate limit that ends in 1 s" in caplog.text
+
+
+@only("gs", "az")
+def test_a_bucket_that_only_its_library_can_read_is_read_and_still_checked(cloud):
+    file = open_file(cloud.file_url, cloud.given)
+    ours = lambda headers: headers["User-Agent"] == "streamtok"  # noqa: E731
+    cloud.tamper = lambda asked, *reply: (400, EMPTY, b"") if ours(asked.headers) else reply
+    assert one_by_one(file, 10) == DATA[:10]
+    with pytest.raises(StorageError, match="changed"):
+        read(replace(file, version="1"))
+
+
+@only("gs", "az")
+def test_a_reply_that_names_no_version_is_not_taken_on_trust(cloud):
+    file = open_file(cloud.file_url, cloud.given)
+
+    def tamper(asked, *reply):
+        is_ours = asked.headers["User-Agent"] == "streamtok"
+        return (
+            range_of(cloud.folder / "a.bin", asked, {"Content-Length": 2000}) if is_ours else reply
+        )
+
+    cloud.tamper = tamper
+    assert read(file) == DATA[1_000:3_000]
+    with pytest.raises(StorageError, match="changed"):
+        read(replace(file, version="1"))
+
+
+@only("gs", "az")
+@pytest.mark.parametrize("by_library", [False, True])
+def test_a_file_that_changes_between_two_ranges_gives_no_bytes(cloud, by_library):
+    def change_after_one_range(asked, *reply):
+        if by_library and asked.headers["User-Agent"] == "streamtok":
+            return 400, EMPTY, b""
+        if reply[0] == 206 and not changes:
+            changes.append((cloud.folder / "new").replace(cloud.folder / "a.bin"))
+        return reply
+
+    async def work(session):  # In one session, whose library remembers the listing.
+        (file,) = (await Listing(session, cloud.given).match(f"{cloud.url}/*.bin")).files
+        (cloud.folder / "new").write_bytes(DATA[::-1])
+        os.utime(cloud.folder / "new", (1e9, 1e9))
+        cloud.tamper = change_after_one_range
+        return await session.read(file, 0, 10), await session.read(file, 10, 20)
+
+    changes = []
+    with pytest.raises(StorageError, match="changed"):
+        with_session(work)
 
 
 @only("hf")
-def test_a_path_of_the_hub_outside_any_repository_is_refused(cloud):
-    with pytest.raises(StorageError, match="name a repository"):
-        match("hf://buckets/org/name/*.bin", cloud.given)
-
-
-@only("gs", "az")
-def test_a_library_s_own_long_pauses_are_not_waited_for(cloud):
-    file, traffic = open_file(cloud.file_url, cloud.given), Traffic()
-    refusals = [(503, EMPTY, b"")] * 3
-    cloud.tamper = lambda _, *reply: refusals.pop() if refusals else reply
-    assert read_in_parts(file, 1, traffic) == DATA
-    assert traffic.retries + traffic.hedges >= 3
-
-
-@only("gs", "az")
-def test_a_stall_inside_a_library_is_given_up_however_large_the_read(cloud, monkeypatch):
-    monkeypatch.setattr(
-        "streamtok.storage.remote.congestion.Congestion.try_hedge", lambda *_: False
-    )
-    (cloud.folder / "a.bin").write_bytes(DATA * 40)
-    with FaultProxy(cloud.endpoint) as proxy:
-        file = open_file(cloud.file_url, cloud.options(proxy.endpoint), patience_s=0)
-        proxy.set(script=["stall"])
-        with pytest.raises(StorageError, match="no answer for 5 s"):
-            read(file, 0, file.size)
+def test_a_bucket_of_the_hub_is_read_and_a_change_in_it_is_noticed(cloud):
+    files = [open_file(f"hf://buckets/org/name{end}", cloud.given) for end in ("", "/a.bin")]
+    assert [read_in_parts(file, 5) for file in files] == [DATA, DATA]
+    (cloud.folder / "a.bin").write_bytes(DATA[::-1])
+    with pytest.raises(StorageError, match="changed"):
+        read(files[0])
 
 
 @only("gs")
 def test_the_project_that_pays_is_named(cloud):
     file = open_file(cloud.file_url, cloud.given | {"requester_pays": "payer"})
     assert read(file) == DATA[1_000:3_000]
-    assert any("alt=media&userProject=payer" in path for path, _ in cloud.requests)
+    assert cloud.requests[-1][0].endswith(f"generation={file.version}&userProject=payer")
 
 
 @only("az")
@@ -136,8 +171,7 @@ def test_azure_is_read_with_a_shared_access_signature_or_a_token(cloud, monkeypa
     # Azure's library sends tokens only over HTTPS.
     file = open_file(cloud.file_url, cloud.given)
     with Azure(cloud.folder, self_signed(cloud.folder / "ca.pem")) as secure:
-        trusting = ssl.create_default_context(cafile=cloud.folder / "ca.pem")
-        monkeypatch.setattr("aiohttp.connector._SSL_CONTEXT_VERIFIED", trusting)
+        monkeypatch.setenv("SSL_CERT_FILE", str(cloud.folder / "ca.pem"))
         host = f"{secure.endpoint.removeprefix('https://')}/account"
         options = {"account_name": "account", "account_host": host, "credential": Login()}
         assert read(replace(file, store=Store("az", options, 5))) == DATA[1_000:3_000]

@@ -158,3 +158,20 @@ async def test_earlier_calls_are_served_first(fake, monkeypatch):
     async with Session() as session:
         await asyncio.gather(*(session.read_many([(file, 0, 10)] * 150) for file in files))
     assert started == [path for path in paths for _ in range(150)]
+
+
+@pytest.mark.asyncio
+async def test_a_read_whose_caller_has_left_is_not_tried_again(fake):
+    fake.store("b/a.bin", DATA)
+    file, attempts = open_file("fake://b/a.bin"), []
+
+    async def fail_and_leave(method, path):
+        attempts.append(method)
+        caller.cancel()
+        raise OSError("busy")
+
+    fake.before = fail_and_leave
+    async with Session() as session:
+        await asyncio.wait([caller := asyncio.create_task(session.read(file, 0, 10))])
+        await asyncio.wait_for(asyncio.gather(*session.backend(file.store)._workers), 10)
+    assert attempts == ["cat_file"]

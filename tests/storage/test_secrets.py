@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import streamtok as st
-from streamtok.storage import File, Store
+from streamtok.storage import File, Store, open_filesystem
 from tests.storage.helpers import everything_shown, open_file, read
 from tests.support.http_server import HttpServer
 from tests.support.s3_server import KEY, SECRET
@@ -120,14 +120,16 @@ def test_what_is_no_secret_is_kept():
     assert (back.path, back.store.options, back.store.left_out) == (file.path, options, set())
 
 
-def test_a_url_without_its_query_is_read_only_if_it_is_shown_to_be_the_same_file(web):
-    def unpickled():
-        return pickle.loads(pickle.dumps(open_file(f"{web.endpoint}/a.bin?shard=7")))
+def test_a_pickled_url_keeps_a_harmless_query_and_is_not_read_without_any_other(web):
+    def unpickled(query):
+        return pickle.loads(pickle.dumps(open_file(f"{web.endpoint}/a.bin?{query}")))
 
-    assert len(read(unpickled())) == 2_000
-    web.validator = None
-    with pytest.raises(st.StorageError, match="pickle"):
-        read(unpickled())
+    assert len(read(unpickled("alt=media&generation=7"))) == 2_000
+    assert web.requests[-1][0] == "/a.bin?alt=media&generation=7"
+    # Another file of this size may well have the same time, and so the same ETag.
+    for use in (read, lambda file: open_filesystem(file.store)):
+        with pytest.raises(st.StorageError, match=r"another file.*pickle"):
+            use(unpickled("generation=7&shard=7"))
 
 
 @pytest.mark.parametrize("around", [" {}", "\ufeff{}\r\n", "\t{} \n"])

@@ -31,6 +31,7 @@ class _Cloud(HttpServer):
         """Where links and redirects point. Set it to the address of a proxy in front."""
         # These keep the libraries from looking for a metadata service or calling home.
         self.environment = {
+            "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
             "GCSFS_NO_TELEMETRY": "1",
             "GCE_METADATA_HOST": self.endpoint.partition("//")[2],
             "GCE_METADATA_IP": self.endpoint.partition("//")[2],
@@ -149,6 +150,8 @@ class Hub(_Cloud):
             return range_of(self.commits[commit][name], request, {"ETag": "unrelated"})
         if request.headers.get("Authorization") != f"Bearer {TOKEN}":
             return 401, {"X-Error-Code": "RepoNotFound"}, b""
+        if "/buckets/org/name" in path:
+            return self._answer_as_bucket(request, path.partition("/buckets/org/name")[2])
         asked = re.fullmatch(r"(?:/api)?/datasets/org/name(?:/([\w-]+)/([^/]+)/?(.*))?", path)
         action, revision, name = asked.groups("") if asked else ("", "none", "")
         commit = self._commit() if revision in ("", "main") else revision
@@ -171,6 +174,16 @@ class Hub(_Cloud):
         if action == "tree" and (not name or name in folders):
             return _json([entry for entry in entries if entry["path"].rpartition("/")[0] == name])
         return 404, {"X-Error-Code": "EntryNotFound"}, b""
+
+    def _answer_as_bucket(self, request, rest):
+        if rest.startswith("/resolve/"):
+            return range_of(self.file(rest.removeprefix("/resolve/")), request, {})
+        if not rest:
+            facts = {"private": True, "createdAt": "2020-01-01T00:00:00.000Z", "size": 0}
+            return _json(facts | {"id": "org/name", "totalFiles": 0})
+        files = self.commits[self._commit()].items()
+        entries = [(name, file.stat().st_size, file.blob_id) for name, file in files]
+        return _json([{"type": "file", "path": n, "size": s, "xetHash": h} for n, s, h in entries])
 
     def _commit(self):
         files = self.files()

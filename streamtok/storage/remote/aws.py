@@ -6,6 +6,7 @@ blank in, and its signer signs once for each file, since a signature need not co
 """
 
 import functools
+import json
 import os
 import re
 import time
@@ -33,12 +34,29 @@ CLIENT_ARGUMENTS = {
     "use_ssl": "use_ssl",
 }
 _LOG_IN_AGAIN_AFTER_S = 60
-_MODELS = botocore.loaders.create_loader()  # Loading them is most of the time that a client takes.
 _BLANK = "streamtok-blank"
 _MISTAKES = (
     *(boto.ProfileNotFound, boto.ParamValidationError, boto.MissingDependencyException),
     *(boto.BaseEndpointResolverError, boto.EndpointProviderError, TypeError),
 )
+
+
+class _Models(botocore.loaders.Loader):  # type: ignore[misc]
+    """Loads botocore's descriptions of services, which is most of the time that a client takes."""
+
+    def list_available_services(self, type_name: str) -> list[str]:
+        return os.listdir(self.BUILTIN_DATA_PATH)  # Without looking into hundreds of folders.
+
+
+class _ModelFiles(botocore.loaders.JSONFileLoader):  # type: ignore[misc]
+    def _load_file(self, path: str, open_method: Any) -> Any:
+        if not os.path.isfile(path):
+            return None
+        with open_method(path, "rb") as file:
+            return json.load(file)  # Its own ordered dicts take twice as long.
+
+
+_MODELS = _Models(file_loader=_ModelFiles())
 
 
 class Account:
@@ -148,7 +166,7 @@ class Account:
         assert reply is not None
         for key in sorted(filter(None, self._keys or ()), key=len, reverse=True):
             message = message.replace(key, "***")  # A store may quote what it was sent.
-        return StatusError(reply.status, reply.code, message)
+        return StatusError(reply.status, reply.headers, reply.code, message)
 
 
 _accounts: dict[str, Account] = {}

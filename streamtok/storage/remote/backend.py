@@ -16,6 +16,7 @@ import anyio
 
 from streamtok.concurrency import map_concurrently
 from streamtok.concurrency.threads import Outcome, resolve, unwrap
+from streamtok.errors import StorageError
 from streamtok.storage.files import DeniedError, File, Range, Store, Traffic, is_skipped_folder
 from streamtok.storage.kept import KeptCopy
 from streamtok.storage.patience import TransientError
@@ -117,7 +118,7 @@ class RemoteBackend(ABC):
         if not self._notices_changes:
             await map_concurrently(
                 lambda file: self._retrier.run(partial(self._confirm_unchanged, file), file.path),
-                {part.file for part in parts},
+                {part.file for part in parts if not part.file.pinned_path},
                 at_once=self._congestion.limit,
             )
         return views
@@ -148,7 +149,7 @@ class RemoteBackend(ABC):
         while part:
             file, span, outcome = part
             try:
-                request = partial(self._request, file, span)
+                request = partial(self._request, *part)
                 resolve(outcome, (await self._retrier.run(request, file.path, len(span)), None))
             except BaseException as error:  # Only `aclose` cancels, and it leaves no next part.
                 resolve(outcome, (None, error))
@@ -156,7 +157,9 @@ class RemoteBackend(ABC):
             part = self._next_part()
             self._start_workers()  # The limit may have risen.
 
-    async def _request(self, file: File, span: range) -> memoryview:
+    async def _request(self, file: File, span: range, outcome: Outcome) -> memoryview:
+        if outcome.cancelled():  # Or it would hold its place for as long as an outage lasts.
+            raise StorageError("Nobody waits for this read any more.")
         data = await self._read(file, span)
         self._traffic.bytes_fetched += len(data)
         if len(data) == len(span):

@@ -8,6 +8,7 @@ it only creeps up: wide swings open connections, and make Python collect garbage
 import math
 
 _FEWEST, _AT_FIRST = 16, 32
+_SMALL_BYTES, _SMALL_AT_FIRST = 64 << 10, 128
 _MOST_BYTES_IN_FLIGHT = 64 << 20
 _OVERDUE_AT_FIRST_S, _OVERDUE_SOONEST_S = 0.5, 0.05
 _HEDGE_SHARE = 0.02
@@ -21,6 +22,7 @@ class Congestion:
         self._most = most
         self._fewest = min(_FEWEST, most)
         self.limit = min(_AT_FIRST, most)
+        self._limit_for_small = min(_SMALL_AT_FIRST, most)
         self._in_flight = self._bytes_in_flight = 0
         self._was_full = False
         self._latencies_s: list[float] = []
@@ -33,7 +35,9 @@ class Congestion:
     def try_start(self, size: int) -> bool:
         """Take a place for a read, if there is one."""
         self._was_full |= self._in_flight >= self.limit
-        if self._in_flight >= self.limit or self._bytes_in_flight >= _MOST_BYTES_IN_FLIGHT:
+        # Small reads, such as the headers of a corpus that is being opened, hardly load a link.
+        limit = self._limit_for_small if size <= _SMALL_BYTES else self.limit
+        if self._in_flight >= limit or self._bytes_in_flight >= _MOST_BYTES_IN_FLIGHT:
             return False
         self._in_flight += 1
         self._bytes_in_flight += size
@@ -75,6 +79,7 @@ class Congestion:
         elif self._was_full:
             step = self.limit if median_s < 1.5 * self._unloaded_s else 2
             self.limit = min(self._most, self.limit + step)
+        self._limit_for_small = self.limit
         if answered_s := [latency_s for latency_s in latencies_s if latency_s < math.inf]:
             self._overdue_s = max(_OVERDUE_SOONEST_S, 2 * answered_s[len(answered_s) * 9 // 10])
             self._usual_bytes = self._round_bytes // len(latencies_s)

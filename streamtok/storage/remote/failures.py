@@ -16,6 +16,7 @@ from streamtok.storage.secrets import kept_options
 _PASSING_STATUSES = {408, 425, 429, *range(500, 600)} - {501, 505}
 _PASSING_CODES = {"RequestTimeout", "SlowDown", "Throttling", "ThrottlingException"}
 _MISTAKES = (ValueError, TypeError, AttributeError, LookupError, ImportError, NotImplementedError)
+_LIMIT_RESET = re.compile(r"\br=0;\s*t=(\d+)")  # The Hub's: no requests remain, for t seconds.
 _SECRET_URL_PARTS = re.compile(r"""(?<=//)[^\s'"]*@|\?[^'"\n]+""")
 
 _ADVICE = (
@@ -36,10 +37,13 @@ class MissingError(StorageError):
 class StatusError(Exception):
     """An HTTP reply that brings no data."""
 
-    def __init__(self, status: int, code: str = "", message: str = "") -> None:
+    def __init__(
+        self, status: int, headers: Mapping[str, str], code: str = "", message: str = ""
+    ) -> None:
         super().__init__(f"HTTP {status} {code}".rstrip() + f": {message}".rstrip(":. "))
         self.code = code
         self.status = status
+        self.headers = headers
         self.may_pass = status in _PASSING_STATUSES or code in _PASSING_CODES
 
 
@@ -53,6 +57,12 @@ def diagnose(error: Exception, store: Store, path: str) -> StorageError | Transi
     reason = redact(f"{kind}{cause}".rstrip(":. "), store)
     what = f"Could not read {store.url(path)}: {reason}."
 
+    # Not on a 503: MinIO asks for a minute while it starts, and is ready within a second.
+    if reply and status == 429:
+        reset = _LIMIT_RESET.search(reply.headers.get("ratelimit", ""))
+        if (wait := reset[1] if reset else reply.headers.get("retry-after", "")).isdecimal():
+            reason = f"{reason}, a rate limit that ends in {wait} s"
+            return TransientError(reason, wait_s=float(wait))
     if reply and reply.may_pass:
         return TransientError(reason)
     if status in (401, 403) or isinstance(error, PermissionError):
@@ -79,12 +89,13 @@ def as_status(error: BaseException | None, depth: int = 8) -> StatusError | None
     response = getattr(error, "response", None)
     if isinstance(response, dict) and (metadata := response.get("ResponseMetadata")):
         code = response.get("Error", {}).get("Code") or ""
-        return StatusError(metadata.get("HTTPStatusCode", 500), "" if code.isdigit() else code)
+        status, headers = metadata.get("HTTPStatusCode", 500), metadata.get("HTTPHeaders", {})
+        return StatusError(status, headers, "" if code.isdigit() else code)
     if type(error) is OSError and str(error).startswith("Forbidden"):  # As gcsfs puts it.
-        return StatusError(403)
+        return StatusError(403, {})
     for owner, name in ((response, "status_code"), (error, "status"), (error, "code")):
         if isinstance(status := getattr(owner, name, None), int) and 400 <= status < 600:
-            return StatusError(status)
+            return StatusError(status, getattr(response, "headers", None) or {})
     return as_status(error.__cause__, depth - 1)
 
 

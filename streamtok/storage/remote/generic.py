@@ -1,12 +1,9 @@
-"""Stores that are read through their fsspec filesystem, async or not: Google, Azure and others.
+"""Stores that are read through their fsspec filesystem, async or not.
 
 It is asked only for `ls`, `info` and `cat_file`. fsspec's own `walk`, `find` and `glob` take a
 folder that failed to list for an empty one, which would silently shorten a corpus.
-Google's and Azure's own retries are turned off: their first pause is seconds long.
 """
 
-import inspect
-import weakref
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
@@ -17,12 +14,12 @@ from typing import Any
 from streamtok.concurrency import in_thread, map_concurrently
 from streamtok.storage.files import File, Store, Traffic, is_skipped_folder
 from streamtok.storage.options import filesystem_class, options_for
-from streamtok.storage.patience import TransientError
 from streamtok.storage.remote.backend import RemoteBackend
 from streamtok.storage.remote.failures import MissingError
 from streamtok.storage.remote.retry import CALL_S, excused
 
 Info = Mapping[str, Any]
+Instances = list[Any]
 Entries = list[tuple[str, Info]]
 
 # What filesystems call the thing that changes with the content, the most telling first.
@@ -41,7 +38,7 @@ class GenericBackend(RemoteBackend):
         self._class = filesystem_class(store)
         super().__init__(store, traffic, most_at_once or (128 if self._class.async_impl else 16))
         self._options = options_for(store)
-        self._instances: defaultdict[str, list[Any]] = defaultdict(list)
+        self._instances: defaultdict[tuple[str, bool], list[Any]] = defaultdict(list)
 
     async def _stat(self, path: str) -> File | None:
         info = await self._call("info", path)
@@ -95,38 +92,47 @@ class GenericBackend(RemoteBackend):
 
     async def _call(self, method: str, path: str, **arguments: Any) -> Any:
         inner = self._class._strip_protocol(self._url(path))
-        # Some URLs carry settings, such as the host and user of sftp://.
-        from_url = self._class._get_kwargs_from_urls(self._url(path))
-        options = from_url | self._options | {"skip_instance_cache": True}
-        instances = self._instances[repr(from_url)]
+        is_read = method == "cat_file"
 
         def start(fs: Any, name: str) -> Any:
-            if method != "cat_file":
+            if not is_read:
                 fs.invalidate_cache(inner if method == "ls" else fs._parent(inner))
             return getattr(fs, name)(inner, **arguments)
 
         def call_sync() -> Any:
             # Not every filesystem is thread-safe, so an instance serves one call at a time. One
             # that failed is dropped, since its connection may be dead.
-            try:
-                fs = instances.pop()
-            except IndexError:
-                fs = self._make(options)
+            fs, idle = self._take_instance(path, is_read)
             result = start(fs, method)
-            instances.append(fs)
+            idle.append(fs)
             return result
 
         allowed_s = _LISTING_S if method == "ls" else CALL_S
         if self._class.async_impl:
-            if not instances:
-                instances.append(self._make(options | {"asynchronous": True}))
             with excused(allowed_s):
-                return await start(instances[0], f"_{method}")
+                return await start(self._shared_instance(path, is_read), f"_{method}")
         size = arguments.get("end", 0) - arguments.get("start", 0)
         with excused(allowed_s + size / _SLOWEST_BYTES_PER_S):
             return await in_thread(call_sync, nullcontext())
 
-    def _make(self, options: Mapping[str, Any]) -> Any:
+    def _take_instance(self, path: str, is_read: bool) -> tuple[Any, Instances]:
+        """Return a filesystem that serves `path`, and the list to put it back on."""
+        # Some URLs carry settings, such as the host and user of sftp://.
+        from_url = self._class._get_kwargs_from_urls(self._url(path))
+        idle = self._instances[repr(from_url), is_read]
+        with suppress(IndexError):
+            return idle.pop(), idle
+        ours = {"skip_instance_cache": True}
+        if self._class.async_impl:
+            ours["asynchronous"] = True
+        return self._make(from_url | self._options | ours, is_read), idle
+
+    def _shared_instance(self, path: str, is_read: bool = False) -> Any:
+        fs, idle = self._take_instance(path, is_read)
+        idle.append(fs)  # An async filesystem serves many calls at once.
+        return fs
+
+    def _make(self, options: Mapping[str, Any], is_read: bool) -> Any:
         return self._class(**options)
 
     def _url(self, path: str) -> str:
@@ -137,42 +143,3 @@ class GenericBackend(RemoteBackend):
         if isinstance(version, datetime):  # `ls` and `info` may give one time in two forms.
             version = version.timestamp()
         return File(self._store, path, int(info["size"]), str(version).strip('"'))
-
-
-class GoogleBackend(GenericBackend):
-    _is_reading = False
-
-    def _make(self, options: Mapping[str, Any]) -> Any:
-        # Not the class that fsspec names, which speaks gRPC. That does not survive a fork.
-        from gcsfs.core import GCSFileSystem  # type: ignore[import-untyped]
-
-        fs = GCSFileSystem(**options)
-        fs._request = partial(inspect.unwrap(GCSFileSystem._request), fs)
-        return fs
-
-    async def _call(self, method: str, path: str, **arguments: Any) -> Any:
-        self._is_reading |= method == "cat_file"
-        try:
-            return await super()._call(method, path, **arguments)
-        except Exception as error:
-            # These credentials have listed the file. gcsfs calls any failure to renew them a 401.
-            if getattr(error, "code", 0) == 401 and self._is_reading and not self._store.left_out:
-                raise TransientError("the credentials could not be renewed") from None
-            raise
-
-
-class AzureBackend(GenericBackend):
-    def _make(self, options: Mapping[str, Any]) -> Any:
-        fs = super()._make(options)
-        with suppress(AttributeError):
-            fs.service_client._config.retry_policy.total_retries = 0
-        # Its finalizers keep it alive until exit, and then print a traceback for want of a loop.
-        for finalizer in [*weakref.finalize._registry]:  # type: ignore[attr-defined]
-            if (pending := finalizer.peek()) and pending[0] is fs:
-                finalizer.detach()
-        return fs
-
-    async def _close(self, fs: Any) -> None:
-        await fs.service_client.close()
-        if fs.sync_credential is not None:  # Only then is the credential not the user's own.
-            await fs.credential.close()

@@ -1,7 +1,7 @@
 """Checked range reads over HTTP: the backend for `http(s)://`, and checks that S3 shares."""
 
 from streamtok.errors import StorageError
-from streamtok.storage.files import URL_SECRET, File, Store, Traffic
+from streamtok.storage.files import File, Store, Traffic
 from streamtok.storage.options import options_for
 from streamtok.storage.patience import TransientError
 from streamtok.storage.remote.backend import RemoteBackend
@@ -21,7 +21,7 @@ class HttpBackend(RemoteBackend):
         if reply.status == 416:
             return File(self._store, path, 0, "")
         if reply.status not in (200, 206):
-            raise StatusError(reply.status)
+            raise StatusError(reply.status, reply.headers)
         size = _whole_size(reply)
         if size is None or (reply.status == 200 and size > 1) or _is_compressed(reply):
             raise StorageError(
@@ -32,27 +32,24 @@ class HttpBackend(RemoteBackend):
         return File(self._store, path, size, _version(reply))
 
     async def _read(self, file: File, span: range) -> memoryview:
-        if not file.version and URL_SECRET in self._store.left_out:
-            raise StorageError(f"{file.url} has no ETag to show that it is still the same file.")
         return checked_range(file, span, await self._web.get(file.address, span))
 
     async def _disconnect(self) -> None:
         await self._web.aclose()
 
 
-def checked_range(file: File, span: range, reply: Reply) -> memoryview:
+def checked_range(file: File, span: range, reply: Reply, version: str | None = None) -> memoryview:
     """Check that a reply holds a range of the file as it was opened, and return that range.
 
-    The backend checks its length, as for every store.
+    `version` stands in for the reply's ETag. The backend checks the length, as for every store.
     """
     if reply.status not in (200, 206):
-        raise StatusError(reply.status)
+        raise StatusError(reply.status, reply.headers)
     if _is_compressed(reply) and not file.store.is_s3:
         raise TransientError("a range came compressed")
     if reply.status == 200 and not _whole_size(reply) == len(span) == file.size:
         raise TransientError("a web page or a whole file came in place of a range")
-    # A pinned path names one version, whatever the server that holds it calls that.
-    file.check_unchanged(_whole_size(reply), "" if file.pinned_path else _version(reply))
+    file.check_unchanged(_whole_size(reply), _version(reply) if version is None else version)
     asked = f"bytes {span.start}-{span.stop - 1}/"
     if reply.status == 206 and not reply.headers.get("content-range", "").startswith(asked):
         raise TransientError("another range came than was asked for")

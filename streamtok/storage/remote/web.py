@@ -46,7 +46,7 @@ class Web:
             async with self._locks.setdefault(url, asyncio.Lock()):
                 if self._places.get(url) in (None, stale):  # Or another read has just asked.
                     status, headers, _ = await ask(start, NO_BODY)
-                    if (failure := StatusError(status)).may_pass:
+                    if (failure := StatusError(status, headers)).may_pass:
                         raise failure
                     if len(self._places) >= _MOST_PLACES:
                         self._places.clear()
