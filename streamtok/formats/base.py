@@ -15,14 +15,13 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 import anyio
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
 
 from streamtok.concurrency import map_concurrently
 from streamtok.errors import DataError
 from streamtok.formats.layout import Manifest
 from streamtok.formats.shard import Shard, StoredArray
 from streamtok.limits import MAX_MANIFEST_BYTES
-from streamtok.storage import File, Listing, Match, Session
+from streamtok.storage import File, Listing, Match
 from streamtok.storage.kept import kept_as
 
 T = TypeVar("T")
@@ -112,22 +111,6 @@ def check_size(file: File, expected_bytes: int, source: str) -> None:
     """Raise unless a file is exactly as long as `source`, such as "its header", says."""
     if file.size != expected_bytes:
         raise damaged(file, f"it has {file.size:,} bytes, but {source} implies {expected_bytes:,}")
-
-
-async def read_array(
-    session: Session, file: File, dtype: DTypeLike, offset_bytes: int, count: int
-) -> NDArray[np.int64]:
-    """Read stored integers. A count that the file cannot hold allocates nothing."""
-    data = await session.read(file, offset_bytes, offset_bytes + count * np.dtype(dtype).itemsize)
-    return np.frombuffer(data, dtype).astype(np.int64)
-
-
-def check_rising(file: File, offsets: NDArray[np.int64], low: int, high: int) -> None:
-    """Raise unless offsets from an index never decrease, and lie from `low` to `high`."""
-    if len(offsets) and (
-        offsets[0] < low or offsets[-1] > high or (offsets[1:] < offsets[:-1]).any()
-    ):
-        raise damaged(file, f"its offsets do not rise steadily from {low:,} to {high:,}")
 
 
 def contiguous(

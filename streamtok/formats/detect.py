@@ -1,10 +1,12 @@
-"""Decides which format each file is in, and opens it as that."""
+"""Decides which format each file is in, opens it as that, and checks that the shards agree."""
 
+import re
+
+from streamtok.errors import DataError, StorageError, name_some
 from streamtok.formats import raw
-from streamtok.formats.agreement import agreed_shards, refuse_forbidden_sidecars
-from streamtok.formats.base import HEAD_BYTES, Claim, Probe, for_each
+from streamtok.formats.base import HEAD_BYTES, Claim, OpenOptions, Probe, damaged, for_each
 from streamtok.formats.prepacked import as_prepacked
-from streamtok.formats.readers import arrow, datatrove, headers, manifest, megatron, olmo, streaming
+from streamtok.formats.readers import arrow, headers, manifest, megatron, sidecars, streaming
 from streamtok.formats.shard import Shard
 from streamtok.storage import File
 
@@ -13,19 +15,21 @@ _BY_NEIGHBOURS = (
     streaming.claim,
     megatron.claim,
     arrow.claim_saved,
-    datatrove.claim,
-    olmo.claim,
+    sidecars.claim_datatrove,
+    sidecars.claim_olmo,
 )
 """Formats known by a manifest or sidecar, in order of precedence. They see all files at once."""
 
-_BY_CONTENT = (headers.open_file, arrow.open_file)
-"""Formats known by a file's first bytes, or failing that its name. What is left is raw."""
-
 _HEADS_AT_ONCE = 4096
+_TABLES = ("mds", "parquet", "arrow")
+_TOKEN_SUFFIXES = ("bin", "npy", "tokens", "tok", "raw", "dat")
+_MASK = re.compile(r"(\.mask|\.loss|_label_document\.bin|(labels|_mask).*\.npy)$")
+_INDEX = re.compile(r"\.(idx|index|csv\.gz)$")
+_WITH_SIDECARS = ("raw", "npy", "olmo", "datatrove", "megatron")
 
 
 async def open_shards(files: list[File], probe: Probe) -> list[Shard]:
-    """Open `files` as shards, in the order given."""
+    """Open `files` as shards, in the order given, without the empty markers among them."""
     claimed: Claim = {}
     left = files
     for claim in _BY_NEIGHBOURS:
@@ -35,16 +39,110 @@ async def open_shards(files: list[File], probe: Probe) -> list[Shard]:
 
     async def take(pair: tuple[File, bytearray]) -> None:
         file, head = pair[0], bytes(pair[1])
-        for open_file in _BY_CONTENT:
-            if shard := await open_file(file, head, probe):
-                break
+        shard = await headers.open_file(file, head, probe)
+        shard = shard or await arrow.open_file(file, head, probe)
         claimed[file] = [shard or raw.open_raw(file, head, probe)]
 
     for start in range(0, len(left), _HEADS_AT_ONCE):
         group = left[start : start + _HEADS_AT_ONCE]
         heads = await probe.session.read_many([(f, 0, min(f.size, HEAD_BYTES)) for f in group])
         await for_each(take, zip(group, heads, strict=True))
-    refuse_forbidden_sidecars(claimed, probe)
+    _refuse_forbidden_sidecars(claimed, probe)
     claimed |= await headers.mask_filling(claimed, probe)
-    shards = agreed_shards({file: claimed[file] for file in files if claimed[file]}, probe)
+    markers: set[File] = set()
+    for match in probe.matches:
+        if match.kind != "file" and probe.options.check_files:
+            found = {file: shards[0] for file in match.files if (shards := claimed.get(file))}
+            markers |= _check_source(found)
+    shards = [shard for file in files if file not in markers for shard in claimed[file]]
+    _check_arguments([shard for shard in shards if shard.num_tokens], probe.options)
     return await as_prepacked(shards, probe)
+
+
+def _check_source(found: dict[File, Shard]) -> set[File]:
+    """Check the files of one folder or pattern, and return those that are mere markers."""
+    bare = {file for file, shard in found.items() if shard.dtype_is_given and not shard.documents}
+    described = {shard.format: shard for file, shard in found.items() if file not in bare}
+    suffixes = {_suffix(file) for file in found if file not in bare}
+    firsts: dict[str, Shard] = {}
+    for file, shard in found.items():
+        if shard.num_tokens and _kind(firsts.setdefault(file.folder, shard)) != _kind(shard):
+            raise _mixed(firsts[file.folder], shard)
+        if file in bare and file.size and described and shard.format not in described:
+            raise _mixed(next(iter(described.values())), shard)
+        if not file.size and _kind(shard) == "raw file" and _suffix(file) in suffixes:
+            raise damaged(file, "it is empty, unlike the shards around it")
+    if not described:
+        _refuse_odd_suffixes([file for file in found if file.size])
+    return {file for file in bare if described and not file.size}
+
+
+def _kind(shard: Shard) -> str:
+    is_raw = shard.format == "olmo" and shard.dtype_is_given and not shard.documents
+    # Our manifest says which shards have a mask, so none can have been lost.
+    has_mask = shard.stores_mask and shard.format != "streamtok"
+    return f"{'raw' if is_raw else shard.format} file{' with a mask' if has_mask else ''}"
+
+
+def _mixed(one: Shard, other: Shard) -> DataError:
+    return DataError(
+        f"{one.url} is a {_kind(one)} and {other.url} a {_kind(other)}. One may be a copy of the "
+        "other, have lost its index or mask, or not be tokens. Choose one kind with a pattern, or "
+        "pass a list to read both."
+    )
+
+
+def _refuse_odd_suffixes(files: list[File]) -> None:
+    """Refuse raw files that are not named alike: offsets, weights or notes pass for tokens."""
+    kinds = {file: re.sub("[0-9]+", "0", _suffix(file).lower()) for file in files}
+    usual = next((file for file in files if kinds[file] in _TOKEN_SUFFIXES), None)
+    alike = _TOKEN_SUFFIXES if usual else [*kinds.values()][:1]
+    if odd := [file.url for file in files if kinds[file] not in alike]:
+        raise DataError(
+            f"{name_some(odd)} may not be tokens: {(usual or files[0]).url} has another suffix. "
+            "Choose the shards with a pattern or a list, or pass check_files=False to read all."
+        )
+
+
+def _check_arguments(shards: list[Shard], options: OpenOptions) -> None:
+    index = options.document_index not in (True, "rows") and options.document_index
+    named = {"column": options.column, "mask": options.mask, "document_index": index}
+    name = next((name for name, value in named.items() if value), None)
+    if name and shards and not any(shard.format in _TABLES for shard in shards):
+        raise DataError(
+            f"{name}= names a column, but {shards[0].url} is a {shards[0].format} file, which has "
+            f"none. Leave {name} out."
+        )
+    # Where some files need the dtype, it is not a claim about the others.
+    if options.dtype is not None and not any(shard.dtype_is_given for shard in shards):
+        for shard in shards:
+            if shard.dtype != options.dtype:
+                raise DataError(
+                    f'dtype="{options.dtype}" was passed, but {shard.url} is a {shard.format} file '
+                    f"of {shard.dtype}. Leave dtype out: these files record their own."
+                )
+
+
+def _suffix(file: File) -> str:
+    return file.name.rpartition(".")[2] if "." in file.name else ""
+
+
+def _refuse_forbidden_sidecars(claimed: Claim, probe: Probe) -> None:
+    """A mask or index that the store forbids may well exist, so it does not count as absent."""
+    for file, names in probe.forbidden.items():
+        shards = claimed.get(file)
+        if shards is not None and not any(shard.format in _WITH_SIDECARS for shard in shards):
+            continue
+        lacking = {}
+        if probe.options.mask is not False and not any(s.has_mask for s in shards or ()):
+            lacking["mask=False"] = [*filter(_MASK.search, names)]
+        if probe.options.document_index and not any(s.documents for s in shards or ()):
+            lacking["document_index=False"] = [*filter(_INDEX.search, names)]
+        if arguments := [argument for argument in lacking if lacking[argument]]:
+            denied = sorted({name for argument in arguments for name in lacking[argument]})
+            raise StorageError(
+                f"The store denies access (HTTP 401 or 403) to {name_some(denied)} beside "
+                f"{file.url}, which would hold its loss mask or document index. Get access to "
+                "that, or the right to list the folder. If there is no such file, say so: pass "
+                f"open_corpus {', '.join(arguments)}."
+            )

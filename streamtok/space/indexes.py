@@ -5,7 +5,7 @@ from itertools import count
 import numpy as np
 
 from streamtok.formats import Shard
-from streamtok.formats.support import offsets
+from streamtok.formats.support.indexes import table
 from streamtok.order import Indices
 from streamtok.storage import Session
 
@@ -54,4 +54,4 @@ async def _page(shard: Shard, session: Session, number: int) -> Indices:
     index, first = shard.documents, number * _PAGE_DOCUMENTS
     assert index is not None
     stop = min(first + _PAGE_DOCUMENTS, index.num_documents)
-    return await offsets.table(session, (shard, number), lambda _: index.ends(session, first, stop))
+    return await table(session, (shard, number), lambda _: index.ends(session, first, stop))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import streamtok as st
-from streamtok.formats.support import offsets
+from streamtok.formats.support import indexes
 from streamtok.storage import with_session
 from tests.formats import writers as w
 from tests.formats.checks import assert_holds, assert_refused, tokens_of
@@ -133,9 +133,14 @@ def test_mds_labels_become_the_mask_and_padding_is_left_out(tmp_path, encoding):
     assert_holds(w.mds(tmp_path, [shard], columns), DOCS, mask=w.joined(DOCS) % 2)
 
 
-def test_mds_labels_of_unknown_type_are_a_question(tmp_path):
-    w.mds(tmp_path, [{"tokens": DOCS, "labels": DOCS}], INT32 | {"labels": "bytes"})
-    assert_refused(tmp_path, "'labels' .* has the encoding 'bytes'")
+def test_mds_masks_stored_as_bytes_have_the_dtype_that_is_given(tmp_path):
+    labels = [np.where(doc % 2, doc, -100) for doc in DOCS]
+    w.mds(tmp_path, [{"tokens": DOCS, "labels": labels}], {"tokens": "bytes", "labels": "bytes"})
+    assert_holds(tmp_path, DOCS, mask=w.joined(DOCS) % 2, dtype="int32")
+    wider = [row.astype(np.int64) for row in labels]
+    w.mds(tmp_path, [{"tokens": DOCS, "labels": wider}], INT32 | {"labels": "bytes"})
+    assert_refused(tmp_path, "'labels' as bytes")
+    assert_refused(tmp_path, "other lengths", dtype="int32")
     assert_holds(tmp_path, DOCS, mask_option=False)
 
 
@@ -166,13 +171,13 @@ def test_merged_mds_is_read_once_in_the_outer_order(tmp_path, keep_inner):
 
 
 def test_mds_tables_are_bounded_and_stay_out_of_pickles(tmp_path, monkeypatch):
-    monkeypatch.setattr(offsets, "MAX_KEPT_BYTES", 100_000)
+    monkeypatch.setattr(indexes, "MAX_KEPT_BYTES", 100_000)
     docs = list(np.arange(4000, dtype=np.int32).reshape(-1, 2))
     corpus = st.open_corpus(mds(tmp_path, [docs] * 8))
 
     async def read_all(session):
         tokens = await corpus.fetch(session, 0, corpus.num_tokens)
-        return tokens, sum(table.nbytes for table in offsets._kept[session].tables.values())
+        return tokens, sum(table.nbytes for table in indexes._kept[session].tables.values())
 
     tokens, kept_bytes = with_session(read_all)
     np.testing.assert_array_equal(tokens, w.joined(docs * 8))

@@ -14,9 +14,8 @@ from streamtok.formats import layout
 from streamtok.formats.base import Claim, Probe, check_size, for_each
 from streamtok.formats.layout import MANIFEST_SUFFIX, SHARD_FILE, Manifest, ShardRecord
 from streamtok.formats.readers.megatron import MegatronIndex
-from streamtok.formats.shard import BYTE, DocumentIndex, KeptColumn, Shard, StoredArray
-from streamtok.formats.support.checksums import CheckedArray
-from streamtok.formats.support.offsets import StoredEnds
+from streamtok.formats.shard import BYTE, Array, DocumentIndex, KeptColumn, Shard, StoredArray
+from streamtok.formats.support.indexes import CheckedArray, StoredEnds
 from streamtok.storage import File, Store
 from streamtok.storage.files import DeniedError
 
@@ -123,30 +122,28 @@ async def _open(file: File, manifest: Manifest, record: ShardRecord, probe: Prob
     if is_checked:  # Checksums show a change, so a file's time or ETag need not stay the same.
         members = {kind: replace(member, version="") for kind, member in members.items()}
 
-    def checked(kind: str, dtype: np.dtype[np.generic] = BYTE) -> CheckedArray:
+    def array(kind: str, dtype: np.dtype[np.generic] = BYTE, skip_bytes: int = 0) -> Array:
+        if not is_checked:
+            return StoredArray(members[kind], dtype, skip_bytes)
         before = [*members.values()][: [*members].index(kind)]
         at = 4 * sum(layout.count_spans(member.size) for member in before)
         member, key = members[kind], layout.checksum_key(sha256s[kind])
-        return CheckedArray(member, dtype, member.size, members["crc"], at, key)
-
-    def array(kind: str, dtype: np.dtype[np.generic]) -> CheckedArray | StoredArray:
-        return checked(kind, dtype) if is_checked else StoredArray(members[kind], dtype)
+        return CheckedArray(member, dtype, member.size, members["crc"], at, key, skip_bytes)
 
     parts, mask, columns, stop = {"tokens": sha256s["bin"]}, None, {}, 0
     index: DocumentIndex | None = None
     if count := record.num_documents:
         index = MegatronIndex(members["idx"], count, count, record.num_tokens, dtype.itemsize)
         if is_checked:  # Then it is enough to read where documents start, from the second on.
-            skip_bytes = layout.INDEX_HEADER_BYTES + 4 * count + 8
-            ends = replace(checked("idx", np.dtype("<i8")), skip_bytes=skip_bytes)
-            index = StoredEnds(ends.file, ends, count, record.num_tokens, unit=dtype.itemsize)
+            ends = array("idx", np.dtype("<i8"), layout.INDEX_HEADER_BYTES + 4 * count + 8)
+            index = StoredEnds(members["idx"], ends, count, record.num_tokens, unit=dtype.itemsize)
         parts |= {"ends": sha256s["idx"]} if probe.options.document_index else {}
     if "mask" in members and probe.options.mask is not False:
-        mask, parts["mask"] = array("mask", BYTE), sha256s["mask"]
+        mask, parts["mask"] = array("mask"), sha256s["mask"]
     for column in record.columns:
         start, stop = stop, stop + column["bytes"]
         kinds = frozenset(column["kinds"])
-        columns[column["name"]] = KeptColumn(checked("columns"), start, stop, kinds)
+        columns[column["name"]] = KeptColumn(array("columns"), start, stop, kinds)
     return Shard(
         url=members["bin"].url,
         format="streamtok",

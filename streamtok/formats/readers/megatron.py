@@ -11,17 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamtok.errors import DataError
-from streamtok.formats.base import (
-    Claim,
-    Probe,
-    check_rising,
-    check_size,
-    contiguous,
-    damaged,
-    for_each,
-    read_array,
-)
+from streamtok.formats.base import Claim, Probe, check_size, contiguous, damaged, for_each
 from streamtok.formats.shard import AtLeast, Shard, StoredArray
+from streamtok.formats.support.indexes import check_rising, read_array
 from streamtok.storage import File, Session
 
 DTYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}

@@ -14,21 +14,14 @@ from typing import IO, Any
 import numpy as np
 
 from streamtok.errors import DataError
-from streamtok.formats.base import (
-    Claim,
-    OpenOptions,
-    Probe,
-    check_size,
-    contiguous,
-    damaged,
-    read_array,
-)
+from streamtok.formats.base import Claim, OpenOptions, Probe, check_size, contiguous, damaged
 from streamtok.formats.shard import Shard, StoredArray
 from streamtok.formats.support.columns import Columns, Documents, Kind
 from streamtok.formats.support.decoding import decoded
-from streamtok.formats.support.listed import Entry, claim_listed, whole_number
-from streamtok.formats.support.offsets import StoredEnds
+from streamtok.formats.support.indexes import StoredEnds, read_array
+from streamtok.formats.support.listed import Entry, claim_listed
 from streamtok.formats.support.samples import Column, Container, open_samples
+from streamtok.limits import checked_int
 from streamtok.storage import File
 
 _ARRAY = re.compile(r"bytes|ndarray(:(?P<dtype>u?int(8|16|32|64)|float(16|32|64))(?P<shape>:.+)?)?")
@@ -69,10 +62,14 @@ def _mds_entry(index: File, shard: Any, probe: Probe) -> Entry:
         raise ValueError("two columns have one name")
     choice = Columns.choose(index.url, kinds, probe.options)
     columns = tuple(_mds_column(index, choice, probe, *field) for field in fields)
-    is_untyped = any(name == choice.tokens and encoding == "bytes" for name, encoding, _ in fields)
+    is_untyped = any(name in choice.names and encoding == "bytes" for name, encoding, _ in fields)
     forms = [shard["raw_data"], *filter(None, [shard["zip_data"]])]
-    names, sizes = [f["basename"] for f in forms], [whole_number(f["bytes"]) for f in forms]
-    num_samples, compression = whole_number(shard["samples"]), str(shard["compression"])
+    names = [form["basename"] for form in forms]
+    sizes = [checked_int("bytes", form["bytes"], 0) for form in forms]
+    num_samples, compression = (
+        checked_int("samples", shard["samples"], 0),
+        str(shard["compression"]),
+    )
 
     async def open_shard(file: File) -> Shard:
         is_zipped = file.name != names[0].rpartition("/")[2]
@@ -95,18 +92,18 @@ def _mds_kind(encoding: str) -> Kind:
 def _mds_column(
     index: File, choice: Columns, probe: Probe, name: str, encoding: str, size: int | None
 ) -> Column:
-    column = Column(name, size and whole_number(size))
+    column = Column(name, None if size is None else checked_int("a column's size", size, 0))
     if name not in choice.names:
         return column
     if name in choice.prompt_lengths:
         dtype = np.dtype("int64" if encoding == "int" else encoding)
         return replace(column, dtype=dtype.newbyteorder("<"))
     array = _ARRAY.fullmatch(encoding)
-    if array is None or (encoding == "bytes" and name != choice.tokens):
+    if array is None:
         raise DataError(
-            f"Column {column.name!r} of {index.url} has the encoding {encoding!r}. Only ndarray is "
-            "read, or bytes for tokens, and nothing is unpickled. Choose other columns with "
-            "column= and mask=, or write the data again."
+            f"Column {name!r} of {index.url} has the encoding {encoding!r}. Only ndarray and "
+            "bytes are read, and nothing is unpickled. Choose other columns with column= and "
+            "mask=, or write the data again."
         )
     if array["dtype"]:
         dtype = np.dtype(array["dtype"]).newbyteorder("<")
@@ -115,9 +112,10 @@ def _mds_column(
         return replace(column, prefix="dtype and shape")
     if probe.options.dtype is None:
         raise DataError(
-            f"{index.url} stores {column.name!r} as bytes, so its dtype cannot be known. Pass the "
+            f"{index.url} stores {name!r} as bytes, so its dtype cannot be known. Pass the "
             'one it was written with: for llm-foundry up to 0.8, dtype="int64".'
         )
+    # A mask of another width than this has rows of other lengths than the tokens, and is refused.
     return replace(column, dtype=probe.options.dtype.newbyteorder("<"))
 
 
@@ -152,8 +150,8 @@ def _litdata_entries(index: File, config: Any, chunks: Any, probe: Probe) -> lis
 
     entries = []
     for chunk in chunks:
-        open_it = partial(open_chunk, whole_number(chunk["chunk_size"]), chunk.get("dim"))
-        entries.append(Entry([chunk["filename"]], open_it))
+        count = checked_int("chunk_size", chunk["chunk_size"], 0)
+        entries.append(Entry([chunk["filename"]], partial(open_chunk, count, chunk.get("dim"))))
     return entries
 
 

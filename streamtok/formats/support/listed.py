@@ -18,7 +18,7 @@ class Entry(NamedTuple):
 
 
 Parser: TypeAlias = Callable[[File, Any, Probe], list[Entry] | None]
-"""Reads a JSON file's entries, or returns None if it belongs to another format."""
+"""Reads a JSON file's entries, or returns None if it is another format's. Errors blame it."""
 
 
 async def claim_listed(files: list[File], probe: Probe, name: str, parse: Parser) -> Claim:
@@ -70,13 +70,6 @@ async def claim_listed(files: list[File], probe: Probe, name: str, parse: Parser
     for (slot, _), shard in zip(plan.values(), shards, strict=True):
         claimed[slot].append(shard)
     return claimed
-
-
-def whole_number(value: object) -> int:
-    """Check a count from a list. Like any error of a parser's, a failure blames the list."""
-    if type(value) is not int or not 0 <= value < 1 << 62:
-        raise ValueError(f"{value!r:.40} is not a count")
-    return value
 
 
 async def _find_lists(files: list[File], probe: Probe, name: str) -> list[File]:

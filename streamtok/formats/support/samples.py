@@ -21,11 +21,11 @@ from numpy.typing import NDArray
 
 from streamtok.core import Samples
 from streamtok.errors import DataError
-from streamtok.formats.base import Probe, check_rising, damaged
+from streamtok.formats.base import Probe, damaged
 from streamtok.formats.shard import BYTE, Array, InPlace, Shard, Stored
 from streamtok.formats.support.columns import Columns, Documents, Lists
 from streamtok.formats.support.decoding import decoded, require
-from streamtok.formats.support.offsets import table
+from streamtok.formats.support.indexes import check_rising, table
 from streamtok.storage import File, Read, Session
 
 _GROUP_BYTES = 4 << 20

@@ -1,7 +1,7 @@
-"""OLMo and Dolma: raw tokens named `.npy`, with documents in a `.csv.gz` and masks beside them.
+"""Raw tokens that small files beside them describe. Each of those is optional.
 
-A gzip file can only be read whole. So opening reads just enough of them to learn the dtype, and
-the others are read, and checked, when documents are asked for.
+datatrove, nanotron   X.ds, with X.ds.index, X.ds.metadata and X.ds.loss
+OLMo, Dolma           X.npy, mostly with no header, with X.csv.gz and a mask
 """
 
 import csv
@@ -18,14 +18,15 @@ from numpy.typing import NDArray
 
 from streamtok.concurrency import in_thread
 from streamtok.errors import DataError
-from streamtok.formats.base import Claim, Probe, contiguous, damaged, for_each, read_array
+from streamtok.formats.base import Claim, Probe, check_size, contiguous, damaged, for_each
 from streamtok.formats.raw import dtype_of_width, open_raw
 from streamtok.formats.readers.headers import is_npy, npy_array, open_npy
 from streamtok.formats.shard import BYTE, Array, AtLeast, Shard, StoredArray
-from streamtok.formats.support.offsets import table
+from streamtok.formats.support.indexes import StoredEnds, read_array, table
 from streamtok.storage import File, Session, with_session
 from streamtok.storage.kept import forget
 
+_DS_SIDECARS = (".ds.index", ".ds.loss", ".ds.metadata")
 _MASK = re.compile(r"labels?_mask.*\.npy$")
 _MASK_NAMES = [
     ("input_ids", "label_mask"),
@@ -42,7 +43,61 @@ _CHECKED_VALUES = 4096
 _EMPTY_GZIP_BYTES = 512  # A gzip file of nothing still holds its own name.
 
 
-async def claim(files: list[File], probe: Probe) -> Claim:
+async def claim_datatrove(files: list[File], probe: Probe) -> Claim:
+    shards = [file for file in files if file.name.endswith(".ds")]
+    paths = {(file.folder, file.name) for file in shards}
+    claimed: Claim = {file: [] for file in files if file.name.endswith(_DS_SIDECARS)}
+    for file in claimed:
+        name, _, kind = file.name.rpartition(".")
+        # The merger writes a total in a .metadata that has no shard.
+        if (file.folder, name) not in paths and kind != "metadata":
+            raise _orphaned(file)
+    opened = await for_each(lambda file: _open_ds(file, probe), shards)
+    return claimed | {file: [shard] for file, shard in zip(shards, opened, strict=True)}
+
+
+async def _open_ds(file: File, probe: Probe) -> Shard:
+    index, loss, metadata = [await probe.beside(file, file.name[:-3] + s) for s in _DS_SIDECARS]
+
+    async def read(part: File | None) -> bytes:
+        if part is not None and part is index:
+            return bytes(await probe.session.read(part, max(0, part.size - 8), part.size))
+        return await probe.head(part) if part else b""
+
+    head, text, last_end = await for_each(read, [file, metadata, index])
+    width, counts = None, {}
+    if metadata is not None:
+        width, counts[metadata] = _parse_metadata(metadata, text)
+    if index is not None:
+        check_size(index, index.size // 8 * 8, "its format")
+        counts[index] = int.from_bytes(last_end, "little", signed=True)
+    for sidecar, count in counts.items():
+        width = width or (4 if count and file.size == 4 * count else 2)
+        check_size(file, count * width, sidecar.url)
+    if width is None:
+        shard = replace(open_raw(file, head, probe), format="datatrove")
+    else:
+        dtype = dtype_of_width(file, head, width if file.size else 2, probe.options)
+        shard = contiguous("datatrove", StoredArray(file, dtype), file.size // width, head)
+    if loss is not None and probe.options.mask is not False:
+        check_size(loss, shard.num_tokens, file.url)
+        shard = replace(shard, mask=StoredArray(loss, BYTE))
+    if index is None:
+        return shard
+    ends = StoredArray(index, np.dtype("<i8"))
+    return replace(shard, documents=StoredEnds(index, ends, index.size // 8, shard.num_tokens))
+
+
+def _parse_metadata(file: File, text: bytes) -> tuple[int | None, int]:
+    """Return the bytes per token, if they are given, and the number of tokens."""
+    name, count, *_ = [line.strip() for line in text.splitlines()] + [b"", b""]
+    _, bar, width = name.rpartition(b"|")
+    if not count.isdigit() or (bar and width not in (b"2", b"4")):
+        raise damaged(file, "its lines do not give a token size of 2 or 4, and a number of tokens")
+    return int(width) if bar else None, int(count)
+
+
+async def claim_olmo(files: list[File], probe: Probe) -> Claim:
     """Take the `.npy` files that have a sidecar. The others are plain `.npy` or raw files."""
     arrays = [file for file in files if file.name.endswith(".npy") and not _MASK.search(file.name)]
     found = dict(zip(arrays, await for_each(partial(_sidecars, probe), arrays), strict=True))
@@ -55,16 +110,12 @@ async def claim(files: list[File], probe: Probe) -> Claim:
         is_table = file.name.endswith(".csv.gz")
         if (is_table or _MASK.search(file.name)) and file not in claimed:
             if not is_table or file.folder in indexed or file in probe.named:
-                raise DataError(
-                    f"{file.url} is a sidecar, and the .npy of tokens that it belongs to is "
-                    "missing or was not chosen. Pass the token files, whose sidecars are found "
-                    "beside them."
-                )
+                raise _orphaned(file)
             claimed[file] = []
     widths = await _learn_widths(indexes, probe)
 
     async def take(file: File) -> None:
-        shard = await _open(file, indexes.get(file), widths.get(file.folder, set()), probe)
+        shard = await _open_olmo(file, indexes.get(file), widths.get(file.folder, set()), probe)
         if (masks := found[file][1]) and probe.options.mask is not False:
             shard = replace(shard, mask=await _open_mask(masks[0], shard, probe))
         claimed[file] = [shard]
@@ -75,6 +126,11 @@ async def claim(files: list[File], probe: Probe) -> Claim:
 
 @dataclass(eq=False)
 class CsvIndex:
+    """A gzip file can only be read whole, so opening reads just enough of them to learn the dtype.
+
+    The others are read, and checked, when documents are asked for.
+    """
+
     file: File
     num_tokens: int | None = None
     """Set by whichever is looked at first, this file or its `.npy`. The other must agree."""
@@ -90,7 +146,7 @@ class CsvIndex:
     async def load(self, session: Session) -> NDArray[np.int64]:
         data = await session.read(self.file, 0, self.file.size)
         try:
-            ends = await in_thread(partial(_parse, data))
+            ends = await in_thread(partial(_parse_csv, data))
         except (OSError, EOFError, zlib.error, csv.Error, ValueError, OverflowError) as error:
             forget(self.file, 0, self.file.size)
             raise damaged(self.file, f"it is no gzip CSV of starts and ends ({error})") from error
@@ -105,7 +161,7 @@ class CsvIndex:
         self.num_tokens = num_tokens
 
 
-def _parse(data: bytearray) -> NDArray[np.int64]:
+def _parse_csv(data: bytearray) -> NDArray[np.int64]:
     ends, last = array("q"), 0
     with gzip.open(io.BytesIO(data), "rt", encoding="latin-1", newline="") as text:
         for start, end, *_ in filter(None, csv.reader(text)):
@@ -143,7 +199,7 @@ async def _learn_widths(indexes: dict[File, CsvIndex], probe: Probe) -> dict[str
     return widths
 
 
-async def _open(file: File, index: CsvIndex | None, widths: set[int], probe: Probe) -> Shard:
+async def _open_olmo(file: File, index: CsvIndex | None, widths: set[int], probe: Probe) -> Shard:
     head, given = await probe.head(file), probe.options.dtype
     is_settled = len(widths) == 1 if given is None else widths <= {given.itemsize}
     if index is not None and index.count is None and not is_settled:
@@ -178,4 +234,11 @@ async def _open_mask(file: File, shard: Shard, probe: Probe) -> Array:
         f"{file.url} may say which tokens of {shard.url} to train on, but only a label_mask.npy "
         f"is read, with a 0 or 1 for each of the {shard.num_tokens:,} tokens, read as "
         f"{shard.dtype}. Save or copy that, or pass mask=False to train on every token."
+    )
+
+
+def _orphaned(sidecar: File) -> DataError:
+    return DataError(
+        f"{sidecar.url} is a sidecar, and the tokens that it belongs to are missing or were not "
+        "chosen. Pass the token files, whose sidecars are found beside them."
     )
