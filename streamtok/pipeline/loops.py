@@ -115,49 +115,51 @@ def peek(run: Run) -> Batch:
 
 
 def _running_engine(run: Run, loop: Loop) -> Engine | None:
-    if loop.is_finished:
-        return None
-    # A process group may begin at any batch, so this only compares objects.
-    group = default_group() if run.follows_group else None
-    if group is not None and group is not loop.checked_group():
-        peers.check_ranks(run)
-        loop.checked_group = weakref.ref(group)
-    if loop.engine is None or loop.engine.thread.is_inherited:
+    while not loop.is_finished:  # Another thread may stop an engine as soon as it has started.
+        # A process group may begin at any batch, so this only compares objects.
+        group = default_group() if run.follows_group else None
+        if group is not None and group is not loop.checked_group():
+            peers.check_ranks(run)
+            loop.checked_group = weakref.ref(group)
+        if (engine := loop.engine) is not None and not engine.thread.is_inherited:
+            return engine
         _start_engine(run, loop)
-    return loop.engine
+    return None
 
 
 def _start_engine(run: Run, loop: Loop) -> None:
-    if run.running is not loop:
-        _take_cursor(run, loop)
-    timeline = run.ahead()
-    step, last_epoch = timeline.next_step(run.cursor), 0 if run.evaluation else loop.epoch
+    _take_cursor(run, loop)
+    cursor, taken = loop.place
+    timeline = run.resized(run.timeline, cursor)
+    step, last_epoch = timeline.next_step(cursor), 0 if run.evaluation else loop.epoch
     if run.is_past_end(step) or last_epoch not in (None, timeline.epoch(step)):
         run.finish(loop)
         return
+    run.cursor, run.taken = loop.place = cursor, 0 if loop.gives_steps else taken
     peers.compare(run)
     run.join()
-    if loop.gives_steps:
-        run.taken, loop.gathered = 0, []
     stop_step = run.stop_step() if run.epoch_end == "cross" else timeline.epoch_stop(step)
-    loop.engine = _launch(run, timeline, step, run.taken, stop_step, run.meter)
-    run.running, run.last_thread, run.are_ranks_fixed = loop, loop.engine.thread, True
+    loop.gathered = []
+    loop.engine = engine = _launch(run, timeline, step, loop.place[1], stop_step, run.meter)
+    run.running, run.last_thread, run.are_ranks_fixed = loop, engine.thread, True
     run.meter.start_clock()
 
 
 def _take_cursor(run: Run, loop: Loop) -> None:
     if run.evaluation:
-        if (other := run.running) is not None:
+        if (other := run.running) and other is not loop:
             run.release(other)
-        run.cursor, run.taken = loop.left_at
-    if run.running is not None:
+        return
+    if run.running not in (None, loop):
         gc.collect()  # The other iterator may be garbage that is caught in a cycle.
-    if (other := run.running) and not (other.engine and other.engine.thread.is_inherited):
+    other = run.running
+    if other and other is not loop and not (other.engine and other.engine.thread.is_inherited):
         raise UsageError(
             "Two iterators are using one pipeline at once, and would take each other's batches. "
             "Finish, close or delete the first one, or build a second Pipeline on the same rows. "
             "To look at the next batch, call pipeline.peek()."
         )
+    loop.place = run.cursor, run.taken
 
 
 def _launch(
@@ -184,7 +186,7 @@ def _take(run: Run, loop: Loop, engine: Engine) -> tuple[Any] | None:
             run.release(loop)
             raise
         except BaseException:
-            run.move(timeline, timeline.next_step(run.cursor), run.taken)
+            run.move(timeline, timeline.next_step(loop.place[0]), loop.place[1])
             raise
         step, ends_step, item = taken
         if not loop.gives_steps:
@@ -197,7 +199,7 @@ def _take(run: Run, loop: Loop, engine: Engine) -> tuple[Any] | None:
     run.timeline, run.early_skips, run.loaded = timeline, None, None
     if loop.epoch is None and timeline.paces[-1].epoch_end != "cross":
         loop.epoch = timeline.epoch(step)
-    run.cursor, run.taken = (step + 1, 0) if ends_step else (step, run.taken + 1)
+    run.cursor, run.taken = loop.place = (step + 1, 0) if ends_step else (step, loop.place[1] + 1)
     if ends_step and stop_step is not None and timeline.next_step(step + 1) >= stop_step:
         loop.stop_engine()
         if loop.epoch not in (None, timeline.epoch(step + 1)):

@@ -38,8 +38,8 @@ class Loop:
         self.is_finished = False
         self.epoch: int | None = None
         """The epoch that it has delivered from, and will end with."""
-        self.left_at = (0, 0)
-        """The step and batch at which it gave up the cursor. An evaluation goes on from there."""
+        self.place = (0, 0)
+        """Its next step and batch. An evaluation goes by this: other threads move the cursor."""
         self.turn = threading.RLock()  # Threads that share an iterator take turns.
         self.checked_group: Callable[[], object] = lambda: None
         """Weak, or `destroy_process_group` could not free it."""
@@ -285,6 +285,7 @@ class Run:
             self.taken = 0  # A step that was begun is skipped.
         self.timeline = timeline
         if (loop := self.running) is not None:
+            loop.place = self.cursor, self.taken
             loop.stop_engine()
 
     def move(self, timeline: Timeline, cursor: int, taken: int = 0) -> None:
@@ -292,7 +293,7 @@ class Run:
         self.retime(timeline)
         self.cursor, self.taken = cursor, taken
         if (loop := self.running) is not None:
-            loop.epoch = None
+            loop.epoch, loop.place = None, (cursor, taken)
             self.release(loop)
 
     # Loops
@@ -301,7 +302,7 @@ class Run:
         """Stop fetching, and let another loop have the cursor. Asking for a batch takes it back."""
         loop.stop_engine()
         if self.running is loop:
-            self.running, loop.left_at = None, (self.cursor, self.taken)
+            self.running = None
             self.meter.stop_clock()
             if self.evaluation:  # The next loop starts again, so at any ranks it repeats no row.
                 self.are_ranks_fixed = False

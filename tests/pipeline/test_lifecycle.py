@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -255,3 +256,14 @@ def test_threads_that_share_an_iterator_get_each_batch_once_and_all_end(rows):
             thread.start()
         wait_until(lambda threads=threads: not any(thread.is_alive() for thread in threads))
         assert sorted(seen) == sorted(EPOCH)
+
+
+def test_threads_that_evaluate_on_one_pipeline_each_get_every_batch():
+    loader = pipeline(counting_rows(200), 4, evaluation=True)
+    expected, interval_s = take(loader), sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(2) as threads:
+            assert list(threads.map(take, [loader] * 30)) == [expected] * 30
+    finally:
+        sys.setswitchinterval(interval_s)
