@@ -72,7 +72,7 @@ def padding(steps: int) -> None:
 def cpu_to_deal(rows: st.Rows, world_size: int) -> None:
     """Time all of it, one step at a time: the order, the lookup of lengths, and the dealing."""
     options = {"rank": 0, "world_size": world_size, "repeat": True, "output": "numpy"}
-    job = st.Pipeline(rows, 1, global_batch_size=4096, balance=True, **options)._job_at(0)
+    job = st.Pipeline(rows, 1, global_batch_size=4096, balance=True, **options)._run.job(0)
 
     async def timed(session: object) -> list[float]:
         clocks = []

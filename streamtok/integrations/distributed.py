@@ -2,7 +2,7 @@
 
 from typing import Any, TypedDict
 
-from streamtok.pipeline.parallelism import is_for_data, shares_rows
+from streamtok.pipeline.ranks import is_for_data, shares_rows
 
 
 class DataRanks(TypedDict):

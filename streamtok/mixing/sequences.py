@@ -19,7 +19,7 @@ from streamtok.order import Timeline
 from streamtok.order.orders import Blocks, LaneOrder, Order, SingleOrder
 from streamtok.order.pairs import distinct_pairs, groups_of
 from streamtok.order.permutation import Indices, derive, key_from, permute_each
-from streamtok.order.remainder import RowSet, not_served_again, outside, unskipped, whole_rounds
+from streamtok.order.remainder import RowSet, not_served_again, outside, whole_rounds
 
 Phases: TypeAlias = Mapping[int, Sequence[int]]
 """From each position on, the whole weight of each source."""
@@ -228,7 +228,7 @@ class BlendedOrder(Order):
         sequences = self.sequences
         stretches: list[tuple[Progress, Progress | None]] = [
             (self.progress(start), self.progress(stop))
-            for start, stop in unskipped(timeline, position, end)
+            for start, stop in timeline.unskipped(position, end)
             if stop < end
         ]
         # The last runs on, through the rows that the mixture was never going to reach.

@@ -103,9 +103,9 @@ class SingleOrder(Order):
         """Return the last position up to this one at which no block is partly served."""
         return position
 
-    @abstractmethod
     def begun(self, start: int, stop: int) -> list[Blocks]:
-        """Return the blocks that are begun between two positions of one epoch."""
+        """Return the blocks begun between two positions of one epoch: by default, single rows."""
+        return [Blocks(range(start, stop), 1, self.rows_at)]
 
 
 class FileOrder(SingleOrder):
@@ -140,9 +140,6 @@ class ExactOrder(SingleOrder):
     def position_of(self, row: int, epoch: int) -> int:
         offset = permute(np.array([row]), self._num_rows, derive(self._key, epoch), inverse=True)
         return epoch * self._num_rows + int(offset[0])
-
-    def begun(self, start: int, stop: int) -> list[Blocks]:
-        return [Blocks(range(start, stop), 1, self.rows_at)]
 
 
 class ShardOrder(SingleOrder):

@@ -3,10 +3,8 @@
 Rows of skipped steps are not among them. Rows that an epoch dropped at its end are.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import pairwise
 
 import numpy as np
 
@@ -61,7 +59,7 @@ def plain_remainder(
     order: SingleOrder, timeline: Timeline, position: int, epoch: int = 0
 ) -> RowSet:
     left = RowSet(epoch=epoch)
-    for start, stop in unskipped(timeline, position, (epoch + 1) * timeline.num_rows):
+    for start, stop in timeline.unskipped(position, (epoch + 1) * timeline.num_rows):
         whole, blocks = whole_rounds(order, start, stop)
         left.add(order.rows_at(outside(whole, start, stop)), blocks)
     if epoch == 0:
@@ -76,13 +74,6 @@ def whole_rounds(order: SingleOrder, start: int, stop: int) -> tuple[range, list
         start = order.round_stop(start)
     stop = order.round_start(stop)
     return range(start, stop), order.begun(start, stop) if start < stop else []
-
-
-def unskipped(timeline: Timeline, position: int, end: int) -> Iterator[tuple[int, int]]:
-    """Yield the ranges of positions between these two that are not skipped."""
-    for (_, start), (stop, _) in pairwise([(0, 0), *timeline.skips, (end, end)]):
-        if max(start, position) < min(stop, end):
-            yield max(start, position), min(stop, end)
 
 
 def outside(whole: range, start: int, stop: int) -> Indices:

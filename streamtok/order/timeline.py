@@ -183,8 +183,14 @@ class Timeline:
 
     def restoring(self, ranges: Iterable[tuple[int, int]]) -> "Timeline":
         """Undo `without`."""
-        kept = replace(self, skips=_between(self.skips)).without(ranges)
-        return replace(self, skips=_between(kept.skips))
+        kept = replace(self, skips=self.unskipped()).without(ranges)
+        return replace(self, skips=kept.unskipped())
+
+    def unskipped(self, start: int = 0, stop: int = _NEVER) -> tuple[tuple[int, int], ...]:
+        """Return the ranges of positions between these two that are not skipped."""
+        gaps = pairwise([(0, 0), *self.skips, (stop, stop)])
+        clipped = ((max(first, start), min(end, stop)) for (_, first), (end, _) in gaps)
+        return tuple((first, end) for first, end in clipped if first < end)
 
     def rows_between(self, start: int, stop: int) -> int:
         """Count the positions from one step to another that are not skipped."""
@@ -334,9 +340,3 @@ class Timeline:
         """Undo `_close_up`."""
         starts, _, skipped = self._gaps
         return counts + skipped[np.searchsorted(starts - skipped, counts, side="right")]
-
-
-def _between(ranges: Iterable[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
-    """Return the positions that sorted ranges leave out."""
-    edges = [0, *(edge for ends in ranges for edge in ends), _NEVER]
-    return tuple((start, stop) for start, stop in [*pairwise(edges)][::2] if start < stop)

@@ -8,6 +8,7 @@ import asyncio
 import gc
 import weakref
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, Generic, Self, TypeVar
 
 from streamtok.batch import Batch
@@ -15,7 +16,7 @@ from streamtok.engine import Engine, Meter
 from streamtok.errors import UsageError
 from streamtok.order import Timeline
 from streamtok.outputs import open_output
-from streamtok.pipeline import lengths, peers
+from streamtok.pipeline import peers
 from streamtok.pipeline.ranks import default_group, refuse_dataloader_workers
 from streamtok.pipeline.run import Loop, Run
 from streamtok.rows.checks import step_of_repeat
@@ -89,12 +90,33 @@ class Steps:
 
     def __len__(self) -> int:
         self._run.follow_group()
-        return lengths.epoch_length(self._run)[0]
+        return length(self._run)[0]
 
     def __iter__(self) -> LoopIterator[list[Batch]]:
         return LoopIterator(self._run, gives_steps=True)
 
     __aiter__ = __iter__
+
+
+def length(run: Run) -> tuple[int, int]:
+    """Return the steps and batches in a recipe's run, or else in this epoch, with no skips."""
+    first, stop = 0, run.stop_step()
+    timeline = run.new_timeline() if stop is None else run.ahead()
+    changes = run.changes(timeline)
+    if stop is None and run.epoch_end == "cross":
+        steps = max(1, timeline.pace_of(run.step)[0].steps_in(len(run.rows)))
+        return steps, steps * run.job(run.step, timeline).accumulation
+    if stop is None:
+        epoch = 0 if run.evaluation or len(changes) == 1 else run.epoch
+        _, first = timeline.starting_at(epoch * len(run.rows))
+        stop = timeline.epoch_stop(first)
+    edges = {step for step in (first, *changes, stop - 1, stop) if first <= step <= stop}
+    steps = batches = 0
+    for start, end in pairwise(sorted(edges)):
+        job = run.job(start, timeline)
+        count = timeline.rows_between(start, end) // job.step_rows if run.end else end - start
+        steps, batches = steps + count, batches + count * job.batches_in(start)
+    return steps, batches
 
 
 def peek(run: Run) -> Batch:
@@ -117,7 +139,7 @@ def peek(run: Run) -> Batch:
 def _running_engine(run: Run, loop: Loop) -> Engine | None:
     while not loop.is_finished:  # Another thread may stop an engine as soon as it has started.
         # A process group may begin at any batch, so this only compares objects.
-        group = default_group() if run.follows_group else None
+        group = None if run.given_ranks else default_group()
         if group is not None and group is not loop.checked_group():
             peers.check_ranks(run)
             loop.checked_group = weakref.ref(group)
@@ -167,11 +189,11 @@ def _launch(
 ) -> Engine:
     """Start an engine, which runs up to `stop_step` or the next change of either size."""
     refuse_dataloader_workers()  # A worker may have inherited an iterator made before it.
-    stops = [*run.sizes.schedule, *(pace.step for pace in timeline.paces), stop_step or 0]
+    stops = [*run.changes(timeline), stop_step or 0]
     if not run.evaluation:
         stops.append(step_of_repeat(run.rows, run.order, timeline, step, run.last_step))
     stop_step = min((stop for stop in stops if stop > step), default=None)
-    job = replace(run.job(timeline, step), first_batch=first_batch, stop_step=stop_step)
+    job = replace(run.job(step, timeline), first_batch=first_batch, stop_step=stop_step)
     return Engine(job, open_output(run.output, run.device), meter)
 
 

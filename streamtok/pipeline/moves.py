@@ -1,17 +1,20 @@
-"""What a user does to a run's steps: seeking, skipping, and setting the batch size."""
+"""What a user does to a run's steps: seeking, skipping, resizing, and loading a state."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import islice
 
-from streamtok.errors import UsageError
+from streamtok.errors import CheckpointError, UsageError, name_some
 from streamtok.limits import checked_int
 from streamtok.order import Timeline
 from streamtok.pipeline.batch_sizes import BatchSizes
 from streamtok.pipeline.run import Run
+from streamtok.pipeline.state import State
+from streamtok.rows.checks import unmuted
 
 _MAX_LISTED_STEPS = 1_000_000
 _MAX_RANGES = 10_000
-UNCLEAR_SKIP = (
+_UNCLEAR_SKIP = (
     "The state has steps of another size, so it is unclear which rows skip() means. Skip on a "
     "pipeline of the old size, and load its state_dict() here. With global_batch_size, steps are "
     "the optimizer's, and the same on any hardware and under any trainer."
@@ -19,30 +22,29 @@ UNCLEAR_SKIP = (
 
 
 def seek(run: Run, timeline: Timeline, step: int) -> None:
-    step = timeline.next_step(step)
-    run.sizes, run.placed_step = sizes_from(run, step), step
+    step = timeline.next_step(checked_int("step", step, 0, run.last_step))
+    run.sizes, run.placed_step = _sizes_from(run, step), step
     run.move(timeline, step)
 
 
 def seek_position(run: Run, position: int) -> None:
-    timeline, step = run.ahead().starting_at(position)
-    seek(run, timeline, checked_int("step", step, 0, run.last_step))
+    seek(run, *run.ahead().starting_at(position))
     run.timeline, run.early_skips = run.ahead(), None
 
 
 def skip(run: Run, ranges: list[range]) -> None:
-    run.retime(skipping(run.ahead(), run.loaded, ranges))
+    run.retime(_skipping(run.ahead(), run.loaded, ranges))
     if run.early_skips is not None:
         run.early_skips += ranges
 
 
-def skipping(timeline: Timeline, loaded: Timeline | None, ranges: list[range]) -> Timeline:
+def _skipping(timeline: Timeline, loaded: Timeline | None, ranges: list[range]) -> Timeline:
     """Leave out some steps of the loaded run, if they are this one's too, or are out already."""
     if loaded is None:
         return timeline.skipping(ranges)
     as_loaded = timeline.without(loaded.skipping(ranges).skips)
     if as_loaded not in (timeline, timeline.skipping(ranges)):
-        raise UsageError(UNCLEAR_SKIP)
+        raise UsageError(_UNCLEAR_SKIP)
     return as_loaded
 
 
@@ -79,7 +81,80 @@ def resize(run: Run, batch_size: int) -> None:
     run.retime(run.ahead())
 
 
-def sizes_from(run: Run, step: int) -> BatchSizes:
+def resume(run: Run, saved: State, *, forget_skips: bool, takes_seed: bool) -> None:
+    """Put a run where a state says, keeping the skips and sizes of both.
+
+    A state that is refused leaves the run as it was.
+    """
+    rows, saved, differences = run.new_rows().continuing(saved, run.shuffle)
+    if saved.seed != run.seed and not takes_seed:
+        differences.append(f"seed was {saved.seed} and is now {run.seed}")
+    if differences:
+        raise CheckpointError(
+            f"The state is from another run: {'; '.join(differences)}. Resuming would repeat "
+            "or lose rows. Build the pipeline as it was, or start without the state."
+        )
+    if not run.forget_muted and (documents := unmuted(rows, saved)):
+        raise CheckpointError(
+            f"The run had muted documents that these rows would train on, such as "
+            f"{name_some(documents)}. Mute them as it did, or build the pipeline with "
+            "forget_muted=True."
+        )
+    loaded = as_saved = _before_change(saved.timeline, rows.first_change(saved.rows), forget_skips)
+    step = 0 if run.evaluation else saved.step
+    counted_batches = run.has_whole_steps and not saved.whole_steps
+    if counted_batches and loaded.pace_of(step)[0].step_rows != run.step_rows(step):
+        loaded, step = loaded.recounted(step, run.new_timeline().paces)
+    sizes = _sizes_from(run, step)
+    if saved.batch_sizes is not None and run.global_sizes is None:
+        saved_sizes, world_size = saved.batch_sizes
+        saved_sizes = saved_sizes.regrouped(1, run.accumulation if counted_batches else 1)
+        sizes = sizes.resuming(saved_sizes, world_size, run.ranks.world_size, step)
+    timeline = run.checked_with(sizes=sizes).resized(loaded, step)
+
+    if run.early_skips is not None and run.accumulation == 1:
+        timeline = _skipping(timeline, loaded, run.early_skips)
+    elif run.timeline.skips:
+        earlier = _before_change(run.timeline, rows.first_change(run.rows.identity()), forget_skips)
+        # Under a trainer, early skips may have counted batches, and the state optimizer steps.
+        clear = as_saved, as_saved.skipping(run.early_skips or ())
+        if run.early_skips and as_saved.without(earlier.skips) not in clear:
+            raise UsageError(_UNCLEAR_SKIP)
+        timeline = _with_skips_of(earlier, timeline, step)
+
+    if rows is not run.rows or saved.seed != run.seed:
+        run.rows, run.order, run.seed = rows, run.order_of(rows, saved.seed), saved.seed
+    run.sizes, run.placed_step = sizes, step
+    run.early_skips, run.loaded = None, None if run.are_ranks_fixed else loaded
+    run.move(timeline, step)
+
+
+def _before_change(timeline: Timeline, changed: int | None, forget: bool) -> Timeline:
+    """Return a saved timeline for rows that are in another order from position `changed` on."""
+    if changed is None or not timeline.skips or timeline.skips[-1][1] <= changed:
+        return timeline
+    if not forget:
+        raise CheckpointError(
+            f"The run skips steps up to position {timeline.skips[-1][1]}, and the mixture now "
+            f"differs from position {changed} on, so the skipped rows would come back in other "
+            f"steps. Start the new weights at position {timeline.skips[-1][1]} or later. Or load "
+            "with forget_skips=True, then find those rows again and skip their new steps."
+        )
+    kept = [(start, min(stop, changed)) for start, stop in timeline.skips]
+    return replace(timeline, skips=()).without(kept)
+
+
+def _with_skips_of(earlier: Timeline, loaded: Timeline, step: int) -> Timeline:
+    """Leave the rows that one timeline skips out of another, which is to go on from `step`."""
+    position = loaded.position(step)
+    ahead = loaded.without((max(start, position), stop) for start, stop in earlier.skips)
+    every = loaded.without(earlier.skips)
+    # Skips behind the cursor matter only after a seek. Made at another step size, they might move
+    # the cursor, and lose rows.
+    return every if every.position(step) == ahead.position(step) else ahead
+
+
+def _sizes_from(run: Run, step: int) -> BatchSizes:
     """A size that has just been set is meant for the next batch, wherever the cursor goes."""
     just_set = run.sizes.assigned.get(run.next_step)
     if just_set is None or step >= run.cursor:

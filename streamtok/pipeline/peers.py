@@ -8,8 +8,7 @@ from typing import Any
 from streamtok.errors import UsageError
 from streamtok.limits import MAX_POSITION
 from streamtok.order import Ranks
-from streamtok.pipeline.parallelism import refuse_model_parallelism
-from streamtok.pipeline.ranks import group_ranks
+from streamtok.pipeline.ranks import group_ranks, refuse_model_parallelism
 from streamtok.pipeline.run import RUNS, Run
 from streamtok.rows import Rows
 from streamtok.rows.base import checksum
@@ -20,7 +19,7 @@ _MOST_MEETINGS = 64
 def check_ranks(run: Run) -> None:
     """Refuse ranks that were detected, if they do not suit the process group as it is now."""
     run.follow_group()
-    if not run.follows_group or (ranks := group_ranks()) is None:
+    if run.given_ranks or (ranks := group_ranks()) is None:
         return
     if ranks != run.ranks:
         raise UsageError(

@@ -2,20 +2,21 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import replace
 from functools import wraps
 from typing import Any, Literal, NoReturn, Self, TypeVar, cast
 
 from streamtok import provenance, recipes
 from streamtok.batch import Batch, Stage
-from streamtok.engine import Buffering, Job, Stats
+from streamtok.engine import Buffering, Stats
 from streamtok.errors import DataError, UsageError
 from streamtok.limits import MAX_POSITION, check_flags, checked_int
-from streamtok.order import Lanes, Shuffle
-from streamtok.outputs import check_output
-from streamtok.pipeline import lengths, loops, moves, resuming, state
+from streamtok.order import Lanes, Ranks
+from streamtok.outputs import check_output, sharding_ranks
+from streamtok.pipeline import loops, moves, state
 from streamtok.pipeline.batch_sizes import BatchSizes, checked_size
-from streamtok.pipeline.ranks import checked_ranks, first_ranks
+from streamtok.pipeline.ranks import checked_ranks
 from streamtok.pipeline.run import Run
 from streamtok.rows import Rows
 
@@ -33,7 +34,7 @@ def _noting_keywords(init: _Init) -> _Init:
     return cast(_Init, noting)
 
 
-class Pipeline:
+class Pipeline(AbstractContextManager["Pipeline"], AbstractAsyncContextManager["Pipeline"]):
     """Delivers batches of rows to `for` or `async for`, in one order on any number of ranks.
 
     Building one reads nothing and starts nothing. A loop starts fetching, and leaving it stops.
@@ -110,6 +111,8 @@ class Pipeline:
             raise DataError("There are no rows, so an epoch would be empty. Check the slice.")
         if last_batch not in ("drop", "keep", "pad"):
             raise ValueError(f'last_batch must be "drop", "keep" or "pad", not {last_batch!r}.')
+        if not (isinstance(shuffle, bool | Lanes) or shuffle in ("exact", "shards")):
+            raise ValueError(f'shuffle takes a bool, "exact", "shards" or Lanes, not {shuffle!r}.')
         check_flags(
             repeat=repeat, evaluation=evaluation, balance=balance, forget_muted=forget_muted
         )
@@ -121,29 +124,27 @@ class Pipeline:
                 )
             shuffle, last_batch = False, "keep" if last_batch == "keep" else "pad"
         check_output(output, device)
-        has_epochs = evaluation or not (repeat or rows.endless)
-        ranks, follows_group = first_ranks(
-            rank, world_size, output, device, has_short_batches=has_epochs and last_batch == "keep"
-        )
+        ranks = None if rank is None and world_size is None else checked_ranks(rank, world_size)
+        has_short_batches = last_batch == "keep" and (evaluation or not (repeat or rows.endless))
+        if implied := sharding_ranks(output, device, ranks, has_short_batches=has_short_batches):
+            ranks = ranks or Ranks(*implied)
         global_sizes = None
         if global_batch_size is not None:
             global_sizes = BatchSizes.of(global_batch_size, "global_batch_size")
-        self._given_ranks, self._given_device = (rank, world_size), device
         self._run_as_left = Run(
             given_rows=rows,
             sizes=BatchSizes.of(batch_size),
             global_sizes=global_sizes,
             balance=balance,
             forget_muted=forget_muted,
-            shuffle=_checked_shuffle(shuffle),
+            shuffle=Lanes() if shuffle is True else shuffle,
             seed=checked_int("seed", seed, -(1 << 64), 1 << 64),
             repeat=repeat,
             evaluation=evaluation,
             last_batch=last_batch,
-            ranks=ranks,
-            follows_group=follows_group,
+            given_ranks=ranks,
             output=output,
-            device=device,
+            given_device=device,
             stages=tuple(stages),
             buffering=Buffering(
                 None if prefetch is None else checked_int("prefetch", prefetch, 1),
@@ -224,7 +225,8 @@ class Pipeline:
 
     def for_evaluation(self, last_batch: Literal["keep", "pad"] = "pad") -> "Pipeline":
         """Return a new pipeline with these rows and settings, and `evaluation=True`."""
-        run, (rank, world_size) = self._run, self._given_ranks
+        run = self._run
+        rank, world_size = run.given_ranks or (None, None)
         evaluating = Pipeline(
             self.rows,
             next(reversed(run.sizes.schedule.values())),
@@ -234,7 +236,7 @@ class Pipeline:
             rank=rank,
             world_size=world_size,
             output=run.output,
-            device=self._given_device,
+            device=run.given_device,
             stages=run.stages,
             **vars(run.buffering),
         )
@@ -243,13 +245,13 @@ class Pipeline:
 
     def _deliver_on(self, device: Any) -> None:
         """From the next engine on, put torch batches on a trainer's device. The user's own wins."""
-        if self._run.output == "torch" and self._given_device is None:
+        if self._run.output == "torch" and self._run.given_device is None:
             check_output("torch", device)
             self._run.device = device
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch. If their size changes, in the present epoch."""
-        return lengths.epoch_length(self._run)[1]
+        return loops.length(self._run)[1]
 
     def __getitem__(self, index: object) -> NoReturn:
         raise TypeError(
@@ -265,14 +267,8 @@ class Pipeline:
             run.finish(loop)
         run.join()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
 
     async def __aexit__(self, *_: object) -> None:
         self.close()
@@ -374,7 +370,7 @@ class Pipeline:
         if position is not None:
             moves.seek_position(self._run, checked_int("position", position, 0, MAX_POSITION // 4))
         elif step is not None:
-            moves.seek(self._run, self._run.timeline, self._checked_step(step))
+            moves.seek(self._run, self._run.timeline, step)
 
     def skip(self, steps: Iterable[int]) -> None:
         """Leave out these steps, and change no other. Call it on every rank alike.
@@ -410,14 +406,14 @@ class Pipeline:
             if self._recipe.global_batch_size and saved.whole_steps:
                 saved = replace(saved, timeline=run.resized(saved.timeline, saved.step))
         with recipes.naming_edits(self._recipe, self.rows, saved):
-            resuming.resume(run, saved, forget_skips=forget_skips, takes_seed=takes_seed)
+            moves.resume(run, saved, forget_skips=forget_skips, takes_seed=takes_seed)
         self._given |= {"seed"}
 
     # Looking, without reading tokens
 
     def locate(self, step: int, *, rank: int | None = None) -> list[provenance.Origin]:
         """Say where each row of a step comes from, on this rank or another, batch after batch."""
-        job = self._job_at(self._checked_step(step))
+        job = self._run.job(checked_int("step", step, 0, self._run.last_step))
         if self._run.is_past_end(step):
             raise ValueError(f"The recipe's last step is {(self._run.stop_step() or 0) - 1}.")
         if rank is not None:
@@ -444,7 +440,7 @@ class Pipeline:
             source: Which source of a mixture to look in. With `shard`, all by default.
             epoch: Which pass over the corpus. In a mixture, each source counts its own.
         """
-        found = provenance.find(self._job_at, token_offset, shard, source, epoch)
+        found = provenance.find(self._run.job, token_offset, shard, source, epoch)
         return [sighting for sighting in found if not self._run.is_past_end(sighting.step)]
 
     def plan(
@@ -455,24 +451,10 @@ class Pipeline:
         Both arguments count over all ranks. `tokens_per_s` gives the bandwidth. A recipe needs no
         `tokens`: its whole run is the default, and the most.
         """
-        if (stop_step := self._run.stop_step()) is not None:
-            in_run = lengths.totals(self._run, stop_step)[2] * self.rows.layout.columns
+        run, timeline = self._run, self._run.ahead()
+        if (stop_step := run.stop_step()) is not None:
+            in_run = timeline.rows_between(0, stop_step) * self.rows.layout.columns
             tokens = in_run if tokens is None else min(tokens, in_run)
         elif tokens is None:
             raise TypeError("Only a recipe has an end, so a plan needs tokens= as its budget.")
-        last_change = max(self._run.ahead().paces[-1].step, *self._run.sizes.schedule)
-        return provenance.plan(self._job_at(last_change), tokens, tokens_per_s)
-
-    def _job_at(self, step: int) -> Job:
-        return self._run.job(self._run.ahead(), step)
-
-    def _checked_step(self, step: int) -> int:
-        return checked_int("step", step, 0, self._run.last_step)
-
-
-def _checked_shuffle(shuffle: object) -> Shuffle:
-    if shuffle is True:
-        return Lanes()
-    if shuffle is False or isinstance(shuffle, Lanes) or shuffle in ("exact", "shards"):
-        return shuffle
-    raise ValueError(f'shuffle must be True, False, "exact", "shards" or Lanes, not {shuffle!r}.')
+        return provenance.plan(run.job(max(run.changes(timeline))), tokens, tokens_per_s)

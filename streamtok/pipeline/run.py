@@ -17,7 +17,7 @@ from streamtok.order import Order, Pace, Ranks, Shuffle, Timeline
 from streamtok.order.orders import FileOrder
 from streamtok.order.timeline import EpochEnd
 from streamtok.pipeline.batch_sizes import BatchSizes, check_divides, times
-from streamtok.pipeline.ranks import group_ranks
+from streamtok.pipeline.ranks import environment_ranks, group_ranks
 from streamtok.pipeline.state import State
 from streamtok.provenance.dry_run import memory_warning
 from streamtok.rows import Rows
@@ -64,11 +64,10 @@ class Run:
     repeat: bool
     evaluation: bool
     last_batch: Literal["drop", "keep", "pad"]
-    ranks: Ranks
-    follows_group: bool
-    """Whether a process group's ranks take the place of `ranks`, until those are fixed."""
+    given_ranks: Ranks | None
+    """Without them, it takes those of a process group whenever one begins, until they are fixed."""
     output: Literal["torch", "numpy", "jax"]
-    device: Any
+    given_device: Any
     stages: tuple[Stage, ...]
     buffering: Buffering
     has_trainer: bool = False
@@ -79,6 +78,8 @@ class Run:
     recipe_skips: tuple[tuple[int, int], ...] = ()
 
     def __post_init__(self) -> None:
+        self.ranks = self.given_ranks or group_ranks() or environment_ranks()
+        self.device = self.given_device
         self.rows = self.new_rows()
         """With the past that a state may give a mixture."""
         self.order = self.order_of(self.rows, self.seed)
@@ -194,8 +195,13 @@ class Run:
     def is_past_end(self, step: int) -> bool:
         return (stop_step := self.stop_step()) is not None and step >= stop_step
 
-    def job(self, timeline: Timeline, step: int) -> Job:
-        """Return a timeline from `step` on as work, at the batch size of that step."""
+    def changes(self, timeline: Timeline) -> set[int]:
+        """Return the steps at which the size of a batch or a step changes, and step 0."""
+        return {*self.sizes.schedule, *(pace.step for pace in timeline.paces)}
+
+    def job(self, step: int, timeline: Timeline | None = None) -> Job:
+        """Return the run, or a timeline, from `step` on as work, at the batch size of that step."""
+        timeline = timeline or self.ahead()
         batch_size = -(-timeline.pace_of(step)[0].step_rows // self.ranks.world_size)
         return Job(
             rows=self.rows,
@@ -239,7 +245,7 @@ class Run:
                 f"An epoch would be empty: there are {len(run.rows):,} rows, and one step needs "
                 f'{needs}. Use a smaller size or more data, or last_batch="keep" or "pad".'
             )
-        job = replace(run.job(run._steady(step_rows), 0), batch_size=batch_size)
+        job = replace(run.job(0, run._steady(step_rows)), batch_size=batch_size)
         if warning := memory_warning(job):
             _log.warning(warning)
         return run
@@ -266,7 +272,7 @@ class Run:
 
     def follow_group(self) -> None:
         """Take the ranks of a process group that has begun since, unless they are fixed."""
-        ranks = group_ranks() if self.follows_group and not self.are_ranks_fixed else None
+        ranks = None if self.given_ranks or self.are_ranks_fixed else group_ranks()
         if ranks is None or ranks == self.ranks:
             return
         self.checked_with(ranks=ranks)

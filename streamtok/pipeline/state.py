@@ -41,15 +41,11 @@ def encode(state: State) -> dict[str, str]:
         "seed": state.seed,
         "shuffle": state.shuffle,
         "rows": state.rows,
+        "recounted": [state.timeline.recounted_at, *state.timeline.dropped_earlier],
+        "muted": state.muted,
+        "whole_steps": state.whole_steps,
+        "recipe_skips": state.recipe_skips,
     }
-    if state.timeline.recounted_at:
-        fields["recounted"] = [state.timeline.recounted_at, *state.timeline.dropped_earlier]
-    if state.muted:
-        fields["muted"] = state.muted
-    if state.whole_steps:
-        fields["whole_steps"] = True
-    if state.recipe_skips:
-        fields["recipe_skips"] = state.recipe_skips
     if state.batch_sizes is not None:
         sizes, world_size = state.batch_sizes
         fields["batch_sizes"] = [[*sizes.given.items()], [*sizes.assigned.items()], world_size]
@@ -63,9 +59,9 @@ def decode(saved: Mapping[str, Any]) -> State:
             f"This is not a pipeline's state, which is a dict with a string under {KEY!r}. Pass "
             "what Pipeline.state_dict() returned."
         )
-    if len(text) > MAX_STATE_BYTES:
-        raise _damaged(f"it is over the limit of {MAX_STATE_BYTES >> 20} MiB")
     try:
+        if len(text) > MAX_STATE_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_STATE_BYTES >> 20} MiB")
         fields = json.loads(text)
         if fields["version"] > VERSION:
             raise CheckpointError(
@@ -73,10 +69,10 @@ def decode(saved: Mapping[str, Any]) -> State:
                 f"one reads up to version {VERSION}; upgrade it."
             )
         if fields.pop("checksum") != checksum(fields):
-            raise _damaged("its checksum does not match")
+            raise ValueError("its checksum does not match")
         return _state_of(fields)
     except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
-        raise _damaged(f"it cannot be read ({error!r})") from error
+        raise CheckpointError(f"The state is damaged: {error}. Use another checkpoint.") from error
 
 
 def _state_of(fields: dict[str, Any]) -> State:
@@ -95,17 +91,13 @@ def _state_of(fields: dict[str, Any]) -> State:
         muted=fields.get("muted", {}),
         batch_sizes=sizes,
         version=fields["version"],
-        whole_steps="whole_steps" in fields,
+        whole_steps=fields.get("whole_steps", False),
         recipe_skips=_ranges(fields.get("recipe_skips", [])),
     )
     if state.position != fields["position"]:
-        raise _damaged("its step and position do not agree")
+        raise ValueError("its step and position do not agree")
     return state
 
 
 def _ranges(listed: list[list[int]]) -> tuple[tuple[int, int], ...]:
     return tuple((start, stop) for start, stop in listed)
-
-
-def _damaged(why: str) -> CheckpointError:
-    return CheckpointError(f"The pipeline's state is damaged: {why}. Use another checkpoint.")
