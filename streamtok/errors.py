@@ -1,5 +1,8 @@
 """The exceptions streamtok raises. Bad arguments raise `ValueError` or `TypeError` instead."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class StreamtokError(Exception):
     """Base of every data, storage and checkpoint error."""
@@ -19,6 +22,16 @@ class CheckpointError(StreamtokError):
 
 class UsageError(StreamtokError, RuntimeError):
     """A pipeline is being used in a way that would repeat or lose rows."""
+
+
+@contextmanager
+def needing_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Say what to install if an optional dependency cannot be imported."""
+    try:
+        yield
+    except ImportError as error:
+        advice = f"pip install 'streamtok[{extra}]'"
+        raise StreamtokError(f"{purpose} needs an extra: {advice}.") from error
 
 
 def printable(text: str) -> str:

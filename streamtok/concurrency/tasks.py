@@ -41,6 +41,11 @@ async def map_concurrently(
     raise failure  # Out here, the group does not become its context.
 
 
+async def for_each(work: Callable[[T], Awaitable[U]], items: Iterable[T]) -> list[U]:
+    """Work on many files side by side, since each takes a round trip or two."""
+    return await map_concurrently(work, items, at_once=64)
+
+
 class Ahead(Generic[T]):
     """A bounded queue: it starts the work that a stage yields, and gives the results in order.
 

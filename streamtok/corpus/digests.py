@@ -6,11 +6,9 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from streamtok.concurrency import in_thread
-from streamtok.errors import DataError
+from streamtok.concurrency import for_each, in_thread
+from streamtok.errors import DataError, needing_extra
 from streamtok.formats import OpenOptions, Probe, Shard
-from streamtok.formats.base import for_each
-from streamtok.formats.support.decoding import require
 from streamtok.storage import File, Listing, Session
 from streamtok.storage.kept import forget
 
@@ -34,7 +32,9 @@ class Digest(NamedTuple):
 
     async def matches(self, session: Session) -> bool:
         if self.algorithm.startswith("xxh"):
-            digest = getattr(require("xxhash", "mds", self.file), self.algorithm)()
+            with needing_extra("mds", f"Checking {self.file.url}"):
+                import xxhash
+            digest = getattr(xxhash, self.algorithm)()
         else:
             digest = hashlib.new(self.algorithm, usedforsecurity=False)
         for start in range(0, self.file.size, _READ_BYTES):

@@ -24,7 +24,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streamtok.formats.base import for_each
+from streamtok.concurrency import for_each
 from streamtok.space.tokens import TokenSpace
 from streamtok.storage import Session
 

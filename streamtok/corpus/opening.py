@@ -12,13 +12,13 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from streamtok.cache import default_cache_dir, entry_pattern
+from streamtok.concurrency import for_each
 from streamtok.corpus import files as rule
 from streamtok.corpus.corpus import Corpus
 from streamtok.corpus.fingerprint import fingerprint, take_samples
 from streamtok.corpus.vocabulary import require_one_vocabulary
 from streamtok.errors import DataError, name_some
 from streamtok.formats import OpenOptions, Probe, Shard, open_shards
-from streamtok.formats.base import for_each
 from streamtok.formats.layout import MANIFEST_SUFFIX, SHARD_FILE
 from streamtok.formats.raw import check_sample, checked_dtype
 from streamtok.formats.shard import Computed, random_tokens, tokens_from_array

@@ -8,24 +8,19 @@ recognises but cannot read is an error, so that it never falls through to being 
 
 import json
 import zlib
-from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias
 
 import anyio
 import numpy as np
 
-from streamtok.concurrency import map_concurrently
 from streamtok.errors import DataError
 from streamtok.formats.layout import Manifest
 from streamtok.formats.shard import Shard, StoredArray
 from streamtok.limits import MAX_MANIFEST_BYTES
 from streamtok.storage import File, Listing, Match
 from streamtok.storage.kept import kept_as
-
-T = TypeVar("T")
-U = TypeVar("U")
 
 HEAD_BYTES = 1024
 
@@ -96,11 +91,6 @@ class Probe:
             return json.loads(await self.manifest(file))
         except (ValueError, RecursionError) as error:
             raise damaged(file, f"it is not JSON ({error})") from error
-
-
-async def for_each(work: Callable[[T], Awaitable[U]], items: Iterable[T]) -> list[U]:
-    """Open many files side by side, since each takes a round trip or two."""
-    return await map_concurrently(work, items, at_once=64)
 
 
 def damaged(file: File, how: str) -> DataError:

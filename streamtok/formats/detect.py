@@ -2,9 +2,10 @@
 
 import re
 
+from streamtok.concurrency import for_each
 from streamtok.errors import DataError, StorageError, name_some
 from streamtok.formats import raw
-from streamtok.formats.base import HEAD_BYTES, Claim, OpenOptions, Probe, damaged, for_each
+from streamtok.formats.base import HEAD_BYTES, Claim, OpenOptions, Probe, damaged
 from streamtok.formats.prepacked import as_prepacked
 from streamtok.formats.readers import arrow, headers, manifest, megatron, sidecars, streaming
 from streamtok.formats.shard import Shard

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from streamtok.concurrency import for_each
 from streamtok.errors import DataError
-from streamtok.formats.base import OpenOptions, Probe, for_each
+from streamtok.formats.base import OpenOptions, Probe
 from streamtok.formats.shard import Array, Shard
 from streamtok.storage import Read, Session
 

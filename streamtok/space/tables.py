@@ -14,9 +14,8 @@ from typing import TypeAlias
 import numpy as np
 
 from streamtok.cache import Entry, cached
-from streamtok.concurrency import in_thread
+from streamtok.concurrency import for_each, in_thread
 from streamtok.formats import Shard
-from streamtok.formats.base import for_each
 from streamtok.formats.support.identity import MOST_SAMPLES, read_stamp
 from streamtok.order import Indices
 from streamtok.storage import File, Session, with_session

@@ -7,7 +7,7 @@ from typing import cast
 
 import numpy as np
 
-from streamtok.formats.base import for_each
+from streamtok.concurrency import for_each
 from streamtok.order import Indices
 from streamtok.space.boundaries import Documents, documents_of
 from streamtok.space.muted import NOTHING_MUTED, Muted

@@ -7,11 +7,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from streamtok.errors import DataError, name_some
+from streamtok.errors import DataError, name_some, needing_extra
 from streamtok.formats.base import Claim, OpenOptions, Probe, damaged
 from streamtok.formats.shard import Shard
 from streamtok.formats.support.columns import Columns, Documents, Kind, Lists
-from streamtok.formats.support.decoding import decoded, require
+from streamtok.formats.support.decoding import decoded
 from streamtok.formats.support.listed import Entry, claim_listed
 from streamtok.storage import File
 
@@ -75,11 +75,13 @@ async def _open(format: str, probe: Probe, file: File) -> Shard:
 
 
 def _decode(file: File, kind: str, options: OpenOptions, source: IO[bytes]) -> Iterator[Documents]:
+    with needing_extra("arrow", f"Reading {file.url}"):
+        import pyarrow as pa
+        import pyarrow.parquet as pq
     is_stream = kind == "arrow" and source.read(len(_FILE_START)) != _FILE_START
     source.seek(0)
-    pa = require("pyarrow", "arrow", file)
     if kind == "parquet":
-        reader = require("pyarrow.parquet", "arrow", file).ParquetFile(
+        reader = pq.ParquetFile(
             source, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
         )
         columns = choose_columns(pa, file.url, reader.schema_arrow, options)

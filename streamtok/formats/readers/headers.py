@@ -12,8 +12,9 @@ import numpy as np
 from numpy.lib.format import read_array_header_1_0, read_array_header_2_0
 from numpy.typing import NDArray
 
+from streamtok.concurrency import for_each
 from streamtok.errors import DataError, name_some
-from streamtok.formats.base import Claim, Probe, check_size, contiguous, damaged, for_each
+from streamtok.formats.base import Claim, Probe, check_size, contiguous, damaged
 from streamtok.formats.readers.megatron import DTYPES
 from streamtok.formats.shard import Computed, Shard, StoredArray
 from streamtok.storage import File, Session

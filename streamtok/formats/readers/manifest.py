@@ -9,9 +9,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from streamtok.concurrency import for_each
 from streamtok.errors import DataError, name_some, printable
 from streamtok.formats import layout
-from streamtok.formats.base import Claim, Probe, check_size, for_each
+from streamtok.formats.base import Claim, Probe, check_size
 from streamtok.formats.layout import MANIFEST_SUFFIX, SHARD_FILE, Manifest, ShardRecord
 from streamtok.formats.readers.megatron import MegatronIndex
 from streamtok.formats.shard import BYTE, Array, DocumentIndex, KeptColumn, Shard, StoredArray

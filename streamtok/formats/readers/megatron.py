@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from streamtok.concurrency import for_each
 from streamtok.errors import DataError
-from streamtok.formats.base import Claim, Probe, check_size, contiguous, damaged, for_each
+from streamtok.formats.base import Claim, Probe, check_size, contiguous, damaged
 from streamtok.formats.shard import AtLeast, Shard, StoredArray
 from streamtok.formats.support.indexes import check_rising, read_array
 from streamtok.storage import File, Session

@@ -16,9 +16,9 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from streamtok.concurrency import in_thread
+from streamtok.concurrency import for_each, in_thread
 from streamtok.errors import DataError
-from streamtok.formats.base import Claim, Probe, check_size, contiguous, damaged, for_each
+from streamtok.formats.base import Claim, Probe, check_size, contiguous, damaged
 from streamtok.formats.raw import dtype_of_width, open_raw
 from streamtok.formats.readers.headers import is_npy, npy_array, open_npy
 from streamtok.formats.shard import BYTE, Array, AtLeast, Shard, StoredArray

@@ -3,7 +3,6 @@
 A decoded file is an entry of raw tokens, document ends and perhaps a mask.
 """
 
-import importlib
 import json
 import tempfile
 import zlib
@@ -12,7 +11,6 @@ from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from types import ModuleType
 from typing import IO, Any, TypeAlias
 
 import numpy as np
@@ -62,17 +60,6 @@ async def decoded(file: File, format: str, key: object, decode: Decoder, probe: 
         part_sums={part: sums[part] for part in sums if part != "ends" or options.document_index},
         as_before=facts["as_before"],
     )
-
-
-def require(module: str, extra: str, file: File) -> ModuleType:
-    """Import an optional dependency, or say how to get it."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise StreamtokError(
-            f"Reading {file.url} needs {module.partition('.')[0]}. Install it with: "
-            f"pip install 'streamtok[{extra}]'"
-        ) from error
 
 
 @dataclass(frozen=True, eq=False)

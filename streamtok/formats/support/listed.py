@@ -3,8 +3,9 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, TypeAlias
 
+from streamtok.concurrency import for_each
 from streamtok.errors import DataError, printable
-from streamtok.formats.base import Claim, Probe, damaged, for_each
+from streamtok.formats.base import Claim, Probe, damaged
 from streamtok.formats.shard import Shard
 from streamtok.storage import File, Store
 

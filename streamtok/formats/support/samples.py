@@ -20,11 +20,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamtok.core import Samples
-from streamtok.errors import DataError
+from streamtok.errors import DataError, needing_extra
 from streamtok.formats.base import Probe, damaged
 from streamtok.formats.shard import BYTE, Array, InPlace, Shard, Stored
 from streamtok.formats.support.columns import Columns, Documents, Lists
-from streamtok.formats.support.decoding import decoded, require
+from streamtok.formats.support.decoding import decoded
 from streamtok.formats.support.indexes import check_rising, table
 from streamtok.storage import File, Read, Session
 
@@ -126,14 +126,16 @@ class Container:
             case "bz2":
                 return bz2.open(source)
             case "zstd":
-                decompressor = require("zstandard", "zstd", self.file).ZstdDecompressor()
-                return decompressor.stream_reader(source, read_across_frames=True)
+                with needing_extra("zstd", f"Reading {self.file.url}"):
+                    from zstandard import ZstdDecompressor
+                return ZstdDecompressor().stream_reader(source, read_across_frames=True)
             case "br" | "snappy" as codec:
-                cramjam = require("cramjam", "mds", self.file)
-                brotli, snappy = cramjam.brotli.decompress_into, cramjam.snappy.decompress_raw_into
+                with needing_extra("mds", f"Reading {self.file.url}"):
+                    from cramjam import brotli, snappy
+                unpack = brotli.decompress_into if codec == "br" else snappy.decompress_raw_into
                 # Offsets have 32 bits, and only the pages that get filled take memory.
                 data = np.empty(min(self.unpacked_bytes, 1 << 32), np.uint8)
-                size = (brotli if codec == "br" else snappy)(source.read(), data)
+                size = unpack(source.read(), data.data)
                 return io.BytesIO(data[:size].data)
         raise ValueError(f"{self.compression!r} is not zstd, gz, bz2, br or snappy")
 

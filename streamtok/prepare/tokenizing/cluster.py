@@ -9,7 +9,7 @@ from functools import lru_cache
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from streamtok.errors import DataError, StorageError, StreamtokError
+from streamtok.errors import DataError, StorageError, StreamtokError, needing_extra
 from streamtok.prepare.tokenizing.engines import MismatchError
 from streamtok.prepare.tokenizing.inputs import Input
 from streamtok.prepare.tokenizing.options import Options
@@ -32,10 +32,8 @@ def count_parts(sources: Sequence[Source], options: Options) -> int:
 
 def run_parts(write: Callable[[int], Any], job: Job, address: bool | str) -> list[Any]:
     """Return what `write` gives for each part."""
-    try:
+    with needing_extra("ray", "Running on Ray"):
         import ray
-    except ImportError:
-        raise StreamtokError('Ray needs an extra: pip install "streamtok[ray]".') from None
     with ExitStack() as stack:
         if not ray.is_initialized():
             try:

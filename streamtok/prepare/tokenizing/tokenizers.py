@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from streamtok.corpus.vocabulary import describe_vocabulary
-from streamtok.errors import DataError, StreamtokError, printable
+from streamtok.errors import DataError, needing_extra, printable
 
 
 @dataclass(frozen=True)
@@ -57,13 +57,9 @@ def load_tokenizer(source: Any, *, download: bool = True) -> Tokenizer:
     """
     if source == "bytes":
         return Tokenizer("bytes", 256)
-    try:
+    with needing_extra("tokenize", "A Hugging Face tokenizer"):
         import tokenizers
         from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
-    except ImportError:
-        raise StreamtokError(
-            'Hugging Face tokenizers need an extra: pip install "streamtok[tokenize]".'
-        ) from None
     if isinstance(source, str | os.PathLike):
         name, loaded = _load(os.fspath(source), download)
     elif isinstance(source, tokenizers.Tokenizer):
