@@ -12,7 +12,7 @@ from streamtok.integrations import edges, probes, routers
 from streamtok.integrations.hooks import Unsaved
 from streamtok.integrations.routers import REAL_TOKENS
 from streamtok.outputs.mirrors import on_host
-from streamtok.rows.collate import IGNORED_LABEL
+from streamtok.rows.records import IGNORED_LABEL
 
 _log = logging.getLogger("streamtok")
 _ROW_KEYS = {"inputs", "targets", "loss_mask", "segment_ids", "position_ids", REAL_TOKENS}

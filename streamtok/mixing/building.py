@@ -1,7 +1,7 @@
 """`mix`: checks its sources and their weights, and makes a mixture of them."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from decimal import Decimal
 from fractions import Fraction
 from numbers import Real
@@ -11,7 +11,6 @@ from streamtok.corpus.vocabulary import require_one_vocabulary
 from streamtok.errors import DataError, name_some
 from streamtok.limits import MAX_POSITION, checked_int
 from streamtok.mixing.mixture import Mixture
-from streamtok.mixing.quotas import whole_weights
 from streamtok.mixing.saved_blends import Schedule
 from streamtok.rows import Layout, Rows
 
@@ -20,6 +19,8 @@ Weights: TypeAlias = Mapping[str, float]
 MAX_SOURCES = 10_000
 MAX_PHASES = 10_000
 MAX_WEIGHTS = 1_000_000
+_EXACT_UP_TO = 10**6
+_PRECISION = 10**9
 
 
 def mix(
@@ -176,3 +177,31 @@ def _positive(numbers: Any, names: Collection[str], what: str) -> dict[str, Frac
         raise ValueError(f"The {what} are all zero. At least one must be positive.")
     # Through text, so that a float32 0.7 is seven tenths too.
     return {name: Fraction(str(numbers[name])) for name in used}
+
+
+def whole_weights(weights: Sequence[Fraction]) -> list[int]:
+    """Return whole numbers in the same proportions, however those were written.
+
+    Simple ratios are exact. Others are rounded to a billionth of the largest, but never to 0.
+    Checkpoints depend on the result.
+
+    >>> whole_weights([Fraction(0.7), Fraction(0.3), Fraction(0)])
+    [7, 3, 0]
+    """
+    # Rounding may land on a simple ratio. Weights copied from a state must give themselves again.
+    return _rounded([Fraction(count) for count in _rounded(weights)])
+
+
+def _rounded(weights: Sequence[Fraction]) -> list[int]:
+    largest = max(weights)
+    ratios = [weight / largest for weight in weights]
+    scale = 1
+    for ratio in ratios:
+        simple = ratio.limit_denominator(_EXACT_UP_TO)
+        scale = math.lcm(scale, simple.denominator)
+        if scale > _EXACT_UP_TO or abs(simple - ratio) > ratio / 10**14:
+            scale = _PRECISION
+            break
+    counts = [max(round(ratio * scale), int(ratio > 0)) for ratio in ratios]
+    common = math.gcd(*counts)
+    return [count // common for count in counts]

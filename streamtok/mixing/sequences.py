@@ -1,4 +1,4 @@
-"""The order within each source of a mixture, however the sources are blended.
+"""What both orders of a mixture share: each source's own order, its quota, and its progress.
 
 A source's *sequence* is its epochs end to end, each with its blocks permuted and its short block
 last. An index into it is a *place*. Consecutive places mostly hold rows that lie together.
@@ -10,6 +10,7 @@ from abc import abstractmethod
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
+from itertools import accumulate
 from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
@@ -173,6 +174,29 @@ class Sequences:
 
     def _block_starts(self, source: int, epoch: int, nth: Indices) -> Indices:
         return self._blocks(np.array([source]), np.array([epoch]), nth) * self.block_rows[source]
+
+
+def quota(slots: int, weights: Sequence[int]) -> list[int]:
+    """Divide slots among sources, such that one more slot takes none away from any of them.
+
+    The sources are halved by weight, again and again, and each half takes its rounded share. Were
+    they to take their shares in turn, the rounding of many small ones would add up in the last.
+
+    >>> quota(9, [7, 0, 3]), quota(10, [7, 0, 3])
+    ([6, 0, 3], [7, 0, 3])
+    """
+    used = [source for source, weight in enumerate(weights) if weight]
+    edges = [0, *accumulate(weights[source] for source in used)]
+    counts, groups = [0] * len(weights), [(0, len(used), slots)]
+    for first, stop, share in groups:
+        if stop - first == 1:
+            counts[used[first]] = share
+        else:
+            total = edges[stop] - edges[first]
+            middle = bisect_left(edges, edges[first] + total // 2, first + 1, stop - 1)
+            left = (2 * share * (edges[middle] - edges[first]) + total) // (2 * total)
+            groups += (first, middle, left), (middle, stop, share - left)
+    return counts
 
 
 class BlendedOrder(Order):

@@ -15,13 +15,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamtok.mixing.quotas import deal, quota
-from streamtok.mixing.sequences import BlendedOrder, Phases, Progress, Sequences
+from streamtok.mixing.sequences import BlendedOrder, Phases, Progress, Sequences, quota
 from streamtok.order import Indices
 from streamtok.order.pairs import distinct_pairs, groups_of
 from streamtok.order.permutation import SWAP_ROUNDS, Keys, derive, key_from, permute_each, scatter
 
 _IRREGULAR = -1
+_SHUFFLED_TOGETHER = 8
+_HALF = np.uint64(32)
 
 
 class _Round(NamedTuple):
@@ -118,7 +119,7 @@ class MixtureOrder(BlendedOrder):
         )
         round_ = _Round(self._cuts[phase].served + (before - first) * self._turns, after - before)
         key = derive(self._key, start + number * self._lane_count * self._turns)
-        return round_, deal(round_.lanes, self._keys, key)
+        return round_, _deal(round_.lanes, self._keys, key)
 
     def _servings_at(self, phase: int, positions: Indices) -> tuple[Indices, Indices, _Round]:
         turns, lanes = np.divmod(positions - self._starts[phase], self._lane_count)
@@ -220,3 +221,20 @@ class MixtureOrder(BlendedOrder):
                     sources[late], served + turns * rounds.lanes + runs, rounds
                 )
         return places
+
+
+def _deal(counts: Indices, source_keys: Keys, key: Keys) -> Indices:
+    """Return the source of each lane, giving `counts[s]` of them to source `s`.
+
+    A source's lanes are spread evenly, so a run of lanes holds the blend. Neighbours are then
+    shuffled, or the ranks, which take turns at the lanes, would each get a blend of their own.
+    """
+    sources = np.repeat(np.arange(len(counts)), counts)
+    lanes = np.arange(len(sources))
+    nth = lanes - (np.cumsum(counts) - counts)[sources]
+    jitter = (derive(source_keys[sources] ^ key, nth) >> _HALF).astype(np.int64)
+    sources = sources[np.argsort(((nth << 32) + jitter) // counts[sources], kind="stable")]
+    noise = (derive(key, lanes) >> _HALF).astype(np.int64)
+    groups = lanes // _SHUFFLED_TOGETHER
+    sources = sources[np.argsort((groups << 32) + noise, kind="stable")]
+    return np.roll(sources, int(key[0]) % (int(groups[-1]) + 1) * _SHUFFLED_TOGETHER)

@@ -218,6 +218,16 @@ def test_forty_sources_run_on_about_as_many_threads_as_two(tmp_path):
     assert threads_for(40) <= threads_for(2) + 8
 
 
+def test_windows_beside_packed_rows_are_not_looked_up_source_by_source(monkeypatch):
+    packed = st.packed(st.open_corpus(np.arange(90) % 9, eos_id=8), 4)
+    mixture = st.mix(sources(a=20, b=20) | {"packed": packed})
+    monkeypatch.setattr(type(mixture.sources["a"]), "spans", None)
+
+    origins = st.Pipeline(mixture, 30).locate(0)
+
+    assert {origin.source for origin in origins} == {"a", "b", "packed"}
+
+
 def test_a_slice_of_a_mixture_is_a_fixed_set_that_holds_the_blend():
     rows = pickle.loads(pickle.dumps(st.mix(sources(a=500, b=500), {"a": 3, "b": 1})[:64]))
     expected = [("a", row) for row in range(48)] + [("b", row) for row in range(16)]

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as some
 
-from streamtok.mixing.quotas import quota, whole_weights
-from streamtok.mixing.sequences import Sequences
+from streamtok.mixing.building import whole_weights
+from streamtok.mixing.sequences import Sequences, quota
 from streamtok.mixing.weighted_order import MixtureOrder
 from streamtok.order.orders import ExactOrder, FileOrder, LaneOrder, ShardOrder
 

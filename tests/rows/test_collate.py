@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as some
 
 import streamtok as st
-from streamtok.rows.collate import stack
+from streamtok.rows.records import stack
 
 
 @given(

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from streamtok.integrations.accelerator import EvaluationLoader
 from streamtok.integrations.causal_lm import scores_filler
 from streamtok.integrations.hooks import changed
-from streamtok.rows.collate import IGNORED_LABEL
+from streamtok.rows.records import IGNORED_LABEL
 
 
 class EvaluatingTrainer(transformers.Trainer):
