@@ -1,6 +1,7 @@
 """The exceptions streamtok raises. Bad arguments raise `ValueError` or `TypeError` instead."""
 
-from collections.abc import Iterator
+import difflib
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 
@@ -53,3 +54,10 @@ def name_some(names: list[str], most: int = 5) -> str:
     """
     shown = ", ".join(printable(name) for name in names[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+def nearest(word: str, choices: Collection[str]) -> str:
+    """Say what a misspelt word should have been."""
+    if near := difflib.get_close_matches(word.lower(), choices, n=1):
+        return f"Did you mean {near[0]!r}?"
+    return f"The choices are {name_some([*choices], most=25)}."

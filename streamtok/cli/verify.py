@@ -17,7 +17,7 @@ from streamtok.errors import DataError, StreamtokError
 from streamtok.formats import Shard
 from streamtok.limits import checked_int
 from streamtok.progress import progress
-from streamtok.space.indexes import starts_between
+from streamtok.space.boundaries import starts_between
 from streamtok.storage import Session, with_session
 
 _READ_TOKENS = 1 << 22

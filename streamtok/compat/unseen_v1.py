@@ -5,14 +5,14 @@ Checkpoints of the stages that followed depend on every token of that, and on th
 
 from typing import cast
 
-from streamtok.corpus.corpus import Corpus, stitched
+from streamtok.corpus.corpus import Corpus
 from streamtok.mixing.weighted_order import MixtureOrder
 from streamtok.order import Order
 from streamtok.order.orders import Blocks, SingleOrder
 from streamtok.rows import Rows
 from streamtok.rows.base import SavedRun, unsliced
 from streamtok.rows.windows import Windows
-from streamtok.subsets.stitched import Computed
+from streamtok.subsets.stitched import Computed, stitched
 
 
 def applies(rows: Rows, saved: SavedRun) -> bool:

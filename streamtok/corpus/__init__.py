@@ -3,13 +3,6 @@
 from streamtok.corpus.corpus import Corpus
 from streamtok.corpus.fingerprint import data_differences
 from streamtok.corpus.opening import open_corpus, synthetic
-from streamtok.space.tokens import Channel, common_dtype
+from streamtok.space.tokens import common_dtype
 
-__all__ = [
-    "Channel",
-    "Corpus",
-    "common_dtype",
-    "data_differences",
-    "open_corpus",
-    "synthetic",
-]
+__all__ = ["Corpus", "common_dtype", "data_differences", "open_corpus", "synthetic"]

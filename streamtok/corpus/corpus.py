@@ -1,20 +1,17 @@
 """A corpus: a token space, and the documents in it."""
 
-import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streamtok.space.boundaries import document_ends, documents_of, has_boundaries
+from streamtok.space.boundaries import document_ends, documents_of
 from streamtok.space.columns import column_dtype, column_values
 from streamtok.space.tokens import TokenSpace
-from streamtok.subsets.muting import mute
-from streamtok.subsets.selecting import Keep, select
-from streamtok.subsets.stitched import Computed, Listed, Stretches
+from streamtok.subsets.selecting import Keep, mute, select
 
 
 class Handover(NamedTuple):
@@ -95,29 +92,3 @@ class Corpus(TokenSpace):
                 A slice of tokens numbers its own from 0.
         """
         return mute(self, documents)
-
-
-def stitched(
-    whole: Corpus, places: Sequence[Computed | Listed], recipe: object, *, cuts_documents: bool
-) -> Corpus | None:
-    """Join stretches of a corpus, if there are any. `recipe` is all else that decided them."""
-    shards = tuple(
-        Stretches(
-            url=f"<part of {whole.shards[0].url}>",
-            format="stitched",
-            dtype=whole.dtype,
-            num_tokens=int(group.read(range(group.count - 1, group.count))[1][-1]),
-            signature=nth,  # Cached scans and plans tell equally long shards apart by it.
-            finds_starts=cuts_documents and has_boundaries(whole),
-            whole=whole,
-            places=group,
-        )
-        for nth, group in enumerate(group for group in places if group.count)
-    )
-    if not shards:
-        return None
-    num_tokens, data = sum(shard.num_tokens for shard in shards), dict(whole.fingerprint)
-    named = (data["num_tokens"], data["sample"], tuple(data.pop("slice", ())), recipe)
-    sample = hashlib.blake2b(ascii(named).encode(), digest_size=8).hexdigest()
-    data |= {"num_tokens": num_tokens, "sample": sample}
-    return replace(whole, shards=shards, num_tokens=num_tokens, first_token=0, fingerprint=data)

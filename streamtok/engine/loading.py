@@ -12,7 +12,7 @@ from streamtok.core import Block, Values, type_of
 from streamtok.errors import StorageError
 from streamtok.formats.shard import CACHE, InPlace, Shard
 from streamtok.order import Indices
-from streamtok.space.indexes import starts_between
+from streamtok.space.boundaries import starts_between
 from streamtok.storage import Read, Session
 
 _TABLES_AT_ONCE = 16

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamtok.corpus.naming import RowDocuments
 from streamtok.engine import Job
 from streamtok.engine.dealing import balanced, dealt, look_up
 from streamtok.errors import name_some
@@ -18,9 +17,10 @@ from streamtok.order import NO_POSITION
 from streamtok.rows import Rows, Spans
 from streamtok.rows.base import Part, unsliced
 from streamtok.rows.windows import Windows, shift_of, shifted
-from streamtok.space.tokens import stored_corpus
+from streamtok.space.columns import RowDocuments
+from streamtok.space.tokens import stored_corpus, stored_spans
 from streamtok.storage import with_session
-from streamtok.subsets.stitched import from_stored, stored_spans
+from streamtok.subsets.stitched import from_stored
 
 
 class Span(NamedTuple):

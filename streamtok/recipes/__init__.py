@@ -2,8 +2,7 @@
 
 from streamtok.recipes.building import training_rows, validation_rows
 from streamtok.recipes.edits import continuing, naming_edits
-from streamtok.recipes.reading import read_recipe
-from streamtok.recipes.schema import Recipe
+from streamtok.recipes.schema import Recipe, read_recipe
 
 __all__ = [
     "Recipe",

@@ -19,8 +19,7 @@ from streamtok.pipeline import state
 from streamtok.pipeline.batch_sizes import BatchSizes
 from streamtok.recipes.schema import MAKERS, Recipe, Source, Weights
 from streamtok.rows import Rows
-from streamtok.space.muted import NOTHING_MUTED
-from streamtok.space.tokens import stored_corpus
+from streamtok.space.tokens import NOTHING_MUTED, stored_corpus
 from streamtok.storage import Store
 from streamtok.storage.files import split_url
 from streamtok.storage.listing import shared_listings

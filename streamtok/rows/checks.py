@@ -14,8 +14,7 @@ from streamtok.limits import MAX_STATE_BYTES
 from streamtok.order import Order, Timeline
 from streamtok.rows.base import Rows, SavedRun
 from streamtok.space.boundaries import documents_in, has_boundaries
-from streamtok.space.muted import NOTHING_MUTED, Muted
-from streamtok.space.tokens import stored_corpus
+from streamtok.space.tokens import NOTHING_MUTED, Muted, stored_corpus
 from streamtok.storage import Session, with_session
 
 _FIRST_TOKENS = 1 << 14

@@ -9,7 +9,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, groupby
+from itertools import accumulate, count, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,15 +18,16 @@ from numpy.typing import NDArray
 from streamtok.concurrency import in_thread, map_concurrently
 from streamtok.errors import DataError
 from streamtok.formats import Shard
+from streamtok.formats.support.indexes import table
 from streamtok.order import Indices
 from streamtok.progress import progress
-from streamtok.space.indexes import count_ends, starts_between
-from streamtok.space.tables import Append, TableIndex, cached_tables
+from streamtok.space.tables import Append, cached_tables
 from streamtok.space.tokens import TokenSpace
 from streamtok.storage import Session, with_session
 
 _log = logging.getLogger("streamtok")
 _CHUNK_DOCUMENTS = 1 << 18
+_PAGE_DOCUMENTS = 4096
 _SCAN_TOKENS = 8 << 20
 _SCAN_VERSION = 1
 _READS_AT_ONCE = 16
@@ -181,8 +182,7 @@ async def _indexed_run(shard: Shard, session: Session, start: int, corpus_tokens
 
 async def _scanned_run(corpus: TokenSpace, session: Session, start: int) -> _Run:
     key = corpus.cache_key and (_SCAN_VERSION, corpus.cache_key)
-    tables = await cached_tables(corpus.cache_dir, "ends", key, partial(_scan, corpus), session)
-    index = TableIndex(tables)
+    index = await cached_tables(corpus.cache_dir, "ends", key, partial(_scan, corpus), session)
     if index.num_documents == 1:
         await _doubt_separators(corpus, session)
     # What was scanned is searched as if it were one shard with an index.
@@ -214,3 +214,51 @@ async def _scan(corpus: TokenSpace, session: Session, append: Append) -> None:
             await in_thread(partial(append, "ends", ends))
             advance(len(tokens) - 1)
     await in_thread(partial(append, "ends", np.array([size])))
+
+
+# A shard's stored index, which is read a page at a time
+
+
+async def starts_between(shard: Shard, session: Session, start: int, stop: int) -> Indices:
+    """Return which of an indexed shard's tokens start a document, counting from `start`."""
+    found = [np.zeros(int(start == 0), np.int64)]
+    for number in count(await count_ends(shard, session, start - 1) // _PAGE_DOCUMENTS):
+        ends = await _page(shard, session, number)
+        first, last = ends.searchsorted((start, stop))
+        found.append(ends[first:last] - start)
+        if last < len(ends):
+            break
+    return np.concatenate(found)
+
+
+async def count_ends(shard: Shard, session: Session, token: int) -> int:
+    """Return how many of an indexed shard's documents end at or before offset `token`."""
+    assert shard.documents is not None
+    if token < 0:
+        return 0
+    if token >= shard.num_tokens:
+        return shard.documents.num_documents
+    low, high = 0, -(-shard.documents.num_documents // _PAGE_DOCUMENTS)
+    low_token, high_token, probes = 0, shard.num_tokens, 0
+    while low < high:
+        # Guessing by proportion mostly takes a probe or two. Halving now and then bounds the rest.
+        probes += 1
+        if probes % 3:
+            number = low + (high - low) * (token - low_token) // (high_token - low_token)
+        else:
+            number = (low + high) // 2
+        ends = await _page(shard, session, number)
+        if ends[0] > token:
+            high, high_token = number, int(ends[0])
+        elif ends[-1] <= token:
+            low, low_token = number + 1, int(ends[-1])
+        else:
+            return number * _PAGE_DOCUMENTS + int(ends.searchsorted(token, side="right"))
+    return low * _PAGE_DOCUMENTS
+
+
+async def _page(shard: Shard, session: Session, number: int) -> Indices:
+    index, first = shard.documents, number * _PAGE_DOCUMENTS
+    assert index is not None
+    stop = min(first + _PAGE_DOCUMENTS, index.num_documents)
+    return await table(session, (shard, number), lambda _: index.ends(session, first, stop))

@@ -3,7 +3,9 @@
 import json
 import pickle
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,8 +16,8 @@ from streamtok.formats import Shard
 from streamtok.formats.layout import dtype_of
 from streamtok.formats.shard import KeptColumn
 from streamtok.order import Indices
-from streamtok.space.boundaries import document_ends, documents_of
-from streamtok.space.tokens import TokenSpace, bits_between, stored_corpus
+from streamtok.space.boundaries import document_ends, documents_in, documents_of, has_boundaries
+from streamtok.space.tokens import TokenSpace, bits_between, stored_corpus, stored_spans
 from streamtok.storage import with_session
 
 Chunks: TypeAlias = Iterator[NDArray[Any]]
@@ -59,7 +61,49 @@ def column_values(corpus: TokenSpace, name: str, *, as_stored: bool = False) -> 
             num_seen, num_kept = num_seen + len(values), num_kept + len(kept)
 
 
-def columns_at(corpus: TokenSpace, numbers: Indices) -> dict[str, dict[int, Any]]:
+class RowDocuments:
+    """Which stored documents some rows hold, and their columns: looked up for all at first need."""
+
+    def __init__(self, corpora: Sequence[TokenSpace]) -> None:
+        self._corpora = corpora
+        self._spans: defaultdict[int, list[tuple[int, int, int]]] = defaultdict(list)
+
+    def add(self, row: int, corpus: int, start: int, stop: int) -> None:
+        self._spans[corpus].append((row, start, stop))
+
+    @cached_property
+    def numbers(self) -> dict[int, list[int]]:
+        """For each row, its documents in the order that they come in it."""
+        found: defaultdict[int, list[int]] = defaultdict(list)
+        for nth, spans in self._spans.items():
+            corpus = self._corpora[nth]
+            if not has_boundaries(stored := stored_corpus(corpus)):
+                continue
+            parts = [(row, part) for row, *span in spans for part in stored_spans(corpus, *span)]
+            held = with_session(partial(documents_in, stored, spans=[part for _, part in parts]))
+            for (row, _), documents in zip(parts, held, strict=True):
+                found[row] += documents
+        return {row: [*dict.fromkeys(documents)] for row, documents in found.items()}
+
+    def columns(self, row: int) -> dict[str, list[Any]]:
+        return {
+            name: [column[document] for document in self.numbers[row]]
+            for name, column in self._values.get(row, {}).items()
+        }
+
+    @cached_property
+    def _values(self) -> dict[int, dict[str, dict[int, Any]]]:
+        """For each row, the columns of its corpus, each by document."""
+        found: dict[int, dict[str, dict[int, Any]]] = {}
+        for nth, spans in self._spans.items():
+            rows = {row for row, _, _ in spans}
+            documents = [document for row in rows for document in self.numbers.get(row, ())]
+            columns = _columns_at(stored_corpus(self._corpora[nth]), np.array(documents, np.int64))
+            found |= dict.fromkeys(rows, columns)
+        return found
+
+
+def _columns_at(corpus: TokenSpace, numbers: Indices) -> dict[str, dict[int, Any]]:
     """Return each column's values for some stored documents. Only their shards are read."""
     found: dict[str, dict[int, Any]] = {name: {} for name in column_names(corpus)}
     done = 0

@@ -6,7 +6,6 @@ tables in memory instead.
 
 import hashlib
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TypeAlias
@@ -31,7 +30,7 @@ BuildTables: TypeAlias = Callable[[Session, Append], Awaitable[None]]
 
 
 class Tables:
-    """Named columns of int64, in the cache or else in memory. The methods block."""
+    """Named columns of int64, whose reads block. Those with "ends" are a `DocumentIndex`."""
 
     def __init__(self, entry: Entry | None = None) -> None:
         self._entry = entry
@@ -70,19 +69,12 @@ class Tables:
         values = self.take(name, np.r_[indices, indices + 1])
         return values[: len(indices)], values[len(indices) :]
 
-
-@dataclass(frozen=True)
-class TableIndex:
-    """A `DocumentIndex` that is the table "ends"."""
-
-    tables: Tables
-
     @property
     def num_documents(self) -> int:
-        return self.tables.length("ends")
+        return self.length("ends")
 
     async def ends(self, session: Session, first: int, stop: int) -> Indices:
-        return await in_thread(partial(self.tables.read, "ends", first, stop))
+        return await in_thread(partial(self.read, "ends", first, stop))
 
 
 async def cached_tables(

@@ -1,5 +1,7 @@
-"""One token space over shards in a fixed order."""
+"""One token space over shards in a fixed order, and the runs of it that are muted."""
 
+import base64
+import zlib
 from abc import abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
@@ -15,7 +17,7 @@ from numpy.typing import NDArray
 from streamtok.errors import DataError
 from streamtok.formats import Shard
 from streamtok.limits import checked_int
-from streamtok.space.muted import Muted
+from streamtok.order import Indices
 from streamtok.space.tables import files_digest
 from streamtok.storage import Read, Session, with_session
 
@@ -30,6 +32,54 @@ def common_dtype(dtypes: Iterable[np.dtype[Any]]) -> np.dtype[Any]:
     """Return the narrowest integer type that holds all of these."""
     dtype = np.result_type(*set(dtypes))
     return dtype if dtype.kind in "iu" else np.dtype(np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class Muted:
+    """Runs of tokens that rise and do not touch, in a corpus as it was opened."""
+
+    starts: Indices
+    stops: Indices
+
+    def adding(self, starts: Indices, stops: Indices) -> "Muted":
+        """
+        >>> NOTHING_MUTED.adding(np.array([7, 0, 2, 5]), np.array([9, 2, 4, 5]))
+        Muted(starts=array([0, 7]), stops=array([4, 9]))
+        """
+        is_filled = starts < stops
+        starts = np.sort(np.r_[self.starts, starts[is_filled]])
+        stops = np.sort(np.r_[self.stops, stops[is_filled]])
+        touching = np.flatnonzero(starts[1:] <= stops[:-1])
+        return Muted(np.delete(starts, touching + 1), np.delete(stops, touching))
+
+    def between(self, start: int, stop: int) -> list[slice]:
+        """Return those of some tokens that are muted, counted from `start`."""
+        near = slice(self.stops.searchsorted(start, "right"), self.starts.searchsorted(stop))
+        runs = np.c_[self.starts[near], self.stops[near]].clip(start, stop) - start
+        return [slice(*run) for run in runs.tolist()]
+
+    def first_lacking(self, other: "Muted") -> int | None:
+        """Return the first token that is muted in `other` and not here."""
+        holders = self.starts.searchsorted(other.starts, "right")
+        muted_until = np.maximum(np.r_[0, self.stops][holders], other.starts)
+        lacking: Indices = muted_until[muted_until < other.stops]
+        return lacking.item(0) if len(lacking) else None
+
+    @cached_property
+    def record(self) -> str:
+        """Gaps and lengths in turn, as little-endian int64, a byte of all of them at a time."""
+        steps = np.diff(np.c_[self.starts, self.stops].ravel(), prepend=0).astype("<i8")
+        planes = steps.view(np.uint8).reshape(-1, 8).T
+        return base64.b64encode(zlib.compress(planes.tobytes())).decode()
+
+    @classmethod
+    def from_record(cls, record: str) -> "Muted":
+        planes = np.frombuffer(zlib.decompress(base64.b64decode(record)), np.uint8).reshape(8, -1)
+        edges = planes.T.copy().view("<i8").cumsum()
+        return cls(edges[0::2], edges[1::2])
+
+
+NOTHING_MUTED = Muted(np.empty(0, np.int64), np.empty(0, np.int64))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -232,6 +282,14 @@ class TokenSpace:
 def stored_corpus(corpus: Space) -> Space:
     """Return the corpus whose shards are the files behind this one."""
     return stored_corpus(cast(Space, corpus.part.whole)) if corpus.part else corpus
+
+
+def stored_spans(corpus: TokenSpace, start: int, stop: int) -> list[tuple[int, int]]:
+    """Return where these tokens start and stop in `stored_corpus(corpus)`, cut at its shards."""
+    if not corpus.part:
+        return [(start + cut.start, start + cut.stop) for *_, cut in corpus.pieces(start, stop)]
+    runs = corpus.runs_in_whole(start, stop).tolist()
+    return [span for run in runs for span in stored_spans(corpus.part.whole, *run)]
 
 
 def bits_between(bits: NDArray[np.uint8], first: int, stop: int) -> NDArray[np.bool_]:

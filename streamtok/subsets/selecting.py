@@ -1,30 +1,47 @@
-"""Chooses documents: a bit for each, from which a cached pass works out where they lie."""
+"""Chooses documents, to keep or to mute.
+
+A selection is a bit for each, from which a cached pass works out where they lie. Muting is applied
+by the stored corpus, so all its parts inherit it.
+"""
 
 import hashlib
+import math
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias, cast, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from streamtok.concurrency import in_thread
-from streamtok.errors import DataError
+from streamtok.concurrency import for_each, in_thread
+from streamtok.errors import DataError, nearest
 from streamtok.formats.layout import shared_record
 from streamtok.order import Indices
 from streamtok.progress import progress
-from streamtok.space.boundaries import document_ends, documents_of
-from streamtok.space.columns import Chunks, aligned, column_names, column_values
-from streamtok.space.tables import Append, TableIndex, Tables, cached_tables
-from streamtok.space.tokens import Space, TokenSpace, bits_between
+from streamtok.space.boundaries import Documents, document_ends, documents_of
+from streamtok.space.columns import Chunks, aligned, column_dtype, column_names, column_values
+from streamtok.space.tables import Append, Tables, cached_tables
+from streamtok.space.tokens import (
+    NOTHING_MUTED,
+    Muted,
+    Part,
+    Space,
+    TokenSpace,
+    bits_between,
+    stored_corpus,
+)
 from streamtok.storage import Session, with_session
-from streamtok.subsets.conditions import Condition, conditions_in, meet
 from streamtok.subsets.stitched import MAX_GAP_TOKENS, Listed, Lister, Selected
 
 Keep: TypeAlias = Callable[[dict[str, NDArray[Any]]], ArrayLike] | Iterable[Any] | ArrayLike
 Bits: TypeAlias = NDArray[np.uint8]
+Comparison: TypeAlias = Literal["==", "!=", "<", "<=", ">", ">=", "in", "not in"]
+Condition: TypeAlias = tuple[str, Comparison, tuple[Any, ...]]
 
+_ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_CLUSTER_DOCUMENTS = 1 << 14
 _LAYOUT_VERSION = 2
 _MOST_IN_GAPS = 0.25
 """As a share of the tokens kept. Blocks that held more would not fit the engine's memory."""
@@ -34,7 +51,7 @@ def select(corpus: Space, keep: Keep) -> Space:
     pairs = any(shard.pairs for shard in corpus.shards)
     if pairs and ("slice" in corpus.fingerprint or not all(shard.pairs for shard in corpus.shards)):
         raise DataError("To select preference pairs, open them by themselves, and do not slice.")
-    if conditions := conditions_in(corpus, keep):
+    if conditions := _conditions_in(corpus, keep):
         # Unlike a function, conditions can be recognised again, so their answer is cached.
         write = partial(_write_bits, corpus, conditions)
         answer = _tables(corpus, "filter", (column_names(corpus), conditions), write)
@@ -42,7 +59,7 @@ def select(corpus: Space, keep: Keep) -> Space:
     elif callable(keep):
         bits = _packed(corpus, _judged(corpus, keep, column_names(corpus)))
     else:
-        bits = _given_bits(corpus, as_array(keep), pairs)
+        bits = _given_bits(corpus, _as_array(keep), pairs)
     bits = _whole_pairs(bits) if pairs else bits
     choice = hashlib.blake2b(bits.data, digest_size=16).hexdigest()
     write = partial(_write_tables, corpus, bits)
@@ -54,7 +71,7 @@ def select(corpus: Space, keep: Keep) -> Space:
         dtype=corpus.dtype,
         num_tokens=num_tokens,
         signature=int(choice, 16),
-        documents=TableIndex(tables),
+        documents=tables,
         whole=corpus,
         places=Listed(tables),
         bits=bits,
@@ -87,7 +104,7 @@ async def _in_thread(write: Callable[[Append], None], session: Session, append: 
 
 def _write_bits(corpus: TokenSpace, conditions: list[Condition], append: Append) -> None:
     names = {column for column, _, _ in conditions} - {"length"}
-    append("bits", _packed(corpus, _judged(corpus, partial(meet, conditions), names)).view("<i8"))
+    append("bits", _packed(corpus, _judged(corpus, partial(_meet, conditions), names)).view("<i8"))
 
 
 def _packed(corpus: TokenSpace, chunks: Iterable[NDArray[np.bool_]]) -> Bits:
@@ -106,7 +123,7 @@ def _given_bits(corpus: TokenSpace, keep: NDArray[Any], pairs: bool) -> Bits:
         if keep.shape != (count,):
             raise ValueError(f"keep has {keep.size:,} booleans, for {count:,} documents.")
         return _packed(corpus, [keep])
-    numbers, bits = checked_numbers(keep, count), _packed(corpus, [])
+    numbers, bits = _checked_numbers(keep, count), _packed(corpus, [])
     if len(numbers) == count > 2 and numbers.max() <= 1:
         raise TypeError("keep holds only 0 and 1. If it is a mask, pass it as booleans.")
     np.bitwise_or.at(bits, numbers >> 3, np.uint8(1) << (numbers & 7).astype(np.uint8))
@@ -115,13 +132,13 @@ def _given_bits(corpus: TokenSpace, keep: NDArray[Any], pairs: bool) -> Bits:
     return bits
 
 
-def as_array(values: Any) -> NDArray[Any]:
+def _as_array(values: Any) -> NDArray[Any]:
     is_lazy = isinstance(values, Iterable) and not hasattr(values, "__getitem__")
     array = np.asarray([*values] if is_lazy else values)
     return array if array.size else array.astype(np.int64)
 
 
-def checked_numbers(numbers: NDArray[Any], count: int) -> Indices:
+def _checked_numbers(numbers: NDArray[Any], count: int) -> Indices:
     if numbers.ndim != 1 or numbers.dtype.kind not in "iu":
         raise TypeError(f"Pass a list of document numbers, not {numbers.dtype} of {numbers.shape}.")
     if len(absent := numbers[(numbers < 0) | (numbers >= count)]):
@@ -189,3 +206,106 @@ def _kept_stretches(corpus: TokenSpace, bits: Bits, append: Append) -> Iterator[
         kept_tokens += int(lengths[kept].sum())
     if len(unclosed):
         yield np.r_[unclosed, seen_tokens]
+
+
+# Conditions, such as [("score", ">=", 0.5), ("lang", "in", ["en", "no"])]
+
+
+def _conditions_in(corpus: TokenSpace, keep: Any) -> list[Condition]:
+    """Return what `keep` says, in the columns' own types, if it is a list of conditions."""
+    first = keep[0] if isinstance(keep, list | tuple) and keep else None
+    if not (isinstance(first, list | tuple) and len(first) == 3 and isinstance(first[0], str)):
+        return []
+    names, conditions = [*column_names(corpus), "length"], []
+    for column, comparison, value in keep:
+        if column not in names:
+            raise DataError(f"No column {column!r} was stored by keep=. {nearest(column, names)}")
+        is_number = column == "length" or not column_dtype(corpus, column).hasobject
+        is_listed = isinstance(value, list | tuple)
+        try:
+            if comparison not in get_args(Comparison) or is_listed != comparison.endswith("in"):
+                raise ValueError("'in' and 'not in' take a list; ==, !=, <, <=, > and >= one value")
+            values = value if is_listed else [value]
+            wanted = tuple(map(_number, values) if is_number else values)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"Cannot tell if {column} {comparison} {value!r}: {error}.") from None
+        conditions.append((column, comparison, wanted))
+    return conditions
+
+
+def _meet(conditions: list[Condition], chunk: dict[str, NDArray[Any]]) -> NDArray[np.bool_]:
+    """Judge documents, as a function given to `select` would. A missing value is in no order."""
+    kept = np.ones(len(chunk["length"]), bool)
+    for column, comparison, wanted in conditions:
+        values = chunk[column]
+        if values.dtype == object and not {list, dict}.isdisjoint(map(type, values)):
+            raise DataError(f"The column {column!r} holds lists or objects. Select by a function.")
+        if compare := _ORDERINGS.get(comparison):
+            kept &= np.not_equal(values, None)  # type: ignore[call-overload]
+            kept[kept] = compare(values[kept], wanted[0])
+        else:
+            kept &= _is_among(values, wanted) == (comparison in ("==", "in"))
+    return kept
+
+
+def _is_among(values: NDArray[Any], wanted: tuple[Any, ...]) -> NDArray[np.bool_]:
+    if values.dtype != object:
+        return np.isin(values, wanted) | (np.isnan(values) & any(map(math.isnan, wanted)))
+    # As text, since a recipe cannot say whether its 7 is a number, and such a column may hold both.
+    texts = set(map(str, wanted))
+    return np.fromiter((str(value) in texts for value in values), bool, len(values))
+
+
+def _number(value: Any) -> float:
+    if value is None:
+        return np.nan  # As a column of numbers holds a missing one.
+    is_whole = str(value).lstrip("-").isdecimal()  # A float would round a long id.
+    return int(value) if is_whole else float(value)
+
+
+# Muting
+
+
+def mute(corpus: Space, documents: Iterable[int]) -> Space:
+    stored, muted = stored_corpus(corpus), corpus.muted or NOTHING_MUTED
+    if not (numbers := _as_array(documents)).size:
+        return with_muted(corpus, muted)
+    in_corpus = documents_of(stored)
+    numbers = _checked_numbers(numbers, in_corpus.count)
+    is_paired = any(shard.pairs for shard in stored.shards)
+    if is_paired:  # One side alone would turn the comparison into another.
+        numbers = np.r_[numbers, numbers ^ 1]
+    spans = stored.slice_start + with_session(partial(_spans, in_corpus, np.unique(numbers)))
+    if not is_paired and with_session(partial(_starts_documents_with_bos, stored)):
+        spans += 1  # A BOS is the last target of the document before it.
+    return with_muted(corpus, muted.adding(*spans.T))
+
+
+async def _spans(documents: Documents, numbers: Indices, session: Session) -> Indices:
+    """Return the start and stop of each. Those that lie close together take one read."""
+
+    async def read(cluster: Indices) -> Indices:
+        first = max(0, cluster.item(0) - 1)
+        edges = np.r_[0, await documents.ends(session, first, cluster.item(-1) + 1)]
+        return np.c_[edges[cluster - first], edges[cluster - first + 1]]
+
+    clusters = np.split(numbers, 1 + np.flatnonzero(np.diff(numbers // _CLUSTER_DOCUMENTS)))
+    return np.concatenate(await for_each(read, clusters))
+
+
+async def _starts_documents_with_bos(stored: TokenSpace, session: Session) -> bool:
+    """An index outranks `bos_id`, which may be an id that ends its documents."""
+    indexed = [shard for shard in stored.shards if shard.num_tokens and shard.documents is not None]
+    if stored.bos_id is None or not indexed:
+        return stored.bos_id is not None
+    first_token = np.empty(1, stored.dtype)
+    await session.fill(await indexed[0].token_reads(session, 0, first_token))
+    return bool(first_token[0] == stored.bos_id)
+
+
+def with_muted(corpus: Space, muted: Muted) -> Space:
+    if not corpus.part:
+        return replace(corpus, muted=muted)
+    whole = with_muted(corpus.part.whole, muted)
+    shards = tuple(replace(cast(Part, shard), whole=whole) for shard in corpus.shards)
+    return replace(corpus, shards=shards, muted=muted)

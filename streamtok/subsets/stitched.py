@@ -1,7 +1,8 @@
 """A corpus made of stretches of another, back to back. Where two meet is a *seam*."""
 
+import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from streamtok.order import Indices
 from streamtok.order.orders import BLOCK_TOKENS, Blocks
-from streamtok.space.boundaries import document_starts
+from streamtok.space.boundaries import document_starts, has_boundaries
 from streamtok.space.tables import Append, Tables
 from streamtok.space.tokens import Channel, Part, Space, TokenSpace
 from streamtok.storage import Read, Session
@@ -158,6 +159,32 @@ class Selected(Stretches):
     places: Listed
 
 
+def stitched(
+    whole: Space, places: Sequence[Computed | Listed], recipe: object, *, cuts_documents: bool
+) -> Space | None:
+    """Join stretches of a corpus, if there are any. `recipe` is all else that decided them."""
+    shards = tuple(
+        Stretches(
+            url=f"<part of {whole.shards[0].url}>",
+            format="stitched",
+            dtype=whole.dtype,
+            num_tokens=int(group.read(range(group.count - 1, group.count))[1][-1]),
+            signature=nth,  # Cached scans and plans tell equally long shards apart by it.
+            finds_starts=cuts_documents and has_boundaries(whole),
+            whole=whole,
+            places=group,
+        )
+        for nth, group in enumerate(group for group in places if group.count)
+    )
+    if not shards:
+        return None
+    num_tokens, data = sum(shard.num_tokens for shard in shards), dict(whole.fingerprint)
+    named = (data["num_tokens"], data["sample"], tuple(data.pop("slice", ())), recipe)
+    sample = hashlib.blake2b(ascii(named).encode(), digest_size=8).hexdigest()
+    data |= {"num_tokens": num_tokens, "sample": sample}
+    return replace(whole, shards=shards, num_tokens=num_tokens, first_token=0, fingerprint=data)
+
+
 def in_place_selection(corpus: TokenSpace) -> Selected | None:
     return cast(Selected, corpus.part) if corpus.part and corpus.part.is_read_in_place else None
 
@@ -166,14 +193,6 @@ def fetched_from(corpus: Space) -> Space:
     """Return the corpus whose blocks the engine fetches to make rows of this one."""
     shard = in_place_selection(corpus)
     return corpus if shard is None else fetched_from(cast(Space, shard.whole))
-
-
-def stored_spans(corpus: TokenSpace, start: int, stop: int) -> list[tuple[int, int]]:
-    """Return where these tokens start and stop in `stored_corpus(corpus)`, cut at its shards."""
-    if not corpus.part:
-        return [(start + cut.start, start + cut.stop) for *_, cut in corpus.pieces(start, stop)]
-    runs = corpus.runs_in_whole(start, stop).tolist()
-    return [span for run in runs for span in stored_spans(corpus.part.whole, *run)]
 
 
 def from_stored(corpus: TokenSpace, token: int) -> list[int]:

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as some
 
 import streamtok as st
-from streamtok.subsets.unseen import leftovers
+from streamtok.subsets import leftovers
 from tests.mixing.helpers import as_version, base_of, counting, first, sources
 from tests.subsets import old_stages
 from tests.subsets.test_unseen import FEW, left_in, tokens_in

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as some
 
 import streamtok as st
-from streamtok.space import boundaries, indexes
+from streamtok.space import boundaries
 from streamtok.subsets import stitched
 from streamtok.subsets.stitched import fetched_from
 from tests.cli.running import run_json
@@ -55,7 +55,7 @@ def corpus(tmp_path_factory):
 def _small_chunks():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(boundaries, "_CHUNK_DOCUMENTS", 37)
-        patch.setattr(indexes, "_PAGE_DOCUMENTS", 3)
+        patch.setattr(boundaries, "_PAGE_DOCUMENTS", 3)
         patch.setattr(stitched, "_PAGE_STRETCHES", 2)
         yield
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as some
 
 import streamtok as st
-from streamtok.subsets.unseen import leftovers
+from streamtok.subsets import leftovers
 from tests.mixing.helpers import as_version, as_version_1, base_of, counting, first, sources
 from tests.support.counting import pipeline, write_shards
 

@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from streamtok.concurrency import in_thread
-from streamtok.corpus.corpus import Corpus, stitched
+from streamtok.corpus.corpus import Corpus
 from streamtok.order import Indices
 from streamtok.order.orders import Blocks
 from streamtok.order.remainder import RowSet, merged
@@ -20,7 +20,7 @@ from streamtok.rows.base import unsliced
 from streamtok.rows.windows import Windows
 from streamtok.space.tables import Append, Tables, cached_tables
 from streamtok.storage import Session, with_session
-from streamtok.subsets.stitched import Computed, Listed, Lister
+from streamtok.subsets.stitched import Computed, Listed, Lister, stitched
 
 _MOST_LISTED_BLOCKS = 1 << 20
 _ROWS_AT_ONCE = 1 << 16
