@@ -19,8 +19,8 @@ import numpy as np
 from streamtok.concurrency import in_thread, map_concurrently
 from streamtok.core import is_on_local_disk, map_ranges
 from streamtok.errors import StorageError, printable
+from streamtok.storage.failures import Patience, TransientError
 from streamtok.storage.files import File, Range, Store, Traffic, is_skipped_folder
-from streamtok.storage.patience import Patience, TransientError
 
 _THREADS = 4
 _RANGES_PER_HOP = 512

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from streamtok.storage.remote.congestion import Congestion
+from streamtok.storage.remote.retry import Congestion
 
 SIZE = 256 << 10
 

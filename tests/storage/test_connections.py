@@ -9,9 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as some
 
-from streamtok.storage.patience import TransientError
-from streamtok.storage.remote.connections import Origin, Pool
-from streamtok.storage.remote.ranges import RangeServer
+from streamtok.storage.failures import TransientError
+from streamtok.storage.remote.ranges import Origin, Pool, RangeServer
 from tests.storage.helpers import DATA
 from tests.support.http_server import HttpServer, self_signed
 

@@ -144,7 +144,7 @@ def test_a_read_that_lost_to_its_hedge_never_touches_the_buffer(register):
 
 @pytest.mark.asyncio
 async def test_earlier_calls_are_served_first(fake, monkeypatch):
-    monkeypatch.setattr("streamtok.storage.remote.congestion._AT_FIRST", 128)  # So it never rises.
+    monkeypatch.setattr("streamtok.storage.remote.retry._AT_FIRST", 128)  # So it never rises.
     started = []
 
     async def note(method, path):

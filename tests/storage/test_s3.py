@@ -7,7 +7,7 @@ import pytest
 
 from streamtok.errors import StorageError
 from streamtok.storage import File, Listing, Store, Traffic, with_session
-from streamtok.storage.remote.aws import Account
+from streamtok.storage.remote.s3 import Account
 from tests.storage.helpers import (
     DATA,
     everything_shown,
@@ -273,7 +273,7 @@ def lookups(monkeypatch):
 def test_a_lookup_of_credentials_that_fails_in_mid_run_is_repeated(
     proxy, s3_url, lookups, monkeypatch
 ):
-    monkeypatch.setattr("streamtok.storage.remote.aws._LOG_IN_AGAIN_AFTER_S", 0)
+    monkeypatch.setattr("streamtok.storage.remote.s3._LOG_IN_AGAIN_AFTER_S", 0)
     file = open_file(s3_url, {"endpoint_url": proxy.endpoint})
     lookups.misses.append(None)
     proxy.set(script=["forbid"] * 4)  # Each refusal is asked for again, to learn its reason.
@@ -293,7 +293,7 @@ def test_refusals_that_are_meant_do_not_each_fetch_new_keys(proxy, s3_url, looku
 def test_a_signature_is_renewed_before_it_expires(web, monkeypatch):
     keys = botocore.credentials.Credentials(KEY, SECRET)
     monkeypatch.setattr("botocore.credentials.CredentialResolver.load_credentials", lambda _: keys)
-    monkeypatch.setattr("streamtok.storage.remote.s3._TEMPLATE_LIFE_S", 0)
+    monkeypatch.setattr("streamtok.storage.remote.retry._PASS_LIFE_S", 0)
     file = stand_in(web)
 
     async def read_with_two_keys(session):

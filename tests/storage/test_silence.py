@@ -7,18 +7,15 @@ import pytest
 
 from streamtok.errors import StorageError
 from streamtok.storage import Store, Traffic
-from streamtok.storage.patience import TransientError
-from streamtok.storage.remote.congestion import Congestion
-from streamtok.storage.remote.retry import Attempt, Retrier
+from streamtok.storage.failures import TransientError
+from streamtok.storage.remote.retry import Attempt, Congestion, Retrier
 from tests.storage.helpers import DATA, open_file, read, read_in_parts
 from tests.support.fault_proxy import FaultProxy
 
 
 @pytest.fixture
 def proxy(web, monkeypatch):
-    monkeypatch.setattr(
-        "streamtok.storage.remote.congestion.Congestion.try_hedge", lambda *_: False
-    )
+    monkeypatch.setattr("streamtok.storage.remote.retry.Congestion.try_hedge", lambda *_: False)
     (web.folder / "large.bin").write_bytes(DATA * 40)
     with FaultProxy(web.endpoint) as proxy:
         yield proxy

@@ -15,6 +15,7 @@ from anyio.from_thread import start_blocking_portal
 
 from streamtok.errors import StorageError
 from streamtok.storage import Store, open_filesystem
+from streamtok.storage.failures import redact
 from streamtok.storage.files import split_url
 
 Append = Callable[[bytes | memoryview], None]
@@ -36,8 +37,6 @@ def open_folder(
 
 def safe_reason(error: Exception, store: Store) -> str:
     """Describe another library's exception without the credentials that it may quote."""
-    from streamtok.storage.remote.failures import redact  # It imports aiohttp.
-
     return redact(f"{type(error).__name__}: {error}".rstrip(":. "), store)
 
 

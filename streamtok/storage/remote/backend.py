@@ -17,12 +17,11 @@ import anyio
 from streamtok.concurrency import map_concurrently
 from streamtok.concurrency.threads import Outcome, resolve, unwrap
 from streamtok.errors import StorageError
+from streamtok.storage.failures import MissingError, TransientError
 from streamtok.storage.files import DeniedError, File, Range, Store, Traffic, is_skipped_folder
 from streamtok.storage.kept import KeptCopy
-from streamtok.storage.patience import TransientError
-from streamtok.storage.remote.congestion import Congestion
-from streamtok.storage.remote.failures import MissingError
-from streamtok.storage.remote.retry import Retrier
+from streamtok.storage.remote.ranges import Pool
+from streamtok.storage.remote.retry import Congestion, Retrier
 
 MOST_AT_ONCE = 256
 _MOST_REQUEST_BYTES = 4 << 20
@@ -53,6 +52,7 @@ class RemoteBackend(ABC):
             most_at_once = min(most_at_once, max(4, allowed // 4))
         self._congestion = Congestion(most_at_once)
         self._retrier = Retrier(store, traffic, self._congestion)
+        self._pool = Pool()
         self._kept = store.keep and KeptCopy(store.keep)
         self._waiting: deque[_Part] = deque()
         self._workers: set[asyncio.Task[None]] = set()
@@ -63,8 +63,8 @@ class RemoteBackend(ABC):
     @abstractmethod
     async def _read(self, file: File, span: range) -> memoryview: ...
 
-    @abstractmethod
-    async def _disconnect(self) -> None: ...
+    async def _disconnect(self) -> None:
+        await self._pool.aclose()
 
     async def _list(self, folder: str, *, recursive: bool, prefix: str) -> list[File] | None:
         """List as a `Backend` does, sending each of the requests through the `Retrier`."""

@@ -8,7 +8,6 @@ before they try again, and would not tell us which version the bytes came from.
 import asyncio
 import inspect
 import re
-import time
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
@@ -20,19 +19,17 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from streamtok.concurrency import in_thread
+from streamtok.storage.failures import TransientError
 from streamtok.storage.files import File, Store, Traffic
-from streamtok.storage.patience import TransientError
 from streamtok.storage.remote.backend import MOST_AT_ONCE
 from streamtok.storage.remote.generic import GenericBackend, Info
-from streamtok.storage.remote.http import checked_range
+from streamtok.storage.remote.http import Web, checked_range
 from streamtok.storage.remote.ranges import Reply
-from streamtok.storage.remote.retry import LOGGING_IN_S, excused
-from streamtok.storage.remote.web import Web
+from streamtok.storage.remote.retry import LOGGING_IN_S, Passes, excused
 
 Pass = tuple[Callable[[File], str], Mapping[str, str]]
 """What lets us read the files of one bucket for a while: the URL of each, and the headers."""
 
-_PASS_LIFE_S = 60  # The libraries renew tokens minutes before they expire.
 _REFUSED = (400, 401, 403, 501)
 _AZURE_SCOPE = "https://storage.azure.com/.default"
 _HUB_PATH = re.compile(
@@ -48,10 +45,8 @@ class CloudBackend(GenericBackend):
 
     def __init__(self, store: Store, traffic: Traffic) -> None:
         super().__init__(store, traffic, MOST_AT_ONCE)
-        self._web = Web({}, redirects=store.protocol == "hf")
-        self._passes: dict[str, Pass] = {}
-        self._good_until: dict[str, float] = {}
-        self._asking = asyncio.Lock()
+        self._web = Web(self._pool, {}, redirects=store.protocol == "hf")
+        self._passes = Passes[Pass]()
 
     @abstractmethod
     async def _new_pass(self, bucket: str) -> Pass: ...
@@ -68,30 +63,17 @@ class CloudBackend(GenericBackend):
             await self._confirm_unchanged(file)
         return checked_range(file, span, reply, version)
 
-    async def _disconnect(self) -> None:
-        await self._web.aclose()
-        await super()._disconnect()
-
     async def _get(self, file: File, span: range) -> Reply:
         bucket = file.path.partition("/")[0]
-        if time.time() >= self._good_until.get(bucket, 0):
-            with excused(LOGGING_IN_S):
-                async with self._asking:
-                    await self._renew(bucket)
-        url_of, headers = self._passes[bucket]
-        return await self._web.get(url_of(file), span, headers)
-
-    async def _renew(self, bucket: str) -> None:
         try:
-            if time.time() >= self._good_until.get(bucket, 0):  # Or another read has just done it.
-                self._passes[bucket] = await self._new_pass(bucket)
-                self._good_until[bucket] = time.time() + _PASS_LIFE_S
+            url_of, headers = await self._passes.fresh(bucket, partial(self._new_pass, bucket))
         except Exception as error:
             if self._store.left_out and bucket not in self._passes:
                 raise
             # These credentials have listed the file. gcsfs calls any failure to renew them a 401.
             reason = f"the credentials could not be renewed ({type(error).__name__})"
             raise TransientError(reason) from None
+        return await self._web.get(url_of(file), span, headers)
 
 
 class GoogleBackend(CloudBackend):
@@ -162,6 +144,7 @@ class HubBackend(CloudBackend):
         endpoint, token = map(self._options.get, ("endpoint", "token"))
         self._api: Any = HfApi(endpoint=endpoint, token=token)
         self._commits: dict[tuple[str, ...], str] = {}
+        self._pinning = asyncio.Lock()
 
     async def _stat(self, path: str) -> File | None:
         is_a_repository = not _hub_parts(path)[3].strip("/")
@@ -190,7 +173,7 @@ class HubBackend(CloudBackend):
         return await super()._call(method, path, **arguments)
 
     async def _pin(self, kind: str, repo: str, revision: str) -> None:
-        async with self._asking:
+        async with self._pinning:
             if (kind, repo, revision) not in self._commits:
                 asked = {"revision": revision or None, "repo_type": kind.removesuffix("s/") or None}
                 found = await in_thread(partial(self._api.repo_info, repo, expand=["sha"], **asked))

@@ -12,10 +12,10 @@ from functools import partial
 from typing import Any
 
 from streamtok.concurrency import in_thread, map_concurrently
+from streamtok.storage.failures import MissingError
 from streamtok.storage.files import File, Store, Traffic, is_skipped_folder
 from streamtok.storage.options import filesystem_class, options_for
 from streamtok.storage.remote.backend import RemoteBackend
-from streamtok.storage.remote.failures import MissingError
 from streamtok.storage.remote.retry import CALL_S, excused
 
 Info = Mapping[str, Any]
@@ -68,6 +68,7 @@ class GenericBackend(RemoteBackend):
         return memoryview(data).toreadonly()
 
     async def _disconnect(self) -> None:
+        await super()._disconnect()
         for fs in [fs for idle in self._instances.values() for fs in idle if fs.async_impl]:
             await self._close(fs)
 

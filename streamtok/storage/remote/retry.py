@@ -1,4 +1,4 @@
-"""Makes a remote request until it succeeds, fails for good, or the store's patience runs out.
+"""Times a store's requests: how many run at once, and when one is hedged or given up.
 
 An attempt is given up once it falls silent, however much it asked for, and a read that drags on is
 sent again beside itself. One ticking timer watches all of a store's attempts, which costs less than
@@ -15,10 +15,8 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+from streamtok.storage.failures import Patience, TransientError, diagnose
 from streamtok.storage.files import Store, Traffic
-from streamtok.storage.patience import Patience, TransientError
-from streamtok.storage.remote.congestion import Congestion
-from streamtok.storage.remote.failures import diagnose
 
 T = TypeVar("T")
 
@@ -29,23 +27,28 @@ _SLOWEST_BYTES_PER_S = 1024  # Less is a drip, which would keep a request alive 
 _TICK_S, _LONGEST_TICK_S = 0.025, 0.05
 _REMEMBERED_SHARE = 0.99  # One slow answer is forgotten after a few hundred quick ones.
 _MOST_HEDGES = 2
+_PASS_LIFE_S = 30  # S3 Express renews its keys 45 s before they expire, and the others sooner.
 
 current_attempt: ContextVar["Attempt[Any]"] = ContextVar("attempt")
+_FEWEST, _AT_FIRST = 16, 32
+_SMALL_BYTES, _SMALL_AT_FIRST = 64 << 10, 128
+_MOST_BYTES_IN_FLIGHT = 64 << 20
+_OVERDUE_AT_FIRST_S, _OVERDUE_SOONEST_S = 0.5, 0.05
+_HEDGE_SHARE = 0.02
+_MOST_HEDGE_CREDIT_BYTES = 16 << 20
 
 
-class Retrier:
-    def __init__(self, store: Store, traffic: Traffic, congestion: Congestion) -> None:
+class Retrier(Patience):
+    def __init__(self, store: Store, traffic: Traffic, congestion: "Congestion") -> None:
+        super().__init__(store, traffic)
         self._congestion = congestion
-        self._store = store
-        self._traffic = traffic
-        self._patience = Patience(store, traffic)
         self._attempts: set[Attempt[Any]] = set()
         self._allowed_s = _LEAST_SILENCE_S
         self._is_ticking = False
 
     def run(self, request: Callable[[], Awaitable[T]], path: str, size: int = 0) -> Awaitable[T]:
         """Give a read's `size`, so that it is hedged and its latency is learnt from."""
-        return self._patience.repeat(partial(self._try, request, path, size))
+        return self.repeat(partial(self._try, request, path, size))
 
     async def _try(
         self, request: Callable[[], Awaitable[T]], path: str, size: int, waited_s: float
@@ -160,3 +163,96 @@ def excused(seconds: float) -> Iterator[None]:
     attempt.silent_s = -seconds
     yield
     attempt.silent_s = 0.0
+
+
+class Passes(dict[str, tuple[T, float]]):
+    """For each bucket, what lets us read it for a while, and since when."""
+
+    def __init__(self) -> None:
+        self._renewing = asyncio.Lock()
+
+    async def fresh(self, bucket: str, renew: Callable[[], Awaitable[T]], refused: Any = None) -> T:
+        held = self.get(bucket)
+        # By the wall clock, which unlike the monotonic one runs on while the machine sleeps.
+        if held is None or held[0] is refused or time.time() - held[1] >= _PASS_LIFE_S:
+            with excused(LOGGING_IN_S):
+                async with self._renewing:  # Of many reads that come here together, only one asks.
+                    if self.get(bucket) is held:
+                        self[bucket] = await renew(), time.time()
+        return self[bucket][0]
+
+
+class Congestion:
+    """Learns from a store's latency how many reads to keep in flight, and which ones to hedge.
+
+    While more requests at once cost little extra latency, the store and the link have room and the
+    limit grows. Once latency doubles, requests are only queueing somewhere, and it shrinks. In
+    between it only creeps up: wide swings open connections, and make Python collect garbage more
+    often. This is bookkeeping only: it is told what happened and never looks at a clock.
+    """
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._fewest = min(_FEWEST, most)
+        self.limit = min(_AT_FIRST, most)
+        self._limit_for_small = min(_SMALL_AT_FIRST, most)
+        self._in_flight = self._bytes_in_flight = 0
+        self._was_full = False
+        self._latencies_s: list[float] = []
+        self._round_bytes = 0
+        self._unloaded_s = math.inf
+        self._overdue_s = _OVERDUE_AT_FIRST_S
+        self._usual_bytes = 256 << 10
+        self._hedge_credit_bytes = 0.0
+
+    def try_start(self, size: int) -> bool:
+        """Take a place for a read, if there is one."""
+        self._was_full |= self._in_flight >= self.limit
+        # Small reads, such as the headers of a corpus that is being opened, hardly load a link.
+        limit = self._limit_for_small if size <= _SMALL_BYTES else self.limit
+        if self._in_flight >= limit or self._bytes_in_flight >= _MOST_BYTES_IN_FLIGHT:
+            return False
+        self._in_flight += 1
+        self._bytes_in_flight += size
+        return True
+
+    def finish(self, size: int) -> None:
+        self._in_flight -= 1
+        self._bytes_in_flight -= size
+
+    def overdue_s(self, size: int) -> float:
+        """How long a read may take before it stands out."""
+        return self._overdue_s * max(1.0, size / self._usual_bytes)
+
+    def try_hedge(self, size: int, num_overdue: int) -> bool:
+        """Allow a second request, unless the whole store is slow or hedges have had their share."""
+        if self._hedge_credit_bytes < 0 or num_overdue > max(4, self.limit // 8):
+            return False
+        self._hedge_credit_bytes -= size
+        return True
+
+    def record(self, size: int, latency_s: float) -> None:
+        """Note how long an attempt took: infinitely long, if it failed."""
+        if latency_s < math.inf:
+            credit = self._hedge_credit_bytes + _HEDGE_SHARE * size
+            self._hedge_credit_bytes = min(credit, _MOST_HEDGE_CREDIT_BYTES)
+        self._latencies_s.append(latency_s)
+        self._round_bytes += size
+        if len(self._latencies_s) >= self.limit:
+            self._adapt(sorted(self._latencies_s))
+            self._latencies_s, self._round_bytes, self._was_full = [], 0, False
+
+    def _adapt(self, latencies_s: list[float]) -> None:
+        median_s = latencies_s[len(latencies_s) // 2]
+        # At the lowest limit the delay is not of our making, so it becomes the new normal.
+        if median_s < self._unloaded_s or self.limit == self._fewest:
+            self._unloaded_s = median_s
+        if median_s >= 2 * self._unloaded_s:
+            self.limit = max(self._fewest, self.limit * 3 // 4)
+        elif self._was_full:
+            step = self.limit if median_s < 1.5 * self._unloaded_s else 2
+            self.limit = min(self._most, self.limit + step)
+        self._limit_for_small = self.limit
+        if answered_s := [latency_s for latency_s in latencies_s if latency_s < math.inf]:
+            self._overdue_s = max(_OVERDUE_SOONEST_S, 2 * answered_s[len(answered_s) * 9 // 10])
+            self._usual_bytes = self._round_bytes // len(latencies_s)
