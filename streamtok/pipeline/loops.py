@@ -98,9 +98,9 @@ class Steps:
     __aiter__ = __iter__
 
 
-def length(run: Run) -> tuple[int, int]:
-    """Return the steps and batches in a recipe's run, or else in this epoch, with no skips."""
-    first, stop = 0, run.stop_step()
+def length(run: Run, stop: int | None = None) -> tuple[int, int]:
+    """Count the steps and batches in a recipe's run, up to `stop`, or else in a whole epoch."""
+    first, stop = 0, run.stop_step() if stop is None else stop
     timeline = run.new_timeline() if stop is None else run.ahead()
     changes = run.changes(timeline)
     if stop is None and run.epoch_end == "cross":

@@ -416,6 +416,7 @@ class Pipeline(AbstractContextManager["Pipeline"], AbstractAsyncContextManager["
         job = self._run.job(checked_int("step", step, 0, self._run.last_step))
         if self._run.is_past_end(step):
             raise ValueError(f"The recipe's last step is {(self._run.stop_step() or 0) - 1}.")
+        self._run.has_told_steps |= step >= self.step
         if rank is not None:
             job = replace(job, ranks=checked_ranks(rank, job.ranks.world_size))
         return provenance.locate(job)
@@ -440,6 +441,7 @@ class Pipeline(AbstractContextManager["Pipeline"], AbstractAsyncContextManager["
             source: Which source of a mixture to look in. With `shard`, all by default.
             epoch: Which pass over the corpus. In a mixture, each source counts its own.
         """
+        self._run.has_told_steps = True
         found = provenance.find(self._run.job, token_offset, shard, source, epoch)
         return [sighting for sighting in found if not self._run.is_past_end(sighting.step)]
 

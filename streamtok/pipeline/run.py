@@ -96,6 +96,8 @@ class Run:
         """Skipped steps, until a batch, a state or a position settles which rows they hold."""
         self.loaded: Timeline | None = None
         """The steps of the run that a new job has loaded, until its first batch."""
+        self.has_told_steps = False
+        """Whether `find` or `locate` has named steps ahead, so that the seed must stay."""
 
         self.are_ranks_fixed = False
         self.meetings = 0
