@@ -6,19 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from streamtok.core._native import (
-    Block,
-    MappedRange,
-    assemble,
-    is_on_local_disk,
-    map_ranges,
-    span_checksums,
-)
+from streamtok.core._native import Block, assemble, is_on_local_disk, map_ranges, span_checksums
 
 __all__ = [
     "NO_ID",
     "Block",
-    "MappedRange",
     "Problem",
     "Samples",
     "Values",
@@ -42,7 +34,7 @@ class Problem(IntEnum):
 
 
 class Values(NamedTuple):
-    """A buffer or a `MappedRange`, whose values start after `skip` bytes."""
+    """A buffer or a range from `map_ranges`, whose values start after `skip` bytes."""
 
     data: Any
     skip: int = 0

@@ -8,10 +8,6 @@ from streamtok.core import Samples, Values
 _Numbers: TypeAlias = NDArray[np.int64]
 
 @final
-class MappedRange:
-    """Bytes of a file, which only a `Block` can read. They are unmapped with the last of a call."""
-
-@final
 class Block:
     """`count` tokens of `type`: their size in bytes, negative if they are signed.
 
@@ -35,10 +31,11 @@ def span_checksums(data: Any, span_bytes: int, plain: bool = False, /) -> bytes:
     """Return the little-endian CRC-32C of each `span_bytes` of a buffer, and of what is left."""
 
 def is_on_local_disk(descriptor: int, /) -> bool: ...
-def map_ranges(
-    descriptor: int, path: bytes, ranges: list[tuple[int, int]], /
-) -> list[MappedRange] | None:
-    """Map `(start, stop)` ranges and ask the disk for them, or return None if that can't be."""
+def map_ranges(descriptor: int, path: bytes, ranges: list[tuple[int, int]], /) -> list[Any] | None:
+    """Map `(start, stop)` ranges and ask the disk for them, or return None if that can't be.
+
+    Only a `Block` can read them. They are unmapped when the last of a call is dropped.
+    """
 
 def assemble(
     blocks: list[Block | None],

@@ -4,47 +4,38 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { OUTPUTS = 5, RUN_FIELDS = 5, RULE_FIELDS = 5 };
+enum { TABLES = 3, OUTPUTS = 5, RUN_FIELDS = 5, RULE_FIELDS = 5 };
 #define LARGEST ((int64_t)1 << 31)
-
-typedef struct {
-    Py_buffer view;
-    int64_t count;
-} Table;
 
 // All that the work needs is copied here, so no other thread can change it after the checks.
 typedef struct {
     PyObject *blocks;
-    Table runs, edges, rules;
-    long long filler_id;
+    const int64_t *runs, *edges, *rules;
+    int64_t num_runs, num_edges, num_rules, filler_id;
     int plain;
 
-    Py_buffer *views;
+    Views views;
     Line *lines;
     Run *copies;
     PyObject **held;
     const MappedFile **files;
-    int64_t num_views, num_lines, num_copies, num_files, first_run, most_runs;
+    int64_t num_lines, num_copies, num_files, first_run, most_runs;
     Fault fault;
 } Work;
 
 typedef struct {
-    long long first, stop, num_lines, width;
+    int64_t first, stop, num_lines, width;
     PyObject *outputs[OUTPUTS];
 } Batch;
 
-static int64_t clamp(int64_t value, int64_t low, int64_t high) {
-    return value < low ? low : value > high ? high : value;
-}
-
+// Lines outside the table have no runs.
 static int64_t edge(const Work *work, int64_t line) {
-    return ((const int64_t *)work->edges.view.buf)[clamp(line, 0, work->edges.count - 1)];
+    return work->edges[line < 0 ? 0 : line < work->num_edges ? line : work->num_edges - 1];
 }
 
 static bool parse_batch(PyObject *given, Batch *batch) {
     PyObject **out = batch->outputs;
-    return require(PyTuple_Check(given), "a batch must be a tuple") &&
-           PyArg_ParseTuple(given, "LLLLOOOOO", &batch->first, &batch->stop, &batch->num_lines,
+    return PyArg_ParseTuple(given, "LLLLOOOOO", &batch->first, &batch->stop, &batch->num_lines,
                             &batch->width, out, out + 1, out + 2, out + 3, out + 4) &&
            require(-LARGEST < batch->first && batch->first <= batch->stop &&
                        batch->stop < LARGEST && batch->stop - batch->first <= batch->num_lines &&
@@ -57,7 +48,7 @@ static bool add_run(Work *work, int64_t number) {
     if (!require(number == work->first_run + work->num_copies && work->num_copies < work->most_runs,
                  "the lines' runs must follow each other"))
         return false;
-    const int64_t *given = (const int64_t *)work->runs.view.buf + RUN_FIELDS * number;
+    const int64_t *given = work->runs + RUN_FIELDS * number;
     int64_t offset = given[1], length = given[2], rule = given[3];
     PyObject *object = PyList_GetItem(work->blocks, given[0]);
     if (!object || !require(Py_TYPE(object) == block_type, "a run's block is not loaded"))
@@ -65,11 +56,11 @@ static bool add_run(Work *work, int64_t number) {
     BlockObject *block = (BlockObject *)object;
     if (!require(0 <= offset && 0 < length && length <= block->block.count - offset,
                  "a run is outside its block") ||
-        !require(0 <= rule && rule < work->rules.count, "a run has no such rule"))
+        !require(0 <= rule && rule < work->num_rules, "a run has no such rule"))
         return false;
     work->held[work->num_copies] = Py_NewRef(object);
-    work->copies[work->num_copies++] = (Run){
-        &block->block, ((const Rule *)work->rules.view.buf)[rule], offset, length, given[4] != 0};
+    work->copies[work->num_copies++] =
+        (Run){&block->block, ((const Rule *)work->rules)[rule], offset, length, given[4] != 0};
     for (int i = 0; i < 2; i++)
         if (block->files[i])
             work->files[work->num_files++] = block->files[i];
@@ -100,10 +91,10 @@ static bool add_batch(Work *work, const Batch *batch) {
     for (int i = 0; i < OUTPUTS; i++) {
         if (batch->outputs[i] == Py_None)
             continue;
-        Py_buffer *view = &work->views[work->num_views];
-        if (PyObject_GetBuffer(batch->outputs[i], view, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE) < 0)
+        const Py_buffer *view =
+            keep_view(&work->views, batch->outputs[i], PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE);
+        if (!view)
             return false;
-        work->num_views++;
         int size = (int)view->itemsize;
         int64_t width = batch->width + (i == 0 && batch->outputs[1] == Py_None);
         if (!require(size == 1 || (i != 2 && (size == 2 || size == 4 || size == 8)),
@@ -114,7 +105,7 @@ static bool add_batch(Work *work, const Batch *batch) {
         columns[i] = (Column){view->buf, size};
         strides[i] = width * size;
     }
-    int64_t given_lines = work->edges.count - 1;
+    int64_t given_lines = work->num_edges - 1;
     for (int64_t nth = 0; nth < batch->num_lines; nth++) {
         int64_t number = batch->first + nth;
         bool is_filler = number >= batch->stop;
@@ -141,19 +132,18 @@ static bool prepare(Work *work, PyObject *given, Batch *batches, int64_t count) 
             return false;
         most_lines += batches[i].num_lines;
     }
-    if (!require(count > 0 && work->edges.count > 0, "there must be a batch, and an edge"))
+    if (!require(count > 0 && work->num_edges > 0, "there must be a batch, and an edge"))
         return false;
     int64_t first = edge(work, batches[0].first), stop = edge(work, batches[count - 1].stop);
-    if (!require(0 <= first && first <= stop && stop <= work->runs.count,
+    if (!require(0 <= first && first <= stop && stop <= work->num_runs,
                  "the edges are outside the runs"))
         return false;
     work->first_run = first, work->most_runs = stop - first;
-    work->views = malloc((size_t)count * OUTPUTS * sizeof *work->views);
     work->lines = malloc((size_t)(most_lines + 1) * sizeof *work->lines);
     work->copies = malloc((size_t)(work->most_runs + 1) * sizeof *work->copies);
     work->held = malloc((size_t)(work->most_runs + 1) * sizeof *work->held);
     work->files = malloc((size_t)(2 * work->most_runs + 1) * sizeof *work->files);
-    if (!(work->views && work->lines && work->copies && work->held && work->files))
+    if (!(work->lines && work->copies && work->held && work->files))
         return PyErr_NoMemory();
     for (int64_t i = 0; i < count; i++)
         if (!add_batch(work, &batches[i]))
@@ -186,9 +176,8 @@ static PyObject *carry_out(Work *work) {
         Py_RETURN_NONE;
     if (!require(fault.problem != BAD_TABLE, "a sample is outside its block"))
         return NULL;
-    long long run = work->first_run + (fault.run - work->copies);
-    return Py_BuildValue("iLLL", (int)fault.problem, run, (long long)fault.offset,
-                         (long long)fault.id);
+    int64_t run = work->first_run + (fault.run - work->copies);
+    return Py_BuildValue("iLLL", (int)fault.problem, run, fault.offset, fault.id);
 }
 
 PyObject *assemble(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -199,21 +188,18 @@ PyObject *assemble(PyObject *Py_UNUSED(module), PyObject *arguments) {
         return NULL;
     int64_t count = PyTuple_Size(given);
     Batch *batches = calloc((size_t)count + 1, sizeof *batches);
-    if (!batches)
-        return PyErr_NoMemory();
-    if ((work.runs.count = view_numbers(runs, &work.runs.view, RUN_FIELDS)) >= 0 &&
-        (work.edges.count = view_numbers(edges, &work.edges.view, 1)) >= 0 &&
-        (work.rules.count = view_numbers(rules, &work.rules.view, RULE_FIELDS)) >= 0 &&
-        prepare(&work, given, batches, count))
+    work.views.kept = malloc((size_t)(TABLES + count * OUTPUTS) * sizeof(Py_buffer));
+    if (!batches || !work.views.kept)
+        PyErr_NoMemory();
+    else if (keep_table(&work.views, runs, RUN_FIELDS, &work.runs, &work.num_runs) &&
+             keep_table(&work.views, edges, 1, &work.edges, &work.num_edges) &&
+             keep_table(&work.views, rules, RULE_FIELDS, &work.rules, &work.num_rules) &&
+             prepare(&work, given, batches, count))
         result = carry_out(&work);
-    while (work.num_views)
-        PyBuffer_Release(&work.views[--work.num_views]);
+    release_views(&work.views);
     while (work.num_copies)
         Py_DECREF(work.held[--work.num_copies]);
-    PyBuffer_Release(&work.runs.view);
-    PyBuffer_Release(&work.edges.view);
-    PyBuffer_Release(&work.rules.view);
-    free(work.views), free(work.lines), free(work.copies), free(work.held), free(work.files);
+    free(work.views.kept), free(work.lines), free(work.copies), free(work.held), free(work.files);
     free(batches);
     return result;
 }

@@ -8,110 +8,95 @@
 
 PyTypeObject *block_type;
 
-int64_t view_numbers(PyObject *array, Py_buffer *view, int width) {
-    if (PyObject_GetBuffer(array, view, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) < 0)
-        return -1;
+const Py_buffer *keep_view(Views *views, PyObject *buffer, int flags) {
+    if (PyObject_GetBuffer(buffer, &views->kept[views->count], flags) < 0)
+        return NULL;
+    return &views->kept[views->count++];
+}
+
+bool keep_table(Views *views, PyObject *array, int width, const int64_t **values, int64_t *count) {
+    const Py_buffer *view = keep_view(views, array, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT);
+    if (!view)
+        return false;
+    *values = view->buf, *count = view->len / 8 / width;
     bool is_int64 =
         view->itemsize == 8 && (!strcmp(view->format, "l") || !strcmp(view->format, "q"));
-    if (require(is_int64 && (uintptr_t)view->buf % 8 == 0 && view->len / 8 % width == 0,
-                "a table must be aligned int64, in whole rows"))
-        return view->len / 8 / width;
-    PyBuffer_Release(view);
-    return -1;
+    return require(is_int64 && (uintptr_t)view->buf % 8 == 0 && view->len / 8 % width == 0,
+                   "a table must be aligned int64, in whole rows");
 }
 
-static const int64_t *keep_numbers(BlockObject *self, PyObject *array, int64_t *count) {
-    Py_buffer *view = &self->views[self->num_views];
-    if ((*count = view_numbers(array, view, 1)) < 0)
-        return NULL;
-    self->num_views++;
-    return view->buf;
+void release_views(Views *views) {
+    while (views->count)
+        PyBuffer_Release(&views->kept[--views->count]);
 }
 
-static bool keep_bytes(BlockObject *self, PyObject *buffer, const uint8_t **data, int64_t *size) {
-    Py_buffer *view = &self->views[self->num_views];
-    if (PyObject_GetBuffer(buffer, view, PyBUF_SIMPLE) < 0)
-        return false;
-    self->num_views++;
-    *data = view->buf;
-    *size = view->len;
-    return true;
-}
-
-static bool parse_bytes(BlockObject *self, PyObject *given, Bytes *bytes, const MappedFile **file) {
+static bool parse_bytes(Views *views, PyObject *given, Bytes *bytes, const MappedFile **file) {
     PyObject *buffer, *sums;
-    long long skip, sum_bytes;
-    if (!require(PyTuple_Check(given), "values must be a tuple") ||
-        !PyArg_ParseTuple(given, "OLOL", &buffer, &skip, &sums, &sum_bytes))
+    const Py_buffer *view;
+    if (!PyArg_ParseTuple(given, "OLOL", &buffer, &bytes->skip, &sums, &bytes->sum_bytes))
         return false;
-    if (Py_TYPE(buffer) == mapped_range_type) {
-        MappedRange *range = (MappedRange *)buffer;
-        bytes->data = range->data, bytes->size = range->size, *file = range->file;
-    } else if (!keep_bytes(self, buffer, &bytes->data, &bytes->size)) {
+    if (PyCapsule_IsValid(buffer, MAPPED_RANGE)) {
+        const MappedRange *range = PyCapsule_GetPointer(buffer, MAPPED_RANGE);
+        bytes->data = range->data, bytes->size = range->stop - range->start, *file = range->file;
+    } else if ((view = keep_view(views, buffer, PyBUF_SIMPLE))) {
+        bytes->data = view->buf, bytes->size = view->len;
+    } else {
         return false;
     }
-    bytes->skip = skip;
-    if (!require(0 <= skip && skip <= bytes->size, "skip is outside the buffer"))
+    if (!require(0 <= bytes->skip && bytes->skip <= bytes->size, "skip is outside the buffer"))
         return false;
     if (sums == Py_None)
         return true;
-    int64_t size;
-    if (!keep_bytes(self, sums, &bytes->sums, &size) ||
-        !require(0 < sum_bytes && sum_bytes < LARGEST &&
-                     size == 4 * ((bytes->size + sum_bytes - 1) / sum_bytes),
+    int64_t span = bytes->sum_bytes;
+    if (!(view = keep_view(views, sums, PyBUF_SIMPLE)) ||
+        !require(0 < span && span < LARGEST && view->len == 4 * ((bytes->size + span - 1) / span),
                  "the checksums do not cover the buffer"))
         return false;
-    bytes->sum_bytes = sum_bytes;
-    bytes->is_checked = calloc((size_t)size / 4 + 1, sizeof(atomic_bool));
+    bytes->sums = view->buf;
+    bytes->is_checked = calloc((size_t)view->len / 4 + 1, sizeof(atomic_bool));
     return bytes->is_checked || PyErr_NoMemory();
 }
 
-static bool parse_samples(BlockObject *self, PyObject *given, Samples *samples) {
+static bool is_offset(int64_t number) { return 0 <= number && number < LARGEST; }
+
+static bool parse_samples(Views *views, PyObject *given, Samples *samples) {
     PyObject *offsets, *edges;
-    long long first_byte, first_token, size_at;
-    int64_t num_edges = 0;
-    if (!require(PyTuple_Check(given), "samples must be a tuple") ||
-        !PyArg_ParseTuple(given, "OOLLLpi", &offsets, &edges, &first_byte, &first_token, &size_at,
-                          &samples->has_shape, &samples->dtype_byte))
-        return false;
-    samples->first_byte = first_byte, samples->first_token = first_token;
-    samples->size_at = size_at;
-    samples->offsets = keep_numbers(self, offsets, &samples->count);
-    if (samples->count >= 0)
-        samples->edges = keep_numbers(self, edges, &num_edges);
-    return !PyErr_Occurred() &&
-           require(samples->count > 0 && num_edges == samples->count + 1 && 0 <= first_byte &&
-                       first_byte < LARGEST && 0 <= first_token && first_token < LARGEST &&
-                       (size_at == 0 || (4 <= size_at && size_at < LARGEST)),
-                   "the table of samples is not valid");
+    int64_t num_edges;
+    return PyArg_ParseTuple(given, "OOLLLpi", &offsets, &edges, &samples->first_byte,
+                            &samples->first_token, &samples->size_at, &samples->has_shape,
+                            &samples->dtype_byte) &&
+           keep_table(views, offsets, 1, &samples->offsets, &samples->count) &&
+           keep_table(views, edges, 1, &samples->edges, &num_edges) &&
+           require(
+               samples->count > 0 && num_edges == samples->count + 1 &&
+                   is_offset(samples->first_byte) && is_offset(samples->first_token) &&
+                   (samples->size_at == 0 || (4 <= samples->size_at && samples->size_at < LARGEST)),
+               "the table of samples is not valid");
 }
 
 static bool parse(BlockObject *self, PyObject *arguments) {
     Block *block = &self->block;
+    Views *views = &self->views;
     PyObject *tokens, *mask, *starts, *samples;
-    long long count;
-    if (!PyArg_ParseTuple(arguments, "iLOOOO", &block->type, &count, &tokens, &mask, &starts,
+    if (!PyArg_ParseTuple(arguments, "iLOOOO", &block->type, &block->count, &tokens, &mask, &starts,
                           &samples))
         return false;
     const Loops *loops = loops_for(block->type, true);
-    block->count = count;
     if (!require(loops, "there is no such type of token") ||
-        !require(0 < count && count < LARGEST, "a block must hold tokens") ||
-        !parse_bytes(self, tokens, &block->tokens, &self->files[0]))
+        !require(0 < block->count && block->count < LARGEST, "a block must hold tokens") ||
+        !parse_bytes(views, tokens, &block->tokens, &self->files[0]))
         return false;
     if (samples != Py_None
-            ? !parse_samples(self, samples, &block->samples)
-            : !require(count * loops->size <= block->tokens.size - block->tokens.skip,
+            ? !parse_samples(views, samples, &block->samples)
+            : !require(block->count * loops->size <= block->tokens.size - block->tokens.skip,
                        "the tokens do not fit their buffer"))
         return false;
     if (mask != Py_None &&
-        !(parse_bytes(self, mask, &block->mask, &self->files[1]) &&
-          require(count <= block->mask.size - block->mask.skip, "the mask is too short")))
+        !(parse_bytes(views, mask, &block->mask, &self->files[1]) &&
+          require(block->count <= block->mask.size - block->mask.skip, "the mask is too short")))
         return false;
     block->is_indexed = starts != Py_None;
-    if (block->is_indexed)
-        block->starts = keep_numbers(self, starts, &block->num_starts);
-    return block->num_starts >= 0;
+    return !block->is_indexed || keep_table(views, starts, 1, &block->starts, &block->num_starts);
 }
 
 static PyObject *block_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
@@ -121,6 +106,7 @@ static PyObject *block_new(PyTypeObject *type, PyObject *arguments, PyObject *ke
     if (!self)
         return NULL;
     self->arguments = Py_NewRef(arguments); // They keep the maps alive.
+    self->views.kept = self->room;
     if (parse(self, arguments))
         return (PyObject *)self;
     Py_DECREF(self);
@@ -130,8 +116,7 @@ static PyObject *block_new(PyTypeObject *type, PyObject *arguments, PyObject *ke
 static void block_dealloc(PyObject *object) {
     BlockObject *self = (BlockObject *)object;
     PyTypeObject *type = Py_TYPE(object);
-    while (self->num_views)
-        PyBuffer_Release(&self->views[--self->num_views]);
+    release_views(&self->views);
     free(self->block.tokens.is_checked);
     free(self->block.mask.is_checked);
     Py_XDECREF(self->arguments);

@@ -18,76 +18,75 @@
 // The kernel cuts longer advice down to the device's read-ahead, which is often this.
 #define ADVICE_BYTES (128 << 10)
 
-typedef struct {
-    uint8_t *address;
-    int64_t start, stop;
-} Map;
-
 struct MappedFile {
     char *path;
     struct stat status;
-    int64_t count;
-    Map maps[];
+    int64_t count, num_users;
+    MappedRange ranges[];
 };
 
-PyTypeObject *mapped_range_type;
 static int64_t num_maps; // The GIL guards it.
 
-static int64_t page_start(int64_t byte) { return byte - byte % sysconf(_SC_PAGESIZE); }
+static int64_t into_page(int64_t byte) { return byte % sysconf(_SC_PAGESIZE); }
 
+// The last user unmaps all the ranges.
 static void let_go(MappedFile *file) {
+    if (--file->num_users)
+        return;
     PyThreadState *thread = PyEval_SaveThread();
-    for (Map *map = file->maps; map < file->maps + file->count && map->address; map++)
-        munmap(map->address, (size_t)(map->stop - page_start(map->start)));
+    for (MappedRange *range = file->ranges; range < file->ranges + file->count; range++) {
+        int64_t before = into_page(range->start);
+        if (range->data)
+            munmap(range->data - before, (size_t)(before + range->stop - range->start));
+    }
     PyEval_RestoreThread(thread);
     num_maps -= file->count;
     free(file->path);
     free(file);
 }
 
-static void let_go_of_capsule(PyObject *capsule) { let_go(PyCapsule_GetPointer(capsule, NULL)); }
+static void let_go_of_capsule(PyObject *capsule) {
+    let_go(((MappedRange *)PyCapsule_GetPointer(capsule, MAPPED_RANGE))->file);
+}
 
 static bool map_all(MappedFile *file, int descriptor) {
     if (fstat(descriptor, &file->status) != 0)
         return false;
-    for (Map *map = file->maps; map < file->maps + file->count; map++) {
-        if (map->start < 0 || map->stop <= map->start || map->stop > file->status.st_size)
+    for (MappedRange *range = file->ranges; range < file->ranges + file->count; range++) {
+        if (range->start < 0 || range->stop <= range->start || range->stop > file->status.st_size)
             return false;
-        int64_t start = page_start(map->start), size = map->stop - start;
-        void *address = mmap(NULL, (size_t)size, PROT_READ, MAP_SHARED, descriptor, start);
-        if (address == MAP_FAILED)
+        int64_t before = into_page(range->start), size = before + range->stop - range->start;
+        uint8_t *pages = mmap(NULL, size, PROT_READ, MAP_SHARED, descriptor, range->start - before);
+        if (pages == MAP_FAILED)
             return false;
-        map->address = address;
+        range->data = pages + before;
         // Or a cold disk would get a small read for each row.
         for (int64_t at = 0; at < size; at += ADVICE_BYTES)
-            madvise(map->address + at, size - at < ADVICE_BYTES ? size - at : ADVICE_BYTES,
-                    MADV_WILLNEED);
+            madvise(pages + at, size - at < ADVICE_BYTES ? size - at : ADVICE_BYTES, MADV_WILLNEED);
     }
     return true;
 }
 
-static PyObject *ranges_of(MappedFile *file) {
-    PyObject *owner = PyCapsule_New(file, NULL, let_go_of_capsule);
-    if (!owner) {
-        let_go(file);
-        return NULL;
+static PyObject *capsules_of(MappedFile *file, int descriptor, PyObject *pairs) {
+    for (int64_t i = 0; i < file->count; i++) {
+        PyObject *pair = PyList_GetItem(pairs, i);
+        if (!pair || !PyArg_ParseTuple(pair, "LL", &file->ranges[i].start, &file->ranges[i].stop))
+            return NULL;
+        file->ranges[i].file = file;
     }
-    PyObject *ranges = PyList_New(file->count);
-    for (int64_t i = 0; ranges && i < file->count; i++) {
-        MappedRange *range = (MappedRange *)PyType_GenericAlloc(mapped_range_type, 0);
-        if (!range) {
-            Py_CLEAR(ranges);
-            break;
-        }
-        Map map = file->maps[i];
-        range->owner = Py_NewRef(owner);
-        range->file = file;
-        range->data = map.address + (map.start - page_start(map.start));
-        range->size = map.stop - map.start;
-        PyList_SetItem(ranges, i, (PyObject *)range);
+    PyThreadState *thread = PyEval_SaveThread();
+    bool is_mapped = map_all(file, descriptor);
+    PyEval_RestoreThread(thread);
+    if (!is_mapped)
+        Py_RETURN_NONE;
+    PyObject *capsules = PyList_New(file->count);
+    for (int64_t i = 0; capsules && i < file->count; i++) {
+        PyObject *capsule = PyCapsule_New(&file->ranges[i], MAPPED_RANGE, let_go_of_capsule);
+        file->num_users += capsule != NULL;
+        if (!capsule || PyList_SetItem(capsules, i, capsule) < 0)
+            Py_CLEAR(capsules);
     }
-    Py_DECREF(owner);
-    return ranges;
+    return capsules;
 }
 
 PyObject *map_ranges(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -99,28 +98,16 @@ PyObject *map_ranges(PyObject *Py_UNUSED(module), PyObject *arguments) {
     int64_t count = PyList_Size(pairs);
     if (num_maps + count > MOST_MAPS)
         Py_RETURN_NONE;
-    MappedFile *file = calloc(1, sizeof *file + (size_t)count * sizeof(Map));
+    MappedFile *file = calloc(1, sizeof *file + (size_t)count * sizeof(MappedRange));
     if (!file || !(file->path = strdup(path))) {
         free(file);
         return PyErr_NoMemory();
     }
     num_maps += file->count = count;
-    for (int64_t i = 0; i < count; i++) {
-        long long start, stop;
-        PyObject *pair = PyList_GetItem(pairs, i);
-        if (!pair || !PyArg_Parse(pair, "(LL)", &start, &stop)) {
-            let_go(file);
-            return NULL;
-        }
-        file->maps[i] = (Map){NULL, start, stop};
-    }
-    PyThreadState *thread = PyEval_SaveThread();
-    bool is_mapped = map_all(file, descriptor);
-    PyEval_RestoreThread(thread);
-    if (is_mapped)
-        return ranges_of(file);
+    file->num_users = 1;
+    PyObject *capsules = capsules_of(file, descriptor, pairs);
     let_go(file);
-    Py_RETURN_NONE;
+    return capsules;
 }
 
 PyObject *is_on_local_disk(PyObject *Py_UNUSED(module), PyObject *descriptor) {
@@ -164,14 +151,3 @@ bool are_unchanged(const MappedFile **files, size_t count) {
     }
     return true;
 }
-
-static void mapped_range_dealloc(PyObject *self) {
-    PyTypeObject *type = Py_TYPE(self);
-    Py_XDECREF(((MappedRange *)self)->owner);
-    PyObject_Free(self);
-    Py_DECREF(type);
-}
-
-static PyType_Slot slots[] = {{Py_tp_dealloc, mapped_range_dealloc}, {0, NULL}};
-PyType_Spec mapped_range_spec = {"streamtok.core.MappedRange", sizeof(MappedRange), 0,
-                                 Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};

@@ -40,9 +40,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     sums_prepare();
     PyObject *module = PyModule_Create(&definition);
     if (module && (block_type = (PyTypeObject *)PyType_FromSpec(&block_spec)) &&
-        (mapped_range_type = (PyTypeObject *)PyType_FromSpec(&mapped_range_spec)) &&
-        PyModule_AddType(module, block_type) == 0 &&
-        PyModule_AddType(module, mapped_range_type) == 0)
+        PyModule_AddType(module, block_type) == 0)
         return module;
     Py_XDECREF(module);
     return NULL;
