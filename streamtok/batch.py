@@ -32,8 +32,7 @@ class Annotation(ABC):
         """Return the keys to add: Python numbers, and arrays with one axis."""
 
     def __call__(self, batch: Batch) -> Batch:
-        extras = self.extras(batch)
-        return batch | extras
+        return batch | self.extras(batch)
 
 
 class Field(NamedTuple):
@@ -74,7 +73,7 @@ class Group:
     width_varies: bool
     """Whether its rows decide a batch's width, so that another rank's may have another."""
     extras: list[Batch] = field(default_factory=list)
-    """What annotations add to each batch, if there are any."""
+    """What an annotation adds to each batch, if there is one."""
 
     def batches(self) -> list[Batch]:
         """Return the batches as views, in the dtypes that they were written in."""

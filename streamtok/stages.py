@@ -40,15 +40,11 @@ def _split_batch(batch: Any, *, parts: int) -> Any:
         if getattr(leaf, "ndim", 0) == 0:
             return leaf
         row_counts.add(len(leaf))
-        if len(row_counts) > 1:
+        if len(row_counts) > 1 or len(leaf) % parts:
             raise ValueError(
-                f"split_batch needs rows on the first axis of every array, but found arrays of "
-                f"{min(row_counts):,} and of {max(row_counts):,} rows. Add the others after it."
-            )
-        if len(leaf) % parts:
-            raise ValueError(
-                f"split_batch({parts}) cannot divide a batch of {len(leaf):,} rows evenly. Use a "
-                f"batch_size that is a multiple of {parts}, with last_batch='drop' or 'pad'."
+                f"split_batch({parts}) got arrays of {sorted(row_counts)} rows. Use a batch_size "
+                f"that is a multiple of {parts}, with last_batch='drop' or 'pad', and add any "
+                "array whose first axis is not rows after this stage."
             )
         return leaf.reshape(parts, len(leaf) // parts, *leaf.shape[1:])
 

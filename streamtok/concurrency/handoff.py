@@ -1,18 +1,20 @@
-"""Queues between threads. They signal by `SimpleQueue`, which is quick and safe in a finalizer."""
+"""Queues between stages, what bounds them, and how work fills them in order.
+
+Threads signal by `SimpleQueue`, which is quick and safe in a finalizer.
+"""
 
 import asyncio
 import contextlib
 import itertools
 import threading
 from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator
 from queue import SimpleQueue
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 import anyio
 
-from streamtok.concurrency.tasks import map_concurrently
-from streamtok.concurrency.threads import in_thread, resolve, root_cause
+from streamtok.concurrency.threads import Work, in_thread, map_concurrently, resolve, root_cause
 
 T = TypeVar("T")
 
@@ -25,13 +27,13 @@ class Handoff(Generic[T]):
     """A queue to one reader, plain or async. Iterating over it raises the errors that it holds.
 
     Waiting and taking are separate, so a wait that is cancelled loses nothing. It has no bound of
-    its own: whoever fills it takes `Credits`, or from a `Budget`, first.
+    its own: whoever fills it takes `Credits` first.
     """
 
     def __init__(self) -> None:
         self.items: deque[T | BaseException] = deque()
         self.is_closed = False
-        self._is_abandoned = False
+        self.is_abandoned = False
         self._signal: SimpleQueue[None] = SimpleQueue()
         self._waiters: set[asyncio.Future[None]] = set()
 
@@ -41,20 +43,9 @@ class Handoff(Generic[T]):
 
     def put(self, item: T | BaseException) -> None:
         self.items.append(item)
-        if self._is_abandoned:
+        if self.is_abandoned:
             self.items.clear()
         self._wake()
-
-    async def fill(self, items: AsyncIterable[T]) -> None:
-        """Put all these items, then the error that ended them if there was one, and close."""
-        try:
-            async for item in items:
-                self.put(item)
-                del item
-        except BaseException as error:
-            await anyio.lowlevel.checkpoint_if_cancelled()
-            self.put(error)
-        self.close()
 
     def close(self) -> None:
         self.is_closed = True
@@ -62,12 +53,12 @@ class Handoff(Generic[T]):
 
     def abandon(self) -> None:
         """Close, and let go of what it holds and of whatever is still put."""
-        self._is_abandoned = True
+        self.is_abandoned = True
         self.items.clear()
         self.close()
 
     def wait(self) -> None:
-        while not (self.items or self.is_closed):
+        while not self.is_ready:
             self._signal.get()
 
     async def wait_async(self) -> None:
@@ -114,35 +105,36 @@ class Handoff(Generic[T]):
 
 
 class Credits:
-    """A semaphore in amounts, that one thread at a time takes from and any gives back to."""
+    """A semaphore in amounts. One thread or task at a time takes from it, and any gives back."""
 
     def __init__(self, total: int) -> None:
-        self.total = self._free = total
-        self._released: SimpleQueue[int] = SimpleQueue()
-        self.release = self._released.put
-        self.is_closed = False
+        self.total, self._taken = total, 0
+        self._released: Handoff[int] = Handoff()
+        self.release, self.close = self._released.put, self._released.close
+
+    def count_used(self) -> int:
+        unseen = sum(cast("deque[int]", self._released.items.copy()))
+        return 0 if self._released.is_closed else max(0, self._taken - unseen)
 
     def acquire(self, amount: int) -> bool:
         """Wait for that many. Return False once closed."""
-        while self._free < amount and not self.is_closed:
-            self._free += self._released.get()
-        self._free -= amount
-        return not self.is_closed
+        while self._lacks(amount):
+            self._released.wait()
+        self._taken += amount
+        return not self._released.is_closed
 
-    def close(self) -> None:
-        self.is_closed = True
-        self.release(0)
+    async def acquire_async(self, amount: int) -> None:
+        await self.wait_for(amount)
+        self._taken += amount
 
+    async def wait_for(self, amount: int) -> None:
+        while self._lacks(amount):
+            await self._released.wait_async()
 
-class Countdown:
-    def __init__(self, count: int) -> None:
-        self._left, self._lock = count, threading.Lock()
-
-    def count_down(self, count: int) -> bool:
-        """Return whether that was the end. Of threads that get there together, one is told so."""
-        with self._lock:
-            self._left -= count
-            return self._left == 0
+    def _lacks(self, amount: int) -> bool:
+        while self._released.items:
+            self._taken -= self._released.take()
+        return self._taken + amount > self.total and not self._released.is_closed
 
 
 async def work_in_order(
@@ -179,3 +171,42 @@ async def work_in_order(
 
     await map_concurrently(start, range(threads), at_once=threads)
     out.close()
+
+
+async def await_in_order(
+    works: AsyncGenerator[Work[T], None], at_once: int, out: Handoff[T]
+) -> None:
+    """Like `work_in_order`, on the event loop. At most `at_once` are begun and not yet put.
+
+    Each work gets a task, and so a context, of its own.
+    """
+    room = asyncio.Semaphore(at_once)
+    begun: deque[list[T | BaseException]] = deque()
+
+    async def run(work: Work[T], result: list[T | BaseException]) -> None:
+        result.append(await _result_or_error(work))
+        while begun and begun[0]:
+            out.put(begun.popleft().pop())
+            room.release()
+
+    async def begin_each() -> None:
+        async for work in works:
+            await room.acquire()
+            begun.append([])
+            tasks.start_soon(run, work, begun[-1])
+            del work
+
+    async with contextlib.aclosing(works), anyio.create_task_group() as tasks:
+        error = await _result_or_error(begin_each)
+    if error is not None:
+        out.put(error)
+    out.close()
+
+
+async def _result_or_error(work: Work[T]) -> T | BaseException:
+    try:
+        return await work()
+    except BaseException as error:
+        # Go on only if the work raised it by itself, as users' code may do with any error.
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        return root_cause(error)

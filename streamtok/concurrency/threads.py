@@ -1,4 +1,4 @@
-"""Event loops on private threads, and their worker threads.
+"""Event loops on private threads, and the tasks and worker threads that run their work.
 
 Every thread started here ends when its owner stops it, or at interpreter exit. Errors come out as
 themselves, never inside an `ExceptionGroup`.
@@ -10,16 +10,19 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar, copy_context
 from queue import SimpleQueue
 from typing import Any, TypeAlias, TypeVar
+from weakref import WeakSet
 
 import anyio
 
 T = TypeVar("T")
+U = TypeVar("U")
+Work: TypeAlias = Callable[[], Awaitable[T]]
 # A result or an error. Futures refuse some errors, and mistake others for their own cancellation.
 Outcome: TypeAlias = "asyncio.Future[tuple[Any, BaseException | None]]"
 
@@ -28,6 +31,7 @@ _WORKER_GRACE_S = 0.5
 _JOIN_TIMEOUT_S = 0.9
 _MOST_THREADS = 40
 
+_made: WeakSet["LoopThread"] = WeakSet()
 _running: set["LoopThread"] = set()
 _current: ContextVar["LoopThread"] = ContextVar("streamtok_loop")
 
@@ -36,26 +40,21 @@ class LoopThread:
     """Runs one coroutine function on an event loop and a thread of its own."""
 
     def __init__(self, main: Callable[[], Awaitable[object]], *, name: str) -> None:
-        self._loop: asyncio.AbstractEventLoop | None = None
+        # Made here, so that a lack of descriptors is the caller's error.
+        self._loop = asyncio.new_event_loop()
         self._scope: anyio.CancelScope | None = None
         self._stopping = False
-        self._started: Future[None] = Future()
-        self._pid = os.getpid()
+        self.is_inherited = False
+        """Whether this is a copy in a forked child, where the thread does not exist."""
         self.workers = _Workers()
         self.inner: set[LoopThread] = set()
         """The loops that it or its workers are waiting for. They stop when it does."""
         self._thread = threading.Thread(target=self._run, args=(main,), name=name, daemon=True)
-
-    @property
-    def is_inherited(self) -> bool:
-        """Whether this is a copy in a forked child, where the thread does not exist."""
-        return self._pid != os.getpid()
+        _made.add(self)
 
     def start(self) -> None:
-        """Start, or raise what kept the loop from starting, such as a lack of descriptors."""
         try:
             self._thread.start()
-            self._started.result()
         except BaseException:
             self.stop()
             raise
@@ -63,7 +62,7 @@ class LoopThread:
     def stop(self) -> None:
         """Cancel the coroutine without waiting. Safe from any thread and from a finalizer."""
         self._stopping = True
-        if self._loop and self._scope and not self.is_inherited:
+        if self._scope and not self.is_inherited:
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 self._loop.call_soon_threadsafe(self._scope.cancel)
         for loop in [*self.inner]:
@@ -77,23 +76,26 @@ class LoopThread:
     def _run(self, main: Callable[[], Awaitable[object]]) -> None:
         async def root() -> None:
             _current.set(self)
-            self._loop = asyncio.get_running_loop()
             with anyio.CancelScope() as self._scope:
-                self._started.set_result(None)
                 if not self._stopping:
                     await main()
 
         _running.add(self)
         try:
-            with asyncio.Runner() as runner:
+            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
                 runner.run(root())
-        except BaseException as error:
-            if self._started.done():
-                raise
-            self._started.set_exception(error)
         finally:
             self.workers.close()
             _running.discard(self)
+
+
+def _note_fork() -> None:
+    # Loops ask at every batch, so they read a flag and not the process's id.
+    for loop in _made:
+        loop.is_inherited = True
+
+
+os.register_at_fork(after_in_child=_note_fork)
 
 
 @atexit.register
@@ -126,6 +128,36 @@ def run_blocking(main: Callable[[], Awaitable[T]]) -> T:
         siblings.discard(thread)
         thread.stop()
         thread.join()
+
+
+async def map_concurrently(
+    work: Callable[[T], Awaitable[U]], items: Iterable[T], *, at_once: int
+) -> list[U]:
+    """Return `work(item)` for each item, in order. The first failure cancels the rest."""
+    pending = list(items)
+    results: dict[int, U] = {}
+    queue = enumerate(pending)
+
+    async def drain() -> None:
+        for index, item in queue:
+            results[index] = await work(item)
+
+    if min(at_once, len(pending)) <= 1:
+        return [await work(item) for item in pending]
+    try:
+        async with anyio.create_task_group() as tasks:
+            for _ in range(min(at_once, len(pending))):
+                tasks.start_soon(drain)
+    except BaseExceptionGroup as group:
+        failure = root_cause(group)
+    else:
+        return [results[index] for index in range(len(pending))]
+    raise failure  # Out here, the group does not become its context.
+
+
+async def for_each(work: Callable[[T], Awaitable[U]], items: Iterable[T]) -> list[U]:
+    """Work on many files side by side, since each takes a round trip or two."""
+    return await map_concurrently(work, items, at_once=64)
 
 
 async def in_thread(

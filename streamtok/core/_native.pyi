@@ -24,8 +24,6 @@ class Block:
         samples: Samples | None,
         /,
     ) -> Block: ...
-    @property
-    def is_mapped(self) -> bool: ...
 
 def span_checksums(data: Any, span_bytes: int, plain: bool = False, /) -> bytes:
     """Return the little-endian CRC-32C of each `span_bytes` of a buffer, and of what is left."""

@@ -99,9 +99,7 @@ static bool parse(BlockObject *self, PyObject *arguments) {
     return !block->is_indexed || keep_table(views, starts, 1, &block->starts, &block->num_starts);
 }
 
-static PyObject *block_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
-    if (!require(!keywords, "Block takes no keywords"))
-        return NULL;
+static PyObject *block_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
     BlockObject *self = (BlockObject *)PyType_GenericAlloc(type, 0);
     if (!self)
         return NULL;
@@ -124,13 +122,6 @@ static void block_dealloc(PyObject *object) {
     Py_DECREF(type);
 }
 
-static PyObject *is_mapped(PyObject *object, void *Py_UNUSED(closure)) {
-    BlockObject *self = (BlockObject *)object;
-    return PyBool_FromLong(self->files[0] || self->files[1]);
-}
-
-static PyGetSetDef properties[] = {{.name = "is_mapped", .get = is_mapped}, {0}};
-static PyType_Slot slots[] = {
-    {Py_tp_new, block_new}, {Py_tp_dealloc, block_dealloc}, {Py_tp_getset, properties}, {0, NULL}};
+static PyType_Slot slots[] = {{Py_tp_new, block_new}, {Py_tp_dealloc, block_dealloc}, {0, NULL}};
 PyType_Spec block_spec = {"streamtok.core.Block", sizeof(BlockObject), 0, Py_TPFLAGS_DEFAULT,
                           slots};

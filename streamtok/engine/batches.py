@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from streamtok.batch import Group
-from streamtok.concurrency import Credits
+from streamtok.concurrency.handoff import Credits
 from streamtok.core import NO_ID, Problem, assemble
 from streamtok.engine.blocks import Arrival, Fetcher
 from streamtok.engine.groups import Groups, Stack
@@ -81,30 +81,35 @@ class Batcher:
     ) -> Iterator[Callable[[], Made]]:
         """Yield the writing of each group, once its blocks are there and `prefetch` has room."""
         begun: Group | None = None
-        for arrival, batches in _grouped(arrivals, most_batches):
-            stacks = self.groups.stacks(arrival.plan, batches)
+        for plan, batches in _grouped(arrivals, most_batches):
+            stacks = self.groups.stacks(plan, batches)
             if begun is None and not prefetch.acquire(len(batches)):
                 return
-            group, begun = begun or self.groups.blank(arrival.plan, stacks), None
-            if arrival.plan.ends_inside(batches[-1]):
+            group, begun = begun or self.groups.blank(plan, stacks), None
+            if plan.ends_inside(batches[-1]):
                 # Written here, so that this part is done before the next plan's worker starts.
                 begun = group
-                yield self._write(arrival, stacks, group).copy
+                yield self._write(plan, stacks, group).copy
             else:
-                yield partial(self._write, arrival, stacks, group)
+                yield partial(self._write, plan, stacks, group)
             del group  # Or its memory could not be used again while this waits.
 
-    def _write(self, arrival: Arrival, stacks: list[Stack], group: Group) -> Made:
-        plan, start, stop = arrival.plan, stacks[0].start, stacks[-1].stop
+    def _write(self, plan: ReadPlan, stacks: list[Stack], group: Group) -> Made:
+        start, stop = stacks[0].start, stacks[-1].stop
         with self.meter.working("batch"):
             good_rows, error = self._assemble(plan, stacks, group)
             if plan.stored:
                 self.groups.write_columns(plan, stacks, group)
-        if plan.unwritten.count_down(stop - start):
-            arrival.let_go()
+        self.fetcher.count_written(plan, stop - start)
         steps = plan.batches.steps[start : min(stop, plan.count_whole(good_rows))].tolist()
-        if steps and self.job.annotations:
-            steps, error = self._annotate(group, steps, error)
+        if stage := self.job.annotation:
+            try:
+                for batch in group.batches()[: len(steps)]:
+                    group.extras.append(stage.extras(batch))
+            except ValueError as refusal:
+                count, error = len(group.extras), refusal
+                error.add_note(f"In the stage {type(stage).__name__}, at step {steps[count]}.")
+                del steps[count:]
 
         made: Made = []
         if steps:
@@ -127,11 +132,7 @@ class Batcher:
             assemble, *tables, layout.filler_id, self.groups.outputs(plan, stacks, group)
         )
         copied: set[int] = set()
-        while fault := write():
-            suspects = self._suspects(plan, stacks, fault) - copied
-            # With none, another worker has just replaced the maps, so it is still worth a try.
-            if not suspects and fault[0] != Problem.STALE:
-                break
+        while (fault := write()) and (suspects := _suspects(plan, *fault[:2]) - copied):
             copied |= suspects
             try:
                 self.fetcher.read_again(plan, sorted(suspects))
@@ -144,33 +145,6 @@ class Batcher:
         bad_line = int(plan.line_edges.searchsorted(fault[1], "right")) - 1
         return bad_line // layout.lines, self._error(plan, *fault)
 
-    def _suspects(self, plan: ReadPlan, stacks: list[Stack], fault: tuple[int, ...]) -> set[int]:
-        """Return the blocks that a copy may mend: maps that went stale, or bytes from a cache."""
-        problem, run = fault[:2]
-        if problem in (Problem.BAD_TOKEN_SUM, Problem.BAD_MASK_SUM):
-            return {plan.runs.item(run, 0)}
-        if problem != Problem.STALE:
-            return set()
-        rows = np.clip([plan.edges[stacks[0].start], plan.edges[stacks[-1].stop]], 0, plan.num_rows)
-        first_run, stop_run = plan.line_edges[rows * self.job.rows.layout.lines]
-        numbers = np.unique(plan.runs[first_run:stop_run, 0]).tolist()
-        return {number for number in numbers if (block := plan.blocks[number]) and block.is_mapped}
-
-    def _annotate(
-        self, group: Group, steps: list[int], later_error: Exception | None
-    ) -> tuple[list[int], Exception | None]:
-        """Return the steps whose batches got their extras, and the error that follows them."""
-        for step, batch in zip(steps, group.batches(), strict=False):
-            extras: dict[str, Any] = {}
-            for stage in self.job.annotations:
-                try:
-                    extras |= stage.extras(batch)
-                except ValueError as error:
-                    error.add_note(f"In the stage {type(stage).__name__}, at step {step}.")
-                    return steps[: len(group.extras)], error
-            group.extras.append(extras)
-        return steps, later_error
-
     def _error(
         self, plan: ReadPlan, problem: int, run: int, offset: int, token_id: int
     ) -> DataError:
@@ -181,18 +155,25 @@ class Batcher:
         return corpus.shards[shard].damage(Problem(problem), start + offset)
 
 
-def _grouped(arrivals: Iterable[Arrival], most_batches: int) -> Iterator[tuple[Arrival, range]]:
+def _suspects(plan: ReadPlan, problem: int, run: int) -> set[int]:
+    """Return the blocks that a copy may mend: any if a map went stale, or bytes from a cache."""
+    if problem == Problem.STALE:
+        return {number for number, block in enumerate(plan.blocks) if block}
+    is_bad_sum = problem in (Problem.BAD_TOKEN_SUM, Problem.BAD_MASK_SUM)
+    return {plan.runs.item(run, 0)} if is_bad_sum else set()
+
+
+def _grouped(arrivals: Iterable[Arrival], most_batches: int) -> Iterator[tuple[ReadPlan, range]]:
     """Cut the plans' batches into groups. A batch that is in two plans is a group of its own."""
     size, start = 1, 0  # Starting with one batch makes the first early.
-    for arrival in arrivals:
-        plan = arrival.plan
-        has_all_blocks = arrival.ready_rows == plan.num_rows
-        ready = len(plan.batches.steps) if has_all_blocks else plan.count_whole(arrival.ready_rows)
+    for plan, ready_rows in arrivals:
+        has_all_blocks = ready_rows == plan.num_rows
+        ready = len(plan.batches.steps) if has_all_blocks else plan.count_whole(ready_rows)
         while start < ready:
             stop = start + 1 if plan.edges[start] < 0 else min(ready, start + size)
             if stop > start + 1 and plan.ends_inside(stop - 1):
                 stop -= 1
-            yield arrival, range(start, stop)
+            yield plan, range(start, stop)
             start, size = stop, min(2 * size, most_batches)
         if has_all_blocks:
             start = 0

@@ -17,8 +17,8 @@ _MAX_BLOCK_TOKENS = 2 * BLOCK_TOKENS
 
 
 class Cover(NamedTuple):
-    blocks: Indices
-    """Rows of `(corpus, shard, start in it, length, first row to need it)`, by that row.
+    places: Indices
+    """Blocks, as `(corpus, shard, start in it, length, first row to need it)`, by that row.
 
     The shard is one of `fetched_from(corpus)`.
     """
@@ -58,19 +58,15 @@ class Shards:
         Gaps between groups are left alone: what lies there is another rank's to fetch. Only the
         shortest are read across, up to `spare` tokens for each that is used.
         """
-        starts, rows, rules = (
-            self._given_bases[spans.corpus] + spans.starts,
-            spans.owners,
-            spans.corpus,
-        )
+        rows, rules = spans.owners, spans.corpus
+        starts = self._given_bases[spans.corpus] + spans.starts
         stops, span_edges = starts + spans.lengths, np.arange(len(starts) + 1)
         if len(starts) == 0:
             return Cover(np.zeros((0, 5), np.int64), np.zeros((0, 5), np.int64), span_edges)
         span = None
         for selections in self._selections:
-            edges, shifts = selections.stretches(
-                rules if span is None else rules[span], starts, stops
-            )
+            numbers = spans.corpus if span is None else spans.corpus[span]
+            edges, shifts = selections.stretches(numbers, starts, stops)
             stretches, starts, stops, span = _cut(edges, starts, stops, span)
             starts, stops = starts + (shifts := shifts[stretches]), stops + shifts
         shards, starts, stops, span = _cut(self._edges, starts, stops, span)

@@ -1,18 +1,24 @@
 """Lays out a group of batches in one allocation, and says where the core is to write them."""
 
+import contextlib
 import math
+import mmap
+import weakref
+from collections import deque
 from collections.abc import Callable
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from streamtok.batch import Field, Group
-from streamtok.engine.buffers import Buffers
 from streamtok.engine.job import Job, Sizes
 from streamtok.engine.plan import ReadPlan
 
 _ALIGNMENT = 64
+_LEAST_KEPT_BYTES = 16 << 10  # Below this, malloc is as quick.
+_MOST_SPARE_BYTES = 12 << 20
 _CORE_OUTPUTS = ("inputs", "targets", "loss_mask", "segment_ids", "position_ids")
 
 
@@ -35,7 +41,8 @@ class Groups:
         self._job, self._staging_memory = job, staging_memory
         self._layout = job.rows.layout
         self._dtypes = job.dtypes(narrow=narrow)
-        self._source_numbers = np.array(self._layout.source_numbers or (), np.int64)
+        # The last is for filler, whose corpus is -1.
+        self._source_numbers = np.array([*(self._layout.source_numbers or ()), 0])
         batches_bytes = sizes.group_batches * job.batch_bytes(narrow=narrow)
         self._buffers = Buffers(
             batches_bytes + len(self._dtypes) * _ALIGNMENT,
@@ -78,7 +85,6 @@ class Groups:
             for stack, numbers in zip(stacks, source.stacked(source.values), strict=True):
                 corpora = plan.batches.corpus[stack.start : stack.stop, : stack.num_rows]
                 numbers[:] = self._source_numbers[corpora]
-                numbers[:, plan.edges[stack.start + 1] - plan.edges[stack.start] :] = 0
         for name in self._layout.stored.dtypes:
             fields[name].values[:] = 0  # For padding and filler.
 
@@ -123,3 +129,35 @@ class Groups:
             )
             for nth, (start, stop, num_rows, width) in enumerate(stacks)
         )
+
+
+class Buffers:
+    """Hands out arrays in memory that is already mapped. Use it from one thread at a time.
+
+    Faulting in the pages of a new array costs several times as much as filling them. The buffers
+    are maps of their own, because malloc would keep those that are freed, for each thread apart.
+
+    The caller owns what it is given. Every slice, tensor or memoryview of an array keeps that
+    array alive, so its buffer is used again only once it is gone.
+    """
+
+    def __init__(self, buffer_bytes: int, most_buffers: int) -> None:
+        self._buffer_bytes = buffer_bytes
+        # The longest-held first. Forgetting one is always safe: whoever uses it keeps it alive.
+        self._lent: deque[tuple[mmap.mmap, weakref.ref[Any]]] = deque(maxlen=most_buffers)
+
+    def empty(self, nbytes: int) -> NDArray[np.uint8]:
+        size = self._buffer_bytes
+        if nbytes < max(_LEAST_KEPT_BYTES, size // 16, size - _MOST_SPARE_BYTES):
+            return np.empty(nbytes, np.uint8)
+        for pages, loan in reversed(self._lent):  # The latest may still be in the cache.
+            if loan() is None:
+                self._lent.remove((pages, loan))
+                break
+        else:
+            pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+            with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.
+                pages.madvise(mmap.MADV_HUGEPAGE)
+        array: NDArray[np.uint8] = np.ndarray(nbytes, np.uint8, pages)
+        self._lent.append((pages, weakref.ref(array)))
+        return array

@@ -121,15 +121,15 @@ class Job:
         return max(corpus.dtype.itemsize + corpus.has_mask for corpus in self.rows.corpora)
 
     @cached_property
-    def annotations(self) -> list[Annotation]:
-        """The stages, if they are all such as workers can run."""
-        annotations = [stage for stage in self.stages if isinstance(stage, Annotation)]
-        are_all = len(annotations) == len(self.stages) and not isinstance(self.rows, Records)
-        return annotations if are_all else []
+    def annotation(self) -> Annotation | None:
+        """The only stage, if workers can run it."""
+        stage = self.stages[0] if len(self.stages) == 1 else None
+        has_groups = not isinstance(self.rows, Records)
+        return stage if has_groups and isinstance(stage, Annotation) else None
 
     @property
     def user_stages(self) -> Sequence[Stage]:
-        return () if self.annotations else self.stages
+        return () if self.annotation else self.stages
 
     def dtypes(self, *, narrow: bool) -> dict[str, np.dtype[Any]]:
         """Return the fields of a group: as they are delivered, or as narrow as they can be."""

@@ -7,21 +7,21 @@ plans, and each writes its own rows.
 from bisect import bisect_right
 from collections.abc import AsyncGenerator
 from copy import deepcopy
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streamtok.concurrency import Countdown, in_thread
+from streamtok.concurrency import in_thread
 from streamtok.core import Block
-from streamtok.engine.cover import Shards
+from streamtok.engine.cover import Cover, Shards
 from streamtok.engine.dealing import MOST_DEALT_ROWS, dealt
 from streamtok.engine.job import Job, Sizes
 from streamtok.engine.stats import Meter
 from streamtok.order import NO_POSITION, Indices
 from streamtok.rows import Spans
+from streamtok.rows.layout import Layout
 from streamtok.rows.windows import shifted
 from streamtok.storage import Session
 
@@ -70,21 +70,17 @@ class Lineup(NamedTuple):
         )
 
 
-@dataclass
 class ReadPlan:
-    """Rows whose blocks are in memory together."""
+    """Rows whose blocks are in memory together. `Lineup` and `Cover` say what its tables hold."""
 
-    batches: Batches
-    edges: list[int]
-    num_rows: int
-    places: Indices
-    """Where its blocks lie, as `Cover.blocks`."""
-    runs: Indices
-    line_edges: Indices
-    blocks: list[Block | None]
-    unwritten: Countdown
-    """Of its batches. The worker that ends it lets go of the blocks."""
-    stored: tuple[Spans, dict[str, NDArray[Any]]] | None
+    def __init__(self, lineup: Lineup, cover: Cover, layout: Layout) -> None:
+        self.batches, self.num_rows = lineup.batches, len(lineup.positions)
+        self.edges: list[int] = lineup.edges.tolist()
+        self.places, self.runs, span_edges = cover
+        self.line_edges = span_edges[lineup.spans.edges] if layout.lines == 1 else span_edges
+        self.stored = layout.stored.look_up(lineup.spans) if layout.stored.dtypes else None
+        self.blocks: list[Block | None] = [None] * len(self.places)
+        self.unwritten = len(self.batches.steps)
 
     def count_whole(self, num_rows: int) -> int:
         """Return how many batches have ended within the first rows."""
@@ -170,24 +166,12 @@ def _next_plan(
     """
     lineup, spare = left.pop(), _SPARE_READING if job.balancing else 0.0
     cover = shards.cover(lineup.spans, _neighbours(job, lineup), spare) if is_whole else None
-    if cover is None or cover.blocks[:, 3].sum() > sizes.block_tokens:
+    if cover is None or cover.places[:, 3].sum() > sizes.block_tokens:
         while len(lineup.positions) > 1 and lineup.spans.lengths.sum() > sizes.block_tokens // 2:
             lineup, later = lineup.split(len(lineup.positions) // 2)
             left.append(later)
         cover = shards.cover(lineup.spans, None)
-    edges = cover.span_edges[lineup.spans.edges if job.rows.layout.lines == 1 else slice(None)]
-    stored = job.rows.layout.stored
-    return ReadPlan(
-        batches=lineup.batches,
-        edges=lineup.edges.tolist(),
-        num_rows=len(lineup.positions),
-        places=cover.blocks,
-        runs=cover.runs,
-        line_edges=edges,
-        blocks=[None] * len(cover.blocks),
-        unwritten=Countdown(len(lineup.batches.steps)),
-        stored=stored.look_up(lineup.spans) if stored.dtypes else None,
-    )
+    return ReadPlan(lineup, cover, job.rows.layout)
 
 
 def _neighbours(job: Job, lineup: Lineup) -> Indices | None:

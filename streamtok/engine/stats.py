@@ -80,6 +80,25 @@ class _Sources(NamedTuple):
     row_tokens: int
 
 
+class _Stopwatch:
+    def __init__(self) -> None:
+        self.since: float | None = None
+        self._earlier_s = 0.0
+
+    def start(self) -> None:
+        if self.since is None:
+            self.since = time.perf_counter()
+
+    def stop(self, *_: object) -> None:
+        self.since, self._earlier_s = None, self.seconds()
+
+    __enter__, __exit__ = start, stop
+
+    def seconds(self) -> float:
+        since = self.since
+        return self._earlier_s + (0.0 if since is None else time.perf_counter() - since)
+
+
 class Meter:
     """A wait is blamed on the last stage that has work: any after it have been starved by it."""
 
@@ -87,42 +106,22 @@ class Meter:
         self.traffic = Traffic()
         self.batches = 0
         self.tokens = 0
+        self.clock, self.waiting = _Stopwatch(), _Stopwatch()
+        self.busy = dict.fromkeys(_STAGES, 0)
         self._sources: _Sources | None = None
         self._at_reset: dict[str, Any] = {}
-        self._wait_s = 0.0
-        self._elapsed_s = 0.0
-        self._running_since: float | None = None
-        self._waiting_since: float | None = None
         self._blamed_until = 0.0
-        self._busy = dict.fromkeys(_STAGES, 0)
         self._blame_s = dict.fromkeys(_STAGES, 0.0)
-
-    def start_clock(self) -> None:
-        if self._running_since is None:
-            self._running_since = time.perf_counter()
-
-    def stop_clock(self) -> None:
-        since, self._running_since = self._running_since, None
-        self._elapsed_s += _seconds_since(since)
-
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
-        self._waiting_since = since = time.perf_counter()
-        try:
-            yield
-        finally:
-            self._waiting_since = None
-            self._wait_s += _seconds_since(since)
 
     @contextmanager
     def working(self, stage: StageName) -> Iterator[None]:
         self._assign_blame()
-        self._busy[stage] += 1
+        self.busy[stage] += 1
         try:
             yield
         finally:
             self._assign_blame()
-            self._busy[stage] -= 1
+            self.busy[stage] -= 1
 
     def expect(self, sources: Indices, layout: Layout) -> None:
         """Note the source of each row in a mixture's next batches, so that `take` need not."""
@@ -156,8 +155,8 @@ class Meter:
         return {
             "batches": self.batches,
             "tokens": self.tokens,
-            "wait_s": self._wait_s + _seconds_since(self._waiting_since),
-            "elapsed_s": self._elapsed_s + _seconds_since(self._running_since),
+            "wait_s": self.waiting.seconds(),
+            "elapsed_s": self.clock.seconds(),
             **vars(self.traffic),
             **{str(stage): seconds for stage, seconds in self._blame_s.items()},
             **{f"source/{name}": tokens for name, tokens in by_source},
@@ -172,12 +171,8 @@ class Meter:
         return earlier_tokens + rows * row_tokens
 
     def _assign_blame(self) -> None:
-        if (since := self._waiting_since) is not None:
+        if (since := self.waiting.since) is not None:
             now = time.perf_counter()
-            if busy := [stage for stage in _STAGES if self._busy[stage]]:
+            if busy := [stage for stage in _STAGES if self.busy[stage]]:
                 self._blame_s[busy[-1]] += now - max(since, self._blamed_until)
             self._blamed_until = now
-
-
-def _seconds_since(moment: float | None) -> float:
-    return 0.0 if moment is None else time.perf_counter() - moment

@@ -1,56 +1,63 @@
 """Runs the user's stages on a batch: plain functions on a thread, `async` ones on the loop."""
 
-import asyncio
-import inspect
-from collections.abc import AsyncGenerator, AsyncIterable, Mapping
+from collections import deque
+from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from inspect import isawaitable, iscoroutinefunction
 from typing import Any
 
 import numpy as np
 
 from streamtok.batch import Stage
-from streamtok.concurrency import Work, in_thread
+from streamtok.concurrency import in_thread
 from streamtok.engine.batches import Parcel
 from streamtok.engine.job import Job
 from streamtok.engine.stats import Meter
 from streamtok.order import NO_POSITION
 from streamtok.order.orders import row_seeds
-from streamtok.outputs import NumpyOutput
+from streamtok.outputs import Output
 
 
-async def staged_parcels(
-    job: Job, parcels: AsyncIterable[Parcel], meter: Meter
-) -> AsyncGenerator[Work[Parcel], None]:
-    threads = asyncio.Semaphore(job.buffering.stage_workers)
-    async for parcel in parcels:
-        yield partial(_run_stages, job, meter, threads, parcel)
+async def run_stages(job: Job, meter: Meter, parcel: Parcel) -> Parcel:
+    left, name = deque(job.user_stages), None
 
+    def run_next(batch: Any) -> Any:
+        nonlocal name
+        name = getattr(left[0], "__qualname__", type(left[0]).__name__)
+        return left.popleft()(batch)
 
-async def _run_stages(job: Job, meter: Meter, threads: asyncio.Semaphore, parcel: Parcel) -> Parcel:
+    def run_plain(batch: Any) -> Any:
+        """Stages that need no awaiting share one trip to a thread."""
+        while left and not (batch is None or isawaitable(batch) or _is_async(left[0])):
+            batch = run_next(batch)
+        return batch
+
     with meter.working("stages"):
-        if callable(parcel.contents):  # It may run a user's dataset.
-            batch = await in_thread(partial(_seeded_batch, job, parcel), threads)
-        else:
-            batch = _seeded_batch(job, parcel)
-        for stage in job.user_stages:
-            name = getattr(stage, "__qualname__", type(stage).__name__)
-            try:
-                call = partial(stage, batch)
-                batch = call() if _is_async(stage) else await in_thread(call, threads)
-                batch = await batch if inspect.isawaitable(batch) else batch
-                if batch is None:
-                    raise TypeError(f"The stage {name} returned None. It must return the batch.")
-            except Exception as error:
+        try:
+            batch = await in_thread(lambda: run_plain(_seeded_batch(job, parcel)), nullcontext())
+            while batch is not None and (left or isawaitable(batch)):
+                if isawaitable(batch):
+                    batch = await batch
+                elif _is_async(left[0]):
+                    batch = run_next(batch)
+                else:
+                    batch = await in_thread(partial(run_plain, batch), nullcontext())
+            if batch is None:
+                culprit = f"stage {name}" if name else "collate function"
+                raise TypeError(f"The {culprit} returned None. It must return the batch.")
+        except Exception as error:
+            if name:
                 error.add_note(f"In the stage {name}, at step {parcel.steps[0]}.")
-                raise
+            raise
     if isinstance(batch, Mapping):
         batch = {key: value for key, value in batch.items() if key != "row_seeds"}
     return replace(parcel, contents=lambda: batch, prepared=None)
 
 
 def _seeded_batch(job: Job, parcel: Parcel) -> Any:
-    ((*_, batch),) = parcel.prepare(NumpyOutput())
+    ((*_, batch),) = parcel.prepare(Output())
     if not isinstance(batch, Mapping):
         return batch
     positions = parcel.positions[parcel.positions != NO_POSITION]
@@ -60,4 +67,4 @@ def _seeded_batch(job: Job, parcel: Parcel) -> Any:
 
 
 def _is_async(stage: Stage) -> bool:
-    return inspect.iscoroutinefunction(stage) or inspect.iscoroutinefunction(type(stage).__call__)
+    return iscoroutinefunction(stage) or iscoroutinefunction(type(stage).__call__)

@@ -187,6 +187,11 @@ class Shard:
     """The arguments that read it as it was read for states of version 1, if any."""
 
     @property
+    def is_remote(self) -> bool:
+        """Whether its tokens, or those that it was cut from, lie behind a network."""
+        return "://" in self.url
+
+    @property
     def has_mask(self) -> bool:
         return self.mask is not None
 

@@ -6,10 +6,9 @@ A framework is imported only when its output is asked for.
 from importlib.util import find_spec
 from typing import Any
 
-from streamtok.outputs.base import Output
-from streamtok.outputs.host import NumpyOutput
+from streamtok.outputs.host import Output
 
-__all__ = ["NumpyOutput", "Output", "check_output", "open_output", "sharding_ranks"]
+__all__ = ["Output", "check_output", "open_output", "sharding_ranks"]
 
 
 def open_output(kind: str, device: Any) -> Output:
@@ -23,7 +22,7 @@ def open_output(kind: str, device: Any) -> Output:
                 f"output='numpy' delivers host arrays, so it cannot use device={device!r}. "
                 "Leave out device, or pass output='torch' or output='jax'."
             )
-        return NumpyOutput()
+        return Output()
     if kind == "torch":
         from streamtok.outputs.to_torch import open_torch
 
@@ -42,9 +41,9 @@ def open_output(kind: str, device: Any) -> Output:
 def check_output(kind: str, device: Any) -> None:
     """Refuse what `open_output` would, without starting CUDA."""
     if kind == "torch":
-        from streamtok.outputs.to_torch import check_torch
+        from streamtok.outputs.to_torch import checked_device
 
-        check_torch(device)
+        checked_device(device)
     else:
         open_output(kind, device)
 

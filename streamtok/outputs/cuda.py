@@ -11,9 +11,8 @@ import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakSet
 
 import numpy as np
@@ -21,17 +20,15 @@ import torch
 from numpy.typing import NDArray
 
 from streamtok.batch import DELIVERED_DTYPES, Batch, Field, Group, map_leaves
-from streamtok.outputs.base import Output, Thread
 from streamtok.outputs.gpu import Gpu
-from streamtok.outputs.host import is_numeric
+from streamtok.outputs.host import Output, is_numeric
 from streamtok.outputs.mirrors import keep_mirror
 
-T = TypeVar("T")
 _freed_through_cuda: WeakSet[Any] = WeakSet()
 
 
 class CudaOutput(Output):
-    prepares_on: Thread = "transfer"
+    transfers = True
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
@@ -101,7 +98,7 @@ class _Transfer:
         return {"inputs": _parts(field, inputs), "targets": _parts(field, targets)}
 
     def place_extras(self, extras: list[Batch]) -> list[Batch]:
-        """Copy what annotations added, with one upload for each key."""
+        """Copy what an annotation added, with one upload for each key."""
         placed = [dict(added) for added in extras]
         for key in [key for added in extras[:1] for key in added if is_numeric(added[key])]:
             joined = self.place(np.concatenate([added[key] for added in extras]))
@@ -119,11 +116,22 @@ class _Transfer:
         # A tensor already on a device stays put: we cannot know which stream is writing it.
         return leaf
 
-    def handed_over(self, batches: list[T]) -> Iterator[T]:
-        copies = _Copies(self._gpu.record_event(), self._delivered)
+    def handed_over(self, batches: list[Any]) -> Iterator[Any]:
+        self._event = self._gpu.record_event()
         # Not the event itself: before torch 2.13, a weak reference to one outlives it.
-        _freed_through_cuda.add(copies)
-        return _hand_over(self._gpu, copies, batches)
+        _freed_through_cuda.add(self)
+        return self._hand_over(batches)
+
+    def _hand_over(self, batches: list[Any]) -> Iterator[Any]:
+        """Runs on the consumer's thread, whose stream may change from one batch to the next."""
+        gpu, streams = self._gpu, set()
+        for batch in batches:
+            if (stream := gpu.current_stream_id()) not in streams:
+                gpu.wait_event(self._event)
+                for tensor in self._delivered:
+                    gpu.record_stream(tensor)
+                streams.add(stream)
+            yield batch
 
     def _converted(self, narrow: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return self._deliver(self._gpu.copy(narrow, self._gpu.empty(narrow.shape, dtype)))
@@ -132,26 +140,6 @@ class _Transfer:
         _freed_through_cuda.add(tensor.untyped_storage())
         self._delivered.append(tensor)
         return tensor
-
-
-@dataclass(eq=False)
-class _Copies:
-    """Tensors that are complete once the event has passed."""
-
-    event: Any
-    tensors: list[torch.Tensor]
-
-
-def _hand_over(gpu: Gpu, copies: _Copies, batches: list[T]) -> Iterator[T]:
-    """Runs on the consumer's thread, whose stream may change from one batch to the next."""
-    streams = set()
-    for batch in batches:
-        if (stream := gpu.current_stream_id()) not in streams:
-            gpu.wait_event(copies.event)
-            for tensor in copies.tensors:
-                gpu.record_stream(tensor)
-            streams.add(stream)
-        yield batch
 
 
 def _parts(field: Field, wide: torch.Tensor) -> list[torch.Tensor]:

@@ -67,24 +67,3 @@ class Gpu:
     def _call(self, name: str, *arguments: object) -> None:
         if status := getattr(self._driver, name)(*arguments):
             raise RuntimeError(f"{name} gave CUDA error {status}")
-
-
-def current_gpu(device: torch.device) -> torch.device:
-    """Settle what "cuda" means. The current device belongs to a thread, so ask on the caller's."""
-    check_gpu(device)
-    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
-
-
-def check_gpu(device: torch.device) -> None:
-    """Counting, unlike `is_available`, does not start CUDA, which would not survive a fork."""
-    count = torch.cuda.device_count()
-    if count == 0:
-        raise ValueError(
-            f"device='{device}' needs CUDA, but this torch ({torch.__version__}) finds no GPU. "
-            "Check the driver and that torch was built for CUDA, or pass device='cpu'."
-        )
-    if (device.index or 0) >= count:
-        raise ValueError(
-            f"device='{device}' does not exist: this process sees {count} GPU(s). Check "
-            "CUDA_VISIBLE_DEVICES and LOCAL_RANK."
-        )

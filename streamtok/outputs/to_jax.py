@@ -14,13 +14,13 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from numpy.typing import NDArray
 
-from streamtok.batch import DELIVERED_DTYPES, Batch, Group, is_tensor, map_leaves
+from streamtok.batch import DELIVERED_DTYPES, Group, is_tensor, map_leaves
 from streamtok.errors import DataError
-from streamtok.outputs.base import Output, Thread
+from streamtok.outputs.host import Output
 
 
 class JaxOutput(Output):
-    prepares_on: Thread = "transfer"
+    transfers = True
 
     def __init__(self, device: Any) -> None:
         if not (device is None or isinstance(device, jax.Device | Sharding)):
@@ -43,36 +43,31 @@ class JaxOutput(Output):
         sent = []
         try:
             for narrow in group.batches():
-                sent.append(self._send(self._widened(narrow)))
+                sent.append(self._send(narrow, DELIVERED_DTYPES))
         except Exception as error:
             return _followed_by(sent, error)
         return iter(sent)
 
     def prepare_batch(self, batch: Any) -> Iterator[Any]:
-        return iter([self._send(map_leaves(self.place, batch))])
+        return iter([self._send(batch, {})])
 
-    def place(self, leaf: Any) -> Any:
+    def _send(self, host: Any, dtypes: Mapping[str, np.dtype[Any]]) -> Any:
+        with jax.default_device(self._default_device):
+            if not isinstance(host, Mapping):
+                return map_leaves(partial(self._put, None, None), host)
+            return {
+                key: map_leaves(partial(self._put, key, dtypes.get(key)), value)
+                for key, value in host.items()
+            }
+
+    def _put(self, key: Any, dtype: np.dtype[Any] | None, leaf: Any) -> Any:
         if is_tensor(leaf):
             leaf = leaf.numpy(force=True)
         elif isinstance(leaf, jax.Array):
             leaf = np.asarray(leaf)
-        return _fresh(leaf, leaf.dtype.newbyteorder("=")) if _holds_numbers(leaf) else leaf
-
-    def _widened(self, narrow: Batch) -> Batch:
-        return {
-            key: _fresh(leaf, dtype) if (dtype := DELIVERED_DTYPES.get(key)) else self.place(leaf)
-            for key, leaf in narrow.items()
-        }
-
-    def _send(self, host: Any) -> Any:
-        with jax.default_device(self._default_device):
-            if not isinstance(host, Mapping):
-                return map_leaves(partial(self._put, None), host)
-            return {key: map_leaves(partial(self._put, key), value) for key, value in host.items()}
-
-    def _put(self, key: Any, leaf: Any) -> Any:
         if not _holds_numbers(leaf):
             return leaf
+        leaf = _fresh(leaf, leaf.dtype.newbyteorder("=") if dtype is None else dtype)
         if not isinstance(self._device, Sharding):
             return jax.device_put(leaf, self._device)
         name = "An array" if key is None else f"batch[{key!r}]"

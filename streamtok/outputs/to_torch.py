@@ -9,31 +9,22 @@ import torch
 from numpy.typing import NDArray
 
 from streamtok.batch import Group, map_leaves
-from streamtok.outputs.base import Output, Thread
 from streamtok.outputs.cuda import CudaOutput, try_out
-from streamtok.outputs.gpu import Gpu, check_gpu, current_gpu
-from streamtok.outputs.host import NumpyOutput, is_numeric, plain
+from streamtok.outputs.gpu import Gpu
+from streamtok.outputs.host import Output, is_numeric, plain
 
 _log = logging.getLogger("streamtok")
 
 
 def open_torch(device: Any) -> Output:
     """Make the output for a torch device, its name or its index. None is the CPU."""
-    target = _parse_device(device)
-    if target.type == "cpu":
-        return CpuOutput()
+    target = checked_device(device)
     if target.type == "cuda":
-        target = current_gpu(target)
-        gpu = _working_gpu(target)
-        return MovedOutput(target) if gpu is None else CudaOutput(gpu)
-    try:
-        torch.empty(0, device=target)
-    except Exception as error:  # Each backend has its own way of saying that it is missing.
-        raise ValueError(
-            f"device='{target}' cannot be used with this torch ({torch.__version__}). "
-            "Install a build that supports it, or pass device='cpu'."
-        ) from error
-    return MovedOutput(target)
+        if target.index is None:
+            target = torch.device("cuda", torch.cuda.current_device())
+        if (gpu := _working_gpu(target)) is not None:
+            return CudaOutput(gpu)
+    return CpuOutput() if target.type == "cpu" else MovedOutput(target)
 
 
 @cache
@@ -54,14 +45,8 @@ def _working_gpu(device: torch.device) -> Gpu | None:
     return gpu
 
 
-def check_torch(device: Any) -> None:
-    if (target := _parse_device(device)).type == "cuda":
-        check_gpu(target)
-    else:
-        open_torch(device)
-
-
-def _parse_device(device: Any) -> torch.device:
+def checked_device(device: Any) -> torch.device:
+    """Return the device, if it can be used."""
     if device is None:
         return torch.device("cpu")
     if isinstance(device, bool) or not isinstance(device, str | int | torch.device):
@@ -70,12 +55,28 @@ def _parse_device(device: Any) -> torch.device:
             "A JAX device or Sharding needs output='jax'."
         )
     try:
-        return torch.device(device)
+        target = torch.device(device)
     except RuntimeError as error:
         raise ValueError(f"device={device!r} is not a torch device: {error}") from error
+    if target.type == "cuda":
+        # Counting, unlike `is_available`, does not start CUDA, which would not survive a fork.
+        if (target.index or 0) >= (count := torch.cuda.device_count()):
+            raise ValueError(
+                f"device='{target}' does not exist: torch {torch.__version__} sees {count} GPU(s). "
+                "Check CUDA_VISIBLE_DEVICES, LOCAL_RANK, the driver, and that torch has CUDA."
+            )
+        return target
+    try:
+        torch.empty(0, device=target)
+    except Exception as error:  # Each backend has its own way of saying that it is missing.
+        raise ValueError(
+            f"device='{target}' cannot be used with this torch ({torch.__version__}). "
+            "Install a build that supports it, or pass device='cpu'."
+        ) from error
+    return target
 
 
-class CpuOutput(NumpyOutput):
+class CpuOutput(Output):
     """Tensors over NumPy's arrays. Each has a storage of its own, so saving one saves no more."""
 
     def adopt(self, array: NDArray[Any]) -> torch.Tensor:
@@ -90,12 +91,11 @@ class CpuOutput(NumpyOutput):
 class MovedOutput(CpuOutput):
     """Tensors widened on the CPU, since few backends have narrow unsigned types, then moved."""
 
-    prepares_on: Thread = "delivery"  # Not every backend may be called from a second thread.
-
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
     def prepare_group(self, group: Group) -> Iterator[Any]:
+        # Moved as each is taken, as not every backend may be called from a second thread.
         return (map_leaves(self.place, batch) for batch in group.batches())
 
     def place(self, leaf: Any) -> Any:

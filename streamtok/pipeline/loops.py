@@ -164,7 +164,7 @@ def _start_engine(run: Run, loop: Loop) -> None:
     loop.gathered = []
     loop.engine = engine = _launch(run, timeline, step, loop.place[1], stop_step, run.meter)
     run.running, run.last_thread, run.are_ranks_fixed = loop, engine.thread, True
-    run.meter.start_clock()
+    run.meter.clock.start()
 
 
 def _take_cursor(run: Run, loop: Loop) -> None:

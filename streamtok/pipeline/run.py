@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from streamtok.batch import Batch, Stage
-from streamtok.concurrency import LoopThread
+from streamtok.concurrency.threads import LoopThread
 from streamtok.engine import Buffering, Engine, Job, Meter
 from streamtok.errors import DataError
 from streamtok.limits import MAX_POSITION
@@ -311,7 +311,7 @@ class Run:
         loop.stop_engine()
         if self.running is loop:
             self.running = None
-            self.meter.stop_clock()
+            self.meter.clock.stop()
             if self.evaluation:  # The next loop starts again, so at any ranks it repeats no row.
                 self.are_ranks_fixed = False
 

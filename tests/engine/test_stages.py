@@ -37,6 +37,12 @@ def test_stages_of_every_kind_run_in_order_off_the_callers_thread(rows):
     assert "row_seeds" not in batches[0]
 
 
+def test_plain_stages_that_follow_each_other_share_one_trip_to_a_thread(rows):
+    trip = contextvars.ContextVar("trip", default="another")  # Each trip has its own context.
+    stages = [lambda batch: trip.set("same") and batch, lambda batch: batch | {"trip": trip.get()}]
+    assert {batch["trip"] for batch in pipeline(rows, 4, stages=stages)} == {"same"}
+
+
 def test_an_async_stage_leaves_nothing_behind_for_the_next_batch(rows):
     calls, tasks = contextvars.ContextVar("calls", default=0), []
 

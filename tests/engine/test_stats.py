@@ -47,10 +47,10 @@ def test_a_loader_that_turns_slow_late_is_blamed_after_a_reset(monkeypatch):
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(stats, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     meter = Meter()
-    meter.start_clock()
+    meter.clock.start()
 
     def step(stage, wait_s, train_s):
-        with meter.waiting(), meter.working(stage):
+        with meter.waiting, meter.working(stage):
             clock.now += wait_s
         clock.now += train_s
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import streamtok as st
-from streamtok.engine.buffers import Buffers
+from streamtok.engine.groups import Buffers
 from streamtok.outputs import open_output, sharding_ranks
 from tests.outputs.batches import AWKWARD_ARRAYS, NOT_NUMERIC_ARRAYS, deliver
 

@@ -36,12 +36,12 @@ def test_an_empty_batch_gives_empty_parts():
 
 
 def test_a_batch_that_does_not_divide_is_refused_with_the_fix():
-    with pytest.raises(ValueError, match=r"batch of 6 rows.*multiple of 4"):
+    with pytest.raises(ValueError, match=r"\[6\] rows.*multiple of 4"):
         split_batch(4)({"inputs": np.zeros((6, 4))})
 
 
 def test_an_array_without_rows_first_is_refused_rather_than_cut():
-    with pytest.raises(ValueError, match="2 and of 8 rows"):
+    with pytest.raises(ValueError, match=r"\[2, 8\] rows"):
         split_batch(2)({"inputs": np.zeros((2, 8)), "causal": np.tri(8)})
 
 

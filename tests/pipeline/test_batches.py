@@ -10,7 +10,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as hs
 
 import streamtok as st
-from streamtok.concurrency import Budget
+from streamtok.concurrency.handoff import Handoff
 from streamtok.engine.cover import Shards
 from streamtok.order import Lanes
 from tests.support.counting import counting_rows, pipeline, row_numbers, take, write_shards
@@ -236,10 +236,8 @@ def test_little_memory_plans_only_the_parts_of_a_round_that_are_due(monkeypatch)
 
 
 def test_two_workers_that_end_a_plan_together_free_its_memory_once(monkeypatch):
-    amounts, release = [], Budget.release
-    monkeypatch.setattr(
-        Budget, "release", lambda budget, n: amounts.append(n) or release(budget, n)
-    )
+    put_items, put = [], Handoff.put  # Credits come back through one.
+    monkeypatch.setattr(Handoff, "put", lambda to, item: put_items.append(item) or put(to, item))
 
     both = threading.Barrier(2, timeout=0.5)
 
@@ -252,4 +250,4 @@ def test_two_workers_that_end_a_plan_together_free_its_memory_once(monkeypatch):
 
     monkeypatch.setattr(threading, "_trace_hook", in_step)
     assert len(take(pipeline(counting_rows(16), 8, shuffle=False))) == 2
-    assert amounts.count(16 * 4 + 1) == 1
+    assert put_items.count(16 * 4 + 1) == 1

@@ -9,7 +9,7 @@ from tests.support.fault_proxy import FaultProxy
 SCRIPT = """
 import gc, multiprocessing, os, sys, threading
 
-from streamtok.concurrency import LoopThread
+from streamtok.concurrency.threads import LoopThread
 from streamtok.storage import Listing, Session, with_session
 
 def read(file, start=0):
