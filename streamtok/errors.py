@@ -60,4 +60,4 @@ def nearest(word: str, choices: Collection[str]) -> str:
     """Say what a misspelt word should have been."""
     if near := difflib.get_close_matches(word.lower(), choices, n=1):
         return f"Did you mean {near[0]!r}?"
-    return f"The choices are {name_some([*choices], most=25)}."
+    return f"The choices are {name_some([*choices], most=25) or 'none'}."

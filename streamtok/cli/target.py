@@ -15,7 +15,7 @@ from typer import Argument
 from streamtok.cli.options import CorpusOptions, Keywords, flag_of, flags_for, option
 from streamtok.errors import CheckpointError
 from streamtok.pipeline import Pipeline
-from streamtok.recipes import read_recipe, schema
+from streamtok.recipes import schema
 from streamtok.recipes.building import plain_rows
 
 Target = Annotated[
@@ -116,7 +116,7 @@ def _over_corpus(
 
 def _from_recipe(path: str, given: dict[str, Any], world_size: int) -> Pipeline:
     if "batch_size" not in given:
-        sizes = read_recipe(path).global_batch_size or {0: given.get("global_batch_size", 0)}
+        sizes = schema.read_recipe(path).global_batch_size or {0: given.get("global_batch_size", 0)}
         if not any(sizes.values()):
             raise ValueError(f"{path} has no global_batch_size, so it needs --batch-size.")
         given["batch_size"] = {step: max(1, size // world_size) for step, size in sizes.items()}

@@ -56,8 +56,7 @@ def _report(sources: list[str], options: CorpusOptions, split: str | None) -> di
         try:
             # These come first, as they name the very file that is damaged.
             for digest in digests[number]:
-                if not await digest.matches(session):
-                    raise digest.mismatch()
+                await digest.check(session)
             return await _read_through(session, corpus.shards[number], vocab_size, advance)
         except DataError as error:
             return _Outcome(problem=str(error))

@@ -57,8 +57,8 @@ def _joined(windows: Windows, first_row: int, left: list[Blocks], recipe: object
         for blocks in left
         if (length := blocks.rows * windows.stride - abs(overlap)) > 0 and blocks.numbers
     ]
-    if len(places) == 1 and places[0].count == 1:
-        start = int(places[0].read(range(1))[0][0])
+    if len(places) == 1 and len(places[0].blocks.numbers) == 1:
+        start = int(places[0].around(0, 1)[0][0])
         return windows.corpus[start : start + places[0].length]
     numbers = [(group.blocks.numbers.start, group.blocks.numbers.stop) for group in places]
     # To cut documents at the seams would change which rows are packed from them.

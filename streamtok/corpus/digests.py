@@ -24,13 +24,7 @@ class Digest(NamedTuple):
     origin: str
     """Where it is recorded."""
 
-    def mismatch(self) -> DataError:
-        return DataError(
-            f"{self.file.url} does not match its {self.algorithm} checksum in {self.origin}, so "
-            "it is damaged or was changed. Copy it again."
-        )
-
-    async def matches(self, session: Session) -> bool:
+    async def check(self, session: Session) -> None:
         if self.algorithm.startswith("xxh"):
             with needing_extra("mds", f"Checking {self.file.url}"):
                 import xxhash
@@ -40,10 +34,12 @@ class Digest(NamedTuple):
         for start in range(0, self.file.size, _READ_BYTES):
             data = await session.read(self.file, start, min(self.file.size, start + _READ_BYTES))
             await in_thread(partial(digest.update, data))
-        is_match = digest.hexdigest() == self.expected.lower()
-        if not is_match:
+        if digest.hexdigest() != self.expected.lower():
             forget(self.file, 0, self.file.size)
-        return is_match
+            raise DataError(
+                f"{self.file.url} does not match its {self.algorithm} checksum in {self.origin}, "
+                "so it is damaged or was changed. Copy it again."
+            )
 
 
 async def find_digests(shards: Sequence[Shard], session: Session) -> list[list[Digest]]:

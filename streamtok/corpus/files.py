@@ -12,7 +12,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from itertools import pairwise, takewhile
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from streamtok.errors import DataError, name_some
 from streamtok.storage import File, Match
@@ -353,20 +353,14 @@ def _describe(split_of: dict[File, str]) -> str:
 # Whether the files are all there
 
 
-class _Series(NamedTuple):
-    """Files whose paths are `before`, a number of `width` digits, and something like `after`."""
-
-    before: str
-    width: int
-    after: str
-    files: dict[int, File]
-
-
 def refuse_holes(match: Match, files: list[File], hollow: Collection[File] = ()) -> None:
     """Ask about a number that a series lacks, or whose file is among the `hollow` ones."""
     uses: Counter[object] = Counter()
     pattern = match.path.replace("**/", "*").rstrip("/") if match.kind == "glob" else "*"
-    for before, width, after, series in _series(match, files):
+    for (before, _), series in _series(match, files).items():
+        numbered = next(iter(series.values())).path.removeprefix(before)
+        after = numbered.lstrip("0123456789")
+        width = len(numbered) - len(after)
         path = f"{before[match.root.rfind('/') + 1 :]}{'#' * width}{after}"
         if not (expected := _expected_numbers(sorted(series), path, width)):
             continue
@@ -390,17 +384,17 @@ def refuse_holes(match: Match, files: list[File], hollow: Collection[File] = ())
                 )
 
 
-def _series(match: Match, files: list[File]) -> Iterable[_Series]:
-    found: dict[tuple[str, str], _Series] = {}
+def _series(match: Match, files: list[File]) -> dict[tuple[str, str], dict[int, File]]:
+    """Group files by the path before a number and the shape of what follows, then by the number."""
+    found: defaultdict[tuple[str, str], dict[int, File]] = defaultdict(dict)
     for file in files:
         for digits in _NUMBER_OR_HASH.finditer(file.path, len(match.root)):
             if not digits["hash"]:
                 before, after = file.path[: digits.start()], file.path[digits.end() :]
                 total = _TOTAL.match(after)  # What follows that may differ in any way.
                 key = before, total[0] if total else _NUMBER_OR_HASH.sub("0", after)
-                series = found.setdefault(key, _Series(before, len(digits[0]), after, {}))
-                series.files.setdefault(int(digits[0]), file)
-    return found.values()
+                found[key].setdefault(int(digits[0]), file)
+    return found
 
 
 def _expected_numbers(numbers: list[int], path: str, width: int) -> range:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from streamtok.pipeline import Pipeline
-from streamtok.recipes import read_recipe
+from streamtok.recipes.schema import read_recipe
 
 
 def recipe_pipeline(

@@ -18,7 +18,8 @@ from streamtok.errors import DataError, UsageError
 from streamtok.integrations import cursor
 from streamtok.integrations.recipes import recipe_pipeline
 from streamtok.pipeline import Pipeline
-from streamtok.recipes import read_recipe, validation_rows
+from streamtok.recipes.building import validation_rows
+from streamtok.recipes.schema import read_recipe
 from streamtok.rows import Rows
 
 __all__ = ["PipelineLoader", "PipelineValidator"]

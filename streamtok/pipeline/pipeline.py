@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import wraps
 from typing import Any, Literal, NoReturn, Self, TypeVar, cast
 
-from streamtok import provenance, recipes
+from streamtok import provenance
 from streamtok.batch import Batch, Stage
 from streamtok.engine import Buffering, Stats
 from streamtok.errors import DataError, UsageError
@@ -18,6 +18,7 @@ from streamtok.pipeline import loops, moves, state
 from streamtok.pipeline.batch_sizes import BatchSizes, checked_size
 from streamtok.pipeline.ranks import checked_ranks
 from streamtok.pipeline.run import Run
+from streamtok.recipes import building, edits, schema
 from streamtok.rows import Rows
 
 _Init = TypeVar("_Init", bound=Callable[..., None])
@@ -76,7 +77,7 @@ class Pipeline(AbstractContextManager["Pipeline"], AbstractAsyncContextManager["
     """
 
     _given: frozenset[str]
-    _recipe: recipes.Recipe | None = None
+    _recipe: schema.Recipe | None = None
 
     @_noting_keywords
     def __init__(
@@ -172,13 +173,13 @@ class Pipeline(AbstractContextManager["Pipeline"], AbstractAsyncContextManager["
             options: Keywords of `Pipeline`, but for those that the file decides, such as `seed`.
                 With `evaluation=True`, the rows are those of each source's `val` split.
         """
-        recipe = recipes.read_recipe(path)
+        recipe = schema.read_recipe(path)
         if options.get("evaluation"):
-            rows = recipes.validation_rows(recipe, storage_options)
+            rows = building.validation_rows(recipe, storage_options)
             options.setdefault("seed", recipe.seed)
             return cls(rows, batch_size, **options)
         options = recipe.settings_with(options)
-        rows = recipes.training_rows(recipe, storage_options)
+        rows = building.training_rows(recipe, storage_options)
         with recipe.at("with these arguments"):
             pipeline = cls(rows, batch_size, **options)
         run, pipeline._recipe = pipeline._run, recipe
@@ -402,10 +403,10 @@ class Pipeline(AbstractContextManager["Pipeline"], AbstractAsyncContextManager["
         takes_seed = "first_epoch" in state_dict and "seed" not in self._given
         run = self._run
         if self._recipe:
-            saved = recipes.continuing(self._recipe, self.rows, saved, run.step_rows)
+            saved = edits.continuing(self._recipe, self.rows, saved, run.step_rows)
             if self._recipe.global_batch_size and saved.whole_steps:
                 saved = replace(saved, timeline=run.resized(saved.timeline, saved.step))
-        with recipes.naming_edits(self._recipe, self.rows, saved):
+        with edits.naming_edits(self._recipe, self.rows, saved):
             moves.resume(run, saved, forget_skips=forget_skips, takes_seed=takes_seed)
         self._given |= {"seed"}
 

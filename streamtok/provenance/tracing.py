@@ -68,7 +68,7 @@ class Origin:
     def columns(self) -> dict[str, list[Any]]:
         """Each stored column's value for each of `documents`."""
         documents, row = vars(self)["_lookup"]
-        return documents.columns(row)
+        return documents.columns.get(row, {})
 
 
 def locate(job: Job) -> list[Origin]:

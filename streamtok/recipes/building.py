@@ -19,7 +19,7 @@ from streamtok.pipeline import state
 from streamtok.pipeline.batch_sizes import BatchSizes
 from streamtok.recipes.schema import MAKERS, Recipe, Source, Weights
 from streamtok.rows import Rows
-from streamtok.space.tokens import NOTHING_MUTED, stored_corpus
+from streamtok.space.tokens import Muted, stored_corpus
 from streamtok.storage import Store
 from streamtok.storage.files import split_url
 from streamtok.storage.listing import shared_listings
@@ -138,7 +138,7 @@ def _marks(corpus: Corpus) -> list[object]:
 def _check_renamed(recipe: Recipe, new: _Stock, old: _Stock, old_name: str) -> None:
     """A source has an earlier one's tokens under another name or path, and so inherits nothing."""
     problem = f"has tokens of the earlier source {old_name!r}, but not its name and path"
-    muted = new.whole.muted or NOTHING_MUTED
+    muted = new.whole.muted or Muted()
     if old.whole.muted and muted.first_lacking(old.whole.muted) is not None:
         raise ValueError(f"It {problem}. Give it those, or `mute` the same documents.")
     if old.passes and recipe.max_passes:

@@ -14,7 +14,7 @@ from streamtok.limits import MAX_STATE_BYTES
 from streamtok.order import Order, Timeline
 from streamtok.rows.base import Rows, SavedRun
 from streamtok.space.boundaries import documents_in, has_boundaries
-from streamtok.space.tokens import NOTHING_MUTED, Muted, stored_corpus
+from streamtok.space.tokens import Muted, stored_corpus
 from streamtok.storage import Session, with_session
 
 _FIRST_TOKENS = 1 << 14
@@ -94,7 +94,7 @@ def unmuted(rows: Rows, saved: SavedRun) -> list[str]:
     for part, corpus in zip(rows.parts, rows.corpora, strict=False):
         if (record := saved.muted.get(part.name or "")) is None:
             continue
-        token = (corpus.muted or NOTHING_MUTED).first_lacking(Muted.from_record(record))
+        token = (corpus.muted or Muted()).first_lacking(Muted.from_record(record))
         if token is None:
             continue
         stored, what = stored_corpus(corpus), f"token {token}"

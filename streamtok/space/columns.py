@@ -6,12 +6,13 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from streamtok.errors import DataError, name_some
+from streamtok.errors import DataError, nearest
 from streamtok.formats import Shard
 from streamtok.formats.layout import dtype_of
 from streamtok.formats.shard import KeptColumn
@@ -35,8 +36,8 @@ def column_dtype(corpus: TokenSpace, name: str) -> np.dtype[Any]:
     for shard in shards:
         if name not in (columns := _columns(shard)):
             raise DataError(
-                f"{shard.url} has no column {name!r}. It has {name_some([*columns]) or 'none'}. A "
-                "column is stored by st.write(keep=[...]) or `streamtok tokenize --keep`."
+                f"{shard.url} has no column {name!r}. {nearest(name, columns)} A column is stored "
+                "by st.write(keep=[...]) or `streamtok tokenize --keep`."
             )
     return dtype_of({kind for shard in shards for kind in _columns(shard)[name].kinds})
 
@@ -85,21 +86,16 @@ class RowDocuments:
                 found[row] += documents
         return {row: [*dict.fromkeys(documents)] for row, documents in found.items()}
 
-    def columns(self, row: int) -> dict[str, list[Any]]:
-        return {
-            name: [column[document] for document in self.numbers[row]]
-            for name, column in self._values.get(row, {}).items()
-        }
-
     @cached_property
-    def _values(self) -> dict[int, dict[str, dict[int, Any]]]:
-        """For each row, the columns of its corpus, each by document."""
-        found: dict[int, dict[str, dict[int, Any]]] = {}
+    def columns(self) -> dict[int, dict[str, list[Any]]]:
+        """For each row, each column's value for each of those."""
+        found = {}
         for nth, spans in self._spans.items():
-            rows = {row for row, _, _ in spans}
-            documents = [document for row in rows for document in self.numbers.get(row, ())]
-            columns = _columns_at(stored_corpus(self._corpora[nth]), np.array(documents, np.int64))
-            found |= dict.fromkeys(rows, columns)
+            stored = stored_corpus(self._corpora[nth])
+            rows = {row: self.numbers.get(row, []) for row, _, _ in spans}
+            columns = _columns_at(stored, np.fromiter(chain(*rows.values()), np.int64))
+            for row, numbers in rows.items():
+                found[row] = {name: [columns[name][n] for n in numbers] for name in columns}
         return found
 
 

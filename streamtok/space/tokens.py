@@ -38,12 +38,12 @@ def common_dtype(dtypes: Iterable[np.dtype[Any]]) -> np.dtype[Any]:
 class Muted:
     """Runs of tokens that rise and do not touch, in a corpus as it was opened."""
 
-    starts: Indices
-    stops: Indices
+    starts: Indices = field(default_factory=lambda: np.empty(0, np.int64))
+    stops: Indices = field(default_factory=lambda: np.empty(0, np.int64))
 
     def adding(self, starts: Indices, stops: Indices) -> "Muted":
         """
-        >>> NOTHING_MUTED.adding(np.array([7, 0, 2, 5]), np.array([9, 2, 4, 5]))
+        >>> Muted().adding(np.array([7, 0, 2, 5]), np.array([9, 2, 4, 5]))
         Muted(starts=array([0, 7]), stops=array([4, 9]))
         """
         is_filled = starts < stops
@@ -77,9 +77,6 @@ class Muted:
         planes = np.frombuffer(zlib.decompress(base64.b64decode(record)), np.uint8).reshape(8, -1)
         edges = planes.T.copy().view("<i8").cumsum()
         return cls(edges[0::2], edges[1::2])
-
-
-NOTHING_MUTED = Muted(np.empty(0, np.int64), np.empty(0, np.int64))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

@@ -16,22 +16,14 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from streamtok.concurrency import for_each, in_thread
-from streamtok.errors import DataError, nearest
+from streamtok.errors import DataError
 from streamtok.formats.layout import shared_record
 from streamtok.order import Indices
 from streamtok.progress import progress
 from streamtok.space.boundaries import Documents, document_ends, documents_of
 from streamtok.space.columns import Chunks, aligned, column_dtype, column_names, column_values
 from streamtok.space.tables import Append, Tables, cached_tables
-from streamtok.space.tokens import (
-    NOTHING_MUTED,
-    Muted,
-    Part,
-    Space,
-    TokenSpace,
-    bits_between,
-    stored_corpus,
-)
+from streamtok.space.tokens import Muted, Part, Space, TokenSpace, bits_between, stored_corpus
 from streamtok.storage import Session, with_session
 from streamtok.subsets.stitched import MAX_GAP_TOKENS, Listed, Lister, Selected
 
@@ -216,10 +208,8 @@ def _conditions_in(corpus: TokenSpace, keep: Any) -> list[Condition]:
     first = keep[0] if isinstance(keep, list | tuple) and keep else None
     if not (isinstance(first, list | tuple) and len(first) == 3 and isinstance(first[0], str)):
         return []
-    names, conditions = [*column_names(corpus), "length"], []
+    conditions = []
     for column, comparison, value in keep:
-        if column not in names:
-            raise DataError(f"No column {column!r} was stored by keep=. {nearest(column, names)}")
         is_number = column == "length" or not column_dtype(corpus, column).hasobject
         is_listed = isinstance(value, list | tuple)
         try:
@@ -267,7 +257,7 @@ def _number(value: Any) -> float:
 
 
 def mute(corpus: Space, documents: Iterable[int]) -> Space:
-    stored, muted = stored_corpus(corpus), corpus.muted or NOTHING_MUTED
+    stored, muted = stored_corpus(corpus), corpus.muted or Muted()
     if not (numbers := _as_array(documents)).size:
         return with_muted(corpus, muted)
     in_corpus = documents_of(stored)

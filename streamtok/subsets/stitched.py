@@ -30,16 +30,12 @@ class Computed:
     length: int
 
     @property
-    def count(self) -> int:
-        return len(self.blocks.numbers)
+    def num_tokens(self) -> int:
+        return len(self.blocks.numbers) * self.length
 
-    def around(self, start: int, stop: int) -> range:
-        """Return the numbers of stretches that between them hold these stitched tokens."""
-        return range(start // self.length, -(-stop // self.length))
-
-    def read(self, numbers: range) -> tuple[Indices, Indices]:
-        """Return where each starts in the whole, and their edges once stitched: one more."""
-        nth = np.arange(numbers.start, numbers.stop + 1)
+    def around(self, start: int, stop: int) -> tuple[Indices, Indices]:
+        """Return where the stretches of these tokens start in the whole, and their edges here."""
+        nth = np.arange(start // self.length, -(-stop // self.length) + 1)
         first_rows = self.blocks.first_rows(self.blocks.numbers.start + nth[:-1])
         return first_rows * self.stride + self.offset, nth * self.length
 
@@ -49,16 +45,14 @@ class Listed:
 
     def __init__(self, tables: Tables) -> None:
         self._tables = tables
-        self.count = tables.length("origins")
+        self._count = tables.length("origins")
         self._pages = tables.read("pages")
+        self.num_tokens = tables.read("edges", self._count).item()
 
-    def around(self, start: int, stop: int) -> range:
-        first, last = self._pages.searchsorted((start + 1, stop)).tolist()
-        return range((first - 1) * _PAGE_STRETCHES, min(last * _PAGE_STRETCHES, self.count))
-
-    def read(self, numbers: range) -> tuple[Indices, Indices]:
-        origins = self._tables.read("origins", numbers.start, numbers.stop)
-        return origins, self._tables.read("edges", numbers.start, numbers.stop + 1)
+    def around(self, start: int, stop: int) -> tuple[Indices, Indices]:
+        first, end = self._pages.searchsorted((start + 1, stop)).tolist()
+        first, end = (first - 1) * _PAGE_STRETCHES, min(end * _PAGE_STRETCHES, self._count)
+        return self._tables.read("origins", first, end), self._tables.read("edges", first, end + 1)
 
     def covering(self, starts: Indices, stops: Indices) -> tuple[Indices, Indices]:
         """Return the origins and first edges of stretches that hold all these tokens, in order."""
@@ -67,7 +61,7 @@ class Listed:
         ended = np.bincount(self._pages.searchsorted(stops), minlength=size)
         pages = np.flatnonzero(np.cumsum(begun - ended) > 0)
         numbers = np.add.outer(pages * _PAGE_STRETCHES, np.arange(_PAGE_STRETCHES)).ravel()
-        numbers = numbers[numbers < self.count]
+        numbers = numbers[numbers < self._count]
         return self._tables.take("origins", numbers), self._tables.take("edges", numbers)
 
 
@@ -121,13 +115,13 @@ class Stretches(Part):
         return np.sort(np.concatenate(found))
 
     def runs(self, start: int, stop: int) -> Indices:
-        origins, edges = self.places.read(self.places.around(start, stop))
+        origins, edges = self.places.around(start, stop)
         kept = edges.clip(start, stop)
         runs = (origins - edges[:-1])[:, None] + np.stack([kept[:-1], kept[1:]], axis=1)
         return runs[np.diff(kept) > 0]
 
     def _seams(self, start: int, stop: int) -> Indices:
-        edges = self.places.read(self.places.around(start, stop))[1]
+        edges = self.places.around(start, stop)[1]
         return edges[(edges >= start) & (edges < stop)] - start
 
     async def _reads(
@@ -168,13 +162,13 @@ def stitched(
             url=f"<part of {whole.shards[0].url}>",
             format="stitched",
             dtype=whole.dtype,
-            num_tokens=int(group.read(range(group.count - 1, group.count))[1][-1]),
+            num_tokens=group.num_tokens,
             signature=nth,  # Cached scans and plans tell equally long shards apart by it.
             finds_starts=cuts_documents and has_boundaries(whole),
             whole=whole,
             places=group,
         )
-        for nth, group in enumerate(group for group in places if group.count)
+        for nth, group in enumerate(group for group in places if group.num_tokens)
     )
     if not shards:
         return None

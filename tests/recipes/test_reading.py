@@ -5,7 +5,7 @@ import traceback
 import pytest
 
 import streamtok as st
-from streamtok.recipes import read_recipe
+from streamtok.recipes.schema import read_recipe
 from tests.recipes.kitchen import RECIPE, edited, steps_of
 
 SAME = {

@@ -16,7 +16,8 @@ from megatron.core.datasets.utils import get_blend_from_list
 from streamtok.corpus import Corpus, open_corpus
 from streamtok.errors import DataError
 from streamtok.mixing import mix
-from streamtok.recipes import read_recipe, validation_rows
+from streamtok.recipes.building import validation_rows
+from streamtok.recipes.schema import read_recipe
 from streamtok.rows import Rows, windows
 from streamtok.storage import with_session
 

@@ -83,8 +83,7 @@ async def _check_source(corpus: Corpus, session: Session) -> None:
     digests = [*chain.from_iterable(await find_digests(unchecked, session))]
 
     async def check(digest: Digest) -> None:
-        if not await digest.matches(session):
-            raise digest.mismatch()
+        await digest.check(session)
         advance(digest.file.size)
 
     if total := sum(digest.file.size for digest in digests):
