@@ -44,14 +44,14 @@ class LoopIterator(Generic[T]):
         run, loop = self._run, self._loop
         try:
             with loop.turn:
-                while (engine := _running_engine(run, loop)) is not None:
-                    if ready := _take(run, loop, engine):
-                        return ready[0]
-                    try:
+                try:
+                    while (engine := _running_engine(run, loop)) is not None:
+                        if ready := _take(run, loop, engine):
+                            return ready[0]
                         engine.wait()
-                    except BaseException:
-                        run.release(loop)
-                        raise
+                except BaseException:  # Ctrl-C may come between taking a batch and counting it.
+                    run.release(loop)
+                    raise
         finally:
             del self
         run.join()
@@ -204,9 +204,6 @@ def _take(run: Run, loop: Loop, engine: Engine) -> tuple[Any] | None:
         try:
             if (taken := engine.take()) is None:
                 return None
-        except KeyboardInterrupt:
-            run.release(loop)
-            raise
         except BaseException:
             run.move(timeline, timeline.next_step(loop.place[0]), loop.place[1])
             raise

@@ -33,6 +33,7 @@ def seek_position(run: Run, position: int) -> None:
 
 
 def skip(run: Run, ranges: list[range]) -> None:
+    checked_int("step", max((steps.stop - 1 for steps in ranges), default=0), 0, run.last_step)
     run.retime(_skipping(run.ahead(), run.loaded, ranges))
     if run.early_skips is not None:
         run.early_skips += ranges
@@ -48,16 +49,15 @@ def _skipping(timeline: Timeline, loaded: Timeline | None, ranges: list[range]) 
     return as_loaded
 
 
-def checked_ranges(steps: Iterable[int], last_step: int) -> list[range]:
+def as_ranges(steps: Iterable[int]) -> list[range]:
     """Return steps as sorted ranges. A `range` is not walked, however long it is.
 
-    >>> checked_ranges([7, 3, 4, 4], 100)
+    >>> as_ranges([7, 3, 4, 4])
     [range(3, 5), range(7, 8)]
     """
-    if isinstance(steps, range) and steps and steps.step == 1:
-        first, last = (checked_int("step", steps[end], 0, last_step) for end in (0, -1))
-        return [range(first, last + 1)]
-    listed = [checked_int("step", step, 0, last_step) for step in islice(steps, _MAX_LISTED_STEPS)]
+    if isinstance(steps, range) and 0 <= steps.start < steps.stop and steps.step == 1:
+        return [steps]
+    listed = [checked_int("step", step, 0) for step in islice(steps, _MAX_LISTED_STEPS)]
     ranges: list[range] = []
     for step in sorted(set(listed)):
         start = ranges.pop().start if ranges and ranges[-1].stop == step else step

@@ -188,9 +188,7 @@ class Pipeline(AbstractContextManager["Pipeline"], AbstractAsyncContextManager["
             if run.stop_step() == 0:
                 raise ValueError(f"They have {run.end:,} rows, which is less than one step.")
         with recipe.at("skip"):
-            if any(step > run.last_step for _, step in recipe.skip):
-                raise ValueError(f"There is no step above {run.last_step:,}.")
-        moves.skip(run, recipe.skipped_steps)
+            moves.skip(run, recipe.skipped_steps)
         return pipeline
 
     @property
@@ -380,7 +378,7 @@ class Pipeline(AbstractContextManager["Pipeline"], AbstractAsyncContextManager["
         loading an older state. In a new job that loads a state, the numbers mean that run's steps
         until the first batch, and are refused if this pipeline's steps would hold other rows.
         """
-        if ranges := moves.checked_ranges(steps, self._run.last_step):
+        if ranges := moves.as_ranges(steps):
             moves.skip(self._run, ranges)
 
     def state_dict(self) -> dict[str, str]:

@@ -76,7 +76,8 @@ def decode(saved: Mapping[str, Any]) -> State:
 
 
 def _state_of(fields: dict[str, Any]) -> State:
-    paces, skips = tuple(Pace(*pace) for pace in fields["paces"]), _ranges(fields["skips"])
+    paces = tuple(Pace(*pace) for pace in fields["paces"])
+    skips = tuple(map(tuple, fields["skips"]))
     recounted_at, *dropped = fields.get("recounted", [0])
     sizes = None
     if "batch_sizes" in fields:
@@ -92,12 +93,8 @@ def _state_of(fields: dict[str, Any]) -> State:
         batch_sizes=sizes,
         version=fields["version"],
         whole_steps=fields.get("whole_steps", False),
-        recipe_skips=_ranges(fields.get("recipe_skips", [])),
+        recipe_skips=tuple(map(tuple, fields.get("recipe_skips", []))),
     )
     if state.position != fields["position"]:
         raise ValueError("its step and position do not agree")
     return state
-
-
-def _ranges(listed: list[list[int]]) -> tuple[tuple[int, int], ...]:
-    return tuple((start, stop) for start, stop in listed)

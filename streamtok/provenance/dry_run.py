@@ -1,7 +1,6 @@
 """The dry run: what a token budget draws from each source, and what that costs a rank."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -173,13 +172,18 @@ def _steps_for(timeline: Timeline, num_rows: int) -> tuple[int, int]:
 
 def _sources(job: Job, total: int, columns: int) -> dict[str, SourcePlan]:
     parts, served = job.rows.blended, cache(partial(job.rows.served, job.order))
-    edges = sorted({total * nth // _STRETCHES for nth in range(_STRETCHES + 1)})
-    drawn = np.array([_drawn(served, job.timeline, edge) for edge in edges]).T
-    sample_rows = max(16, _SAMPLED_ROWS // len(parts))
+
+    def drawn_in(num_rows: int) -> Indices:
+        """Count each source's rows among the first that are not skipped."""
+        kept = job.timeline.unskipped(0, job.timeline.advanced(0, num_rows))
+        return sum((served(stop) - served(start) for start, stop in kept), start=served(0))
 
     async def sample(session: Session) -> list[float]:
-        return [await _targets_per_row(part.rows, sample_rows, session) for part in parts]
+        count = max(16, _SAMPLED_ROWS // len(parts))
+        return [await _targets_per_row(part.rows, count, session) for part in parts]
 
+    edges = sorted({total * nth // _STRETCHES for nth in range(_STRETCHES + 1)})
+    drawn = np.array([drawn_in(edge) for edge in edges]).T
     targets = drawn[:, -1] * np.array(with_session(sample))
     return {
         part.label: SourcePlan(
@@ -209,13 +213,6 @@ async def _targets_per_row(rows: Rows, count: int, session: Session) -> float:
 
     listed = np.c_[spans.corpus, spans.starts, spans.lengths].tolist()
     return sum(await map_concurrently(targets_in, listed, at_once=_MASKS_AT_ONCE)) / len(numbers)
-
-
-def _drawn(served: Callable[[int], Indices], timeline: Timeline, num_rows: int) -> Indices:
-    """Count each source's rows among the first that are not skipped."""
-    end = timeline.advanced(0, num_rows)
-    skipped = [served(stop) - served(start) for start, stop in timeline.skips if start < end]
-    return served(end) - sum(skipped)
 
 
 async def _fetching(job: Job, session: Session) -> tuple[float, float, float]:
