@@ -204,8 +204,8 @@ def test_either_of_aws_s_files_may_say_where_a_bucket_is(
 def address(bucket, options):
     account = Account(options)
     account.log_in()
-    template = account.template(bucket)  # Sends nothing.
-    return template.origin.url + template.sign("a.bin", "")[0]
+    origin, sign = account.template(bucket)  # Sends nothing.
+    return origin.url + sign("a.bin", "")[0]
 
 
 def test_a_bucket_in_an_opt_in_region_is_found(web):
