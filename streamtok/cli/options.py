@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, get_origin
 
 from typer import Argument, Option
 
+from streamtok.cli.output import Result
 from streamtok.corpus import Corpus, open_corpus
 from streamtok.corpus.files import SeveralSplitsError
 
@@ -103,16 +104,18 @@ class CorpusOptions(Keywords):
         given["pad_id"] = given.pop("stored_pad_id", None)
         return given
 
-    def report_on_splits(
-        self, sources: list[str], report_on: Callable[[str | None], dict[str, Any]]
-    ) -> dict[str, Any]:
-        """Return one report, or under "splits" one for each split of a folder that has several."""
+    def for_each_split(self, sources: list[str], work: Callable[[str | None], Result]) -> Result:
+        """Return one result, or under "splits" one for each split of a folder that has several."""
         try:
-            return report_on(self["split"])
+            return work(self["split"])
         except SeveralSplitsError as error:
             if self["split"] or len(sources) > 1:
                 raise
-            return {"splits": {split: report_on(split) for split in error.splits}}
+            reports, lines = {}, []
+            for split in error.splits:
+                reports[split], more = work(split)
+                lines += ["", f"The split {split}:", *more]
+            return {"splits": reports}, lines[1:]
 
 
 def _parse_splits(given: list[str]) -> dict[str, list[str]]:

@@ -1,19 +1,30 @@
 """All that commands print. Results go to standard output, and the rest to standard error.
 
 Text passes through `printable` and is never read as markup, so data cannot steer the terminal.
+The library's messages name its arguments as Python does, so they are reworded to name flags.
 """
 
+import ast
+import json
+import re
+import shlex
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
 from streamtok.errors import printable
-from streamtok.rows.text import as_text, marked_lines
 
-Result: TypeAlias = tuple[dict[str, Any], Iterable[str]]
+Result: TypeAlias = tuple[dict[str, Any], list[str]]
 """What a command returns: its report for `--json`, and the lines to print otherwise."""
-
-_MOST_TABLE_ROWS = 32
+_STRING = r"""\"[^"]*"|'[^']*'"""
+_VALUE = rf"True|False|\d[\d,.]*(?<![,.])|{_STRING}|\[[^\[\]]*\]|\{{[^{{}}]*\}}"
+_ARGUMENT = re.compile(
+    # A call, code or quoted text is Python's or the user's, and stays as it is.
+    rf"\w\([^()]*\)|`[^`]*`|(?<!\w)(?:{_STRING})"
+    # Neither is a path such as split=train/a_b.bin an argument.
+    rf"|(?<![^\s(])(?P<name>[a-z][a-z_]*)(?P<given>=(?P<value>{_VALUE})?)?(?=[,.:;)]*(\s|$))"
+)
+_FLAGS_NAMED_OTHERWISE = {"pad_id": "--stored-pad-id", "document_index": "--documents-from"}
 
 
 def print_text(text: str) -> None:
@@ -26,60 +37,73 @@ def note(message: str) -> None:
     print(printable(message), file=sys.stderr)
 
 
-def lines_of(report: dict[str, Any]) -> Iterator[str]:
-    """Lay out a report. Its `problems` are left to the caller, and what is empty is left out.
+def fields(values: Mapping[str, Any]) -> list[str]:
+    """Give a line to each name and its value, unless that is None."""
+    width = max(map(len, values))
+    return [
+        f"{name:{width}}  {_cell(name, value)}"
+        for name, value in values.items()
+        if value is not None
+    ]
 
-    >>> print(*lines_of({"num_tokens": 1000, "eos_id": None, "sizes": [{"min": 2}]}), sep="\\n")
-    tokens  1,000
-    sizes:
-      min
-      2
+
+def table(rows: list[dict[str, Any]]) -> list[str]:
+    """Lay out rows under their keys, with counts set to the right.
+
+    >>> print(*table([{"name": "a", "num_tokens": 1000}]), sep="\\n")
+    name  tokens
+    a      1,000
     """
-    shown = {key: value for key, value in report.items() if value not in (None, [], {})}
-    width = max((len(_label(key)) for key in shown), default=0)
-    for key, value in shown.items():
-        if isinstance(value, dict):
-            yield from _section(key, lines_of(value))
-        elif isinstance(value, list) and isinstance(value[0], dict):
-            yield from _section(key, _items(value) if _is_nested(value[0]) else _table(value))
-        elif key != "problems":
-            yield f"{_label(key):{width}}  {_cell(key, value)}"
+    columns = []
+    for key, first in rows[0].items():
+        cells = [key.removeprefix("num_"), *(_cell(key, row.get(key)) for row in rows)]
+        pad = str.rjust if isinstance(first, int) else str.ljust
+        columns.append([pad(cell, max(map(len, cells))) for cell in cells])
+    return ["  ".join(line).rstrip() for line in zip(*columns, strict=True)]
 
 
-def _section(key: str, lines: Iterable[str]) -> list[str]:
-    return [f"{_label(key)}:", *(f"  {line}" for line in lines)]
+def _cell(name: str, value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    # An id gets no commas, so that it can be pasted.
+    return f"{value:,}" if isinstance(value, int) and not name.endswith("_id") else str(value)
 
 
-def _is_nested(item: dict[str, Any]) -> bool:
-    return any(isinstance(value, list) for value in item.values())
+def with_flags(message: str, flags: Collection[str]) -> str:
+    """Write each keyword that a message names as the flag for it, if that is among `flags`.
+
+    >>> with_flags('Pass dtype="uint16" or mask=False.', {"--dtype", "--no-mask"})
+    'Pass --dtype uint16 or --no-mask.'
+    """
+
+    def reword(found: re.Match[str]) -> str:
+        name = found["name"]
+        is_subject = name and found.start() == 0 and message.startswith(" must ", found.end())
+        # Without its equals sign, a name such as `split` is most often just a word.
+        if not name or not (found["given"] or "_" in name or is_subject):
+            return found[0]
+        try:
+            arguments = _arguments(name, found["value"])
+        except (ValueError, SyntaxError):  # It only looked like a value.
+            return found[0]
+        if not all(flag in flags for flag, *_ in arguments):
+            return found[0]
+        return " ".join(map(shlex.join, arguments))
+
+    return _ARGUMENT.sub(reword, message)
 
 
-def _items(items: list[dict[str, Any]]) -> Iterator[str]:
-    """Give each item a line, with its spans or its tokens below."""
-    for item in items:
-        keys = [key for key in item if key not in ("spans", "ids", "text", "runs")]
-        known = [key for key in keys if item[key] not in (None, [], {})]
-        yield ", ".join(f"{_label(key)} {_cell(key, item[key])}" for key in known)
-        if "spans" in item:
-            below: Iterable[str] = _items(item["spans"])
-        else:
-            below = marked_lines(item["runs"]) if item["runs"] else [as_text(item, 16)]
-        yield from (f"  {line}" for line in below)
-
-
-def _table(rows: list[dict[str, Any]]) -> Iterator[str]:
-    cells = [[*map(_label, rows[0])]]
-    cells += [[_cell(*field) for field in row.items()] for row in rows[:_MOST_TABLE_ROWS]]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-    if len(rows) > _MOST_TABLE_ROWS:
-        yield f"and {len(rows) - _MOST_TABLE_ROWS:,} more, which --json lists"
-
-
-def _label(key: str) -> str:
-    return key.removeprefix("num_")
-
-
-def _cell(key: str, value: Any) -> str:
-    # Only counts get commas, so that an id or a document's number can be pasted.
-    return f"{value:,}" if key.startswith(("num_", "count")) and value else str(value)
+def _arguments(name: str, text: str | None) -> list[list[str]]:
+    """Return the flags that stand for `name=text`, each with its value if it takes one."""
+    dashed = name.replace("_", "-")
+    flag = _FLAGS_NAMED_OTHERWISE.get(name, f"--{dashed}")
+    if text is None or text[0].isdigit():
+        return [[flag, text.replace(",", "")] if text else [flag]]
+    value = ast.literal_eval(text)
+    if isinstance(value, bool):
+        return [[f"--{dashed}" if value else f"--no-{dashed}"]]
+    if name == "splits" and isinstance(value, dict):
+        return [[flag, f"{key}={pattern}"] for key, pattern in value.items()] or [["--one-split"]]
+    if isinstance(value, dict):
+        return [[flag, json.dumps(value)]]
+    return [[flag, str(item)] for item in (value if isinstance(value, list) and value else [value])]

@@ -1,7 +1,6 @@
 import hashlib
 import inspect
 import json
-import re
 import shutil
 import subprocess
 import sys
@@ -49,7 +48,7 @@ def test_inspect_describes_a_corpus(written):
     rows = [tuple(row.values()) for row in report["lengths"]["histogram"]]
     assert rows == [(0, 0, 1), (1, 1, 0), (2, 3, 2), (4, 7, 0), (8, 15, 1)]
     assert report["samples"][0]["ids"] == [1, 2, 3, *[4] * 9, 200, 5]
-    assert re.search(r"mean +3.5\n", run("inspect", written).stdout)
+    assert "0 to 9, mean 3.5" in run("inspect", written).stdout
 
 
 def test_inspect_finds_documents_in_raw_tokens_only_when_given_a_separator(raw):
@@ -96,7 +95,7 @@ def test_verify_notices_a_flipped_bit_in_any_file_and_names_the_file(written):
 
 def test_verify_checks_ids_and_admits_to_having_no_checksums(raw, written):
     shown = run("verify", raw, "--dtype", "uint16", "--vocab-size", 901).stdout
-    assert re.search("shards_without_checksums +1", shown)
+    assert "none for 1 of 1 shards" in shown
     shown = run("verify", raw, "--dtype", "uint16", "--vocab-size", 900, status=1).stdout
     assert "id 900 at token offset 5" in shown
     assert len(run_json("verify", written, "--vocab-size", 4, status=1)["problems"]) == 2
@@ -223,11 +222,11 @@ def test_inspect_takes_all_splits_and_their_recorded_tokenizer(tokenized):
     assert sum(own["num_documents"] for own in splits.values()) == 40
     assert all(own["samples"][0]["text"].startswith("line ") for own in splits.values())
     assert splits["val"] == run_json("inspect", tokenized, "--split", "val")
-    assert len(re.findall("offset 0\n +line ", run("inspect", tokenized).stdout)) == 2
+    assert run("inspect", tokenized).stdout.count("at token 0:\n  line ") == 2
 
 
 def test_verify_takes_all_splits_and_reports_on_each(tokenized):
-    assert len(re.findall("  ok +True", run("verify", tokenized).stdout)) == 2
+    assert run("verify", tokenized).stdout.count("no problem found") == 2
     assert run_json("verify", tokenized)["splits"]["val"]["vocab_size"] == 256
     for damage in (
         lambda: flip(tokenized / "val_00000.bin", 0),
@@ -319,7 +318,7 @@ def test_inspect_marks_what_is_learnt_and_gives_its_share(tmp_path):
     for source in ("ours", "a.parquet"):
         shown = run("inspect", tmp_path / source, "--tokenizer", "bytes").stdout
         assert "11 of 48 tokens (22.9%)" in shown
-        assert "           | Q: hi A:\n    learnt |  yo\n" in shown
+        assert "         | Q: hi A:\n  learnt |  yo\n" in shown
 
 
 @pytest.mark.parametrize(
@@ -341,7 +340,7 @@ def test_show_marks_exactly_the_targets_that_count(tmp_path, kind, options, has_
     runs = [run for row in report["rows"] for span in row["spans"] for run in span["runs"]]
     marked = [id for run in runs if run["trained"] for id in run["ids"]]
     assert marked == batch["targets"][counted].tolist()
-    assert f"  {counted.sum()} of" in run("show", *command, "--step", 0).stdout
+    assert f"learnt: {counted.sum()} of" in run("show", *command, "--step", 0).stdout
     assert run_json("plan", *command, "--tokens", 400)["steps"] >= 10
 
 
@@ -359,5 +358,5 @@ def test_show_and_plan_take_pairs_as_pairs(tmp_path):
     spans = [span for row in report["rows"] for span in row["spans"]]
     assert [span["side"] for span in spans] == ["chosen", "rejected"] * 2
     assert [tuple(run["text"] for run in span["runs"]) for span in spans] == CHATS
-    assert "token_offset 11, tokens 11, side rejected" in run("show", *command, "--step", 0).stdout
+    assert "  rejected: 11 tokens at 11 in" in run("show", *command, "--step", 0).stdout
     assert run_json("plan", *command, "--tokens", 400)["steps"] > 1

@@ -66,10 +66,10 @@ def test_show_prints_what_each_rank_gets_also_after_a_ramp_up(corpus, tmp_path):
 def test_show_decodes_the_users_own_pipeline_and_keeps_text_as_text(script):
     shown = run("show", f"{script}:make_pipeline", "--step", 1, "--rank", 1, "--world-size", 2,
                 "--tokenizer", "bytes").stdout  # fmt: skip
-    assert shown.startswith("step        1\nworld_size  2\n")
-    assert shown.count("rank 1, row") == shown.count(", epoch 0") == 4
+    assert shown.startswith("step 1, at world size 2\n")
+    assert shown.count("rank 1, row") == shown.count(", in epoch 0") == 4
     assert r"learnt |  cat \x1b[2J sat\n" in shown
-    assert "source [red]count" in shown
+    assert "of [red]count" in shown
     assert "0123456789" in shown
     assert "WORLD_SIZE" not in os.environ
     assert len(run_json("show", f"{script}:fixed", "--step", 0)["rows"]) == 2

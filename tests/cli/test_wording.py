@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import streamtok as st
-from streamtok.cli.wording import with_flags
+from streamtok.cli.output import with_flags
 from tests.cli.running import error_of, run
 from tests.corpus.test_files import Texts, Tokens
 from tests.prepare.tokenizing.helpers import BYTES

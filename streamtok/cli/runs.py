@@ -1,22 +1,36 @@
-"""The pipeline that a command looks at: a recipe's, a corpus's, or one that a function builds."""
+"""`streamtok plan` and `show`: what a run will need, and the rows of one of its steps.
+
+The run's pipeline is a recipe's, a corpus's, or one that a function builds.
+"""
 
 import json
 import os
 import re
 import runpy
 import sys
+from collections.abc import Iterator
 from contextlib import redirect_stdout
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from unittest.mock import patch
 
-from typer import Argument
+import numpy as np
+from typer import Argument, Option
 
-from streamtok.cli.options import CorpusOptions, Keywords, flag_of, flags_for, option
+from streamtok.cli.options import CorpusOptions, Keywords, TokenizerName, flag_of, flags_for, option
+from streamtok.cli.output import Result
+from streamtok.concurrency import map_concurrently
 from streamtok.errors import CheckpointError
 from streamtok.pipeline import Pipeline
+from streamtok.prepare.tokenizing.tokenizers import Tokenizer
+from streamtok.provenance import Origin
 from streamtok.recipes import schema
 from streamtok.recipes.building import plain_rows
+from streamtok.rows import text
+from streamtok.rows.windows import shift_of
+from streamtok.storage import Session, with_session
 
 Target = Annotated[
     list[str],
@@ -25,6 +39,9 @@ Target = Annotated[
 
 _FOR_THE_PIPELINE = ("batch_size", "global_batch_size", "balance", "seed", "repeat", "last_batch")
 _BESIDE_A_RECIPE = {"batch_size", "global_batch_size", "balance", "storage_options"}
+_count = partial(Option, metavar="COUNT", parser=schema.count_of)
+_ROWS_AT_ONCE = 32
+_MOST_SCANNED_TOKENS = 1 << 32  # For the numbers of documents that no index records.
 
 
 class RowOptions(Keywords):
@@ -59,6 +76,109 @@ class RunOptions(Keywords):
     )
 
 
+def plan(
+    target: Target,
+    view: RowOptions,
+    run: RunOptions,
+    corpus: CorpusOptions,
+    tokens: Annotated[
+        int | None, _count(help="The budget, such as 300B. A recipe has its own.")
+    ] = None,
+    tokens_per_s: Annotated[
+        int | None, _count(help="All ranks' speed, to get the bandwidth.")
+    ] = None,
+) -> Result:
+    """Show what a token budget takes from each source, and what a rank needs for it."""
+    found = _open_target(target, corpus, view, run).plan(tokens, tokens_per_s=tokens_per_s)
+    return asdict(found), str(found).split("\n")
+
+
+def show(
+    target: Target,
+    step: Annotated[int, Option(min=0, help="Counted from 0, across epochs.")],
+    view: RowOptions,
+    run: RunOptions,
+    corpus: CorpusOptions,
+    rank: Annotated[int | None, Option(min=0, help="Show one rank's rows, not all.")] = None,
+    tokenizer: TokenizerName = None,
+) -> Result:
+    """Show the rows of a step as they are stored, before any stage, and what is learnt."""
+    pipeline = _open_target(target, corpus, view, run)
+    decoder = text.tokenizer_for(pipeline.rows.corpora, tokenizer)
+    ranks = range(pipeline.world_size) if rank is None else [rank]
+    found = [row for number in ranks for row in _rows_of(pipeline, step, number, decoder)]
+    runs = [run for row in found for span in row["spans"] for run in span["runs"]]
+    num_tokens = sum(len(run["ids"]) for run in runs)
+    num_trained = sum(len(run["ids"]) for run in runs if run["trained"])
+    lines = [f"step {step}, at world size {pipeline.world_size}"]
+    if num_tokens:
+        lines.append(f"learnt: {text.share(num_trained, num_tokens)}")
+    lines += [line for row in found for line in _describe(row)]
+    counts = {"num_tokens": num_tokens, "num_trained": num_trained}
+    return {"step": step, "world_size": pipeline.world_size, **counts, "rows": found}, lines
+
+
+def _describe(row: dict[str, Any]) -> Iterator[str]:
+    source = "" if row["source"] is None else f" of {row['source']}"
+    origin = f"number {row['source_row']}{source}, in epoch {row['epoch']}"
+    yield f"rank {row['rank']}, row {row['row']}: {origin}"
+    for nth, number in enumerate(row["documents"]):
+        values = "".join(f", {name}={column[nth]!r}" for name, column in row["columns"].items())
+        yield f"  document {number}{values}"
+    for span in row["spans"]:
+        side = f"{span['side']}: " if "side" in span else ""
+        yield f"  {side}{span['num_tokens']:,} tokens at {span['token_offset']} in {span['shard']}"
+        yield from (f"    {line}" for line in text.marked_lines(span["runs"]))
+
+
+def _rows_of(
+    pipeline: Pipeline, step: int, rank: int, tokenizer: Tokenizer | None
+) -> Iterator[dict[str, Any]]:
+    origins = pipeline.locate(step, rank=rank)
+    sources = {part.name: part.rows for part in pipeline.rows.parts}
+
+    async def spans_of(session: Session, origin: Origin) -> list[dict[str, Any]]:
+        rows = sources[origin.source]
+        if not rows.corpora:  # Records have no tokens to show.
+            return []
+        spans = await rows.spans(session, np.array([origin.source_row]))
+        corpus, labelling = rows.corpora[0], rows.layout.labellings[0]
+        ids, trained = [], []
+        starts = spans.starts + shift_of(rows, pipeline.seed, origin.epoch)
+        for start, length in zip(starts.tolist(), spans.lengths.tolist(), strict=True):
+            more_ids, marks = await text.read_span(corpus, labelling, start, length, session)
+            ids += more_ids
+            trained += marks
+        found, done = [], 0
+        for number, span in enumerate(origin.spans):
+            part = slice(done, done := done + span.num_tokens)
+            shown = text.describe_tokens(ids[part], trained[part], corpus, tokenizer)
+            side = {"side": text.SIDES[number]} if rows.identity()["rows"] == "pairs" else {}
+            found.append(span._asdict() | side | shown)
+        return found
+
+    read = with_session(
+        lambda session: map_concurrently(partial(spans_of, session), origins, at_once=_ROWS_AT_ONCE)
+    )
+    for row, (origin, spans) in enumerate(zip(origins, read, strict=True)):
+        corpora = sources[origin.source].corpora[:1]
+        is_quick = all(
+            corpus.has_index or corpus.num_tokens <= _MOST_SCANNED_TOKENS for corpus in corpora
+        )
+        yield {
+            "rank": rank,
+            "row": row,
+            "source": origin.source,
+            "source_row": origin.source_row,
+            "epoch": origin.epoch,
+            "shard": origin.shard,
+            "token_offset": origin.token_offset,
+            "documents": origin.documents if is_quick else [],
+            "columns": origin.columns if is_quick else {},
+            "spans": spans,
+        }
+
+
 def named_function(target: list[str]) -> re.Match[str] | None:
     """Match the file and the function of a target such as train.py:make_pipeline."""
     return re.fullmatch(r"(.+\.py)(?::(\w*))?", target[0]) if len(target) == 1 else None
@@ -68,7 +188,7 @@ def is_recipe(target: list[str]) -> bool:
     return len(target) == 1 and target[0].lower().endswith((".yaml", ".yml"))
 
 
-def open_target(
+def _open_target(
     target: list[str], corpus: CorpusOptions, rows: RowOptions, run: RunOptions
 ) -> Pipeline:
     named, world_size = named_function(target), run["world_size"] or 1
