@@ -9,12 +9,13 @@ import itertools
 import threading
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator
+from functools import partial
 from queue import SimpleQueue
 from typing import Generic, TypeVar, cast
 
 import anyio
 
-from streamtok.concurrency.threads import Work, in_thread, map_concurrently, resolve, root_cause
+from streamtok.concurrency.threads import Work, in_thread, resolve, root_cause
 
 T = TypeVar("T")
 
@@ -166,10 +167,9 @@ async def work_in_order(
                     deque(map(out.put, early.pop(due)), maxlen=0)
                     due += 1
 
-    async def start(_: int) -> None:
-        await in_thread(serve, contextlib.nullcontext(), name="batch")
-
-    await map_concurrently(start, range(threads), at_once=threads)
+    async with anyio.create_task_group() as tasks:
+        for _ in range(threads):
+            tasks.start_soon(partial(in_thread, serve, contextlib.nullcontext(), name="batch"))
     out.close()
 
 

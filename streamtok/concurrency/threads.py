@@ -37,7 +37,7 @@ _current: ContextVar["LoopThread"] = ContextVar("streamtok_loop")
 
 
 class LoopThread:
-    """Runs one coroutine function on an event loop and a thread of its own."""
+    """Runs one coroutine function on an event loop and a thread of its own, with workers."""
 
     def __init__(self, main: Callable[[], Awaitable[object]], *, name: str) -> None:
         # Made here, so that a lack of descriptors is the caller's error.
@@ -46,7 +46,9 @@ class LoopThread:
         self._stopping = False
         self.is_inherited = False
         """Whether this is a copy in a forked child, where the thread does not exist."""
-        self.workers = _Workers()
+        self.limiter = asyncio.Semaphore(_MOST_THREADS)
+        self._workers: dict[threading.Thread, SimpleQueue[Any]] = {}
+        self._idle: dict[str, list[SimpleQueue[Any]]] = {}
         self.inner: set[LoopThread] = set()
         """The loops that it or its workers are waiting for. They stop when it does."""
         self._thread = threading.Thread(target=self._run, args=(main,), name=name, daemon=True)
@@ -73,6 +75,19 @@ class LoopThread:
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join(_JOIN_TIMEOUT_S)
 
+    def start_work(self, work: Callable[[], object], name: str) -> Outcome:
+        """Workers start when they are needed, and the last to finish goes next."""
+        outcome = asyncio.get_running_loop().create_future()
+        if idle := self._idle.setdefault(name, []):
+            jobs = idle.pop()
+        else:
+            jobs = SimpleQueue()
+            worker = threading.Thread(None, _serve, f"streamtok-{name}", (jobs, idle), daemon=True)
+            worker.start()
+            self._workers[worker] = jobs
+        jobs.put((copy_context(), work, outcome))
+        return outcome
+
     def _run(self, main: Callable[[], Awaitable[object]]) -> None:
         async def root() -> None:
             _current.set(self)
@@ -85,7 +100,11 @@ class LoopThread:
             with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
                 runner.run(root())
         finally:
-            self.workers.close()
+            deadline = time.monotonic() + _WORKER_GRACE_S
+            for jobs in self._workers.values():
+                jobs.put(None)
+            for worker in self._workers:
+                worker.join(max(0.0, deadline - time.monotonic()))
             _running.discard(self)
 
 
@@ -174,36 +193,8 @@ async def in_thread(
     await anyio.lowlevel.checkpoint_if_cancelled()
     if (loop := _current.get(None)) is None:  # On somebody else's loop.
         return await asyncio.to_thread(work)
-    async with limiter or loop.workers.limiter:
-        return unwrap(await loop.workers.start(work, name))
-
-
-class _Workers:
-    """One loop's threads. They start when they are needed, and the last to finish goes next."""
-
-    def __init__(self) -> None:
-        self.limiter = asyncio.Semaphore(_MOST_THREADS)
-        self._threads: dict[threading.Thread, SimpleQueue[Any]] = {}
-        self._idle: dict[str, list[SimpleQueue[Any]]] = {}
-
-    def start(self, work: Callable[[], object], name: str) -> Outcome:
-        outcome = asyncio.get_running_loop().create_future()
-        if idle := self._idle.setdefault(name, []):
-            jobs = idle.pop()
-        else:
-            jobs = SimpleQueue()
-            thread = threading.Thread(None, _serve, f"streamtok-{name}", (jobs, idle), daemon=True)
-            thread.start()
-            self._threads[thread] = jobs
-        jobs.put((copy_context(), work, outcome))
-        return outcome
-
-    def close(self) -> None:
-        deadline = time.monotonic() + _WORKER_GRACE_S
-        for jobs in self._threads.values():
-            jobs.put(None)
-        for thread in self._threads:
-            thread.join(max(0.0, deadline - time.monotonic()))
+    async with limiter or loop.limiter:
+        return unwrap(await loop.start_work(work, name))
 
 
 def _serve(jobs: SimpleQueue[Any], idle: list[SimpleQueue[Any]]) -> None:
@@ -232,8 +223,5 @@ def unwrap(outcome: tuple[T, BaseException | None]) -> T:
 
 
 def root_cause(error: BaseException) -> BaseException:
-    """Unwrap task groups, preferring the real failure to the broken streams it left behind."""
-    if not isinstance(error, BaseExceptionGroup):
-        return error
-    echoes = (anyio.BrokenResourceError, anyio.ClosedResourceError, asyncio.CancelledError)
-    return min(map(root_cause, error.exceptions), key=lambda cause: isinstance(cause, echoes))
+    """Unwrap task groups, down to the failure that came first."""
+    return root_cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -27,7 +27,6 @@ from streamtok.subsets.stitched import fetched_from
 
 LOADS_AT_ONCE = 16
 _PLANS_AT_ONCE = 4
-_LARGE_PLAN_ROWS = 32_768
 _HEAD_START_S = 0.004
 _FIRST_LOAD_TOKENS = 512 << 10
 _MOST_LOAD_TOKENS = 16 << 20
@@ -55,7 +54,7 @@ class Fetcher:
 
         async for plan in plans:
             is_first = self._loaded_tokens == 0 and len(plan.batches.steps) == 1
-            await self._open_plans.acquire_async(_weight(plan))
+            await self._open_plans.acquire_async(plan.weight)
             for numbers, num_tokens, ready_rows in self._cut_into_loads(plan):
                 await self._held.acquire_async(num_tokens)
                 yield partial(arrive, plan, numbers, ready_rows)
@@ -73,7 +72,7 @@ class Fetcher:
             if not plan.unwritten:
                 plan.blocks.clear()
                 self._held.release(int(plan.places[:, 3].sum()))
-                self._open_plans.release(_weight(plan))
+                self._open_plans.release(plan.weight)
 
     def _cut_into_loads(self, plan: ReadPlan) -> Iterator[tuple[range, int, int]]:
         edges, count = np.r_[0, np.cumsum(plan.places[:, 3])], len(plan.places)
@@ -107,10 +106,6 @@ class Fetcher:
             await _fetch(session, wanted, copies=copies)
         for number, block in zip(numbers, wanted, strict=True):
             plan.blocks[number] = block.finished()
-
-
-def _weight(plan: ReadPlan) -> int:
-    return 1 + (plan.num_rows > _LARGE_PLAN_ROWS)
 
 
 class _Wanted:

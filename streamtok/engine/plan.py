@@ -27,6 +27,7 @@ from streamtok.storage import Session
 
 _FIRST_PLAN_ROWS = 256
 _LONG_ROUND_ROWS = 4096
+_LARGE_PLAN_ROWS = 32_768
 _MOST_EPOCHS_PER_PLAN = 32
 _SPARE_READING = 0.1
 """How much of other ranks' rows to read across, as a share of what is used, to save requests."""
@@ -80,6 +81,7 @@ class ReadPlan:
         self.line_edges = span_edges[lineup.spans.edges] if layout.lines == 1 else span_edges
         self.stored = layout.stored.look_up(lineup.spans) if layout.stored.dtypes else None
         self.blocks: list[Block | None] = [None] * len(self.places)
+        self.weight = 1 + (self.num_rows > _LARGE_PLAN_ROWS)
         self.unwritten = len(self.batches.steps)
 
     def count_whole(self, num_rows: int) -> int:

@@ -131,7 +131,18 @@ class Meter:
     def stats(
         self, queue_depths: dict[str, int], pool_bytes: int, sources: list[str], *, reset: bool
     ) -> Stats:
-        totals = self._totals(sources)
+        self._assign_blame()
+        by_source = zip(sources, self._source_tokens(len(sources)).tolist(), strict=True)
+        # No count is ever set back, as other threads add to them.
+        totals: dict[str, Any] = {
+            "batches": self.batches,
+            "tokens": self.tokens,
+            "wait_s": self.waiting.seconds(),
+            "elapsed_s": self.clock.seconds(),
+            **vars(self.traffic),
+            **{str(stage): seconds for stage, seconds in self._blame_s.items()},
+            **{f"source/{name}": tokens for name, tokens in by_source},
+        }
         since = {key: total - self._at_reset.get(key, 0) for key, total in totals.items()}
         if reset:
             self._at_reset = totals
@@ -147,20 +158,6 @@ class Meter:
             bottleneck="consumer" if fraction < _NEGLIGIBLE_WAIT else slowest,
             source_tokens={name: since[f"source/{name}"] for name in sources},
         )
-
-    def _totals(self, sources: list[str]) -> dict[str, Any]:
-        """Return every count as it stands. None is ever set back, as other threads add to them."""
-        self._assign_blame()
-        by_source = zip(sources, self._source_tokens(len(sources)).tolist(), strict=True)
-        return {
-            "batches": self.batches,
-            "tokens": self.tokens,
-            "wait_s": self.waiting.seconds(),
-            "elapsed_s": self.clock.seconds(),
-            **vars(self.traffic),
-            **{str(stage): seconds for stage, seconds in self._blame_s.items()},
-            **{f"source/{name}": tokens for name, tokens in by_source},
-        }
 
     def _source_tokens(self, num_sources: int) -> Indices:
         if self._sources is None:  # There is only one source, or no batch yet.

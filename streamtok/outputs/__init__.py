@@ -3,9 +3,9 @@
 A framework is imported only when its output is asked for.
 """
 
-from importlib.util import find_spec
 from typing import Any
 
+from streamtok.errors import needing_extra
 from streamtok.outputs.host import Output
 
 __all__ = ["Output", "check_output", "open_output", "sharding_ranks"]
@@ -28,12 +28,8 @@ def open_output(kind: str, device: Any) -> Output:
 
         return open_torch(device)
     if kind == "jax":
-        if find_spec("jax") is None:
-            raise ModuleNotFoundError(
-                "output='jax' needs JAX. Install it with: pip install 'streamtok[jax]'", name="jax"
-            )
-        from streamtok.outputs.to_jax import JaxOutput
-
+        with needing_extra("jax", "output='jax'"):
+            from streamtok.outputs.to_jax import JaxOutput
         return JaxOutput(device)
     raise ValueError(f"output must be 'torch', 'numpy' or 'jax', not {kind!r}.")
 

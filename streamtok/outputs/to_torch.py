@@ -9,8 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from streamtok.batch import Group, map_leaves
-from streamtok.outputs.cuda import CudaOutput, try_out
-from streamtok.outputs.gpu import Gpu
+from streamtok.outputs.cuda import CudaOutput, Gpu, try_out
 from streamtok.outputs.host import Output, is_numeric, plain
 
 _log = logging.getLogger("streamtok")
@@ -49,13 +48,11 @@ def checked_device(device: Any) -> torch.device:
     """Return the device, if it can be used."""
     if device is None:
         return torch.device("cpu")
-    if isinstance(device, bool) or not isinstance(device, str | int | torch.device):
-        raise TypeError(
-            f"device must be a torch.device or a name such as 'cuda:0', not {device!r}. "
-            "A JAX device or Sharding needs output='jax'."
-        )
     try:
         target = torch.device(device)
+    except TypeError as error:
+        advice = "A JAX device or Sharding needs output='jax'."
+        raise TypeError(f"device={device!r} is not a torch device. {advice}") from error
     except RuntimeError as error:
         raise ValueError(f"device={device!r} is not a torch device: {error}") from error
     if target.type == "cuda":

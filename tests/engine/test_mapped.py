@@ -83,6 +83,19 @@ def test_a_cache_that_is_cleared_while_it_is_mapped_is_made_again(tmp_path, mapp
         assert [*tmp_path.glob(".cache/*/tokens")]
 
 
+def test_a_cleared_cache_does_not_disturb_the_other_sources_of_a_mixture(tmp_path, mapped):
+    sources = {}
+    for name, compression in ("packed", "zstd"), ("plain", None):
+        (folder := tmp_path / name).mkdir()
+        samples = {"tokens": np.array_split(TOKENS[:200_001], 7)}
+        writers.mds(folder, [samples], {"tokens": "ndarray:uint32"}, compression=compression)
+        sources[name] = st.windows(st.open_corpus(folder, cache_dir=tmp_path / ".cache"), 2000)
+    loader = st.Pipeline(st.mix(sources), 10, output="numpy")
+    assert is_right(loader.peek())
+    shutil.rmtree(tmp_path / ".cache")
+    assert [*map(is_right, islice(loader, 20))] == [True] * 20
+
+
 @pytest.fixture
 def mount(tmp_path, monkeypatch):
     """A file on a mount: the sizes of its reads, and the errors that the next ones meet."""

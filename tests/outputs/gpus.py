@@ -90,7 +90,7 @@ class Allocation:
 
 
 class SimulatedGpu(RealGpu):
-    """Also stands in for `outputs.gpu.Gpu`."""
+    """Also stands in for `outputs.cuda.Gpu`."""
 
     def __init__(self, slow="copies"):
         self.side, self.consumers = Stream(), [Stream()]

@@ -165,7 +165,8 @@ def test_a_bad_output_or_device_is_refused_with_the_fix(kind, device, error, mes
 
 def test_missing_jax_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "jax", None)
-    with pytest.raises(ImportError, match=r"streamtok\[jax\]"):
+    monkeypatch.delitem(sys.modules, "streamtok.outputs.to_jax", raising=False)
+    with pytest.raises(st.StreamtokError, match=r"streamtok\[jax\]"):
         open_output("jax", None)
 
 
