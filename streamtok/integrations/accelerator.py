@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import compress
 from typing import Any
+from unittest.mock import patch
 
 from accelerate import Accelerator
 from accelerate.data_loader import DataLoaderStateMixin
@@ -18,7 +19,6 @@ from streamtok.batch import Batch
 from streamtok.errors import UsageError
 from streamtok.integrations import cursor, probes
 from streamtok.integrations.causal_lm import model_inputs, scores_filler
-from streamtok.integrations.hooks import changed
 from streamtok.pipeline import Pipeline
 
 
@@ -65,12 +65,6 @@ def prepare_pipeline(
 
 def ranks_of(accelerator: Accelerator, model: nn.Module) -> tuple[int, int]:
     """Return this process's data-parallel rank, and how many there are."""
-    peers = _count_peers(accelerator, model)
-    return accelerator.process_index // peers, accelerator.num_processes // peers
-
-
-def _count_peers(accelerator: Accelerator, model: nn.Module) -> int:
-    """Return how many neighbouring processes work on each batch together."""
     config, deepspeed = accelerator.parallelism_config, deepspeed_config(accelerator)
     if max(config.sp_size if config else 1, deepspeed.get("sequence_parallel_size", 1)) > 1:
         raise UsageError(
@@ -83,7 +77,8 @@ def _count_peers(accelerator: Accelerator, model: nn.Module) -> int:
         or deepspeed.get("tensor_parallel", {}).get("autotp_size")
         or (config.tp_size if config else 1)
     )
-    return tensor_peers * (config.cp_size if config else 1)
+    peers = tensor_peers * (config.cp_size if config else 1)  # Neighbours that share each batch.
+    return accelerator.process_index // peers, accelerator.num_processes // peers
 
 
 def deepspeed_config(accelerator: Accelerator) -> dict[str, Any]:
@@ -92,7 +87,7 @@ def deepspeed_config(accelerator: Accelerator) -> dict[str, Any]:
 
 
 class Loader(DataLoaderStateMixin):  # type: ignore[misc]
-    """A pipeline's batches, as a model's arguments. It fetches none ahead."""
+    """A pipeline's batches, as a model's arguments. It fetches none of `_batches` ahead."""
 
     def __init__(
         self,
@@ -106,19 +101,25 @@ class Loader(DataLoaderStateMixin):  # type: ignore[misc]
         self.pipeline, self.convert, self.dataset = pipeline, convert, pipeline.rows
         self.gradient_state = accelerator.gradient_state
         self.is_endless = cursor.is_endless(pipeline)
-        self._accelerator, self._peers = accelerator, _count_peers(accelerator, model)
+        self._accelerator = accelerator
+        self.peers = accelerator.num_processes // pipeline.world_size
 
     def __len__(self) -> int:
         if self.is_endless:
             raise TypeError("An endless pipeline has no length.")
         return len(self.pipeline)
 
-    def _arguments(self, batch: Batch) -> dict[str, Any]:
-        return self.convert(send_to_device(batch, self._accelerator.device))
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        self.begin()
+        try:
+            for batch in self._batches():
+                yield self.convert(send_to_device(batch, self._accelerator.device))
+        finally:
+            self.end()
 
 
 class TrainingLoader(Loader):
-    def __iter__(self) -> Iterator[dict[str, Any]]:
+    def _batches(self) -> Iterator[Batch]:
         pipeline, epoch = self.pipeline, self.pipeline.epoch
         last_batch = None if self.is_endless else pipeline.last_batch
         if last_batch == "keep" and pipeline.world_size > 1:
@@ -127,18 +128,14 @@ class TrainingLoader(Loader):
                 'gathered. Use last_batch="pad", which also counts every row once.'
             )
         leftover = len(pipeline.rows) % (pipeline.batch_size * pipeline.world_size)
-        self.begin()
-        try:
-            for batch in pipeline:
-                if last_batch == "pad" and leftover and scores_filler(batch):
-                    raise ValueError(
-                        "The labels are real numbers, so the model would learn the -100 of filler "
-                        'rows. Use last_batch="drop", or "keep" on one process.'
-                    )
-                self.end_of_dataloader = not self.is_endless and pipeline.epoch != epoch
-                yield self._arguments(batch)
-        finally:
-            self.end()
+        for batch in pipeline:
+            if last_batch == "pad" and leftover and scores_filler(batch):
+                raise ValueError(
+                    "The labels are real numbers, so the model would learn the -100 of filler "
+                    'rows. Use last_batch="drop", or "keep" on one process.'
+                )
+            self.end_of_dataloader = not self.is_endless and pipeline.epoch != epoch
+            yield batch
 
     def state_dict(self) -> dict[str, str]:
         """Gradients that are still being accumulated are not saved, so their batches come again."""
@@ -163,28 +160,23 @@ class EvaluationLoader(Loader):
         super().__init__(pipeline.for_evaluation(last_batch), *others)
         self.counts: list[int] = []
         """How many real rows each rank has in the latest batch."""
-
-    @property
-    def batch_rows(self) -> int:
+        self.batch_rows = 0
         """How many rows the latest batch has, filler included."""
-        return self.pipeline.batch_size if len(self.counts) > 1 else self.counts[0]
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        self.begin()
-        self.remainder, last_step = 0, len(self.pipeline) - 1
-        try:
-            # Accelerate cuts off a last batch's tail, but each rank has filler of its own.
-            with changed(self._accelerator, "gather_for_metrics", self.gather):
-                for step, batch in enumerate(self.pipeline):
-                    self.counts = cursor.evaluation_counts(self.pipeline, step)
-                    self.end_of_dataloader = step == last_step
-                    yield self._arguments(batch)
-        finally:
-            self.end()
+    def _batches(self) -> Iterator[Batch]:
+        pipeline = self.pipeline
+        self.remainder, last_step = 0, len(pipeline) - 1
+        # Accelerate cuts off a last batch's tail, but each rank has filler of its own.
+        with patch.object(self._accelerator, "gather_for_metrics", self.gather):
+            for step, batch in enumerate(pipeline):
+                self.counts = cursor.evaluation_counts(pipeline, step)
+                self.batch_rows = pipeline.batch_size if pipeline.world_size > 1 else self.counts[0]
+                self.end_of_dataloader = step == last_step
+                yield batch
 
     def gather(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """Gather as Accelerate does, and leave out filler rows and the copies of peers."""
-        counts = [count * (peer == 0) for count in self.counts for peer in range(self._peers)]
+        counts = [count * (peer == 0) for count in self.counts for peer in range(self.peers)]
         is_real = [row < count for count in counts for row in range(self.batch_rows)]
 
         def real_rows(gathered: Any) -> Any:

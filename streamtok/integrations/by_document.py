@@ -16,13 +16,13 @@ from transformers import GenerationMixin, PreTrainedModel
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from streamtok.integrations import kernels, probes
+from streamtok.integrations import probes
+from streamtok.integrations.edges import Documents, attend, working_dtype
 from streamtok.integrations.hooks import Unsaved
-from streamtok.integrations.kernels import Documents
 
 # A compiler would trace these again for each new set of lengths.
 _uncompiled: Any = torch.compiler.disable
-_attend = _uncompiled(kernels.attend)
+_attend = _uncompiled(attend)
 _documents = _uncompiled(partial(Documents))
 _precisions: set[torch.dtype] = set()
 """Those that models have attended by document in, since the latest `install` began."""
@@ -91,7 +91,7 @@ def _attention(
             f"cu_seq_lens_q is for {num_tokens:,} tokens, but the model got {rows} x {width:,}. "
             "Cut up or extend the batch before model_inputs, and not its result."
         )
-    _precisions.add(kernels.working_dtype(query))
+    _precisions.add(working_dtype(query))
     heads = [part.transpose(1, 2).flatten(0, 1) for part in (query, key, value)]
     scale, dropout = options.get("scaling"), options.get("dropout", 0.0)
     output = _attend(*heads, attention_mask, scale=scale, dropout=dropout)

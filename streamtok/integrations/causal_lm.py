@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from streamtok.integrations import edges, probes, routers
-from streamtok.integrations.hooks import Unsaved
-from streamtok.integrations.routers import REAL_TOKENS
+from streamtok.integrations import edges, hooks, probes
+from streamtok.integrations.hooks import REAL_TOKENS
 from streamtok.outputs.mirrors import on_host
 from streamtok.rows.records import IGNORED_LABEL
 
@@ -54,7 +53,7 @@ def model_inputs(
         ValueError: If a row holds several documents, and the model lets them see each other.
     """
     if "loss_mask" in batch or "labels" in batch:
-        _keep_loss_finite(probes.unwrapped(model))
+        hooks.keep_loss_finite(probes.unwrapped(model))
     if "inputs" not in batch or "targets" not in batch:
         return _record_inputs(batch)
     if batch["inputs"].ndim != 2:
@@ -65,11 +64,11 @@ def model_inputs(
     others = {key: value for key, value in batch.items() if key not in _PIPELINE_KEYS}
     if own_loss or any(getattr(value, "ndim", 0) for value in others.values()):
         keep_rows = True
-    if "loss_mask" in batch and routers.install(model, counted_targets(batch).device):
+    if "loss_mask" in batch and hooks.hook_router(model, counted_targets(batch).device):
         # No target follows a document's last token, but a router's loss counts it.
         if keep_rows is False and "segment_ids" in batch and _may_widen(batch, model):
             batch = whole_documents(batch)
-        batch = {**batch, REAL_TOKENS: routers.real_inputs(batch)}
+        batch = {**batch, REAL_TOKENS: hooks.real_inputs(batch)}
     if "segment_ids" in batch:
         arguments = _with_documents_apart(batch, model, own_loss=own_loss, keep_rows=keep_rows)
     else:
@@ -220,20 +219,3 @@ def _heeds_edges(model: nn.Module, device: torch.device) -> bool:
     elif not probes.uses_flash(model):
         return False
     return probes.separates_documents(model, device, with_edges=True)
-
-
-def _keep_loss_finite(model: nn.Module) -> None:
-    """A hook, since asking here whether a batch has targets would wait for the GPU each time."""
-    if (hook := Unsaved(_zero_if_no_target)) not in model._forward_hooks.values():
-        model.register_forward_hook(hook, with_kwargs=True)
-
-
-def _zero_if_no_target(_: nn.Module, __: Any, arguments: dict[str, Any], output: Any) -> None:
-    """The mean over no targets is NaN, although its gradient is zero."""
-    targets = arguments.get("shift_labels", arguments.get("labels"))
-    if isinstance(targets, Tensor) and isinstance(output, dict) and "loss" in output:
-        if "shift_labels" not in arguments and targets.ndim > 1:
-            targets = targets[:, 1:]
-        loss = output["loss"]
-        has_targets = (targets != IGNORED_LABEL).any().to(loss.device)
-        output["loss"] = loss.where(has_targets | ~loss.isnan(), 0)

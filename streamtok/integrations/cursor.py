@@ -1,11 +1,12 @@
-"""What a trainer's glue must know of a pipeline's cursor, beyond what the pipeline shows."""
+"""Keeps a pipeline's cursor, steps and ranks in line with a trainer's."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from streamtok.errors import UsageError
-from streamtok.pipeline import Pipeline, state
+from streamtok.pipeline import Pipeline, loops, state
+from streamtok.recipes.schema import read_recipe
 
 
 def begin_run(pipeline: Pipeline) -> None:
@@ -15,8 +16,8 @@ def begin_run(pipeline: Pipeline) -> None:
             "A pipeline with evaluation=True is never shuffled, and starts again in every loop, so "
             "it cannot be trained on or resumed. Leave that out of the training pipeline."
         )
-    if pipeline._run.timeline.skips:
-        pipeline._given |= {"seed"}  # At another, the skipped steps would hold other rows.
+    if pipeline._run.has_told_steps and pipeline._run.timeline.skips:
+        pipeline._given |= {"seed"}  # At another, the steps that `find` gave would hold other rows.
     pipeline.seek(pipeline._run.placed_step)
 
 
@@ -60,6 +61,35 @@ def agree_on_accumulation(pipeline: Pipeline, accumulation: int) -> int:
             "Leave one of the two out."
         )
     return pipeline.accumulation
+
+
+def recipe_pipeline(
+    path: str, batch_size: int, seq_len: int, step_rows: int | None, **options: Any
+) -> Pipeline:
+    """Build a recipe's run. `step_rows` is the trainer's step, if it has one known size."""
+    recipe = read_recipe(path)
+    if recipe.seq_len != seq_len:
+        raise ValueError(f"{path}: seq_len is {recipe.seq_len}, and the trainer's is {seq_len}.")
+    if step_rows and not recipe.global_batch_size:
+        options["global_batch_size"] = step_rows
+    elif step_rows and recipe.global_batch_size != {0: step_rows}:
+        raise ValueError(f"{path}: global_batch_size must be the trainer's, {step_rows}.")
+    elif recipe.skip and not recipe.global_batch_size:
+        raise ValueError(f"{path}: skip counts steps, so give the trainer's global_batch_size too.")
+    return Pipeline.from_recipe(path, batch_size, **options)
+
+
+def check_max_steps(pipeline: Pipeline, max_steps: int, steps_done: int) -> None:
+    """A trainer that outlasts its recipe would stop before its learning rate has come down."""
+    run = pipeline._run
+    if (stop_step := run.stop_step()) is None:
+        return
+    most = steps_done + len(pipeline.steps()) - loops.length(run, min(run.step, stop_step))[0]
+    if not 0 < max_steps <= most:
+        raise ValueError(
+            f"The recipe ends after {most} of the trainer's steps, and max_steps is {max_steps}. "
+            f"Set max_steps={most}, or change the recipe's phases."
+        )
 
 
 def is_endless(pipeline: Pipeline) -> bool:

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from streamtok.batch import Batch
-from streamtok.errors import CheckpointError
+from streamtok.errors import CheckpointError, UsageError
 from streamtok.integrations import cursor
 from streamtok.integrations.causal_lm import model_inputs
 from streamtok.pipeline import Pipeline
@@ -38,6 +38,8 @@ class PipelineDataModule(L.LightningDataModule):
             says. That is for moving a run to other data.
     """
 
+    trainer: Any
+
     def __init__(
         self,
         train: _Source | None = None,
@@ -56,7 +58,7 @@ class PipelineDataModule(L.LightningDataModule):
         self._training: _Training | None = None
 
     def setup(self, stage: str) -> None:
-        trainer: Any = self.trainer
+        trainer = self.trainer
         self.teardown(stage)  # Lightning does not, after an exception.
         if stage == "fit":
             pipeline = self._built("train")
@@ -71,8 +73,7 @@ class PipelineDataModule(L.LightningDataModule):
             trainer.callbacks.append(_JoinedPredictions())
 
     def teardown(self, stage: str) -> None:
-        trainer: Any = self.trainer
-        ours = _Training | _JoinedPredictions
+        trainer, ours = self.trainer, _Training | _JoinedPredictions
         trainer.callbacks = [added for added in trainer.callbacks if not isinstance(added, ours)]
         for source in self._sources.values():
             if isinstance(source, Pipeline):
@@ -98,7 +99,6 @@ class PipelineDataModule(L.LightningDataModule):
             self._training.resume(state_dict)
 
     def _evaluation_batches(self, use: str) -> Any:
-        assert self.trainer is not None
         # Only these let a process run fewer batches than the others.
         may_skip = type(self.trainer.strategy) in (DDPStrategy, SingleDeviceStrategy)
         loaders: dict[str | None, Any] = {}
@@ -116,7 +116,6 @@ class PipelineDataModule(L.LightningDataModule):
         if not isinstance(pipeline := source() if callable(source) else source, Pipeline):
             raise TypeError(f"{use} must be a Pipeline or return one, not {type(pipeline)}.")
         self._sources[use, name] = pipeline
-        assert self.trainer is not None
         replicas = self.trainer.distributed_sampler_kwargs or {"num_replicas": 1, "rank": 0}
         cursor.check_ranks(pipeline, replicas["rank"], replicas["num_replicas"])
         pipeline._deliver_on(self.trainer.strategy.root_device)
@@ -154,8 +153,8 @@ class _Training(L.Callback):
         self.is_endless = cursor.is_endless(pipeline)
         self._trained_step, self._global_step = pipeline.step, 0
         self._resumes, self._has_resumed = resumes, False
-        self._ends_epoch = False
-        """Whether the batch that was just fetched is the last of the pipeline's epoch."""
+        self._held: list[bool] = []
+        """For each batch that Lightning has not finished, whether it ends the pipeline's epoch."""
 
     def __len__(self) -> int:
         if self.is_endless:
@@ -170,13 +169,14 @@ class _Training(L.Callback):
 
     def _batches(self) -> Iterator[Batch]:
         pipeline, trainer = self.pipeline, self.trainer
+        self._held.clear()
         if trainer.overfit_batches:
             cursor.begin_run(pipeline)
         while True:
             pipeline.close()  # Lightning may still hold the last epoch's iterator.
             epoch, recipe_stop = pipeline.epoch, pipeline._run.stop_step()
             for batch in pipeline:
-                self._ends_epoch = pipeline.epoch != epoch
+                self._held.append(pipeline.epoch != epoch)
                 trainer.should_stop |= pipeline.step == recipe_stop  # So that it validates first.
                 yield batch
             trainer.should_stop |= self.is_endless  # Its recipe is over.
@@ -191,12 +191,15 @@ class _Training(L.Callback):
             cursor.resume(self.pipeline, state)
             self._trained_step, self._has_resumed = self.pipeline.step, True
 
-    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        self._global_step = trainer.global_step
-
     def on_train_batch_start(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
-        """Lightning steps and validates by its count of batches, which skips leave short."""
-        if self._ends_epoch and self._shares_epochs():
+        if len(self._held) > 1:
+            raise UsageError(
+                f"{type(trainer.strategy).__name__} fetches batches ahead, so resuming would lose "
+                "them. Use another strategy, or a loop of your own."
+            )
+        self._global_step = trainer.global_step
+        # Lightning steps and validates by its count of batches, which skips leave short.
+        if any(self._held) and self._shares_epochs():
             progress = trainer.fit_loop.epoch_loop.batch_progress
             missing = int(trainer.num_training_batches) - progress.current.ready
             for name, count in vars(progress.current).items():
@@ -204,9 +207,9 @@ class _Training(L.Callback):
             progress.is_last_batch = True
 
     def on_train_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
-        self._ends_epoch = False
+        self._held.clear()
         if trainer.global_step != self._global_step:
-            self._global_step, self._trained_step = trainer.global_step, self.pipeline.step
+            self._trained_step = self.pipeline.step
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         """Take back what did not reach the weights, for a `fit` that follows."""

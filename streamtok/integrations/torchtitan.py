@@ -16,7 +16,6 @@ from torchtitan.components.validator import Validator
 from streamtok.batch import Batch
 from streamtok.errors import DataError, UsageError
 from streamtok.integrations import cursor
-from streamtok.integrations.recipes import recipe_pipeline
 from streamtok.pipeline import Pipeline
 from streamtok.recipes.building import validation_rows
 from streamtok.recipes.schema import read_recipe
@@ -71,7 +70,7 @@ class PipelineLoader(BaseDataLoader):  # type: ignore[misc]
         if rows is None:
             options["seed"] = config.seed or None
             sizes = batch_size, max_context_length, step_rows
-            self.pipeline = recipe_pipeline(str(config.recipe), *sizes, **options)
+            self.pipeline = cursor.recipe_pipeline(str(config.recipe), *sizes, **options)
         else:
             options = {"global_batch_size": step_rows, "seed": config.seed} | options
             options |= {"repeat": True} if config.repeat else {"last_batch": "pad"}

@@ -9,6 +9,7 @@ import logging
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, cast
+from unittest.mock import patch
 
 import datasets
 import torch
@@ -20,13 +21,12 @@ from trl.trainer import dpo_trainer, reward_trainer, sft_trainer
 
 from streamtok.batch import Batch
 from streamtok.corpus import Corpus
-from streamtok.integrations import probes, routers
+from streamtok.integrations import hooks, probes
 from streamtok.integrations.causal_lm import counted_targets, whole_documents
-from streamtok.integrations.hooks import changed
 from streamtok.integrations.huggingface import Trainer
 from streamtok.integrations.huggingface.viewing import sets_max_length
 from streamtok.pipeline import Pipeline
-from streamtok.rows import Rows
+from streamtok.rows import Rows, pairs
 from streamtok.rows.records import IGNORED_LABEL
 from streamtok.space.columns import column_names
 from streamtok.storage import with_session
@@ -42,7 +42,7 @@ _REPLACED = {
     "precompute_ref_log_probs": "With LoRA the reference model takes no memory of its own.",
     "truncation_mode": "Documents are cut at their end.",
 }
-_NOT_APPLIED = "dataset_text_field", "eos_token", "pad_to_multiple_of", "shuffle_dataset"
+_NOT_APPLIED = "dataset_text_field", "pad_to_multiple_of", "shuffle_dataset"
 
 
 class _PipelineTrainer(Trainer):
@@ -58,11 +58,13 @@ class _PipelineTrainer(Trainer):
             return
         _check_options(data, config, given)
         self._stand_in = datasets.Dataset.from_dict({"labels": [[0]]})
-        asks_for_mask = getattr(config, "assistant_only_loss", False)
-        with changed(config, "assistant_only_loss", False) if asks_for_mask else nullcontext():
+        without_mask = patch.object(config, "assistant_only_loss", False)
+        with without_mask if getattr(config, "assistant_only_loss", False) else nullcontext():
             super().__init__(**given | {"train_dataset": self._stand_in})
         self.train_dataset = data
         self._take_datasets()
+        if getattr(config, "eos_token", None):
+            _check_endings(cast(Pipeline, self.train_dataset).rows, self.processing_class)
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         if dataset is self._stand_in or isinstance(dataset, _Ours):
@@ -71,9 +73,6 @@ class _PipelineTrainer(Trainer):
 
     def _only_pads(self, collator: Any) -> bool:
         return not self._was_given_collator or super()._only_pads(collator)
-
-    def _divides_by_all(self) -> bool:
-        return False
 
 
 class SFTTrainer(_PipelineTrainer, sft_trainer.SFTTrainer):
@@ -89,22 +88,18 @@ class SFTTrainer(_PipelineTrainer, sft_trainer.SFTTrainer):
         # TRL counts tokens by one of the two. A mask would put padding back in a router's loss.
         if not {"position_ids", "attention_mask"} & arguments.keys():
             ones = torch.ones_like(tokens)
-            if routers.REAL_TOKENS in arguments:
+            if hooks.REAL_TOKENS in arguments:
                 arguments["position_ids"] = ones.cumsum(1) - 1
             else:
                 arguments["attention_mask"] = ones
         if "targets" in batch and "attention_mask" not in batch and not evaluating:
-            self._total_train_tokens += self._miscounted(batch, tokens.numel())
+            loader, is_real = cast(Any, self._loader), hooks.real_inputs(batch)
+            # TRL will count these tokens. A document, or a window, has one more than its inputs.
+            is_window = loader.dataset.layout.is_one_span or "position_ids" not in batch
+            firsts = is_real[:, 0] if is_window else is_real & (batch["position_ids"] == 0)
+            miscounted = self.accelerator.gather(is_real.sum() + firsts.sum() - tokens.numel())
+            self._total_train_tokens += int(miscounted.sum()) // loader.peers
         return arguments
-
-    def _miscounted(self, batch: Batch, num_counted: int) -> int:
-        """Return the tokens of all ranks' documents, less those that TRL will count."""
-        pipeline, is_real = cast(Any, self._loader).pipeline, routers.real_inputs(batch)
-        # A document, or a window, has one token more than it has inputs.
-        is_window = pipeline.rows.layout.is_one_span or "position_ids" not in batch
-        firsts = is_real[:, 0] if is_window else is_real & (batch["position_ids"] == 0)
-        total = self.accelerator.gather(is_real.sum() + firsts.sum() - num_counted).sum()
-        return int(total * pipeline.world_size // self.accelerator.num_processes)
 
     def _take_template(self, pipeline: Pipeline) -> None:
         """As TRL does when it sees conversations, make the model stop at their end of turn."""
@@ -135,8 +130,8 @@ class _PairTrainer(_PipelineTrainer):
         whole = whole_documents(batch)
         is_answer = F.pad(counted_targets(batch) != IGNORED_LABEL, (1, 0))
         tokens, is_real, is_answer = (
-            pairs.transpose(0, 1).flatten(0, 1)
-            for pairs in (whole["inputs"], whole["segment_ids"] > 0, is_answer)
+            sides.transpose(0, 1).flatten(0, 1)
+            for sides in (whole["inputs"], whole["segment_ids"] > 0, is_answer)
         )
         is_real[:, 0] = True  # Even filler needs a token to attend to.
         arguments = {
@@ -167,7 +162,8 @@ class _PairTrainer(_PipelineTrainer):
         is_real[0] |= num_pairs == 0
         kept = {key: value[is_real.repeat(2)[: len(value)]] for key, value in inputs.items()}
         kept["completion_mask"][:, -1] |= num_pairs == 0
-        with changed(self.accelerator, "gather", partial(_gather_uneven, counts=num_pairs > 0)):
+        gather = partial(_gather_uneven, counts=num_pairs > 0)
+        with patch.object(self.accelerator, "gather", gather):
             result = usual(model, self._for_loss(kept), return_outputs, *args, **kwargs)
         # Gradients are averaged over processes, so this makes every pair weigh the same.
         share = num_pairs * len(counts) / max(1, sum(counts)) if model.training else 1
@@ -205,16 +201,16 @@ class RewardTrainer(_PairTrainer, reward_trainer.RewardTrainer):
     A stored column `margin` is each pair's margin.
     """
 
-    def _rows_of(self, corpus: Corpus, **options: Any) -> Rows:
+    def _pairs(self, corpus: Corpus, max_len: int) -> Rows:
         margin = [name for name in column_names(corpus) if name == "margin"]
-        return super()._rows_of(corpus, **options, cut="drop", columns=margin)
+        return pairs(corpus, max_len, overflow="drop", columns=margin)
 
     def _loader_of(self, dataset: Any, kind: Any) -> Any:
         loader = super()._loader_of(dataset, kind)
         corpora = () if loader is None else loader.dataset.corpora
         is_stored = any("margin" in column_names(corpus) for corpus in corpora)
         if is_stored and "margin" not in loader.dataset.layout.stored.dtypes:
-            _log.warning('The stored margin is not used, as the rows lack columns=["margin"].')
+            raise ValueError('The stored margin would be lost. Give the rows columns=["margin"].')
         return loader
 
     def _arguments(self, batch: Batch, *, evaluating: bool) -> dict[str, Any]:
@@ -248,6 +244,19 @@ def _hides_prompts(corpus: Corpus) -> bool:
     stop = min(corpus.num_tokens, 1 << 16)
     is_hidden = with_session(lambda session: corpus.fetch(session, 0, stop, "mask")) == 0
     return bool((is_hidden[:-1] & is_hidden[1:]).any())
+
+
+def _check_endings(rows: Rows, processor: Any) -> None:
+    """TRL would end each text with `eos_token`, and we cannot add it."""
+    tokenizer = getattr(processor, "tokenizer", processor)
+    for corpus in rows.corpora:
+        # A chat template may write a little after it, such as a newline.
+        ending = corpus.read(max(0, corpus.num_tokens - 4), corpus.num_tokens)
+        if tokenizer.eos_token_id not in ending:
+            raise ValueError(
+                f"eos_token is {tokenizer.eos_token!r}, but the corpus's documents do not end with "
+                "that. Set it on the tokenizer that you give st.tokenize, or leave it out."
+            )
 
 
 def _check_options(data: _Ours, config: Any, given: dict[str, Any]) -> None:

@@ -163,9 +163,11 @@ def main():
     )
     uneven.train()
     results["uneven"] = uneven.losses
+    datasets = [[{"input_ids": [2, 3], "labels": label}] * 25 for label in (1, 0.5)]
+    results["records"] = [
+        Recording(folder, st.records(items)).train_dataset.last_batch for items in datasets
+    ]
     model, records = regression()
-    trainer = Recording(folder, records, per_device_train_batch_size=1)
-    results["records"] = trainer.train_dataset.last_batch
     scored = Recording(folder, None, model).evaluate(st.Pipeline(records, 2, evaluation=True))
     results["regression"] = scored["eval_loss"]
     results["packed"] = packed_losses(folder, 12 // world_size)

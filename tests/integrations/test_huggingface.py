@@ -550,6 +550,17 @@ def test_rows_that_were_found_and_skipped_stay_out_whatever_the_trainers_seed(hf
     assert len(trainer.rows) == 7 and 9 not in chain(*trainer.rows)
 
 
+def test_a_pipeline_that_skips_a_spike_takes_the_seed_of_the_checkpoint(hf, tmp_path):
+    first, again = (st.Pipeline(setting.counting_rows(16), 4) for _ in range(2))
+    whole = hf.Recording(tmp_path, first, save_strategy="steps", save_steps=1, num_train_epochs=1)
+    whole.train()
+    again.skip([2])
+    resumed = hf.Recording(tmp_path, again, num_train_epochs=1)
+    resumed.train(str(tmp_path / "checkpoint-1"))
+
+    assert resumed.rows == [whole.rows[1], whole.rows[3]]
+
+
 def test_a_global_batch_size_sets_the_accumulation_or_contradicts_it(hf, tmp_path):
     trainer = hf.Recording(tmp_path, pipeline_of(4, global_batch_size=12), num_train_epochs=1)
     trainer.train()
@@ -757,8 +768,8 @@ def test_an_epochs_short_step_trains_alike_on_any_number_of_processes(hf, jobs, 
         np.testing.assert_allclose(job["uneven"][0], alone.losses, rtol=1e-3)
 
 
-def test_several_processes_add_no_filler_to_records_unasked(jobs):
-    assert jobs[0]["records"] == ["drop"] * 2
+def test_several_processes_drop_a_short_batch_only_if_filler_would_be_learnt(jobs):
+    assert jobs[0]["records"] == [["pad", "drop"]] * 2
 
 
 def test_the_evaluation_loss_is_the_same_on_any_number_of_processes(hf, jobs):

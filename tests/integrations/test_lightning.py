@@ -1,7 +1,7 @@
 """The real Lightning trainer, stopped and resumed in each of the ways it can be."""
 
 import json
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 
 import pytest
 import torch
@@ -113,6 +113,17 @@ def test_an_endless_pipeline_resumes_with_no_batch_lost_to_fetching_ahead(
 
     assert fit(lit.saver(tmp_path, every_n_train_steps=4)) == stream(4, 22, 9)
     assert fit(ckpt_path=tmp_path / "4.ckpt") == stream(4, 22, 9)[4:]
+
+
+def test_a_strategy_that_fetches_ahead_is_refused(lit):
+    from lightning.pytorch.strategies import SingleDeviceStrategy
+
+    class Eager(SingleDeviceStrategy):
+        def process_dataloader(self, dataloader):  # As XLA's does.
+            return (batch for batch, _ in pairwise(dataloader))
+
+    with pytest.raises(st.UsageError, match="Eager fetches batches ahead"):
+        lit.new_trainer(strategy=Eager("cpu")).fit(lit.Recording(), lit.new_data(4))
 
 
 @pytest.mark.parametrize("step", [3, 6])

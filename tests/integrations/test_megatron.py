@@ -311,9 +311,20 @@ def test_a_recipe_must_agree_with_megatrons_sizes(splits, recipe):
 
 
 @pytest.mark.parametrize("rows", ["packed", "documents", "masked_windows"])
-def test_a_recipe_of_other_rows_than_windows_is_refused(splits, recipe, rows):
-    with pytest.raises(ValueError, match="--reset-attention-mask"):
-        splits(data_path=[recipe(rows=rows, seq_len=16, skip=[])], seq_length=16)
+def test_a_recipes_documents_are_kept_apart_in_rows_of_full_width(splits, recipe, rows, caplog):
+    path = recipe(rows=rows, seq_len=16, skip=[])
+    flags = ["reset_attention_mask", "reset_position_ids", "create_attention_mask_in_dataloader"]
+
+    batch = next(splits(data_path=[path], seq_length=16, **dict.fromkeys(flags, True))[0])
+
+    assert batch["tokens"].shape == (2, 16) and not caplog.text
+    document, is_real = batch["tokens"] // 10, batch["tokens"] >= 1000
+    sees = (document[:, :, None] == document[:, None, :]).tril()
+    assert (~batch["attention_mask"][:, 0])[is_real].equal(sees[is_real])
+    assert batch["position_ids"][is_real].equal(sees.sum(-1)[is_real] - 1)
+    assert not batch["loss_mask"][~is_real].any()
+    splits(data_path=[path], seq_length=16)
+    assert "--reset-attention-mask" in caplog.text or rows == "documents"
 
 
 def pretrain(folder, world_size, **jobs):

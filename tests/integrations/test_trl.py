@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import pickle
 import re
 
 import numpy as np
@@ -54,10 +55,10 @@ def both_trainers(job, folder, kind, records, family="llama", **options):
     ]
 
 
-def assert_logs_equal(job, theirs, ours, keys=("loss", "grad_norm", "aux_loss", "num_tokens")):
+def assert_logs_equal(job, theirs, ours):
     theirs.train(), ours.train()
     assert len(job.logged(theirs)) > 1
-    for key in *keys, "epoch":
+    for key in "loss", "grad_norm", "aux_loss", "num_tokens", "epoch":
         expected, found = job.logged(theirs, key), job.logged(ours, key)
         assert found == pytest.approx(expected, abs=1e-4), key
 
@@ -123,11 +124,8 @@ def test_a_max_length_that_was_set_cuts_as_in_trl_and_says_so(
         theirs, ours = both_trainers(job, tmp_path, kind, job.chats(kind), **options)
 
     assert re.search(r"losing [1-9]\d* tokens", caplog.text)
-    if kind == "sft":  # TRL leaves out a conversation whose answer is cut off. Ours adds no loss.
-        assert_logs_equal(job, theirs, ours, keys=("loss", "grad_norm"))
-    else:
-        assert len(ours.train_dataset.rows) == len(theirs.train_dataset) < 10
-        assert_logs_equal(job, theirs, ours)
+    assert len(ours.train_dataset.rows) == len(theirs.train_dataset) < 10
+    assert_logs_equal(job, theirs, ours)
 
 
 def test_a_conversation_over_the_default_max_length_is_an_error(job, tmp_path):
@@ -151,9 +149,12 @@ def test_a_default_max_length_never_passes_for_one_that_was_set(job, tmp_path):
 
     default, written, other = parsed(), parsed("--max_length=1024"), parsed("--max_length=512")
 
-    for config, expected in (default, False), (written, True), (other, True):
-        assert sets_max_length(config) == expected
-        assert sets_max_length(dataclasses.replace(config, seed=1)) == expected
+    for copy, expected in [
+        (lambda config: config, [False, True, True]),
+        (lambda config: dataclasses.replace(config, seed=1), [False, True, True]),
+        (lambda config: pickle.loads(pickle.dumps(config)), [False, False, True]),
+    ]:
+        assert [sets_max_length(copy(config)) for config in (default, written, other)] == expected
 
 
 def test_a_corpus_follows_trls_other_options_or_names_them(job, tmp_path, caplog):
@@ -163,11 +164,14 @@ def test_a_corpus_follows_trls_other_options_or_names_them(job, tmp_path, caplog
         job.new_trainer("sft", tmp_path, corpus, packing=True, packing_strategy="wrapped")
     with pytest.raises(ValueError, match="truncation_mode"):
         job.new_trainer("sft", tmp_path, corpus, truncation_mode="keep_end")
+    for data in corpus, st.documents(corpus, 24):
+        with pytest.raises(ValueError, match="eos_token"):
+            job.new_trainer("sft", tmp_path, data, eos_token="<pad>")
+        job.new_trainer("sft", tmp_path, data, eos_token="<end>")
     for name, value in [
         ("pad_to_multiple_of", 8),
         ("dataset_text_field", "body"),
         ("shuffle_dataset", True),
-        ("eos_token", "<pad>"),
     ]:
         assert name not in caplog.text
         job.new_trainer("sft", tmp_path, corpus, **{name: value})
@@ -224,7 +228,7 @@ def test_packing_changes_neither_the_loss_nor_the_count_of_tokens(job, tmp_path,
     assert_logs_equal(job, theirs, ours)
 
 
-def test_a_reward_model_takes_stored_margins_and_predicts_both_sides(job, tmp_path, caplog):
+def test_a_reward_model_takes_stored_margins_and_predicts_both_sides(job, tmp_path):
     records = [pair | {"margin": n / 4} for n, pair in enumerate(job.chats("reward"))]
     sizes = {"per_device_train_batch_size": 16, "per_device_eval_batch_size": 16}
     theirs, ours = both_trainers(job, tmp_path, "reward", records, learning_rate=1e-3, **sizes)
@@ -234,9 +238,8 @@ def test_a_reward_model_takes_stored_margins_and_predicts_both_sides(job, tmp_pa
     chosen, rejected = ours.predict(ours.train_dataset.rows).predictions
     assert ours.evaluate()["eval_loss"] == expected
     assert np.logaddexp(0, (rejected - chosen)[:, 0] + np.arange(10) / 4).mean() == expected
-    assert "margin" not in caplog.text
-    ours.evaluate(st.pairs(ours.train_dataset.rows.corpus, 24))
-    assert 'columns=["margin"]' in caplog.text
+    with pytest.raises(ValueError, match=r'columns=\["margin"\]'):
+        ours.evaluate(st.pairs(ours.train_dataset.rows.corpus, 24))
 
 
 def test_the_saved_model_has_the_template_of_its_data_and_stops_at_its_end(job, tmp_path):

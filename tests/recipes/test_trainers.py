@@ -11,8 +11,7 @@ from tests.recipes.kitchen import steps_of
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("spare_steps", [0, 5])
-def test_hugging_faces_trainer_gets_every_step(cook, folder, tmp_path, spare_steps):
+def test_hugging_faces_trainer_gets_every_step(cook, folder, tmp_path):
     transformers = pytest.importorskip("transformers")
     from streamtok.integrations.huggingface import Trainer
 
@@ -26,14 +25,17 @@ def test_hugging_faces_trainer_gets_every_step(cook, folder, tmp_path, spare_ste
     pipeline = st.Pipeline.from_recipe(folder / "run.yaml", 4)
     arguments = transformers.TrainingArguments(
         tmp_path,
-        max_steps=len(pipeline.steps()) + spare_steps,
+        max_steps=len(pipeline.steps()),
         gradient_accumulation_steps=2,
         use_cpu=True,
         save_strategy="no",
         report_to=[],
     )
-    with pytest.raises(ValueError, match="max_steps"):
-        Trainer(Model(1, 1), replace(arguments, max_steps=-1), train_dataset=pipeline).train()
+    for wrong in (-1, 27):
+        with pytest.raises(ValueError, match="Set max_steps=26"):
+            Trainer(
+                Model(1, 1), replace(arguments, max_steps=wrong), train_dataset=pipeline
+            ).train()
     Trainer(Model(1, 1), arguments, train_dataset=pipeline).train()
 
     assert sorted(seen) == sorted(row[0] for rows in expected.values() for row in rows)
