@@ -245,15 +245,14 @@ class _Training(L.Callback):
         if not self._shares_epochs():
             lost = 0 if ended else counts["processed"] % self.trainer.accumulate_grad_batches
             done = counts["processed"] - lost
+        elif ended := ended and cursor.steps_done_in_epoch(self.pipeline) == 0:
+            done = len(self.pipeline)
         else:
-            if ended := ended and cursor.steps_done_in_epoch(self.pipeline) == 0:
-                done = len(self.pipeline)
-            else:
-                done = cursor.batches_done_in_epoch(self.pipeline)
-                done -= done % self.trainer.accumulate_grad_batches
-                for tracker in epochs.values():
-                    if tracker["processed"] == tracker["started"] and counts["ready"]:
-                        tracker["processed"] = tracker["completed"] = tracker["started"] - 1
+            done = cursor.batches_done_in_epoch(self.pipeline)
+            done -= done % self.trainer.accumulate_grad_batches
+        for tracker in epochs.values():
+            if not ended and counts["ready"] and tracker["processed"] == tracker["started"]:
+                tracker["processed"] = tracker["completed"] = tracker["started"] - 1
         shift = done - counts["processed"]
         batches["current"] = {name: count + shift for name, count in counts.items()}
         batches["is_last_batch"] = ended

@@ -152,6 +152,17 @@ def test_limited_epochs_go_on_through_the_data_and_resume(lit, tmp_path, repeat)
     assert (whole.rows, resumed.rows) == (stream(4, 20, 12), stream(4, 20, 12)[7:])
 
 
+@pytest.mark.parametrize("repeat", [False, True])
+def test_a_limited_epoch_that_was_stopped_is_finished_on_resume(lit, tmp_path, repeat):
+    options = {"limit_train_batches": 4, "max_epochs": 3, "accumulate_grad_batches": 2}
+    trainer, resumed, path = lit.new_trainer(**options), lit.Recording(), tmp_path / "cut.ckpt"
+    trainer.fit(lit.Recording(stops_at=7), lit.new_data(4, 20, repeat=repeat))
+    trainer.save_checkpoint(path)
+    lit.new_trainer(**options).fit(resumed, lit.new_data(4, 20, repeat=repeat), ckpt_path=path)
+
+    assert resumed.rows == stream(4, 20, 12)[6:]
+
+
 @pytest.mark.parametrize("skipped", [[1], [0, 3], [7], [6, 7, 8]])
 def test_an_epoch_with_skips_ends_with_a_step_and_a_validation_and_resumes(lit, tmp_path, skipped):
     from streamtok.integrations.lightning import PipelineDataModule
