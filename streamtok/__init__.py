@@ -14,7 +14,7 @@ from streamtok.mixing import mix
 from streamtok.order import Lanes
 from streamtok.pipeline import Pipeline
 from streamtok.prepare.tokenizing.api import tokenize
-from streamtok.prepare.writer import write
+from streamtok.prepare.writer.writing import write
 from streamtok.rows import Rows, documents, packed, pairs, windows
 from streamtok.rows.records import pad_collate, records
 from streamtok.stages import split_batch

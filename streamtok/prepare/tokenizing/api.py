@@ -1,16 +1,47 @@
-"""`st.tokenize`. Its machinery is imported when it is first called."""
+"""`st.tokenize` and its report. The machinery is imported when it is first called."""
 
+import dataclasses
+import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields
 from typing import Any, Literal
 
 from numpy.typing import DTypeLike
 
 from streamtok.corpus.files import Splits, checked_splits
-from streamtok.prepare.tokenizing.options import Options, names_in, part_of
-from streamtok.prepare.tokenizing.report import Report
-from streamtok.prepare.writer import DEFAULT_SHARD_TOKENS
+from streamtok.errors import name_some
+from streamtok.prepare.tokenizing.options import PARTS, Options, names_in, part_of, template_text
+from streamtok.prepare.writer.writing import DEFAULT_SHARD_TOKENS
+
+_log = logging.getLogger("streamtok")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Report:
+    """What `st.tokenize` did. Until every part of a job is done, the counts are this part's."""
+
+    folder: str
+    kind: str
+    """`text`, `conversations` or `pairs`."""
+    corpora: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    """The name, dtype and counts of each split. Empty while parts are missing."""
+    num_records: int
+    """How many were read, those left out included."""
+    left_out: dict[str, int]
+    """How many records were not stored, by reason."""
+    ignored: dict[str, int] = dataclasses.field(default_factory=dict)
+    """How many records were stored without some part, as `ignore=` allowed, by part."""
+    num_quoting: int
+    """How many records spell out a special token, which was encoded as characters."""
+    skipped_lists: list[str]
+    """The files that list bad records."""
+    files: dict[str, str]
+    """Each file that was read, with the split that it went to."""
+    files_not_read: dict[str, str]
+    """Files beside the data, each with the reason."""
+    engine: str
+    """`gigatoken`, `tokenizers` or `bytes`."""
+    missing_parts: list[int] = dataclasses.field(default_factory=list)
 
 
 def tokenize(
@@ -99,9 +130,27 @@ def tokenize(
         "field": names_in("field", field, commas=False),
         "keep": names_in("keep", keep, commas=True),
         "ignore": (*sorted(names_in("ignore", ignore, commas=True)),),
+        "chat_template": template_text(chat_template),
         "splits": checked_splits(splits),
         "one_split": one_split or splits == {},
         "part": part_of(part),
     }
-    options = Options(**{option.name: given[option.name] for option in fields(Options)})
-    return run(source, folder, tokenizer, options, storage_options)
+    options = Options(**{each.name: given[each.name] for each in dataclasses.fields(Options)})
+    report = Report(**run(source, folder, tokenizer, options, storage_options))
+    _warn_of_losses(report)
+    return report
+
+
+def _warn_of_losses(report: Report) -> None:
+    def warn(count: int, what: str) -> None:
+        _log.warning("%s of %s records %s.", f"{count:,}", f"{report.num_records:,}", what)
+
+    for reason, count in report.left_out.items():
+        warn(count, f"were left out ({reason})")
+    for part, count in report.ignored.items():
+        warn(count, f"were stored without {PARTS[part]}")
+    if report.num_quoting:
+        advice = 'If the text was formatted on purpose, pass special_tokens="parse"'
+        warn(report.num_quoting, f"quote a special token, which was stored as characters. {advice}")
+    if report.skipped_lists:
+        _log.warning("The bad records are listed in %s.", name_some(report.skipped_lists))

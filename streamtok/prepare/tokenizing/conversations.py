@@ -4,13 +4,12 @@ import logging
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from itertools import chain, takewhile
+from itertools import chain, cycle, takewhile
 from typing import Any, NamedTuple
 
 from streamtok.errors import name_some
-from streamtok.prepare.tokenizing.documents import value_of
+from streamtok.prepare.tokenizing.documents import BadRecordError, LeftOut, value_of
 from streamtok.prepare.tokenizing.messages import MEDIA, listed, messages_of, parsed, plain, tool_of
-from streamtok.prepare.tokenizing.records import BadRecordError, LeftOut
 
 _log = logging.getLogger("streamtok")
 
@@ -142,10 +141,14 @@ def _sides(record: Mapping[str, Any], shape: str) -> tuple[Any, list[Any]]:
         return _unpacked(record["prompt"]), answers
     question = record.get("instruction") or record.get("question")
     asked = [text for text in (question, record.get("input")) if text]
-    if listed(record.get("history")) or not all(isinstance(text, str) for text in asked):
-        raise BadRecordError("has a history, or a question that is not text. Write it as messages")
+    history = listed(record.get("history"))
+    are_exchanges = all(isinstance(each, list) and len(each) == 2 for each in history)
+    if not (are_exchanges and all(isinstance(text, str) for text in asked)):
+        raise BadRecordError("has an instruction, input or history that is not text")
+    turns = zip(cycle(("user", "assistant")), chain(*history, ["\n\n".join(asked)]))
     earlier: Any = next(filter(None, map(record.get, _CHATS)), [])
-    prompt = messages_of("\n\n".join(asked), "user") if asked else parsed(earlier)
+    messages = [{"role": role, "content": text} for role, text in turns]
+    prompt = messages if asked or history else parsed(earlier)
     return prompt, answers or [record["output"]]
 
 

@@ -1,39 +1,90 @@
-"""A record, as the text of the documents that it makes and the fields kept with them."""
+"""A record, the documents that it makes, and the fields kept with them."""
 
 import json
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 from streamtok.errors import name_some
-from streamtok.prepare.tokenizing.cutting import Encode, pieces
-from streamtok.prepare.tokenizing.records import BadRecordError, Cells, Document, LeftOut, Prepared
-from streamtok.prepare.tokenizing.specials import Specials
+from streamtok.prepare.tokenizing.engines import Encode, pieces
+from streamtok.prepare.tokenizing.tokenizers import Specials
 
 DOCUMENT_CHARS = 1 << 23
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(?P<fraction>([.,]\d+)?([eE][-+]\d{1,2})?)", re.ASCII)
 _CELLS = {"": None, "true": True, "false": False}
 
 
+class Document(NamedTuple):
+    """A text, or some millions of characters of a longer one."""
+
+    text: str
+    dropped: int = 0
+    """How many of its first ids belong to the piece before."""
+    starts_text: bool = True
+    ends_text: bool = True
+    """Whether it gets the tokens that go before and after a text."""
+    switches: tuple[int, ...] = ()
+    """With a mask: the characters at which it turns on, off, on and so forth."""
+    first_checksum: int | None = None
+    """In the later pieces of a text: the first piece's, which decides the split of them all."""
+
+
+def segments_of(text: str, switches: Sequence[int]) -> list[str]:
+    """Cut a text where its mask turns on or off. The odd segments are learnt."""
+    return [text[start:stop] for start, stop in pairwise([0, *switches, len(text)])]
+
+
+def switches_between(segments: Sequence[str]) -> list[int]:
+    return [*accumulate(map(len, segments[:-1]))]
+
+
+class Prepared(NamedTuple):
+    """What to store of a record."""
+
+    documents: list[Document]
+    checksum: int
+    """Of all that is stored."""
+    key: int
+    """Decides whether they are held out."""
+    kept: tuple[Any, ...]
+    is_quoting: bool
+    ignored: Collection[str] = ()
+    """The parts of a conversation that were lost, as `ignore=` allows."""
+
+
+class LeftOut(NamedTuple):
+    """Stands for a record that has nothing to store."""
+
+    reason: str
+
+
+class BadRecordError(Exception):
+    """A record cannot be used. The message completes "FILE, line 3, ...".
+
+    Readers yield it in the record's place. If they cannot go on they raise it, about the file.
+    """
+
+
+class Cells(dict[str, str]):
+    """A record from a CSV file, where a number looks like any other text."""
+
+
 def prepare_text(
     record: Any, fields: tuple[str, ...], specials: Specials, encode: Encode
 ) -> Prepared | LeftOut:
     if type(record) is Document:
-        documents = [record]
+        text, documents = record.text, [record]
     else:
         names = fields or ("text",)
         texts = [record] if isinstance(record, str) else [_text(record, name) for name in names]
         if not (text := "\n\n".join(filter(None, texts))):
             return LeftOut("empty")
         documents = [*cut([text], encode)] if len(text) > DOCUMENT_CHARS else [Document(text)]
-    checksums, is_quoting = [], False
-    for document in documents:
-        checksum = zlib.crc32(document.text.encode())
-        checksums.append(checksum ^ document.ends_text)
-        is_quoting = is_quoting or specials.are_in(document.text)
-    key = checksum if document.first_checksum is None else document.first_checksum
-    return Prepared(documents, checksums, key, (), is_quoting)
+    checksum, last = zlib.crc32(text.encode()), documents[-1]
+    key = checksum if last.first_checksum is None else last.first_checksum
+    return Prepared(documents, checksum ^ last.ends_text, key, (), specials.are_in(text))
 
 
 def cut(stretches: Iterable[str], encode: Encode) -> Iterator[Document]:

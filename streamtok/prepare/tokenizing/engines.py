@@ -4,15 +4,15 @@ import json
 import logging
 import os
 import random
+import re
 import threading
 import unicodedata
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-
-from streamtok.prepare.tokenizing.cutting import Encoded, pieces, split, without_context
 
 _log = logging.getLogger("streamtok")
 
@@ -36,6 +36,13 @@ _HARD_TEXT = (
     "Don't I'LL  naïve nai\u0308ve \ufb01 \u017f\u0130 1234567 \u0663\u0664 \u00bd x\u00b2 "
     "日本語、한국어 Привет नमस्ते สวัสดี مرحبا 👩\u200d💻\u00a0\u2028\u3000\x85\t a\r\n\n  1\n    }); "
 )
+Encoded: TypeAlias = tuple[NDArray[Any], NDArray[np.int64]]
+"""The ids of several texts back to back, and how many each has."""
+Encode: TypeAlias = Callable[[list[str]], Encoded]
+
+_CONTEXT_CHARS = 128
+_WORD_END = re.compile(r"(?<=\S)\s")
+_TRIES = 16
 
 
 def step_chars() -> int:
@@ -49,6 +56,8 @@ class MismatchError(Exception):
 
 
 class Bytes:
+    name = "bytes"
+
     def encode(self, texts: list[str]) -> Encoded:
         encoded = [text.encode() for text in texts]
         lengths = np.fromiter(map(len, encoded), np.int64, len(encoded))
@@ -57,6 +66,8 @@ class Bytes:
 
 class Reference:
     """The tokenizers library, which is what `AutoTokenizer` runs."""
+
+    name = "tokenizers"
 
     def __init__(self, spec: str) -> None:
         import tokenizers
@@ -93,22 +104,24 @@ class Reference:
         return np.fromiter(chain.from_iterable(ids), np.uint32, int(lengths.sum())), lengths
 
 
-def fast_engine(reference: Reference | Bytes) -> "Fast | None":
+def fastest(reference: "Engine") -> "Engine":
     """Return gigatoken's version of a tokenizer, if it has one."""
-    if isinstance(reference, Bytes) or not reference.is_bpe:
-        return None
+    if not (isinstance(reference, Reference) and reference.is_bpe):
+        return reference
     try:
         engine = Fast(reference)
         added = [token["content"] for token in json.loads(reference.spec)["added_tokens"]]
         engine.encode([_HARD_TEXT, *(f"{token}a {token} b\n{token}\n" for token in added[:300])])
     except (ValueError, RuntimeError, MismatchError) as error:
         _log.info("gigatoken does not take this tokenizer: %s.", error)
-        return None
+        return reference
     return engine
 
 
 class Fast:
     """gigatoken. `encode` raises `MismatchError` if a sample differs from the reference."""
+
+    name = "gigatoken"
 
     def __init__(self, reference: Reference) -> None:
         self._reference = reference
@@ -187,6 +200,9 @@ class Fast:
         return _RECLASSED in text or bool(self._differs[codes].any())
 
 
+Engine: TypeAlias = Bytes | Reference | Fast
+
+
 def _with_every_byte(spec: str) -> tuple[str, int]:
     """gigatoken wants a token for each byte. Add stand-ins for those that a vocabulary lacks.
 
@@ -201,3 +217,55 @@ def _with_every_byte(spec: str) -> tuple[str, int]:
         missing = sorted(set(ByteLevel.alphabet()) - vocab.keys())
         vocab |= {byte: first + number for number, byte in enumerate(missing)}
     return json.dumps(fields), first
+
+
+def pieces(stretches: Iterable[str], chars: int, encode: Encode) -> Iterator[tuple[str, int]]:
+    """Yield pieces of about `chars`, each with how many of its first ids are the last piece's.
+
+    We cut where the ids of the text before the cut do not depend on the text after it, and tokenize
+    each piece behind a little of what came before, whose ids are then dropped.
+    """
+    held: list[str] = []
+    num_held = dropped = 0
+    for stretch in stretches:
+        held.append(stretch)
+        num_held += len(stretch)
+        if num_held <= chars + _CONTEXT_CHARS:
+            continue
+        text, start = "".join(held), 0
+        while len(text) - start > chars + _CONTEXT_CHARS:
+            cut, context_ids = _find_cut(text, start + chars, encode)
+            yield text[start:cut], dropped
+            start, dropped = (cut - _CONTEXT_CHARS if context_ids else cut), context_ids
+        held, num_held = [text[start:]], len(text) - start
+    if num_held:
+        yield "".join(held), dropped
+
+
+def without_context(encoded: Encoded, dropped: NDArray[np.int64]) -> Encoded:
+    """Drop the first ids of each piece.
+
+    >>> without_context((np.array([1, 2, 2, 3]), np.array([2, 2])), np.array([0, 1]))
+    (array([1, 2, 3]), array([2, 1]))
+    """
+    ids, counts = encoded
+    if dropped.any():
+        runs = np.column_stack([dropped, counts - dropped]).ravel()
+        ids = ids[np.tile([False, True], len(counts)).repeat(runs)]
+    return ids, counts - dropped
+
+
+def split(values: NDArray[Any], lengths: NDArray[np.int64]) -> list[NDArray[Any]]:
+    return [values[start:stop] for start, stop in pairwise([0, *np.cumsum(lengths).tolist()])]
+
+
+def _find_cut(text: str, latest: int, encode: Encode) -> tuple[int, int]:
+    """Return a place to cut, and the number of ids in its context, or 0 if no place is clean."""
+    word_ends = [end.start() for end in _WORD_END.finditer(text, latest - 1024, latest)]
+    for cut in [*reversed(word_ends[-_TRIES:]), *range(latest, latest - _TRIES, -1)]:
+        before, after = text[cut - _CONTEXT_CHARS : cut], text[cut : cut + _CONTEXT_CHARS]
+        (before + after).encode()  # Half of a surrogate pair must raise a UnicodeError.
+        ids, (count, _) = encode([before, before + after])
+        if count and np.array_equal(ids[:count], ids[count : 2 * count]):
+            return cut, int(count)
+    return latest, 0

@@ -1,19 +1,26 @@
-"""Which files hold the data, in which format, and for which split. The rest are named."""
+"""The input files: which hold the data, in which format and for which split, and their bytes."""
 
+import bz2
+import gzip
+import io
 import json
+import lzma
 import re
-from collections.abc import Mapping
+import sys
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 from streamtok.corpus import files as rule
-from streamtok.errors import DataError, name_some
+from streamtok.errors import DataError, StorageError, StreamtokError, name_some, needing_extra
 from streamtok.formats.layout import MANIFEST_SUFFIX, SHARD_FILE, SWAPPING_SUFFIX, UNFINISHED_SUFFIX
-from streamtok.prepare.tokenizing.once import LEASE_SUFFIX, RECEIPT_SUFFIX
 from streamtok.prepare.tokenizing.options import Options
-from streamtok.prepare.tokenizing.streams import COMPRESSIONS, opened
-from streamtok.storage import File, Listing, Match, with_session
+from streamtok.prepare.writer.folders import safe_reason
+from streamtok.storage import File, Listing, Match, open_filesystem, with_session
 
+READ_SIZE = 1 << 20
 _PAGES = ("md", "markdown", "rst")
 FORMATS = {
     **dict.fromkeys(("txt", "text", *_PAGES), "text"),
@@ -22,8 +29,7 @@ FORMATS = {
     **dict.fromkeys(("parquet", "pq"), "parquet"),
     **dict.fromkeys(("arrow", "arrows", "feather", "ipc"), "arrow"),
 }
-SKIPPED_SUFFIX = ".skipped.jsonl"
-_SUFFIXES = re.compile(rf"(?:\.(?P<format>\w+))??(?:\.(?P<compression>{'|'.join(COMPRESSIONS)}))?$")
+SKIPPED_SUFFIX, RECEIPT_SUFFIX, LEASE_SUFFIX = ".skipped.jsonl", ".tokenized", ".tokenizing"
 _STORED_AS_VAL = ("dev", "eval", "holdout")
 
 
@@ -34,6 +40,11 @@ class Input:
     compression: str
     split: str | None = None
     """None is the training split."""
+    can_slice = True
+
+    @property
+    def size(self) -> int:
+        return self.file.size
 
 
 def find_inputs(
@@ -150,3 +161,79 @@ def _not_in_saved_datasets(files: list[File]) -> list[File]:
         if missing := [name for name in names if (folder, name) not in present]:
             raise DataError(f"{folder}/{min(missing)} is missing. Copy the dataset again.")
     return [file for file in files if file.name not in (listed.get(file.folder) or [file.name])]
+
+
+def _zstd(stream: IO[bytes]) -> Any:
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+    return zstd.ZstdFile(stream, options={zstd.DecompressionParameter.window_log_max: 31})
+
+
+def _zip(stream: IO[bytes]) -> Any:
+    archive = zipfile.ZipFile(stream)
+    names = [name for name in archive.namelist() if not re.search("^__MACOSX/|/$", name)]
+    if len(names) != 1:
+        raise ValueError(f"it holds {len(names):,} files, not one. Unpack it first")
+    return archive.open(names[0])
+
+
+COMPRESSIONS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(("gz", "gzip", "bgz"), gzip.open),
+    **dict.fromkeys(("zst", "zstd"), _zstd),
+    **dict.fromkeys(("xz", "lzma"), lzma.open),
+    "bz2": bz2.open,
+    "zip": _zip,
+}
+_SUFFIXES = re.compile(rf"(?:\.(?P<format>\w+))??(?:\.(?P<compression>{'|'.join(COMPRESSIONS)}))?$")
+
+
+@contextmanager
+def opened(
+    file: File, compression: str = "", advance: Callable[[float], None] = lambda amount: None
+) -> Iterator[io.BufferedReader]:
+    """Open a file. Read a compressed one to its end. `advance` is told of each stored byte."""
+    try:
+        with needing_extra("tokenize", f"Reading {file.url}"), _open(file) as stored:
+            counted = _Counted(stored, advance)
+            unpacked = COMPRESSIONS[compression](counted) if compression and file.size else counted
+            yield io.BufferedReader(unpacked, READ_SIZE)
+            # These two take a later stream that is damaged for the file's end.
+            if isinstance(unpacked, bz2.BZ2File | lzma.LZMAFile) and not counted.has_ended:
+                raise EOFError("other bytes follow the compressed data. Unpack it first")
+    except StreamtokError:
+        raise
+    except Exception as error:  # Each decompressor and store has exceptions of its own.
+        raise StorageError(
+            f"Could not read {file.url}: {safe_reason(error, file.store)}. Check that it is whole, "
+            "and is what its name says."
+        ) from None
+
+
+def _open(file: File) -> IO[bytes]:
+    if file.store.is_local:
+        return open(file.path, "rb", buffering=0)
+    return open_filesystem(file.store).open(file.address, "rb")
+
+
+class _Counted(io.RawIOBase):
+    def __init__(self, stream: IO[bytes], advance: Callable[[float], None]) -> None:
+        self._stream = stream
+        self._advance = advance
+        self.has_ended = False
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._stream.seek(offset, whence)
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._stream.readinto(buffer)  # type: ignore[attr-defined]
+        self._advance(count)
+        self.has_ended = count == 0
+        return count

@@ -1,31 +1,30 @@
-"""A tokenizing job. Its documents depend on the records and the options, and on nothing else."""
+"""Runs a job, here or on Ray. Its documents depend on the records and the options alone."""
 
 import hashlib
 import logging
 import os
+import pickle
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
-from functools import partial
-from pathlib import Path
+from functools import lru_cache, partial
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from streamtok.corpus.files import splits_in
-from streamtok.errors import DataError, name_some
+from streamtok.errors import DataError, StorageError, StreamtokError, name_some, needing_extra
 from streamtok.formats.layout import Manifest
-from streamtok.prepare.tokenizing import cluster
-from streamtok.prepare.tokenizing.digests import digest_of
 from streamtok.prepare.tokenizing.engines import MismatchError
 from streamtok.prepare.tokenizing.inputs import SKIPPED_SUFFIX, Input
-from streamtok.prepare.tokenizing.once import Outcome, Receipt, once
-from streamtok.prepare.tokenizing.options import PARTS, Options
+from streamtok.prepare.tokenizing.once import Outcome, Receipt, digest_of, once
+from streamtok.prepare.tokenizing.options import Options
 from streamtok.prepare.tokenizing.recipe import Recipe
-from streamtok.prepare.tokenizing.report import Report, summary
 from streamtok.prepare.tokenizing.share import ChangedError, write_share
-from streamtok.prepare.tokenizing.sources import Given, Source, find_sources, peek, size_of
+from streamtok.prepare.tokenizing.sources import Given, Source, find_sources, first_records
 from streamtok.prepare.tokenizing.tokenizers import load_tokenizer
 from streamtok.prepare.writer.folders import open_folder
-from streamtok.prepare.writer.jobs import EmptySplitError, Job, begin
+from streamtok.prepare.writer.jobs import Job, Record, begin, summary
 from streamtok.progress import progress
 
 _log = logging.getLogger("streamtok")
@@ -33,6 +32,14 @@ _log = logging.getLogger("streamtok")
 _NOT_SETTINGS = {"overwrite", "ray", "part", "skip_bad", "reference", "check_files"}
 _NOT_SETTINGS |= {"chat_template", "dtype", "splits"}
 """Options that change no token, and those whose effect is a setting in their place."""
+_FEW_TEXTS = (
+    " val_fraction holds out whole texts, and with few it leaves one split empty. For one long "
+    "text, pass per_line=True, or hold out its end with `corpus[-n:]`."
+)
+_PART_BYTES, _PART_RECORDS = 256 << 20, 50_000
+_FEWEST_PARTS, _MOST_PARTS = 8, 2048
+_RETRIES = 10
+_unpickled = lru_cache(1)(pickle.loads)  # A worker builds the tokenizer once for all its parts.
 
 
 def run(
@@ -41,23 +48,20 @@ def run(
     tokenizer: Any,
     options: Options,
     storage_options: Mapping[str, Any] | None,
-) -> Report:
+) -> dict[str, Any]:
+    """Return the fields of the report."""
     folder = open_folder(destination, storage_options)
     sources, not_read = find_sources(source, options, storage_options)
     if not_read:
         _log.warning("Not reading %s.", name_some([*not_read]))
-    recipe = Recipe(options, load_tokenizer(tokenizer), _read_template(options.chat_template))
-    sources, head = peek(sources, recipe.reading)
-    recipe = recipe.for_records(head)
+    recipe = Recipe(options, load_tokenizer(tokenizer))
+    recipe = recipe.for_records(first_records(sources, recipe.reading))
     files = {s.file.url: recipe.split_name(s.split) for s in sources if isinstance(s, Input)}
     _tell_of_splits(files, options.name)
-    splits = [*map(recipe.manifest, _split_names(sources, recipe))]
-    is_shared = os.environ.get("WORLD_SIZE", "1") not in ("", "1") and not options.part
-    # Taken before the work, so that a change while it goes on shows the next time. Only its
-    # records can tell a rank whether what another has stored is what it was given.
-    inputs = digest_of(sources, reads_streams=is_shared)
-    can_slice = all(isinstance(source, Input) or source.can_slice for source in sources)
-    if (options.ray or options.part) and not (inputs and can_slice):
+    splits = _splits(sources, recipe)
+    # Taken before the work, so that a change while it goes on shows the next time.
+    inputs = digest_of(sources, reads_streams=options.is_shared)
+    if (options.ray or options.part) and not (inputs and all(each.can_slice for each in sources)):
         raise ValueError(
             "Only a Dataset, a list, or files whose store would show a change to them can be "
             "shared out with ray= or part=."
@@ -66,70 +70,42 @@ def run(
     spelt_by_template = getattr(recipe.tokenizer.loaded, "special_tokens_map", None)
     identity = settings, inputs, options.skip_bad, options.reference, spelt_by_template
     receipt = Receipt(folder, options.name, inputs and _digest(identity))
-    manifests, states, missing_parts = once(
-        partial(_write, receipt, sources, recipe, splits, settings),
-        receipt,
-        overwrite=options.overwrite,
-        is_shared=is_shared,
-    )
-    report = Report(
-        folder=folder.url(),
-        kind=str(recipe.kind),
-        corpora=[*map(summary, manifests)],
-        num_records=sum(state["num_records"] for state in states),
-        left_out=_summed(states, "left_out"),
-        ignored=_summed(states, "ignored"),
-        num_quoting=sum(state["num_quoting"] for state in states),
-        skipped_lists=[folder.url(s["skipped_list"]) for s in states if s["skipped_list"]],
-        files=files,
-        files_not_read=not_read,
-        engine=states[0]["engine"],
-        missing_parts=missing_parts,
-    )
-    _warn_of_losses(report)
-    return report
+
+    def work() -> Outcome:
+        with begin(folder, splits, options.shard_tokens, options.overwrite, settings) as job:
+            return _write(job, receipt, sources, recipe)
+
+    outcome = once(work, receipt, options)
+    outcome["skipped_lists"] = [*map(folder.url, outcome["skipped_lists"])]
+    given = {"folder": folder.url(), "kind": recipe.kind, "files": files}
+    return outcome | given | {"files_not_read": not_read}
 
 
-def _write(
-    receipt: Receipt,
-    sources: Sequence[Source],
-    recipe: Recipe,
-    splits: list[Manifest],
-    settings: dict[str, Any],
-) -> Outcome:
-    options, folder = recipe.options, receipt.folder
-    with begin(
-        folder,
-        splits,
-        shard_tokens=options.shard_tokens,
-        overwrite=options.overwrite,
-        settings=settings,
-        num_parts=settings["parts"],
-    ) as job:
-        states = _write_parts(job, sources, recipe)
-        try:
-            is_whole = len(states) == job.num_parts
-            manifests = job.publish(partial(receipt.files, states)) if is_whole else []
-        except EmptySplitError as error:
-            raise _nothing_to_write(error.names, states, options) from None
-        if not manifests:
-            return Outcome([], states, job.missing_parts())
+def _write(job: Job, receipt: Receipt, sources: Sequence[Source], recipe: Recipe) -> Outcome:
+    options, folder = recipe.options, job.folder
+    records = _write_parts(job, sources, recipe)
+    outcome = _summed([record["state"] for record in records])
+    if len(records) < job.num_parts:
+        return outcome | {"missing_parts": job.missing_parts()}
+    why_empty = f"Records left out: {outcome['left_out'] or 'none'}."
+    why_empty += _FEW_TEXTS if options.val_fraction else ""
+    manifests = job.publish(records, partial(receipt.files, outcome), why_empty)
     ours = (options.name, options.name + SKIPPED_SUFFIX)
-    for name in folder.files().keys() - {state["skipped_list"] for state in states}:
+    for name in folder.files().keys() - outcome["skipped_lists"]:
         if name.endswith(SKIPPED_SUFFIX) and name.split(".part-")[0] in ours:
             folder.remove(name)
-    return Outcome(manifests, states, [])
+    return outcome | {"corpora": [*map(summary, manifests)]}
 
 
-def _write_parts(job: Job, sources: Sequence[Source], recipe: Recipe) -> list[dict[str, Any]]:
-    """Write this run's parts. Return every part's state if all are done, or else their own."""
-    options, first, size = recipe.options, sources[0], sum(map(size_of, sources))
-    is_read_once = isinstance(first, Given) and isinstance(first.records, Iterator)
+def _write_parts(job: Job, sources: Sequence[Source], recipe: Recipe) -> list[Record]:
+    """Write this run's parts. Return every part's record if all are done, or else their own."""
+    options, first, size = recipe.options, sources[0], sum(source.size for source in sources)
+    is_read_once = isinstance(first, Given) and first.head is not None
 
-    def write(numbers: Sequence[int], fast: bool) -> list[dict[str, Any]]:
+    def write(numbers: Sequence[int], fast: bool) -> list[Record]:
         write_one = partial(write_share, job, sources=sources, recipe=recipe, fast=fast)
         if options.ray:
-            return cluster.run_parts(write_one, job, options.ray)
+            return _run_on_ray(write_one, job, options.ray)
         with progress("Tokenizing", size * len(numbers) / job.num_parts or None) as advance:
             try:
                 again = options.overwrite and is_read_once
@@ -143,17 +119,17 @@ def _write_parts(job: Job, sources: Sequence[Source], recipe: Recipe) -> list[di
     numbers = [options.part[0]] if options.part else everything
     try:
         # If gigatoken went wrong, records that can be read only once could not be done again.
-        states = write(numbers, fast=not options.reference and not is_read_once)
+        records = write(numbers, fast=not options.reference and not is_read_once)
     except MismatchError as error:
         _log.warning("gigatoken is not used: %s. Starting again with tokenizers.", error)
-        states = write(numbers, fast=False)
+        records = write(numbers, fast=False)
     # The records are gone if another part's process has published them in the meantime.
-    if options.part and not job.missing_parts() and all(records := [*map(job.record, everything)]):
-        states = [record["state"] for record in records]
-    if len({state["engine"] for state in states}) > 1:
+    if options.part and not job.missing_parts() and all(done := [*map(job.record, everything)]):
+        records = done
+    if len({record["state"]["engine"] for record in records}) > 1:
         _log.warning("Some parts could not use gigatoken. Doing the others again without it.")
-        states = write(everything, fast=False)
-    return states
+        records = write(everything, fast=False)
+    return records
 
 
 def _tell_of_splits(files: dict[str, str], training_name: str) -> None:
@@ -166,16 +142,7 @@ def _tell_of_splits(files: dict[str, str], training_name: str) -> None:
         _log.log(level, "Keeping %s apart, as the split %s.", name_some(urls), name)
 
 
-def _read_template(given: str | os.PathLike[str] | None) -> str | None:
-    if given is None or (isinstance(given, str) and ("{{" in given or "{%" in given)):
-        return given
-    try:
-        return Path(given).expanduser().read_text("utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise ValueError(f"chat_template must be Jinja, or a file of it: {error}.") from None
-
-
-def _split_names(sources: Sequence[Source], recipe: Recipe) -> list[str]:
+def _splits(sources: Sequence[Source], recipe: Recipe) -> list[Manifest]:
     options = recipe.options
     names = {recipe.split_name(source.split) for source in sources}
     if not options.one_split and len(names) < len({source.split or "train" for source in sources}):
@@ -189,14 +156,15 @@ def _split_names(sources: Sequence[Source], recipe: Recipe) -> list[str]:
             "all the files first with one_split=True."
         )
     names |= {options.val_name} if options.val_fraction else set()
-    return sorted(names, key=lambda name: (name != options.name, name != options.val_name, name))
+    ordered = sorted(names, key=lambda name: (name != options.name, name != options.val_name, name))
+    return [*map(recipe.manifest, ordered)]
 
 
 def _settings(
     sources: Sequence[Source], recipe: Recipe, splits: list[Manifest], inputs: str | None
 ) -> dict[str, Any]:
     """Return what makes two runs the same job. A lone part checks the text itself as it reads."""
-    num_parts = cluster.count_parts(sources, recipe.options)
+    num_parts = _count_parts(sources, recipe.options)
     files = [(s.file.url, s.format, s.split) for s in sources if isinstance(s, Input)]
     options = {k: v for k, v in asdict(recipe.options).items() if k not in _NOT_SETTINGS}
     template = recipe.kind != "text" and recipe.chat_template
@@ -214,34 +182,68 @@ def _digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
-def _summed(states: list[dict[str, Any]], key: str) -> dict[str, int]:
-    return dict(sum((Counter(state[key]) for state in states), Counter[str]()))
+def _summed(states: list[dict[str, Any]]) -> Outcome:
+    outcome = {key: sum(state[key] for state in states) for key in ("num_records", "num_quoting")}
+    for key in ("left_out", "ignored"):
+        outcome[key] = dict(sum((Counter(state[key]) for state in states), Counter[str]()))
+    lists = [state["skipped_list"] for state in states if state["skipped_list"]]
+    return outcome | {"skipped_lists": lists, "engine": states[0]["engine"]}
 
 
-def _nothing_to_write(
-    empty: list[str], states: list[dict[str, Any]], options: Options
-) -> DataError:
-    message = f"The input holds nothing to store or learn for {name_some(empty)}."
-    if left_out := _summed(states, "left_out"):
-        message += f" Records left out: {left_out}."
-    if options.val_fraction:
-        message += (
-            " val_fraction holds out whole texts, and with few it leaves one split empty. For one "
-            "long text, pass per_line=True, or hold out its end with `corpus[-n:]`."
-        )
-    return DataError(message)
+def _count_parts(sources: Sequence[Source], options: Options) -> int:
+    """It depends on the input alone, so that a job can continue on a cluster of another size."""
+    if not options.ray:
+        return options.part[1] if options.part else 1
+    part_size = _PART_BYTES if isinstance(sources[0], Input) else _PART_RECORDS
+    return min(max(_FEWEST_PARTS, sum(each.size for each in sources) // part_size), _MOST_PARTS)
 
 
-def _warn_of_losses(report: Report) -> None:
-    def warn(count: int, what: str) -> None:
-        _log.warning("%s of %s records %s.", f"{count:,}", f"{report.num_records:,}", what)
+def _run_on_ray(write: Callable[[int], Any], job: Job, address: bool | str) -> list[Any]:
+    """Return what `write` gives for each part. Ray starts a task again if its worker is lost."""
+    with needing_extra("ray", "Running on Ray"):
+        import ray
+    with ExitStack() as stack:
+        if not ray.is_initialized():
+            try:
+                where = address if isinstance(address, str) else None
+                ray.init(where, include_dashboard=False, logging_level=logging.WARNING)
+            except (ConnectionError, ValueError) as error:
+                raise StreamtokError(f"Could not reach the Ray cluster: {error}") from error
+            stack.callback(ray.shutdown)
+        remote = ray.remote(num_cpus=1, max_retries=_RETRIES)(_run_part)
+        # This pickler keeps a store's credentials, which the workers need.
+        shared = ray.put(bytes(ForkingPickler.dumps((write, job))))
+        tasks = [remote.remote(shared, number) for number in range(job.num_parts)]
+        waiting = [*tasks]
+        try:
+            with progress("Tokenizing on Ray", len(tasks)) as advance:
+                while waiting:
+                    (done,), waiting = ray.wait(waiting)
+                    if isinstance(failure := ray.get(done), Exception):
+                        raise failure
+                    advance(1)
+            return ray.get(tasks)
+        except ray.exceptions.RayError as error:
+            raise StreamtokError(
+                f"Ray could not finish the job. Run it again to continue. {error}"
+            ) from error
+        finally:
+            for task in waiting:
+                ray.cancel(task, force=True)
+            ray.wait(waiting, num_returns=len(waiting), timeout=60)
 
-    for reason, count in report.left_out.items():
-        warn(count, f"were left out ({reason})")
-    for part, count in report.ignored.items():
-        warn(count, f"were stored without {PARTS[part]}")
-    if report.num_quoting:
-        advice = 'If the text was formatted on purpose, pass special_tokens="parse"'
-        warn(report.num_quoting, f"quote a special token, which was stored as characters. {advice}")
-    if report.skipped_lists:
-        _log.warning("The bad records are listed in %s.", name_some(report.skipped_lists))
+
+def _run_part(shared: bytes, number: int) -> Any:
+    """Our own errors are returned, so that the user sees them without Ray's wrapping."""
+    os.environ.setdefault("RAYON_NUM_THREADS", "1")  # Ray runs a task for each core.
+    write, job = _unpickled(shared)
+    try:
+        if not job.drafts.files():
+            raise StorageError(
+                f"A worker cannot see the job in {job.folder.url()}. Write to a bucket, or to a "
+                "filesystem that every node has."
+            )
+        return write(number)
+    except (StreamtokError, MismatchError, ValueError) as error:
+        kinds = (DataError, StorageError, MismatchError, ValueError, StreamtokError)
+        return next(kind for kind in kinds if isinstance(error, kind))(str(error))

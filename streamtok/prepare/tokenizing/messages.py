@@ -11,8 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from streamtok.prepare.tokenizing.documents import shown
-from streamtok.prepare.tokenizing.records import BadRecordError
+from streamtok.prepare.tokenizing.documents import BadRecordError, shown
 
 Messages: TypeAlias = list[dict[str, Any]]
 """Each has a `role`, text as `content`, and perhaps `tool_calls` and all the `REASONING_KEYS`. One
@@ -88,8 +87,9 @@ def _message(given: Any) -> dict[str, Any]:
             f"has a message from {shown(speaker)}. The roles are system, user, assistant and tool"
         )
     content = given.pop("content", given.pop("value", None))
-    if role in RESULT_ROLES and isinstance(content, dict):
-        content = _as_json(content)
+    if role in RESULT_ROLES and not isinstance(content, str | None):
+        is_typed = isinstance(content, list) and content and all(map(_kind, content))
+        content = content if is_typed else _as_json(content)
     if type(content) is str and not given and speaker != "function_call":
         return {"role": role, "content": content}
 
@@ -98,8 +98,7 @@ def _message(given: Any) -> dict[str, Any]:
         calls, content = calls + listed(content), ""
     if content is None and role == "assistant":
         content = ""
-    is_typed = isinstance(content, list) and (content or role not in RESULT_ROLES)
-    parts = [*map(_part, content)] if is_typed else [("text", _text(content))]
+    parts = [*map(_part, content)] if isinstance(content, list) else [("text", _text(content))]
     thoughts = dict.fromkeys(_text(given.pop(key, "")) for key in REASONING_KEYS)
     parts += [("reasoning", text) for text in thoughts]
     parts += [(name, "") for key, name in MEDIA.items() if given.pop(key, None)]
@@ -116,15 +115,19 @@ def _message(given: Any) -> dict[str, Any]:
     return message | ({} if all(flags) or role != "assistant" else {"weight": 0}) | given
 
 
-def _part(part: Any) -> tuple[str, str]:
-    """Return the kind and the text of one of a message's typed parts."""
+def _kind(part: Any) -> str | None:
+    """Return what one of a message's typed parts holds, or None if it is no such part."""
     kind = str(part.get("type")) if isinstance(part, dict) else ""
     if re.search("image|audio|video|file", kind):
-        return "images" if "image" in kind else "attachments", ""
-    if not (kind.endswith("text") or kind in REASONING_KEYS):
+        return "images" if "image" in kind else "attachments"
+    return "reasoning" if kind in REASONING_KEYS else "text" if kind.endswith("text") else None
+
+
+def _part(part: Any) -> tuple[str, str]:
+    if (kind := _kind(part)) is None:
         raise BadRecordError(f"has {shown(part)} in a message, where a part of text should be")
-    text = _text(part.get("text", part.get("value", part.get(kind))))
-    return "reasoning" if kind in REASONING_KEYS else "text", text
+    text = part.get("text", part.get("value", part.get(part["type"])))
+    return kind, "" if kind in MEDIA.values() else _text(text)
 
 
 def _text(value: Any) -> str:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from numpy.typing import DTypeLike
 
@@ -38,7 +39,7 @@ class Options:
     skip_bad: bool
     special_tokens: str
     train_on: str
-    chat_template: str | os.PathLike[str] | None
+    chat_template: str | None
     ignore: tuple[str, ...]
     eos_id: int | None
     no_eos: bool
@@ -56,6 +57,11 @@ class Options:
     reference: bool
     ray: bool | str
     part: tuple[int, int] | None
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether other ranks may be making the same call."""
+        return os.environ.get("WORLD_SIZE", "1") not in ("", "1") and not self.part
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -106,3 +112,12 @@ def part_of(given: str | tuple[int, int] | None) -> tuple[int, int] | None:
     if not numbers or not int(numbers[1]) < int(numbers[2]) <= MAX_SHARDS:
         raise ValueError(f"part must be I/N, with I from 0 to N - 1, such as 0/8, not {text!r}.")
     return int(numbers[1]), int(numbers[2])
+
+
+def template_text(given: str | os.PathLike[str] | None) -> str | None:
+    if given is None or (isinstance(given, str) and ("{{" in given or "{%" in given)):
+        return given
+    try:
+        return Path(given).expanduser().read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"chat_template must be Jinja, or a file of it: {error}.") from None

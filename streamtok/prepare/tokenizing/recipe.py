@@ -3,7 +3,8 @@
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -11,41 +12,49 @@ import numpy as np
 from streamtok.errors import name_some
 from streamtok.formats.layout import Manifest
 from streamtok.formats.raw import checked_dtype
+from streamtok.formats.support.columns import Documents
+from streamtok.prepare.tokenizing import engines
 from streamtok.prepare.tokenizing.chats import Chats
 from streamtok.prepare.tokenizing.conversations import COLUMNS, HEADINGS, kind_of
-from streamtok.prepare.tokenizing.documents import cut, kept_values, prepare_text
-from streamtok.prepare.tokenizing.encoder import Encoder
-from streamtok.prepare.tokenizing.engines import Bytes, Fast, Reference, fast_engine
+from streamtok.prepare.tokenizing.documents import (
+    BadRecordError,
+    Document,
+    LeftOut,
+    Prepared,
+    cut,
+    kept_values,
+    prepare_text,
+    segments_of,
+)
+from streamtok.prepare.tokenizing.engines import Engine, Reference, split, without_context
 from streamtok.prepare.tokenizing.options import Options
-from streamtok.prepare.tokenizing.records import BadRecordError, LeftOut, Prepared, Reading
-from streamtok.prepare.tokenizing.specials import Specials
+from streamtok.prepare.tokenizing.readers import Reading
 from streamtok.prepare.tokenizing.templates import Template
-from streamtok.prepare.tokenizing.tokenizers import Tokenizer
+from streamtok.prepare.tokenizing.tokenizers import Specials, Tokenizer
+from streamtok.prepare.writer.documents import with_edge
 
 
 @dataclass(frozen=True)
 class Recipe:
     options: Options
     tokenizer: Tokenizer
-    template: str | None
-    """The text of the chat template that the options name, if they do."""
     kind: str | None = None
     """`text`, `conversations` or `pairs`, once the first records have shown which."""
 
     def __reduce__(self) -> Any:
         # Only templates need transformers, which takes a worker seconds to import.
         tokenizer = replace(self.tokenizer, loaded=None) if self.kind == "text" else self.tokenizer
-        return Recipe, (self.options, tokenizer, self.template, self.kind)
+        return Recipe, (self.options, tokenizer, self.kind)
 
     def for_records(self, head: list[Any]) -> "Recipe":
-        records = [record for record in head if isinstance(record, Mapping)]
-        recipe = replace(self, kind=kind_of(records, self.options.field, bool(self.chat_template)))
-        if recipe.kind == "text" and (self.template or self.options.train_on == "last"):
+        options, records = self.options, [record for record in head if isinstance(record, Mapping)]
+        recipe = replace(self, kind=kind_of(records, options.field, bool(self.chat_template)))
+        if recipe.kind == "text" and (options.chat_template or options.train_on == "last"):
             raise ValueError(
                 "chat_template and train_on are for conversations, but the first records hold "
                 f"none. Their fields are: {name_some([*map(str, records[0] if records else [])])}."
             )
-        if recipe.kind == "pairs" and self.options.train_on == "all":
+        if recipe.kind == "pairs" and options.train_on == "all":
             raise ValueError('Only the answers of a pair count. Leave out train_on="all".')
         return recipe
 
@@ -96,7 +105,7 @@ class Recipe:
     @property
     def chat_template(self) -> str | dict[str, str] | None:
         """A tokenizer may have several, by name."""
-        return self.template or getattr(self.tokenizer.loaded, "chat_template", None)
+        return self.options.chat_template or getattr(self.tokenizer.loaded, "chat_template", None)
 
     @cached_property
     def dtype(self) -> str:
@@ -121,12 +130,23 @@ class Recipe:
             separator=None if end_id is None else self.tokenizer.special_tokens.get(end_id),
             headings=frozenset(names),
             columns=frozenset([*needed, *(name.partition(".")[0] for name in needed)]),
-            cut=partial(cut, encode=self._encode),
+            cut=lambda stretches: cut(stretches, self._reference.encode),
         )
 
-    def encoder(self, fast: bool) -> Encoder:
-        engine = self._fast if fast else None
-        return Encoder(self._reference, engine, self.dtype, *self.edges, str(self.kind))
+    def engine(self, fast: bool) -> Engine:
+        return self._fast if fast else self._reference
+
+    def encode(self, documents: list[Document], engine: Engine) -> Documents:
+        """Return their ids, with the tokens around each text and the mask of what is learnt."""
+        texts, dropped, starts, ends, *_ = zip(*documents, strict=True)
+        if self.kind == "text":
+            encoded = Documents(*without_context(engine.encode([*texts]), np.array(dropped)))
+        else:
+            encoded = _masked(documents, engine, self._reference)
+        encoded = encoded._replace(tokens=encoded.tokens.astype(self.dtype, copy=False))
+        encoded = with_edge(encoded, self.edges[1], at_end=True, wanted=ends, is_learnt=True)
+        encoded = with_edge(encoded, self.edges[0], at_end=False, wanted=starts)
+        return _with_equal_prompts(encoded) if self.kind == "pairs" else encoded
 
     def prepare(self, record: Any) -> Prepared | LeftOut:
         """Return what to store of a record. Raises `BadRecordError`."""
@@ -136,7 +156,8 @@ class Recipe:
             raise record
         try:
             if self.kind == "text":
-                prepared = prepare_text(record, self.options.field, self._specials, self._encode)
+                encode = self._reference.encode
+                prepared = prepare_text(record, self.options.field, self._specials, encode)
             else:
                 prepared = self._chats.prepare(record)
         except UnicodeError:
@@ -144,13 +165,12 @@ class Recipe:
         if isinstance(prepared, LeftOut) or not self.options.keep:
             return prepared
         kept = kept_values(record, self.options.keep)
-        kept_bytes = ascii(kept).encode()
-        checksums = [zlib.crc32(kept_bytes, checksum) for checksum in prepared.checksums]
-        return prepared._replace(checksums=checksums, kept=kept)
+        checksum = zlib.crc32(ascii(kept).encode(), prepared.checksum)
+        return prepared._replace(checksum=checksum, kept=kept)
 
     @cached_property
     def _chats(self) -> Chats:
-        template = Template(self.tokenizer, self.template)
+        template = Template(self.tokenizer, self.options.chat_template)
         return Chats(template, self.options, are_pairs=self.kind == "pairs")
 
     @cached_property
@@ -160,13 +180,47 @@ class Recipe:
         return Specials(self.tokenizer.special_tokens, parse=self.options.special_tokens == "parse")
 
     @cached_property
-    def _reference(self) -> Reference | Bytes:
+    def _reference(self) -> Engine:
         spec = self.tokenizer.spec
-        return Reference(self._specials.respelt(spec)) if spec else Bytes()
+        return Reference(self._specials.respelt(spec)) if spec else engines.Bytes()
 
     @cached_property
-    def _fast(self) -> Fast | None:
-        return fast_engine(self._reference)
+    def _fast(self) -> Engine:
+        return engines.fastest(self._reference)
 
-    def _encode(self, texts: list[str]) -> Any:
-        return self._reference.encode(texts)
+
+def _masked(documents: list[Document], engine: Engine, reference: Engine) -> Documents:
+    """A token counts if any of its characters does."""
+    found = {} if isinstance(engine, Reference) else _by_segments(documents, engine)
+    if isinstance(reference, Reference):  # Bytes can be cut anywhere, so they leave no rest.
+        rest = [number for number in range(len(documents)) if number not in found]
+        offsets = reference.offsets([documents[number].text for number in rest])
+        for number, (ids, spans) in zip(rest, offsets, strict=True):
+            first = np.searchsorted(documents[number].switches, spans[:, 0], "right")
+            last = np.searchsorted(documents[number].switches, spans[:, 1], "left")
+            found[number] = np.array(ids, np.uint32), (first % 2 == 1) | (last > first)
+    all_ids, masks = zip(*(found[number] for number in range(len(documents))), strict=True)
+    return Documents(np.concatenate(all_ids), np.array([*map(len, all_ids)]), np.concatenate(masks))
+
+
+def _by_segments(documents: list[Document], engine: Engine) -> dict[int, tuple[Any, Any]]:
+    """Return the ids and mask of each document that gives the same ids when cut at its switches."""
+    segments = [segments_of(document.text, document.switches) for document in documents]
+    all_ids = iter(split(*engine.encode([*chain.from_iterable(segments)])))
+    found = {}
+    for number, whole in enumerate(split(*engine.encode([each.text for each in documents]))):
+        ids = [*islice(all_ids, len(segments[number]))]
+        if whole.tobytes() == np.concatenate(ids).tobytes():
+            found[number] = whole, (np.arange(len(ids)) % 2 == 1).repeat([*map(len, ids)])
+    return found
+
+
+def _with_equal_prompts(encoded: Documents) -> Documents:
+    """Where one answer's first token reaches into the prompt, both are scored from there."""
+    assert encoded.mask is not None
+    masks = split(encoded.mask, encoded.lengths)
+    for pair in zip(masks[::2], masks[1::2], strict=True):
+        firsts = [int(mask.argmax()) for mask in pair]
+        for mask, first in zip(pair, firsts, strict=True):
+            mask[min(firsts) : first] = True
+    return encoded

@@ -18,15 +18,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streamtok.errors import DataError
-from streamtok.prepare.tokenizing.encoder import Encoder, Tokens
-from streamtok.prepare.tokenizing.engines import step_chars
+from streamtok.formats.support.columns import Documents
+from streamtok.prepare.tokenizing.documents import BadRecordError, Document, LeftOut
+from streamtok.prepare.tokenizing.engines import Engine, Fast, step_chars
 from streamtok.prepare.tokenizing.inputs import SKIPPED_SUFFIX
 from streamtok.prepare.tokenizing.recipe import Recipe
-from streamtok.prepare.tokenizing.records import BadRecordError, Document, LeftOut
 from streamtok.prepare.tokenizing.sources import Source, reader_of, shares
 from streamtok.prepare.writer import shards
 from streamtok.prepare.writer.folders import Append
-from streamtok.prepare.writer.jobs import Job, Part
+from streamtok.prepare.writer.jobs import Job, Part, Record
 
 _log = logging.getLogger("streamtok")
 
@@ -48,33 +48,32 @@ def write_share(
     fast: bool,
     again: bool = False,
     advance: Callable[[float], None] = lambda amount: None,
-) -> dict[str, Any]:
-    """Write a part, or what is left of it. Return its state, which has its counts."""
+) -> Record:
+    """Write a part, or what is left of it. The state in its record has its counts."""
     done = job.record(number)
-    if earlier := done or job.record(number, "saved"):
-        was_fast = earlier["state"]["engine"] == "gigatoken"
+    if saved := done or job.record(number, "saved"):
+        was_fast = saved["state"]["engine"] == Fast.name
         if again or (was_fast and not fast):
             job.forget_part(number)
+            saved = {}
         elif done:
-            return done["state"]
+            return done
         else:
             _log.warning("Continuing after the tokens that are stored.")
             fast = was_fast
-    with job.part(number) as part:
-        with ExitStack() as stack:
-            share = _Share(job, number, part, recipe, recipe.encoder(fast), stack)
+    with job.part(number, saved) as part:
+        with _Share(part, saved, recipe, recipe.engine(fast)) as share:
             share.write(shares(sources, number, job.num_parts), advance)
-        part.finish(share.state())
-    return share.state()
+        return part.finish(share.state)
 
 
 @dataclass(slots=True)
 class _Split:
     """One corpus that the part writes, and how far through its documents the reading is."""
 
+    name: str
     writer: shards.ShardWriter
     num_stored: int
-    stored_checksum: int
     num_read: int = 0
     checksum: int = 0
 
@@ -86,49 +85,40 @@ class _Entry(NamedTuple):
     checksum_before: int
 
 
-class _Share:
-    def __init__(
-        self, job: Job, number: int, part: Part, recipe: Recipe, encoder: Encoder, stack: ExitStack
-    ) -> None:
-        self._folder, self._part, self._recipe, self._encoder = job.folder, part, recipe, encoder
-        self._stack = stack
-        saved = part.state["checksums"] if part.state else {}
+class _Share(ExitStack):
+    def __init__(self, part: Part, saved: Record, recipe: Recipe, engine: Engine) -> None:
+        super().__init__()
+        self._folder, self._part, self._recipe, self._engine = part.job.folder, part, recipe, engine
+        checksums = saved["state"]["checksums"] if saved else {}
         self._splits = {
-            name: _Split(writer, writer.num_stored, saved.get(name, 0))
-            for name, writer in part.splits.items()
+            name: _Split(name, writer, writer.num_stored) for name, writer in part.splits.items()
         }
-        self._num_records = self._num_quoting = 0
-        self._left_out: Counter[str] = Counter()
-        self._ignored: Counter[str] = Counter()
-        part_suffix = f".part-{number}" if job.num_parts > 1 else ""
+        part_suffix = f".part-{part.number}" if part.job.num_parts > 1 else ""
         self._skipped_name = f"{recipe.options.name}{part_suffix}{SKIPPED_SUFFIX}"
         self._append_skipped: Append | None = None
-
-    def state(self) -> dict[str, Any]:
-        return {
-            "checksums": {name: split.stored_checksum for name, split in self._splits.items()},
-            "engine": self._encoder.engine,
-            "num_records": self._num_records,
-            "num_quoting": self._num_quoting,
-            "left_out": dict(self._left_out),
-            "ignored": dict(self._ignored),
-            "skipped_list": self._append_skipped and self._skipped_name,
+        self.state: dict[str, Any] = {
+            "checksums": checksums,  # Of the documents in each split's complete shards.
+            "engine": engine.name,
+            "num_records": 0,
+            "num_quoting": 0,
+            "left_out": Counter(),
+            "ignored": Counter(),
+            "skipped_list": None,
         }
 
     def write(self, ranges: list[tuple[Source, range]], advance: Callable[[float], None]) -> None:
-        pending: deque[tuple[list[_Entry], Future[Tokens]]] = deque()
+        pending: deque[tuple[list[_Entry], Future[Documents]]] = deque()
         pool = ThreadPoolExecutor(_BATCHES_AT_ONCE, "streamtok-tokenize")
-        self._stack.callback(pool.shutdown, cancel_futures=True)
+        self.callback(pool.shutdown, cancel_futures=True)
         with closing(self._batches(self._entries(ranges, advance))) as batches:
             for batch in batches:
                 documents = [entry.document for entry in batch]
-                pending.append((batch, pool.submit(self._encoder.encode, documents)))
+                pending.append((batch, pool.submit(self._recipe.encode, documents, self._engine)))
                 if len(pending) > _BATCHES_AT_ONCE:
                     self._store(*pending.popleft())
         while pending:
             self._store(*pending.popleft())
-        for split in self._splits.values():
-            split.stored_checksum = split.checksum
+        self.state["checksums"] = {name: split.checksum for name, split in self._splits.items()}
 
     def _entries(
         self, ranges: list[tuple[Source, range]], advance: Callable[[float], None]
@@ -142,25 +132,25 @@ class _Share:
             may_hold_out = held_out_below > 0 and source_split is self._splits.get(options.name)
             for number, record in reader.records(advance):
                 is_new = type(record) is not Document or record.starts_text
-                self._num_records += is_new
+                self.state["num_records"] += is_new
                 try:
                     prepared = recipe.prepare(record)
                 except BadRecordError as error:
-                    self._skip(reader.name, reader.unit, reader.place(number), str(error))
+                    self._skip(reader.name, reader.unit, reader.num_before + number, str(error))
                     continue
                 if isinstance(prepared, LeftOut):
-                    self._left_out[prepared.reason] += 1
+                    self.state["left_out"][prepared.reason] += 1
                     continue
-                documents, checksums, key, kept, is_quoting, ignored = prepared
+                documents, checksum, key, kept, is_quoting, ignored = prepared
                 for name in ignored:
-                    self._ignored[name] += 1
+                    self.state["ignored"][name] += 1
                 was_quoting = was_quoting and not is_new  # A long text's pieces count once.
-                self._num_quoting += is_quoting and not was_quoting
+                self.state["num_quoting"] += is_quoting and not was_quoting
                 was_quoting = was_quoting or is_quoting
                 # Chosen by content, so that copies of a document never fall on both sides.
                 is_held_out = may_hold_out and _scrambled(key) < held_out_below
                 split = self._splits[options.val_name] if is_held_out else source_split
-                for document, checksum in zip(documents, checksums, strict=True):
+                for document in documents:
                     before = split.checksum
                     split.checksum = zlib.crc32(struct.pack("<I", checksum), before)
                     yield _Entry(document, kept, split, before)
@@ -172,13 +162,11 @@ class _Share:
                 "in a file and left out."
             )
         if self._append_skipped is None:
-            self._append_skipped = self._stack.enter_context(
-                self._folder.create(self._skipped_name)
-            )
-        self._append_skipped(
-            json.dumps({"file": name, unit: number, "why": reason}).encode() + b"\n"
-        )
-        self._left_out["bad"] += 1
+            self._append_skipped = self.enter_context(self._folder.create(self._skipped_name))
+            self.state["skipped_list"] = self._skipped_name
+        line = json.dumps({"file": name, unit: number, "why": reason})
+        self._append_skipped(f"{line}\n".encode())
+        self.state["left_out"]["bad"] += 1
 
     def _batches(self, entries: Iterator[_Entry]) -> Generator[list[_Entry], None, None]:
         """Yield the documents that are not stored yet, having checked those that are."""
@@ -187,8 +175,9 @@ class _Share:
             "that it has already tokenized has changed. Run it as it was, or start again with "
             "overwrite=True."
         )
-        most_chars = min(BATCH_CHARS, step_chars() * (2 if self._encoder.fast else 1))
+        most_chars = min(BATCH_CHARS, step_chars() * (2 if isinstance(self._engine, Fast) else 1))
         documents_per_record = 2 if self._recipe.kind == "pairs" else 1
+        stored = self.state["checksums"]
         batch: list[_Entry] = []
         num_chars = 0
         for entry in entries:
@@ -200,29 +189,31 @@ class _Share:
                 if num_chars >= most_chars and len(batch) % documents_per_record == 0:
                     yield batch
                     batch, num_chars = [], 0
-            elif split.num_read == split.num_stored and split.checksum != split.stored_checksum:
+            elif split.num_read == split.num_stored and split.checksum != stored[split.name]:
                 raise changed
         if any(split.num_read < split.num_stored for split in self._splits.values()):
             raise changed
         if batch:
             yield batch
 
-    def _store(self, batch: list[_Entry], encoded: Future[Tokens]) -> None:
-        tokens = encoded.result()
+    def _store(self, batch: list[_Entry], encoded: Future[Documents]) -> None:
         for split in self._splits.values():
             if not (entries := [entry for entry in batch if entry.split is split]):
                 continue
-            ids, lengths, mask = tokens
+            ids, lengths, mask = encoded.result()[:3]
             if len(entries) < len(batch):
-                ids, lengths, mask = tokens.of(np.array([entry.split is split for entry in batch]))
+                is_ours = np.array([entry.split is split for entry in batch])
+                wanted, lengths = is_ours.repeat(lengths), lengths[is_ours]
+                ids, mask = ids[wanted], None if mask is None else mask[wanted]
             names = enumerate(self._recipe.options.keep)
             columns = {name: [entry.kept[place] for entry in entries] for place, name in names}
             num_shards, first = len(split.writer.shards), split.writer.num_documents
             split.writer.add(lengths, shards.reader_of(ids, mask), columns)
             if len(split.writer.shards) > num_shards:
                 # A shard is completed by the first document that does not fit in it.
-                split.stored_checksum = entries[split.writer.num_stored - first].checksum_before
-                self._part.save(self.state())
+                unstored = entries[split.writer.num_stored - first]
+                self.state["checksums"][split.name] = unstored.checksum_before
+                self._part.save(self.state)
 
 
 def _scrambled(checksum: int) -> int:

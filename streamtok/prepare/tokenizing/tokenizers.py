@@ -1,8 +1,10 @@
-"""A model's tokenizer as `AutoTokenizer` loads it, or plain bytes."""
+"""A model's tokenizer as `AutoTokenizer` loads it, or plain bytes, and its special tokens."""
 
 import hashlib
 import json
 import os
+import re
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -33,11 +35,6 @@ class Tokenizer:
         record = {"name": self.name, "vocab_size": self.vocab_size, "sha256": self.sha256}
         return record | ({"vocabulary": describe_vocabulary(self.spec)} if self.spec else {})
 
-    def decode(self, ids: Sequence[int]) -> str:
-        if self.loaded is None:
-            return bytes(id for id in ids if id < 256).decode(errors="replace")
-        return self.loaded.backend_tokenizer.decode(list(ids), skip_special_tokens=False)
-
     def text_of(self, ids: Sequence[int], *separators: int | None) -> str:
         """Decode a corpus's ids. Only its separators may lie outside the vocabulary."""
         for id in ids:
@@ -46,13 +43,15 @@ class Tokenizer:
                     f"The corpus holds the id {id}, but {self.name!r} has only "
                     f"{self.vocab_size:,} tokens. Check tokenizer= and dtype=."
                 )
-        return self.decode(ids)
+        if self.loaded is None:
+            return bytes(id for id in ids if id < 256).decode(errors="replace")
+        return self.loaded.backend_tokenizer.decode(list(ids), skip_special_tokens=False)
 
 
 def load_tokenizer(source: Any, *, download: bool = True) -> Tokenizer:
     """Take `"bytes"`, a name on the Hub, a folder, a `tokenizer.json`, or a loaded tokenizer.
 
-    >>> load_tokenizer("bytes").decode([104, 195, 169])
+    >>> load_tokenizer("bytes").text_of([104, 195, 169])
     'hé'
     """
     if source == "bytes":
@@ -139,3 +138,67 @@ def _added_around(loaded: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     ids, added = whole["input_ids"], whole["special_tokens_mask"]
     start, from_end = [*added, 0].index(0), [*reversed(added), 0].index(0)
     return tuple(ids[:start]), tuple(ids[max(start, len(ids) - from_end) :])
+
+
+class Specials:
+    """Keeps users' text from becoming special tokens, unless it is to `parse` them.
+
+    The tokenizer is rebuilt with each special token under a random spelling that no text holds, and
+    the same id. So `</s>` is encoded as characters, even where the vocabulary has it as a word too
+    or a normalizer produces it, and whoever means the token writes the new spelling.
+    """
+
+    def __init__(self, tokens: Mapping[int, str], *, parse: bool) -> None:
+        self._secret = secrets.token_hex(8)
+        # A token of one character is how that character is written.
+        self._tokens = {} if parse else {id: text for id, text in tokens.items() if len(text) > 1}
+        self._spellings = {text: f"<{self._secret}{id}>" for id, text in self._tokens.items()}
+        longest_first = sorted(self._spellings, key=len, reverse=True)
+        self._pattern = re.compile("|".join(map(re.escape, longest_first)) or r"\A(?!)")
+        self._shield = secrets.token_hex(8)
+
+    def are_in(self, text: str) -> bool:
+        return bool(self._tokens) and self._pattern.search(text) is not None
+
+    def shielded(self, value: Any) -> Any:
+        """Break up the tokens that a JSON value quotes, so that `meant` passes over them."""
+        if isinstance(value, str):
+            while self.are_in(value):  # Tokens may overlap.
+                value = self._pattern.sub(self._broken_up, value)
+            return value
+        if isinstance(value, dict):
+            return {self.shielded(key): self.shielded(item) for key, item in value.items()}
+        return [*map(self.shielded, value)] if isinstance(value, list) else value
+
+    def _broken_up(self, token: re.Match[str]) -> str:
+        return token[0][0] + self._shield + token[0][1:]
+
+    def meant(self, text: str) -> str:
+        """Respell the tokens in a template's output, and restore the text that was shielded."""
+        if not self._tokens:
+            return text
+        respelt = self._pattern.sub(lambda token: self._spellings[token[0]], text)
+        return respelt.replace(self._shield, "")
+
+    def respelt(self, spec: str) -> str:
+        """Return a `tokenizer.json` that knows these tokens by their new spellings alone."""
+        if not self._tokens:
+            return spec
+        fields = json.loads(spec)
+        model = fields["model"]
+        by_id = {id: self._spellings[text] for id, text in self._tokens.items()}
+        for token in fields["added_tokens"]:
+            token["content"] = by_id.get(token["id"], token["content"])
+        if isinstance(model["vocab"], list):
+            for id in by_id.keys() & range(len(model["vocab"])):
+                model["vocab"][id][0] = by_id[id]
+            return json.dumps(fields)
+        gone = {word: by_id[id] for word, id in model["vocab"].items() if id in by_id}
+        model["vocab"] = {gone.get(word, word): id for word, id in model["vocab"].items()}
+        if model.get("unk_token") in gone:
+            model["unk_token"] = gone[model["unk_token"]]
+        if "merges" in model:
+            model["merges"] = [
+                pair for pair in model["merges"] if not gone.keys() & {*pair, "".join(pair)}
+            ]
+        return json.dumps(fields)

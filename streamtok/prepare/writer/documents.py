@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from streamtok.corpus import common_dtype
 from streamtok.errors import DataError, name_some
@@ -45,9 +45,8 @@ def flat_tokens(documents: Any) -> NDArray[Any] | None:
 
 def batches_of(documents: Any, options: OpenOptions, keep: Sequence[str]) -> Iterator[Batch]:
     """Yield an even number of documents at a time, so that no pair is parted, and then the rest."""
-    dataset_type: Any = getattr(sys.modules.get("datasets"), "Dataset", ())
     # With a custom format, a function changes the rows as they are read.
-    if isinstance(documents, dataset_type) and documents.format["type"] != "custom":
+    if is_dataset(documents) and documents.format["type"] != "custom":
         yield from _dataset_batches(documents, options, keep)
         return
     held, num_tokens = [], 0
@@ -163,23 +162,39 @@ def _refuse_padded(documents: Documents, options: OpenOptions) -> None:
         )
 
 
-def ended(documents: Documents, eos_id: int | None) -> Documents:
-    """Append `eos_id` where it is lacking, masked like the token before it.
+def with_edge(
+    documents: Documents,
+    added: tuple[int, ...],
+    *,
+    at_end: bool,
+    wanted: ArrayLike = True,
+    is_learnt: bool = False,
+) -> Documents:
+    """Add ids at one edge of each wanted document, unless it has the outermost already.
 
-    >>> ended(Documents(np.array([5, 0, 6]), np.array([2, 0, 1])), 0)[:2]
+    Those at the end are learnt if the token before them is, or with `is_learnt`.
+
+    >>> with_edge(Documents(np.array([5, 0, 6]), np.array([2, 0, 1])), (0,), at_end=True)[:2]
     (array([5, 0, 0, 6, 0]), array([2, 1, 2]))
     """
-    if eos_id is None:
+    if not added or not np.any(wanted):
         return documents
     tokens, lengths, mask = documents[:3]
-    ends, filled = np.cumsum(lengths), lengths > 0
-    lacking, trained = np.ones(len(lengths), bool), np.zeros(len(lengths), bool)
-    lacking[filled] = tokens[ends[filled] - 1] != eos_id
+    edges, filled = np.cumsum(lengths) - (0 if at_end else lengths), lengths > 0
+    outermost = edges[filled] - at_end
+    lacking, learnt = np.full(len(lengths), wanted), np.full(len(lengths), is_learnt)
+    lacking[filled] &= tokens[outermost] != added[-at_end]
+    places = edges[lacking].repeat(len(added))
     if mask is not None:
-        trained[filled] = mask[ends[filled] - 1]
-        mask = np.insert(mask, ends[lacking], trained[lacking])
-    wide = tokens.astype(common_dtype([tokens.dtype, np.min_scalar_type(eos_id)]), copy=False)
-    return Documents(np.insert(wide, ends[lacking], eos_id), lengths + lacking, mask)
+        learnt[filled] |= np.logical_and(mask[outermost], at_end)
+        mask = np.insert(mask, places, learnt[lacking].repeat(len(added)))
+    wide = tokens.astype(common_dtype([tokens.dtype, np.min_scalar_type(max(added))]), copy=False)
+    tokens = np.insert(wide, places, np.tile(added, lacking.sum()))
+    return Documents(tokens, lengths + lacking * len(added), mask)
+
+
+def is_dataset(records: Any) -> bool:
+    return isinstance(records, getattr(sys.modules.get("datasets"), "Dataset", ()))
 
 
 def _is_tokens_and_mask(value: Any) -> bool:

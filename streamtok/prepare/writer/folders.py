@@ -6,6 +6,7 @@ import os
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -40,12 +41,12 @@ def safe_reason(error: Exception, store: Store) -> str:
     return redact(f"{type(error).__name__}: {error}".rstrip(":. "), store)
 
 
+@dataclass
 class Folder:
     """Methods take names relative to the folder, which may start with a subfolder."""
 
-    def __init__(self, store: Store, path: str) -> None:
-        self.store = store
-        self.path = path
+    store: Store
+    path: str
 
     def url(self, name: str = "") -> str:
         return self.store.url(f"{self.path}/{name}".removesuffix("/"))
@@ -139,7 +140,9 @@ class Folder:
         self._for_each(self.remove, names)
 
     def remove_if_empty(self, subfolder: str) -> None:
-        """Buckets have no folders."""
+        if self.store.is_local:  # Buckets have no folders.
+            with contextlib.suppress(OSError):
+                os.rmdir(Path(self.path, subfolder))
 
     @cached_property
     def _filesystem(self) -> Any:
@@ -215,14 +218,6 @@ class LocalFolder(Folder):
                 with Path(self.path, name).open("xb") as file:
                     file.write(data)
         return self.read(name)
-
-    def move(self, old_name: str, new_name: str) -> None:
-        with self._reporting(new_name), contextlib.suppress(FileNotFoundError):
-            os.replace(Path(self.path, old_name), Path(self.path, new_name))
-
-    def remove_if_empty(self, subfolder: str) -> None:
-        with contextlib.suppress(OSError):
-            os.rmdir(Path(self.path, subfolder))
 
     @contextlib.contextmanager
     def _written_aside(self, name: str, data: bytes) -> Iterator[Path]:

@@ -1,7 +1,8 @@
 """A job: corpora that are written in one or more parts, and then appear together.
 
 Shards are written as drafts, which readers never see and which need no lock, and `swap` puts them
-in place. Of two jobs for one name, the later to start wins, and the other is refused.
+in place. Of two jobs for one name, the first to finish wins whole and the other is refused. Only
+one that may overwrite ends the others as it starts.
 """
 
 import json
@@ -11,44 +12,40 @@ import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from itertools import count, takewhile
+from typing import Any, TypeAlias
 
 from streamtok.errors import DataError, StorageError, StreamtokError, name_some
 from streamtok.formats import layout
-from streamtok.formats.layout import Manifest, ShardRecord, shard_file
-from streamtok.prepare.writer.drafts import Drafts
-from streamtok.prepare.writer.existing import files_of, to_replace
+from streamtok.formats.layout import MANIFEST_SUFFIX, SHARD_KINDS, Manifest, ShardRecord, shard_file
 from streamtok.prepare.writer.folders import Append, Folder
 from streamtok.prepare.writer.shards import ShardWriter, check_num_shards
-from streamtok.prepare.writer.swap import SwapPlan, changing, complete_swaps, swap
+from streamtok.prepare.writer.swap import Drafts, SwapPlan, changing, swap
 
 _log = logging.getLogger("streamtok")
 _NAME = re.compile(r"\w[\w.-]{0,199}")
 
+Record: TypeAlias = dict[str, Any]
+"""The `shards` that a part has completed, by split, and the `state` to go on from."""
 
-class EmptySplitError(DataError):
-    def __init__(self, names: list[str]) -> None:
-        self.names = names
-        super().__init__(
-            f"There are no tokens to write for {name_some(names)}. If the input is a generator, "
-            "check that nothing has used it up."
-        )
+
+class OtherWriterError(StorageError):
+    pass
 
 
 @contextmanager
 def begin(
     folder: Folder,
     splits: Sequence[Manifest],
-    *,
     shard_tokens: int,
     overwrite: bool,
     settings: dict[str, Any] | None = None,
-    num_parts: int = 1,
 ) -> Iterator["Job"]:
     """Start or join a job that writes `splits`, which are manifests with no shards yet.
 
     Runs with equal `settings` continue each other's work, so those must cover all that decides
-    the output, the other arguments included. Without them, a job is like no other.
+    the output, the other arguments and the number of `parts` included. Without them, a job has one
+    part and is like no other.
     """
     names = [split.name for split in splits]
     for name in names:
@@ -56,57 +53,46 @@ def begin(
             raise ValueError(
                 f'name must be a word of letters, digits, "_", "-" and ".", not {name!r}.'
             )
-    settings = json.loads(json.dumps(settings or {}))
-    drafts, job = Drafts(folder, names[0]), None
+    ours: dict[str, Any] = {"names": names, "settings": json.loads(json.dumps(settings or {}))}
+    num_parts = ours["settings"].get("parts", 1)
+    drafts, new_key, job = Drafts(folder, names[0]), secrets.token_hex(8), None
     try:
         with changing(folder, names):
             replaced = to_replace(folder, names, overwrite, with_companions=bool(settings))
-            key = _start(drafts, names, settings, overwrite, num_parts)
-            job = Job(drafts, key, tuple(splits), shard_tokens, num_parts, replaced)
+            jobs = drafts.jobs()
+            key = next((key for key in jobs if settings and jobs[key] == ours), new_key)
+            if not overwrite and (other := next(filter(drafts.has_saved, jobs.keys() - {key}), "")):
+                raise _cannot_continue(folder, jobs[other]["settings"], ours["settings"])
+            job = Job(folder, drafts, key, tuple(splits), shard_tokens, num_parts, replaced)
+            drafts.set_jobs(({} if overwrite else jobs) | {key: ours})
             for name in names:
                 if replaced[name] is None:  # Or the folder's other names would open without it.
                     folder.put(name + layout.UNFINISHED_SUFFIX, b"")
         yield job
     except BaseException:
         if job:
-            with suppress(StreamtokError):
-                job.give_up()
+            # This also completes a swap that has begun. A job stays if others may be at work on it.
+            with suppress(StreamtokError), changing(folder, names):
+                can_continue = num_parts > 1 or drafts.has_saved(new_key)
+                drafts.end_job(None if can_continue else new_key)
         raise
 
 
-def _start(
-    drafts: Drafts, names: list[str], settings: dict[str, Any], overwrite: bool, num_parts: int
-) -> str:
-    """Make ours the job of the drafts, and return its key."""
-    key, old = secrets.token_hex(8), drafts.load("job")
-    if not settings or settings != old.get("settings"):
-        if old.get("settings") and not overwrite and _has_saved(drafts):
-            theirs, why = old["settings"], "it was given other options"
-            if differing := next((k for k in settings if theirs.get(k) != settings[k]), None):
-                why = f"its {differing} was {theirs.get(differing)!r}, not {settings[differing]!r}"
-            raise DataError(
-                f"{drafts.folder.url()} holds an interrupted `streamtok tokenize` job, which "
-                f"cannot continue because {why}. Run it as it was, or start again with "
-                "overwrite=True."
-            )
-        drafts.clear()
-    elif num_parts > 1:
-        return old["key"]
-    elif saved := drafts.load(f"{old['key']}.0.done") or drafts.load(f"{old['key']}.0.saved"):
-        # Under a new key, since the earlier run may be alive, with a generator of its own.
-        drafts.save(f"{key}.0.saved", saved)
-    drafts.save("job", {"key": key, "names": names, "settings": settings})
-    return key
-
-
-def _has_saved(drafts: Drafts) -> bool:
-    return any(file.endswith((".saved", ".done")) for file in drafts.files())
+def _cannot_continue(folder: Folder, theirs: dict[str, Any], ours: dict[str, Any]) -> DataError:
+    why = "it was given other options"
+    if differing := next((name for name in ours if theirs.get(name) != ours[name]), None):
+        why = f"its {differing} was {theirs.get(differing)!r}, not {ours[differing]!r}"
+    return DataError(
+        f"{folder.url()} holds an interrupted `streamtok tokenize` job, which cannot continue "
+        f"because {why}. Run it as it was, or start again with overwrite=True."
+    )
 
 
 @dataclass(frozen=True)
 class Job:
     """Write each `part`, here or in any process that is sent this object, then `publish`."""
 
+    folder: Folder
     drafts: Drafts
     key: str
     splits: tuple[Manifest, ...]
@@ -115,88 +101,73 @@ class Job:
     replaced: dict[str, bytes | None]
     """The manifests that this job replaces or removes, as they were when it began."""
 
-    @property
-    def folder(self) -> Folder:
-        return self.drafts.folder
-
     @contextmanager
-    def part(self, number: int = 0) -> Iterator["Part"]:
-        """Write one part, going on from what it last saved. An exception drops the rest."""
+    def part(self, number: int = 0, saved: Record | None = None) -> Iterator["Part"]:
+        """Write one part, going on from what it `saved`. An exception drops the rest."""
         try:
             with ExitStack() as writers:
-                yield Part(self, number, writers)
+                yield Part(self, number, saved["shards"] if saved else {}, writers)
         except StorageError:
             self.check_current()  # A rival may have removed the drafts.
             raise
 
-    def record(self, number: int, kind: str = "done") -> dict[str, Any]:
-        """Return the `state` and `shards` that a part has stored, if any."""
+    def record(self, number: int, kind: str = "done") -> Record:
         return self.drafts.load(f"{self.key}.{number}.{kind}")
 
     def forget_part(self, number: int) -> None:
-        self.drafts.remove([f"{self.key}.{number}.{kind}" for kind in ("done", "saved")])
+        for kind in ("done", "saved"):
+            self.folder.remove(self.drafts.path(f"{self.key}.{number}.{kind}"))
 
     def missing_parts(self) -> list[int]:
         files = self.drafts.files()
-        missing = [n for n in range(self.num_parts) if f"{self.key}.{n}.done" not in files]
-        return missing if self.is_current() else []
+        self.check_current()
+        return [n for n in range(self.num_parts) if f"{self.key}.{n}.done" not in files]
 
     def publish(
-        self, receipt: Callable[[list[Manifest]], dict[str, str]] = lambda manifests: {}
+        self,
+        records: Sequence[Record],
+        receipt: Callable[[list[Manifest]], dict[str, str]] = lambda manifests: {},
+        why_empty: str = "If it is a generator, check that nothing has used it up.",
     ) -> list[Manifest]:
-        """Put the corpora in place with their `receipt`, unless parts are missing."""
+        """Put the corpora that all the parts' records describe in place, with their `receipt`."""
         with changing(self.folder, [*self.replaced]):
-            # Parts that finish together all get here, and all but one find the job over.
-            if self.num_parts > 1 and (self.missing_parts() or not self.is_current()):
-                return []
             self.check_current()
             listed, old_files = self.folder.files(), []
             for name, data in self.replaced.items():
                 if self.folder.read(name + layout.MANIFEST_SUFFIX) not in (None, data):
                     raise self._lost(name)
                 old_files += files_of(self.folder, name, listed)
-            manifests, moves = self._joined()
+            manifests, moves = self._joined(records)
             if empty := [manifest.name for manifest in manifests if not manifest.num_tokens]:
-                self.drafts.clear()
-                raise EmptySplitError(empty)
+                self.drafts.end_job(self.key)
+                raise DataError(
+                    f"The input has no tokens for {name_some(empty)}, so there is nothing to store "
+                    f"or learn. {why_empty}"
+                )
             texts = {manifest.file_name: manifest.encode().decode() for manifest in manifests}
+            texts |= receipt(manifests)
             removed = sorted({*old_files} - {*moves.values(), *texts})
-            swap(
-                self.folder, SwapPlan([*self.replaced], moves, removed, texts | receipt(manifests))
-            )
+            swap(self.folder, SwapPlan([*self.replaced], moves, removed, texts))
         for name in [*self.replaced][len(manifests) :]:
             _log.warning("Removed %r, which was written along with the replaced data.", name)
         return manifests
 
-    def give_up(self) -> None:
-        """Complete a swap that has begun. Otherwise remove the job, unless it can be continued."""
-        complete_swaps(self.folder, [self.drafts.name])
-        if self.num_parts == 1:
-            with changing(self.folder, [self.drafts.name]):
-                job = self.drafts.load("job")
-                can_continue = job.get("settings") and _has_saved(self.drafts)
-                if not job or (job["key"] == self.key and not can_continue):
-                    self.drafts.clear()
-
-    def is_current(self) -> bool:
-        return self.drafts.load("job").get("key") == self.key
-
     def check_current(self) -> None:
-        if not self.is_current():
+        if self.key not in self.drafts.jobs():
             raise self._lost(self.drafts.name)
 
     def _lost(self, name: str) -> StorageError:
-        return StorageError(
+        return OtherWriterError(
             f"Another writer is writing {name!r} in {self.folder.url()}, or has just done so. "
             "Write from one rank only, or give each writer a name of its own."
         )
 
-    def _joined(self) -> tuple[list[Manifest], dict[str, str]]:
+    def _joined(self, records: Sequence[Record]) -> tuple[list[Manifest], dict[str, str]]:
         """Return the manifests of all the parts' shards in order, and each draft's final name."""
         sizes, moves = self.drafts.files(), {}
         shards: dict[str, list[ShardRecord]] = {split.name: [] for split in self.splits}
-        for number in range(self.num_parts):
-            for name, drafted in self.record(number)["shards"].items():
+        for number, record in enumerate(records):
+            for name, drafted in record["shards"].items():
                 for shard in drafted:
                     files = {}
                     for draft, file in shard["files"].items():
@@ -216,37 +187,100 @@ class Job:
 
 
 class Part:
-    """One share of a job.
+    """One share of a job. `splits` has the writer of each corpus, by name."""
 
-    Attributes:
-        splits: The writer of each corpus, by name.
-        state: What an earlier run last gave `save` or `finish`, if anything.
-    """
-
-    def __init__(self, job: Job, number: int, writers: ExitStack) -> None:
-        self._job, self._number = job, number
-        saved = job.record(number) or job.record(number, "saved")
-        self.state = saved.get("state")
+    def __init__(self, job: Job, number: int, saved: dict[str, Any], writers: ExitStack) -> None:
+        self.job, self.number = job, number
         self.splits: dict[str, ShardWriter] = {}
         for split in job.splits:
-            shards = [ShardRecord(**shard) for shard in saved.get("shards", {}).get(split.name, [])]
-            draft = replace(split, name=f"{secrets.token_hex(8)}.{split.name}", shards=(*shards,))
+            shards = tuple(ShardRecord(**shard) for shard in saved.get(split.name, []))
+            name = f"{job.key}.{secrets.token_hex(8)}.{split.name}"
+            draft = replace(split, name=name, shards=shards)
             writer = ShardWriter(draft, job.shard_tokens, self._create)
             self.splits[split.name] = writers.enter_context(writer)
 
-    def save(self, state: Any, kind: str = "saved") -> None:
-        """Keep the shards that are complete, and what is needed to go on after them."""
-        self._job.check_current()
+    def save(self, state: Any, kind: str = "saved") -> Record:
+        """Return the part's record. With a `state`, store it for a later run to go on from."""
+        self.job.check_current()
         shards = {name: [*map(asdict, writer.shards)] for name, writer in self.splits.items()}
         record = {"state": state, "shards": shards}
-        self._job.drafts.save(f"{self._job.key}.{self._number}.{kind}", record)
+        if state is not None:
+            self.job.drafts.save(f"{self.job.key}.{self.number}.{kind}", record)
+        return record
 
-    def finish(self, state: Any = None) -> None:
+    def finish(self, state: Any = None) -> Record:
         for writer in self.splits.values():
             writer.close_shard()
-        self.save(state, "done")
+        # The settings of a lone part do not cover its input, so no other run may take it as done.
+        return self.save(state, "done" if self.job.num_parts > 1 else "saved")
 
     def _create(self, name: str) -> AbstractContextManager[Append]:
         if name.endswith(".bin"):  # So that a job that has lost stops within a shard.
-            self._job.check_current()
-        return self._job.folder.create(self._job.drafts.path(name))
+            self.job.check_current()
+        return self.job.folder.create(self.job.drafts.path(name))
+
+
+def to_replace(
+    folder: Folder, names: list[str], overwrite: bool, *, with_companions: bool
+) -> dict[str, bytes | None]:
+    """Return the manifest that each name has, then those of the splits written along with them."""
+    listed = folder.files()
+    files = [file for name in names for file in files_of(folder, name, listed)]
+    if files and not overwrite:
+        raise DataError(
+            f"{folder.url()} already holds {name_some(files, 3)}. Choose another folder or name, "
+            "or replace it with overwrite=True."
+        )
+    if with_companions and (first := read_manifest(folder, names[0])):
+        # Version 1 recorded no companions.
+        val = read_manifest(folder, "val") if first.version == 1 and "val" not in names else None
+        if val and val.version == 1 and val.tokenizer and val.tokenizer == first.tokenizer:
+            raise DataError(
+                f"{folder.url()} also holds 'val', whose files do not say whether it was held out "
+                "from the data that is replaced. Write both again, or move it away meanwhile."
+            )
+        for name, checksum in first.companions.items():
+            if (other := read_manifest(folder, name)) and other.checksum == checksum:
+                names = [*names, name]
+    return {name: folder.read(name + MANIFEST_SUFFIX) for name in names}
+
+
+def files_of(folder: Folder, name: str, listed: dict[str, int]) -> list[str]:
+    """Return this corpus's files, which alone may be replaced. Refuse any other in the way."""
+    manifest = read_manifest(folder, name)
+    ours: list[str] = []
+    if manifest and manifest.name == name:
+        ours = [*manifest.files]
+    elif name + MANIFEST_SUFFIX in listed:  # A damaged manifest still shows whose shards these are.
+        numbers = takewhile(lambda number: shard_file(name, number, "bin") in listed, count())
+        ours = [shard_file(name, number, kind) for number in numbers for kind in SHARD_KINDS]
+    if others := sorted({file for file in listed if layout.is_shard_file(file, name)} - set(ours)):
+        raise DataError(
+            f"{folder.url()} already holds {name_some(others, 3)}, which would pass for part of "
+            f"{name!r} but which no manifest lists. Choose another folder or name, or move that "
+            "away: overwriting replaces only what streamtok wrote."
+        )
+    return [file for file in (*ours, name + MANIFEST_SUFFIX) if file in listed]
+
+
+def read_manifest(folder: Folder, name: str) -> Manifest | None:
+    """Return None if it is missing or damaged."""
+    file = name + MANIFEST_SUFFIX
+    try:
+        return Manifest.decode(folder.url(file), folder.read(file) or b"")
+    except layout.NewerManifestError:
+        raise
+    except DataError:
+        return None
+
+
+def summary(manifest: Manifest) -> dict[str, Any]:
+    trained = [shard.num_trained for shard in manifest.shards if shard.num_trained is not None]
+    return {
+        "name": manifest.name,
+        "dtype": manifest.dtype,
+        "num_shards": len(manifest.shards),
+        "num_tokens": manifest.num_tokens,
+        "num_documents": manifest.num_documents,
+        "eos_id": manifest.eos_id,
+    } | ({"num_trained": sum(trained)} if trained else {})

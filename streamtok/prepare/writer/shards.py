@@ -4,22 +4,14 @@ import hashlib
 import struct
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamtok.errors import DataError
-from streamtok.formats.layout import (
-    MAX_SEQUENCE_TOKENS,
-    SHARD_KINDS,
-    SPAN_BYTES,
-    Manifest,
-    ShardRecord,
-    checksum_key,
-    encode_values,
-    shard_file,
-)
+from streamtok.formats import layout
+from streamtok.formats.layout import MAX_SEQUENCE_TOKENS, SPAN_BYTES, Manifest, ShardRecord
 from streamtok.limits import MAX_SHARDS
 from streamtok.prepare.writer.folders import Append
 from streamtok.storage.sealed import checksums_of
@@ -50,7 +42,7 @@ def reader_of(tokens: NDArray[Any], mask: NDArray[Any] | None = None) -> Reader:
     return lambda start, stop: (tokens[start:stop], None if mask is None else mask[start:stop])
 
 
-class ShardWriter:
+class ShardWriter(ExitStack):
     """Adds shards to those of a manifest, inside a `with` block.
 
     Attributes:
@@ -64,6 +56,7 @@ class ShardWriter:
         shard_tokens: int,
         create: Callable[[str], AbstractContextManager[Append]],
     ) -> None:
+        super().__init__()
         self.shards = [*manifest.shards]
         self.num_documents = self.num_stored
         self._name = manifest.name
@@ -71,14 +64,7 @@ class ShardWriter:
         self._shard_tokens = shard_tokens
         self._create = create
         self._dtype = np.dtype(manifest.dtype).newbyteorder("<")
-        self._stack = ExitStack()
         self._start_shard()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        self._stack.__exit__(*error)
 
     @property
     def num_stored(self) -> int:
@@ -141,18 +127,13 @@ class ShardWriter:
             line = b"[%b]\n" % b",".join(encoded)
             self._write("columns", line)
             columns.append({"name": name, "bytes": len(line), "kinds": sorted(kinds)})
-        for file in [self._files[kind] for kind in SHARD_KINDS if kind in self._files]:
+        for file in [self._files[kind] for kind in layout.SHARD_KINDS if kind in self._files]:
             self._write("crc", file.table())
-        self._stack.close()
-        self.shards.append(
-            ShardRecord(
-                self._num_tokens,
-                len(lengths) if self._lengths else None,
-                {self._file_name(kind): self._files[kind].record() for kind in sorted(self._files)},
-                self._num_trained if "mask" in self._files else None,
-                columns,
-            )
-        )
+        self.close()
+        files = {file.name: file.record() for _, file in sorted(self._files.items())}
+        num_documents = len(lengths) if self._lengths else None
+        trained = self._num_trained if "mask" in self._files else None
+        self.shards.append(ShardRecord(self._num_tokens, num_documents, files, trained, columns))
         self._start_shard()
 
     def _start_shard(self) -> None:
@@ -163,7 +144,7 @@ class ShardWriter:
 
     def _add_values(self, name: str, values: Any) -> None:
         try:
-            data, kinds = encode_values(values)
+            data, kinds = layout.encode_values(values)
         except (TypeError, ValueError) as error:
             raise DataError(
                 f"The field {name!r} cannot be kept: {error}. A column holds numbers, text, "
@@ -202,19 +183,16 @@ class ShardWriter:
             "Ids are never negative: to leave tokens out of the loss, pass (tokens, mask) tuples."
         )
 
-    def _file_name(self, kind: str) -> str:
-        return shard_file(self._name, len(self.shards), kind)
-
     def _write(self, kind: str, data: bytes | memoryview) -> None:
         if kind not in self._files:
-            append = self._stack.enter_context(self._create(self._file_name(kind)))
-            self._files[kind] = _CheckedFile(append)
+            name = layout.shard_file(self._name, len(self.shards), kind)
+            self._files[kind] = _CheckedFile(name, self.enter_context(self._create(name)))
         self._files[kind].write(data)
 
 
 class _CheckedFile:
-    def __init__(self, append: Append) -> None:
-        self._append = append
+    def __init__(self, name: str, append: Append) -> None:
+        self.name, self._append = name, append
         self._hash = hashlib.sha256()
         self._size = 0
         self._checksums: list[NDArray[np.uint32]] = []
@@ -230,8 +208,9 @@ class _CheckedFile:
         self._open_span = bytes(unchecked[whole:])
 
     def table(self) -> bytes:
+        key = layout.checksum_key(self._hash.hexdigest())
         checksums = np.concatenate([*self._checksums, checksums_of(memoryview(self._open_span))])
-        return (checksums ^ np.uint32(checksum_key(self._hash.hexdigest()))).astype("<u4").tobytes()
+        return (checksums ^ np.uint32(key)).astype("<u4").tobytes()
 
     def record(self) -> dict[str, Any]:
         return {"bytes": self._size, "sha256": self._hash.hexdigest()}

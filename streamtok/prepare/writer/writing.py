@@ -3,22 +3,31 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from streamtok.concurrency import map_concurrently
 from streamtok.corpus import Corpus
+from streamtok.corpus.digests import Digest, find_digests
 from streamtok.corpus.opening import checked_mask
+from streamtok.errors import DataError
 from streamtok.formats import OpenOptions
-from streamtok.formats.layout import Manifest
+from streamtok.formats.layout import Manifest, shared_record
 from streamtok.formats.raw import checked_dtype
 from streamtok.limits import MAX_TOKENS, checked_int
-from streamtok.prepare.writer.copying import copy_corpus, described_like, refuse_own_folder
-from streamtok.prepare.writer.documents import batches_of, ended, flat_tokens
-from streamtok.prepare.writer.folders import open_folder
+from streamtok.prepare.writer.documents import batches_of, flat_tokens, with_edge
+from streamtok.prepare.writer.folders import Folder, open_folder
 from streamtok.prepare.writer.jobs import begin
-from streamtok.prepare.writer.shards import reader_of
+from streamtok.prepare.writer.shards import Chunk, ShardWriter, reader_of
+from streamtok.progress import progress
+from streamtok.space.boundaries import has_boundaries
+from streamtok.space.columns import aligned, column_names, column_values
+from streamtok.space.tokens import stored_corpus
+from streamtok.storage import Session, with_session
 
 DEFAULT_SHARD_TOKENS = 1 << 28
 
@@ -91,21 +100,87 @@ def write(
         refuse_own_folder(documents, destination)
         documents = documents if eos_id is None else replace(documents, eos_id=eos_id)
         manifest = described_like(documents, manifest)
-    if (isinstance(documents, Corpus) or flat is not None) and options != OpenOptions():
-        raise ValueError("column, mask and document_index name keys, but there are no dicts.")
-    if flat is not None and keep:
-        raise ValueError("keep names keys, but there are no dicts.")
+    has_dicts = flat is None and not isinstance(documents, Corpus)
+    if (options != OpenOptions() and not has_dicts) or (keep and flat is not None):
+        raise ValueError("keep, column, mask and document_index name keys, but there are no dicts.")
 
-    with begin(destination, [manifest], shard_tokens=shard_tokens, overwrite=overwrite) as job:
-        with job.part() as part:
-            shards = part.splits[name]
-            if isinstance(documents, Corpus):
-                copy_corpus(documents, shards, keep)
-            elif flat is not None:
-                shards.add_tokens(len(flat), reader_of(flat))
-            else:
-                for batch, columns in batches_of(documents, options, keep or []):
-                    tokens, lengths, trained = ended(batch, eos_id)[:3]
-                    shards.add(lengths, reader_of(tokens, trained), columns)
-            part.finish()
-        job.publish()
+    with begin(destination, [manifest], shard_tokens, overwrite) as job, job.part() as part:
+        shards = part.splits[name]
+        if isinstance(documents, Corpus):
+            copy_corpus(documents, shards, keep)
+        elif flat is not None:
+            shards.add_tokens(len(flat), reader_of(flat))
+        else:
+            for batch, columns in batches_of(documents, options, keep or []):
+                ended = with_edge(batch, () if eos_id is None else (eos_id,), at_end=True)
+                shards.add(ended.lengths, reader_of(ended.tokens, ended.mask), columns)
+        job.publish([part.finish()])
+
+
+def refuse_own_folder(corpus: Corpus, destination: Folder) -> None:
+    resolve = os.path.realpath if destination.store.is_local else str
+    stored = stored_corpus(corpus).shards
+    folders = {shard.url.rpartition("/")[0] for shard in stored if "/" in shard.url}
+    # Folders are read recursively, so one further up would hold the tokens twice too.
+    inside = f"{resolve(destination.url())}/"
+    if any(f"{resolve(folder)}/".startswith(inside) for folder in folders):
+        raise ValueError(
+            f"{destination.url()} holds the corpus that is being copied, which would be replaced "
+            "or else be there twice. Write to another folder."
+        )
+
+
+def described_like(corpus: Corpus, manifest: Manifest) -> Manifest:
+    """Add what is known of a corpus to the manifest of its copy."""
+    is_whole = "slice" not in corpus.fingerprint and corpus.has_mask and corpus.has_index
+    are_pairs = is_whole and all(shard.pairs for shard in corpus.shards)
+    return replace(
+        manifest,
+        eos_id=corpus.eos_id,
+        bos_id=corpus.bos_id,
+        tokenizer=shared_record(shard.tokenizer for shard in corpus.shards),
+        pairs=manifest.pairs or are_pairs,
+    )
+
+
+def copy_corpus(corpus: Corpus, shards: ShardWriter, keep: Sequence[str] | None) -> None:
+    """Copy the columns to `keep`, or by default all of them."""
+    with_session(partial(_check_source, corpus))
+    names = column_names(corpus) if keep is None else keep
+    columns = {name: column_values(corpus, name, as_stored=True) for name in names}
+    copied = 0
+
+    def read(start: int, stop: int) -> Chunk:
+        advance(stop - start)
+        return with_session(partial(_fetch, corpus, copied + start, copied + stop))
+
+    with progress(f"Copying {corpus.num_tokens:,} tokens", corpus.num_tokens) as advance:
+        if not names and not has_boundaries(corpus):
+            shards.add_tokens(corpus.num_tokens, read)
+            return
+        for values in aligned({"": corpus.document_ends()} | columns):  # No column has that name.
+            ends = values.pop("")
+            shards.add(np.diff(ends, prepend=copied), read, values)
+            copied = int(ends[-1])
+    if copied != corpus.num_tokens:
+        raise DataError(f"A column of {corpus.shards[0].url} lacks values. Pass keep=[].")
+
+
+async def _fetch(corpus: Corpus, start: int, stop: int, session: Session) -> Chunk:
+    mask = await corpus.fetch(session, start, stop, "mask") if corpus.has_mask else None
+    return await corpus.fetch(session, start, stop), mask
+
+
+async def _check_source(corpus: Corpus, session: Session) -> None:
+    """Compare the checksums that reading does not, or the copy would give damage new ones."""
+    stored = stored_corpus(corpus).shards
+    unchecked = [shard for shard in stored if not shard.checks_reads]
+    digests = [*chain.from_iterable(await find_digests(unchecked, session))]
+
+    async def check(digest: Digest) -> None:
+        await digest.check(session)
+        advance(digest.file.size)
+
+    if total := sum(digest.file.size for digest in digests):
+        with progress(f"Checking {total:,} bytes against their checksums", total) as advance:
+            await map_concurrently(check, digests, at_once=4)

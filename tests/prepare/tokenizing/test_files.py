@@ -1,7 +1,9 @@
 import bz2
 import gzip
+import io
 import json
 import lzma
+import zipfile
 
 import pyarrow as pa
 import pytest
@@ -9,7 +11,6 @@ import zstandard
 
 import streamtok as st
 from streamtok.prepare.tokenizing import documents, readers
-from streamtok.prepare.tokenizing.readers import json_values
 from tests.cli.running import error_of, run, run_json
 from tests.prepare.tokenizing.helpers import BYTES, jsonl, lines_of, parquet, texts_in
 from tests.prepare.writer.helpers import contents
@@ -30,6 +31,13 @@ def arrow(new):
     with new(sink, records.schema) as writer:
         writer.write_table(records, 2)
     return sink.getvalue().to_pybytes()
+
+
+def zipped(data, names=("a.jsonl", "__MACOSX/._a.jsonl")):
+    with zipfile.ZipFile(sink := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name in names:
+            archive.writestr(name, data)
+    return sink.getvalue()
 
 
 def long_zstd(data):
@@ -54,6 +62,9 @@ FILES = {
     "arrays.json": (json.dumps(RECORDS[:1]) + "[]\n" + json.dumps(RECORDS[1:])).encode(),
     "comma.csv": BOM + table(","),
     "semicolon.csv": b"\r\n" + table(";") + b";\r\n",
+    "sep.csv": BOM + b"sep=;\r\nA title, and more;\r\n" + table(";"),
+    "title.csv": b'"A title\r\nof two lines",\r\nExported,today\r\n,\r\n' + table(","),
+    "title.tsv": b'The "best" texts\r\n' + table("\t"),
     "typed.csv": table(", ").replace(b"text", b"Text"),
     "tabs.tsv": table("\t"),
     "cat.csv": BOM + table(",", TEXTS[:1]) + BOM + table(",", TEXTS[1:]),
@@ -68,6 +79,7 @@ FILES = {
     "a.csv.xz": lzma.compress(table(",")),
     "a.arrow.bz2": bz2.compress(arrow(pa.ipc.new_stream)),
     "a.feather.xz": lzma.compress(arrow(pa.ipc.new_file)),
+    "a.jsonl.zip": zipped(jsonl(TEXTS)),
     "a.parquet.gz": gzip.compress(parquet(TEXTS)),
 }
 
@@ -77,7 +89,7 @@ def test_every_container_gives_the_same_documents_whole_or_in_parts(save, out, n
     source = save(name, FILES[name])
     whole = st.tokenize(source, out, tokenizer="bytes")
     assert texts_in(out) == TEXTS
-    monkeypatch.setattr(json_values, "READ_SIZE", 5)
+    monkeypatch.setattr(readers, "READ_SIZE", 5)
     for number in (2, 0, 3, 1):
         shared = st.tokenize(source, out / "parts", tokenizer="bytes", part=(number, 4))
     assert texts_in(out / "parts") == TEXTS
@@ -127,14 +139,15 @@ BAD_FILES = {
     "quote.csv": (b'id,text\n1,"a\n2,b\n', "is no table from line 2"),
     "other.csv": (b"id;body\n1;a\n", "starts with id, body"),
     "twice.csv": (b"text,text\na,b\n", "column once"),
-    "title.csv": (b"A title\nid,text\n1,a\n", "remove the lines above the header"),
+    "title.csv": (b"A title\n\nid,text\n1,a,b\n", "line 4, has 3 cells"),
     "reordered.csv": (b"id,text,\n1,a,\ntext,id\nb,2\n", "columns in another order"),
     "wide.txt": ("a b".encode("utf-16-le"), "has bytes that are not text"),
     "number.parquet": (parquet([1, 2]), "row 1, has 1 as"),
     "cut.parquet": (parquet(TEXTS)[:-9], "Check that it is whole"),
     "cut.txt.gz": (gzip.compress(b"text")[:-9], "Check that it is whole"),
     "cut.jsonl.zst": (zstandard.compress(jsonl(TEXTS))[:-9], "Check that it is whole"),
-    "a.txt.zip": (b"PK", "Unpack an archive first"),
+    "two.txt.zip": (zipped(b"a", ["a.txt", "b.txt"]), "holds 2 files"),
+    "a.tar": (b"a", "Unpack an archive first"),
     "data.dat": (b"a,b", "--format"),
 }
 
@@ -151,7 +164,6 @@ def test_bad_input_is_refused_by_file_and_line_and_leaves_nothing(save, out, nam
 @pytest.mark.parametrize("data", [jsonl(["8 chars.", "nine char"]), b'["a",\n"' + b"b" * 99])
 def test_a_record_over_the_limit_is_refused(save, out, monkeypatch, data):
     monkeypatch.setattr(readers, "MAX_RECORD_BYTES", 21)
-    monkeypatch.setattr(json_values, "MAX_RECORD_BYTES", 21)
     source = save("a.json", data)
     assert "over 21 bytes" in error_of("tokenize", source, "-o", out, *BYTES)
 

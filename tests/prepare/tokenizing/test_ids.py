@@ -6,8 +6,7 @@ import pytest
 import tokenizers
 
 import streamtok as st
-from streamtok.prepare.tokenizing import documents, engines, share
-from streamtok.prepare.tokenizing.readers import plain
+from streamtok.prepare.tokenizing import documents, engines, readers, share
 from streamtok.prepare.tokenizing.tokenizers import recorded_tokenizer
 from tests.cli.running import error_of, run, run_json
 from tests.prepare.tokenizing.helpers import GPT2, SMOL, ids_in, jsonl, prose
@@ -80,7 +79,7 @@ def test_formatted_text_is_parsed_on_request_and_ends_in_one_end_token(llama, ou
 
 @pytest.mark.parametrize("read_size", [7, 11, 16, 1 << 20])
 def test_an_end_token_alone_on_a_line_separates_documents(llama, save, out, monkeypatch, read_size):
-    monkeypatch.setattr(plain, "READ_SIZE", read_size)
+    monkeypatch.setattr(readers, "READ_SIZE", read_size)
     texts = ["one\n\ntwo", "a long line</s> with it", "\nthree\n", "four"]
     data = "</s>\n" + "\n</s>\n".join(texts) + "\n</s>\n </s> \n\n</s>"
     st.tokenize(save("a.txt", data.replace("\n", "\r\n").encode()), out, tokenizer=llama)
@@ -121,7 +120,7 @@ def test_a_bare_file_loses_its_saved_settings_and_must_name_its_end_token(llama,
 def test_the_recorded_tokenizer_loads_unless_it_has_changed(llama, out):
     st.tokenize(iter(["the"]), out, tokenizer=llama)
     record = st.open_corpus(out).shards[0].tokenizer
-    assert recorded_tokenizer(record).decode(ids_in(out)[0]) == "<s> the</s>"
+    assert recorded_tokenizer(record).text_of(ids_in(out)[0]) == "<s> the</s>"
     with pytest.raises(st.DataError, match="has changed"):
         recorded_tokenizer(record | {"vocabulary": {}})
 

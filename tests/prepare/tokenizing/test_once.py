@@ -4,12 +4,13 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
 import streamtok as st
-from streamtok.prepare.tokenizing import digests, job
-from streamtok.prepare.writer import locks
+from streamtok.prepare.tokenizing import job, once
+from streamtok.prepare.writer import swap
 from tests.prepare.tokenizing.helpers import chat, jsonl, texts_in
 
 
@@ -40,7 +41,7 @@ def source_of(request, save, monkeypatch):
         return path
 
     if request.param == "large file":
-        monkeypatch.setattr(digests, "MOST_HASHED_BYTES", 0)
+        monkeypatch.setattr(once, "MOST_HASHED_BYTES", 0)
     return source
 
 
@@ -99,12 +100,42 @@ def test_of_several_ranks_one_writes_to_a_bucket(s3, monkeypatch, runs, overwrit
     assert len(runs) == 1
 
 
-def test_a_rank_with_a_generator_writes_but_never_takes_anothers_work(out, monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    st.tokenize(iter(["one"]), out, tokenizer="bytes")
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_ranks_with_generators_share_the_work_of_equal_records(out, monkeypatch, runs, overwrite):
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    texts = [f"{number}" for number in range(100)]
+
+    def rank(_):
+        return st.tokenize(iter(texts), out, tokenizer="bytes", overwrite=overwrite)
+
+    with ThreadPoolExecutor(2) as ranks:
+        first, second = ranks.map(rank, range(2))
+    assert first == second == rank("late")
+    assert (len(runs), texts_in(out)) == (1, texts)
+
     with pytest.raises(st.DataError, match="already holds"):
-        st.tokenize(iter(["two"]), out, tokenizer="bytes")
-    assert texts_in(out) == ["one"]
+        st.tokenize(iter([*texts, "more"]), out, tokenizer="bytes")
+    st.tokenize(iter(["other"]), out, tokenizer="bytes", overwrite=True)
+    assert texts_in(out) == ["other"]
+
+
+def test_a_generator_may_fill_one_dict_again(out):
+    def records(record):
+        for record["text"] in ("one", "two"):
+            yield record
+
+    st.tokenize(records({}), out, tokenizer="bytes")
+    assert texts_in(out) == ["one", "two"]
+
+
+def test_parts_that_start_and_finish_together_all_succeed(out):
+    records = [{"text": f"{number}"} for number in range(24)]
+    with ThreadPoolExecutor(8) as parts:
+        run = partial(st.tokenize, records, out, tokenizer="bytes")
+        reports = [*parts.map(lambda number: run(part=(number, 8)), range(8))]
+    assert any(report.corpora for report in reports)
+    assert texts_in(out) == [record["text"] for record in records]
+    assert not [*out.glob(".*.drafts")]
 
 
 def test_every_rank_hears_of_a_bad_record(out, monkeypatch):
@@ -117,7 +148,7 @@ def test_every_rank_hears_of_a_bad_record(out, monkeypatch):
 
 def test_ranks_that_were_killed_do_not_hold_up_the_next_run(save, out, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setattr(locks, "SILENT_S", 0.4)
+    monkeypatch.setattr(swap, "SILENT_S", 0.4)
     save("out/.train.tokenizing", b"killed")
     save("out/.train.tokenizing~", b"killed while taking over")
     st.tokenize([{"text": "one"}], out, tokenizer="bytes")

@@ -131,24 +131,22 @@ def test_a_column_that_has_no_place_in_the_text_is_lost(store, model, out):
         st.tokenize([record], out / "plain", tokenizer=model)
 
 
-def test_a_result_may_be_an_object_but_no_other_value(store, model, out):
-    def record(result):
-        return {
-            "messages": [*chat("u:a"), calling(call("f", {})), {"role": "tool", "content": result}]
-        }
-
-    store([record({"at": "é"})])
-    assert f'tool\n{{"at": "é"}}{END}' in texts_of(model, out)[0]
-    for result in ([{"text": "a", "url": "b"}], [], 12):
-        with pytest.raises(st.DataError, match="text"):
-            store([record(result)])
+@pytest.mark.parametrize("result", [{"at": "é"}, [{"text": "a", "url": "b"}], [], 12, False])
+def test_a_result_that_is_not_text_is_stored_as_json(store, model, out, result):
+    messages = [*chat("u:one"), calling(call("f", {})), {"role": "tool", "content": result}]
+    store([{"messages": messages}])
+    assert f"tool\n{json.dumps(result, ensure_ascii=False)}{END}" in texts_of(model, out)[0]
 
 
-def test_a_history_beside_an_instruction_is_refused(store):
-    record = {"instruction": "one", "output": "two", "history": []}
-    assert store([record]).num_records == 1
-    with pytest.raises(st.DataError, match="has a history"):
-        store([record | {"history": [["a", "b"]]}])
+@pytest.mark.parametrize("history", [[["one", "two"]], '[["one", "two"]]'])
+def test_a_history_comes_before_the_instruction(store, model, out, history):
+    store([{"messages": chat("u:one", "a:two", "u:three", "a:four")}])
+    expected = texts_of(model, out)
+    record = {"instruction": "three", "output": "four", "history": history}
+    store([record])
+    assert texts_of(model, out) == expected
+    with pytest.raises(st.DataError, match="history that is not text"):
+        store([record | {"history": ["ab"]}])
 
 
 @pytest.mark.parametrize(

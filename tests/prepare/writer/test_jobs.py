@@ -13,7 +13,7 @@ import pytest
 import streamtok as st
 from streamtok.formats.layout import Manifest
 from streamtok.prepare.writer.folders import open_folder
-from streamtok.prepare.writer.jobs import EmptySplitError, begin
+from streamtok.prepare.writer.jobs import OtherWriterError, begin
 from streamtok.prepare.writer.shards import reader_of
 from tests.prepare.writer.helpers import Killed, contents, kill_at, kill_before, names_in, seen
 
@@ -25,7 +25,6 @@ def job_of(folder, names, *, storage_options=None, overwrite=False, seed=0, num_
         shard_tokens=2,
         overwrite=overwrite,
         settings={"seed": seed, "names": [*names], "parts": num_parts},
-        num_parts=num_parts,
     )
 
 
@@ -34,19 +33,21 @@ def add(writer, document):
 
 
 def fill(job, number, splits):
-    with job.part(number) as part:
+    with job.part(number, job.record(number) or job.record(number, "saved")) as part:
         for name, documents in splits.items():
             writer = part.splits[name]
             for document in documents[writer.num_documents :]:
                 add(writer, document)
                 part.save("going")
-        part.finish(number)
+        return part.finish(number)
 
 
 def run(folder, splits, number=0, **options):
     with job_of(folder, splits, **options) as job:
-        fill(job, number, splits)
-        return job.publish()
+        record = fill(job, number, splits)
+        if job.num_parts == 1:
+            return job.publish([record])
+        return [] if job.missing_parts() else job.publish([*map(job.record, range(job.num_parts))])
 
 
 def test_parts_open_only_when_all_are_done_and_in_their_own_order(place):
@@ -64,9 +65,9 @@ def test_of_parts_that_finish_together_one_publishes(place):
     folder, options = place
     with job_of(folder, ["train"], num_parts=4, **options) as job, ThreadPoolExecutor(4) as workers:
         jobs = [pickle.loads(pickle.dumps(job)) if not options else job for _ in range(4)]
-        list(workers.map(lambda n: fill(jobs[n], n, {"train": [[n]]}), range(4)))
-        published = [*workers.map(lambda copy: copy.publish(), jobs)]
-    assert sum(map(bool, published)) == 1
+        records = [*workers.map(lambda n: fill(jobs[n], n, {"train": [[n]]}), range(4))]
+        calls = [workers.submit(copy.publish, records) for copy in jobs]
+        assert sum(isinstance(call.exception(), OtherWriterError) for call in calls) == 3
     assert seen(folder, **options) == [[0], [1], [2], [3]]
 
 
@@ -130,8 +131,12 @@ def test_another_jobs_saved_work_is_dropped_only_on_request(tmp_path):
         add(part.splits["train"], [2, 3])
         part.save("half")
         raise Killed
-    with job_of(tmp_path, ["train", "val"]) as job, job.part() as part:
-        assert (part.state, part.splits["train"].num_documents) == ("half", 1)
+    with job_of(tmp_path, ["train", "val"]) as job, job.part(0, job.record(0, "saved")) as part:
+        assert (job.record(0, "saved")["state"], part.splits["train"].num_documents) == ("half", 1)
+    before = contents(tmp_path)
+    with pytest.raises(st.DataError, match="interrupted `streamtok tokenize` job"):
+        st.write(tmp_path, [[7]], dtype="uint16")
+    assert contents(tmp_path) == before
     with pytest.raises(st.DataError, match="seed was 0, not 1"):
         run(tmp_path, {"train": [[7]]}, seed=1)
     run(tmp_path, {"train": [[7]]}, seed=1, overwrite=True)
@@ -142,11 +147,11 @@ def test_of_two_runs_with_equal_settings_the_one_that_succeeds_has_stored_its_ow
     with job_of(tmp_path, ["train"]) as first, first.part() as part:
         add(part.splits["train"], [1])
         with job_of(tmp_path, ["train"]) as second:
-            fill(second, 0, {"train": [[0]]})
-            for late in (part.finish, first.publish):
-                with pytest.raises(st.StorageError, match="Another writer"):
-                    late()
-            second.publish()
+            record = fill(second, 0, {"train": [[0]]})
+            late_record = part.finish("the first's")
+            second.publish([record])
+            with pytest.raises(st.StorageError, match="Another writer"):
+                first.publish([late_record])
     assert (seen(tmp_path), len(contents(tmp_path))) == ([[0]], 4)
 
 
@@ -162,12 +167,12 @@ def test_a_swap_that_was_killed_is_not_taken_for_an_overwrite_with_other_input(t
     assert (seen(tmp_path), len(contents(tmp_path))) == ([[2]], 4)
 
 
-def test_a_write_first_frees_the_room_that_a_killed_write_took(tmp_path):
+def test_an_overwrite_first_frees_the_room_that_a_killed_write_took(tmp_path):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
         kill_before("create", ".crc", patch)
         st.write(tmp_path, [[1]], dtype="uint16")
     assert any(tmp_path.glob(".*/*.bin"))
-    with job_of(tmp_path, ["train"]):
+    with job_of(tmp_path, ["train"], overwrite=True):
         assert not any(tmp_path.glob(".*/*.bin"))
 
 
@@ -181,7 +186,7 @@ def test_a_part_whose_shard_was_lost_is_done_again(tmp_path):
 
 
 def test_an_empty_split_leaves_nothing(tmp_path):
-    with pytest.raises(EmptySplitError, match="val"):
+    with pytest.raises(st.DataError, match="no tokens for val"):
         run(tmp_path, {"train": [[1]], "val": []})
     assert contents(tmp_path) == {}
 

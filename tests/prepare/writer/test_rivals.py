@@ -4,10 +4,18 @@ import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import streamtok as st
-from tests.prepare.writer.helpers import before_each_step, contents, names_in, seen
+from tests.prepare.writer.helpers import (
+    Killed,
+    before_each_step,
+    contents,
+    kill_before,
+    names_in,
+    seen,
+)
 
 OLD, FIRST, SECOND = [[1, 2]] * 3, [[3, 4]] * 2, [[5, 6]]
 SMALL = {"dtype": "uint16", "shard_tokens": 2}
@@ -21,7 +29,7 @@ def succeeds(folder, documents, **options):
     return True
 
 
-def test_the_writer_that_started_first_is_refused(tmp_path):
+def test_the_writer_that_finishes_second_is_refused(tmp_path):
     def documents():
         yield [1]
         st.write(tmp_path, SECOND, **SMALL)
@@ -30,6 +38,21 @@ def test_the_writer_that_started_first_is_refused(tmp_path):
     with pytest.raises(st.StorageError, match="Another writer"):
         st.write(tmp_path, documents(), **SMALL)
     assert (seen(tmp_path), len(contents(tmp_path))) == (SECOND, 4)
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_second_writer_that_does_not_finish_costs_the_first_nothing(tmp_path, is_killed):
+    def documents():
+        yield from [np.ones(1 << 20, np.uint8)] * 2  # Enough for a shard to be stored.
+        with pytest.MonkeyPatch.context() as patch, pytest.raises((Killed, st.DataError)):
+            if is_killed:
+                kill_before("create", ".idx", patch)
+            st.write(tmp_path, [[5], [6], [1 << 16]], **SMALL)
+        assert any(tmp_path.glob("train.unfinished"))
+        yield [2]
+
+    st.write(tmp_path, documents(), **SMALL)
+    assert (len(st.open_corpus(tmp_path)), len(contents(tmp_path))) == ((1 << 21) + 1, 10)
 
 
 def test_a_writer_that_is_refused_does_not_stop_one_that_is_running(tmp_path, impatient):
