@@ -355,7 +355,7 @@ def _describe(split_of: dict[File, str]) -> str:
 
 def refuse_holes(match: Match, files: list[File], hollow: Collection[File] = ()) -> None:
     """Ask about a number that a series lacks, or whose file is among the `hollow` ones."""
-    uses: Counter[object] = Counter()
+    holders: dict[object, list[File]] = {}
     pattern = match.path.replace("**/", "*").rstrip("/") if match.kind == "glob" else "*"
     for (before, _), series in _series(match, files).items():
         numbered = next(iter(series.values())).path.removeprefix(before)
@@ -374,10 +374,14 @@ def refuse_holes(match: Match, files: list[File], hollow: Collection[File] = ())
         lost = (f"{before}{number:0{width}}{end}" for number in expected if number not in series)
         holes = (p for p in lost if fnmatchcase(p, pattern) or fnmatchcase(p, f"{pattern}/*"))
         for nth, hole in enumerate(holes):
-            uses = uses or Counter(_slot(file.path) for file in match.nearby if file.size)
-            # Another split fills a hole only if one count runs through both.
-            are_apart = nth == 0 and any(uses[_slot(file.path)] > 1 for file in series.values())
-            if are_apart or not uses[_slot(hole)]:
+            holders = holders or _by_slot(match.nearby)
+            # Other files fill a hole only if one count runs through them and the series.
+            are_apart = nth == 0 and any(len(holders[_slot(f.path)]) > 1 for f in series.values())
+            is_filled = any(
+                file.folder == os.path.dirname(hole) or splits_in(match.relative(file))
+                for file in holders[_slot(hole)]
+            )
+            if are_apart or not is_filled:
                 raise DataError(
                     f"{match.store.url(hole)} is missing from the numbered files of {match.url}. "
                     f"Restore it, or {READ_AS_THEY_ARE}."
@@ -410,6 +414,13 @@ def _expected_numbers(numbers: list[int], path: str, width: int) -> range:
         are_dates = numbers[0] >= 1 and numbers[-1] <= 53 and bool(_AFTER_A_YEAR.search(path))
     is_count = steps and is_dense and not are_dates and not _NO_COUNT.search(path)
     return range(numbers[0], numbers[-1] + 1) if is_count else range(0)
+
+
+def _by_slot(files: list[File]) -> dict[object, list[File]]:
+    holders = defaultdict(list)
+    for file in (file for file in files if file.size):
+        holders[_slot(file.path)].append(file)
+    return holders
 
 
 def _slot(path: str) -> object:

@@ -1,7 +1,7 @@
 """Covers the spans of many rows with few, large blocks. Pure NumPy."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from streamtok.order.orders import BLOCK_TOKENS
 from streamtok.order.pairs import groups_of
 from streamtok.rows import Spans
 from streamtok.space.tokens import TokenSpace
-from streamtok.subsets.stitched import MAX_GAP_TOKENS, in_place_selection
+from streamtok.subsets.stitched import MAX_GAP_TOKENS, Listed, in_place_selection
 
 _MAX_BLOCK_TOKENS = 2 * BLOCK_TOKENS
 
@@ -120,7 +120,8 @@ class _Selections:
             origins, firsts, zero = np.zeros(1, np.int64), np.zeros(1, np.int64), base
             if shard is not None:
                 zero = base - corpus.first_token
-                origins, firsts = shard.places.covering(starts[here] - zero, stops[here] - zero)
+                places = cast(Listed, shard.places)
+                origins, firsts = places.covering(starts[here] - zero, stops[here] - zero)
             edges.append((zero + firsts).clip(base, self._bases[number + 1]))
             shifts.append(self._whole_bases[number] + origins - (zero + firsts))
         return np.concatenate([*edges, self._bases[-1:]]), np.concatenate(shifts)

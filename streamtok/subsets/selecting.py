@@ -25,7 +25,7 @@ from streamtok.space.columns import Chunks, aligned, column_dtype, column_names,
 from streamtok.space.tables import Append, Tables, cached_tables
 from streamtok.space.tokens import Muted, Part, Space, TokenSpace, bits_between, stored_corpus
 from streamtok.storage import Session, with_session
-from streamtok.subsets.stitched import MAX_GAP_TOKENS, Listed, Lister, Selected
+from streamtok.subsets.stitched import MAX_GAP_TOKENS, Listed, Lister, Stretches
 
 Keep: TypeAlias = Callable[[dict[str, NDArray[Any]]], ArrayLike] | Iterable[Any] | ArrayLike
 Bits: TypeAlias = NDArray[np.uint8]
@@ -57,7 +57,7 @@ def select(corpus: Space, keep: Keep) -> Space:
     write = partial(_write_tables, corpus, bits)
     tables = _tables(corpus, "selection", (_LAYOUT_VERSION, choice), write)
     num_tokens, in_gaps, digest = tables.read("summary").tolist()
-    shard = Selected(
+    shard = Stretches(
         url=f"<selected from {corpus.shards[0].url}>",
         format="selected",
         dtype=corpus.dtype,

@@ -148,11 +148,6 @@ class Stretches(Part):
         return []
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Selected(Stretches):
-    places: Listed
-
-
 def stitched(
     whole: Space, places: Sequence[Computed | Listed], recipe: object, *, cuts_documents: bool
 ) -> Space | None:
@@ -179,8 +174,8 @@ def stitched(
     return replace(whole, shards=shards, num_tokens=num_tokens, first_token=0, fingerprint=data)
 
 
-def in_place_selection(corpus: TokenSpace) -> Selected | None:
-    return cast(Selected, corpus.part) if corpus.part and corpus.part.is_read_in_place else None
+def in_place_selection(corpus: TokenSpace) -> Stretches | None:
+    return cast(Stretches, corpus.part) if corpus.part and corpus.part.is_read_in_place else None
 
 
 def fetched_from(corpus: Space) -> Space:

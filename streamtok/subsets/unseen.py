@@ -206,12 +206,10 @@ def _is_remainder(corpus: Corpus) -> bool:
 
 
 def _refuse_overlaps(sources: dict[str, Rows]) -> None:
-    """What one source has not reached, another that shares its tokens may have trained on.
-
-    Parts of one thing are compared with each other. The first also claims all of that thing.
-    """
+    """Parts of one thing are compared with each other. The first also claims all of that thing."""
     claims: defaultdict[str, list[tuple[int, int, str]]] = defaultdict(list)
     selected: dict[str, NDArray[np.uint8]] = {}
+    overlaps: list[str] = []
 
     def claim(name: str, key: object, start: int, length: int) -> bool:
         """Return whether this is the first claim on `key`."""
@@ -229,7 +227,7 @@ def _refuse_overlaps(sources: dict[str, Rows]) -> None:
                 taken = selected.get(key)
                 selected[key] = part.bits if taken is None else taken | part.bits
                 if taken is not None and (taken & part.bits).any():
-                    raise _overlap(name, "another selection")
+                    overlaps.append(f"{name!r} and another selection")
                 if taken is not None:
                     return
         for shard, offset, piece in corpus.pieces(0, len(corpus)):
@@ -248,15 +246,13 @@ def _refuse_overlaps(sources: dict[str, Rows]) -> None:
     for ranges in claims.values():
         for (_, stop, one), (start, _, other) in pairwise(sorted(ranges)):
             if start < stop and one != other:
-                raise _overlap(one, repr(other))
-
-
-def _overlap(name: str, other: str) -> DataError:
-    return DataError(
-        f"The source {name!r} and {other} draw on the same tokens, so what is new to one may have "
-        "been trained on through the other. Pass tokens=, and each goes on through its own epoch "
-        "all the same."
-    )
+                overlaps.append(f"{one!r} and {other!r}")
+    if overlaps:
+        raise DataError(
+            f"The source {overlaps[0]} draw on the same tokens, so what is new to one may have "
+            "been trained on through the other. Pass tokens=, and each goes on through its own "
+            "epoch all the same."
+        )
 
 
 def _report(found: Unseen, position: int) -> None:

@@ -158,6 +158,8 @@ def test_one_count_may_run_through_several_names(tmp_path):
 def test_one_count_may_run_through_the_folders_of_splits(tmp_path):
     make(tmp_path, *(f"{'val' if n == 3 else 'train'}/{n}.bin" for n in range(6)))
     assert len(chosen(tmp_path, split="train")) == 5
+    (tmp_path / "val/3.bin").rename(tmp_path / "books_3.bin")
+    assert_refused(tmp_path, r"train/3\.bin is missing", dtype="uint16")
 
 
 @pytest.mark.parametrize("copy", ["a/s1 (1).bin", "a/s1 - Copy.bin", "a copy/s1.bin"])
