@@ -15,7 +15,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from streamtok.errors import StorageError, printable
-from streamtok.storage.files import DeniedError, Store, Traffic, changed_error
+from streamtok.storage.files import DeniedError, Store, Traffic
 from streamtok.storage.secrets import kept_options
 
 T = TypeVar("T")
@@ -136,7 +136,7 @@ def diagnose(error: Exception, store: Store, path: str) -> StorageError | Transi
     if status in (404, 410) or isinstance(error, FileNotFoundError):
         return MissingError(f"{what} Check the URL, and that it has not been moved or deleted.")
     if status in (412, 416):
-        return changed_error(store.url(path), "it was replaced or cut short")
+        return store.changed(path, "it was replaced or cut short")
     for sign, advice in _ADVICE_BY_SIGN.items():  # Each library wraps these in its own way.
         if sign in str(error):
             return StorageError(f"{what} {advice}")

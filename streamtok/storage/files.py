@@ -92,6 +92,12 @@ class Store(_Uncopied):
             "open_corpus again with them and load the old pipeline's state_dict() into a new one."
         )
 
+    def changed(self, path: str, how: str) -> StorageError:
+        return StorageError(
+            f"{self.url(path)} changed after the corpus was opened: {how}. Put the original back "
+            "if this was a mistake, then open the corpus again."
+        )
+
     def url(self, path: str) -> str:
         """Name a path for people, without the password or signature that it may carry."""
         if self.is_local:
@@ -187,7 +193,7 @@ class File(_Uncopied):
             raise self.changed("it was rewritten, replaced or touched")
 
     def changed(self, how: str) -> StorageError:
-        return changed_error(self.url, how)
+        return self.store.changed(self.path, how)
 
     def __repr__(self) -> str:
         return f"File({self.url!r}, size={self.size})"
@@ -203,13 +209,6 @@ ForkingPickler.register(Store, lambda store: (Store, tuple(vars(store).values())
 ForkingPickler.register(
     File, lambda file: (File, (file.store, file.path, file.size, file.version, file.pinned_path))
 )
-
-
-def changed_error(url: str, how: str) -> StorageError:
-    return StorageError(
-        f"{url} changed after the corpus was opened: {how}. Put the original back if this was a "
-        "mistake, then open the corpus again."
-    )
 
 
 class Read(NamedTuple):

@@ -31,7 +31,9 @@ class Session:
 
     def backend(self, store: Store) -> Backend:
         if store not in self._backends:
-            self._backends[store] = self._share_or_connect(store)
+            # Corpora opened one by one with the same settings share one connection pool.
+            twin = next((known for known in self._backends if vars(known) == vars(store)), None)
+            self._backends[store] = self._backends[twin] if twin else self._connect(store)
         return self._backends[store]
 
     async def read(self, file: File, start: int, stop: int) -> bytearray:
@@ -65,24 +67,17 @@ class Session:
 
     async def _fetch(self, ranges: Sequence[Range]) -> list[Any]:
         # By backend, not by store, or each source of a mixture would cost a thread hop of its own.
-        groups: defaultdict[Backend, list[int]] = defaultdict(list)
-        for number, (file, start, stop, _) in enumerate(ranges):
-            _check_range(file, start, stop)
-            groups[self.backend(file.store)].append(number)
-        found: dict[int, Any] = {}
+        groups: defaultdict[Backend, list[Range]] = defaultdict(list)
+        for wanted in ranges:
+            _check_range(wanted.file, wanted.start, wanted.stop)
+            groups[self.backend(wanted.file.store)].append(wanted)
+        fetched = await map_concurrently(
+            lambda backend: backend.fetch(groups[backend]), groups, at_once=len(groups)
+        )
+        views = dict(zip(groups, map(iter, fetched), strict=True))
+        return [next(views[self._backends[wanted.file.store]]) for wanted in ranges]
 
-        async def fetch_from(backend: Backend) -> None:
-            views = await backend.fetch([ranges[number] for number in groups[backend]])
-            found.update(zip(groups[backend], views, strict=True))
-
-        await map_concurrently(fetch_from, groups, at_once=len(groups))
-        return [found[number] for number in range(len(ranges))]
-
-    def _share_or_connect(self, store: Store) -> Backend:
-        # Corpora opened one by one with the same settings share one connection pool.
-        for known, backend in self._backends.items():
-            if vars(known) == vars(store):
-                return backend
+    def _connect(self, store: Store) -> Backend:
         if store.is_local:
             return LocalBackend(store, self.traffic)
         # Imported late, since local corpora never need it.

@@ -143,3 +143,10 @@ def test_views_hold_their_ranges_and_cannot_be_written_to(place):
     views = with_session(lambda session: session.view([(file, *span) for span in ranges]))
     assert [bytes(view) for view in views] == [data[start:stop] for start, stop in ranges]
     assert all(view.readonly for view in views)
+
+
+@pytest.mark.parametrize("place", ["local", "s3", "memory", "fake", *CLOUDS], indirect=True)
+def test_a_name_with_no_suffix_may_still_be_a_file(place):
+    place.put("tokens", DATA)
+    found = match(f"{place.url}/tokens", place.options)
+    assert (found.kind, [file.size for file in found.files]) == ("file", [len(DATA)])

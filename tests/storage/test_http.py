@@ -1,6 +1,7 @@
 import base64
 import os
 import ssl
+import time
 
 import aiohttp
 import pytest
@@ -193,3 +194,15 @@ def test_a_login_and_a_proxy_are_taken_from_the_options_or_the_environment(
         open_file(url)
     assert ([path for path, _ in middle.requests], len(web.requests)) == ([url, url], 1)
     assert middle.requests[0][1]["Authorization"].endswith(base64.b64encode(b"me:p@ss/:").decode())
+
+
+def test_a_rate_limit_is_left_alone_for_as_long_as_it_asks(web):
+    file, times = open_file(f"{web.endpoint}/a.bin"), []
+
+    def limit(_, *reply):
+        times.append(time.monotonic())
+        return reply if times[1:] else (429, {"Content-Length": 0, "Retry-After": 1}, b"")
+
+    web.tamper = limit
+    assert read(file) == DATA[1_000:3_000]
+    assert times[1] - times[0] >= 1
