@@ -81,7 +81,7 @@ class ReadPlan:
         self.line_edges = span_edges[lineup.spans.edges] if layout.lines == 1 else span_edges
         self.stored = layout.stored.look_up(lineup.spans) if layout.stored.dtypes else None
         self.blocks: list[Block | None] = [None] * len(self.places)
-        self.weight = 1 + (self.num_rows > _LARGE_PLAN_ROWS)
+        self.weight = 1 + (self.num_rows > _LARGE_PLAN_ROWS)  # As how many open plans it counts.
         self.unwritten = len(self.batches.steps)
 
     def count_whole(self, num_rows: int) -> int:
