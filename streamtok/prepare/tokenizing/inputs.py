@@ -68,7 +68,15 @@ def find_inputs(
     files = [file for match in matches for file in match.files]
     rule.refuse_repeats(files)
     split_of = _splits(matches, options)
-    inputs = [_input(file, format, split_of.get(file)) for file in files]
+    inputs = []
+    for file in files:
+        if (kind := format or _format(file)) is None:
+            raise DataError(
+                f'The name of {file.url} does not say what it holds. Pass format="jsonl" for JSON, '
+                "csv for a table with a header, parquet, arrow, or text to store it as it stands. "
+                "Unpack an archive first."
+            )
+        inputs.append(Input(file, kind, _suffix(file, "compression"), split_of.get(file)))
     return inputs, {file.url: reason for file, reason in not_read.items() if file not in split_of}
 
 
@@ -85,16 +93,6 @@ def _splits(matches: list[Match], options: Options) -> dict[File, str | None]:
     if not named and len(set(split_of.values())) == 1:
         return dict.fromkeys(split_of)
     return {f: split if split in named else stored_split(split) for f, split in split_of.items()}
-
-
-def _input(file: File, format: str | None, split: str | None) -> Input:
-    if (format := format or _format(file)) is None:
-        raise DataError(
-            f'The name of {file.url} does not say what it holds. Pass format="jsonl" for JSON, '
-            "csv for a table with a header, parquet, arrow, or text to store it as it stands. "
-            "Unpack an archive first."
-        )
-    return Input(file, format, _suffix(file, "compression"), split)
 
 
 def _suffix(file: File, which: str) -> str:

@@ -39,7 +39,6 @@ _FEW_TEXTS = (
 _PART_BYTES, _PART_RECORDS = 256 << 20, 50_000
 _FEWEST_PARTS, _MOST_PARTS = 8, 2048
 _RETRIES = 10
-_unpickled = lru_cache(1)(pickle.loads)  # A worker builds the tokenizer once for all its parts.
 
 
 def run(
@@ -231,6 +230,12 @@ def _run_on_ray(write: Callable[[int], Any], job: Job, address: bool | str) -> l
             for task in waiting:
                 ray.cancel(task, force=True)
             ray.wait(waiting, num_returns=len(waiting), timeout=60)
+
+
+@lru_cache(1)
+def _unpickled(shared: bytes) -> Any:
+    """A worker builds the tokenizer once for all its parts."""
+    return pickle.loads(shared)
 
 
 def _run_part(shared: bytes, number: int) -> Any:

@@ -91,24 +91,22 @@ class FileReader:
         if source.format != "parquet" and not self._has_middle:
             return iter(())
         if source.format == "text":
-            return _texts(self._decoded(stream), reading)
+            return _texts(io.TextIOWrapper(stream, reading.encoding), reading)
         if source.format == "jsonl":
-            return _json_values(self._decoded(stream))
+            return _json_values(io.TextIOWrapper(stream, reading.encoding))
         if source.format == "csv":
-            return _csv_rows(self._decoded(stream), reading, ".tsv" in self.name.lower())
+            is_tsv = ".tsv" in self.name.lower()
+            return _csv_rows(io.TextIOWrapper(stream, reading.encoding), reading, is_tsv)
         table = io.BytesIO(stream.read()) if source.compression else stream.raw
         if source.format == "arrow":
             return _arrow_rows(table, reading)
         return _parquet_rows(table, reading, self._share, source.file.size)
 
-    def _decoded(self, stream: io.BufferedReader) -> io.TextIOWrapper:
-        return io.TextIOWrapper(stream, self._reading.encoding)
-
     def _lines(self, stream: io.BufferedReader) -> Iterator[bytes]:
         """Yield the lines that start in the share, as UTF-8."""
         lines = iter(partial(stream.readline, MAX_RECORD_BYTES + 1), b"")
         if not self._is_utf8:
-            lines = map(str.encode, self._decoded(stream))
+            lines = map(str.encode, io.TextIOWrapper(stream, self._reading.encoding))
         elif self._share.start:
             self._bytes_passed = stream.seek(self._share.start - 1) + len(next(lines))
         position = self._bytes_passed

@@ -61,6 +61,7 @@ class Drafts(NamedTuple):
         return self.load(".jobs")
 
     def end_job(self, key: str | None) -> None:
+        """Also remove what any writer that has lost its job has left."""
         self.set_jobs({other: job for other, job in self.jobs().items() if other != key})
 
     def set_jobs(self, jobs: dict[str, Any]) -> None:
