@@ -37,7 +37,7 @@ class Tables:
         self._in_memory: dict[str, bytearray] = {}
 
     def append(self, name: str, values: Indices) -> None:
-        self._in_memory.setdefault(name, bytearray()).extend(values.astype(_STORED).tobytes())
+        self._in_memory.setdefault(name, bytearray()).extend(_stored(values))
 
     def length(self, name: str) -> int:
         size = self._entry.file(name).size if self._entry else len(self._in_memory[name])
@@ -94,9 +94,13 @@ async def cached_tables(
 async def _fill_folder(build: BuildTables, session: Session, folder: Path) -> None:
     def append(name: str, values: Indices) -> None:
         with open(folder / name, "ab") as file:
-            file.write(values.astype(_STORED).tobytes())
+            file.write(_stored(values))
 
     await build(session, append)
+
+
+def _stored(values: Indices) -> bytes:
+    return np.ascontiguousarray(values, _STORED).tobytes()
 
 
 def files_digest(shards: Iterable[Shard]) -> str | None:
