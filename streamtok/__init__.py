@@ -16,7 +16,8 @@ from streamtok.pipeline import Pipeline
 from streamtok.prepare.tokenizing.api import tokenize
 from streamtok.prepare.writer.writing import write
 from streamtok.rows import Rows, documents, packed, pairs, windows
-from streamtok.rows.records import pad_collate, records
+from streamtok.rows.collate import pad_collate
+from streamtok.rows.records import records
 from streamtok.stages import split_batch
 from streamtok.subsets.unseen import unseen
 

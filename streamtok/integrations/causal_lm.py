@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from streamtok.integrations import edges, hooks, probes
 from streamtok.integrations.hooks import REAL_TOKENS
 from streamtok.outputs.mirrors import on_host
-from streamtok.rows.records import IGNORED_LABEL
+from streamtok.rows.collate import IGNORED_LABEL
 
 _log = logging.getLogger("streamtok")
 _ROW_KEYS = {"inputs", "targets", "loss_mask", "segment_ids", "position_ids", REAL_TOKENS}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from streamtok.integrations import probes
-from streamtok.rows.records import IGNORED_LABEL
+from streamtok.rows.collate import IGNORED_LABEL
 
 REAL_TOKENS = "real_tokens"
 

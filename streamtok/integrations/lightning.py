@@ -14,7 +14,7 @@ from streamtok.errors import CheckpointError, UsageError
 from streamtok.integrations import cursor
 from streamtok.integrations.causal_lm import model_inputs
 from streamtok.pipeline import Pipeline
-from streamtok.rows.records import IGNORED_LABEL
+from streamtok.rows.collate import IGNORED_LABEL
 
 __all__ = ["PipelineDataModule", "model_inputs"]
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from streamtok.integrations import edges
-from streamtok.rows.records import IGNORED_LABEL
+from streamtok.rows.collate import IGNORED_LABEL
 
 _DOCUMENT_TOKENS = 4
 _Probe: TypeAlias = Callable[[nn.Module, torch.device], bool]

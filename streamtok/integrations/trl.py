@@ -27,7 +27,7 @@ from streamtok.integrations.huggingface import Trainer
 from streamtok.integrations.huggingface.viewing import sets_max_length
 from streamtok.pipeline import Pipeline
 from streamtok.rows import Rows, pairs
-from streamtok.rows.records import IGNORED_LABEL
+from streamtok.rows.collate import IGNORED_LABEL
 from streamtok.space.columns import column_names
 from streamtok.storage import with_session
 

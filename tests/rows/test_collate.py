@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as some
 
 import streamtok as st
-from streamtok.rows.records import stack
+from streamtok.rows.collate import stack
 
 
 @given(
@@ -72,8 +72,8 @@ def test_a_batch_shares_no_memory_with_its_items():
     [
         (stack, [{"x": [1]}, {"x": [1, 2]}], r"item\['x'\] has the shapes .*st.pad_collate"),
         (stack, [{"x": 1}, {"x": 1, "y": 2}], "same keys"),
-        (stack, [{"x": 1}, {"x": None}], r"item\['x'\] holds numbers .*NoneType"),
-        (st.pad_collate(0), [{"input_ids": [1], "x": x} for x in (None, [2])], "NoneType"),
+        (stack, [{"x": 1}, {"x": None}], r"item\['x'\] holds numbers in only some"),
+        (st.pad_collate(0), [{"input_ids": [1], "x": x} for x in (None, [2])], "only some"),
         (st.pad_collate(0), [{"tokens": [1]}], "key="),
         (st.pad_collate(0), ["some text"], "key="),
         (st.pad_collate(0), [np.ones((1, 2)), np.ones((1, 3))], "first axis"),

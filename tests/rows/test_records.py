@@ -183,11 +183,65 @@ def test_pad_clears_the_items_own_loss_mask_and_leaves_the_dataset_alone():
     assert items[0]["loss_mask"].tolist() == [True, False]
 
 
+@pytest.mark.parametrize("container", [list, np.array, torch.tensor])
+def test_pad_marks_filler_in_fields_that_the_collate_leaves_as_lists(container):
+    def collate(items):
+        return {
+            "loss_mask": [container([True] * item) for item in items],
+            "labels": [container([item])[0] for item in items],
+        }
+
+    rows = st.records([1, 2], collate=collate)
+    (batch,) = st.Pipeline(rows, 3, shuffle=False, last_batch="pad")
+
+    assert [list(map(bool, row)) for row in batch["loss_mask"]] == [[1], [1, 1], [0, 0]]
+    assert list(map(int, batch["labels"])) == [1, 2, -100]
+
+
 @pytest.mark.parametrize("container", [tuple, list, lambda fields: dict(enumerate(fields))])
-def test_pad_refuses_labels_that_are_not_one_array(container):
+def test_pad_marks_each_field_of_nested_labels(container):
     rows = st.records([{"labels": container([np.array(5), np.array(6)])}])
 
-    with pytest.raises(st.DataError, match="'labels' is not an array"):
+    (batch,) = st.Pipeline(rows, 2, last_batch="pad")
+
+    assert [batch["labels"][field].tolist() for field in (0, 1)] == [[5, -100], [6, -100]]
+
+
+def test_an_evaluation_marks_filler_in_labels_that_are_a_dict_for_each_item():
+    items = [{"classes": torch.arange(count), "name": "a"} for count in (1, 2, 3)]
+    rows = st.records(items, collate=lambda items: {"labels": items})
+
+    batches = list(st.Pipeline(rows, 2, evaluation=True))
+
+    classes = [item["classes"].tolist() for batch in batches for item in batch["labels"]]
+    assert classes == [[0], [0, 1], [0, 1, 2], [-100] * 3]
+    assert [batch["loss_mask"].tolist() for batch in batches] == [[True, True], [True, False]]
+    assert items[2]["classes"].tolist() == [0, 1, 2]
+
+
+def test_pad_marks_labels_that_zip_left_as_a_tuple():
+    def collate(items):
+        return dict(zip(["text", "labels"], zip(*items, strict=True), strict=True))
+
+    (batch,) = st.Pipeline(st.records([("a", 7)], collate=collate), 2, last_batch="pad")
+
+    assert batch["labels"] == (7, -100)
+
+
+def test_pad_marks_lists_inside_nested_labels_and_leaves_what_is_not_by_item():
+    def collate(items):
+        return {"labels": {"ids": items, "classes": ["a", "b", "c"], "count": 3}}
+
+    (batch,) = st.Pipeline(st.records([[1, 2]], collate=collate), 2, last_batch="pad")
+
+    assert batch["labels"] == {"ids": [[1, 2], [-100, -100]], "classes": [*"abc"], "count": 3}
+
+
+@pytest.mark.parametrize("labels", [[1, 2, 3], np.ones(3), {"ids": np.ones(3)}, 1])
+def test_pad_refuses_labels_that_have_no_entry_for_each_item(labels):
+    rows = st.records([1], collate=lambda items: {"labels": labels})
+
+    with pytest.raises(st.DataError, match="'labels' does not have one entry"):
         list(st.Pipeline(rows, 2, last_batch="pad"))
 
 

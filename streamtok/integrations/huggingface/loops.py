@@ -20,7 +20,7 @@ from streamtok.integrations import cursor
 from streamtok.integrations.accelerator import EvaluationLoader, TrainingLoader
 from streamtok.integrations.causal_lm import scores_filler
 from streamtok.pipeline import Pipeline
-from streamtok.rows.records import IGNORED_LABEL
+from streamtok.rows.collate import IGNORED_LABEL
 
 _STATE_FILE = "streamtok.json"
 # Were one of these renamed, our override would go unused and resuming would silently go wrong.
