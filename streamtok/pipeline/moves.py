@@ -23,8 +23,7 @@ _UNCLEAR_SKIP = (
 
 def seek(run: Run, timeline: Timeline, step: int) -> None:
     step = timeline.next_step(checked_int("step", step, 0, run.last_step))
-    run.sizes, run.placed_step = _sizes_from(run, step), step
-    run.move(timeline, step)
+    run.jump(timeline, step, _sizes_from(run, step))
 
 
 def seek_position(run: Run, position: int) -> None:
@@ -124,9 +123,8 @@ def resume(run: Run, saved: State, *, forget_skips: bool, takes_seed: bool) -> N
 
     if rows is not run.rows or saved.seed != run.seed:
         run.rows, run.order, run.seed = rows, run.order_of(rows, saved.seed), saved.seed
-    run.sizes, run.placed_step = sizes, step
     run.early_skips, run.loaded = None, None if run.are_ranks_fixed else loaded
-    run.move(timeline, step)
+    run.jump(timeline, step, sizes)
 
 
 def _before_change(timeline: Timeline, changed: int | None, forget: bool) -> Timeline:

@@ -2,7 +2,9 @@
 
 import json
 import os
-from contextlib import suppress
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from streamtok.errors import UsageError
@@ -13,7 +15,10 @@ from streamtok.pipeline.run import RUNS, Run
 from streamtok.rows import Rows
 from streamtok.rows.base import checksum
 
+LOOK_EVERY_S = 5.0
 _MOST_MEETINGS = 64
+_LATE_STEPS = 8
+"""How far a rank may go past the place where another jumped, and still make that jump."""
 
 
 def check_ranks(run: Run) -> None:
@@ -36,13 +41,16 @@ def check_ranks(run: Run) -> None:
 def compare(run: Run) -> None:
     """Compare with the other ranks at the first batch, after a move, and in early loops."""
     # Early loops, so that a rank which was not moved is found out. Each meeting stays in the store.
-    is_early = run.disagreement is None and run.meetings < _MOST_MEETINGS
+    is_early = run.disagreement is None and len(run.meetings) < _MOST_MEETINGS
     is_due = not run.meetings or (not run.evaluation and (is_early or run.moved_from is not None))
     if is_due and (group := group_ranks()) and 1 < run.ranks.world_size <= group.world_size:
         other_settings = _other_settings(run, group)
         other_rows = None if run.meetings else _other_rows(run, group)
-        run.meetings, run.disagreement = run.meetings + 1, other_settings or other_rows
-    run.moved_from = None
+        run.disagreement, position = other_settings or other_rows, run.timeline.position(run.cursor)
+        if run.ranks.world_size == group.world_size and not run.evaluation:  # It holds one run.
+            _post_jump(run, group, position)
+        run.meetings.append(position)
+    run.moved_from = run.jumped_from = None
     if run.disagreement is not None:
         raise UsageError(
             f"Rank {run.ranks.rank} and another rank disagree about the data: {run.disagreement}. "
@@ -51,6 +59,32 @@ def compare(run: Run) -> None:
             "process uses by itself, pass rank=0, world_size=1. To look at a batch on one rank, "
             "call peek()."
         )
+
+
+def has_missed_a_jump(run: Run) -> bool:
+    """A rank that stays in its loop meets nobody, so now and then it looks for another's jump."""
+    if run.board is None or time.monotonic() < run.looked_at_s + LOOK_EVERY_S or not group_ranks():
+        return False
+    run.looked_at_s = time.monotonic()
+    with _store("jumps") as store:
+        if store.check([run.board]):
+            since, left, to = json.loads(store.get(run.board))
+            late = run.timeline.advanced(left, _LATE_STEPS * run.step_rows(run.cursor))
+            # Going back to where this rank has begun too may only undo a look at some batches.
+            is_missed = since in run.meetings and to not in run.meetings
+            if is_missed and run.timeline.position(run.cursor) >= late:
+                run.disagreement = f"only the other was moved from position {left} to {to}"
+    return run.disagreement is not None
+
+
+def _post_jump(run: Run, group: Ranks, position: int) -> None:
+    with _store("jumps") as store:
+        if not run.meetings:  # Each process's n-th pipeline on these rows has the same board.
+            rows = checksum(run.given_rows.identity())
+            run.board, run.landed_at = f"{rows}/{store.add(f'{rows}/of/{group.rank}', 1)}", position
+        elif run.jumped_from not in (None, position):
+            store.set(run.board, json.dumps([run.landed_at, run.jumped_from, position]))
+            run.landed_at = position
 
 
 def _other_settings(run: Run, group: Ranks) -> str | None:
@@ -74,7 +108,7 @@ def _other_settings(run: Run, group: Ranks) -> str | None:
     if run.meetings:  # Ranks may loop in their own ways, so only those at one step compare.
         step = run.cursor if run.moved_from is None else run.moved_from
         occasion += [step, ours["seed"], state.shuffle]
-    if (theirs := _misfit(occasion, run.ranks, group, ours)) is None:
+    if (theirs := _misfit(run, group, occasion, ours)) is None:
         return None
     differing = [name for name in ours if ours[name] != theirs[name]]
     return "; ".join(f"{name} is {ours[name]} here and {theirs[name]} there" for name in differing)
@@ -82,7 +116,7 @@ def _other_settings(run: Run, group: Ranks) -> str | None:
 
 def _other_rows(run: Run, group: Ranks) -> str | None:
     """Say how another rank's rows differ, unless this process has a pipeline on those too."""
-    theirs = _misfit(["rows", run.evaluation], run.ranks, group, run.given_rows.identity())
+    theirs = _misfit(run, group, ["rows", run.evaluation], run.given_rows.identity())
     # Ranks may begin several pipelines in any order, and hold the same tokens in other files.
     if theirs is None or not all(_differences(known.given_rows, theirs) for known in [run, *RUNS]):
         return None
@@ -94,22 +128,14 @@ def _differences(rows: Rows, identity: dict[str, Any]) -> list[str]:
     return found or ([] if rows.first_change(identity) is None else ["the mixture differs"])
 
 
-def _misfit(
-    occasion: object, ranks: Ranks, group: Ranks, facts: dict[str, Any]
-) -> dict[str, Any] | None:
+def _misfit(run: Run, group: Ranks, occasion: object, facts: object) -> dict[str, Any] | None:
     """Leave some facts in the group's store, and return another's that cannot fit with them.
 
     Each process's n-th on one occasion are compared with the others' n-th. A group with several
     processes for each data rank may hold that many separate runs, but no more.
     """
-    from torch._C._distributed_c10d import PrefixStore
-    from torch.distributed import DistError
-    from torch.distributed.distributed_c10d import _get_default_store
-
-    restart, ours = os.environ.get("TORCHELASTIC_RESTART_COUNT"), json.dumps(facts)
-    scope = checksum([restart, group.world_size, ranks.world_size, occasion])
-    with suppress(DistError):  # The process that held the store has finished.
-        store = PrefixStore(f"streamtok/{scope}", _get_default_store())
+    ranks, ours = run.ranks, json.dumps(facts)
+    with _store([group.world_size, ranks.world_size, occasion]) as store:
         # Counted in the store, which may outlive a process and the restart count.
         nth = store.add(f"count/{group.rank}/{ranks.rank}", 1)
         if (other := store.compare_set(f"{nth}/first", "", ours).decode()) != ours:
@@ -120,3 +146,15 @@ def _misfit(
         if runs > group.world_size // ranks.world_size and store.check([f"{nth}/another"]):
             return dict(json.loads(store.get(f"{nth}/another") if other == ours else other))
     return None
+
+
+@contextmanager
+def _store(occasion: object) -> Iterator[Any]:
+    """Give a part of the group's store. The block ends early if the store is gone."""
+    from torch._C._distributed_c10d import PrefixStore
+    from torch.distributed import DistError
+    from torch.distributed.distributed_c10d import _get_default_store
+
+    scope = checksum([os.environ.get("TORCHELASTIC_RESTART_COUNT"), occasion])
+    with suppress(DistError):  # The process that held the store has finished.
+        yield PrefixStore(f"streamtok/{scope}", _get_default_store())

@@ -100,11 +100,18 @@ class Run:
         """Whether `find` or `locate` has named steps ahead, so that the seed must stay."""
 
         self.are_ranks_fixed = False
-        self.meetings = 0
-        """How often it has compared itself with the other ranks."""
+        self.meetings: list[int] = []
+        """The positions at which it has compared itself with the other ranks."""
         self.disagreement: str | None = None
         self.moved_from: int | None = None
         """The step at which the cursor or the timeline changed, until the ranks have compared."""
+        self.jumped_from: int | None = None
+        """Likewise, the position that a load or a seek left."""
+        self.landed_at = 0
+        """The position of its first batch, or of the first after its last jump."""
+        self.board: str | None = None
+        """The key in the group's store at which its ranks post their jumps."""
+        self.looked_at_s = 0.0
         RUNS.add(self)
 
         self.meter = Meter()
@@ -279,7 +286,7 @@ class Run:
             return
         self.checked_with(ranks=ranks)
         _log.warning("Now rank %d of %d, from torch.distributed.", ranks.rank, ranks.world_size)
-        self.ranks, self.meetings, self.taken = ranks, 0, 0
+        self.ranks, self.meetings, self.taken = ranks, [], 0
         if self.early_skips is None:
             self.retime(self.ahead())
         else:  # Any steps named so far were meant at the real world size.
@@ -303,6 +310,13 @@ class Run:
         if (loop := self.running) is not None:
             loop.epoch, loop.place = None, (cursor, taken)
             self.release(loop)
+
+    def jump(self, timeline: Timeline, step: int, sizes: BatchSizes) -> None:
+        """Move for a load or a seek, which the other ranks must make too."""
+        if self.jumped_from is None:
+            self.jumped_from = self.timeline.position(self.cursor)
+        self.sizes, self.placed_step = sizes, step
+        self.move(timeline, step)
 
     # Loops
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import streamtok as st
+from streamtok.pipeline import peers
 from tests.support.counting import counting_rows, pipeline, take
 
 RANK, OUTCOMES = int(os.environ.get("RANK", 0)), {}
@@ -82,6 +83,28 @@ def in_one_loop(rows, moves):
             loader.seek(moves[count])
 
 
+def loaded_in_one_loop(rows):
+    loader = pipeline(rows, 2, repeat=True)
+    for count, _ in enumerate(islice(loader, 30), 1):
+        if count == 9:
+            load_on_rank_0(loader)
+
+
+def sought_past_a_skip(rows):
+    loader = pipeline(rows, 2, repeat=True)
+    loader.skip(range(10, 50))
+    for count, _ in enumerate(islice(loader, 30), 1):
+        if count == 9 + RANK:
+            loader.seek(4)
+
+
+def skipped_ahead(rows):
+    loader = pipeline(rows, 2, repeat=True)
+    for count, _ in enumerate(islice(loader, 30), 1):
+        if count == 9 - RANK:
+            loader.skip([9])
+
+
 def in_any_order(rows):
     loaders = [pipeline(rows, 2), pipeline(rows[:50], 2)]
     for loader in loaders[:: 1 if RANK % 2 else -1]:
@@ -107,6 +130,12 @@ def restarted(rows):
 
 def main():
     join("data")
+    peers.LOOK_EVERY_S = 0
+    case("rows: moved", lambda rows: in_one_loop(rows, {} if RANK else {9: 4}))
+    case("rows: moved by a load", loaded_in_one_loop)
+    case("ok: sought a little later", lambda rows: in_one_loop(rows, {9 + RANK: 90}))
+    case("ok: sought past a long skip", sought_past_a_skip)
+    case("ok: skipped a little earlier", skipped_ahead)
     case("ok: gone back alike", lambda rows: in_one_loop(rows, {20: 4, 25: 2}))
     case("ok: one went back to the start", lambda rows: in_one_loop(rows, {} if RANK else {1: 0}))
     case("ok: a later pipeline", lambda rows: [in_one_loop(rows, moves) for moves in ({9: 4}, {})])
