@@ -1,4 +1,4 @@
-"""The exceptions streamtok raises. Bad arguments raise `ValueError` or `TypeError` instead."""
+"""Our exceptions, and help in wording them. Bad arguments raise `ValueError` or `TypeError`."""
 
 import difflib
 from collections.abc import Collection, Iterator

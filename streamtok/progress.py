@@ -1,7 +1,6 @@
 """Progress on long work: a bar on a terminal, and otherwise a line in the log."""
 
 import logging
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,7 +19,7 @@ def progress(description: str, total: float | None) -> Iterator[Callable[[float]
 
     description = printable(description)
     _log.info("%s.", description)
-    console = Console(file=sys.stderr)
+    console = Console(stderr=True)
     # One bar at a time: a second would draw over the first.
     if not console.is_terminal or not _terminal.acquire(blocking=False):
         yield lambda amount: None

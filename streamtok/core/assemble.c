@@ -2,7 +2,6 @@
 #include "objects.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 enum { TABLES = 3, OUTPUTS = 5, RUN_FIELDS = 5, RULE_FIELDS = 5 };
 #define LARGEST ((int64_t)1 << 31)
@@ -17,7 +16,7 @@ typedef struct {
     Views views;
     Line *lines;
     Run *copies;
-    PyObject **held;
+    PyObject **held; // The block of each copy.
     const MappedFile **files;
     int64_t num_lines, num_copies, num_files, first_run, most_runs;
     Fault fault;

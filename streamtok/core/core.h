@@ -1,11 +1,9 @@
 // What the core's files share. Nothing here knows Python, so all of it runs without the GIL.
-#ifndef STREAMTOK_CORE_H
-#define STREAMTOK_CORE_H
+#pragma once
 
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
-#include <sys/stat.h>
 
 #define NO_ID INT64_MIN
 
@@ -108,5 +106,3 @@ typedef struct {
 void prefetch_line(const Line *line);
 // The caller has checked that the runs lie inside their blocks, and fit the line.
 Fault write_line(const Line *line, bool plain);
-
-#endif

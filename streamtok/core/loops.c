@@ -1,5 +1,4 @@
 // The inner loops, for each type of token: once in plain C, and on x86-64 once more for AVX2.
-#include <stddef.h>
 #include <string.h>
 
 #include "core.h"

@@ -1,6 +1,5 @@
 // What the files that face Python share.
-#ifndef STREAMTOK_OBJECTS_H
-#define STREAMTOK_OBJECTS_H
+#pragma once
 
 #include <Python.h>
 
@@ -60,5 +59,3 @@ static inline bool require(bool condition, const char *what) {
         PyErr_SetString(PyExc_ValueError, what);
     return condition;
 }
-
-#endif

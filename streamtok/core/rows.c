@@ -2,7 +2,6 @@
 //
 // A span of n tokens fills n - 1 columns. A segment ends with its span, and with each column whose
 // target starts a document. Such a column counts in the loss only if that target is the BOS.
-#include <stddef.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -157,14 +156,11 @@ static Fault write_stretch(Pen *pen, const Run *run, int64_t byte, int64_t offse
     if (pen->has_previous)
         write_joint(pen, run, offset, loops->load(tokens));
 
-    void *inputs = at(line->inputs, pen->column);
-    if (!line->targets.data) {
-        loops->copy(tokens, count, inputs, line->inputs.size);
-    } else {
-        loops->copy(tokens, pairs, inputs, line->inputs.size);
+    int64_t num_inputs = line->targets.data ? pairs : count;
+    loops->copy(tokens, num_inputs, at(line->inputs, pen->column), line->inputs.size);
+    if (line->targets.data)
         loops->copy(tokens + loops->size, pairs, at(line->targets, pen->column),
                     line->targets.size);
-    }
     if (line->loss_mask.data && block->mask.data)
         loops->flags(block->mask.data + block->mask.skip + offset + 1, pairs,
                      at(line->loss_mask, pen->column));
@@ -205,9 +201,7 @@ static Fault write_run(Pen *pen, const Run *run) {
                              run->length);
     for (int64_t offset = run->offset, stop = offset + run->length; offset < stop;) {
         int64_t token = samples->first_token + offset;
-        int64_t i = count_up_to(samples->edges, samples->count, token) - 1;
-        if (i < 0)
-            return (Fault){BAD_TABLE, run, offset, 0};
+        int64_t i = count_up_to(samples->edges + 1, samples->count - 1, token);
         int64_t first = samples->edges[i], end = samples->edges[i + 1], start = samples->offsets[i];
         if (!is_sane(first) || !is_sane(end) || !is_sane(start) || first > token || end <= token)
             return (Fault){BAD_TABLE, run, offset, 0};

@@ -36,11 +36,8 @@ void sums_prepare(void) {
     }
     static const uint8_t zeros[LANE_BYTES];
     for (int nth = 0; nth < 4; nth++)
-        for (uint32_t byte = 1; byte < 256; byte++) {
-            uint32_t rest = byte & (byte - 1); // A sum is linear in its bits.
-            shifts[nth][byte] = rest ? shifts[nth][rest] ^ shifts[nth][byte ^ rest]
-                                     : by_tables(byte << 8 * nth, zeros, LANE_BYTES);
-        }
+        for (uint32_t byte = 0; byte < 256; byte++)
+            shifts[nth][byte] = by_tables(byte << 8 * nth, zeros, LANE_BYTES);
 }
 
 #if defined(__x86_64__)

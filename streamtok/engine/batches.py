@@ -126,11 +126,9 @@ class Batcher:
         self, plan: ReadPlan, stacks: list[Stack], group: Group
     ) -> tuple[int, Exception | None]:
         """Return how many of the plan's rows come before the first bad one, and its error."""
-        layout = self.job.rows.layout
+        layout, outputs = self.job.rows.layout, self.groups.outputs(plan, stacks, group)
         tables = plan.blocks, plan.runs, plan.line_edges, self._rules
-        write = partial(
-            assemble, *tables, layout.filler_id, self.groups.outputs(plan, stacks, group)
-        )
+        write = partial(assemble, *tables, layout.filler_id, outputs)
         copied: set[int] = set()
         while (fault := write()) and (suspects := _suspects(plan, *fault[:2]) - copied):
             copied |= suspects
@@ -143,11 +141,10 @@ class Batcher:
         if fault is None:
             return plan.num_rows, None
         bad_line = int(plan.line_edges.searchsorted(fault[1], "right")) - 1
-        return bad_line // layout.lines, self._error(plan, *fault)
+        return bad_line // layout.lines, self._error(plan, fault)
 
-    def _error(
-        self, plan: ReadPlan, problem: int, run: int, offset: int, token_id: int
-    ) -> DataError:
+    def _error(self, plan: ReadPlan, fault: tuple[int, int, int, int]) -> DataError:
+        problem, run, offset, token_id = fault
         number, shard, start, _, _ = plan.places[plan.runs[run, 0]].tolist()
         corpus = fetched_from(self.job.rows.corpora[number])
         if problem == Problem.BAD_ID:

@@ -83,9 +83,8 @@ class Fetcher:
             if self._loaded_tokens == 0:
                 size = edges[min(count, first_rows.searchsorted(self._job.batch_size))]
             size = max(1, min(size, _MOST_LOAD_TOKENS, self._held.total // 8))
-            stop = min(
-                int(edges.searchsorted(edges[start] + size)), start + _MOST_LOAD_BLOCKS, count
-            )
+            filled = int(edges.searchsorted(edges[start] + size))
+            stop = min(filled, start + _MOST_LOAD_BLOCKS, count)
             self._loaded_tokens += (num_tokens := int(edges[stop] - edges[start]))
             yield range(start, stop), num_tokens, int(first_rows[stop])
             if (start := stop) == count:
@@ -169,7 +168,7 @@ async def _fetch(session: Session, wanted: list[_Wanted], *, copies: bool) -> No
     labelled = [block for block in wanted if block.finds_documents]
     if indexed := [block for block in labelled if block.shard.documents is not None]:
         works.append(partial(each, read_index, indexed))
-    await map_concurrently(lambda work: work(), works, at_once=max(1, len(works)))
+    await map_concurrently(lambda work: work(), works, at_once=len(works))
     await each(search_copy, [block for block in labelled if block.shard.finds_starts])
 
 

@@ -38,10 +38,8 @@ class Shards:
             self._selections.append(_Selections(corpora))
             corpora = self._selections[-1].wholes
         bases = _bases_of(corpora)
-        self.read_overhead = max(
-            SPAN_BYTES // corpus.dtype.itemsize * bool(corpus.shards[0].part_sums)
-            for corpus in corpora
-        )
+        sizes = [corpus.dtype.itemsize for corpus in corpora if corpus.shards[0].part_sums]
+        self.read_overhead = SPAN_BYTES // min(sizes) if sizes else 0
         """About how many tokens a read takes in beside its own, as checksums cover whole spans."""
         places, starts = [], []
         for number, corpus in enumerate(corpora):
@@ -63,15 +61,14 @@ class Shards:
         stops, span_edges = starts + spans.lengths, np.arange(len(starts) + 1)
         if len(starts) == 0:
             return Cover(np.zeros((0, 5), np.int64), np.zeros((0, 5), np.int64), span_edges)
-        span = None
+        span = span_edges[:-1]
         for selections in self._selections:
-            numbers = spans.corpus if span is None else spans.corpus[span]
-            edges, shifts = selections.stretches(numbers, starts, stops)
+            edges, shifts = selections.stretches(spans.corpus[span], starts, stops)
             stretches, starts, stops, span = _cut(edges, starts, stops, span)
             starts, stops = starts + (shifts := shifts[stretches]), stops + shifts
         shards, starts, stops, span = _cut(self._edges, starts, stops, span)
         runs = np.zeros((len(starts), 5), np.int64)
-        if span is not None:
+        if len(span) > len(rows):
             runs[1:, 4] = continues = span[1:] == span[:-1]
             span_edges = np.flatnonzero(np.r_[True, ~continues, True])
             rows, rules = rows[span], rules[span]
@@ -134,13 +131,11 @@ def _bases_of(corpora: Sequence[TokenSpace]) -> Indices:
 
 
 def _cut(
-    edges: Indices, starts: Indices, stops: Indices, span: Indices | None
-) -> tuple[Indices, Indices, Indices, Indices | None]:
+    edges: Indices, starts: Indices, stops: Indices, span: Indices
+) -> tuple[Indices, Indices, Indices, Indices]:
     """Cut runs at some edges. Return the edge before each part, its start and stop, and its span.
 
-    None stands for spans 0, 1, 2 and so on.
-
-    >>> _cut(np.array([0, 5, 9]), np.array([6, 3]), np.array([7, 8]), None)
+    >>> _cut(np.array([0, 5, 9]), np.array([6, 3]), np.array([7, 8]), np.array([0, 1]))
     (array([1, 0, 1]), array([6, 3, 5]), array([7, 5, 8]), array([0, 1, 1]))
     """
     cells = edges.searchsorted(starts, "right") - 1
@@ -152,4 +147,4 @@ def _cut(
     run = np.repeat(np.arange(len(counts)), counts)
     cells = (cells - np.cumsum(counts) + counts)[run] + np.arange(len(run))
     starts, stops = np.maximum(starts[run], edges[cells]), np.minimum(stops[run], edges[cells + 1])
-    return cells, starts, stops, run if span is None else span[run]
+    return cells, starts, stops, span[run]

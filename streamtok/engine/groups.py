@@ -1,4 +1,4 @@
-"""Lays out a group of batches in one allocation, and says where the core is to write them."""
+"""The memory of a group of batches: where it comes from, and where in it each batch lies."""
 
 import contextlib
 import math
@@ -44,10 +44,8 @@ class Groups:
         # The last is for filler, whose corpus is -1.
         self._source_numbers = np.array([*(self._layout.source_numbers or ()), 0])
         batches_bytes = sizes.group_batches * job.batch_bytes(narrow=narrow)
-        self._buffers = Buffers(
-            batches_bytes + len(self._dtypes) * _ALIGNMENT,
-            most_buffers=sizes.prefetch // sizes.group_batches + 2,
-        )
+        most_buffers = sizes.prefetch // sizes.group_batches + 2
+        self._buffers = Buffers(batches_bytes + len(self._dtypes) * _ALIGNMENT, most_buffers)
 
     def stacks(self, plan: ReadPlan, batches: range) -> list[Stack]:
         job, edges, widths = self._job, plan.edges, plan.batches.widths
@@ -112,23 +110,16 @@ class Groups:
                 else:
                     rows[:] = values[edges[:-1]]
 
-    def outputs(
-        self, plan: ReadPlan, stacks: list[Stack], group: Group
-    ) -> tuple[tuple[Any, ...], ...]:
+    def outputs(self, plan: ReadPlan, stacks: list[Stack], group: Group) -> tuple[Any, ...]:
         """Describe each stack to `core.assemble`, as one tall batch."""
         arrays = {key: list(field.stacked(field.values)) for key, field in group.fields.items()}
         arrays["inputs"] = arrays.get("tokens") or arrays["inputs"]
-        edges, lines = plan.edges, self._layout.lines
-        return tuple(
-            (
-                edges[start] * lines,
-                edges[stop] * lines,
-                (stop - start) * num_rows * lines,
-                width,
-                *(arrays[key][nth] if key in arrays else None for key in _CORE_OUTPUTS),
-            )
-            for nth, (start, stop, num_rows, width) in enumerate(stacks)
-        )
+        described, lines = [], self._layout.lines
+        for nth, (start, stop, num_rows, width) in enumerate(stacks):
+            real_lines = plan.edges[start] * lines, plan.edges[stop] * lines
+            outputs = [arrays[key][nth] if key in arrays else None for key in _CORE_OUTPUTS]
+            described.append((*real_lines, (stop - start) * num_rows * lines, width, *outputs))
+        return tuple(described)
 
 
 class Buffers:

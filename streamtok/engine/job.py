@@ -1,6 +1,7 @@
 """What one run of the engine is to deliver, and how much memory it may use to do so."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -171,8 +172,8 @@ class Job:
 
     def sizes(self, *, narrow: bool = False) -> Sizes:
         """Divide memory between blocks and batches, or say why it can't be."""
-        rows, limit, prefetch = self.rows, self.buffering.memory_bytes, self.buffering.prefetch
-        workers = self.buffering.stage_workers
+        rows, prefetch, workers = self.rows, self.buffering.prefetch, self.buffering.stage_workers
+        limit = sys.maxsize if self.buffering.memory_bytes is None else self.buffering.memory_bytes
         if isinstance(rows, Records):
             return Sizes(prefetch or max(8, 2 * rows.threads, 2 * workers))
         layout = rows.layout
@@ -186,17 +187,12 @@ class Job:
         if prefetch is None:
             most = max(8, 2 * workers) if self.user_stages else _MOST_PREFETCH
             prefetch = min(max(_GROUPS_AHEAD * full_group, workers), most)
-            if limit is not None:
-                prefetch = min(prefetch, 1 + limit // 4 // batch_bytes)
+            prefetch = min(prefetch, 1 + limit // 4 // batch_bytes)
 
         least_tokens = _LEAST_HELD_ROWS * rows.max_row_tokens
-        if limit is not None:
-            if limit < (minimum := least_tokens * self.token_bytes):
-                raise ValueError(
-                    f"memory_bytes={limit} is too small: the minimum for rows of "
-                    f"{layout.columns:,} tokens is {minimum} bytes."
-                )
-            prefetch = min(prefetch, 1 + (limit - minimum) // 2 // batch_bytes)
+        if limit < (minimum := least_tokens * self.token_bytes):
+            raise ValueError(f"memory_bytes={limit}, but these rows' minimum is {minimum} bytes.")
+        prefetch = min(prefetch, 1 + (limit - minimum) // 2 // batch_bytes)
         group = 1 if self.user_stages else max(1, min(full_group, prefetch // _GROUPS_AHEAD))
         # The batch in the loop's hands holds the rest of its group.
         held_bytes = (prefetch - 1 + group - 1) * batch_bytes
@@ -207,13 +203,7 @@ class Job:
         # All lanes change block together, so leave room to fetch the next round early.
         ahead_bytes = min(max(open_tokens * self.token_bytes, 32 * _MIB), 200 * _MIB)
         block_tokens = open_tokens + ahead_bytes // self.token_bytes + least_tokens
-        if limit is not None:
-            block_tokens = min(block_tokens, (limit - held_bytes) // self.token_bytes)
-        return Sizes(
-            prefetch,
-            group,
-            plan_rows,
-            block_tokens,
-            holds_a_round=block_tokens >= round_tokens,
-            memory_bytes=block_tokens * self.token_bytes + held_bytes,
-        )
+        block_tokens = min(block_tokens, (limit - held_bytes) // self.token_bytes)
+        holds_a_round = block_tokens >= round_tokens
+        memory_bytes = block_tokens * self.token_bytes + held_bytes
+        return Sizes(prefetch, group, plan_rows, block_tokens, holds_a_round, memory_bytes)

@@ -106,11 +106,7 @@ async def plans(
         most_rows = min(most_rows, MOST_DEALT_ROWS)
     else:
         hurries &= min(order.round_rows, len(job.rows)) > _LONG_ROUND_ROWS * world_size
-
-    async def next_plan(left: list[Lineup], is_whole: bool) -> ReadPlan:
-        with meter.working("plan"):
-            work = partial(_next_plan, job, sizes, shards, left, is_whole)
-            return await in_thread(work, name="plan")
+    next_plan = meter.working("plan")(partial(_next_plan, job, sizes, shards))
 
     while waiting or job.has(step):
         with meter.working("plan"):
@@ -129,13 +125,13 @@ async def plans(
             # Balanced steps are in no order of position, so they are planned whole.
             cut = len(waiting.positions) if job.balancing else waiting.positions.searchsorted(stop)
             taken, waiting = waiting.split(int(cut))
-            left, is_whole = [taken] * bool(len(taken.batches.steps)), True
+            left, is_whole = [taken] if len(taken.batches.steps) else [], True
             # A copy, or it would keep the whole round's tables alive.
             waiting = deepcopy(waiting) if len(waiting.positions) else None
             del taken
             plan_rows, hurries = min(2 * plan_rows, sizes.plan_rows), False
         while left:
-            yield await next_plan(left, is_whole)
+            yield await in_thread(partial(next_plan, left, is_whole), name="plan")
             is_whole = False
 
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
@@ -71,15 +71,6 @@ class Stats:
         return flat
 
 
-class _Sources(NamedTuple):
-    """Each source's tokens before some batch, and the sources of the rows from that one on."""
-
-    earlier_tokens: Indices
-    first_batch: int
-    sources: Indices
-    row_tokens: int
-
-
 class _Stopwatch:
     def __init__(self) -> None:
         self.since: float | None = None
@@ -108,7 +99,7 @@ class Meter:
         self.tokens = 0
         self.clock, self.waiting = _Stopwatch(), _Stopwatch()
         self.busy = dict.fromkeys(_STAGES, 0)
-        self._sources: _Sources | None = None
+        self._expected: tuple[Indices, int, Indices, int] | None = None
         self._at_reset: dict[str, Any] = {}
         self._blamed_until = 0.0
         self._blame_s = dict.fromkeys(_STAGES, 0.0)
@@ -125,8 +116,8 @@ class Meter:
 
     def expect(self, sources: Indices, layout: Layout) -> None:
         """Note the source of each row in a mixture's next batches, so that `take` need not."""
-        counted = self._source_tokens(len(layout.labellings))
-        self._sources = _Sources(counted, self.batches, sources, layout.lines * layout.widest)
+        earlier_tokens = self._source_tokens(len(layout.labellings))
+        self._expected = earlier_tokens, self.batches, sources, layout.lines * layout.widest
 
     def stats(
         self, queue_depths: dict[str, int], pool_bytes: int, sources: list[str], *, reset: bool
@@ -160,9 +151,9 @@ class Meter:
         )
 
     def _source_tokens(self, num_sources: int) -> Indices:
-        if self._sources is None:  # There is only one source, or no batch yet.
+        if self._expected is None:  # There is only one source, or no batch yet.
             return np.full(num_sources, self.tokens)
-        earlier_tokens, first_batch, sources, row_tokens = self._sources
+        earlier_tokens, first_batch, sources, row_tokens = self._expected
         delivered = sources[: self.batches - first_batch]
         rows = np.bincount(delivered[delivered >= 0], minlength=num_sources)
         return earlier_tokens + rows * row_tokens

@@ -18,10 +18,7 @@ def open_output(kind: str, device: Any) -> Output:
     """
     if kind == "numpy":
         if device is not None:
-            raise ValueError(
-                f"output='numpy' delivers host arrays, so it cannot use device={device!r}. "
-                "Leave out device, or pass output='torch' or output='jax'."
-            )
+            raise ValueError("NumPy has no devices. Leave out device, or use 'torch' or 'jax'.")
         return Output()
     if kind == "torch":
         from streamtok.outputs.to_torch import open_torch

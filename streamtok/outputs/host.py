@@ -45,7 +45,6 @@ class Output:
 
 
 def is_numeric(leaf: Any) -> bool:
-    """Whether `leaf` is a NumPy array of numbers or booleans."""
     return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
 
 

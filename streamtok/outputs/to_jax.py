@@ -24,10 +24,7 @@ class JaxOutput(Output):
 
     def __init__(self, device: Any) -> None:
         if not (device is None or isinstance(device, jax.Device | Sharding)):
-            raise TypeError(
-                "With output='jax', device must be a jax.Device, such as jax.local_devices()[0], "
-                f"or a Sharding, not {device!r}."
-            )
+            raise TypeError(f"output='jax' takes a jax.Device or a Sharding, not {device!r}.")
         self._device = device
         self._world_size = _row_groups(device)[1] if isinstance(device, Sharding) else 1
         # `jax.default_device` holds for one thread only, and batches are put from another.
@@ -99,9 +96,8 @@ def data_ranks(
     if not isinstance(device, Sharding) or device.is_fully_addressable:
         if given is None and jax.process_count() > 1:
             raise ValueError(
-                f"This JAX job has {jax.process_count()} processes, and each would read the same "
-                "rows. Pass a Sharding over all their devices as device=, or pass "
-                "rank=jax.process_index(), world_size=jax.process_count()."
+                f"JAX has {jax.process_count()} processes, and each would read the same rows. "
+                "Pass a Sharding over all their devices as device=, or pass rank and world_size."
             )
         return (0, 1) if given is None and isinstance(device, Sharding) else None
     rank, world_size = _row_groups(device)
@@ -112,10 +108,7 @@ def data_ranks(
             "it would lose or repeat rows. Leave out rank and world_size."
         )
     if has_short_batches and world_size > 1:
-        raise ValueError(
-            "A short last batch may differ in size between the processes, so it cannot be part "
-            "of one JAX array. Use last_batch='drop' or 'pad'."
-        )
+        raise ValueError("JAX cannot join short last batches. Use last_batch='drop' or 'pad'.")
     return rank, world_size
 
 
@@ -158,9 +151,8 @@ def _fresh(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
         for extreme in int(array.min()), int(array.max()):
             if not np.iinfo(dtype).min <= extreme <= np.iinfo(dtype).max:
                 raise DataError(
-                    f"The batch holds {extreme:,}, which does not fit JAX's {dtype}. If it is "
-                    "a token, check the corpus's dtype. If it is meant, call "
-                    "jax.config.update('jax_enable_x64', True) or use output='numpy'."
+                    f"The batch holds {extreme:,}, which does not fit JAX's {dtype}. Check the "
+                    "corpus's dtype. If it is meant, set jax_enable_x64 or use output='numpy'."
                 )
     return np.array(array, dtype, order="C")
 

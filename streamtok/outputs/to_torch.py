@@ -34,22 +34,15 @@ def _working_gpu(device: torch.device) -> Gpu | None:
     except torch.OutOfMemoryError:
         raise  # That says nothing of the next attempt.
     except Exception as error:
-        _log.warning(
-            "Copying ahead to %s failed its check (%s), so each batch will be copied as it is "
-            "delivered. The batches are the same, but the loop waits for each copy.",
-            device,
-            str(error),
-        )
+        message = "Copying ahead to %s failed its check (%s), so the loop waits for each copy."
+        _log.warning(message, device, str(error))
         return None
     return gpu
 
 
 def checked_device(device: Any) -> torch.device:
-    """Return the device, if it can be used."""
-    if device is None:
-        return torch.device("cpu")
     try:
-        target = torch.device(device)
+        target = torch.device("cpu" if device is None else device)
     except TypeError as error:
         advice = "A JAX device or Sharding needs output='jax'."
         raise TypeError(f"device={device!r} is not a torch device. {advice}") from error
@@ -66,10 +59,8 @@ def checked_device(device: Any) -> torch.device:
     try:
         torch.empty(0, device=target)
     except Exception as error:  # Each backend has its own way of saying that it is missing.
-        raise ValueError(
-            f"device='{target}' cannot be used with this torch ({torch.__version__}). "
-            "Install a build that supports it, or pass device='cpu'."
-        ) from error
+        advice = "Install a build that supports it, or pass device='cpu'."
+        raise ValueError(f"device='{target}' cannot be used with this torch. {advice}") from error
     return target
 
 
