@@ -1,9 +1,9 @@
 """The interface that every format implements, and what formats have in common.
 
 A format that is known by its neighbours has `claim(files, probe)`. It is shown the files that no
-earlier format took, and returns those it recognises. One that is known by its first bytes has
-`open_file(file, head, probe)`, which returns None for another's file. A file that a format
-recognises but cannot read is an error, so that it never falls through to being read as raw tokens.
+earlier format took, and returns those it recognises. One that a JSON file lists has `parse`. One
+that is known by its first bytes has `open_file`, which returns None for another's file. A file that
+a format recognises but cannot read is an error, so that it is never read as raw tokens.
 """
 
 import json
@@ -14,6 +14,7 @@ from typing import Any, Literal, TypeAlias
 
 import anyio
 import numpy as np
+from numpy.typing import DTypeLike
 
 from streamtok.errors import DataError
 from streamtok.formats.layout import Manifest
@@ -69,7 +70,6 @@ class Probe:
         return found
 
     async def head(self, file: File) -> bytes:
-        """Return a file's first `HEAD_BYTES`."""
         return bytes(await self.session.read(file, 0, min(file.size, HEAD_BYTES)))
 
     async def manifest(self, file: File) -> bytes:
@@ -86,7 +86,6 @@ class Probe:
         return self._written[file]
 
     async def json(self, file: File) -> Any:
-        """Return the content of a JSON file."""
         try:
             return json.loads(await self.manifest(file))
         except (ValueError, RecursionError) as error:
@@ -97,22 +96,24 @@ def damaged(file: File, how: str) -> DataError:
     return DataError(f"{file.url} is damaged or incomplete: {how}. Copy or write it again.")
 
 
+def orphaned(sidecar: File) -> DataError:
+    return DataError(f"{sidecar.url} is a sidecar whose tokens are missing. Copy or choose them.")
+
+
 def check_size(file: File, expected_bytes: int, source: str) -> None:
     """Raise unless a file is exactly as long as `source`, such as "its header", says."""
     if file.size != expected_bytes:
         raise damaged(file, f"it has {file.size:,} bytes, but {source} implies {expected_bytes:,}")
 
 
-def contiguous(
-    format: str, tokens: StoredArray, num_tokens: int, head: bytes, **fields: Any
-) -> Shard:
-    """Describe a file whose tokens lie back to back. `head` is some bytes that identify it."""
+def contiguous(format: str, file: File, head: bytes, dtype: DTypeLike, start: int = 0) -> Shard:
+    """Describe a file that is all tokens from byte `start` on. `head` identifies it."""
+    tokens = StoredArray(file, np.dtype(dtype), start)
     return Shard(
-        url=tokens.file.url,
+        url=file.url,
         format=format,
         dtype=tokens.dtype.newbyteorder("="),
-        num_tokens=num_tokens,
+        num_tokens=(file.size - start) // tokens.dtype.itemsize,
         signature=zlib.crc32(head),
         tokens=tokens,
-        **fields,
     )

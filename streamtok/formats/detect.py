@@ -1,23 +1,37 @@
 """Decides which format each file is in, opens it as that, and checks that the shards agree."""
 
 import re
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 from streamtok.concurrency import for_each
 from streamtok.errors import DataError, StorageError, name_some
 from streamtok.formats import raw
 from streamtok.formats.base import HEAD_BYTES, Claim, OpenOptions, Probe, damaged
 from streamtok.formats.prepacked import as_prepacked
-from streamtok.formats.readers import arrow, headers, manifest, megatron, sidecars, streaming
+from streamtok.formats.readers import (
+    arrow,
+    datatrove,
+    litdata,
+    litgpt,
+    llmc,
+    manifest,
+    mds,
+    megatron,
+    npy,
+    olmo,
+)
 from streamtok.formats.shard import Shard
+from streamtok.formats.support.listed import claim_listed
 from streamtok.storage import File
 
-_BY_NEIGHBOURS = (
+_BY_NEIGHBOURS: tuple[Callable[[list[File], Probe], Awaitable[Claim]], ...] = (
     manifest.claim,
-    streaming.claim,
+    partial(claim_listed, name="index.json", parsers=[mds.parse, litdata.parse]),
     megatron.claim,
     arrow.claim_saved,
-    sidecars.claim_datatrove,
-    sidecars.claim_olmo,
+    datatrove.claim,
+    olmo.claim,
 )
 """Formats known by a manifest or sidecar, in order of precedence. They see all files at once."""
 
@@ -34,13 +48,13 @@ async def open_shards(files: list[File], probe: Probe) -> list[Shard]:
     claimed: Claim = {}
     left = files
     for claim in _BY_NEIGHBOURS:
-        if left and (taken := await claim(left, probe)):
-            claimed |= taken
-            left = [file for file in left if file not in taken]
+        claimed |= await claim(left, probe)
+        left = [file for file in left if file not in claimed]
 
     async def take(pair: tuple[File, bytearray]) -> None:
         file, head = pair[0], bytes(pair[1])
-        shard = await headers.open_file(file, head, probe)
+        shard = await npy.open_file(file, head, probe)
+        shard = shard or litgpt.open_file(file, head) or llmc.open_file(file, head)
         shard = shard or await arrow.open_file(file, head, probe)
         claimed[file] = [shard or raw.open_raw(file, head, probe)]
 
@@ -49,7 +63,7 @@ async def open_shards(files: list[File], probe: Probe) -> list[Shard]:
         heads = await probe.session.read_many([(f, 0, min(f.size, HEAD_BYTES)) for f in group])
         await for_each(take, zip(group, heads, strict=True))
     _refuse_forbidden_sidecars(claimed, probe)
-    claimed |= await headers.mask_filling(claimed, probe)
+    claimed |= await litgpt.mask_filling(claimed, probe)
     markers: set[File] = set()
     for match in probe.matches:
         if match.kind != "file" and probe.options.check_files:
@@ -87,9 +101,8 @@ def _kind(shard: Shard) -> str:
 
 def _mixed(one: Shard, other: Shard) -> DataError:
     return DataError(
-        f"{one.url} is a {_kind(one)} and {other.url} a {_kind(other)}. One may be a copy of the "
-        "other, have lost its index or mask, or not be tokens. Choose one kind with a pattern, or "
-        "pass a list to read both."
+        f"{one.url} is a {_kind(one)} and {other.url} a {_kind(other)}. One may be a copy, have "
+        "lost its index or mask, or not be tokens. Choose one with a pattern, or both in a list."
     )
 
 
@@ -110,18 +123,11 @@ def _check_arguments(shards: list[Shard], options: OpenOptions) -> None:
     named = {"column": options.column, "mask": options.mask, "document_index": index}
     name = next((name for name, value in named.items() if value), None)
     if name and shards and not any(shard.format in _TABLES for shard in shards):
-        raise DataError(
-            f"{name}= names a column, but {shards[0].url} is a {shards[0].format} file, which has "
-            f"none. Leave {name} out."
-        )
+        raise DataError(f"{name}= names a column, but {shards[0].url} has none. Leave {name} out.")
+    other = next((shard for shard in shards if shard.dtype != options.dtype), None)
     # Where some files need the dtype, it is not a claim about the others.
-    if options.dtype is not None and not any(shard.dtype_is_given for shard in shards):
-        for shard in shards:
-            if shard.dtype != options.dtype:
-                raise DataError(
-                    f'dtype="{options.dtype}" was passed, but {shard.url} is a {shard.format} file '
-                    f"of {shard.dtype}. Leave dtype out: these files record their own."
-                )
+    if other and options.dtype is not None and not any(shard.dtype_is_given for shard in shards):
+        raise DataError(f"{other.url} is a {other.format} file of {other.dtype}. Leave dtype out.")
 
 
 def _suffix(file: File) -> str:
@@ -134,16 +140,14 @@ def _refuse_forbidden_sidecars(claimed: Claim, probe: Probe) -> None:
         shards = claimed.get(file)
         if shards is not None and not any(shard.format in _WITH_SIDECARS for shard in shards):
             continue
-        lacking = {}
+        needed: dict[str, str] = {}  # For each sidecar, the argument that does without it.
         if probe.options.mask is not False and not any(s.has_mask for s in shards or ()):
-            lacking["mask=False"] = [*filter(_MASK.search, names)]
+            needed |= dict.fromkeys(filter(_MASK.search, names), "mask=False")
         if probe.options.document_index and not any(s.documents for s in shards or ()):
-            lacking["document_index=False"] = [*filter(_INDEX.search, names)]
-        if arguments := [argument for argument in lacking if lacking[argument]]:
-            denied = sorted({name for argument in arguments for name in lacking[argument]})
+            needed |= dict.fromkeys(filter(_INDEX.search, names), "document_index=False")
+        if needed:
             raise StorageError(
-                f"The store denies access (HTTP 401 or 403) to {name_some(denied)} beside "
-                f"{file.url}, which would hold its loss mask or document index. Get access to "
-                "that, or the right to list the folder. If there is no such file, say so: pass "
-                f"open_corpus {', '.join(arguments)}."
+                f"The store denies access (HTTP 401 or 403) to {name_some(sorted(needed))} beside "
+                f"{file.url}. Get access to that, or the right to list the folder. If there is no "
+                f"such file, pass open_corpus {', '.join(dict.fromkeys(needed.values()))}."
             )

@@ -55,10 +55,6 @@ def checksum_key(sha256: str) -> int:
 
 
 def shard_file(name: str, number: int, kind: str) -> str:
-    """
-    >>> shard_file("train", 7, "bin")
-    'train_00007.bin'
-    """
     return f"{name}_{number:05}.{kind}"
 
 
@@ -126,8 +122,7 @@ class Manifest:
             stored = json.loads(data)
             if stored["version"] > VERSION:
                 raise NewerManifestError(
-                    f"{url} has manifest version {stored['version']}, and this streamtok reads up "
-                    f"to version {VERSION}. Upgrade streamtok."
+                    f"{url} has manifest version {stored['version']}. Upgrade streamtok to read it."
                 )
             if stored.pop("sha256") == _digest(stored):
                 shards = tuple(ShardRecord(**_known(ShardRecord, s)) for s in stored["shards"])
@@ -199,13 +194,12 @@ def encode_values(values: Iterable[Any]) -> tuple[bytes, set[str]]:
     if not set(map(type, plain)) <= _KINDS.keys():
         plain = json.loads(json.dumps(plain, default=_plain))
     kinds = {_KINDS.get(kind, "other") for kind in set(map(type, plain))}
-    if "int" in kinds:
-        whole = [value for value in plain if type(value) is int]
-        widest = max(~min(whole), max(whole))
-        if widest >= 1 << 63:
-            kinds.add("other")
-        if widest > 1 << 53:  # A float would round it.
-            kinds.add("long")
+    whole = [value for value in plain if type(value) is int] or [0]
+    widest = max(~min(whole), max(whole))
+    if widest >= 1 << 63:
+        kinds.add("other")
+    if widest > 1 << 53:  # A float would round it.
+        kinds.add("long")
     return json.dumps(plain, separators=(",", ":"))[1:-1].encode(), kinds
 
 

@@ -33,9 +33,7 @@ async def as_prepacked(shards: list[Shard], probe: Probe) -> list[Shard]:
     shards = await _with_row_tokens(shards, session)
     if options.pad_id is not None:
         if other := next((s for s in shards if s.num_tokens and not s.row_tokens), None):
-            raise DataError(
-                f"pad_id= is for rows of one length, and {other.url} has none. Leave pad_id out."
-            )
+            raise DataError(f"{other.url} has no rows of one length. Leave pad_id out.")
     elif options.mask is not False:
         unmasked: defaultdict[int, list[Shard]] = defaultdict(list)
         for shard in shards:

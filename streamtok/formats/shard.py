@@ -107,13 +107,13 @@ class StoredArray(Array):
 class AtLeast(Array):
     """A mask made from labels or other wide values: there is loss where they reach `least`."""
 
-    values: StoredArray
+    values: "Shard"
     least: int
 
     async def reads(self, session: Session, start: int, out: NDArray[Any]) -> Sequence[Read]:
         stored = np.empty(len(out), self.values.dtype)
-        (read,) = await self.values.reads(session, start, stored)
-        return [read._replace(decode=partial(np.greater_equal, stored, self.least, out=out))]
+        compare = Read.computed(partial(np.greater_equal, stored, self.least, out=out))
+        return [*await self.values.token_reads(session, start, stored), compare]
 
 
 @dataclass(frozen=True, eq=False)

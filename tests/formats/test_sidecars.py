@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import streamtok as st
-from streamtok.formats.readers import sidecars
+from streamtok.formats.readers import olmo
 from tests.formats import writers as w
 from tests.formats.checks import assert_holds, assert_refused, tokens_of
 
@@ -36,7 +36,7 @@ def test_dolma_file_that_never_got_a_document_holds_no_tokens(tmp_path, sidecar)
 
 
 def test_large_dolma_sidecars_wait_until_documents_are_asked_for(tmp_path, monkeypatch):
-    monkeypatch.setattr(sidecars, "EAGER_BYTES", 0)
+    monkeypatch.setattr(olmo, "EAGER_BYTES", 0)
     parts = [w.documents(100 * n, "uint32") for n in (1, 2, 3)]
     for number, docs in enumerate(parts):
         w.dolma(tmp_path / f"part-{number}.npy", docs)
@@ -132,7 +132,7 @@ def test_one_lost_mask_among_several_is_refused(tmp_path):
 
 
 def test_a_wrong_dtype_is_refused_even_if_no_csv_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(sidecars, "EAGER_BYTES", 0)
+    monkeypatch.setattr(olmo, "EAGER_BYTES", 0)
     docs = w.documents(lengths=[10] * 400)
     w.dolma(tmp_path / "a.npy", docs)
     assert_refused(tmp_path, "narrower", dtype="uint32")

@@ -1,1 +1,1 @@
-"""One module for each kind of file, with `claim` or `open_file`, as `formats.base` describes."""
+"""A module for each format, with `claim`, `parse` or `open_file`, as `formats.base` describes."""

@@ -37,10 +37,10 @@ async def claim_saved(files: list[File], probe: Probe) -> Claim:
     """Take the folders that `save_to_disk` wrote, and what `map` and others left behind."""
     summaries = [file for file in files if file.name in _SUMMARIES]
     files = [file for file in files if file.name.endswith(".arrow") or file.name == "state.json"]
-    found = [file for file in files if file not in probe.named]
-    claimed = await claim_listed(files, probe, "state.json", _parse_state)
+    claimed = await claim_listed(files, probe, "state.json", [_parse_state])
     listed = {file.folder for file in claimed}
-    tables = [file for file in found if file.name.endswith(".arrow")]
+    unlisted = [file for file in files if file not in claimed and file not in probe.named]
+    tables = [file for file in unlisted if file.name.endswith(".arrow")]
     for table in {file.folder: file for file in tables if file.folder not in listed}.values():
         if state := await probe.beside(table, "state.json"):
             raise DataError(
@@ -48,13 +48,8 @@ async def claim_saved(files: list[File], probe: Probe) -> Claim:
                 "Copy it again if it is damaged, or pass a list of the files."
             )
     original = {file.folder for file in files if not file.name.startswith("cache-")}
-    leftovers = [
-        file
-        for file in found
-        if file not in claimed
-        and file.folder in (listed | original if file.name.startswith("cache-") else listed)
-    ]
-    if leftovers:
+    mapped = {file for file in tables if file.name.startswith("cache-") and file.folder in original}
+    if leftovers := [file for file in tables if file.folder in listed or file in mapped]:
         names = name_some([file.url for file in leftovers])
         _log.warning("Ignoring %s, left behind by `map` or an earlier save.", names)
     return claimed | {file: [] for file in leftovers + summaries}

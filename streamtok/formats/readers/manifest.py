@@ -3,7 +3,6 @@
 Shards are trusted only if their manifest is there and the folder agrees with it.
 """
 
-import contextlib
 from collections import defaultdict
 from dataclasses import replace
 
@@ -18,7 +17,8 @@ from streamtok.formats.readers.megatron import MegatronIndex
 from streamtok.formats.shard import BYTE, Array, DocumentIndex, KeptColumn, Shard, StoredArray
 from streamtok.formats.support.indexes import CheckedArray, StoredEnds
 from streamtok.storage import File, Store
-from streamtok.storage.files import DeniedError
+
+_MARKERS = (layout.SWAPPING_SUFFIX, layout.UNFINISHED_SUFFIX)
 
 
 async def claim(files: list[File], probe: Probe) -> Claim:
@@ -33,15 +33,12 @@ async def claim(files: list[File], probe: Probe) -> Claim:
     for file in seen:
         name = file.name.removesuffix(MANIFEST_SUFFIX)
         if name != file.name and name[:1] != "." and (file.folder, name) not in filled:
-            raise DataError(
-                f"The shards that {file.url} lists are missing. Copy them again, or delete the "
-                "manifest if they were removed on purpose."
-            )
+            raise DataError(f"Shards that {file.url} lists are missing. Copy them, or delete it.")
     return {file: shards for taken in claims for file, shards in taken.items()}
 
 
 def _corpus_name(file_name: str) -> str | None:
-    for suffix in (MANIFEST_SUFFIX, layout.UNFINISHED_SUFFIX, layout.SWAPPING_SUFFIX):
+    for suffix in (MANIFEST_SUFFIX, *_MARKERS):
         if file_name.endswith(suffix):
             return file_name.removesuffix(suffix)
     parts = SHARD_FILE.fullmatch(file_name)
@@ -50,11 +47,13 @@ def _corpus_name(file_name: str) -> str | None:
 
 async def _claim_corpus(name: str, chosen: list[File], probe: Probe) -> Claim:
     file = await probe.beside(chosen[0], name + MANIFEST_SUFFIX)
-    # A store that may not be listed says the same of a missing file as of a forbidden one.
-    with contextlib.suppress(DeniedError):
-        _refuse_marked(await probe.beside(chosen[0], name + layout.SWAPPING_SUFFIX))
+    for suffix in [layout.SWAPPING_SUFFIX] if file else _MARKERS:
+        if marker := await probe.beside(chosen[0], name + suffix):
+            raise DataError(
+                f"{marker.url} marks a write that was interrupted or is still running, so the "
+                "corpus is incomplete. Wait for it, or run the same write again."
+            )
     if file is None:
-        _refuse_marked(await probe.beside(chosen[0], name + layout.UNFINISHED_SUFFIX))
         tokens = next((member for member in chosen if member.name.endswith(".bin")), None)
         for kind in ("mask", "crc"):
             if tokens and (sidecar := await probe.beside(tokens, tokens.name[:-3] + kind)):
@@ -69,7 +68,7 @@ async def _claim_corpus(name: str, chosen: list[File], probe: Probe) -> Claim:
     manifest = await probe.written(file)
     if manifest.name != name:
         raise DataError(
-            f"{file.url} describes files named {printable(repr(manifest.name))}. Give them their "
+            f"{file.url} describes files named {manifest.name!r}. Give them their "
             "names back, or copy them under a new one with `streamtok convert --name`."
         )
 
@@ -95,14 +94,6 @@ async def _claim_corpus(name: str, chosen: list[File], probe: Probe) -> Claim:
     for place, shard in zip(places.values(), shards, strict=True):
         claimed[place].append(shard)
     return claimed
-
-
-def _refuse_marked(marker: File | None) -> None:
-    if marker is not None:
-        raise DataError(
-            f"{marker.url} marks a write that was interrupted or is still running, so the corpus "
-            "is incomplete. Wait for it, or run the same write again."
-        )
 
 
 async def _members(file: File, record: ShardRecord, probe: Probe) -> dict[str, File]:

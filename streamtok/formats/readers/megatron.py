@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from streamtok.concurrency import for_each
 from streamtok.errors import DataError
 from streamtok.formats.base import Claim, Probe, check_size, contiguous, damaged
-from streamtok.formats.shard import AtLeast, Shard, StoredArray
+from streamtok.formats.shard import AtLeast, Shard
 from streamtok.formats.support.indexes import check_rising, read_array
 from streamtok.storage import File, Session
 
@@ -42,14 +42,10 @@ async def claim(files: list[File], probe: Probe) -> Claim:
             if file is tokens and probe.options.document_index is False:
                 return
             raise DataError(
-                f"{index.url} does not start as a Megatron index does. If it is damaged, copy it "
-                f"again. If it is another tool's, open {tokens.url} with document_index=False and "
-                "its dtype."
+                f"{index.url} does not start as a Megatron index does. Copy it again or, if it is "
+                f"another tool's, open {tokens.url} with document_index=False and its dtype."
             )
-        stored, documents = await _open(tokens, index, head, probe.session)
-        shard = contiguous(
-            "megatron", stored, documents.num_tokens, tokens_head, documents=documents
-        )
+        shard = await _open(tokens, tokens_head, index, head, probe)
         if labels := await _labels_of(tokens, probe):
             label_files.add(labels)
             if probe.options.mask is not False:
@@ -60,10 +56,7 @@ async def claim(files: list[File], probe: Probe) -> Claim:
     for file, (tokens, shard) in shards.items():
         claimed[file] = [] if tokens in label_files else [shard]
         if claimed[file] and tokens.name.endswith(_LABELS) and shard.dtype.kind == "i":
-            raise DataError(
-                f"{shard.url} holds labels, not tokens. Pass the NAME_document or "
-                "NAME_text_document that it goes with, beside which NAME_label_document is found."
-            )
+            raise DataError(f"{shard.url} holds labels, not tokens. Pass the tokens beside it.")
     return claimed
 
 
@@ -105,9 +98,7 @@ class MegatronIndex:
         return edges
 
 
-async def _open(
-    tokens: File, index: File, head: bytes, session: Session
-) -> tuple[StoredArray, MegatronIndex]:
+async def _open(file: File, tokens_head: bytes, index: File, head: bytes, probe: Probe) -> Shard:
     """Open a `.bin` and an `.idx` that starts with `head`, having checked that they agree."""
     magic, version, code, count, entries = _HEADER.unpack_from(head.ljust(_HEADER.size, b"\0"))
     lengths_at = _HEADER.size
@@ -121,42 +112,39 @@ async def _open(
             "multimodal, floating-point or Fast-LLM's. Copy it again, or load it with the tool "
             "that wrote it and pass its tokens to st.write."
         )
-    wanted: dict[str, tuple[int, int]] = {}
-    if count:
-        wanted |= {"start": (starts_at, 8), "last": (documents_at - 8, 8)}
-        wanted["last length"] = (starts_at - 4, 4)
-    if entries:
-        wanted |= {"first document": (documents_at, 8), "last document": (index.size - 8, 8)}
-    values = await session.read_many([(index, at, at + n) for at, n in wanted.values()])
-    found = {key: int.from_bytes(v, "little") for key, v in zip(wanted, values, strict=True)}
-    stored = StoredArray(tokens, np.dtype(DTYPES[code]))
-    width = stored.dtype.itemsize
-    check_size(tokens, found.get("last", 0) + found.get("last length", 0) * width, index.url)
-    is_shifted = found.get("start") or found.get("first document") or tokens.size % width
-    if is_shifted or found.get("last document", 0) > count:
+    # What the index lacks is an empty range, which reads as 0.
+    ranges = [(starts_at, 8), (documents_at - 8, 8), (starts_at - 4, 4)] if count else [(0, 0)] * 3
+    ranges += [(documents_at, 8), (index.size - 8, 8)] if entries else [(0, 0)] * 2
+    values = await probe.session.read_many([(index, at, at + size) for at, size in ranges])
+    start, last, last_length, first_document, last_document = (
+        int.from_bytes(value, "little") for value in values
+    )
+    shard = contiguous("megatron", file, tokens_head, DTYPES[code])
+    width = shard.dtype.itemsize
+    check_size(file, last + last_length * width, index.url)
+    if start or first_document or file.size % width or last_document > count:
         raise damaged(index, "it does not run from the first token to the last sequence")
-    documents = MegatronIndex(index, count, count, tokens.size // width, width, lengths_at)
+    documents = MegatronIndex(index, count, count, shard.num_tokens, width, lengths_at)
     # Some tools merge datasets without merging their document indexes.
-    if found.get("last document") == count:
+    if entries and last_document == count:
         documents = replace(documents, num_documents=entries - 1, documents_at=documents_at)
-    return stored, documents
+    return replace(shard, documents=documents)
 
 
 async def _labels_of(tokens: File, probe: Probe) -> File | None:
     """Find the labels that GPT-NeoX writes as a second dataset."""
     stem = tokens.name.removesuffix("_document.bin")
-    if stem != tokens.name:
-        for name in (stem, stem.removesuffix("_text")):
-            if labels := await probe.beside(tokens, name + _LABELS):
-                return labels
-    return None
+    if stem == tokens.name:
+        return None
+    labels = await probe.beside(tokens, stem + _LABELS)
+    return labels or await probe.beside(tokens, stem.removesuffix("_text") + _LABELS)
 
 
 async def _open_labels(file: File, shard: Shard, probe: Probe) -> AtLeast:
     if (index := await probe.beside(file, f"{file.name[:-4]}.idx")) is None:
         raise damaged(file, "its .idx is missing")
-    labels, documents = await _open(file, index, await probe.head(index), probe.session)
-    if documents.num_tokens != shard.num_tokens or labels.dtype.kind != "i":
+    labels = await _open(file, b"", index, await probe.head(index), probe)
+    if labels.num_tokens != shard.num_tokens or labels.dtype.kind != "i":
         raise DataError(
             f"{file.url} does not hold a signed label for each of the {shard.num_tokens:,} tokens "
             f"of {shard.url}. Pass mask=False to train on every token."

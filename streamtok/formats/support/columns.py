@@ -58,9 +58,6 @@ class Lists(NamedTuple):
     def edges(self) -> Offsets:
         return np.concatenate([[0], np.cumsum(self.lengths)])
 
-    def is_like(self, other: "Lists") -> bool:
-        return np.array_equal(self.lengths, other.lengths)
-
     def only(self, kept: Flags | None) -> "Lists":
         """Leave out the padding. None says that there is none."""
         if kept is None:
@@ -156,7 +153,7 @@ class Columns:
         """Turn rows into documents, leaving out their padding."""
         stored = table[self.tokens]
         for name in filter(None, (self.attention, *self.masks)):
-            if name not in self.prompt_lengths and not table[name].is_like(stored):
+            if name not in self.prompt_lengths and (table[name].lengths != stored.lengths).any():
                 raise _unusable(self.url, name, f"has rows of other lengths than {self.tokens!r}")
         kept = None
         if self.attention and not table[self.attention].values.all():
@@ -200,7 +197,7 @@ class Columns:
         starts = np.empty(0, np.int64)
         for name, way in ways.items():
             column = table[name]
-            has_one_a_token = column.is_like(table[self.tokens])
+            has_one_a_token = (column.lengths == table[self.tokens].lengths).all()
             found = way(column.only(kept) if has_one_a_token else column, row_edges)
             if found is None:
                 raise _unusable(self.url, name, "does not divide the unpadded rows into documents")

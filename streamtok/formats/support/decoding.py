@@ -6,8 +6,8 @@ A decoded file is an entry of raw tokens, document ends and perhaps a mask.
 import json
 import tempfile
 import zlib
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -91,31 +91,23 @@ class _CachedArray(Array):
 
 async def _build(file: File, decode: Decoder, session: Session, folder: Path) -> None:
     title = f"Reading {file.url} once, into the cache"
-    with progress(title, file.size if file.store.is_local else 2 * file.size) as advance:
-        async with _on_disk(file, session, folder, advance) as source:
-            documents = _decode(file, decode, source, advance)
-            await in_thread(partial(_write, file, documents, folder))
-
-
-@asynccontextmanager
-async def _on_disk(
-    file: File, session: Session, folder: Path, advance: Callable[[float], None]
-) -> AsyncIterator[IO[bytes]]:
-    """Decoders block and seek, so they get a real file. Closing it stops them on cancellation."""
-    if file.store.is_local:
-        # The session's read raises if the file is gone, or has changed since it was listed.
+    is_local = file.store.is_local
+    # Decoders block and seek, so they get a real file. Closing it stops them on cancellation.
+    with progress(title, file.size if is_local else 2 * file.size) as advance, ExitStack() as stack:
+        if is_local:
+            # The session's read raises if the file is gone, or has changed since it was listed.
+            await session.read(file, 0, min(1, file.size))
+            source: IO[bytes] = stack.enter_context(open(file.path, "rb"))
+        else:
+            source = stack.enter_context(tempfile.TemporaryFile(dir=folder))
+            for start in range(0, file.size, _FETCH_BYTES):
+                stop = min(file.size, start + _FETCH_BYTES)
+                data = await session.read(kept_as(file, None), start, stop)  # The result is kept.
+                advance(await in_thread(partial(source.write, data)))
+            source.seek(0)
+        await in_thread(partial(_write, file, _decode(file, decode, source, advance), folder))
+    if is_local:  # Nor may it have changed meanwhile.
         await session.read(file, 0, min(1, file.size))
-        with open(file.path, "rb") as original:
-            yield original
-        await session.read(file, 0, min(1, file.size))
-        return
-    with tempfile.TemporaryFile(dir=folder) as copy:
-        for start in range(0, file.size, _FETCH_BYTES):
-            stop = min(file.size, start + _FETCH_BYTES)
-            data = await session.read(kept_as(file, None), start, stop)  # The result is kept.
-            advance(await in_thread(partial(copy.write, data)))
-        copy.seek(0)
-        yield copy
 
 
 def _decode(

@@ -66,9 +66,8 @@ async def read_array(
 
 def check_rising(file: File, offsets: NDArray[np.int64], low: int, high: int) -> None:
     """Raise unless offsets from an index never decrease, and lie from `low` to `high`."""
-    if len(offsets) and (
-        offsets[0] < low or offsets[-1] > high or (offsets[1:] < offsets[:-1]).any()
-    ):
+    bounded = np.concatenate([[low], offsets, [high]])
+    if (bounded[1:] < bounded[:-1]).any():
         raise damaged(file, f"its offsets do not rise steadily from {low:,} to {high:,}")
 
 
@@ -125,11 +124,10 @@ class CheckedArray(Array):
         return self._mismatch((self.skip_bytes + token * self.dtype.itemsize) // SPAN_BYTES)
 
     def _mismatch(self, span: int) -> DataError:
-        start = span * SPAN_BYTES
+        start, stop = span * SPAN_BYTES, min(self.size, (span + 1) * SPAN_BYTES)
         return DataError(
-            f"{self.file.url} is damaged or was replaced: bytes {start:,} to "
-            f"{min(self.size, start + SPAN_BYTES):,} do not match the checksum that they "
-            f"were written with. Copy it and {self.sums.name} again, or write the corpus again."
+            f"{self.file.url} is damaged or was replaced: bytes {start:,} to {stop:,} do not match "
+            f"their checksum. Copy it and {self.sums.name} again, or write the corpus again."
         )
 
     async def reads(

@@ -22,7 +22,7 @@ Parser: TypeAlias = Callable[[File, Any, Probe], list[Entry] | None]
 """Reads a JSON file's entries, or returns None if it is another format's. Errors blame it."""
 
 
-async def claim_listed(files: list[File], probe: Probe, name: str, parse: Parser) -> Claim:
+async def claim_listed(files: list[File], probe: Probe, name: str, parsers: list[Parser]) -> Claim:
     """Take those of `files` that a JSON file called `name` lists, and that file itself."""
     lists = await _find_lists(files, probe, name)
     if not lists:
@@ -41,7 +41,7 @@ async def claim_listed(files: list[File], probe: Probe, name: str, parse: Parser
             content = await probe.json(index)
         except DataError as error:
             content, unreadable = None, error
-        if (entries := _entries(index, content, parse, probe)) is None:
+        if (entries := _entries(index, content, parsers, probe)) is None:
             continue
         is_whole = take(index, index.name) is not None
         chosen = [[*filter(None, (take(index, name) for name in e.names))] for e in entries]
@@ -58,10 +58,7 @@ async def claim_listed(files: list[File], probe: Probe, name: str, parse: Parser
             slots.sort(key=places.__getitem__)
         for slot, (file, entry) in zip(slots, wanted, strict=True):
             if file in plan:
-                raise DataError(
-                    f"More than one {name} lists {file.url}, whose tokens would be trained on "
-                    f"twice an epoch. Pass the folder, or only its outermost {name}."
-                )
+                raise DataError(f"{file.url} is listed twice. Pass only the outermost {name}.")
             plan[file] = slot, entry
     # It may be anyone's file, and shards that no list takes are refused by `raw`. But the
     # lists below it must not stand in for it, since they may give another order.
@@ -92,9 +89,10 @@ async def _find_lists(files: list[File], probe: Probe, name: str) -> list[File]:
     return [file for file in await for_each(look, folders) if file]
 
 
-def _entries(index: File, content: Any, parse: Parser, probe: Probe) -> list[Entry] | None:
+def _entries(index: File, content: Any, parsers: list[Parser], probe: Probe) -> list[Entry] | None:
     try:
-        entries = parse(index, content, probe) if isinstance(content, dict) else None
+        parsed = (parse(index, content, probe) for parse in parsers if isinstance(content, dict))
+        entries = next((entries for entries in parsed if entries is not None), None)
         names = [name for entry in entries or [] for name in entry.names]
         outside = [name for name in names if {"", ".", ".."} & set(name.split("/"))]
     except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -114,9 +112,7 @@ async def _find_all(index: File, entries: list[Entry], probe: Probe) -> list[Fil
                 file = await probe.beside(index, name)
             if file is not None:
                 return file
-        raise DataError(
-            f"{index.url} lists {printable(entry.names[-1])}, which is missing. Copy it, or pass "
-            "a list of the files to read only those."
-        )
+        lost = printable(entry.names[-1])
+        raise DataError(f"{index.url} lists {lost}, which is missing. Copy it, or list the others.")
 
     return await for_each(find, entries)

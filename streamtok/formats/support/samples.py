@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import IO, Any, Literal
 
 import numpy as np
@@ -28,8 +28,7 @@ from streamtok.formats.support.decoding import decoded
 from streamtok.formats.support.indexes import check_rising, table
 from streamtok.storage import File, Read, Session
 
-_GROUP_BYTES = 4 << 20
-_GROUP_SAMPLES = 1 << 14
+_GROUP_BYTES = 512 << 10
 _DTYPE_BYTES = {
     bits + step: np.dtype(f"<{kind}{bits // 8}")
     for bits in (8, 16, 32, 64)
@@ -49,6 +48,8 @@ class Column:
     dtype: np.dtype[Any] | None = None
     prefix: Literal["", "shape", "dtype and shape"] = ""
     """What comes before the elements in each value."""
+    is_bare: bool = False
+    """Whether it is the whole sample, with no size before it."""
 
     def elements(self, value: memoryview) -> NDArray[Any]:
         dtype, at = self.dtype or np.dtype(np.uint8), 0
@@ -66,6 +67,8 @@ class Column:
 
 def _locate(columns: tuple[Column, ...], sample: memoryview) -> dict[str, memoryview]:
     """Cut a sample into its columns' values."""
+    if columns[0].is_bare:
+        return {columns[0].name: sample}
     num_variable = sum(column.size is None for column in columns)
     sizes = iter(struct.unpack_from(f"<{num_variable}I", sample))
     at, values = 4 * num_variable, {}
@@ -92,7 +95,7 @@ class Container:
     def table_bytes(self) -> int:
         return 4 * (self.num_samples + 2)
 
-    def offsets(self, table: bytes | bytearray) -> NDArray[np.int64]:
+    def offsets(self, table: bytearray) -> NDArray[np.int64]:
         """Check the count and table at the start of the file, and return the table."""
         numbers = np.frombuffer(table, "<u4").astype(np.int64)
         count, offsets = int(numbers[0]), numbers[1:]
@@ -101,23 +104,7 @@ class Container:
         check_rising(self.file, offsets, self.table_bytes, int(offsets[-1]))
         return offsets
 
-    def groups(self, source: IO[bytes]) -> Iterator[list[memoryview]]:
-        """Read the file through, and yield a few samples at a time."""
-        stream = self._decompressed(source)
-        offsets = self.offsets(_read_exactly(stream, self.table_bytes))
-        _read_exactly(stream, int(offsets[0]) - self.table_bytes)
-        first = 0
-        while first < self.num_samples:
-            fitting = int(np.searchsorted(offsets, offsets[first] + _GROUP_BYTES))
-            stop = min(fitting, first + _GROUP_SAMPLES, self.num_samples)
-            edges = (offsets[first : stop + 1] - offsets[first]).tolist()
-            data = memoryview(_read_exactly(stream, edges[-1]))
-            yield [data[start:end] for start, end in pairwise(edges)]
-            first = stop
-        if stream.read(1):
-            raise damaged(self.file, "it goes on after its last sample")
-
-    def _decompressed(self, source: IO[bytes]) -> Any:
+    def decompressed(self, source: IO[bytes]) -> Any:
         match (self.compression or "").partition(":")[0]:
             case "":
                 return source
@@ -143,21 +130,27 @@ class Container:
 def _decode(
     container: Container, columns: tuple[Column, ...], choice: Columns, source: IO[bytes]
 ) -> Iterator[Documents]:
-    chosen = [column for column in columns if column.name in choice.names]
-    for samples in container.groups(source):
-        rows = [_locate(columns, sample) for sample in samples]
+    """Read the file through, a few samples at a time."""
+    stream = container.decompressed(source)
+    offsets = container.offsets(_read_exactly(stream, container.table_bytes))
+    _read_exactly(stream, int(offsets[0]) - container.table_bytes)
+    for _, spans in groupby(pairwise(map(int, offsets)), lambda span: span[0] // _GROUP_BYTES):
+        samples = (_read_exactly(stream, stop - start) for start, stop in spans)
+        rows = [_locate(columns, memoryview(sample)) for sample in samples]
         lists = {}
-        for column in chosen:
+        for column in (column for column in columns if column.name in choice.names):
             arrays = [column.elements(row[column.name]) for row in rows]
             lists[column.name] = Lists(np.concatenate(arrays), np.array([*map(len, arrays)]))
         yield choice.combine(lists)
+    if stream.read(1):
+        raise damaged(container.file, "it goes on after its last sample")
 
 
 def _read_exactly(stream: IO[bytes], size: int) -> bytearray:
     # In parts, so that memory follows what the file holds and not what it claims.
     data = bytearray()
     while len(data) < size:
-        if not (part := stream.read(min(size - len(data), 2 * _GROUP_BYTES))):
+        if not (part := stream.read(min(size - len(data), _GROUP_BYTES))):
             raise EOFError("it ends early")
         data += part
     return data
