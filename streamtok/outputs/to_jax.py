@@ -103,10 +103,8 @@ def data_ranks(
     rank, world_size = _row_groups(device)
     # JAX trusts that processes with the same part of an array were given the same rows.
     if given not in (None, (rank, world_size)):
-        raise ValueError(
-            f"The sharding makes this process data rank {rank} of {world_size}, so as any other "
-            "it would lose or repeat rows. Leave out rank and world_size."
-        )
+        advice = "Leave out rank and world_size."
+        raise ValueError(f"The sharding makes this data rank {rank} of {world_size}. {advice}")
     if has_short_batches and world_size > 1:
         raise ValueError("JAX cannot join short last batches. Use last_batch='drop' or 'pad'.")
     return rank, world_size
