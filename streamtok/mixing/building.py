@@ -1,7 +1,7 @@
 """`mix`: checks its sources and their weights, and makes a mixture of them."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 from decimal import Decimal
 from fractions import Fraction
 from numbers import Real
@@ -44,8 +44,8 @@ def mix(
             all. Half a pass is half of the rows, once. A loop ends with the epoch, unless the
             pipeline has `repeat=True`.
     """
-    if not isinstance(sources, Mapping):
-        raise TypeError(f'mix takes rows by name, as in {{"web": rows}}, not {type(sources)}.')
+    if not isinstance(sources, Mapping) or not all(isinstance(name, str) for name in sources):
+        raise TypeError('mix takes rows by name, as in {"web": rows}. Each name must be a string.')
     if not 1 <= len(sources) <= MAX_SOURCES:
         raise ValueError(f"mix takes from 1 to {MAX_SOURCES:,} sources, not {len(sources):,}.")
     for name, rows in sources.items():
@@ -60,13 +60,12 @@ def mix(
         for name, rows in sources.items()
         for _, record in rows.corpora[0].tokenizers
     )
-    if passes is not None:
-        if weights is not None:
-            raise ValueError("Give mix weights or passes, not both: either decides the shares.")
-        sizes = {name: len(rows) for name, rows in sources.items()}
-        return Mixture(sources, {0: _checked_passes(passes, sizes)}, endless=False)
-    schedule = _checked_schedule(_default_weights(sources) if weights is None else weights, sources)
-    return Mixture(sources, schedule, is_by_size=weights is None)
+    if passes is None:
+        shares = _default_weights(sources) if weights is None else weights
+        return Mixture(sources, _checked_schedule(shares, sources), is_by_size=weights is None)
+    if weights is not None:
+        raise ValueError("Give mix weights or passes, not both: either decides the shares.")
+    return Mixture(sources, {0: _checked_passes(passes, sources)}, endless=False)
 
 
 def _shape_of(layout: Layout) -> str:
@@ -85,8 +84,7 @@ def _default_weights(sources: Mapping[str, Rows]) -> dict[str, Any]:
         if handover.next_change is not None:
             raise ValueError(
                 f"{name!r} is left from a mixture whose weights were still to change, at position "
-                f"{handover.next_change:,}, as for a cool-down. Give mix the weights or the "
-                "schedule of this stage. For those of the checkpoint, pass unseen(...).weights."
+                f"{handover.next_change:,}. Give mix this stage's, or unseen(...).weights."
             )
     carried = {name: left.weight for name, left in handovers.items() if left.weight is not None}
     if not any(carried.values()):
@@ -95,19 +93,14 @@ def _default_weights(sources: Mapping[str, Rows]) -> dict[str, Any]:
     return sizes | {name: weight * unit for name, weight in carried.items()}
 
 
-def _check_source(name: object, rows: object) -> None:
-    if not isinstance(name, str):
-        raise TypeError(f"A source's name must be a string, not {name!r}.")
+def _check_source(name: str, rows: object) -> None:
     if not isinstance(rows, Rows) or not rows.corpora:
         raise TypeError(
             f"The source {name!r} must be rows of tokens, not {type(rows).__name__}. Wrap a corpus "
             "in st.windows(corpus, seq_len). To mix records, store their tokens with st.write."
         )
     if rows.is_mixed:
-        raise TypeError(
-            f"The source {name!r} is itself a mixture. Name its sources in the outer one instead, "
-            "with their weights multiplied."
-        )
+        raise TypeError(f"The source {name!r} is itself a mixture. Put its sources in this one.")
     if len(rows) == 0:
         raise DataError(f"The source {name!r} has no rows. Check its slice, or leave it out.")
 
@@ -118,15 +111,11 @@ def _checked_schedule(weights: Weights | Mapping[int, Weights], names: Collectio
     >>> _checked_schedule({0: {"a": 0.7, "b": 0.3}, 5: {"b": 3, "a": 7}, 9: {"a": 2}}, "ab")
     {0: {'a': 7, 'b': 3}, 9: {'a': 1}}
     """
-    is_schedule = isinstance(weights, Mapping) and any(
-        isinstance(value, Mapping) for value in weights.values()
-    )
+    values = weights.values() if isinstance(weights, Mapping) else ()
+    is_schedule = any(isinstance(value, Mapping) for value in values)
     phases: Mapping[Any, Any] = weights if is_schedule else {0: weights}
-    if len(phases) > MAX_PHASES or len(phases) * len(names) > MAX_WEIGHTS:
-        raise ValueError(
-            f"A schedule is limited to {MAX_PHASES:,} changes and {MAX_WEIGHTS:,} weights in all, "
-            "as each checkpoint holds it. Change them less often."
-        )
+    if len(phases) > (most := min(MAX_PHASES, MAX_WEIGHTS // len(names))):
+        raise ValueError(f"A state can hold only {most:,} changes of these weights. Make fewer.")
     phases = {checked_int("A position in weights", start, 0): phases[start] for start in phases}
     if 0 not in phases:
         raise ValueError(f"The schedule starts at {min(phases):,}. Give the weights at 0 as well.")
@@ -141,16 +130,16 @@ def _checked_schedule(weights: Weights | Mapping[int, Weights], names: Collectio
     return schedule
 
 
-def _checked_passes(passes: float | Weights, sizes: Mapping[str, int]) -> dict[str, int]:
+def _checked_passes(passes: float | Weights, sources: Mapping[str, Sized]) -> dict[str, int]:
     """Return how many rows an epoch has of each source that is used.
 
-    >>> _checked_passes({"a": 2, "b": 0.5, "c": 0}, {"a": 10, "b": 7, "c": 5})
+    >>> _checked_passes({"a": 2, "b": 0.5, "c": 0}, {"a": range(10), "b": range(7), "c": []})
     {'a': 20, 'b': 3}
     """
-    each = passes if isinstance(passes, Mapping) else dict.fromkeys(sizes, passes)
-    exact = _positive(each, sizes, "passes")
-    _require_all(sizes, [each], "passes")
-    counts = {name: int(number * sizes[name]) for name, number in exact.items()}
+    each = passes if isinstance(passes, Mapping) else dict.fromkeys(sources, passes)
+    exact = _positive(each, sources, "passes")
+    _require_all(sources, [each], "passes")
+    counts = {name: int(number * len(sources[name])) for name, number in exact.items()}
     checked_int("The number of rows in these passes", sum(counts.values()), 1, MAX_POSITION // 16)
     return {name: count for name, count in counts.items() if count}
 
@@ -172,11 +161,10 @@ def _positive(numbers: Any, names: Collection[str], what: str) -> dict[str, Frac
             raise TypeError(f"In the {what}, {name!r} must be a number, not {number!r}.")
         if not 0 <= float(number) < math.inf:
             raise ValueError(f"In the {what}, {name!r} must be finite and not negative: {number}.")
-    used = sorted(name for name, number in numbers.items() if number)
-    if not used:
+    if not any(numbers.values()):
         raise ValueError(f"The {what} are all zero. At least one must be positive.")
     # Through text, so that a float32 0.7 is seven tenths too.
-    return {name: Fraction(str(numbers[name])) for name in used}
+    return {name: Fraction(str(numbers[name])) for name in sorted(numbers) if numbers[name]}
 
 
 def whole_weights(weights: Sequence[Fraction]) -> list[int]:

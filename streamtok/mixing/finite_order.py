@@ -61,8 +61,7 @@ class FiniteOrder(BlendedOrder):
             for source in np.flatnonzero(before.served > counts).tolist():
                 raise CheckpointError(
                     f"The run has drawn {before.served[source]:,} rows of "
-                    f"{sequences.names[source]!r}, and its passes now come to only "
-                    f"{counts[source]:,}. Give it at least that many."
+                    f"{sequences.names[source]!r}. Give it passes for at least that many."
                 )
             self._blends.append(self._blend(start, counts - before.served, before))
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
 from typing import Any, cast
 
 import numpy as np
@@ -150,10 +149,8 @@ class Mixture(Rows):
         weights = zip(self.blended, self.weights_at(MAX_POSITION), strict=True)
         in_part = [part.label for part, weight in weights if 0 < weight < len(part.rows)]
         if in_part and position > len(self) and not (current or self.endless):
-            raise DataError(
-                f"The run is past its first epoch, and each epoch takes another part of "
-                f"{name_some(in_part)}, so unseen cannot tell what is left. Pass tokens=."
-            )
+            names = name_some(in_part)
+            raise DataError(f"Each epoch takes another part of {names}, so unseen needs tokens=.")
         epochs = max(1, -(-position // timeline.num_rows)) if current else 1
         end = MAX_POSITION if self.endless else epochs * timeline.num_rows
         left = cast(BlendedOrder, order).remainders(timeline, position, end, current=current)
@@ -235,27 +232,21 @@ class MixtureSlice(RowSlice):
         super().__init__(whole, start, stop)
         self.block_rows, self._stream = 1, whole.order(False, 0)
 
-    def _in_whole(self, rows: Indices) -> Indices:
-        return self._stream.rows_at(rows + self.start)
-
     @property
     def parts(self) -> Sequence[Part]:
         return self.whole.parts
 
     def in_parts(self, rows: Indices) -> list[tuple[str | None, int]]:
-        return self.whole.in_parts(self._in_whole(rows))
+        return self.whole.in_parts(self._stream.rows_at(rows + self.start))
 
     def numbers_of(self, row: int) -> list[int]:
-        numbers = []
-        for epoch in count():
-            position = self._stream.position_of(row, epoch)
-            if position is None or position >= self.stop:
-                break
-            numbers.append(position - self.start)
-        return [number for number in numbers if number >= 0]
+        found: list[int] = []  # Its position in each epoch of its source.
+        while (at := self._stream.position_of(row, len(found))) is not None and at < self.stop:
+            found.append(at)
+        return [at - self.start for at in found if at >= self.start]
 
     async def spans(self, session: Session, rows: Indices) -> Spans:
-        return await self.whole.spans(session, self._in_whole(rows))
+        return await self.whole.spans(session, self._stream.rows_at(rows + self.start))
 
     def differences(self, saved: dict[str, Any], position: int) -> list[str]:
         kept = [self.start, self.stop]

@@ -53,11 +53,8 @@ def differences(
     past, current = saved_schedule(saved), {part.label: part.rows for part in mixture.parts}
     used = set().union(*before(past, position).values())
     if gone := sorted(used - set(current)):
-        advice = f", and to stop using a source give it weight 0 from position {position} on"
-        return [
-            f"the run drew on {name_some(gone)}, which the mixture now lacks (keep the same "
-            f"names{advice if mixture.endless else ''})"
-        ]
+        advice = f", at weight 0 from position {position} on" if mixture.endless else ""
+        return [f"the run drew on {name_some(gone)} (keep each under the same name{advice})"]
     found = _past_differences(past, schedule, position, current) if mixture.endless else []
     for name in sorted(current.keys() & (used or past[0].keys())):
         changes = current[name].differences(saved["shared"] | saved["sources"][name][1], position)
@@ -76,10 +73,8 @@ def restated(saved: Saved, mixture: Rows, schedule: Schedule, shuffle: Shuffle) 
     past = {"phases": [0], "shared": {}, "sources": {part.name: line}}
     rows = mixture.identity() | past | {"began": [part.name, saved.shuffle]}
     # A mixture has blocks of its own size, and cannot shuffle shards.
-    if (
-        saved.shuffle == part.rows.shuffle_record(shuffle)
-        or shuffle_from(saved.shuffle) == "shards"
-    ):
+    is_same_shuffle = saved.shuffle == part.rows.shuffle_record(shuffle)
+    if is_same_shuffle or shuffle_from(saved.shuffle) == "shards":
         saved = replace(saved, shuffle=mixture.shuffle_record(shuffle))
     muted = {part.label: saved.muted[""]} if saved.muted else {}
     return replace(saved, rows=rows, muted=muted)
@@ -117,9 +112,8 @@ def _past_differences(
     names = sorted(name for name in old | new if old.get(name) != new.get(name))
     ahead = {start: weights for start, weights in current.items() if start >= position}
     meant = was | {position: now[max(now)]} | ahead
-    meant[position] = meant[position] | dict.fromkeys(
-        sorted(set(sources).difference(*meant.values())), 0
-    )
+    unused = sorted(set(sources).difference(*meant.values()))
+    meant[position] = meant[position] | dict.fromkeys(unused, 0)
     return [
         f"the weights of {name_some(names)} differ from position {first} on, and the run is "
         f"already at {position} (to change them from there, keep every source and pass "

@@ -128,8 +128,7 @@ class Sequences:
         if self.plain is not None and epoch * size < self.plain_stops[source]:
             return source, self.plain.place_of(row, epoch)
         block, offset = divmod(row, block_rows)
-        if block < size // block_rows:
-            block = int(self._blocks(*np.array([[source], [epoch], [block]]), inverse=True)[0])
+        block = int(self._blocks(*np.array([[source], [epoch], [block]]), inverse=True)[0])
         return source, epoch * size + block * block_rows + offset
 
     def blocks_in(
@@ -264,8 +263,7 @@ class BlendedOrder(Order):
             for source, left in enumerate(remainders):
                 sequences.add_between(left, source, first, then)
 
-        dropped = timeline.dropped_before(position)
-        if len(dropped):
+        if len(dropped := timeline.dropped_before(position)):
             rows = self.rows_at(dropped[self.epochs_at(dropped) == 0])
             rows = not_served_again(self, rows, position)
             for source, left in enumerate(remainders):

@@ -189,10 +189,9 @@ class MixtureOrder(BlendedOrder):
         rounds = whole.of(sources)
         start, stop = self._stretch(self._sizes[sources], rounds.before, rounds)
         is_full = stop - start == rounds.lanes * size
+        has_full_blocks = self.sequences.block_rows[sources] == size
         untouched_from = np.maximum(self._cuts[phase].reach, self.sequences.plain_stops)[sources]
-        is_regular = (
-            is_full & (self.sequences.block_rows[sources] == size) & (start >= untouched_from)
-        )
+        is_regular = is_full & has_full_blocks & (start >= untouched_from)
         if not is_regular.any():
             return np.full_like(since, _IRREGULAR)
         starts, _, keys = self._runs(sources, start, stop, rounds.lanes, whole.nth_lanes(sources))
@@ -217,9 +216,8 @@ class MixtureOrder(BlendedOrder):
                 nth = places[late] - served
                 runs = np.maximum(nth // (each + 1), (nth - extra) // np.maximum(each, 1))
                 turns = nth - runs * each - np.minimum(runs, extra)
-                places[late] = self._places(
-                    sources[late], served + turns * rounds.lanes + runs, rounds
-                )
+                servings = served + turns * rounds.lanes + runs
+                places[late] = self._places(sources[late], servings, rounds)
         return places
 
 

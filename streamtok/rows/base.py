@@ -55,7 +55,6 @@ class Part(NamedTuple):
 
     @property
     def label(self) -> str:
-        """What reports call it."""
         return "corpus" if self.name is None else self.name
 
 
@@ -225,8 +224,6 @@ class Rows(ABC):
 
 
 class RowSlice(Rows):
-    """Some consecutive rows of other rows."""
-
     def __init__(self, whole: Rows, start: int, stop: int) -> None:
         self.whole, self.start, self.stop = whole, start, stop
         self.num_rows, self.corpora, self.layout = stop - start, whole.corpora, whole.layout

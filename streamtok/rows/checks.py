@@ -26,21 +26,15 @@ def check_corpus(corpus: Corpus, *, paired: bool) -> None:
     if not isinstance(corpus, Corpus):
         raise TypeError(f"Pass a corpus from open_corpus, not {type(corpus).__name__}.")
     for shard in corpus.shards:
-        if shard.pairs == paired or shard.num_tokens == 0:
-            continue
-        if paired:
+        if shard.num_tokens and paired and not shard.pairs:
             raise DataError(
                 f"{shard.url} does not hold preference pairs. Tokenize a file with the columns "
                 '"chosen" and "rejected", or write it with st.write(..., pairs=True).'
             )
-        raise DataError(
-            f"{shard.url} holds preference pairs, so these rows would train on the rejected "
-            "answers too. Use st.pairs(corpus, ...)."
-        )
+        if shard.num_tokens and shard.pairs and not paired:
+            raise DataError(f"{shard.url} holds rejected answers too. Use st.pairs(corpus, ...).")
     if paired and "slice" in corpus.fingerprint:
-        raise ValueError(
-            "A slice of tokens could cut a pair in two. Slice the rows: st.pairs(...)[a:b]."
-        )
+        raise ValueError("A slice could cut a pair in two. Slice the rows: st.pairs(...)[a:b].")
 
 
 def require_targets(rows: Rows, advice: str = "") -> None:
@@ -80,11 +74,8 @@ def muted_records(rows: Rows) -> dict[str, str]:
         for part, corpus in zip(rows.parts, rows.corpora, strict=False)
         if corpus.muted and len(corpus.muted.starts)
     }
-    if (size := sum(map(len, records.values()))) > _MOST_RECORD_BYTES:
-        raise DataError(
-            f"The muted documents would take {size:,} bytes of each state, and one with over "
-            f"{_MOST_RECORD_BYTES:,} might not load. Leave so many out with select instead."
-        )
+    if sum(map(len, records.values())) > _MOST_RECORD_BYTES:
+        raise DataError("A state cannot hold so many muted documents. Use corpus.select instead.")
     return records
 
 
@@ -92,10 +83,8 @@ def unmuted(rows: Rows, saved: SavedRun) -> list[str]:
     """For each source, name the first document that the run had muted and these rows have not."""
     found = []
     for part, corpus in zip(rows.parts, rows.corpora, strict=False):
-        if (record := saved.muted.get(part.name or "")) is None:
-            continue
-        token = (corpus.muted or Muted()).first_lacking(Muted.from_record(record))
-        if token is None:
+        record, muted = saved.muted.get(part.name or ""), corpus.muted or Muted()
+        if record is None or (token := muted.first_lacking(Muted.from_record(record))) is None:
             continue
         stored, what = stored_corpus(corpus), f"token {token}"
         token -= stored.slice_start

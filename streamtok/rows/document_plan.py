@@ -197,13 +197,11 @@ class Planner:
         return sizes
 
     def _write(self, starts: Indices, sizes: Indices, *, is_last: bool = False) -> None:
-        row_starts = starts
+        row_starts = starts[::2] if self._rules.paired else starts
         if self._packer is not None:
             starts, sizes, openers = self._packer.add(starts, sizes, is_last=is_last)
             self._append("rows", self._num_pieces + openers)
             row_starts = starts[openers]
-        elif self._rules.paired:
-            row_starts = starts[::2]
         self._append("pieces", np.stack([starts, sizes], axis=1))
         self._shard_edges += row_starts.searchsorted(self._shard_starts)
         self._num_pieces += len(starts)

@@ -80,10 +80,8 @@ def packed(
         columns: Stored columns of numbers to put in each batch, as `[B, T]`, under their own names.
     """
     seq_len = checked_int("seq_len", seq_len, 1, MAX_SEQ_LEN)
-    limit, name = seq_len, "seq_len"
-    if max_document_len is not None:
-        name = "max_document_len"
-        limit = checked_int(name, max_document_len, 1, seq_len)
+    name = "seq_len" if max_document_len is None else "max_document_len"
+    limit = seq_len if max_document_len is None else checked_int(name, max_document_len, 1, seq_len)
     rules = Rules(limit, name, overflow, capacity=seq_len).checked(corpus)
     return Packed(corpus, rules, pad_id, seq_len, columns)
 
@@ -159,9 +157,7 @@ class Documents(Rows):
         cut = f"Truncating to {rules.limit_name}={rules.limit} may have cut off every answer. "
         require_targets(self, cut if self.counts.truncated else "")
         if corpus.num_tokens <= _MOST_COUNTED_TOKENS and (count := self.without_targets):
-            _log.warning(
-                "%d of %d rows have no target, and add nothing to the loss.", count, len(self)
-            )
+            _log.warning("%d of %d rows have no target, so they teach nothing.", count, len(self))
 
     @cached_property
     def without_targets(self) -> int:

@@ -24,7 +24,6 @@ class Spans:
 
     @classmethod
     def windows(cls, corpus: Indices, starts: Indices, length: int) -> "Spans":
-        """One span for each row, all of one length."""
         return cls(np.arange(len(starts) + 1), corpus, starts, np.full(len(starts), length))
 
     @classmethod
@@ -72,8 +71,6 @@ class StoredColumns(NamedTuple):
 
 
 class Labelling(NamedTuple):
-    """How the spans of one corpus are labelled."""
-
     finds_documents: bool = False
     """Whether a target that starts a document ends its segment, and counts only if it is BOS."""
     pad_id: int = 0

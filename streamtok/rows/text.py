@@ -36,10 +36,8 @@ def tokenizer_for(corpora: Iterable[Corpus], given: Any) -> Tokenizer | None:
     if given:
         return load_tokenizer(given)
     record = shared_record(shard.tokenizer for corpus in corpora for shard in corpus.shards)
-    if record is None:
-        return None
     try:
-        return recorded_tokenizer(record)
+        return None if record is None else recorded_tokenizer(record)
     except StreamtokError as error:
         _log.warning("Showing ids. For text, pass tokenizer=. %s", error)
         return None
@@ -85,8 +83,4 @@ def as_text(tokens: dict[str, Any], most_ids: int | None = None) -> str:
 
 
 def share(num_trained: int, num_tokens: int) -> str:
-    """
-    >>> share(250, 1000)
-    '250 of 1,000 tokens (25.0%)'
-    """
     return f"{num_trained:,} of {num_tokens:,} tokens ({num_trained / max(1, num_tokens):.1%})"

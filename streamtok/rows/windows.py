@@ -1,4 +1,4 @@
-"""Windows: fixed-length rows cut from a corpus at a fixed stride, across shard edges."""
+"""Windows: rows cut from a corpus at a fixed stride, and how later epochs may shift them."""
 
 from dataclasses import replace
 from typing import Any
@@ -49,10 +49,7 @@ def windows(
     stride = checked_int("stride", stride, 1, MAX_TOKENS)
     check_flags(document_masks=document_masks, shift_each_epoch=shift_each_epoch)
     if corpus.num_tokens < (least := seq_len + (stride if shift_each_epoch else 1)):
-        raise DataError(
-            f"The corpus has {corpus.num_tokens:,} tokens, and one window of seq_len={seq_len} "
-            f"needs {least:,}. Use a shorter seq_len or more data."
-        )
+        raise DataError(f"seq_len={seq_len} needs {least:,} tokens, and there are {len(corpus):,}.")
     if document_masks:
         require_boundaries(corpus)
     return Windows(corpus, seq_len, stride, document_masks, shift_each_epoch)

@@ -91,7 +91,7 @@ def test_the_spelling_of_a_mixture_changes_only_its_source_indices():
         ({0: {"a": 1, "b": 1}, 1.5: {"a": 1}}, TypeError, "position"),
         ({0: {"a": 1, "b": 1}, 9: {}}, ValueError, "position 9 are all zero"),
         ({0: {"a": 1, "b": 1}, 9: 3}, TypeError, "position 9 must be a dict"),
-        ({start: {"a": 1} for start in range(10_001)}, ValueError, "less often"),
+        ({start: {"a": 1} for start in range(10_001)}, ValueError, "Make fewer"),
     ],
 )
 def test_bad_weights_are_refused(weights, error, words):
