@@ -47,7 +47,7 @@ def agree_on_accumulation(pipeline: Pipeline, accumulation: int) -> int:
     run.adopt(accumulation=accumulation)
     later = [pace.step for pace in run.ahead().paces if pace.step > pipeline.step]
     counts = {
-        run.step_rows(step) // run.sizes.at(step) for step in (0, *run.sizes.schedule, *later)
+        run.step_sizes.at(step) // run.sizes.at(step) for step in (0, *run.sizes.schedule, *later)
     }
     if len(counts) > 1 or (later and not is_endless(pipeline)):
         raise ValueError(

@@ -2,7 +2,7 @@
 
 from typing import Any, TypedDict
 
-from streamtok.pipeline.ranks import is_for_data, shares_rows
+from streamtok.pipeline.parallelism import FOR_DATA, shares_rows
 
 
 class DataRanks(TypedDict):
@@ -50,7 +50,7 @@ def data_ranks(mesh_or_group: Any, *dims: str) -> DataRanks:
 
 def _check_names(chosen: list[str], left_out: list[str]) -> None:
     faults = [f"{name!r} is not data-parallel" for name in filter(shares_rows, chosen)]
-    faults += [f"{name!r} is data-parallel too" for name in filter(is_for_data, left_out)]
+    faults += [f"{name!r} is data-parallel too" for name in filter(FOR_DATA.fullmatch, left_out)]
     if faults:
         raise ValueError(
             f"By its name, {faults[0]}. Give data_ranks every dimension whose processes need "

@@ -43,13 +43,11 @@ def by_cost(costs: Indices, is_free: NDArray[np.bool_]) -> Indices:
     loads = sorted(((most_room - free) * average, rank) for rank, free in enumerate(room) if free)
     ranks = []
     for cost in row_costs:
-        load, rank = loads[0]
+        load, rank = heapq.heappop(loads)
         ranks.append(rank)
         room[rank] -= 1
         if room[rank]:
-            heapq.heapreplace(loads, (load + cost, rank))
-        else:
-            heapq.heappop(loads)
+            heapq.heappush(loads, (load + cost, rank))
     return _seated(rows[np.argsort(ranks, kind="stable")], _back_and_forth(costs), is_free)
 
 

@@ -229,33 +229,27 @@ class LaneOrder(SingleOrder):
         nth = np.array([longs_before if is_long else block - longs_before])
         count, key = self._shuffle_of(is_long, epoch)
         slot = int(permute(nth, count, key, inverse=True)[0])
-        before = self._long_blocks_before if is_long else self._short_blocks_before
-        number = bisect_right(range(self._rounds), slot, key=before) - 1
-        lane = slot - before(number) + (0 if is_long else self._long_blocks_in(number))
-        number += epoch * self._rounds
-        turns = np.arange(
-            self._round_start(number) + lane, self._round_start(number + 1), self.lanes
-        )
+        # The block starts at the position after which more than `slot` of its kind have begun.
+        stops, kind = range(1, self._num_rows), 0 if is_long else 1
+        start = bisect_right(stops, slot, key=lambda stop: self._begun_before(stop)[kind])
+        turns = epoch * self._num_rows + np.arange(start, self.round_stop(start), self.lanes)
         return int(turns[self.rows_at(turns) == row][0])
 
     def begun(self, start: int, stop: int) -> list[Blocks]:
         epoch = start // self._num_rows
         start, stop = start - epoch * self._num_rows, stop - epoch * self._num_rows
-        edges = zip((True, False), self._begun_before(start), self._begun_before(stop), strict=True)
+        longs, shorts = map(range, self._begun_before(start), self._begun_before(stop))
         return [
-            Blocks(
-                range(*numbers),
-                self._short_rows + is_long,
-                partial(self._first_rows, is_long, epoch),
-            )
-            for is_long, *numbers in edges
+            Blocks(longs, self._short_rows + 1, partial(self._first_rows, True, epoch)),
+            Blocks(shorts, self._short_rows, partial(self._first_rows, False, epoch)),
         ]
 
     def _begun_before(self, position: int) -> tuple[int, int]:
-        """Count the long blocks and the short ones."""
+        """Count the long blocks and the short ones, before a position of the first epoch."""
         number = self._round_of(position)
         begun_lanes = min(position - self._round_start(number), self.lanes)
-        longs = self._long_blocks_before(number) + min(begun_lanes, self._long_blocks_in(number))
+        before = self._long_blocks_before
+        longs = min(before(number) + begun_lanes, before(number + 1))
         return longs, number * self.lanes + begun_lanes - longs
 
     def _round_of(self, position: int) -> int:
@@ -273,13 +267,6 @@ class LaneOrder(SingleOrder):
 
     def _long_blocks_before(self, round_in_epoch: int) -> int:
         return self._round_start(round_in_epoch) - round_in_epoch * self.lanes * self._short_rows
-
-    def _long_blocks_in(self, round_in_epoch: int) -> int:
-        before = self._long_blocks_before
-        return before(round_in_epoch + 1) - before(round_in_epoch)
-
-    def _short_blocks_before(self, round_in_epoch: int) -> int:
-        return round_in_epoch * self.lanes - self._long_blocks_before(round_in_epoch)
 
     def _shuffle_of(self, is_long: bool, epochs: Indices | int) -> tuple[int, Keys]:
         """Return how many long or short blocks there are, and the keys that permute them."""
@@ -305,14 +292,10 @@ class LaneOrder(SingleOrder):
         ]
         epochs, numbers, longs_before, longs_after = np.array(table)[which].T
         is_long = lanes < longs_after - longs_before
-        # With fewer rows than lanes the short blocks are empty, and no position asks for them.
-        is_short = ~is_long & (self._short_rows > 0)
-        first_rows = np.zeros(len(lanes), np.int64)
-        first_rows[is_long] = self._first_rows(
-            True, epochs[is_long], (longs_before + lanes)[is_long]
-        )
-        slots = (numbers * self.lanes + lanes - longs_after)[is_short]
-        first_rows[is_short] = self._first_rows(False, epochs[is_short], slots)
+        longs, shorts = longs_before + lanes, numbers * self.lanes + lanes - longs_after
+        first_rows = np.empty(len(lanes), np.int64)
+        first_rows[is_long] = self._first_rows(True, epochs[is_long], longs[is_long])
+        first_rows[~is_long] = self._first_rows(False, epochs[~is_long], shorts[~is_long])
         return first_rows, self._short_rows + is_long, epochs
 
 

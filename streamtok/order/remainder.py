@@ -4,7 +4,6 @@ Rows of skipped steps are not among them. Rows that an epoch dropped at its end 
 """
 
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 
@@ -81,5 +80,5 @@ def outside(whole: range, start: int, stop: int) -> Indices:
 
 
 def not_served_again(order: Order, rows: Indices, position: int) -> Indices:
-    again = map(partial(order.position_of, epoch=1), rows.tolist())
+    again = [order.position_of(row, epoch=1) for row in rows.tolist()]
     return rows[np.array([second is None or second >= position for second in again], bool)]

@@ -85,9 +85,8 @@ class Timeline:
     def step_at(self, position: int) -> int | None:
         """Return the step that holds a position, or None if it is skipped or dropped."""
         step = self._first_step_from(position + 1) - 1
-        if step < 0 or position not in self.share(step, 1, Ranks(0, 1), 0)[1]:
-            return None
-        return step
+        stop = self.advanced(self.position(step), self.size(step)) if step >= 0 else 0
+        return step if self.unskipped(position, position + 1) and position < stop else None
 
     def epoch_stop(self, step: int) -> int:
         """Return the first step that starts in a later epoch than `step`."""
@@ -173,11 +172,9 @@ class Timeline:
         """Return a timeline that also leaves out these ranges of positions."""
         merged: list[tuple[int, int]] = []
         for start, stop in sorted([*self.skips, *added]):
-            if start >= stop:
-                continue
             if merged and start <= merged[-1][1]:
                 merged[-1] = (merged[-1][0], max(merged[-1][1], stop))
-            else:
+            elif start < stop:
                 merged.append((start, stop))
         return replace(self, skips=tuple(merged))
 
@@ -207,20 +204,18 @@ class Timeline:
         most_steps: int,
         ranks: Ranks,
         lanes: int,
-        batch_size: int | None = None,
+        batch_size: int,
         every_rank: bool = False,
     ) -> tuple[Indices, Indices]:
         """Return the step and the positions of a rank's batches, from `next_step(step)` on.
 
-        Without `batch_size` a step is one batch. With it, each batch is shared out as a step of
-        its size would be. The positions are laid out as `sharing.share` gives them.
+        Each batch is shared out and laid out as `sharing.share` does with a step of its size.
         """
         step = self.next_step(step)
         pace, stop_step = self.pace_of(step)
         steps = np.arange(step, min(step + most_steps, stop_step))
         starts, sizes, exists = self._resolve(pace, steps)
         steps, starts, sizes = steps[exists], starts[exists], sizes[exists]
-        batch_size = batch_size or -(-pace.step_rows // ranks.world_size)
         offsets = np.arange(0, pace.step_rows, batch_size * ranks.world_size)
         batch_starts = np.add.outer(starts, offsets).ravel()
         batch_rows = np.subtract.outer(sizes, offsets).clip(0, batch_size * ranks.world_size)

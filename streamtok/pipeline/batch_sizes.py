@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
 
 from streamtok.limits import MAX_BATCH_ROWS, checked_int
 
-MAX_CHANGES = 10_000
+_MAX_CHANGES = 10_000
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,9 @@ class BatchSizes:
     @classmethod
     def of(cls, batch_size: int | Mapping[int, int], name: str = "batch_size") -> "BatchSizes":
         sizes = batch_size if isinstance(batch_size, Mapping) else {0: batch_size}
-        if len(sizes) > MAX_CHANGES:
-            raise ValueError(f"{name} changes {len(sizes):,} times. The limit is {MAX_CHANGES:,}.")
+        checked_int(f"The number of changes in {name}", len(sizes), 0, _MAX_CHANGES)
         given = {
-            checked_int(f"A step in {name}", step, 0): checked_size(size, name)
+            checked_int(f"A step in {name}", step, 0): checked_int(name, size, 1, MAX_BATCH_ROWS)
             for step, size in sizes.items()
         }
         if 0 not in given:
@@ -74,10 +74,6 @@ class BatchSizes:
         return BatchSizes(self.given, {at: max(1, rows // world_size) for at, rows in in_all})
 
 
-def checked_size(size: int, name: str = "batch_size") -> int:
-    return checked_int(name, size, 1, MAX_BATCH_ROWS)
-
-
 def check_divides(step_rows: int, batch_size: int, world_size: int) -> None:
     unit = batch_size * world_size
     if step_rows % unit == 0:
@@ -98,8 +94,5 @@ def times(sizes: dict[int, int], world_size: int) -> dict[int, int]:
 
 
 def _changes(sizes: dict[int, int]) -> dict[int, int]:
-    changes: dict[int, int] = {}
-    for step, size in sorted(sizes.items()):
-        if size != next(reversed(changes.values()), None):
-            changes[step] = size
-    return changes
+    alike = groupby(sorted(sizes), key=sizes.__getitem__)
+    return {next(steps): size for size, steps in alike}

@@ -1,4 +1,4 @@
-"""Loops over a pipeline: what `for` and `async for` share, and when an engine starts and stops.
+"""Loops over a pipeline: how long they are, and when their engines start and stop.
 
 An engine lives only while a loop needs it. Nothing but the user refers to the iterator, so when a
 `break` or an exception drops it, its finalizer stops the engine.
@@ -6,6 +6,7 @@ An engine lives only while a loop needs it. Nothing but the user refers to the i
 
 import asyncio
 import gc
+import sys
 import weakref
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -17,7 +18,7 @@ from streamtok.errors import UsageError
 from streamtok.order import Timeline
 from streamtok.outputs import open_output
 from streamtok.pipeline import peers
-from streamtok.pipeline.ranks import default_group, refuse_dataloader_workers
+from streamtok.pipeline.ranks import default_group
 from streamtok.pipeline.run import Loop, Run
 from streamtok.rows.checks import step_of_repeat
 
@@ -28,7 +29,6 @@ class LoopIterator(Generic[T]):
     """Gives a pipeline's batches, or a list of them for each step, to `for` and `async for`."""
 
     def __init__(self, run: Run, *, gives_steps: bool) -> None:
-        refuse_dataloader_workers()
         self._run, self._loop = run, Loop(gives_steps=gives_steps)
         run.cursor, run.taken = run.next_place()
         weakref.finalize(self, run.finish, self._loop)
@@ -152,6 +152,12 @@ def _running_engine(run: Run, loop: Loop) -> Engine | None:
 
 
 def _start_engine(run: Run, loop: Loop) -> None:
+    loading = sys.modules.get("torch.utils.data")
+    if loading is not None and loading.get_worker_info() is not None:
+        raise UsageError(
+            "Each DataLoader worker would deliver the same rows, and state_dict() would not count "
+            "them. A Pipeline already prefetches: iterate it directly, or pass num_workers=0."
+        )
     _take_cursor(run, loop)
     cursor, taken = loop.place
     timeline = run.resized(run.timeline, cursor)
@@ -179,9 +185,8 @@ def _take_cursor(run: Run, loop: Loop) -> None:
     other = run.running
     if other and other is not loop and not (other.engine and other.engine.thread.is_inherited):
         raise UsageError(
-            "Two iterators are using one pipeline at once, and would take each other's batches. "
-            "Finish, close or delete the first one, or build a second Pipeline on the same rows. "
-            "To look at the next batch, call pipeline.peek()."
+            "Two iterators of one pipeline would take each other's batches. Finish, close or "
+            "delete the first, or build a second Pipeline. To look at the next batch, call peek()."
         )
     loop.place = run.cursor, run.taken
 
@@ -190,7 +195,6 @@ def _launch(
     run: Run, timeline: Timeline, step: int, first_batch: int, stop_step: int | None, meter: Meter
 ) -> Engine:
     """Start an engine, which runs up to `stop_step` or the next change of either size."""
-    refuse_dataloader_workers()  # A worker may have inherited an iterator made before it.
     stops = [*run.changes(timeline), stop_step or 0]
     if not run.evaluation:
         stops.append(step_of_repeat(run.rows, run.order, timeline, step, run.last_step))

@@ -1,7 +1,6 @@
 """What a user does to a run's steps: seeking, skipping, resizing, and loading a state."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from itertools import islice
 
 from streamtok.errors import CheckpointError, UsageError, name_some
@@ -71,10 +70,7 @@ def as_ranges(steps: Iterable[int]) -> list[range]:
 
 def resize(run: Run, batch_size: int) -> None:
     if run.taken:
-        raise UsageError(
-            "batch_size cannot change inside a step. Set it after a step's last batch, or "
-            "first go back to the start of this one with pipeline.seek(pipeline.step)."
-        )
+        raise UsageError("batch_size cannot change inside a step. Set it after its last batch.")
     step = run.next_step if run.cursor and not run.evaluation else 0
     run.sizes = run.checked_with(sizes=run.sizes.assigning(step, batch_size)).sizes
     run.retime(run.ahead())
@@ -95,14 +91,13 @@ def resume(run: Run, saved: State, *, forget_skips: bool, takes_seed: bool) -> N
         )
     if not run.forget_muted and (documents := unmuted(rows, saved)):
         raise CheckpointError(
-            f"The run had muted documents that these rows would train on, such as "
-            f"{name_some(documents)}. Mute them as it did, or build the pipeline with "
-            "forget_muted=True."
+            f"These rows would train on documents that the run had muted: {name_some(documents)}. "
+            "Mute them as it did, or build the pipeline with forget_muted=True."
         )
     loaded = as_saved = _before_change(saved.timeline, rows.first_change(saved.rows), forget_skips)
     step = 0 if run.evaluation else saved.step
     counted_batches = run.has_whole_steps and not saved.whole_steps
-    if counted_batches and loaded.pace_of(step)[0].step_rows != run.step_rows(step):
+    if counted_batches and loaded.pace_of(step)[0].step_rows != run.step_sizes.at(step):
         loaded, step = loaded.recounted(step, run.new_timeline().paces)
     sizes = _sizes_from(run, step)
     if saved.batch_sizes is not None and run.global_sizes is None:
@@ -129,17 +124,16 @@ def resume(run: Run, saved: State, *, forget_skips: bool, takes_seed: bool) -> N
 
 def _before_change(timeline: Timeline, changed: int | None, forget: bool) -> Timeline:
     """Return a saved timeline for rows that are in another order from position `changed` on."""
-    if changed is None or not timeline.skips or timeline.skips[-1][1] <= changed:
+    stop = timeline.skips[-1][1] if timeline.skips else 0
+    if changed is None or stop <= changed:
         return timeline
     if not forget:
         raise CheckpointError(
-            f"The run skips steps up to position {timeline.skips[-1][1]}, and the mixture now "
-            f"differs from position {changed} on, so the skipped rows would come back in other "
-            f"steps. Start the new weights at position {timeline.skips[-1][1]} or later. Or load "
-            "with forget_skips=True, then find those rows again and skip their new steps."
+            f"The mixture now differs from position {changed} on, so skipped rows would come back "
+            f"in other steps. Start the new weights at position {stop} or later. Or load with "
+            "forget_skips=True, then find those rows again and skip their new steps."
         )
-    kept = [(start, min(stop, changed)) for start, stop in timeline.skips]
-    return replace(timeline, skips=()).without(kept)
+    return timeline.restoring([(changed, stop)])
 
 
 def _with_skips_of(earlier: Timeline, loaded: Timeline, step: int) -> Timeline:

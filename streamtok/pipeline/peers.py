@@ -10,7 +10,8 @@ from typing import Any
 from streamtok.errors import UsageError
 from streamtok.limits import MAX_POSITION
 from streamtok.order import Ranks
-from streamtok.pipeline.ranks import group_ranks, refuse_model_parallelism
+from streamtok.pipeline.parallelism import refuse_model_parallelism
+from streamtok.pipeline.ranks import group_ranks
 from streamtok.pipeline.run import RUNS, Run
 from streamtok.rows import Rows
 from streamtok.rows.base import checksum
@@ -28,11 +29,10 @@ def check_ranks(run: Run) -> None:
         return
     if ranks != run.ranks:
         raise UsageError(
-            f"This pipeline has delivered batches as rank {run.ranks.rank} of "
-            f"{run.ranks.world_size}, and a process group has begun since in which this is "
-            f"rank {ranks.rank} of {ranks.world_size}, so rows would be repeated. Call "
-            "init_process_group before the first loop; peek() shows a batch without one. Or "
-            "build a new pipeline, and load this one's state_dict() into it."
+            f"This pipeline began as rank {run.ranks.rank} of {run.ranks.world_size}, and a later "
+            f"process group makes it rank {ranks.rank} of {ranks.world_size}, so rows would be "
+            "repeated. Call init_process_group before the first loop; peek() shows a batch without "
+            "one. Or build a new pipeline, and load this one's state_dict() into it."
         )
     if ranks.world_size > 1 and not run.meetings:
         refuse_model_parallelism()
@@ -55,9 +55,8 @@ def compare(run: Run) -> None:
         raise UsageError(
             f"Rank {run.ranks.rank} and another rank disagree about the data: {run.disagreement}. "
             "Rows would be repeated and lost. Give every rank the same rows, seed and settings, "
-            "and call load_state_dict, seek and skip on all of them. For a pipeline that one "
-            "process uses by itself, pass rank=0, world_size=1. To look at a batch on one rank, "
-            "call peek()."
+            "and call load_state_dict, seek and skip on all of them. To use a pipeline in one "
+            "process alone, pass rank=0, world_size=1. To look at a batch on one rank, call peek()."
         )
 
 
@@ -69,7 +68,7 @@ def has_missed_a_jump(run: Run) -> bool:
     with _store("jumps") as store:
         if store.check([run.board]):
             since, left, to = json.loads(store.get(run.board))
-            late = run.timeline.advanced(left, _LATE_STEPS * run.step_rows(run.cursor))
+            late = run.timeline.advanced(left, _LATE_STEPS * run.step_sizes.at(run.cursor))
             # Going back to where this rank has begun too may only undo a look at some batches.
             is_missed = since in run.meetings and to not in run.meetings
             if is_missed and run.timeline.position(run.cursor) >= late:

@@ -11,11 +11,11 @@ from streamtok import provenance
 from streamtok.batch import Batch, Stage
 from streamtok.engine import Buffering, Stats
 from streamtok.errors import DataError, UsageError
-from streamtok.limits import MAX_POSITION, check_flags, checked_int
+from streamtok.limits import MAX_BATCH_ROWS, MAX_POSITION, check_flags, checked_int
 from streamtok.order import Lanes, Ranks
 from streamtok.outputs import check_output, sharding_ranks
 from streamtok.pipeline import loops, moves, state
-from streamtok.pipeline.batch_sizes import BatchSizes, checked_size
+from streamtok.pipeline.batch_sizes import BatchSizes
 from streamtok.pipeline.ranks import checked_ranks
 from streamtok.pipeline.run import Run
 from streamtok.recipes import building, edits, schema
@@ -119,10 +119,8 @@ class Pipeline(AbstractContextManager["Pipeline"], AbstractAsyncContextManager["
         )
         if evaluation:
             if repeat or not isinstance(shuffle, bool):
-                raise ValueError(
-                    "evaluation=True gives each row once, in stored order. Leave out "
-                    f"{'repeat' if repeat else 'shuffle'}."
-                )
+                option = "repeat" if repeat else "shuffle"
+                raise ValueError(f"An evaluation is one pass, in stored order. Leave out {option}.")
             shuffle, last_batch = False, "keep" if last_batch == "keep" else "pad"
         check_output(output, device)
         ranks = None if rank is None and world_size is None else checked_ranks(rank, world_size)
@@ -254,9 +252,8 @@ class Pipeline(AbstractContextManager["Pipeline"], AbstractAsyncContextManager["
 
     def __getitem__(self, index: object) -> NoReturn:
         raise TypeError(
-            "A Pipeline cannot be indexed, and needs no DataLoader around it: iterate it directly. "
-            "To go to a step, call seek. With Hugging Face, use the Trainer from "
-            "streamtok.integrations.huggingface."
+            "A Pipeline cannot be indexed: iterate it, with no DataLoader, and seek to a step. "
+            "With Hugging Face, use the Trainer from streamtok.integrations.huggingface."
         )
 
     def close(self) -> None:
@@ -337,7 +334,7 @@ class Pipeline(AbstractContextManager["Pipeline"], AbstractAsyncContextManager["
     @property
     def global_batch_size(self) -> int:
         """Rows in the next step over all ranks, if it is full."""
-        return self._run.step_rows(self._run.next_step)
+        return self._run.step_sizes.at(self._run.next_step)
 
     @property
     def accumulation(self) -> int:
@@ -351,8 +348,8 @@ class Pipeline(AbstractContextManager["Pipeline"], AbstractAsyncContextManager["
 
     @batch_size.setter
     def batch_size(self, batch_size: int) -> None:
-        if checked_size(batch_size) != self.batch_size:
-            moves.resize(self._run, checked_size(batch_size))
+        if (size := checked_int("batch_size", batch_size, 1, MAX_BATCH_ROWS)) != self.batch_size:
+            moves.resize(self._run, size)
 
     def seek(self, step: int | None = None, *, position: int | None = None) -> None:
         """Make `step` the next one, or start the next one at `position`. Nothing is read.
@@ -362,10 +359,7 @@ class Pipeline(AbstractContextManager["Pipeline"], AbstractAsyncContextManager["
         if (step is None) == (position is None):
             raise TypeError("seek takes a step or a position: seek(7) or seek(position=224).")
         if self.evaluation and (step or position):
-            raise UsageError(
-                "With evaluation=True every loop starts at step 0, so there is nowhere to seek to. "
-                "To evaluate on some of the rows, build the pipeline on a slice of them."
-            )
+            raise UsageError("Every evaluation starts at step 0. To leave out rows, slice them.")
         if position is not None:
             moves.seek_position(self._run, checked_int("position", position, 0, MAX_POSITION // 4))
         elif step is not None:
@@ -401,7 +395,7 @@ class Pipeline(AbstractContextManager["Pipeline"], AbstractAsyncContextManager["
         takes_seed = "first_epoch" in state_dict and "seed" not in self._given
         run = self._run
         if self._recipe:
-            saved = edits.continuing(self._recipe, self.rows, saved, run.step_rows)
+            saved = edits.continuing(self._recipe, self.rows, saved, run.step_sizes.at)
             if self._recipe.global_batch_size and saved.whole_steps:
                 saved = replace(saved, timeline=run.resized(saved.timeline, saved.step))
         with edits.naming_edits(self._recipe, self.rows, saved):
@@ -418,7 +412,7 @@ class Pipeline(AbstractContextManager["Pipeline"], AbstractAsyncContextManager["
         self._run.has_told_steps |= step >= self.step
         if rank is not None:
             job = replace(job, ranks=checked_ranks(rank, job.ranks.world_size))
-        return provenance.locate(job)
+        return list(provenance.locate(job))
 
     def find(
         self,

@@ -183,9 +183,6 @@ class Run:
         batches = self.ranks.world_size * self.accumulation
         return self.global_sizes or BatchSizes(times(self.sizes.schedule, batches))
 
-    def step_rows(self, step: int) -> int:
-        return self.step_sizes.at(step)
-
     def resized(self, timeline: Timeline, step: int) -> Timeline:
         """Return a timeline that has this run's sizes from `step` on. Its past stays."""
         return timeline.following(step, self.step_sizes.schedule, self.epoch_end, self._parts)
@@ -195,7 +192,7 @@ class Run:
 
     def new_timeline(self) -> Timeline:
         """Return the steps of a run that has had these sizes from its start, with no skips."""
-        return self.resized(self._steady(self.step_rows(0)), 0)
+        return self.resized(self._steady(self.step_sizes.at(0)), 0)
 
     def stop_step(self) -> int | None:
         """Return the step at which a recipe's run is over: the first that would pass its end."""
@@ -248,11 +245,9 @@ class Run:
                 check_divides(step_sizes.at(step), sizes.at(step), world_size)
         batch_size, step_rows = max(sizes.schedule.values()), max(step_sizes.schedule.values())
         if run.epoch_end == "drop" and len(run.rows) < step_rows // run._parts:
-            needs = f"batch_size={batch_size} on each of {world_size} ranks"
-            needs = f"global_batch_size={step_rows}" if run.global_sizes else needs
             raise DataError(
                 f"An epoch would be empty: there are {len(run.rows):,} rows, and one step needs "
-                f'{needs}. Use a smaller size or more data, or last_batch="keep" or "pad".'
+                f'{step_rows:,}. Lower batch_size or global_batch_size, or use last_batch="pad".'
             )
         job = replace(run.job(0, run._steady(step_rows)), batch_size=batch_size)
         if warning := memory_warning(job):

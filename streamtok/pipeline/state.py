@@ -55,19 +55,13 @@ def encode(state: State) -> dict[str, str]:
 def decode(saved: Mapping[str, Any]) -> State:
     text = saved.get(KEY) if isinstance(saved, Mapping) else None
     if not isinstance(text, str):
-        raise CheckpointError(
-            f"This is not a pipeline's state, which is a dict with a string under {KEY!r}. Pass "
-            "what Pipeline.state_dict() returned."
-        )
+        raise CheckpointError(f"This state has no {KEY!r} string. Pass what state_dict() returned.")
     try:
         if len(text) > MAX_STATE_BYTES:
             raise ValueError(f"it is over the limit of {MAX_STATE_BYTES >> 20} MiB")
         fields = json.loads(text)
-        if fields["version"] > VERSION:
-            raise CheckpointError(
-                f"The state has format version {fields['version']}, from a newer streamtok. This "
-                f"one reads up to version {VERSION}; upgrade it."
-            )
+        if (version := fields["version"]) > VERSION:
+            raise CheckpointError(f"A state of version {version} needs a newer streamtok. Upgrade.")
         if fields.pop("checksum") != checksum(fields):
             raise ValueError("its checksum does not match")
         return _state_of(fields)

@@ -103,25 +103,21 @@ class Plan:
     def __str__(self) -> str:
         width = max(len(printable(name)) for name in ["source", *self.sources])
         speed = "" if self.bytes_per_s is None else f", or {self.bytes_per_s / 1e6:,.2f} MB/s"
-        return "\n".join(
-            [
-                f"{self.tokens:,} tokens in {self.steps:,} steps",
-                "",
-                f"{'source':{width}} {'share':>8} {'tokens':>22} {'epochs':>10} {'trained':>8}  "
-                f"{'share over the run':{_STRETCHES}}  pass over the run",
-                *(f"{printable(name):{width}} {source}" for name, source in self.sources.items()),
-                "",
-                f"A rank holds up to {self.memory_bytes / 2**20:,.0f} MiB.",
-                f"It fetches {self.bytes_per_step / 1e3:,.1f} kB a step, in "
-                f"{self.requests_per_step:,.2f} requests{speed}.",
-                *(
-                    f"With balance={is_on}, a step takes {way}."
-                    for is_on, way in [(False, self.unbalanced), (True, self.balanced)]
-                    if way is not None
-                ),
-                *(f"Warning: {warning}" for warning in self.warnings),
-            ]
-        )
+        lines = [
+            f"{self.tokens:,} tokens in {self.steps:,} steps",
+            "",
+            f"{'source':{width}} {'share':>8} {'tokens':>22} {'epochs':>10} {'trained':>8}  "
+            f"{'share over the run':{_STRETCHES}}  pass over the run",
+            *(f"{printable(name):{width}} {source}" for name, source in self.sources.items()),
+            "",
+            f"A rank holds up to {self.memory_bytes / 2**20:,.0f} MiB.",
+            f"It fetches {self.bytes_per_step / 1e3:,.1f} kB a step, in "
+            f"{self.requests_per_step:,.2f} requests{speed}.",
+        ]
+        if self.balanced is not None:
+            lines.append(f"With balance=False, a step takes {self.unbalanced}.")
+            lines.append(f"With balance=True, a step takes {self.balanced}.")
+        return "\n".join(lines + [f"Warning: {warning}" for warning in self.warnings])
 
 
 def plan(job: Job, tokens: float, tokens_per_s: float | None) -> Plan:
@@ -258,9 +254,8 @@ def _warnings(job: Job, sources: dict[str, SourcePlan], waste: float) -> list[st
     lanes = job.order.lanes
     if job.order.round_rows > lanes > 0 and job.step_rows > _MOST_ROWS_PER_LANE * lanes:
         found.append(
-            f"A step of {job.step_rows:,} rows comes from only {lanes:,} places in the data at a "
-            f"time, so it is poorly mixed. Pass shuffle=st.Lanes({min(job.step_rows, 1 << 16)}) "
-            "now: a run cannot change its shuffle."
+            f"A step of {job.step_rows:,} rows from only {lanes:,} places is poorly mixed. Pass "
+            f"shuffle=st.Lanes({min(job.step_rows, 1 << 16)}) now: a run cannot change its shuffle."
         )
     if waste > _WASTEFUL_FETCH:
         advice = " Pass shuffle=st.Lanes(count) with a count that the world size divides."

@@ -71,13 +71,10 @@ class Origin:
         return documents.columns.get(row, {})
 
 
-def locate(job: Job) -> list[Origin]:
+def locate(job: Job) -> Iterator[Origin]:
     step = job.first_step
     if job.timeline.next_step(step) != step:
-        raise ValueError(
-            f"Step {step} is skipped, so it holds no rows. To see what it would have held, locate "
-            "it on a pipeline without that skip."
-        )
+        raise ValueError(f"Step {step} is skipped. Locate it on a pipeline without that skip.")
     positions = with_session(partial(dealt, job, step=step, most_steps=1))[1]
     positions = positions[positions != NO_POSITION]
     rows = job.order.rows_at(positions)
@@ -85,13 +82,9 @@ def locate(job: Job) -> list[Origin]:
     spans = shifted(spans, job.rows, job.order, job.seed, positions)
     stored, documents = _as_stored(job.rows, spans)
     epochs = job.order.epochs_at(positions).tolist()
-    origins = []
     for nth, (source, row) in enumerate(job.rows.in_parts(rows)):
         shard, offset, _ = stored[nth][0] if stored[nth] else (None, None, 0)
-        origins.append(
-            Origin(source, row, epochs[nth], shard, offset, tuple(stored[nth]), (documents, nth))
-        )
-    return origins
+        yield Origin(source, row, epochs[nth], shard, offset, tuple(stored[nth]), (documents, nth))
 
 
 def _as_stored(rows: Rows, spans: Spans) -> tuple[list[list[Span]], RowDocuments]:
@@ -149,7 +142,7 @@ def find(
     if shard is not None:
         if not job.rows.corpora:
             raise ValueError("Records have no shards. Pass find the number of a row.")
-        tokens = _in_shard(parts, os.fspath(shard), token_offset)
+        tokens = list(_in_shard(parts, os.fspath(shard), token_offset))
     elif len(parts) > 1:
         raise ValueError("In a mixture, say what token_offset counts in: pass source or shard.")
     else:
@@ -168,8 +161,8 @@ def find(
     return sorted(found, key=lambda sighting: (sighting.step, sighting.rank, sighting.row))
 
 
-def _in_shard(parts: list[Part], name: str, token_offset: int) -> list[tuple[Part, int]]:
-    """Return the token's offset in each corpus that has it. The end of a path will do as a name."""
+def _in_shard(parts: list[Part], name: str, token_offset: int) -> Iterator[tuple[Part, int]]:
+    """Yield the token's offset in each corpus that has it. The end of a path will do as a name."""
     uses = defaultdict(list)
     for part in parts:
         stored = stored_corpus(part.rows.corpora[0])
@@ -181,11 +174,9 @@ def _in_shard(parts: list[Part], name: str, token_offset: int) -> list[tuple[Par
         raise ValueError(f"There is no shard {name!r}. The shards are {name_some([*uses])}.")
     if len(urls) > 1 or (len(uses[urls[0]]) > 1 and name.startswith("<")):
         raise ValueError(f"{name!r} may mean {name_some(urls)}. Give the whole path, or a source.")
-    found = []
     for part, start, num_tokens in uses[urls[0]]:
         stored_token = start + checked_int("token_offset", token_offset, 0, num_tokens - 1)
-        found += [(part, token) for token in from_stored(part.rows.corpora[0], stored_token)]
-    return found
+        yield from ((part, token) for token in from_stored(part.rows.corpora[0], stored_token))
 
 
 def _cells_holding(rows: Rows, token: int) -> Iterator[tuple[int, int, int | None]]:
@@ -193,8 +184,7 @@ def _cells_holding(rows: Rows, token: int) -> Iterator[tuple[int, int, int | Non
     if not rows.corpora:
         yield token, 0, None
         return
-    if not (near := rows.rows_near(token)):
-        return
+    near = rows.rows_near(token)
     spans = with_session(partial(rows.spans, rows=np.arange(near.start, near.stop)))
     owners, offsets = spans.owners, token - spans.starts
     for span in np.flatnonzero((offsets >= 0) & (offsets < spans.lengths)).tolist():
@@ -207,10 +197,9 @@ def _cells_holding(rows: Rows, token: int) -> Iterator[tuple[int, int, int | Non
 
 def _seat(job: Job, position: int) -> tuple[int, int]:
     """Return the rank that gets a row, and its number there."""
+    positions = job.share(job.first_step, 1, every_rank=True)[1]
     if job.balancing:
         hands = with_session(partial(look_up, job, step=job.first_step, most_steps=1))
         positions = balanced(job, hands).positions
-    else:
-        positions = job.share(job.first_step, 1, every_rank=True)[1]
     rank = np.argwhere(positions == position).item(0)
     return rank, positions[rank][positions[rank] != NO_POSITION].tolist().index(position)

@@ -15,7 +15,8 @@ def steps_of(timeline, first, count):
     """Return `count` steps, as a dict from number to positions."""
     steps = {}
     while len(steps) < count:
-        numbers, positions = timeline.share(first, 7, Ranks(0, 1), lanes=0)
+        step_rows = timeline.pace_of(timeline.next_step(first))[0].step_rows
+        numbers, positions = timeline.share(first, 7, Ranks(0, 1), lanes=0, batch_size=step_rows)
         for number, of_step in zip(numbers.tolist(), positions.tolist(), strict=True):
             steps[number] = [position for position in of_step if position != NO_POSITION]
             assert timeline.position(number) == of_step[0]

@@ -188,7 +188,7 @@ def test_synthetic_tokens_are_seeded_and_within_the_vocabulary():
         ({"last_batch": "trim"}, ValueError, "last_batch"),
         ({"seed": None}, TypeError, "seed"),
         ({"rank": 1}, ValueError, "both rank and world_size"),
-        ({"rank": 2, "world_size": 2}, ValueError, "below world_size"),
+        ({"rank": 2, "world_size": 2}, ValueError, "world_size=2, rank is 2, above the limit of 1"),
         ({"stages": print}, TypeError, "not iterable"),
         ({"prefetch": 0}, ValueError, "prefetch"),
         ({"rows": st.synthetic(99, vocab_size=9)}, TypeError, "st.windows"),

@@ -160,7 +160,7 @@ def test_seek_find_and_plan_count_steps():
 def test_a_size_that_does_not_divide_names_the_nearest_that_do():
     with pytest.raises(ValueError, match="global_batch_size=24 or 32, or batch_size=3"):
         pipeline(ROWS, 4, global_batch_size={0: 8, 9: 30}, rank=0, world_size=2)
-    with pytest.raises(st.DataError, match="global_batch_size=104"):
+    with pytest.raises(st.DataError, match="100 rows, and one step needs 104"):
         pipeline(ROWS, 4, global_batch_size=104)
 
 
