@@ -7,8 +7,8 @@ import numpy as np
 
 from streamtok.formats.layout import SPAN_BYTES
 from streamtok.order import Indices
+from streamtok.order.grouping import groups_of
 from streamtok.order.orders import BLOCK_TOKENS
-from streamtok.order.pairs import groups_of
 from streamtok.rows import Spans
 from streamtok.space.tokens import TokenSpace
 from streamtok.subsets.stitched import MAX_GAP_TOKENS, Listed, in_place_selection

@@ -17,8 +17,8 @@ import numpy as np
 
 from streamtok.errors import CheckpointError
 from streamtok.mixing.sequences import BlendedOrder, Phases, Progress, Sequences, quota
+from streamtok.order.grouping import groups_of
 from streamtok.order.orders import MAX_DEFAULT_BLOCK_ROWS
-from streamtok.order.pairs import groups_of
 from streamtok.order.permutation import GOLDEN_RATIO, Indices, derive, key_from, scatter
 
 

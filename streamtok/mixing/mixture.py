@@ -15,8 +15,8 @@ from streamtok.mixing.saved_blends import Schedule, before, first_difference
 from streamtok.mixing.sequences import BlendedOrder, PlainStart, Sequences
 from streamtok.mixing.weighted_order import MixtureOrder
 from streamtok.order import Indices, Lanes, Order, Shuffle, Timeline
+from streamtok.order.grouping import groups_of
 from streamtok.order.orders import SingleOrder, default_block_rows
-from streamtok.order.pairs import groups_of
 from streamtok.order.remainder import RowSet
 from streamtok.rows import Layout, Rows, Spans
 from streamtok.rows.base import Part, RowSlice, Saved, shuffle_from, unsliced

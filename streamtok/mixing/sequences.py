@@ -17,8 +17,8 @@ import numpy as np
 
 from streamtok.limits import MAX_POSITION
 from streamtok.order import Timeline
+from streamtok.order.grouping import distinct_pairs, groups_of
 from streamtok.order.orders import Blocks, LaneOrder, Order, SingleOrder
-from streamtok.order.pairs import distinct_pairs, groups_of
 from streamtok.order.permutation import Indices, derive, key_from, permute_each
 from streamtok.order.remainder import RowSet, not_served_again, outside, whole_rounds
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from streamtok.mixing.sequences import BlendedOrder, Phases, Progress, Sequences, quota
 from streamtok.order import Indices
-from streamtok.order.pairs import distinct_pairs, groups_of
+from streamtok.order.grouping import distinct_pairs, groups_of
 from streamtok.order.permutation import SWAP_ROUNDS, Keys, derive, key_from, permute_each, scatter
 
 _IRREGULAR = -1

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamtok.order import Indices
-from streamtok.order.pairs import groups_of
+from streamtok.order.grouping import groups_of
 from streamtok.space.tables import Tables
 
 
