@@ -1,8 +1,14 @@
-"""Run in a fresh interpreter, where any stray thread, socket or warning shows."""
+"""Nothing stays behind. A fresh interpreter shows any stray thread, socket or warning."""
 
+import asyncio
+import gc
 import subprocess
 import sys
+import weakref
 
+import pytest
+
+from streamtok.storage import Listing, Session
 from tests.storage.helpers import wait_until
 from tests.support.fault_proxy import FaultProxy
 
@@ -73,3 +79,18 @@ def test_stalled_reads_end_silently_and_leave_children_working(tmp_path, proxy, 
             _, errors = child.communicate(timeout=60)
     noise = [line for line in errors.splitlines() if "has been failing" not in line]
     assert (child.returncode, noise) == (0, [])
+
+
+@pytest.mark.asyncio
+async def test_a_reply_is_freed_once_its_reader_drops_it_without_a_garbage_collection(web):
+    gc.disable()
+    try:
+        async with Session() as session:
+            (file,) = (await Listing(session).match(f"{web.endpoint}/a.bin")).files
+            views = await session.view([(file, start, start + 100) for start in range(20)])
+            buffers = [weakref.ref(view.obj) for view in views]
+            del views
+            await asyncio.sleep(0)
+            assert [buffer() for buffer in buffers] == [None] * 20
+    finally:
+        gc.enable()

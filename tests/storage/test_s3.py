@@ -293,7 +293,7 @@ def test_refusals_that_are_meant_do_not_each_fetch_new_keys(proxy, s3_url, looku
 def test_a_signature_is_renewed_before_it_expires(web, monkeypatch):
     keys = botocore.credentials.Credentials(KEY, SECRET)
     monkeypatch.setattr("botocore.credentials.CredentialResolver.load_credentials", lambda _: keys)
-    monkeypatch.setattr("streamtok.storage.remote.retry._PASS_LIFE_S", 0)
+    monkeypatch.setattr("streamtok.storage.remote.http._PASS_LIFE_S", 0)
     file = stand_in(web)
 
     async def read_with_two_keys(session):

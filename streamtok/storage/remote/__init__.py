@@ -1,14 +1,13 @@
 """Stores across a network: S3, HTTP, other clouds and any fsspec filesystem.
 
-`s3`, `http` and `generic` make single requests and check the replies. `backend` and `retry`
-do the rest for all of them: ordering, concurrency, hedging and retries.
+`s3`, `http`, `clouds` and `generic` make single requests and check the replies. `backend` and
+`retry` do the rest for all of them: ordering, concurrency, hedging and retries.
 """
 
 from streamtok.storage.files import Backend, Store, Traffic
-from streamtok.storage.remote.generic import AzureBackend, GenericBackend, GoogleBackend, HubBackend
+from streamtok.storage.remote.clouds import AzureBackend, GoogleBackend, HubBackend
+from streamtok.storage.remote.generic import GenericBackend
 from streamtok.storage.remote.http import HttpBackend
-
-__all__ = ["connect"]
 
 _BACKENDS: dict[str, type[HttpBackend | GenericBackend]] = {
     **dict.fromkeys(("http", "https"), HttpBackend),

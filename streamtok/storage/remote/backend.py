@@ -18,7 +18,7 @@ from streamtok.concurrency import map_concurrently
 from streamtok.concurrency.threads import Outcome, resolve, unwrap
 from streamtok.errors import StorageError
 from streamtok.storage.failures import MissingError, TransientError
-from streamtok.storage.files import DeniedError, File, Range, Store, Traffic, is_skipped_folder
+from streamtok.storage.files import DeniedError, File, Range, Store, Traffic
 from streamtok.storage.kept import KeptCopy
 from streamtok.storage.remote.ranges import Pool
 from streamtok.storage.remote.retry import Congestion, Retrier
@@ -78,16 +78,11 @@ class RemoteBackend(ABC):
 
     async def list(self, folder: str, *, recursive: bool, prefix: str = "") -> list[File] | None:
         try:
-            files = await self._list(folder, recursive=recursive, prefix=prefix)
+            return await self._list(folder, recursive=recursive, prefix=prefix)
         except DeniedError:
             if recursive:
                 raise
             return None
-        return files and [
-            file
-            for file in files
-            if not any(map(is_skipped_folder, file.path[len(folder) + 1 :].split("/")[:-1]))
-        ]
 
     async def fetch(self, ranges: Sequence[Range]) -> Views:
         if self._kept:

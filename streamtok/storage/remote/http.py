@@ -5,9 +5,10 @@ Logins, proxies and redirects are followed here. No header follows a redirect to
 
 import asyncio
 import base64
+import time
 import weakref
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from streamtok.errors import StorageError
@@ -16,7 +17,11 @@ from streamtok.storage.files import File, Store, Traffic
 from streamtok.storage.options import options_for
 from streamtok.storage.remote.backend import RemoteBackend
 from streamtok.storage.remote.ranges import NO_BODY, Origin, Pool, Reply, proxy_for
+from streamtok.storage.remote.retry import LOGGING_IN_S, excused
 
+T = TypeVar("T")
+
+_PASS_LIFE_S = 30  # S3 Express renews its keys 45 s before they expire, and the others sooner.
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 10
 _MOST_PLACES = 10_000
@@ -79,6 +84,23 @@ def _whole_size(reply: Reply) -> int | None:
     size = reply.headers.get("content-length" if reply.status == 200 else "content-range", "")
     size = size.rpartition("/")[2]
     return int(size) if size.isdecimal() else None
+
+
+class Passes(dict[str, tuple[T, float]]):
+    """For each bucket, what lets us read it for a while, and since when."""
+
+    def __init__(self) -> None:
+        self._renewing = asyncio.Lock()
+
+    async def fresh(self, bucket: str, renew: Callable[[], Awaitable[T]], refused: Any = None) -> T:
+        held = self.get(bucket)
+        # By the wall clock, which unlike the monotonic one runs on while the machine sleeps.
+        if held is None or held[0] is refused or time.time() - held[1] >= _PASS_LIFE_S:
+            with excused(LOGGING_IN_S):
+                async with self._renewing:  # Of many reads that come here together, only one asks.
+                    if self.get(bucket) is held:
+                        self[bucket] = await renew(), time.time()
+        return self[bucket][0]
 
 
 class Web:

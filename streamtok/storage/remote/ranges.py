@@ -23,6 +23,7 @@ import aiohappyeyeballs
 import numpy as np
 
 from streamtok.concurrency import in_thread
+from streamtok.concurrency.threads import Outcome, resolve, unwrap
 from streamtok.storage.failures import TransientError
 from streamtok.storage.remote.retry import Attempt, current_attempt
 
@@ -63,18 +64,17 @@ class Pool:
 
     def __init__(self) -> None:
         self._servers: dict[Origin, RangeServer] = {}
-        self._odd_until: dict[Origin, float] = {}
         self._session: Any = None
 
     async def get(self, origin: Origin, target: str, headers: dict[str, str], span: range) -> Reply:
         """Ask for a span of `target`, a path and a query. A refusal's body is not read."""
-        if span and not origin.proxy and time.monotonic() >= self._odd_until.get(origin, 0):
-            if origin not in self._servers:
-                self._servers[origin] = RangeServer(origin.url, _tls_context(origin))
-            reply = await self._servers[origin].get(target, headers, span)
+        if (server := self._servers.get(origin)) is None:
+            server = self._servers[origin] = RangeServer(origin.url, _tls_context(origin))
+        if span and not origin.proxy and time.monotonic() >= server.odd_until:
+            reply = await server.get(target, headers, span)
             if reply.body or reply.status >= 300:
                 return reply
-            self._odd_until[origin] = time.monotonic() + _ODD_FOR_S  # It is likely to do so again.
+            server.odd_until = time.monotonic() + _ODD_FOR_S  # It is likely to do so again.
         return await self._by_aiohttp(origin, target, headers, span)
 
     async def aclose(self) -> None:
@@ -165,9 +165,9 @@ class RangeServer:
         self._url = urlsplit(url)
         self._tls = tls
         self._idle: list[_Connection] = []
-        self._buffers = _Buffers()
+        self._spare: deque[Any] = deque(maxlen=_MOST_SPARE_BUFFERS)
         self._addresses: list[Any] = []
-        self._resolve_at = 0.0
+        self._resolve_at = self.odd_until = 0.0
         self._resolving = asyncio.Lock()
 
     async def get(self, target: str, headers: Mapping[str, str], span: range) -> Reply:
@@ -175,7 +175,7 @@ class RangeServer:
         request = b"%bRange: bytes=%d-%d\r\n\r\n" % (head, span.start, span.stop - 1)
         connection = self._take_idle() or await self._connect()
         try:
-            answer = await connection.ask(request, span)
+            answer: Reply = unwrap(await connection.ask(request, span))
         except BaseException:
             connection.transport.abort()  # The rest of this reply would pass for the next.
             raise
@@ -187,7 +187,7 @@ class RangeServer:
         return answer
 
     def close(self) -> None:
-        self._buffers.close()
+        self._spare.clear()
         while self._idle:
             self._idle.pop().transport.abort()
 
@@ -211,7 +211,7 @@ class RangeServer:
         self._addresses = self._addresses[1:] + self._addresses[:1]
         link = await aiohappyeyeballs.start_connection(self._addresses, happy_eyeballs_delay=0.25)
         _, connection = await asyncio.get_running_loop().create_connection(
-            lambda: _Connection(self._buffers),
+            lambda: _Connection(self._spare),
             sock=link,
             ssl=self._tls,
             server_hostname=host if self._tls else None,
@@ -228,24 +228,16 @@ def _request_head(host: str, target: str, headers: tuple[tuple[str, str], ...]) 
     return "".join(f"{line}\r\n" for line in lines).encode()
 
 
-class _Buffers:
-    """Uses memory again once nothing refers to it: fresh pages cost as much as receiving does."""
-
-    def __init__(self) -> None:
-        self._spare: deque[Any] = deque(maxlen=_MOST_SPARE_BUFFERS)
-
-    def take(self, size: int) -> memoryview:
-        if size not in _SPARE_BYTES:
-            return np.empty(size, np.uint8).data
-        memory = self._spare.pop() if self._spare else None
-        if memory is None or not size <= len(memory) <= size + size // 8:
-            memory = np.empty(size + size // 16, np.uint8)  # Blocks differ a little in size.
-        loan = memory[:size]  # Every view of the result keeps this array alive.
-        weakref.finalize(loan, self._spare.append, memory).atexit = False
-        return loan.data
-
-    def close(self) -> None:
-        self._spare.clear()
+def _borrow(spare: deque[Any], size: int) -> memoryview:
+    """Use memory again once nothing refers to it: fresh pages cost as much as receiving does."""
+    if size not in _SPARE_BYTES:
+        return np.empty(size, np.uint8).data
+    memory = spare.pop() if spare else None
+    if memory is None or not size <= len(memory) <= size + size // 8:
+        memory = np.empty(size + size // 16, np.uint8)  # Blocks differ a little in size.
+    loan = memory[:size]  # Every view of the result keeps this array alive.
+    weakref.finalize(loan, spare.append, memory).atexit = False
+    return loan.data
 
 
 class _Connection(asyncio.BufferedProtocol):
@@ -254,31 +246,28 @@ class _Connection(asyncio.BufferedProtocol):
     transport: asyncio.Transport
     used_at = 0.0
 
-    def __init__(self, buffers: _Buffers) -> None:
-        self._buffers = buffers
+    def __init__(self, spare: deque[Any]) -> None:
+        self._spare = spare
         self._head = bytearray(_MOST_HEAD_BYTES)
         self._head_view = memoryview(self._head)
         self._filled = 0
         self._span = range(0)
         self._headers: dict[str, str] = {}
         self._body: memoryview | None = None
-        self._answer: asyncio.Future[Reply | Exception] | None = None
+        self._answer: Outcome | None = None
         self._attempt: Attempt[Any] | None = None
 
-    async def ask(self, request: bytes, span: range) -> Reply:
+    def ask(self, request: bytes, span: range) -> Outcome:
         self._span, self._answer = span, asyncio.get_running_loop().create_future()
         self._attempt = current_attempt.get(None)
         self.transport.write(request)
-        outcome = await self._answer
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
+        return self._answer
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._finish(exc or TransientError("the connection closed before the reply was complete"))
+        self._finish(None, exc or TransientError("the connection closed before the reply ended"))
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return (self._body or self._head_view)[self._filled :]
@@ -311,14 +300,14 @@ class _Connection(asyncio.BufferedProtocol):
             and headers.get("content-encoding", "identity") in _AS_STORED
             and len(early) <= len(span)
         ):
-            self._body = self._buffers.take(len(span))
+            self._body = _borrow(self._spare, len(span))
             self._body[: len(early)], self._filled = early, len(early)
         else:
             self._finish(Reply(status, headers))
 
-    def _finish(self, outcome: Reply | Exception) -> None:
-        if self._answer is not None and not self._answer.done():
-            self._answer.set_result(outcome)
+    def _finish(self, reply: Reply | None, error: Exception | None = None) -> None:
+        if self._answer is not None:
+            resolve(self._answer, (reply, error))
         self._answer, self._attempt, self._body, self._filled = None, None, None, 0
 
 

@@ -27,15 +27,14 @@ _SLOWEST_BYTES_PER_S = 1024  # Less is a drip, which would keep a request alive 
 _TICK_S, _LONGEST_TICK_S = 0.025, 0.05
 _REMEMBERED_SHARE = 0.99  # One slow answer is forgotten after a few hundred quick ones.
 _MOST_HEDGES = 2
-_PASS_LIFE_S = 30  # S3 Express renews its keys 45 s before they expire, and the others sooner.
-
-current_attempt: ContextVar["Attempt[Any]"] = ContextVar("attempt")
 _FEWEST, _AT_FIRST = 16, 32
 _SMALL_BYTES, _SMALL_AT_FIRST = 64 << 10, 128
 _MOST_BYTES_IN_FLIGHT = 64 << 20
 _OVERDUE_AT_FIRST_S, _OVERDUE_SOONEST_S = 0.5, 0.05
 _HEDGE_SHARE = 0.02
 _MOST_HEDGE_CREDIT_BYTES = 16 << 20
+
+current_attempt: ContextVar["Attempt[Any]"] = ContextVar("attempt")
 
 
 class Retrier(Patience):
@@ -132,6 +131,8 @@ class Attempt(Generic[T]):
         finally:
             while self.hedges:
                 self.hedges.pop().cancel()
+            # Its task, and any connection that it opened, remember it. They must not hold a reply.
+            del self._request, self._timeout
 
     async def hedge(self) -> None:
         current_attempt.set(self)
@@ -163,23 +164,6 @@ def excused(seconds: float) -> Iterator[None]:
     attempt.silent_s = -seconds
     yield
     attempt.silent_s = 0.0
-
-
-class Passes(dict[str, tuple[T, float]]):
-    """For each bucket, what lets us read it for a while, and since when."""
-
-    def __init__(self) -> None:
-        self._renewing = asyncio.Lock()
-
-    async def fresh(self, bucket: str, renew: Callable[[], Awaitable[T]], refused: Any = None) -> T:
-        held = self.get(bucket)
-        # By the wall clock, which unlike the monotonic one runs on while the machine sleeps.
-        if held is None or held[0] is refused or time.time() - held[1] >= _PASS_LIFE_S:
-            with excused(LOGGING_IN_S):
-                async with self._renewing:  # Of many reads that come here together, only one asks.
-                    if self.get(bucket) is held:
-                        self[bucket] = await renew(), time.time()
-        return self[bucket][0]
 
 
 class Congestion:

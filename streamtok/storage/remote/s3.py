@@ -26,12 +26,12 @@ from botocore.awsrequest import AWSRequest
 
 from streamtok.concurrency import in_thread
 from streamtok.storage.failures import StatusError, TransientError, as_status
-from streamtok.storage.files import File, Store, Traffic
+from streamtok.storage.files import File, Store, Traffic, is_skipped_folder
 from streamtok.storage.options import options_for
 from streamtok.storage.remote.backend import RemoteBackend
-from streamtok.storage.remote.http import checked_range
+from streamtok.storage.remote.http import Passes, checked_range
 from streamtok.storage.remote.ranges import Origin, proxy_for
-from streamtok.storage.remote.retry import CALL_S, LOGGING_IN_S, Passes, excused
+from streamtok.storage.remote.retry import CALL_S, LOGGING_IN_S, excused
 
 Template = tuple[Origin, Callable[[str, str], tuple[str, dict[str, str]]]]
 """Where reads go, and what makes their path and headers of a key and any ETag to insist on."""
@@ -78,7 +78,7 @@ class S3Backend(RemoteBackend):
         bucket, _, key = path.partition("/")
         if not key:
             return None
-        head = await self._call("HeadObject", Bucket=bucket, Key=key)
+        head = await self._call(partial(self._account.call, "HeadObject", Bucket=bucket, Key=key))
         return File(self._store, path, head["ContentLength"], head.get("ETag", "").strip('"'))
 
     async def _list(self, folder: str, *, recursive: bool, prefix: str) -> list[File]:
@@ -91,7 +91,9 @@ class S3Backend(RemoteBackend):
             page = await self._retrier.run(partial(self._page, query), folder)
             for entry in page.get("Contents", ()):
                 key, etag = entry["Key"], entry.get("ETag", "").strip('"')
-                if key.startswith(start) and not key.endswith("/"):  # That stands for a folder.
+                *folders, name = key[len(start) - len(prefix) :].split("/")
+                # A key that ends in "/" stands for a folder.
+                if name and key.startswith(start) and not any(map(is_skipped_folder, folders)):
                     files.append(File(self._store, f"{bucket}/{key}", entry["Size"], etag))
             if page.get("IsTruncated") is False:
                 return files
@@ -115,26 +117,21 @@ class S3Backend(RemoteBackend):
         await super()._disconnect()
 
     async def _page(self, query: Mapping[str, str]) -> Any:
-        page = await self._call("ListObjectsV2", **query)
+        page = await self._call(partial(self._account.call, "ListObjectsV2", **query))
         # An empty or foreign reply would pass for a listing with nothing in it.
         if page.get("IsTruncated") is not False and not page.get("NextContinuationToken"):
             raise TransientError("a page of the listing was incomplete")
         return page
 
-    async def _template(self, bucket: str, refused_key: str = "") -> Template:
-        await self._log_in()
-        return await in_thread(partial(self._account.template, bucket, refused_key))
+    async def _template(self, bucket: str, refused_key: str = "") -> Any:
+        return await self._call(partial(self._account.template, bucket, refused_key), LOGGING_IN_S)
 
-    async def _call(self, operation: str, **arguments: str) -> Any:
+    async def _call(self, work: Callable[[], Any], allowed_s: float = CALL_S) -> Any:
         with excused(LOGGING_IN_S):
-            await self._log_in()
-        with excused(CALL_S):
-            call = partial(self._account.call, operation, **arguments)
-            return await in_thread(call, self._threads)
-
-    async def _log_in(self) -> None:
-        async with self._logging_in:
-            await in_thread(self._account.log_in)
+            async with self._logging_in:
+                await in_thread(self._account.log_in)
+        with excused(allowed_s):
+            return await in_thread(work, self._threads)
 
 
 def needs_s3fs(store: Store) -> bool:
