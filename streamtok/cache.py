@@ -173,7 +173,7 @@ def _seal(path: Path) -> list[int]:
         parts = iter(partial(file.read, _SEALED_AT_ONCE), b"")
         checksums = np.frombuffer(b"".join(checksums_of(part).data for part in parts), "<u4")
         sealed = Sealed(str(path), file.tell(), zlib.crc32(checksums.data))
-    sealed.write(0, checksums, None)
+    sealed.write(0, checksums)
     return [sealed.size, sealed.key]
 
 

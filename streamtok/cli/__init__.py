@@ -7,6 +7,7 @@ A command is a plain function with typer's annotations. A parameter whose type i
 import inspect
 import json
 import logging
+import sys
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -16,12 +17,12 @@ import streamtok
 from streamtok.cli.examining import inspect as inspect_corpus
 from streamtok.cli.examining import verify
 from streamtok.cli.options import Keywords, flags_for, option
-from streamtok.cli.output import Result, note, print_text, with_flags
+from streamtok.cli.output import Result, note, with_flags
 from streamtok.cli.runs import is_recipe, named_function, plan, show
 from streamtok.cli.writing import TokenizeCommand, convert, tokenize
-from streamtok.errors import StreamtokError
+from streamtok.errors import StreamtokError, printable
 
-FAILED, MISUSED, INTERRUPTED = 1, 2, 130
+FAILED, MISUSED = 1, 2
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -33,6 +34,7 @@ app = typer.Typer(
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     app(prog_name="streamtok")
 
 
@@ -55,15 +57,14 @@ class _NoteHandler(logging.Handler):
 
 def _register(function: Callable[..., Result]) -> None:
     groups: dict[str, Any] = {}
-    parameters = [
-        inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)
-    ]
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    parameters = [inspect.Parameter("context", keyword, annotation=typer.Context)]
     for name, parameter in inspect.signature(function).parameters.items():
         if isinstance(group := parameter.annotation, type) and issubclass(group, Keywords):
             groups[name] = group
             parameters += inspect.signature(group).parameters.values()
         else:
-            parameters.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
+            parameters.append(parameter.replace(kind=keyword))
     parameters += flags_for(as_json=option(bool, "Print JSON.", "--json")).parameters.values()
 
     def command(context: typer.Context, as_json: bool, **arguments: Any) -> None:
@@ -80,8 +81,6 @@ def _register(function: Callable[..., Result]) -> None:
         except (StreamtokError, ValueError, TypeError) as error:
             note(f"Error: {with_flags(str(error), flags)}")
             raise typer.Exit(FAILED if isinstance(error, StreamtokError) else MISUSED) from error
-        except KeyboardInterrupt:
-            raise typer.Exit(INTERRUPTED) from None
         finally:
             logging.getLogger("streamtok").removeHandler(handler)
         problems = [with_flags(problem, flags) for problem in report.get("problems", [])]
@@ -89,7 +88,7 @@ def _register(function: Callable[..., Result]) -> None:
             print(json.dumps(report, indent=2, default=lambda array: array.tolist()))
         else:
             for line in (*lines, *problems):
-                print_text(line)
+                print(printable(line))
         if problems:
             raise typer.Exit(FAILED)
 

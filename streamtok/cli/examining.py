@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, NamedTuple
 
@@ -42,9 +41,7 @@ def inspect(
     options: CorpusOptions,
     tokenizer: TokenizerName = None,
     samples: Annotated[int, Option(min=0, max=1000, help="How many places to show.")] = 3,
-    lengths: Annotated[
-        bool, Option(help="Count documents by length. Without an index, that reads every token.")
-    ] = True,
+    lengths: Annotated[bool, Option(help="Measure documents, which may read every token.")] = True,
 ) -> Result:
     """Show the format, size, documents and some tokens of a corpus, or of each split."""
     return options.for_each_split(
@@ -204,18 +201,16 @@ def _verify(sources: list[str], options: CorpusOptions, split: str | None) -> Re
             "There is nothing to learn: the mask marks no token after the first of a document. A "
             "mask is true where a token is trained on. Write it again, or pass --no-mask."
         )
-    num_trained, num_lacking = sum(outcome.num_trained for outcome in outcomes), digests.count([])
+    num_trained = sum(outcome.num_trained for outcome in outcomes)
+    num_shards, num_lacking = len(corpus.shards), digests.count([])
     checksums = f"{sum(map(len, digests)):,} files compared"
     if num_lacking:
-        checksums += (
-            f"; none for {num_lacking:,} of {len(digests):,} shards, so damage can go unseen"
-        )
+        checksums += f"; none for {num_lacking:,} of {num_shards:,} shards, so damage can go unseen"
+    learnt = share(num_trained, corpus.num_tokens)
     facts = {
-        "shards": len(corpus.shards),
+        "shards": num_shards,
         "tokens": corpus.num_tokens,
-        "learnt": share(num_trained, corpus.num_tokens)
-        if corpus.has_mask and not problems
-        else None,
+        "learnt": learnt if corpus.has_mask and not problems else None,
         "checksums": checksums,
         "vocabulary": vocab_size or "not checked: pass --vocab-size",
         "result": "FAILED" if problems else "no problem found",
@@ -224,7 +219,7 @@ def _verify(sources: list[str], options: CorpusOptions, split: str | None) -> Re
         "ok": not problems,
         "num_tokens": corpus.num_tokens,
         "num_trained": num_trained if corpus.has_mask else None,
-        "num_shards": len(corpus.shards),
+        "num_shards": num_shards,
         "num_shards_without_checksums": num_lacking,
         "num_checksums": sum(map(len, digests)),
         "vocab_size": vocab_size,
@@ -236,8 +231,9 @@ def _verify(sources: list[str], options: CorpusOptions, split: str | None) -> Re
 async def _read_through(
     session: Session, shard: Shard, vocab_size: int | None, advance: Callable[[float], None]
 ) -> _Outcome:
-    alone = Corpus(shards=(shard,), num_tokens=shard.num_tokens, dtype=shard.dtype)
-    alone = replace(alone, vocab_size=vocab_size)
+    alone = Corpus(
+        shards=(shard,), num_tokens=shard.num_tokens, dtype=shard.dtype, vocab_size=vocab_size
+    )
     num_trained, has_target = 0, not shard.has_mask
     for start in range(0, shard.num_tokens, _READ_TOKENS):
         stop = min(shard.num_tokens, start + _READ_TOKENS)

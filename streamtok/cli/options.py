@@ -4,6 +4,7 @@ import inspect
 import json
 import re
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import Annotated, Any, Literal, get_origin
 
 from typer import Argument, Option
@@ -11,16 +12,10 @@ from typer import Argument, Option
 from streamtok.cli.output import Result
 from streamtok.corpus import Corpus, open_corpus
 from streamtok.corpus.files import SeveralSplitsError
+from streamtok.formats.layout import DTYPES
 
-Dtype = Literal["uint8", "uint16", "uint32", "int32", "int64"]
 Sources = Annotated[list[str], Argument(help="Files, folders, quoted patterns or URLs.")]
-TokenizerName = Annotated[
-    str | None,
-    Option("--tokenizer", help="Decode with this: a Hugging Face name or path, or bytes."),
-]
-Destination = Annotated[
-    str, Option("--out", "-o", metavar="FOLDER", help="The folder or URL to write to.")
-]
+TokenizerName = Annotated[str | None, Option(help="To decode: a Hugging Face tokenizer, or bytes.")]
 
 
 def option(kind: Any, help: str, *flags: str, **settings: Any) -> Any:
@@ -55,7 +50,7 @@ def flag_of(keyword: str) -> str:
 
 
 FOR_FILES: dict[str, Any] = {
-    "dtype": Dtype | None,
+    "dtype": Literal[DTYPES] | None,
     "splits": option(list[str], "A split's files, as in 'test=*_test.*'.", metavar="NAME=PATTERN"),
     "one_split": option(bool, "Hold nothing out, whatever the files are named.", "--one-split"),
     "storage_options": option(str, """For fsspec, such as '{"anon": true}'.""", metavar="JSON"),
@@ -129,10 +124,7 @@ def _parse_splits(given: list[str]) -> dict[str, list[str]]:
 
 
 def _parse_storage_options(text: str) -> dict[str, Any]:
-    try:
-        options = json.loads(text or "{}")
-    except (ValueError, RecursionError):
-        options = None
-    if not isinstance(options, dict):  # Not quoted, as it may hold a secret.
-        raise ValueError("""--storage-options must be a JSON object, such as '{"anon": true}'.""")
-    return options
+    with suppress(ValueError, RecursionError):  # Not quoted, as it may hold a secret.
+        if isinstance(options := json.loads(text or "{}"), dict):
+            return options
+    raise ValueError("""--storage-options must be a JSON object, such as '{"anon": true}'.""")

@@ -10,6 +10,7 @@ import re
 import shlex
 import sys
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 from streamtok.errors import printable
@@ -27,12 +28,6 @@ _ARGUMENT = re.compile(
 _FLAGS_NAMED_OTHERWISE = {"pad_id": "--stored-pad-id", "document_index": "--documents-from"}
 
 
-def print_text(text: str) -> None:
-    """Print one line. Line breaks in it are shown as escapes, like other control characters."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(printable(text).encode(encoding, "backslashreplace").decode(encoding))
-
-
 def note(message: str) -> None:
     print(printable(message), file=sys.stderr)
 
@@ -40,11 +35,8 @@ def note(message: str) -> None:
 def fields(values: Mapping[str, Any]) -> list[str]:
     """Give a line to each name and its value, unless that is None."""
     width = max(map(len, values))
-    return [
-        f"{name:{width}}  {_cell(name, value)}"
-        for name, value in values.items()
-        if value is not None
-    ]
+    known = [name for name in values if values[name] is not None]
+    return [f"{name:{width}}  {_cell(name, values[name])}" for name in known]
 
 
 def table(rows: list[dict[str, Any]]) -> list[str]:
@@ -80,15 +72,12 @@ def with_flags(message: str, flags: Collection[str]) -> str:
         name = found["name"]
         is_subject = name and found.start() == 0 and message.startswith(" must ", found.end())
         # Without its equals sign, a name such as `split` is most often just a word.
-        if not name or not (found["given"] or "_" in name or is_subject):
-            return found[0]
-        try:
-            arguments = _arguments(name, found["value"])
-        except (ValueError, SyntaxError):  # It only looked like a value.
-            return found[0]
-        if not all(flag in flags for flag, *_ in arguments):
-            return found[0]
-        return " ".join(map(shlex.join, arguments))
+        if name and (found["given"] or "_" in name or is_subject):
+            with suppress(ValueError, SyntaxError):  # It only looked like a value.
+                arguments = _arguments(name, found["value"])
+                if all(flag in flags for flag, *_ in arguments):
+                    return " ".join(map(shlex.join, arguments))
+        return found[0]
 
     return _ARGUMENT.sub(reword, message)
 

@@ -32,10 +32,7 @@ from streamtok.rows import text
 from streamtok.rows.windows import shift_of
 from streamtok.storage import Session, with_session
 
-Target = Annotated[
-    list[str],
-    Argument(help="A .yaml recipe, a corpus, or train.py:make, which returns your Pipeline."),
-]
+Target = Annotated[list[str], Argument(help="A .yaml recipe, a corpus, or train.py:make_pipeline.")]
 
 _FOR_THE_PIPELINE = ("batch_size", "global_batch_size", "balance", "seed", "repeat", "last_batch")
 _BESIDE_A_RECIPE = {"batch_size", "global_batch_size", "balance", "storage_options"}
@@ -48,9 +45,7 @@ class RowOptions(Keywords):
     """How a corpus becomes a pipeline. The defaults are the library's."""
 
     __signature__ = flags_for(
-        rows=option(
-            Literal[tuple(schema.MAKERS)], "By default windows, or pairs for a corpus of those."
-        ),
+        rows=option(Literal[tuple(schema.MAKERS)], "By default windows, or a corpus's pairs."),
         seq_len=option(int, "For a corpus: the most columns of a batch.", "--seq-len", "--max-len"),
         batch_size=option(int, "Rows on each rank. A recipe may do without."),
         global_batch_size=option(int, "For a corpus: rows in an optimizer step, over all ranks."),
@@ -81,12 +76,8 @@ def plan(
     view: RowOptions,
     run: RunOptions,
     corpus: CorpusOptions,
-    tokens: Annotated[
-        int | None, _count(help="The budget, such as 300B. A recipe has its own.")
-    ] = None,
-    tokens_per_s: Annotated[
-        int | None, _count(help="All ranks' speed, to get the bandwidth.")
-    ] = None,
+    tokens: Annotated[int | None, _count(help="The budget, such as 300B, or a recipe's.")] = None,
+    tokens_per_s: Annotated[int | None, _count(help="All ranks' speed, for the bandwidth.")] = None,
 ) -> Result:
     """Show what a token budget takes from each source, and what a rank needs for it."""
     found = _open_target(target, corpus, view, run).plan(tokens, tokens_per_s=tokens_per_s)
@@ -162,9 +153,8 @@ def _rows_of(
     )
     for row, (origin, spans) in enumerate(zip(origins, read, strict=True)):
         corpora = sources[origin.source].corpora[:1]
-        is_quick = all(
-            corpus.has_index or corpus.num_tokens <= _MOST_SCANNED_TOKENS for corpus in corpora
-        )
+        scanned = sum(corpus.num_tokens for corpus in corpora if not corpus.has_index)
+        is_quick = scanned <= _MOST_SCANNED_TOKENS
         yield {
             "rank": rank,
             "row": row,

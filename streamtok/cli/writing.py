@@ -8,16 +8,7 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 from typer.core import TyperCommand
 
-from streamtok.cli.options import (
-    FOR_FILES,
-    CorpusOptions,
-    Destination,
-    Dtype,
-    Keywords,
-    Sources,
-    flags_for,
-    option,
-)
+from streamtok.cli.options import FOR_FILES, CorpusOptions, Keywords, Sources, flags_for, option
 from streamtok.cli.output import Result, table
 from streamtok.errors import name_some
 from streamtok.formats.layout import DTYPES
@@ -27,40 +18,34 @@ from streamtok.prepare.writer.jobs import read_manifest, summary
 from streamtok.prepare.writer.writing import DEFAULT_SHARD_TOKENS, write
 from streamtok.storage.files import split_url
 
+Destination = Annotated[str, Option("--out", "-o", metavar="FOLDER", help="Where to write.")]
 
-def convert(
-    sources: Sources,
-    out: Destination,
-    options: CorpusOptions,
-    out_dtype: Annotated[Dtype | None, Option(help="By default, that of the source.")] = None,
-    name: Annotated[
-        str | None, Option(help="Starts the name of each file. By default --split, or train.")
-    ] = None,
-    shard_tokens: Annotated[int, Option(min=1, help="The most in one.")] = DEFAULT_SHARD_TOKENS,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace a corpus so named.")] = False,
-) -> Result:
+
+class CopyOptions(Keywords):
+    __signature__ = flags_for(
+        out_dtype=option(Literal[DTYPES], "By default, that of the source."),
+        name=option(str, "Starts the name of each file. By default --split, or train."),
+        shard_tokens=option(int, f"The most in one. By default {DEFAULT_SHARD_TOKENS}.", min=1),
+        overwrite=option(bool, "Replace a corpus so named.", "--overwrite"),
+    )
+
+
+def convert(sources: Sources, out: Destination, read: CorpusOptions, copy: CopyOptions) -> Result:
     """Copy a corpus to .bin shards, with its documents and mask."""
-    storage_options = options.given().get("storage_options")
-    folder, name = open_folder(out, storage_options), name or options["split"] or "train"
+    settings, storage_options = copy.given(), read.given().get("storage_options")
+    settings["name"] = copy["name"] or read["split"] or "train"
+    folder = open_folder(out, storage_options)
     for source in sources:
         if _resolved(out).startswith(_resolved(source)):
             raise ValueError(
                 f"{folder.url()} is the source or lies inside it, so the tokens would be replaced "
                 "or else be there twice. Write to another folder."
             )
-    corpus = options.open(sources)
-    if (dtype := out_dtype or corpus.dtype.name) not in DTYPES:
+    corpus = read.open(sources)
+    if (dtype := settings.pop("out_dtype", corpus.dtype.name)) not in DTYPES:
         dtype = {"int8": "uint8", "int16": "uint16"}.get(dtype, "int64")
-    write(
-        out,
-        corpus,
-        dtype=dtype,
-        shard_tokens=shard_tokens,
-        name=name,
-        overwrite=overwrite,
-        storage_options=storage_options,
-    )
-    manifest = read_manifest(folder, name)
+    write(out, corpus, dtype=dtype, storage_options=storage_options, **settings)
+    manifest = read_manifest(folder, settings["name"])
     assert manifest is not None
     lines = [f"Written to {folder.url()}:", *table(corpora := [summary(manifest)])]
     return {"folder": folder.url(), "corpora": corpora}, lines
@@ -90,13 +75,10 @@ class TokenizeCommand(TyperCommand):
     """Lets `--ray` stand without an address, which typer has no way to declare."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        def is_address(word: str) -> bool:
-            return word in ("auto", "local") or word.rpartition(":")[2].isdigit()
-
-        pairs = pairwise([*args, ""])
-        given = [
-            "--ray=" if one == "--ray" and not is_address(after) else one for one, after in pairs
-        ]
+        given = []
+        for word, after in pairwise([*args, ""]):
+            is_address = after in ("auto", "local") or after.rpartition(":")[2].isdigit()
+            given.append("--ray=" if word == "--ray" and not is_address else word)
         return super().parse_args(ctx, given)
 
 
@@ -114,9 +96,8 @@ def tokenize(
     report = api.tokenize(sources, out, tokenizer=tokenizer, **keywords)
     if not report.corpora:
         missing = name_some([*map(str, report.missing_parts)], 20) or "the last to end"
-        return asdict(report), [
-            f"This part is done. The corpus opens once these are too: {missing}."
-        ]
+        lines = [f"This part is done. The corpus opens once these are too: {missing}."]
+        return asdict(report), lines
     lines = [f"Written to {report.folder}:", *table(report.corpora)]
     for corpus in report.corpora:
         if urls := [url for url, split in report.files.items() if split == corpus["name"]]:

@@ -12,6 +12,7 @@ import random
 import re
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from streamtok.errors import StorageError, printable
@@ -41,18 +42,16 @@ _ADVICE_BY_SIGN = {
 }
 
 
+@dataclass(eq=False)
 class TransientError(Exception):
     """A failure that trying again may cure."""
 
-    def __init__(
-        self, reason: str, *, path: str = "", lost_s: float = 0.0, wait_s: float = 0.0
-    ) -> None:
-        super().__init__(reason)
-        self.path = path
-        self.lost_s = lost_s
-        """How long the attempt waited in vain."""
-        self.wait_s = wait_s
-        """How long the store asked to be left alone."""
+    reason: str
+    path: str = ""
+    lost_s: float = 0.0
+    """How long the attempt waited in vain."""
+    wait_s: float = 0.0
+    """How long the store asked to be left alone."""
 
 
 class Patience:
@@ -74,7 +73,7 @@ class Patience:
             try:
                 return await attempt(waited_s)
             except TransientError as error:
-                url, reason, wait_s = self._store.url(error.path), str(error), error.wait_s
+                url, reason, wait_s = self._store.url(error.path), error.reason, error.wait_s
                 waited_s += error.lost_s
             attempts += 1
             if waited_s >= patience_s:

@@ -23,6 +23,8 @@ from streamtok.storage.files import File, Keep, Range, Store
 from streamtok.storage.sealed import SPAN_BYTES, Sealed, checksums_of, spans_between
 from streamtok.storage.secrets import kept_options
 
+Download = Callable[[list[Range]], Awaitable[list[memoryview]]]
+
 _SEGMENT_BYTES = 8 << 20
 _RECOUNT_S = 600
 # Named as the cache's other entries are, so that listings pass over it.
@@ -55,11 +57,7 @@ class KeptCopy:
         self._recount_at = 0.0
         self._has_warned = False
 
-    async def fetch(
-        self,
-        ranges: Sequence[Range],
-        download: Callable[[list[Range]], Awaitable[list[memoryview]]],
-    ) -> list[memoryview]:
+    async def fetch(self, ranges: Sequence[Range], download: Download) -> list[memoryview]:
         """Return each range: from the disk, or else through `download`, and then keep it."""
         pieces = [*{piece: None for wanted in ranges for piece in _cut(wanted)}]
         found = await in_thread(lambda: {piece: _read(piece) for piece in pieces})
@@ -136,13 +134,13 @@ def _cut(wanted: Range) -> list[Range]:
 
 def _read(piece: Range) -> memoryview:
     """Return a piece if all of it is here and sound, and otherwise no bytes."""
+    start = piece.start % _SEGMENT_BYTES
+    spans = spans_between(start, start + piece.stop - piece.start)
     if segment := _segment_of(piece):
-        start = piece.start % _SEGMENT_BYTES
         with contextlib.suppress(OSError):
             with contextlib.suppress(PermissionError):
                 os.utime(segment.path)  # Shows that it is in use.
-            data = segment.read(spans_between(start, start + piece.stop - piece.start))
-            return data.data.toreadonly()
+            return segment.read(spans).data.toreadonly()
     return memoryview(b"")
 
 

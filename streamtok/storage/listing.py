@@ -75,27 +75,20 @@ class Listing:
 
         A store that may not be listed says that of a missing file too.
         """
-        self._options = dict(storage_options or {})
-        self._patience_s = patience_s
-        self._keep = keep
+        options = dict(storage_options or {})
+        self._new_store = partial(Store, options=options, patience_s=patience_s, keep=keep)
         self._stores: dict[str, Store] = {"file": Store(patience_s=patience_s)}
         self._folders: dict[tuple[Store, str], dict[str, File] | None] = {}
         if shared is not None:
-            key = repr((self._options, patience_s, keep and (keep.cache_dir, keep.most_bytes)))
+            key = repr((options, patience_s, keep and (keep.cache_dir, keep.most_bytes)))
             self._stores, self._folders = shared.setdefault(key, (self._stores, self._folders))
         self._named: dict[tuple[Store, str, str], File] = {}
         self._locks: defaultdict[tuple[Store, str], anyio.Lock] = defaultdict(anyio.Lock)
 
-    def parse(self, source: str | os.PathLike[str]) -> tuple[Store, str]:
-        """Split a path or URL into its store and the path within that."""
-        protocol, path = split_url(source)
-        if protocol not in self._stores:
-            self._stores[protocol] = Store(protocol, self._options, self._patience_s, self._keep)
-        return self._stores[protocol], path
-
     async def match(self, source: str | os.PathLike[str], *, among_many: bool = False) -> Match:
         """Find what `source` names, which may be nothing. A real name wins over a pattern."""
-        store, path = self.parse(source)
+        protocol, path = split_url(source)
+        store = self._stores.setdefault(protocol, self._new_store(protocol))
         if store.is_http:
             if (file := await self.session.backend(store).stat(path)) is None:
                 return Match("file", store, path, path.rpartition("/")[0], [])
@@ -121,9 +114,8 @@ class Listing:
         files = await self.folder(store, folder)
         if files is not None:
             return files.get(name)
-        if (store, folder, name) in self._named:
-            return self._named[store, folder, name]
-        return await self._stat(store, folder, name + query)
+        named = self._named.get((store, folder, name))
+        return named or await self._stat(store, folder, name + query)
 
     async def beside(self, file: File, name: str) -> File | None:
         """Return the sidecar called `name` in the same folder as `file`, if there is one."""
@@ -143,17 +135,16 @@ class Listing:
 
     async def _literal(self, store: Store, path: str, among_many: bool) -> Match:
         folder, _, name = path.rpartition("/")
-        root = path.rstrip("/")
+        root, files = path.rstrip("/"), []
         # A name with no suffix is most likely a folder's, so trying that first saves a round trip.
         if "." not in name and not among_many:
             with suppress(DeniedError):  # A file may be readable where nothing can be listed.
-                if files := await self._walk(store, root):
-                    return Match("folder", store, path, root, files, files)
+                files = await self._walk(store, root)
         # One listing serves many files, but a folder's parent may be vast.
         look_up = self.find if among_many else self._stat
-        if name and "/" in path and (file := await look_up(store, folder, name)):
+        if not files and name and "/" in path and (file := await look_up(store, folder, name)):
             return Match("file", store, path, folder, [file])
-        files = await self._walk(store, root)
+        files = files or await self._walk(store, root)
         return Match("folder", store, path, root, files, files)
 
     async def _glob(self, store: Store, path: str, pattern_start: int) -> Match:

@@ -1,11 +1,10 @@
 """From a user's `storage_options` to the settings of one store, and to a plain filesystem."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from streamtok.errors import StorageError
 from streamtok.storage.files import URL_QUERY, Store
-from streamtok.storage.secrets import is_protocol
+from streamtok.storage.secrets import is_section
 
 _ALIASES = ({"s3", "s3a"}, {"http", "https"}, {"gs", "gcs"}, {"az", "abfs", "abfss"})
 _HTTP_OPTIONS = {"headers", "auth", "cookies", "ssl", "proxy"}
@@ -50,11 +49,7 @@ def options_for(store: Store) -> dict[str, Any]:
     """
     if URL_QUERY in store.left_out:  # Checked here, where every way to a store begins.
         raise store.with_note(StorageError("Without its query, a URL may name another file."))
-    sections = {
-        name: value
-        for name, value in store.options.items()
-        if isinstance(value, Mapping) and (name == store.protocol or is_protocol(name))
-    }
+    sections = {name: value for name, value in store.options.items() if is_section(name, value)}
     options = {name: value for name, value in store.options.items() if name not in sections}
     for protocol in next((same for same in _ALIASES if store.protocol in same), {store.protocol}):
         options |= sections.get(protocol, {})

@@ -14,7 +14,9 @@ from numpy.typing import NDArray
 from streamtok.core import span_checksums
 
 SPAN_BYTES = 4096
-Spans: TypeAlias = NDArray[np.int64]
+Checksums: TypeAlias = NDArray[np.uint32]
+Indices: TypeAlias = NDArray[np.int64]
+Spans: TypeAlias = Indices
 """Numbers of spans, in rising order."""
 
 
@@ -42,18 +44,16 @@ class Sealed:
             raise OSError("a file does not match its checksums")
         return data
 
-    def write(
-        self, first_span: int, checksums: NDArray[np.uint32], data: memoryview | None
-    ) -> None:
+    def write(self, first_span: int, checksums: Checksums, data: bytes | memoryview = b"") -> None:
         """Store the checksums of some consecutive spans, and their bytes if those are given."""
         with open(self.path, "r+b") as file:
             file.seek(first_span * SPAN_BYTES)
-            file.write(data or b"")
+            file.write(data)
             file.seek(self.size + 4 * first_span)
             file.write((checksums ^ self.key).astype("<u4").data)
 
 
-def checksums_of(data: bytes | memoryview) -> NDArray[np.uint32]:
+def checksums_of(data: bytes | memoryview) -> Checksums:
     """Return the CRC-32C of each span of some bytes. The last span may be short.
 
     >>> hex(checksums_of(b"123456789")[0])
@@ -66,20 +66,15 @@ def spans_between(start: int, stop: int) -> Spans:
     return np.arange(start // SPAN_BYTES, -(-stop // SPAN_BYTES))
 
 
-def spans_holding(
-    indices: NDArray[np.int64], values_in_span: int
-) -> tuple[Spans, NDArray[np.int64]]:
+def spans_holding(indices: Indices, values_in_span: int) -> tuple[Spans, Indices]:
     """Return the spans that hold some values, and where those lie once the spans are joined.
 
     >>> spans_holding(np.array([71, 3, 75]), 10)
     (array([0, 7]), array([11,  3, 15]))
     """
     holders, offsets = np.divmod(indices, values_in_span)
-    spans = np.sort(holders)
-    is_first = np.ones(len(spans), bool)
-    is_first[1:] = spans[1:] != spans[:-1]
-    spans = spans[is_first]
-    return spans, spans.searchsorted(holders) * values_in_span + offsets
+    spans, ranks = np.unique(holders, return_inverse=True)
+    return spans, ranks * values_in_span + offsets
 
 
 def _gather(descriptor: int, spans: Spans, start: int, stop: int) -> NDArray[np.uint8]:

@@ -47,7 +47,7 @@ def kept_options(options: Mapping[Any, Any], left_out: list[str]) -> dict[Any, A
     """
     kept: dict[Any, Any] = {}
     for name, value in options.items():
-        if isinstance(value, Mapping) and (name in _GROUPS or is_protocol(name)):
+        if is_section(name, value) or (name in _GROUPS and isinstance(value, Mapping)):
             kept[name] = kept_options(value, left_out)
         elif isinstance(value, bool | None) or _is_harmless(str(name).lower(), value):
             kept[name] = value
@@ -56,9 +56,9 @@ def kept_options(options: Mapping[Any, Any], left_out: list[str]) -> dict[Any, A
     return kept
 
 
-def is_protocol(name: str) -> bool:
-    """Whether an option of this name holds the options of one kind of store."""
-    if name in _GROUPS:  # Spares most programs the import.
+def is_section(name: str, value: object) -> bool:
+    """Whether an option holds the options of one kind of store."""
+    if name in _GROUPS or not isinstance(value, Mapping):  # Spares most programs the import.
         return False
     import fsspec
 

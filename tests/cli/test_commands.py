@@ -1,6 +1,7 @@
 import hashlib
 import inspect
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -360,3 +361,10 @@ def test_show_and_plan_take_pairs_as_pairs(tmp_path):
     assert [tuple(run["text"] for run in span["runs"]) for span in spans] == CHATS
     assert "  rejected: 11 tokens at 11 in" in run("show", *command, "--step", 0).stdout
     assert run_json("plan", *command, "--tokens", 400)["steps"] > 1
+
+
+def test_text_that_the_terminal_cannot_show_is_escaped(tmp_path):
+    st.write(tmp_path / "café", [[1, 2, 3]], dtype="uint16")
+    command = [sys.executable, "-m", "streamtok.cli", "inspect", tmp_path / "café"]
+    environment = os.environ | {"PYTHONIOENCODING": "ascii"}
+    assert rb"caf\xe9" in subprocess.check_output(command, env=environment)

@@ -63,8 +63,8 @@ class RemoteBackend(ABC):
     @abstractmethod
     async def _read(self, file: File, span: range) -> memoryview: ...
 
-    async def _disconnect(self) -> None:
-        await self._pool.aclose()
+    async def _disconnect(self) -> None:  # noqa: B027
+        """Close whatever connections the store's library has."""
 
     async def _list(self, folder: str, *, recursive: bool, prefix: str) -> list[File] | None:
         """List as a `Backend` does, sending each of the requests through the `Retrier`."""
@@ -91,21 +91,15 @@ class RemoteBackend(ABC):
 
     async def _download(self, ranges: Sequence[Range]) -> Views:
         new_outcome = asyncio.get_running_loop().create_future
-        by_range = [
-            [
-                _Part(file, range(offset, min(stop, offset + _MOST_REQUEST_BYTES)), new_outcome())
-                for offset in range(start, stop, _MOST_REQUEST_BYTES)
-            ]
+        parts = [
+            _Part(file, range(offset, min(stop, offset + _MOST_REQUEST_BYTES)), new_outcome())
             for file, start, stop, _ in ranges
+            for offset in range(start, stop, _MOST_REQUEST_BYTES)
         ]
-        parts = [part for cut in by_range for part in cut]
         self._waiting.extend(parts)
         self._start_workers()
-        views = []
         try:
-            for cut in by_range:
-                pieces = [unwrap(await part.outcome) for part in cut]
-                views.append(pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces)))
+            fetched = iter([unwrap(await part.outcome) for part in parts])
         except BaseException:
             for part in parts:
                 part.outcome.cancel()
@@ -116,6 +110,10 @@ class RemoteBackend(ABC):
                 {part.file for part in parts if not part.file.pinned_path},
                 at_once=self._congestion.limit,
             )
+        views = []
+        for _, start, stop, _ in ranges:
+            pieces = [next(fetched) for _ in range(start, stop, _MOST_REQUEST_BYTES)]
+            views.append(pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces)))
         return views
 
     async def aclose(self) -> None:
@@ -125,6 +123,7 @@ class RemoteBackend(ABC):
         with anyio.move_on_after(_CLOSE_TIMEOUT_S):
             await asyncio.gather(*self._workers, return_exceptions=True)
         with anyio.move_on_after(_CLOSE_TIMEOUT_S):
+            await self._pool.aclose()
             await self._disconnect()
 
     def _next_part(self) -> _Part | None:

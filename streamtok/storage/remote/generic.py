@@ -66,7 +66,6 @@ class GenericBackend(RemoteBackend):
         return memoryview(data).toreadonly()
 
     async def _disconnect(self) -> None:
-        await super()._disconnect()
         for fs in [fs for idle in self._instances.values() for fs in idle if fs.async_impl]:
             await self._close(fs)
 

@@ -114,7 +114,6 @@ class S3Backend(RemoteBackend):
 
     async def _disconnect(self) -> None:
         self._account.hang_up()
-        await super()._disconnect()
 
     async def _page(self, query: Mapping[str, str]) -> Any:
         page = await self._call(partial(self._account.call, "ListObjectsV2", **query))
