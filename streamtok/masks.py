@@ -34,8 +34,7 @@ def attention_mask(segment_ids: Any, *, dtype: Any = None) -> Any:
                [0, 0, 0, 1]])
     """
     library = _library_of(segment_ids)
-    is_torch = library.__name__ == "torch"
-    place = {"device": segment_ids.device} if is_torch else {}
+    place = {"device": segment_ids.device} if library.__name__ == "torch" else {}
     columns = library.arange(segment_ids.shape[1], **place)
     queries, keys = segment_ids[:, None, :, None], segment_ids[:, None, None, :]
     allowed = _may_attend(queries, keys, columns[:, None], columns)

@@ -40,26 +40,23 @@ def prepare_pipeline(
         evaluation: If true, or if the pipeline was built with that, every loop gives each row once,
             `accelerator.gather_for_metrics` returns one result a row, and no state is saved.
     """
-    loader: TrainingLoader | EvaluationLoader
-    convert = partial(model_inputs, model=model)
-    if evaluation or pipeline.evaluation:
-        loader = EvaluationLoader(pipeline, accelerator, model, partial(convert, keep_rows=True))
-    else:
-        for earlier in accelerator._custom_objects:
-            if isinstance(earlier, TrainingLoader) and earlier.pipeline is pipeline:
-                earlier.convert = convert
-                return earlier  # The same run, which goes on.
-        loader = TrainingLoader(pipeline, accelerator, model, convert)
-        cursor.begin_run(pipeline)
-        # Without that, an optimizer step runs on into the next epoch, as a pipeline's cannot.
-        if loader.is_endless or accelerator.gradient_state.sync_with_dataloader:
-            accelerator.gradient_accumulation_steps = cursor.agree_on_accumulation(
-                pipeline, accelerator.gradient_accumulation_steps
-            )
-        accelerator.register_for_checkpointing(loader)
     deepspeed = deepspeed_config(accelerator)
     if deepspeed.get("train_micro_batch_size_per_gpu") == "auto":
         deepspeed["train_micro_batch_size_per_gpu"] = pipeline.batch_size
+    convert = partial(model_inputs, model=model)
+    if evaluation or pipeline.evaluation:
+        return EvaluationLoader(pipeline, accelerator, model, partial(convert, keep_rows=True))
+    for earlier in accelerator._custom_objects:
+        if isinstance(earlier, TrainingLoader) and earlier.pipeline is pipeline:
+            earlier.convert = convert
+            return earlier  # The same run, which goes on.
+    loader = TrainingLoader(pipeline, accelerator, model, convert)
+    cursor.begin_run(pipeline)
+    # Without that, an optimizer step runs on into the next epoch, as a pipeline's cannot.
+    if loader.is_endless or accelerator.gradient_state.sync_with_dataloader:
+        asked = accelerator.gradient_accumulation_steps
+        accelerator.gradient_accumulation_steps = cursor.agree_on_accumulation(pipeline, asked)
+    accelerator.register_for_checkpointing(loader)
     return loader
 
 
@@ -68,9 +65,8 @@ def ranks_of(accelerator: Accelerator, model: nn.Module) -> tuple[int, int]:
     config, deepspeed = accelerator.parallelism_config, deepspeed_config(accelerator)
     if max(config.sp_size if config else 1, deepspeed.get("sequence_parallel_size", 1)) > 1:
         raise UsageError(
-            "DeepSpeed's sequence parallelism passes batches between processes in a loader of its "
-            "own, so a checkpoint could not say which rows were trained on. For long rows, use "
-            "context parallelism instead: ParallelismConfig(cp_size=...)."
+            "DeepSpeed's sequence parallelism has a loader of its own, which cannot be resumed. "
+            "For long rows, use context parallelism instead: ParallelismConfig(cp_size=...)."
         )
     tensor_peers = (
         getattr(probes.unwrapped(model), "_tp_size", None)
@@ -123,10 +119,7 @@ class TrainingLoader(Loader):
         pipeline, epoch = self.pipeline, self.pipeline.epoch
         last_batch = None if self.is_endless else pipeline.last_batch
         if last_batch == "keep" and pipeline.world_size > 1:
-            raise ValueError(
-                'With last_batch="keep" some ranks get short or empty batches, which cannot be '
-                'gathered. Use last_batch="pad", which also counts every row once.'
-            )
+            raise ValueError('Several processes need equal batches. Use last_batch="pad".')
         leftover = len(pipeline.rows) % (pipeline.batch_size * pipeline.world_size)
         for batch in pipeline:
             if last_batch == "pad" and leftover and scores_filler(batch):
@@ -156,8 +149,9 @@ class EvaluationLoader(Loader):
     """Each row once, in stored order, from a copy of the pipeline."""
 
     def __init__(self, pipeline: Pipeline, *others: Any) -> None:
-        last_batch: Any = "pad" if pipeline.world_size > 1 else "keep"
-        super().__init__(pipeline.for_evaluation(last_batch), *others)
+        super().__init__(
+            pipeline.for_evaluation("pad" if pipeline.world_size > 1 else "keep"), *others
+        )
         self.counts: list[int] = []
         """How many real rows each rank has in the latest batch."""
         self.batch_rows = 0

@@ -17,8 +17,8 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from streamtok.integrations import probes
-from streamtok.integrations.edges import Documents, attend, working_dtype
 from streamtok.integrations.hooks import Unsaved
+from streamtok.integrations.kernels import Documents, attend, working_dtype
 
 # A compiler would trace these again for each new set of lengths.
 _uncompiled: Any = torch.compiler.disable
@@ -93,8 +93,7 @@ def _attention(
         )
     _precisions.add(working_dtype(query))
     heads = [part.transpose(1, 2).flatten(0, 1) for part in (query, key, value)]
-    scale, dropout = options.get("scaling"), options.get("dropout", 0.0)
-    output = _attend(*heads, attention_mask, scale=scale, dropout=dropout)
+    output = _attend(heads, attention_mask, options.get("scaling"), options.get("dropout", 0.0))
     return output.unflatten(0, (rows, width)), None
 
 

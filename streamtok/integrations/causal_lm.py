@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from streamtok.integrations import edges, hooks, probes
-from streamtok.integrations.hooks import REAL_TOKENS
+from streamtok.integrations import edges, probes, routers
+from streamtok.integrations.hooks import Unsaved
+from streamtok.integrations.routers import REAL_TOKENS
 from streamtok.outputs.mirrors import on_host
 from streamtok.rows.collate import IGNORED_LABEL
 
@@ -53,7 +54,7 @@ def model_inputs(
         ValueError: If a row holds several documents, and the model lets them see each other.
     """
     if "loss_mask" in batch or "labels" in batch:
-        hooks.keep_loss_finite(probes.unwrapped(model))
+        _keep_loss_finite(probes.unwrapped(model))
     if "inputs" not in batch or "targets" not in batch:
         return _record_inputs(batch)
     if batch["inputs"].ndim != 2:
@@ -64,11 +65,11 @@ def model_inputs(
     others = {key: value for key, value in batch.items() if key not in _PIPELINE_KEYS}
     if own_loss or any(getattr(value, "ndim", 0) for value in others.values()):
         keep_rows = True
-    if "loss_mask" in batch and hooks.hook_router(model, counted_targets(batch).device):
+    if "loss_mask" in batch and routers.install(model, counted_targets(batch).device):
         # No target follows a document's last token, but a router's loss counts it.
         if keep_rows is False and "segment_ids" in batch and _may_widen(batch, model):
             batch = whole_documents(batch)
-        batch = {**batch, REAL_TOKENS: hooks.real_inputs(batch)}
+        batch = {**batch, REAL_TOKENS: routers.real_inputs(batch)}
     if "segment_ids" in batch:
         arguments = _with_documents_apart(batch, model, own_loss=own_loss, keep_rows=keep_rows)
     else:
@@ -153,18 +154,15 @@ def _with_labels(
     if REAL_TOKENS in batch:
         arguments[REAL_TOKENS] = F.pad(batch[REAL_TOKENS], (0, 1))
     if not own_loss and not probes.shifts_labels(model, device):
-        return _without_last_column(arguments) | {"shift_labels": targets, "labels": targets}
+        arguments["labels"], is_tight = F.pad(targets, (0, 1)), True  # It scores them as they lie.
     if is_tight or (fills_context and not own_loss and probes.takes_shifted_labels(model, device)):
-        return _without_last_column(arguments) | {"shift_labels": targets}
+        narrow = {key: value[:, :-1].contiguous() for key, value in arguments.items()}
+        return narrow | {"shift_labels": targets}
     if fills_context and "position_ids" not in arguments:
         # Nothing is scored on the extra column, so any position will do for it.
         positions = F.pad(torch.arange(width, device=device), (0, 1))
         arguments["position_ids"] = positions.repeat(len(inputs), 1)
     return arguments
-
-
-def _without_last_column(arguments: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {key: value[:, :-1].contiguous() for key, value in arguments.items()}
 
 
 def counted_targets(batch: Mapping[str, Any]) -> Tensor:
@@ -219,3 +217,20 @@ def _heeds_edges(model: nn.Module, device: torch.device) -> bool:
     elif not probes.uses_flash(model):
         return False
     return probes.separates_documents(model, device, with_edges=True)
+
+
+def _keep_loss_finite(model: nn.Module) -> None:
+    """A hook, since asking here whether a batch has targets would wait for the GPU each time."""
+    if (hook := Unsaved(_zero_if_no_target)) not in model._forward_hooks.values():
+        model.register_forward_hook(hook, with_kwargs=True)
+
+
+def _zero_if_no_target(_: nn.Module, __: Any, arguments: dict[str, Any], output: Any) -> None:
+    """The mean over no targets is NaN, although its gradient is zero."""
+    targets = arguments.get("shift_labels", arguments.get("labels"))
+    if isinstance(targets, Tensor) and isinstance(output, dict) and "loss" in output:
+        if "shift_labels" not in arguments and targets.ndim > 1:
+            targets = targets[:, 1:]
+        loss = output["loss"]
+        has_targets = (targets != IGNORED_LABEL).any().to(loss.device)
+        output["loss"] = loss.where(has_targets | ~loss.isnan(), 0)

@@ -5,17 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from streamtok.errors import UsageError
-from streamtok.pipeline import Pipeline, loops, state
-from streamtok.recipes.schema import read_recipe
+from streamtok.pipeline import Pipeline, state
 
 
 def begin_run(pipeline: Pipeline) -> None:
     """Go to step 0, or to where the user last put the cursor, whatever was looped over since."""
     if pipeline.evaluation:
-        raise UsageError(
-            "A pipeline with evaluation=True is never shuffled, and starts again in every loop, so "
-            "it cannot be trained on or resumed. Leave that out of the training pipeline."
-        )
+        raise UsageError("A pipeline with evaluation=True cannot be trained on. Leave that out.")
     if pipeline._run.has_told_steps and pipeline._run.timeline.skips:
         pipeline._given |= {"seed"}  # At another, the steps that `find` gave would hold other rows.
     pipeline.seek(pipeline._run.placed_step)
@@ -46,9 +42,8 @@ def agree_on_accumulation(pipeline: Pipeline, accumulation: int) -> int:
     run = pipeline._run
     run.adopt(accumulation=accumulation)
     later = [pace.step for pace in run.ahead().paces if pace.step > pipeline.step]
-    counts = {
-        run.step_sizes.at(step) // run.sizes.at(step) for step in (0, *run.sizes.schedule, *later)
-    }
+    changes = 0, *run.sizes.schedule, *later
+    counts = {run.step_sizes.at(step) // run.sizes.at(step) for step in changes}
     if len(counts) > 1 or (later and not is_endless(pipeline)):
         raise ValueError(
             "A trainer cannot change the number of batches in a step or an epoch. For a schedule "
@@ -56,40 +51,10 @@ def agree_on_accumulation(pipeline: Pipeline, accumulation: int) -> int:
         )
     if accumulation not in (1, pipeline.accumulation):
         raise ValueError(
-            f"The trainer accumulates {accumulation} batches, but the pipeline's "
-            f"global_batch_size={pipeline.global_batch_size} makes {pipeline.accumulation}. "
-            "Leave one of the two out."
+            f"The trainer accumulates {accumulation} batches, but global_batch_size="
+            f"{pipeline.global_batch_size} makes {pipeline.accumulation}. Leave one of the two out."
         )
     return pipeline.accumulation
-
-
-def recipe_pipeline(
-    path: str, batch_size: int, seq_len: int, step_rows: int | None, **options: Any
-) -> Pipeline:
-    """Build a recipe's run. `step_rows` is the trainer's step, if it has one known size."""
-    recipe = read_recipe(path)
-    if recipe.seq_len != seq_len:
-        raise ValueError(f"{path}: seq_len is {recipe.seq_len}, and the trainer's is {seq_len}.")
-    if step_rows and not recipe.global_batch_size:
-        options["global_batch_size"] = step_rows
-    elif step_rows and recipe.global_batch_size != {0: step_rows}:
-        raise ValueError(f"{path}: global_batch_size must be the trainer's, {step_rows}.")
-    elif recipe.skip and not recipe.global_batch_size:
-        raise ValueError(f"{path}: skip counts steps, so give the trainer's global_batch_size too.")
-    return Pipeline.from_recipe(path, batch_size, **options)
-
-
-def check_max_steps(pipeline: Pipeline, max_steps: int, steps_done: int) -> None:
-    """A trainer that outlasts its recipe would stop before its learning rate has come down."""
-    run = pipeline._run
-    if (stop_step := run.stop_step()) is None:
-        return
-    most = steps_done + len(pipeline.steps()) - loops.length(run, min(run.step, stop_step))[0]
-    if not 0 < max_steps <= most:
-        raise ValueError(
-            f"The recipe ends after {most} of the trainer's steps, and max_steps is {max_steps}. "
-            f"Set max_steps={most}, or change the recipe's phases."
-        )
 
 
 def is_endless(pipeline: Pipeline) -> bool:
@@ -132,8 +97,7 @@ def check_ranks(pipeline: Pipeline, rank: int, world_size: int) -> None:
     pipeline._run.are_ranks_fixed = False
     if (pipeline.rank, pipeline.world_size) != (rank, world_size):
         raise UsageError(
-            f"The pipeline is rank {pipeline.rank} of {pipeline.world_size}, but this process is "
-            f"the trainer's data-parallel rank {rank} of {world_size}, so rows would be repeated "
-            f"or lost. Build it with rank={rank}, world_size={world_size} here. Without tensor or "
-            "context parallelism, leaving both out does that."
+            f"The pipeline is rank {pipeline.rank} of {pipeline.world_size}, so rows would be "
+            f"repeated or lost. Give it the trainer's data-parallel {rank=} and {world_size=}. "
+            "Without tensor or context parallelism, leaving both out does that."
         )

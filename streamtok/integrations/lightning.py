@@ -124,16 +124,15 @@ class PipelineDataModule(L.LightningDataModule):
 
 def _agree_on_steps(pipeline: Pipeline, trainer: Any) -> None:
     """Make the pipeline's steps the optimizer's, unless Lightning cuts those in its own way."""
-    accumulation = max(trainer.accumulate_grad_batches, pipeline.accumulation)
+    asked = trainer.accumulate_grad_batches
+    accumulation = max(asked, pipeline.accumulation)
     limit, is_endless = trainer.limit_train_batches, cursor.is_endless(pipeline)
     is_even = limit % accumulation == 0 and (is_endless or len(pipeline) % accumulation == 0)
     fits = limit >= 1 if type(limit) is float else is_even
     varies = any(isinstance(added, GradientAccumulationScheduler) for added in trainer.callbacks)
     is_automatic = trainer.lightning_module.automatic_optimization
     if is_automatic and fits and not varies:
-        trainer.accumulate_grad_batches = cursor.agree_on_accumulation(
-            pipeline, trainer.accumulate_grad_batches
-        )
+        trainer.accumulate_grad_batches = cursor.agree_on_accumulation(pipeline, asked)
     elif cursor.agree_on_accumulation(pipeline, 1) > 1 and is_automatic:
         raise ValueError(
             "limit_train_batches or a GradientAccumulationScheduler would end optimizer steps "

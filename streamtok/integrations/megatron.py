@@ -21,7 +21,7 @@ from torch.nn import functional as F
 from streamtok.batch import Batch
 from streamtok.corpus import Corpus, open_corpus
 from streamtok.errors import CheckpointError, DataError
-from streamtok.integrations import cursor
+from streamtok.integrations import recipes
 from streamtok.mixing import mix
 from streamtok.pipeline import Pipeline, state
 from streamtok.recipes.building import validation_rows
@@ -91,10 +91,8 @@ def iterators(
         raise ValueError("streamtok makes whole batches. Pass --dataloader-type external.")
     for name in _UNSUPPORTED:
         if getattr(args, name, None):
-            raise ValueError(
-                f"streamtok's iterators cannot do what --{name.replace('_', '-')} asks. Leave it "
-                "out, or use Megatron's own data loader."
-            )
+            flag = "--" + name.replace("_", "-")
+            raise ValueError(f"{flag} needs Megatron's own data loader. Use that, or leave it out.")
     tokenizer = _tokenizer(args) if tokenizer is None else tokenizer
     convert = partial(_converted, args, tokenizer, _ignored_pad(args, tokenizer))
     ranks: dict[str, Any] = {
@@ -102,13 +100,15 @@ def iterators(
         "world_size": parallel_state.get_data_parallel_world_size(),
     }
     endless: Callable[..., Pipeline] = partial(Pipeline, seed=args.seed, repeat=True, **ranks)
-    counts, step_rows = _counts(args), _step_rows(args, ranks["world_size"])
+    # From 0.21 on a train state counts the consumed samples, and before that, `args`.
+    get_train_state = getattr(sys.modules.get("megatron.training"), "get_train_state", lambda: None)
+    counts, step_rows = get_train_state() or args, _step_rows(args, ranks["world_size"])
     recipe, train = _recipe_path(args), None
-    train_rows, valid_rows, test_rows = _blended(args, _blends(args), open_options)
+    train_rows, valid_rows, test_rows = _blended(args, open_options)
     if recipe:
         sizes = args.micro_batch_size, args.seq_length, step_rows
         options = {"forget_muted": forget_muted, **ranks, **open_options}
-        train = cursor.recipe_pipeline(recipe, *sizes, **options)
+        train = recipes.recipe_pipeline(recipe, *sizes, **options)
         if train.rows.layout.has_segments and not args.reset_attention_mask:
             _log.warning("Without --reset-attention-mask, the documents in a row see each other.")
         if valid_rows is None and getattr(args, "eval_iters", None):
@@ -140,12 +140,6 @@ def _step_rows(args: Any, world_size: int) -> int | None:
     return size - size % (args.micro_batch_size * world_size) or None
 
 
-def _counts(args: Any) -> Any:
-    """Return what counts the consumed samples: from 0.21 on a train state, and before, `args`."""
-    get_train_state = getattr(sys.modules.get("megatron.training"), "get_train_state", lambda: None)
-    return get_train_state() or args
-
-
 def _tokenizer(args: Any) -> Any:
     # On 0.16, get_tokenizer() is a legacy one, whose ids may not be those in the data.
     if not getattr(args, "legacy_tokenizer", True):
@@ -162,11 +156,9 @@ def _recipe_path(args: Any) -> str | None:
     return words[0] if len(words) == 1 and words[0].endswith((".yaml", ".yml")) else None
 
 
-def _blended(
-    args: Any, blends: list[_Blend], open_options: dict[str, Any]
-) -> Iterator[Rows | None]:
+def _blended(args: Any, open_options: dict[str, Any]) -> Iterator[Rows | None]:
     opened = cache(partial(open_corpus, **open_options))
-    for split, (words, part) in zip(_SPLITS, blends, strict=True):
+    for split, (words, part) in zip(_SPLITS, _blends(args), strict=True):
         if not words or part is None:
             yield None
             continue
@@ -271,10 +263,9 @@ def _ignored_pad(args: Any, tokenizer: Any) -> int | None:
         with suppress(AttributeError, NotImplementedError):
             return getattr(tokenizer, name)
 
-    special = [
-        token for key, token in (known("special_tokens_dict") or {}).items() if key != "pad_token"
-    ]
-    is_ambiguous = known("pad") in (*special, known("eos"), known("eod"))
+    special = known("special_tokens_dict") or {}
+    others = [token for key, token in special.items() if key != "pad_token"]
+    is_ambiguous = known("pad") in (*others, known("eos"), known("eod"))
     is_allowed = getattr(args, "allow_ambiguous_pad_tokens", False)
     return known("pad") if is_allowed or not is_ambiguous else None
 
@@ -287,8 +278,7 @@ def _go_on(pipeline: Pipeline, args: Any, consumed: int, first_sample: int) -> N
     """
     if consumed < first_sample:
         raise CheckpointError(
-            f"first_sample is {first_sample:,}, but Megatron has consumed only {consumed:,} "
-            "samples. Load the checkpoint at which this data was to begin."
+            f"Only {consumed:,} samples are consumed. Load the checkpoint at {first_sample=:,}."
         )
     start = _start_of_loaded_job(args) if consumed > first_sample else None
     start = start or {"consumed": first_sample, "state": pipeline.state_dict()}

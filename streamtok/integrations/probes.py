@@ -36,13 +36,23 @@ def separates_documents(model: nn.Module, device: torch.device, with_edges: bool
 
     A leak too small to move a fresh model's logits still has a gradient, and grows in training.
     """
-    with _trying_out(model) as callable_model, torch.enable_grad():
+    embeddings: list[Tensor] = []
+
+    def as_leaf(_: nn.Module, given: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        if not given or given[0].shape != arguments["input_ids"].shape:
+            return output
+        embeddings.append(output.detach().requires_grad_())
+        return embeddings[-1].clone()  # Some models scale it in place.
+
+    with _trying_out(model) as callable_model, torch.enable_grad(), ExitStack() as hooks:
         arguments = _four_documents(model, device, with_edges)
-        with _embeddings_of(arguments["input_ids"], model) as embeddings:
-            try:
-                logits = _logits_in(callable_model(**arguments))
-            except (TypeError, ValueError):  # It takes no position_ids, or lacks kernels for edges.
-                return False
+        for module in model.modules():
+            if isinstance(module, nn.Embedding):
+                hooks.enter_context(module.register_forward_hook(as_leaf))
+        try:
+            logits = _logits_in(callable_model(**arguments))
+        except (TypeError, ValueError):  # It takes no position_ids, or lacks kernels for edges.
+            return False
         if not embeddings:
             return False
         last_document = logits.flatten(0, 1)[-_DOCUMENT_TOKENS:]
@@ -62,8 +72,7 @@ def packed_logits(model: nn.Module, device: torch.device) -> Tensor:
 
 def _logits_in(output: Any) -> Tensor:
     """They come first, unless the loss of a router does."""
-    logits: Tensor = output[0] if output[0].ndim else output[1]
-    return logits
+    return output[0] if output[0].ndim else output[1]
 
 
 def _four_documents(model: nn.Module, device: torch.device, with_edges: bool) -> dict[str, Any]:
@@ -158,21 +167,3 @@ def _trying_out(model: nn.Module) -> Iterator[nn.Module]:
             module.training = training
         # Weights that autocast has cached here would get no gradient in the next pass.
         torch.clear_autocast_cache()
-
-
-@contextmanager
-def _embeddings_of(tokens: Tensor, model: nn.Module) -> Iterator[list[Tensor]]:
-    """Collect what the model looks up for these tokens, as leaves that take a gradient."""
-    leaves: list[Tensor] = []
-
-    def detach(_: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        if not arguments or arguments[0].shape != tokens.shape:
-            return output
-        leaves.append(output.detach().requires_grad_())
-        return leaves[-1].clone()  # Some models scale it in place.
-
-    with ExitStack() as hooks:
-        for module in model.modules():
-            if isinstance(module, nn.Embedding):
-                hooks.enter_context(module.register_forward_hook(detach))
-        yield leaves

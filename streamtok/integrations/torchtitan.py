@@ -15,7 +15,7 @@ from torchtitan.components.validator import Validator
 
 from streamtok.batch import Batch
 from streamtok.errors import DataError, UsageError
-from streamtok.integrations import cursor
+from streamtok.integrations import cursor, recipes
 from streamtok.pipeline import Pipeline
 from streamtok.recipes.building import validation_rows
 from streamtok.recipes.schema import read_recipe
@@ -70,7 +70,7 @@ class PipelineLoader(BaseDataLoader):  # type: ignore[misc]
         if rows is None:
             options["seed"] = config.seed or None
             sizes = batch_size, max_context_length, step_rows
-            self.pipeline = cursor.recipe_pipeline(str(config.recipe), *sizes, **options)
+            self.pipeline = recipes.recipe_pipeline(str(config.recipe), *sizes, **options)
         else:
             options = {"global_batch_size": step_rows, "seed": config.seed} | options
             options |= {"repeat": True} if config.repeat else {"last_batch": "pad"}
@@ -117,16 +117,11 @@ class PipelineLoader(BaseDataLoader):  # type: ignore[misc]
         is_real = batch["segment_ids"] > 0 if "segment_ids" in batch else np.ones_like(inputs, bool)
         columns = np.broadcast_to(np.arange(inputs.shape[1]), inputs.shape)
         positions = batch.get("position_ids", columns)[is_real]
-        labels = np.where(batch.get("loss_mask", True), batch["targets"], IGNORE_INDEX)
+        labels = np.where(batch.get("loss_mask", True), batch["targets"], IGNORE_INDEX)[is_real]
         limit, count = self.max_num_documents, np.count_nonzero(positions == 0)
         if limit is not None and count > limit:
-            raise DataError(
-                f"A microbatch has {count:,} documents, and max_num_documents is {limit:,}. Raise "
-                "it: a checkpoint resumes at any value."
-            )
-        joined = TextSequence(
-            input_ids=inputs[is_real], labels=labels[is_real], positions=positions
-        )
+            raise DataError(f"A microbatch has {count:,} documents. Raise max_num_documents.")
+        joined = TextSequence(input_ids=inputs[is_real], labels=labels, positions=positions)
         return self._collate([joined])
 
 
@@ -146,12 +141,11 @@ class PipelineValidator(Validator):  # type: ignore[misc]
             rows = validation_rows(read_recipe(loader.recipe), options.pop("storage_options", None))
             loader = replace(loader, recipe=None, rows=lambda _: rows, options=options)
         # The loader is built anew for each validation, and its corpus need not be.
-        self.dl_config = replace(loader, rows=loader.rows and cache(loader.rows), repeat=True)
+        loader = replace(loader, rows=loader.rows and cache(loader.rows), repeat=True)
         if config.steps == -1:
             # Under pipeline parallelism, a validation drops a last group that is not full.
             is_staged = self.parallelism_context.pp_enabled
             group_size = self.parallelism.num_pp_microbatches if is_staged else 1
             options = loader.options | {"evaluation": True, "shuffle": False}
-            self.dl_config = replace(
-                self.dl_config, repeat=False, options=options, group_size=group_size
-            )
+            loader = replace(loader, repeat=False, options=options, group_size=group_size)
+        self.dl_config = loader

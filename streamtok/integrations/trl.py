@@ -21,10 +21,10 @@ from trl.trainer import dpo_trainer, reward_trainer, sft_trainer
 
 from streamtok.batch import Batch
 from streamtok.corpus import Corpus
-from streamtok.integrations import hooks, probes
+from streamtok.integrations import probes, routers
 from streamtok.integrations.causal_lm import counted_targets, whole_documents
 from streamtok.integrations.huggingface import Trainer
-from streamtok.integrations.huggingface.viewing import sets_max_length
+from streamtok.integrations.huggingface.rows import sets_max_length
 from streamtok.pipeline import Pipeline
 from streamtok.rows import Rows, pairs
 from streamtok.rows.collate import IGNORED_LABEL
@@ -88,12 +88,12 @@ class SFTTrainer(_PipelineTrainer, sft_trainer.SFTTrainer):
         # TRL counts tokens by one of the two. A mask would put padding back in a router's loss.
         if not {"position_ids", "attention_mask"} & arguments.keys():
             ones = torch.ones_like(tokens)
-            if hooks.REAL_TOKENS in arguments:
+            if routers.REAL_TOKENS in arguments:
                 arguments["position_ids"] = ones.cumsum(1) - 1
             else:
                 arguments["attention_mask"] = ones
         if "targets" in batch and "attention_mask" not in batch and not evaluating:
-            loader, is_real = cast(Any, self._loader), hooks.real_inputs(batch)
+            loader, is_real = cast(Any, self._loader), routers.real_inputs(batch)
             # TRL will count these tokens. A document, or a window, has one more than its inputs.
             is_window = loader.dataset.layout.is_one_span or "position_ids" not in batch
             firsts = is_real[:, 0] if is_window else is_real & (batch["position_ids"] == 0)

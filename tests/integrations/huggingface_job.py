@@ -1,5 +1,8 @@
 """Tiny Trainer and Accelerate runs. As a job, two ranks train and save, and three resume."""
 
+from contextlib import nullcontext
+from unittest import mock
+
 import numpy as np
 import torch
 import transformers
@@ -119,6 +122,26 @@ def evaluations(folder):
     return results
 
 
+def losses_of_peers(folder):
+    """All processes get the same batches, as tensor-parallel and then as context-parallel peers."""
+    rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    pipeline = st.Pipeline(evaluation_pipeline(4).rows, 4, rank=0, world_size=1)
+    by_tensor, by_context = Recording(folder, None), Recording(folder, None)
+    by_tensor.model._tp_size = size
+
+    def keep_own_columns(model, inputs):
+        """Stands in for the GPU's way, which also leaves a process only its part, in place."""
+        labels = inputs["labels"]
+        labels[:, torch.arange(labels.shape[1]) * size // labels.shape[1] != rank] = -100
+        return nullcontext, inputs
+
+    by_context.get_cp_size = lambda: size
+    by_context._prepare_context_parallel_inputs = keep_own_columns
+    losses = [by_tensor.evaluate(pipeline)["eval_loss"]]
+    with mock.patch("streamtok.integrations.accelerator.ranks_of", return_value=(0, 1)):
+        return [*losses, by_context.evaluate(pipeline)["eval_loss"]]
+
+
 def check_sharded_gradients():
     """The model is tried out with a backward pass, which must not disturb FSDP's first step."""
     from torch.distributed.fsdp import fully_shard
@@ -174,6 +197,7 @@ def main():
     for shared in True, False:
         evaluator = Recording(folder, None, average_tokens_across_devices=shared)
         results[f"loss {shared}"] = evaluator.evaluate(evaluation_pipeline(4))["eval_loss"]
+    results["peers"] = losses_of_peers(folder)
     results["refusals"] = []
     for options in {"rank": 0, "world_size": 1}, {"last_batch": "keep"}:
         try:

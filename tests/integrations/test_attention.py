@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import streamtok as st
-from streamtok.integrations import edges
+from streamtok.integrations import edges, kernels
 from streamtok.integrations.causal_lm import model_inputs
 from streamtok.outputs.mirrors import keep_mirror, on_host
 from tests.integrations import setting
@@ -142,8 +142,8 @@ def test_other_kinds_of_attention_are_left_alone_with_their_rows(hf, kind, optio
 
 
 def test_a_model_whose_logits_would_change_is_left_alone(hf, monkeypatch, caplog):
-    model, batch, usual = hf.new_model(), whole_batch(), edges._one_by_one
-    monkeypatch.setattr(edges, "_one_by_one", lambda *arguments: usual(*arguments) / 2)
+    model, batch, usual = hf.new_model(), whole_batch(), kernels._one_by_one
+    monkeypatch.setattr(kernels, "_one_by_one", lambda *args, **kwargs: usual(*args, **kwargs) / 2)
 
     inputs = model_inputs(batch, model)
 
@@ -178,7 +178,7 @@ def test_generation_from_padded_prompts_is_unchanged(hf):
 def test_a_layer_that_is_computed_again_gets_its_own_edges(hf, reentrant):
     model = hf.new_model(num_hidden_layers=2).train()
     model.activation_checkpointing_enable({"use_reentrant": reentrant})
-    edges._varlen_works.cache_clear()
+    kernels._varlen_works.cache_clear()
     batch = whole_batch()
 
     loss = model(**model_inputs(batch, model)).loss
@@ -300,12 +300,12 @@ def test_running_out_of_memory_in_a_trial_is_not_held_against_the_model(hf, monk
         raise torch.OutOfMemoryError
 
     model = hf.new_model()
-    edges._varlen_works.cache_clear()
+    kernels._varlen_works.cache_clear()
     with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
-        patch.setattr(edges, "_in_one_call", exhaust)
+        patch.setattr(kernels, "_in_one_call", exhaust)
         model_inputs(whole_batch(), model)
 
-    assert edges._varlen_works.cache_info().currsize == 0
+    assert kernels._varlen_works.cache_info().currsize == 0
     assert "cu_seq_lens_q" in model_inputs(whole_batch(), model)
 
 
@@ -492,9 +492,9 @@ def use_varlen(monkeypatch):
         monkeypatch.setattr(module, "varlen_attn", noting)
         return tokens
 
-    edges._varlen_works.cache_clear()
+    kernels._varlen_works.cache_clear()
     yield use
-    edges._varlen_works.cache_clear()
+    kernels._varlen_works.cache_clear()
 
 
 @pytest.mark.parametrize(

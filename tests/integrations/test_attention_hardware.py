@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional as F
 
 import streamtok as st
-from streamtok.integrations import edges
+from streamtok.integrations import kernels
 from streamtok.integrations.causal_lm import model_inputs
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -59,13 +59,13 @@ def varlen_tokens(monkeypatch):
         pytest.skip("needs torch 2.11")
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("needs an A100 or later")
-    tokens, usual = [], edges._in_one_call
+    tokens, usual = [], kernels._in_one_call
 
-    def noting(query, *others):
-        tokens.append(len(query))
-        return usual(query, *others)
+    def noting(heads, *others):
+        tokens.append(len(heads[0]))
+        return usual(heads, *others)
 
-    monkeypatch.setattr(edges, "_in_one_call", noting)
+    monkeypatch.setattr(kernels, "_in_one_call", noting)
     return tokens
 
 

@@ -779,6 +779,13 @@ def test_the_evaluation_loss_is_the_same_on_any_number_of_processes(hf, jobs):
     assert losses == pytest.approx([expected] * 10, rel=1e-5)
 
 
+def test_the_evaluation_loss_is_the_same_under_tensor_and_context_parallelism(hf, jobs):
+    expected = loss_alone(hf.new_model(), setting.ragged_corpus()[1])
+
+    losses = [loss for job in jobs for both in job["peers"] for loss in both]
+    assert losses == pytest.approx([expected] * 10, rel=1e-5)
+
+
 def test_filler_is_not_scored_when_several_processes_evaluate_a_regression(hf, jobs):
     model, rows = hf.regression()
     expected = model(**st.Pipeline(rows, 5).peek()).loss.item()

@@ -141,7 +141,7 @@ def test_a_conversation_over_the_default_max_length_is_an_error(job, tmp_path):
 
 
 def test_a_default_max_length_never_passes_for_one_that_was_set(job, tmp_path):
-    from streamtok.integrations.huggingface.viewing import sets_max_length
+    from streamtok.integrations.huggingface.rows import sets_max_length
 
     def parsed(*words):
         parser = job.transformers.HfArgumentParser(job.trl.SFTConfig)

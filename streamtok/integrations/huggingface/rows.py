@@ -82,8 +82,6 @@ def sets_max_length(args: Any) -> bool:
 
 def chat_templates(corpora: Iterable[Corpus]) -> list[Any]:
     """Return each template that the corpora were tokenized with, once."""
-    found: list[Any] = []
-    for shard in (shard for corpus in corpora for shard in corpus.shards):
-        if (template := (shard.tokenizer or {}).get("chat_template")) and template not in found:
-            found.append(template)
-    return found
+    records = [shard.tokenizer or {} for corpus in corpora for shard in corpus.shards]
+    templates = [record["chat_template"] for record in records if record.get("chat_template")]
+    return list({str(template): template for template in templates}.values())
