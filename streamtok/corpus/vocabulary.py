@@ -9,7 +9,9 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import combinations
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from streamtok.errors import DataError, printable
@@ -45,7 +47,7 @@ def require_one_vocabulary(recorded: Iterable[tuple[str, Record]]) -> None:
     """Raise if any two of these records disagree. Each comes with a name for its data."""
     distinct = {repr(item[1].get("vocabulary") or item[1].get("sha256")): item for item in recorded}
     for (here, one), (there, other) in combinations(distinct.values(), 2):
-        if how := _disagreement(one, other):
+        if how := _disagreement(_described(one), _described(other)):
             names = f"{one.get('name')!r} and {there} with {other.get('name')!r}"
             raise DataError(
                 f"{printable(f'{here} was tokenized with {names}, {how}')}. Use one tokenizer for "
@@ -54,12 +56,29 @@ def require_one_vocabulary(recorded: Iterable[tuple[str, Record]]) -> None:
             )
 
 
+def _described(record: Record) -> Record:
+    """The first manifests have only the hash of the tokenizer's file, which may still be here."""
+    if "vocabulary" in record:
+        return record
+    with suppress(OSError, ImportError, RuntimeError, ValueError):
+        if not (path := Path(str(record.get("name"))).expanduser()).exists():
+            from huggingface_hub import try_to_load_from_cache
+
+            path = Path(str(try_to_load_from_cache(str(path), "tokenizer.json")))
+        path = path / "tokenizer.json" if path.is_dir() else path
+        text = path.read_bytes() if path.is_file() else b""
+        if hashlib.sha256(text).hexdigest() == record.get("sha256"):
+            return record | {"vocabulary": describe_vocabulary(text)}
+    return record
+
+
 def _disagreement(one: Record, other: Record) -> str | None:
-    if "vocabulary" not in one or "vocabulary" not in other:  # Bytes, or the first manifests.
+    if "vocabulary" not in one or "vocabulary" not in other:  # Bytes, or a file that is gone.
         is_same = one.get("sha256") == other.get("sha256")
         return None if is_same else "whose ids are not known to mean the same"
     one, other = one["vocabulary"], other["vocabulary"]
-    ours, theirs = _hashes_by_group(one), _hashes_by_group(other)
+    ours = dict(group.split(":") for group in one["ordinary"].split())
+    theirs = dict(group.split(":") for group in other["ordinary"].split())
     shared = ours.keys() & theirs.keys()
     if not shared or any(ours[ids] != theirs[ids] for ids in shared):
         return "whose ids mean different things"
@@ -67,10 +86,6 @@ def _disagreement(one: Record, other: Record) -> str | None:
         if other["added"].get(id, text) != text:
             return f"and id {id} means {text!r} in one but {other['added'][id]!r} in the other"
     return None
-
-
-def _hashes_by_group(vocabulary: Record) -> dict[str, str]:
-    return dict(group.split(":") for group in vocabulary["ordinary"].split())
 
 
 def _hash(value: object) -> str:
