@@ -1,14 +1,14 @@
 """Tables of integers worked out from a corpus, kept in the cache and read a few at a time.
 
 A cached table adds nothing to resident memory. Data with no files to recognise it by keeps its
-tables in memory instead.
+tables in memory instead. A pickle holds only the way to build them.
 """
 
 import hashlib
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -32,12 +32,17 @@ BuildTables: TypeAlias = Callable[[Session, Append], Awaitable[None]]
 class Tables:
     """Named columns of int64, whose reads block. Those with "ends" are a `DocumentIndex`."""
 
-    def __init__(self, entry: Entry | None = None) -> None:
-        self._entry = entry
+    def __init__(self, entry: Entry | None = None, build: BuildTables | None = None) -> None:
+        self._entry, self._build = entry, build
         self._in_memory: dict[str, bytearray] = {}
 
+    def __reduce__(self) -> Any:
+        if self._build is None:
+            return super().__reduce__()
+        return with_session, (partial(cached_tables, None, "", None, self._build),)
+
     def append(self, name: str, values: Indices) -> None:
-        self._in_memory.setdefault(name, bytearray()).extend(_stored(values))
+        self._in_memory.setdefault(name, bytearray()).extend(values.astype(_STORED).tobytes())
 
     def length(self, name: str) -> int:
         size = self._entry.file(name).size if self._entry else len(self._in_memory[name])
@@ -85,7 +90,7 @@ async def cached_tables(
     `build` must pickle: the tables hold on to it, in case they have to be built again.
     """
     if key is None:
-        tables = Tables()
+        tables = Tables(build=build)
         await build(session, tables.append)
         return tables
     return Tables(await cached(cache_dir, kind, key, partial(_fill_folder, build), session))
@@ -94,13 +99,9 @@ async def cached_tables(
 async def _fill_folder(build: BuildTables, session: Session, folder: Path) -> None:
     def append(name: str, values: Indices) -> None:
         with open(folder / name, "ab") as file:
-            file.write(_stored(values))
+            file.write(values.astype(_STORED).tobytes())
 
     await build(session, append)
-
-
-def _stored(values: Indices) -> bytes:
-    return np.ascontiguousarray(values, _STORED).tobytes()
 
 
 def files_digest(shards: Iterable[Shard]) -> str | None:

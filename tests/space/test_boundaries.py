@@ -150,8 +150,8 @@ def test_a_changed_index_is_not_served_from_the_cache(tmp_path):
 
 
 @pytest.mark.parametrize("on_disk", [False, True])
-def test_rows_pickle_without_their_cached_tables_and_make_them_again(tmp_path, documents, on_disk):
-    cache = tmp_path / "cache"
+def test_rows_pickle_without_their_tables_and_make_them_again(tmp_path, documents, on_disk):
+    cache, documents = tmp_path / "cache", documents * 20  # Their tables are far over the bound.
     raw = write_raw(tmp_path / "raw", documents)
     corpus = open_raw(raw, cache) if on_disk else in_memory(documents)
     rows = st.packed(corpus, 16, pad_id=0)
@@ -160,9 +160,17 @@ def test_rows_pickle_without_their_cached_tables_and_make_them_again(tmp_path, d
     pickled = pickle.dumps(rows)
     shutil.rmtree(cache, ignore_errors=True)
 
-    # The tables of an array are in memory, and go along as its tokens do.
-    assert (len(pickled) < len(pickle.dumps(corpus)) + 1500) == on_disk
+    assert len(pickled) < len(pickle.dumps(corpus)) + 1500
     assert listed(batches(pickle.loads(pickled), 8)) == expected
+
+
+def test_what_is_left_of_a_selection_in_memory_survives_a_pickle(documents):
+    rows = st.packed(in_memory(documents).select([("length", ">", 5)]), 16, pad_id=0)
+    with st.Pipeline(rows, 2, output="numpy") as pipeline:
+        next(iter(pipeline))
+        left = st.packed(st.unseen(rows, pipeline.state_dict()).corpus, 8, pad_id=0)
+
+    assert listed(batches(pickle.loads(pickle.dumps(left)), 4)) == listed(batches(left, 4))
 
 
 @pytest.mark.parametrize("table", ["ends", "pieces", "rows", "summary"])
