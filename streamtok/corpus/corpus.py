@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from streamtok.space.boundaries import document_ends, documents_of
 from streamtok.space.columns import column_dtype, column_values
 from streamtok.space.tokens import TokenSpace
-from streamtok.subsets.selecting import Keep, mute, select
+from streamtok.subsets.choosing import Keep, mute, select
 
 
 class Handover(NamedTuple):
@@ -48,9 +48,7 @@ class Corpus(TokenSpace):
 
         In a slice, a document that is cut counts as one.
         """
-        if not (self.has_index and self.is_fully_indexed):
-            return None
-        return documents_of(self).count
+        return documents_of(self).count if self.has_index and self.is_fully_indexed else None
 
     def document_lengths(self) -> NDArray[np.int64]:
         """Return each document's length in tokens, separators included. Empty ones count, as 0.

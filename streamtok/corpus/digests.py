@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -36,10 +36,8 @@ class Digest(NamedTuple):
             await in_thread(partial(digest.update, data))
         if digest.hexdigest() != self.expected.lower():
             forget(self.file, 0, self.file.size)
-            raise DataError(
-                f"{self.file.url} does not match its {self.algorithm} checksum in {self.origin}, "
-                "so it is damaged or was changed. Copy it again."
-            )
+            checksum = f"{self.algorithm} checksum in {self.origin}"
+            raise DataError(f"{self.file.url} does not match its {checksum}. Copy it again.")
 
 
 async def find_digests(shards: Sequence[Shard], session: Session) -> list[list[Digest]]:
@@ -50,14 +48,13 @@ async def find_digests(shards: Sequence[Shard], session: Session) -> list[list[D
     found = await for_each(lambda example: _beside(probe, *example), folders.values())
     by_folder = dict(zip(folders, found, strict=True))
 
-    def digests(shard: Shard) -> Iterator[Digest]:
-        for file, sha256 in shard.sha256s.items():
-            yield Digest(file, "sha256", sha256, "the manifest")
-        for file in () if shard.sha256s else shard.source_files():
-            if claim := by_folder[file.store, file.folder].get(file.name):
-                yield Digest(file, *claim)
+    def digests(shard: Shard) -> list[Digest]:
+        if recorded := shard.sha256s:
+            return [Digest(file, "sha256", recorded[file], "the manifest") for file in recorded]
+        claims = {f: by_folder[f.store, f.folder].get(f.name) for f in shard.source_files()}
+        return [Digest(file, *claim) for file, claim in claims.items() if claim]
 
-    return [[*digests(shard)] for shard in shards]
+    return [digests(shard) for shard in shards]
 
 
 async def _beside(probe: Probe, example: File, format: str) -> dict[str, tuple[str, str, str]]:

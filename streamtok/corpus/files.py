@@ -106,10 +106,8 @@ def refuse_unfinished(match: Match) -> None:
     """Ask about a file that is still being copied, unless the user asked for such files."""
     unfinished = [file.url for file in match.files if _UNFINISHED.search(file.name)]
     if unfinished and not _UNFINISHED.search(match.path):
-        raise DataError(
-            f"By name, {name_some(unfinished)} is still being copied or written. Wait for it or "
-            "remove it, or choose the files with a pattern or a list."
-        )
+        advice = "Wait for it or remove it, or choose the files with a pattern or a list"
+        raise DataError(f"By name, {name_some(unfinished)} is still being copied. {advice}.")
 
 
 def only(match: Match, wanted: Collection[File]) -> Match:
@@ -153,10 +151,8 @@ def refuse_strangers(
         extended = re.fullmatch(r"(.*[-_./]\d+)[-_.][A-Za-z][^/]*", stem)
         is_apart = file.folder in training and stem not in numbered and not splits_in(file.name)
         is_misfit = file in bare and (is_apart or (extended and extended[1] in numbered))
-        if found := suspect.search(subject):
-            doubts[file.url] = found[0]
-        elif is_misfit:
-            doubts[file.url] = stem
+        if (found := suspect.search(subject)) or is_misfit:
+            doubts[file.url] = found[0] if found else stem
     if len({doubts.get(file.url) for file in files}) > 1:
         raise DataError(
             f"By name, {name_some([*doubts])} may hold something other than what the rest do. "
@@ -221,8 +217,7 @@ def files_of_split(
         _refuse_several({file: name for file, name in split_of.items() if file in chosen})
     if not chosen:
         raise DataError(
-            f"No file is in the split {split!r}. There are {_describe(split_of)}. Pass one of "
-            "these as split=, or leave it out."
+            f"No file is in the split {split!r}. The choices are {_describe(split_of)}."
         )
     return [only(match, chosen) for match in matches]
 
@@ -356,6 +351,7 @@ def _describe(split_of: dict[File, str]) -> str:
 def refuse_holes(match: Match, files: list[File], hollow: Collection[File] = ()) -> None:
     """Ask about a number that a series lacks, or whose file is among the `hollow` ones."""
     holders: dict[object, list[File]] = {}
+    advice = f"Restore it, or {READ_AS_THEY_ARE}."
     pattern = match.path.replace("**/", "*").rstrip("/") if match.kind == "glob" else "*"
     for (before, _), series in _series(match, files).items():
         numbered = next(iter(series.values())).path.removeprefix(before)
@@ -366,10 +362,7 @@ def refuse_holes(match: Match, files: list[File], hollow: Collection[File] = ())
             continue
         empty = [file.url for file in series.values() if file in hollow]
         if 0 < len(empty) < len(series):  # If all are empty, they are markers.
-            raise DataError(
-                f"{empty[0]} is empty, unlike the shards numbered next to it, so its copy or "
-                f"write may have failed. Restore it, or {READ_AS_THEY_ARE}."
-            )
+            raise DataError(f"{empty[0]} is empty, unlike the shards numbered next to it. {advice}")
         end = re.sub(_HASH, "*", after)
         lost = (f"{before}{number:0{width}}{end}" for number in expected if number not in series)
         holes = (p for p in lost if fnmatchcase(p, pattern) or fnmatchcase(p, f"{pattern}/*"))
@@ -382,10 +375,8 @@ def refuse_holes(match: Match, files: list[File], hollow: Collection[File] = ())
                 for file in holders[_slot(hole)]
             )
             if are_apart or not is_filled:
-                raise DataError(
-                    f"{match.store.url(hole)} is missing from the numbered files of {match.url}. "
-                    f"Restore it, or {READ_AS_THEY_ARE}."
-                )
+                url = match.store.url(hole)
+                raise DataError(f"{url} is missing from the numbered files. {advice}")
 
 
 def _series(match: Match, files: list[File]) -> dict[tuple[str, str], dict[int, File]]:

@@ -52,17 +52,18 @@ def fingerprint(corpus: TokenSpace, samples: Iterable[NDArray[Any]]) -> dict[str
     marks = [f"{shard.num_tokens}:{shard.signature}" for shard in filled]
     as_before = dict(item for shard in filled for item in shard.as_before.items())
     parts: dict[str, Any] = {"as_before": as_before} if as_before else {}
+    sampled = b"".join(sample.astype("<i8").tobytes() for sample in samples)
     parts |= {
         "num_tokens": corpus.num_tokens,
-        "sample": _digest(b"".join(sample.astype("<i8").tobytes() for sample in samples)),
-        "layout": _joined(layout),
-        "heads": _joined(str(shard.signature) for shard in corpus.shards),
-        "shards": _joined(sorted(marks)),
-        "order": _joined(marks),
+        "sample": hashlib.blake2b(sampled, digest_size=8).hexdigest(),
+        "layout": _digest(layout),
+        "heads": _digest(str(shard.signature) for shard in corpus.shards),
+        "shards": _digest(sorted(marks)),
+        "order": _digest(marks),
     }
     for part in _CHECKSUMMED:
         if any(part in shard.part_sums for shard in filled):
-            parts[part] = _joined(shard.part_sums.get(part, "") for shard in filled)
+            parts[part] = _digest(shard.part_sums.get(part, "") for shard in filled)
     return parts
 
 
@@ -107,9 +108,5 @@ def data_differences(
     return []
 
 
-def _joined(words: Iterable[str]) -> str:
-    return _digest(" ".join(words).encode())
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.blake2b(data, digest_size=8).hexdigest()
+def _digest(words: Iterable[str]) -> str:
+    return hashlib.blake2b(" ".join(words).encode(), digest_size=8).hexdigest()

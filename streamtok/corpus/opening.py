@@ -131,11 +131,11 @@ def open_corpus(
         else:
             listing = Listing(session, storage_options, patience_s, keep, shared)
             locations = _locations(source)
-            found = zip(locations, await listing.match_all(locations), strict=True)
+            found = zip(locations, await listing.match_all([*locations]), strict=True)
             matches = await for_each(lambda pair: _refined(listing, cache, *pair), found)
             shards = await _open_files(Probe(listing, matches, options), split, splits)
-        if not document_index:
-            shards = [replace(shard, documents=None) for shard in shards]
+        if not document_index:  # Columns go with the stored documents, and not with any others.
+            shards = [replace(shard, documents=None, columns={}) for shard in shards]
         corpus = await _joined(shards, options, session)
         if not check_tokenizer:
             return replace(corpus, tokenizers=())
@@ -169,26 +169,23 @@ def checked_mask(mask: object) -> tuple[str, ...] | Literal[False] | None:
     return names
 
 
-def _locations(source: Location | Iterable[Location]) -> list[Location]:
+def _locations(source: Location | Iterable[Location]) -> list[str]:
     locations = [source] if isinstance(source, str | os.PathLike) else [*source]
     if not all(isinstance(location, str | os.PathLike) for location in locations):
         raise TypeError("source must be a path or URL, a list of those, or a NumPy array.")
     if not locations or "" in locations:
         raise DataError("The source is empty. Pass a file, folder, glob or URL.")
-    if not isinstance(source, Sequence):
-        # A set or Path.glob() comes in an order that differs from machine to machine.
-        locations.sort(key=lambda location: natural_key(os.fspath(location)))
-    return locations
+    paths = [os.fspath(location) for location in locations]
+    # A set or Path.glob() comes in an order that differs from machine to machine.
+    return paths if isinstance(source, Sequence) else sorted(paths, key=natural_key)
 
 
-async def _refined(
-    listing: Listing, cache_dir: Path | None, location: Location, match: Match
-) -> Match:
+async def _refined(listing: Listing, cache_dir: Path | None, location: str, match: Match) -> Match:
     # Megatron's tools name a pair of files by their common prefix.
     if not match.files and match.kind != "glob":
-        index = await listing.match(f"{os.fspath(location)}.idx")
+        index = await listing.match(f"{location}.idx")
         if index.kind == "file" and index.files:
-            tokens = await listing.match(f"{os.fspath(location)}.bin")
+            tokens = await listing.match(f"{location}.bin")
             return tokens if tokens.files else index
     if match.store.is_local and match.kind != "file":
         is_cached = entry_pattern(cache_dir).match
@@ -258,10 +255,7 @@ def _check_belonging(match: Match, found: dict[File, Shard]) -> None:
 
 def _array_shard(array: NDArray[Any], dtype: np.dtype[Any] | None, split: object) -> Shard:
     if array.dtype.kind not in "iu" or array.ndim != 1:
-        raise ValueError(
-            f"An array of tokens must hold integers in one dimension, not {array.dtype} in shape "
-            f"{array.shape}. To join its rows, pass array.reshape(-1)."
-        )
+        raise ValueError(f"Pass integers in one dimension, not {array.dtype} of {array.shape}.")
     if split:
         raise ValueError("An array has no splits. Slice the corpus instead: corpus[:n].")
     dtype = dtype or array.dtype.newbyteorder("=")
@@ -315,7 +309,7 @@ def _refuse_misreading(
             in_shard = sample[offset % 2 : shard.num_tokens - offset].astype(shard.dtype)
             check_sample(shard.url, in_shard, shard.num_tokens, options)
     # Mostly impossible ids mean a wrong dtype. A stray one fails only the batch that holds it.
-    impossible = {start: corpus.impossible_ids(sample) for start, sample in samples.items()}
-    if 2 * sum(map(len, impossible.values())) > sum(map(len, samples.values())):
-        start, indices = next(item for item in impossible.items() if len(item[1]))
-        raise corpus.impossible_id_error(start + int(indices[0]), int(samples[start][indices[0]]))
+    impossible = [(start, at) for start in samples for at in corpus.impossible_ids(samples[start])]
+    if 2 * len(impossible) > sum(map(len, samples.values())):
+        start, at = impossible[0]
+        raise corpus.impossible_id_error(start + int(at), int(samples[start][at]))

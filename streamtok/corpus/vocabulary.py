@@ -47,19 +47,16 @@ def require_one_vocabulary(recorded: Iterable[tuple[str, Record]]) -> None:
     """Raise if any two of these records disagree. Each comes with a name for its data."""
     distinct = {repr(item[1].get("vocabulary") or item[1].get("sha256")): item for item in recorded}
     for (here, one), (there, other) in combinations(distinct.values(), 2):
-        if how := _disagreement(_described(one), _described(other)):
+        if how := _disagreement(one, other):
             names = f"{one.get('name')!r} and {there} with {other.get('name')!r}"
             raise DataError(
-                f"{printable(f'{here} was tokenized with {names}, {how}')}. Use one tokenizer for "
-                "both. If this is meant, or to resume a run that began so, pass open_corpus "
-                "check_tokenizer=False."
+                f"{printable(f'{here} was tokenized with {names}, {how}')}. Use one tokenizer, "
+                "or to go on all the same, pass open_corpus check_tokenizer=False."
             )
 
 
-def _described(record: Record) -> Record:
+def _from_its_file(record: Record) -> Record | None:
     """The first manifests have only the hash of the tokenizer's file, which may still be here."""
-    if "vocabulary" in record:
-        return record
     with suppress(OSError, ImportError, RuntimeError, ValueError):
         if not (path := Path(str(record.get("name"))).expanduser()).exists():
             from huggingface_hub import try_to_load_from_cache
@@ -68,23 +65,23 @@ def _described(record: Record) -> Record:
         path = path / "tokenizer.json" if path.is_dir() else path
         text = path.read_bytes() if path.is_file() else b""
         if hashlib.sha256(text).hexdigest() == record.get("sha256"):
-            return record | {"vocabulary": describe_vocabulary(text)}
-    return record
+            return describe_vocabulary(text)
+    return None
 
 
 def _disagreement(one: Record, other: Record) -> str | None:
-    if "vocabulary" not in one or "vocabulary" not in other:  # Bytes, or a file that is gone.
+    ours, theirs = (record.get("vocabulary") or _from_its_file(record) for record in (one, other))
+    if not (ours and theirs):  # Bytes, or a file that is gone.
         is_same = one.get("sha256") == other.get("sha256")
         return None if is_same else "whose ids are not known to mean the same"
-    one, other = one["vocabulary"], other["vocabulary"]
-    ours = dict(group.split(":") for group in one["ordinary"].split())
-    theirs = dict(group.split(":") for group in other["ordinary"].split())
-    shared = ours.keys() & theirs.keys()
-    if not shared or any(ours[ids] != theirs[ids] for ids in shared):
+    our_hashes = dict(group.split(":") for group in ours["ordinary"].split())
+    their_hashes = dict(group.split(":") for group in theirs["ordinary"].split())
+    shared = our_hashes.keys() & their_hashes.keys()
+    if not shared or any(our_hashes[ids] != their_hashes[ids] for ids in shared):
         return "whose ids mean different things"
-    for id, text in one["added"].items():
-        if other["added"].get(id, text) != text:
-            return f"and id {id} means {text!r} in one but {other['added'][id]!r} in the other"
+    for id, text in ours["added"].items():
+        if theirs["added"].get(id, text) != text:
+            return f"and id {id} means {text!r} in one but {theirs['added'][id]!r} in the other"
     return None
 
 

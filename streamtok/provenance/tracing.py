@@ -53,7 +53,7 @@ class Origin:
     lookup: InitVar[tuple[RowDocuments, int] | None] = None
 
     def __post_init__(self, lookup: tuple[RowDocuments, int] | None) -> None:
-        vars(self)["_lookup"] = lookup or (RowDocuments(()), 0)
+        vars(self)["_lookup"] = lookup or (RowDocuments(), 0)
 
     @property
     def documents(self) -> list[int]:
@@ -91,7 +91,7 @@ def _as_stored(rows: Rows, spans: Spans) -> tuple[list[list[Span]], RowDocuments
     """Return where each row's tokens lie in shards, and a way to look up its documents."""
     corpora, parts = rows.corpora, rows.parts
     stored: list[list[Span]] = [[] for _ in spans.edges[1:]]
-    documents = RowDocuments(corpora)
+    documents = RowDocuments()
     table = np.stack([spans.owners, spans.corpus, spans.starts, spans.starts + spans.lengths], 1)
     for owner, number, start, stop in table.tolist():
         corpus = corpora[number]
@@ -100,7 +100,7 @@ def _as_stored(rows: Rows, spans: Spans) -> tuple[list[list[Span]], RowDocuments
             stored[owner].append(Span(shard.url, offset, end - first))
         # A piece may run on to the BOS of a document that it holds nothing else of.
         is_piece = not isinstance(unsliced(parts[number].rows)[0], Windows)
-        documents.add(owner, number, start, stop - is_piece)
+        documents.add(owner, corpus, start, stop - is_piece)
     return stored, documents
 
 

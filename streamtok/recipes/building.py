@@ -87,7 +87,7 @@ def _blend(
     """Return a recipe's rows, and its stocks as they are once it has drawn on them."""
     holders = defaultdict(list)
     for key, stock in earlier.items():
-        for mark in _marks(stock.whole):
+        for mark in _marks(stored_corpus(stock.whole)):
             holders[mark].append(key)
 
     def stock_of(name: str, source: Source) -> _Stock:
@@ -129,9 +129,8 @@ def _blend(
     return rows, stocks
 
 
-def _marks(corpus: Corpus) -> list[object]:
+def _marks(stored: Corpus) -> list[object]:
     """Return what tells a corpus again: its tokens after a move, and its files among others."""
-    stored = stored_corpus(corpus)
     return [stored.fingerprint["sample"], *(shard.url for shard in stored.shards)]
 
 
@@ -204,9 +203,8 @@ def _for_each_source(recipe: Recipe, work: Callable[[str, Source], T]) -> dict[s
 
 
 def _open(paths: list[str], options: dict[str, Any], credentials: Credentials) -> Corpus:
-    if credentials:
-        in_file = options.get("storage_options") or {}
-        options = options | {"storage_options": {**in_file, **credentials}}
+    in_file = options.get("storage_options") or {}
+    options = options | {"storage_options": {**in_file, **(credentials or {})}}
     # A list would say that nothing is held out.
     path = paths[0] if len(paths) == 1 else paths
     try:
@@ -223,7 +221,7 @@ def _chosen(corpus: Corpus, where: list[Any], mute: list[int]) -> Corpus:
 
 def _rows(recipe: Recipe, corpus: Corpus) -> Rows:
     kind = recipe.rows or ("pairs" if all(shard.pairs for shard in corpus.shards) else "windows")
-    options = recipe.row_options.given()
+    options = recipe.row_options.model_dump(exclude_unset=True)
     if others := options.keys() - inspect.signature(MAKERS[kind]).parameters:
         raise ValueError(f"row_options.{min(others)} is not for rows={kind!r}.")
     return MAKERS[kind](corpus, recipe.seq_len, **options)

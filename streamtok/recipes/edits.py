@@ -15,8 +15,7 @@ from streamtok.rows import Rows
 def continuing(recipe: Recipe, rows: Rows, saved: State, step_rows: Callable[[int], int]) -> State:
     """Check a state's past, and return it without the skips that its recipe had ahead."""
     bare = replace(saved.timeline, skips=())
-    position = bare.position(saved.step)
-    _check_phases(recipe, rows, saved, position)
+    _check_phases(recipe, rows, saved, bare.position(saved.step))
     if recipe.skip or (recipe.global_batch_size and saved.whole_steps):
         _check_sizes(recipe, saved, step_rows)
 
@@ -51,8 +50,7 @@ def _check_phases(recipe: Recipe, rows: Rows, saved: State, position: int) -> No
     with recipe.at(" or ".join(keys)):
         raise CheckpointError(
             f"The blend differs after {changed * recipe.seq_len:,} tokens, and the run has had "
-            f"{position * recipe.seq_len:,}. Keep the phases up to there, with their sources' "
-            "names, and start a new one for the change."
+            f"{position * recipe.seq_len:,}. Keep phases and names up to there, and add a phase."
         )
 
 
@@ -62,10 +60,8 @@ def _check_sizes(recipe: Recipe, saved: State, step_rows: Callable[[int], int]) 
     sizes = {step: saved.timeline.pace_of(step)[0].step_rows for step in past}
     with recipe.at("global_batch_size"):
         if any(size != step_rows(step) for step, size in sizes.items()):
-            raise CheckpointError(
-                f"The run has had steps of another size. To change it from here on, write "
-                f"{sizes | {saved.step: step_rows(saved.step)}}."
-            )
+            sizes[saved.step] = step_rows(saved.step)
+            raise CheckpointError(f"Past steps had another size. To change it now, write {sizes}.")
 
 
 def naming_edits(recipe: Recipe | None, rows: Rows, saved: State) -> AbstractContextManager[None]:

@@ -22,7 +22,7 @@ from streamtok.order import Lanes, Shuffle
 from streamtok.rows import Rows, documents, packed, pairs, windows
 from streamtok.storage.files import split_url
 from streamtok.storage.secrets import kept_options, kept_path
-from streamtok.subsets.selecting import Comparison
+from streamtok.subsets.choosing import Comparison
 
 MAKERS: dict[str, Callable[..., Rows]] = {
     "windows": windows,
@@ -68,9 +68,6 @@ Paths = Annotated[
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", defer_build=True)
 
-    def given(self, *without: str) -> dict[str, Any]:
-        return self.model_dump(exclude_unset=True, exclude=set(without))
-
 
 def _keywords_of(*functions: Callable[..., Any]) -> Any:
     """Make a section whose keys are the functions' keywords. They keep their own defaults."""
@@ -96,7 +93,7 @@ class Source(_keywords_of(open_corpus)):  # type: ignore[misc]
 
     @property
     def options(self) -> dict[str, Any]:
-        return self.given("path", "val", "where", "mute")
+        return self.model_dump(exclude_unset=True, exclude={"path", "val", "where", "mute"})
 
 
 class Phase(Section):

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from streamtok.concurrency import in_thread, map_concurrently
+from streamtok.concurrency import for_each, in_thread
 from streamtok.errors import DataError
 from streamtok.formats import Shard
 from streamtok.formats.support.indexes import table
@@ -30,7 +30,6 @@ _CHUNK_DOCUMENTS = 1 << 18
 _PAGE_DOCUMENTS = 4096
 _SCAN_TOKENS = 8 << 20
 _SCAN_VERSION = 1
-_READS_AT_ONCE = 16
 _LONGEST_BOOK_TOKENS = 1 << 22
 
 
@@ -62,8 +61,7 @@ class Documents:
 
         stop = min(stop, self.count)
         held = range(bisect_right(self._firsts, first) - 1, bisect_left(self._firsts, stop))
-        ends = np.concatenate(await map_concurrently(read, held, at_once=_READS_AT_ONCE))
-        return np.minimum(ends, self._num_tokens)
+        return np.minimum(np.concatenate(await for_each(read, held)), self._num_tokens)
 
     async def holder(self, session: Session, token: int) -> int:
         """Return the number of the document that holds a token."""
@@ -125,7 +123,7 @@ async def documents_in(
         ends = await documents.ends(session, first, last + 1)
         return (first + np.flatnonzero(np.diff(ends, prepend=-1))).tolist()
 
-    return await map_concurrently(find, spans, at_once=_READS_AT_ONCE)
+    return await for_each(find, spans)
 
 
 def documents_of(corpus: TokenSpace) -> Documents:
@@ -170,13 +168,10 @@ async def _documents(corpus: TokenSpace, session: Session) -> Documents:
 
 
 async def _indexed_run(shard: Shard, session: Session, start: int, corpus_tokens: int) -> _Run:
-    assert shard.documents is not None
-    first, stop = 0, shard.documents.num_documents
-    if start < 0:
-        first = await count_ends(shard, session, -start)
-    if (last_end := corpus_tokens - start) < shard.num_tokens:
-        before = await count_ends(shard, session, last_end - 1)
-        stop = max(before + 1, await count_ends(shard, session, last_end))
+    first = await count_ends(shard, session, -start) if start < 0 else 0
+    stop = await count_ends(shard, session, last_end := corpus_tokens - start)
+    if last_end < shard.num_tokens:  # A document that is cut counts too.
+        stop = max(stop, await count_ends(shard, session, last_end - 1) + 1)
     return _Run(shard, first, stop, start)
 
 
@@ -243,10 +238,8 @@ async def count_ends(shard: Shard, session: Session, token: int) -> int:
     while low < high:
         # Guessing by proportion mostly takes a probe or two. Halving now and then bounds the rest.
         probes += 1
-        if probes % 3:
-            number = low + (high - low) * (token - low_token) // (high_token - low_token)
-        else:
-            number = (low + high) // 2
+        guess = low + (high - low) * (token - low_token) // (high_token - low_token)
+        number = guess if probes % 3 else (low + high) // 2
         ends = await _page(shard, session, number)
         if ends[0] > token:
             high, high_token = number, int(ends[0])

@@ -1,10 +1,10 @@
-"""Reads the fields that were kept with a corpus's documents, a shard's at a time."""
+"""The fields that were kept with documents: all of them in order, or those of some rows."""
 
 import json
 import pickle
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
 from itertools import chain
 from typing import Any, TypeAlias
@@ -15,7 +15,6 @@ from numpy.typing import DTypeLike, NDArray
 from streamtok.errors import DataError, nearest
 from streamtok.formats import Shard
 from streamtok.formats.layout import dtype_of
-from streamtok.formats.shard import KeptColumn
 from streamtok.order import Indices
 from streamtok.space.boundaries import document_ends, documents_in, documents_of, has_boundaries
 from streamtok.space.tokens import TokenSpace, bits_between, stored_corpus, stored_spans
@@ -27,19 +26,19 @@ _PAGE_DOCUMENTS = 1024
 
 def column_names(corpus: TokenSpace) -> list[str]:
     """Return the columns that every shard has."""
-    by_shard = [_columns(shard) for shard in stored_corpus(corpus).shards]
+    by_shard = [shard.columns for shard in stored_corpus(corpus).shards]
     return [name for name in by_shard[0] if all(name in columns for columns in by_shard)]
 
 
 def column_dtype(corpus: TokenSpace, name: str) -> np.dtype[Any]:
     shards = stored_corpus(corpus).shards
     for shard in shards:
-        if name not in (columns := _columns(shard)):
+        if name not in shard.columns:
             raise DataError(
-                f"{shard.url} has no column {name!r}. {nearest(name, columns)} A column is stored "
-                "by st.write(keep=[...]) or `streamtok tokenize --keep`."
+                f"{shard.url} has no column {name!r}. {nearest(name, shard.columns)} A column is "
+                "stored by st.write(keep=[...]) or `streamtok tokenize --keep`."
             )
-    return dtype_of({kind for shard in shards for kind in _columns(shard)[name].kinds})
+    return dtype_of({kind for shard in shards for kind in shard.columns[name].kinds})
 
 
 def column_values(corpus: TokenSpace, name: str, *, as_stored: bool = False) -> Chunks:
@@ -65,19 +64,17 @@ def column_values(corpus: TokenSpace, name: str, *, as_stored: bool = False) -> 
 class RowDocuments:
     """Which stored documents some rows hold, and their columns: looked up for all at first need."""
 
-    def __init__(self, corpora: Sequence[TokenSpace]) -> None:
-        self._corpora = corpora
-        self._spans: defaultdict[int, list[tuple[int, int, int]]] = defaultdict(list)
+    def __init__(self) -> None:
+        self._spans: defaultdict[TokenSpace, list[tuple[int, int, int]]] = defaultdict(list)
 
-    def add(self, row: int, corpus: int, start: int, stop: int) -> None:
+    def add(self, row: int, corpus: TokenSpace, start: int, stop: int) -> None:
         self._spans[corpus].append((row, start, stop))
 
     @cached_property
     def numbers(self) -> dict[int, list[int]]:
         """For each row, its documents in the order that they come in it."""
         found: defaultdict[int, list[int]] = defaultdict(list)
-        for nth, spans in self._spans.items():
-            corpus = self._corpora[nth]
+        for corpus, spans in self._spans.items():
             if not has_boundaries(stored := stored_corpus(corpus)):
                 continue
             parts = [(row, part) for row, *span in spans for part in stored_spans(corpus, *span)]
@@ -90,10 +87,9 @@ class RowDocuments:
     def columns(self) -> dict[int, dict[str, list[Any]]]:
         """For each row, each column's value for each of those."""
         found = {}
-        for nth, spans in self._spans.items():
-            stored = stored_corpus(self._corpora[nth])
+        for corpus, spans in self._spans.items():
             rows = {row: self.numbers.get(row, []) for row, _, _ in spans}
-            columns = _columns_at(stored, np.fromiter(chain(*rows.values()), np.int64))
+            columns = _columns_at(stored_corpus(corpus), np.array([*chain(*rows.values())]))
             for row, numbers in rows.items():
                 found[row] = {name: [columns[name][n] for n in numbers] for name in columns}
         return found
@@ -130,14 +126,8 @@ def aligned(streams: Mapping[str, Chunks]) -> Iterator[dict[str, NDArray[Any]]]:
         held = {name: values[count:] for name, values in held.items()}
 
 
-def _columns(shard: Shard) -> Mapping[str, KeptColumn]:
-    # Columns go with the stored documents, so not with those that separators mark.
-    return {} if shard.documents is None else shard.columns
-
-
 def _stored_values(shard: Shard, name: str, dtype: DTypeLike) -> NDArray[Any]:
-    text = with_session(_columns(shard)[name].read)
-    return np.fromiter(json.loads(text), dtype)
+    return np.fromiter(json.loads(with_session(shard.columns[name].read)), dtype)
 
 
 def _stitched_values(corpus: TokenSpace, whole: TokenSpace, in_whole: Chunks) -> Chunks:

@@ -2,7 +2,6 @@
 
 import base64
 import zlib
-from abc import abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -91,9 +90,9 @@ class Part(Shard):
     is_read_in_place: bool = False
     """Whether the engine reads the blocks of `whole`. If not, it keeps copies without the gaps."""
 
-    @abstractmethod
     def runs(self, start: int, stop: int) -> NDArray[np.int64]:
         """Return the start and stop in `whole` of each part of these tokens."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -123,10 +122,7 @@ class TokenSpace:
 
     def __getitem__(self, tokens: slice) -> Self:
         if not isinstance(tokens, slice) or tokens.step not in (None, 1):
-            raise TypeError(
-                "A corpus takes a slice with no step, such as corpus[:1000]. For the tokens "
-                "themselves use corpus.read(start, stop)."
-            )
+            raise TypeError("Slice a corpus with no step, or get its tokens with corpus.read().")
         kept = range(self.num_tokens)[tokens]
         if len(kept) == self.num_tokens:
             return self
@@ -258,11 +254,10 @@ class TokenSpace:
 
     def impossible_ids(self, tokens: NDArray[Any]) -> NDArray[np.intp]:
         """Return the indices of the ids outside the vocabulary, if its size is known."""
-        if self.vocab_size is None or len(tokens) == 0:
+        size = self.vocab_size
+        if size is None or (tokens.min(initial=0) >= 0 and tokens.max(initial=0) < size):
             return np.empty(0, np.intp)
-        if tokens.max() < self.vocab_size and (tokens.dtype.kind == "u" or tokens.min() >= 0):
-            return np.empty(0, np.intp)
-        return np.flatnonzero((tokens < 0) | (tokens >= self.vocab_size))
+        return np.flatnonzero((tokens < 0) | (tokens >= size))
 
     def impossible_id_error(self, token: int, token_id: int) -> DataError:
         if self.part:

@@ -1,5 +1,5 @@
 """Corpora made from other corpora, with no token copied.
 
-`selecting` lies below `Corpus`, whose method it is, and `unseen` above pipelines, whose states it
-reads. So this file imports nothing.
+`choosing` lies below `Corpus`, whose methods it holds, and `unseen` above pipelines, whose states
+it reads. So this file imports nothing.
 """

@@ -5,7 +5,6 @@ result here changes the checkpoint format of the stage that follows.
 """
 
 import hashlib
-from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -59,9 +58,8 @@ def _left_of_windows(
 ) -> tuple[Corpus | None, int]:
     """`rows` are the windows, or a slice of them. Blocks too many to list are computed."""
     first_row = unsliced(rows)[1]
-    computed = []
-    if sum(len(blocks.numbers) for blocks in left.blocks) > _MOST_LISTED_BLOCKS:
-        computed = [blocks for blocks in left.blocks if len(blocks.numbers) > 1]
+    are_many = sum(len(blocks.numbers) for blocks in left.blocks) > _MOST_LISTED_BLOCKS
+    computed = [blocks for blocks in left.blocks if are_many and len(blocks.numbers) > 1]
     runs = first_row + left.listed([blocks for blocks in left.blocks if blocks not in computed])
     stretches, tables = _window_stretches(windows, runs, shift, has_tail=rows is windows), Tables()
     if not left:
@@ -103,16 +101,11 @@ def _window_stretches(windows: Windows, runs: Indices, shift: int, *, has_tail: 
 
 
 async def _list_pieces(rows: Rows, runs: Indices, session: Session, append: Append) -> None:
-    lister = Lister(append)
-    for numbers in _rows_in(runs):
+    lister, stops = Lister(append), np.cumsum(np.diff(runs))
+    for first in range(0, stops[-1], _ROWS_AT_ONCE):
+        nth = np.arange(first, min(first + _ROWS_AT_ONCE, stops[-1]))
+        numbers = nth + (runs[:, 1] - stops)[stops.searchsorted(nth, "right")]
         spans = await rows.spans(session, numbers)
         # The pieces of a long document overlap by a token, and become whole again.
         pieces = merged(np.stack([spans.starts, spans.starts + spans.lengths], axis=1), overlap=1)
         await in_thread(partial(lister.add, *pieces.T))
-
-
-def _rows_in(runs: Indices) -> Iterator[Indices]:
-    stops = np.cumsum(np.diff(runs))
-    for first in range(0, stops[-1], _ROWS_AT_ONCE):
-        nth = np.arange(first, min(first + _ROWS_AT_ONCE, stops[-1]))
-        yield nth + (runs[:, 1] - stops)[stops.searchsorted(nth, "right")]

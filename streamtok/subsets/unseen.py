@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from streamtok.compat import unseen_v1
 from streamtok.corpus.corpus import Corpus, Handover
-from streamtok.errors import CheckpointError, DataError, name_some
+from streamtok.errors import CheckpointError, DataError, name_some, nearest
 from streamtok.order import Order
 from streamtok.order.orders import Blocks
 from streamtok.order.remainder import RowSet
@@ -25,8 +25,8 @@ from streamtok.rows.base import Part, shuffle_from, unsliced
 from streamtok.rows.checks import unmuted
 from streamtok.rows.windows import Windows, shift_of
 from streamtok.space.tokens import TokenSpace
+from streamtok.subsets.choosing import with_muted
 from streamtok.subsets.leftovers import leftovers
-from streamtok.subsets.selecting import with_muted
 
 _log = logging.getLogger("streamtok")
 _FIRST_STRICT_VERSION = 3
@@ -128,17 +128,14 @@ def unseen(
 def _needs(tokens: float | Mapping[str, float], weights: dict[str, int]) -> dict[str, float]:
     """Return how many tokens the next stage takes from each source."""
     for number in tokens.values() if isinstance(tokens, Mapping) else [tokens]:
-        if isinstance(number, bool) or not isinstance(number, Real):
-            raise TypeError(f"tokens must be a number, or one for each source, not {number!r}.")
-        if not 0 <= float(number) < math.inf:
-            raise ValueError(f"tokens must be finite and not negative, not {number}.")
+        is_number = isinstance(number, Real) and not isinstance(number, bool)
+        if not (is_number and 0 <= number < math.inf):
+            raise ValueError(f"tokens must be a count, or one for each source, not {number!r}.")
     if not isinstance(tokens, Mapping):
         total = sum(weights.values())
         return {name: float(tokens) * weight / total for name, weight in weights.items()}
-    if unknown := [repr(name) for name in tokens if name not in weights]:
-        raise ValueError(
-            f"tokens names {name_some(unknown)}, but the sources are {name_some([*weights], 20)}."
-        )
+    if unknown := [str(name) for name in tokens if name not in weights]:
+        raise ValueError(f"In tokens, {unknown[0]!r} is no source. {nearest(unknown[0], weights)}")
     return {name: tokens.get(name, 0) for name in weights}
 
 
@@ -180,9 +177,8 @@ def _left_of(
     corpus, lost = leftovers(rows, to_come, run)
     if saved.version >= _FIRST_STRICT_VERSION and to_come and lost > len(corpus or ()):
         raise DataError(
-            f"The windows of {part.label!r} overlap so much that {lost:,} unseen tokens would be "
-            f"lost, and only {len(corpus or ()):,} left. Pass tokens=, to get the whole source if "
-            "that is too little."
+            f"The windows of {part.label!r} overlap so much that most unseen tokens ({lost:,}) "
+            "would be lost. Pass tokens=, to get the whole source if the rest is too little."
         )
     return corpus, lost
 
@@ -224,12 +220,12 @@ def _refuse_overlaps(sources: dict[str, Rows]) -> None:
             corpus = part.whole
             if part.bits is not None:
                 key = repr((corpus.fingerprint, len(part.bits)))
-                taken = selected.get(key)
-                selected[key] = part.bits if taken is None else taken | part.bits
-                if taken is not None and (taken & part.bits).any():
-                    overlaps.append(f"{name!r} and another selection")
-                if taken is not None:
+                if (taken := selected.get(key)) is not None:
+                    if (taken & part.bits).any():
+                        overlaps.append(f"{name!r} and another selection")
+                    selected[key] = taken | part.bits
                     return
+                selected[key] = part.bits
         for shard, offset, piece in corpus.pieces(0, len(corpus)):
             # Shards with no file have no name of their own.
             key = corpus.fingerprint["sample"] if shard.url.startswith("<") else shard.url
@@ -250,8 +246,7 @@ def _refuse_overlaps(sources: dict[str, Rows]) -> None:
     if overlaps:
         raise DataError(
             f"The source {overlaps[0]} draw on the same tokens, so what is new to one may have "
-            "been trained on through the other. Pass tokens=, and each goes on through its own "
-            "epoch all the same."
+            "been trained on through the other. Pass tokens= to go on all the same."
         )
 
 
@@ -259,16 +254,12 @@ def _report(found: Unseen, position: int) -> None:
     lost = sum(found.lost_tokens.values())
     if not found.corpora:
         raise DataError(
-            f"Nothing is left unseen at position {position:,}"
-            f"{f', bar {lost:,} tokens that cannot be kept' if lost else ''}. Pass tokens= to go "
-            "on into another epoch, or use an earlier checkpoint or new data."
+            f"Nothing is left unseen at position {position:,}, and {lost:,} tokens are lost. Pass "
+            "tokens= to go on into another epoch, or use an earlier checkpoint or new data."
         )
     empty = [name for name in found.lost_tokens if name not in found.corpora]
-    _log.log(
-        logging.WARNING if lost or empty else logging.INFO,
-        "%s tokens are left.%s%s%s",
-        f"{sum(map(len, found.corpora.values())):,}",
-        f" Another {lost:,} are lost." if lost else "",
-        f" Nothing is left of {name_some(empty)}, which tokens= would keep." if empty else "",
-        f" That includes the whole of {name_some(found.whole)}." if found.whole else "",
-    )
+    text = f"{sum(map(len, found.corpora.values())):,} tokens are left."
+    text += f" That includes the whole of {name_some(found.whole)}." if found.whole else ""
+    text += f" Another {lost:,} are lost." if lost else ""
+    text += f" Nothing is left of {name_some(empty)}, which tokens= would keep." if empty else ""
+    _log.log(logging.WARNING if lost or empty else logging.INFO, "%s", text)

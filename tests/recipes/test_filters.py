@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import streamtok as st
-from streamtok.subsets import selecting
+from streamtok.subsets import choosing
 
 NUMBERS = np.arange(400)
 
@@ -43,7 +43,7 @@ def test_null_is_a_missing_number(tmp_path):
 
 def test_a_later_start_reads_no_column(cook, monkeypatch):
     first = cook().state_dict()
-    monkeypatch.setattr(selecting, "column_values", None)
+    monkeypatch.setattr(choosing, "column_values", None)
     assert cook().state_dict() == first
 
 

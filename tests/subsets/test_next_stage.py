@@ -218,17 +218,8 @@ def test_what_is_left_keeps_its_columns(tmp_path, monkeypatch, rows_of, most_lis
     assert (batch["score"] == (batch["inputs"][:, 0] - 1) % 10).all()
 
 
-@pytest.mark.parametrize(
-    ("tokens", "error"),
-    [
-        ("2T", TypeError),
-        (True, TypeError),
-        (-1, ValueError),
-        (np.nan, ValueError),
-        ({"x": 1}, ValueError),
-    ],
-)
-def test_tokens_must_be_numbers_for_its_sources(tokens, error):
+@pytest.mark.parametrize("tokens", ["2T", True, -1, np.nan, {"x": 1}])
+def test_tokens_must_be_numbers_for_its_sources(tokens):
     old = nearly_through()
-    with pytest.raises(error, match="tokens"):
+    with pytest.raises(ValueError, match="tokens"):
         st.unseen(old.rows, old.state_dict(), tokens=tokens)

@@ -157,10 +157,8 @@ def _judged(corpus: TokenSpace, keep: Callable[..., Any], names: Iterable[str]) 
     for chunk in aligned(columns | {"length": _lengths(corpus, "Choosing documents among")}):
         size, flags = len(chunk["length"]), np.asarray(keep(chunk))
         if flags.dtype != bool or flags.shape != (size,):
-            raise TypeError(
-                f"keep was given {size:,} documents and must return a boolean for each, such "
-                f'as chunk["length"] > 10, not {flags.dtype} in shape {flags.shape}.'
-            )
+            got = f"{flags.dtype} in shape {flags.shape}"
+            raise TypeError(f"keep must return a boolean for each of {size} documents, not {got}.")
         yield flags
 
 
@@ -266,7 +264,7 @@ def mute(corpus: Space, documents: Iterable[int]) -> Space:
     if is_paired:  # One side alone would turn the comparison into another.
         numbers = np.r_[numbers, numbers ^ 1]
     spans = stored.slice_start + with_session(partial(_spans, in_corpus, np.unique(numbers)))
-    if not is_paired and with_session(partial(_starts_documents_with_bos, stored)):
+    if not is_paired and _starts_documents_with_bos(stored):
         spans += 1  # A BOS is the last target of the document before it.
     return with_muted(corpus, muted.adding(*spans.T))
 
@@ -283,14 +281,12 @@ async def _spans(documents: Documents, numbers: Indices, session: Session) -> In
     return np.concatenate(await for_each(read, clusters))
 
 
-async def _starts_documents_with_bos(stored: TokenSpace, session: Session) -> bool:
+def _starts_documents_with_bos(stored: TokenSpace) -> bool:
     """An index outranks `bos_id`, which may be an id that ends its documents."""
     indexed = [shard for shard in stored.shards if shard.num_tokens and shard.documents is not None]
     if stored.bos_id is None or not indexed:
         return stored.bos_id is not None
-    first_token = np.empty(1, stored.dtype)
-    await session.fill(await indexed[0].token_reads(session, 0, first_token))
-    return bool(first_token[0] == stored.bos_id)
+    return bool(replace(stored, shards=(indexed[0],), first_token=0).read(0, 1) == stored.bos_id)
 
 
 def with_muted(corpus: Space, muted: Muted) -> Space:
