@@ -13,8 +13,8 @@ from streamtok.cli.output import Result, table
 from streamtok.errors import name_some
 from streamtok.formats.layout import DTYPES
 from streamtok.prepare.tokenizing import api
+from streamtok.prepare.writer.existing import read_manifest, summary
 from streamtok.prepare.writer.folders import open_folder
-from streamtok.prepare.writer.jobs import read_manifest, summary
 from streamtok.prepare.writer.writing import DEFAULT_SHARD_TOKENS, write
 from streamtok.storage.files import split_url
 

@@ -10,18 +10,11 @@ import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
-from itertools import chain
+from itertools import accumulate, chain, pairwise
 from typing import Any, TypeAlias
 
 from streamtok.prepare.tokenizing.conversations import attached_to, example_of
-from streamtok.prepare.tokenizing.documents import (
-    BadRecordError,
-    Document,
-    LeftOut,
-    Prepared,
-    segments_of,
-    switches_between,
-)
+from streamtok.prepare.tokenizing.documents import BadRecordError, Document, LeftOut, Prepared
 from streamtok.prepare.tokenizing.messages import Messages, says_something, with_json_arguments
 from streamtok.prepare.tokenizing.options import PARTS, Options
 from streamtok.prepare.tokenizing.templates import (
@@ -156,7 +149,7 @@ class Conversation:
         stretches = self._text(count, source).split(f"{KEY}edge") if num_tags else [text]
         if "".join(stretches) != text:
             raise inexact("it changes the text between its generation tags")
-        edges = switches_between(stretches)
+        edges = _switches_between(stretches)
         return [*zip(edges[::2], edges[1::2], strict=True)]
 
 
@@ -173,14 +166,12 @@ class Chats:
         if (len(example.answers) == 2) != self._are_pairs:
             raise BadRecordError("is of another kind than the first records: only some are pairs")
         is_quoting, lost = self.specials.are_in(repr(example)), attached_to(record, example)
-        prompt, answers, settings = self.specials.shielded([*example]) if is_quoting else example
         documents = []
-        if isinstance(prompt, str):
-            start = 0 if self._options.train_on == "all" else len(example.prompt)
-            documents = [
-                Document(example.prompt + side, switches=(start,)) for side in example.answers
-            ]
+        if isinstance(prompt := example.prompt, str):
+            start = 0 if self._options.train_on == "all" else len(prompt)
+            documents = [Document(prompt + side, switches=(start,)) for side in example.answers]
         else:
+            prompt, answers, settings = self.specials.shielded(example) if is_quoting else example
             for answer in answers:
                 taught, lacking = self._teach(prompt + answer, settings, len(prompt))
                 self._check_accepted(lost := lost | lacking)
@@ -206,18 +197,15 @@ class Chats:
         turns = [number for number in turns if says_something(messages[number])]
         if not turns and (answers or train_on != "all"):
             return [], set()
-        conversation = Conversation(self._template, messages, settings)
-        taught, lost = self._by_form(conversation, turns) or conversation.teach(
-            turns, self._options, may_split=not self._are_pairs
-        )
+        taught, lost = self._taught(messages, settings, turns)
         if self._are_pairs and turns[-1] == len(messages) - 1:
             # DPO scores all of an answer's turn, so also what follows its end, as a newline.
             taught = [[*earlier, last + rest] for *earlier, last, rest in taught]
         return taught, lost
 
-    def _by_form(self, conversation: Conversation, turns: list[int]) -> Taught | None:
-        """One rendering is enough, if it is just a form with the messages filled in."""
-        messages, settings = conversation.messages, conversation.settings
+    def _taught(self, messages: Messages, settings: dict[str, Any], turns: list[int]) -> Taught:
+        """No search is needed if the rendering is just a form with the messages filled in."""
+        conversation = Conversation(self._template, messages, settings)
         contents = [message["content"] for message in messages]
         # A tag such as <think> may be the generation prompt's last, and then is not learnt.
         opens_with_tag = any(contents[number].lstrip().startswith("<") for number in turns)
@@ -228,7 +216,7 @@ class Chats:
                 segments = [segment.format(*words) for segment in form]
                 if "".join(segments) == conversation.whole:
                     return [segments], set()
-        return None
+        return conversation.teach(turns, self._options, may_split=not self._are_pairs)
 
     def _make_form(self, roles: tuple[str, ...], as_json: str, turns: tuple[int, ...]) -> list[str]:
         """Return the stretches of such a conversation as format strings, if it is one document."""
@@ -245,14 +233,22 @@ class Chats:
         if names := sorted(lost.difference(self._options.ignore)):
             raise BadRecordError(
                 f"has {' and '.join(PARTS[name] for name in names)}, which the template leaves out "
-                f"or does not teach. Change chat_template=, or accept the loss with "
-                f"ignore={json.dumps(names)}"
+                f"or does not teach. Change chat_template=, or pass ignore={json.dumps(names)}"
             )
 
     def _document(self, segments: list[str]) -> Document:
         segments = [*map(self.specials.meant, segments)]
-        switches = (*switches_between(segments),)
+        switches = (*_switches_between(segments),)
         return Document("".join(segments), starts_text=False, ends_text=False, switches=switches)
+
+
+def segments_of(text: str, switches: Sequence[int]) -> list[str]:
+    """Cut a text where its mask turns on or off. The odd segments are learnt."""
+    return [text[start:stop] for start, stop in pairwise([0, *switches, len(text)])]
+
+
+def _switches_between(segments: Sequence[str]) -> list[int]:
+    return [*accumulate(map(len, segments[:-1]))]
 
 
 def _learnt(text: str, switches: list[int]) -> str:

@@ -3,8 +3,8 @@
 import json
 import re
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 from streamtok.errors import name_some
@@ -29,15 +29,6 @@ class Document(NamedTuple):
     """With a mask: the characters at which it turns on, off, on and so forth."""
     first_checksum: int | None = None
     """In the later pieces of a text: the first piece's, which decides the split of them all."""
-
-
-def segments_of(text: str, switches: Sequence[int]) -> list[str]:
-    """Cut a text where its mask turns on or off. The odd segments are learnt."""
-    return [text[start:stop] for start, stop in pairwise([0, *switches, len(text)])]
-
-
-def switches_between(segments: Sequence[str]) -> list[int]:
-    return [*accumulate(map(len, segments[:-1]))]
 
 
 class Prepared(NamedTuple):
@@ -117,11 +108,14 @@ def value_of(record: Any, field: str, option: str = "field=") -> Any:
     raise BadRecordError(f"has no field {field!r}, only {names}. Choose with {option}")
 
 
-def kept_values(record: Any, keep: tuple[str, ...]) -> tuple[Any, ...]:
+def with_kept(prepared: Prepared, record: Any, keep: tuple[str, ...]) -> Prepared:
     if isinstance(record, str | Document):
         raise BadRecordError("is bare text, with no fields for keep=")
     values = (value_of(record, name, "keep=") for name in keep)
-    return tuple(map(_typed, values) if isinstance(record, Cells) else values)
+    # Copied, because a generator may fill the same objects again.
+    kept = tuple(map(_typed if isinstance(record, Cells) else deepcopy, values))
+    checksum = zlib.crc32(ascii(kept).encode(), prepared.checksum)
+    return prepared._replace(checksum=checksum, kept=kept)
 
 
 def shown(value: Any) -> str:

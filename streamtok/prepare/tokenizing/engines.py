@@ -60,8 +60,7 @@ class Bytes:
 
     def encode(self, texts: list[str]) -> Encoded:
         encoded = [text.encode() for text in texts]
-        lengths = np.fromiter(map(len, encoded), np.int64, len(encoded))
-        return np.frombuffer(b"".join(encoded), np.uint8), lengths
+        return np.frombuffer(b"".join(encoded), np.uint8), np.fromiter(map(len, encoded), np.int64)
 
 
 class Reference:
@@ -225,21 +224,17 @@ def pieces(stretches: Iterable[str], chars: int, encode: Encode) -> Iterator[tup
     We cut where the ids of the text before the cut do not depend on the text after it, and tokenize
     each piece behind a little of what came before, whose ids are then dropped.
     """
-    held: list[str] = []
-    num_held = dropped = 0
+    text, dropped = "", 0
     for stretch in stretches:
-        held.append(stretch)
-        num_held += len(stretch)
-        if num_held <= chars + _CONTEXT_CHARS:
-            continue
-        text, start = "".join(held), 0
+        text += stretch
+        start = 0
         while len(text) - start > chars + _CONTEXT_CHARS:
             cut, context_ids = _find_cut(text, start + chars, encode)
             yield text[start:cut], dropped
             start, dropped = (cut - _CONTEXT_CHARS if context_ids else cut), context_ids
-        held, num_held = [text[start:]], len(text) - start
-    if num_held:
-        yield "".join(held), dropped
+        text = text[start:]
+    if text:
+        yield text, dropped
 
 
 def without_context(encoded: Encoded, dropped: NDArray[np.int64]) -> Encoded:

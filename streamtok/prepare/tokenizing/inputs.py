@@ -11,7 +11,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 from streamtok.corpus import files as rule
 from streamtok.errors import DataError, StorageError, StreamtokError, name_some, needing_extra
@@ -19,6 +19,8 @@ from streamtok.formats.layout import MANIFEST_SUFFIX, SHARD_FILE, SWAPPING_SUFFI
 from streamtok.prepare.tokenizing.options import Options
 from streamtok.prepare.writer.folders import safe_reason
 from streamtok.storage import File, Listing, Match, open_filesystem, with_session
+
+Advance: TypeAlias = Callable[[float], None]
 
 READ_SIZE = 1 << 20
 _PAGES = ("md", "markdown", "rst")
@@ -30,6 +32,8 @@ FORMATS = {
     **dict.fromkeys(("arrow", "arrows", "feather", "ipc"), "arrow"),
 }
 SKIPPED_SUFFIX, RECEIPT_SUFFIX, LEASE_SUFFIX = ".skipped.jsonl", ".tokenized", ".tokenizing"
+_OUTPUTS: tuple[str, ...] = (MANIFEST_SUFFIX, UNFINISHED_SUFFIX, SWAPPING_SUFFIX)
+_OUTPUTS += (SKIPPED_SUFFIX, RECEIPT_SUFFIX, LEASE_SUFFIX)
 _STORED_AS_VAL = ("dev", "eval", "holdout")
 
 
@@ -73,8 +77,7 @@ def find_inputs(
         if (kind := format or _format(file)) is None:
             raise DataError(
                 f'The name of {file.url} does not say what it holds. Pass format="jsonl" for JSON, '
-                "csv for a table with a header, parquet, arrow, or text to store it as it stands. "
-                "Unpack an archive first."
+                "csv for a table, parquet, arrow, or text for plain text. Unpack an archive first."
             )
         inputs.append(Input(file, kind, _suffix(file, "compression"), split_of.get(file)))
     return inputs, {file.url: reason for file, reason in not_read.items() if file not in split_of}
@@ -104,15 +107,10 @@ def _format(file: File) -> str | None:
     return FORMATS.get(_suffix(file, "format"))
 
 
-def _is_output(file: File) -> bool:
-    ours = [MANIFEST_SUFFIX, UNFINISHED_SUFFIX, SWAPPING_SUFFIX, SKIPPED_SUFFIX]
-    ours += [RECEIPT_SUFFIX, LEASE_SUFFIX]
-    return bool(SHARD_FILE.fullmatch(file.name)) or file.name.endswith((*ours,))
-
-
 def _data_in(found: Match, format: str | None) -> tuple[Match, dict[File, str]]:
     """Return the files of a folder or pattern that could be data, and why the others are not."""
-    match = rule.only(found, {file for file in found.files if not _is_output(file)})
+    ours = {f for f in found.files if SHARD_FILE.fullmatch(f.name) or f.name.endswith(_OUTPUTS)}
+    match = rule.only(found, {*found.files} - ours)
     reasons = dict.fromkeys(_not_in_saved_datasets(match.files), "not part of the saved dataset")
     match, strays = rule.without_strays(rule.only(match, {*match.files} - reasons.keys()), [])
     reasons |= strays
@@ -148,16 +146,15 @@ def _check_belonging(match: Match, format: str | None) -> None:
 def _not_in_saved_datasets(files: list[File]) -> list[File]:
     """`save_to_disk` lists its files in state.json. Caches and older saves may lie beside them."""
     tables = {file.folder for file in files if file.name.endswith(".arrow")}
+    present = {(file.folder, file.name) for file in files}
     listed: dict[str, set[str]] = {}
     for file in files:
         if file.name == "state.json" and file.folder in tables:
             with opened(file) as stream:
                 saved = json.load(stream).get("_data_files", [])
-            listed[file.folder] = {each["filename"] for each in saved}
-    present = {(file.folder, file.name) for file in files}
-    for folder, names in listed.items():
-        if missing := [name for name in names if (folder, name) not in present]:
-            raise DataError(f"{folder}/{min(missing)} is missing. Copy the dataset again.")
+            names = listed[file.folder] = {each["filename"] for each in saved}
+            if missing := [name for name in names if (file.folder, name) not in present]:
+                raise DataError(f"{file.folder}/{min(missing)} is missing. Copy the dataset again.")
     return [file for file in files if file.name not in (listed.get(file.folder) or [file.name])]
 
 
@@ -189,11 +186,12 @@ _SUFFIXES = re.compile(rf"(?:\.(?P<format>\w+))??(?:\.(?P<compression>{'|'.join(
 
 @contextmanager
 def opened(
-    file: File, compression: str = "", advance: Callable[[float], None] = lambda amount: None
+    file: File, compression: str = "", advance: Advance = lambda amount: None
 ) -> Iterator[io.BufferedReader]:
     """Open a file. Read a compressed one to its end. `advance` is told of each stored byte."""
     try:
-        with needing_extra("tokenize", f"Reading {file.url}"), _open(file) as stored:
+        stored = open_filesystem(file.store).open(file.address, "rb")
+        with stored, needing_extra("tokenize", f"Reading {file.url}"):
             counted = _Counted(stored, advance)
             unpacked = COMPRESSIONS[compression](counted) if compression and file.size else counted
             yield io.BufferedReader(unpacked, READ_SIZE)
@@ -209,14 +207,8 @@ def opened(
         ) from None
 
 
-def _open(file: File) -> IO[bytes]:
-    if file.store.is_local:
-        return open(file.path, "rb", buffering=0)
-    return open_filesystem(file.store).open(file.address, "rb")
-
-
 class _Counted(io.RawIOBase):
-    def __init__(self, stream: IO[bytes], advance: Callable[[float], None]) -> None:
+    def __init__(self, stream: IO[bytes], advance: Advance) -> None:
         self._stream = stream
         self._advance = advance
         self.has_ended = False

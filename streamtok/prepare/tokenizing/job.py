@@ -13,7 +13,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from streamtok.corpus.files import splits_in
-from streamtok.errors import DataError, StorageError, StreamtokError, name_some, needing_extra
+from streamtok.errors import StorageError, StreamtokError, name_some, needing_extra
 from streamtok.formats.layout import Manifest
 from streamtok.prepare.tokenizing.engines import MismatchError
 from streamtok.prepare.tokenizing.inputs import SKIPPED_SUFFIX, Input
@@ -23,8 +23,9 @@ from streamtok.prepare.tokenizing.recipe import Recipe
 from streamtok.prepare.tokenizing.share import ChangedError, write_share
 from streamtok.prepare.tokenizing.sources import Given, Source, find_sources, first_records
 from streamtok.prepare.tokenizing.tokenizers import load_tokenizer
+from streamtok.prepare.writer.existing import summary
 from streamtok.prepare.writer.folders import open_folder
-from streamtok.prepare.writer.jobs import Job, Record, begin, summary
+from streamtok.prepare.writer.jobs import Job, Record, begin
 from streamtok.progress import progress
 
 _log = logging.getLogger("streamtok")
@@ -61,10 +62,7 @@ def run(
     # Taken before the work, so that a change while it goes on shows the next time.
     inputs = digest_of(sources, reads_streams=options.is_shared)
     if (options.ray or options.part) and not (inputs and all(each.can_slice for each in sources)):
-        raise ValueError(
-            "Only a Dataset, a list, or files whose store would show a change to them can be "
-            "shared out with ray= or part=."
-        )
+        raise ValueError("ray= and part= take a Dataset, a list, or files with an ETag or a date.")
     settings = _settings(sources, recipe, splits, inputs)
     spelt_by_template = getattr(recipe.tokenizer.loaded, "special_tokens_map", None)
     identity = settings, inputs, options.skip_bad, options.reference, spelt_by_template
@@ -145,15 +143,9 @@ def _splits(sources: Sequence[Source], recipe: Recipe) -> list[Manifest]:
     options = recipe.options
     names = {recipe.split_name(source.split) for source in sources}
     if not options.one_split and len(names) < len({source.split or "train" for source in sources}):
-        raise ValueError(
-            "name= or val_name= is also the name of another split among the files. Change it, "
-            "or join them all with one_split=True."
-        )
+        raise ValueError("Two splits would get one name. Change name= or val_name=.")
     if options.val_fraction and options.val_name in names:
-        raise ValueError(
-            "The files have a validation split of their own. Leave out val_fraction, or join "
-            "all the files first with one_split=True."
-        )
+        raise ValueError("Files with val data of their own need one_split=True or no val_fraction.")
     names |= {options.val_name} if options.val_fraction else set()
     ordered = sorted(names, key=lambda name: (name != options.name, name != options.val_name, name))
     return [*map(recipe.manifest, ordered)]
@@ -212,8 +204,7 @@ def _run_on_ray(write: Callable[[int], Any], job: Job, address: bool | str) -> l
         remote = ray.remote(num_cpus=1, max_retries=_RETRIES)(_run_part)
         # This pickler keeps a store's credentials, which the workers need.
         shared = ray.put(bytes(ForkingPickler.dumps((write, job))))
-        tasks = [remote.remote(shared, number) for number in range(job.num_parts)]
-        waiting = [*tasks]
+        tasks = waiting = [remote.remote(shared, number) for number in range(job.num_parts)]
         try:
             with progress("Tokenizing on Ray", len(tasks)) as advance:
                 while waiting:
@@ -223,9 +214,7 @@ def _run_on_ray(write: Callable[[int], Any], job: Job, address: bool | str) -> l
                     advance(1)
             return ray.get(tasks)
         except ray.exceptions.RayError as error:
-            raise StreamtokError(
-                f"Ray could not finish the job. Run it again to continue. {error}"
-            ) from error
+            raise StreamtokError(f"Ray failed. Run the job again to continue. {error}") from error
         finally:
             for task in waiting:
                 ray.cancel(task, force=True)
@@ -244,11 +233,7 @@ def _run_part(shared: bytes, number: int) -> Any:
     write, job = _unpickled(shared)
     try:
         if not job.drafts.files():
-            raise StorageError(
-                f"A worker cannot see the job in {job.folder.url()}. Write to a bucket, or to a "
-                "filesystem that every node has."
-            )
+            raise StorageError(f"A worker cannot see {job.folder.url()}. Use shared storage.")
         return write(number)
     except (StreamtokError, MismatchError, ValueError) as error:
-        kinds = (DataError, StorageError, MismatchError, ValueError, StreamtokError)
-        return next(kind for kind in kinds if isinstance(error, kind))(str(error))
+        return error

@@ -83,9 +83,7 @@ def _message(given: Any) -> dict[str, Any]:
         raise BadRecordError(f"has {shown(given)} where a message should be")
     speaker = given.pop("from", given.pop("role", None))
     if (role := _ROLES.get(str(speaker).lower())) is None:
-        raise BadRecordError(
-            f"has a message from {shown(speaker)}. The roles are system, user, assistant and tool"
-        )
+        raise BadRecordError(f"has the role {shown(speaker)}, not system, user, assistant or tool")
     content = given.pop("content", given.pop("value", None))
     if role in RESULT_ROLES and not isinstance(content, str | None):
         is_typed = isinstance(content, list) and content and all(map(_kind, content))
@@ -138,10 +136,7 @@ def _text(value: Any) -> str:
 
 def _is_wanted(flag: str, value: Any) -> bool:
     if (is_set := _FLAG_VALUES.get(str(value).lower())) is None:
-        raise BadRecordError(
-            f"has a message whose {flag} is {shown(value)}. A message is learnt or not, so that "
-            "must be 0 or 1"
-        )
+        raise BadRecordError(f"has a message whose {flag} is {shown(value)}. It must be 0 or 1")
     return is_set != (flag == "masked")
 
 

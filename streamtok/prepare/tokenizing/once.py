@@ -18,9 +18,11 @@ from streamtok.prepare.tokenizing.inputs import LEASE_SUFFIX, RECEIPT_SUFFIX, In
 from streamtok.prepare.tokenizing.options import Options
 from streamtok.prepare.tokenizing.sources import Source
 from streamtok.prepare.writer.documents import is_dataset
+from streamtok.prepare.writer.existing import read_manifest, summary
 from streamtok.prepare.writer.folders import Folder
-from streamtok.prepare.writer.jobs import OtherWriterError, read_manifest, summary
-from streamtok.prepare.writer.swap import complete_swaps, locked
+from streamtok.prepare.writer.jobs import OtherWriterError
+from streamtok.prepare.writer.locks import locked
+from streamtok.prepare.writer.swap import complete_swaps
 from streamtok.storage import File
 
 _log = logging.getLogger("streamtok")
@@ -46,12 +48,10 @@ class Receipt(NamedTuple):
     def outcome(self) -> Outcome | None:
         """Return what the stored receipt describes, if it is this one and no file is lacking."""
         complete_swaps(self.folder, [self.name])
-        try:
-            stored = json.loads(self.folder.read(f".{self.name}{RECEIPT_SUFFIX}") or b"")
-        except ValueError:
+        stored = json.loads(self.folder.read(f".{self.name}{RECEIPT_SUFFIX}") or "{}")
+        if not stored or stored["identity"] != self.identity:
             return None
-        if stored.get("identity") != self.identity:
-            return None
+        # A swap may have begun since, and it stores the receipt before it lets readers in.
         sizes, corpora = self.folder.files(), []
         for name, checksum in stored["manifests"].items():
             manifest = read_manifest(self.folder, name)

@@ -66,9 +66,8 @@ class Options:
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
-                raise ValueError(
-                    f"{name} must be one of {', '.join(filter(None, choices))}, not {value!r}."
-                )
+                allowed = ", ".join(filter(None, choices))
+                raise ValueError(f"{name} must be one of {allowed}, not {value!r}.")
         if unknown := sorted({*self.ignore} - PARTS.keys()):
             raise ValueError(f"ignore must be among {', '.join(PARTS)}, not {unknown[0]!r}.")
         if not 0 <= self.val_fraction < 1:

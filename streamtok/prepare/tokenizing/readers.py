@@ -18,7 +18,7 @@ from typing import IO, Any, NamedTuple, TypeAlias
 
 from streamtok.errors import DataError, name_some
 from streamtok.prepare.tokenizing.documents import BadRecordError, Cells, Document, LeftOut
-from streamtok.prepare.tokenizing.inputs import READ_SIZE, Input, opened
+from streamtok.prepare.tokenizing.inputs import READ_SIZE, Advance, Input, opened
 
 Records: TypeAlias = Iterator[tuple[int, Any]]
 """Each record with its line or row, counted from 1."""
@@ -60,30 +60,30 @@ class FileReader:
     def __init__(self, source: Input, share: range, reading: Reading) -> None:
         self.name = source.file.url
         self.unit = "row" if source.format in ("parquet", "arrow") else "line"
-        self._source, self._reading = source, reading
+        self.source, self._reading = source, reading
         self._is_utf8 = codecs.lookup(reading.encoding).name in ("utf-8", "utf-8-sig")
         self._has_middle = source.file.size // 2 in share
         can_seek = self._is_utf8 and not source.compression
         self._share = share if can_seek else WHOLE if self._has_middle else range(0)
         self._bytes_passed = 0
 
-    def records(self, advance: Callable[[float], None]) -> Records:
+    def records(self, advance: Advance) -> Records:
         if not self._share:
             return
         number = 0
-        with opened(self._source.file, self._source.compression, advance) as stream:
+        with opened(self.source.file, self.source.compression, advance) as stream:
             try:
                 for number, record in self._read(stream):
                     yield number, record
             except BadRecordError as error:
                 raise DataError(f"{self.name} {error}.") from None
             except UnicodeError:  # Readers raise it for NUL too, as in binary files and UTF-16.
-                if number or self._source.format != "text" or self._reading.per_line:
+                if number or self.source.format != "text" or self._reading.per_line:
                     raise DataError(f"{self.name} {_NOT_TEXT}.") from None
                 yield 1, BadRecordError(_NOT_TEXT)  # None of it is stored, so it can be skipped.
 
     def _read(self, stream: io.BufferedReader) -> Records:
-        source, reading = self._source, self._reading
+        source, reading = self.source, self._reading
         if source.format == "text" and reading.per_line:
             return _text_lines(self._lines(stream), reading.separator)
         if source.format == "jsonl" and _is_in_lines(stream.peek(), reading.encoding):
@@ -121,7 +121,7 @@ class FileReader:
         """What to add to a record's number for its line in the whole file."""
         if not (passed := self._bytes_passed):
             return 0
-        with opened(self._source.file) as stream:
+        with opened(self.source.file) as stream:
             sizes = (min(READ_SIZE, passed - start) for start in range(0, passed, READ_SIZE))
             return sum(stream.read(size).count(b"\n") for size in sizes)
 

@@ -1,6 +1,5 @@
 """How one job turns records into ids. It pickles, and builds its engines where it is used."""
 
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,7 +13,7 @@ from streamtok.formats.layout import Manifest
 from streamtok.formats.raw import checked_dtype
 from streamtok.formats.support.columns import Documents
 from streamtok.prepare.tokenizing import engines
-from streamtok.prepare.tokenizing.chats import Chats
+from streamtok.prepare.tokenizing.chats import Chats, segments_of
 from streamtok.prepare.tokenizing.conversations import COLUMNS, HEADINGS, kind_of
 from streamtok.prepare.tokenizing.documents import (
     BadRecordError,
@@ -22,9 +21,8 @@ from streamtok.prepare.tokenizing.documents import (
     LeftOut,
     Prepared,
     cut,
-    kept_values,
     prepare_text,
-    segments_of,
+    with_kept,
 )
 from streamtok.prepare.tokenizing.engines import Engine, Reference, split, without_context
 from streamtok.prepare.tokenizing.options import Options
@@ -113,9 +111,7 @@ class Recipe:
         for name in ["uint8", "uint16", "uint32"] if given is None else [checked_dtype(given).name]:
             if self._highest_id <= np.iinfo(name).max:
                 return name
-        raise ValueError(
-            f"Ids go up to {self._highest_id:,}, which {name} cannot hold. Change dtype=."
-        )
+        raise ValueError(f"{name} cannot hold ids up to {self._highest_id:,}. Change dtype=.")
 
     @cached_property
     def reading(self) -> Reading:
@@ -130,11 +126,8 @@ class Recipe:
             separator=None if end_id is None else self.tokenizer.special_tokens.get(end_id),
             headings=frozenset(names),
             columns=frozenset([*needed, *(name.partition(".")[0] for name in needed)]),
-            cut=lambda stretches: cut(stretches, self._reference.encode),
+            cut=lambda stretches: cut(stretches, self.reference.encode),
         )
-
-    def engine(self, fast: bool) -> Engine:
-        return self._fast if fast else self._reference
 
     def encode(self, documents: list[Document], engine: Engine) -> Documents:
         """Return their ids, with the tokens around each text and the mask of what is learnt."""
@@ -142,7 +135,7 @@ class Recipe:
         if self.kind == "text":
             encoded = Documents(*without_context(engine.encode([*texts]), np.array(dropped)))
         else:
-            encoded = _masked(documents, engine, self._reference)
+            encoded = _masked(documents, engine, self.reference)
         encoded = encoded._replace(tokens=encoded.tokens.astype(self.dtype, copy=False))
         encoded = with_edge(encoded, self.edges[1], at_end=True, wanted=ends, is_learnt=True)
         encoded = with_edge(encoded, self.edges[0], at_end=False, wanted=starts)
@@ -156,7 +149,7 @@ class Recipe:
             raise record
         try:
             if self.kind == "text":
-                encode = self._reference.encode
+                encode = self.reference.encode
                 prepared = prepare_text(record, self.options.field, self._specials, encode)
             else:
                 prepared = self._chats.prepare(record)
@@ -164,9 +157,7 @@ class Recipe:
             raise BadRecordError("has half of a \\u pair, or needs another encoding=") from None
         if isinstance(prepared, LeftOut) or not self.options.keep:
             return prepared
-        kept = kept_values(record, self.options.keep)
-        checksum = zlib.crc32(ascii(kept).encode(), prepared.checksum)
-        return prepared._replace(checksum=checksum, kept=kept)
+        return with_kept(prepared, record, self.options.keep)
 
     @cached_property
     def _chats(self) -> Chats:
@@ -180,13 +171,13 @@ class Recipe:
         return Specials(self.tokenizer.special_tokens, parse=self.options.special_tokens == "parse")
 
     @cached_property
-    def _reference(self) -> Engine:
+    def reference(self) -> Engine:
         spec = self.tokenizer.spec
         return Reference(self._specials.respelt(spec)) if spec else engines.Bytes()
 
     @cached_property
-    def _fast(self) -> Engine:
-        return engines.fastest(self._reference)
+    def fastest(self) -> Engine:
+        return engines.fastest(self.reference)
 
 
 def _masked(documents: list[Document], engine: Engine, reference: Engine) -> Documents:

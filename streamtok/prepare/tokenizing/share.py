@@ -9,7 +9,7 @@ import logging
 import struct
 import zlib
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -21,12 +21,12 @@ from streamtok.errors import DataError
 from streamtok.formats.support.columns import Documents
 from streamtok.prepare.tokenizing.documents import BadRecordError, Document, LeftOut
 from streamtok.prepare.tokenizing.engines import Engine, Fast, step_chars
-from streamtok.prepare.tokenizing.inputs import SKIPPED_SUFFIX
+from streamtok.prepare.tokenizing.inputs import SKIPPED_SUFFIX, Advance
 from streamtok.prepare.tokenizing.recipe import Recipe
-from streamtok.prepare.tokenizing.sources import Source, reader_of, shares
-from streamtok.prepare.writer import shards
+from streamtok.prepare.tokenizing.sources import Readers, Source, readers_of
 from streamtok.prepare.writer.folders import Append
 from streamtok.prepare.writer.jobs import Job, Part, Record
+from streamtok.prepare.writer.shards import ShardWriter, reader_of
 
 _log = logging.getLogger("streamtok")
 
@@ -47,7 +47,7 @@ def write_share(
     *,
     fast: bool,
     again: bool = False,
-    advance: Callable[[float], None] = lambda amount: None,
+    advance: Advance = lambda amount: None,
 ) -> Record:
     """Write a part, or what is left of it. The state in its record has its counts."""
     done = job.record(number)
@@ -62,8 +62,8 @@ def write_share(
             _log.warning("Continuing after the tokens that are stored.")
             fast = was_fast
     with job.part(number, saved) as part:
-        with _Share(part, saved, recipe, recipe.engine(fast)) as share:
-            share.write(shares(sources, number, job.num_parts), advance)
+        with _Share(part, saved, recipe, recipe.fastest if fast else recipe.reference) as share:
+            share.write(readers_of(sources, recipe.reading, number, job.num_parts), advance)
         return part.finish(share.state)
 
 
@@ -72,7 +72,7 @@ class _Split:
     """One corpus that the part writes, and how far through its documents the reading is."""
 
     name: str
-    writer: shards.ShardWriter
+    writer: ShardWriter
     num_stored: int
     num_read: int = 0
     checksum: int = 0
@@ -89,15 +89,13 @@ class _Share(ExitStack):
     def __init__(self, part: Part, saved: Record, recipe: Recipe, engine: Engine) -> None:
         super().__init__()
         self._folder, self._part, self._recipe, self._engine = part.job.folder, part, recipe, engine
-        checksums = saved["state"]["checksums"] if saved else {}
-        self._splits = {
-            name: _Split(name, writer, writer.num_stored) for name, writer in part.splits.items()
-        }
+        writers = part.splits.items()
+        self._splits = {name: _Split(name, writer, writer.num_stored) for name, writer in writers}
         part_suffix = f".part-{part.number}" if part.job.num_parts > 1 else ""
         self._skipped_name = f"{recipe.options.name}{part_suffix}{SKIPPED_SUFFIX}"
         self._append_skipped: Append | None = None
         self.state: dict[str, Any] = {
-            "checksums": checksums,  # Of the documents in each split's complete shards.
+            "checksums": saved["state"]["checksums"] if saved else {},  # Of complete shards.
             "engine": engine.name,
             "num_records": 0,
             "num_quoting": 0,
@@ -106,11 +104,11 @@ class _Share(ExitStack):
             "skipped_list": None,
         }
 
-    def write(self, ranges: list[tuple[Source, range]], advance: Callable[[float], None]) -> None:
+    def write(self, readers: Readers, advance: Advance) -> None:
         pending: deque[tuple[list[_Entry], Future[Documents]]] = deque()
         pool = ThreadPoolExecutor(_BATCHES_AT_ONCE, "streamtok-tokenize")
         self.callback(pool.shutdown, cancel_futures=True)
-        with closing(self._batches(self._entries(ranges, advance))) as batches:
+        with closing(self._batches(self._entries(readers, advance))) as batches:
             for batch in batches:
                 documents = [entry.document for entry in batch]
                 pending.append((batch, pool.submit(self._recipe.encode, documents, self._engine)))
@@ -120,19 +118,15 @@ class _Share(ExitStack):
             self._store(*pending.popleft())
         self.state["checksums"] = {name: split.checksum for name, split in self._splits.items()}
 
-    def _entries(
-        self, ranges: list[tuple[Source, range]], advance: Callable[[float], None]
-    ) -> Iterator[_Entry]:
+    def _entries(self, readers: Readers, advance: Advance) -> Iterator[_Entry]:
         recipe, options = self._recipe, self._recipe.options
         held_out_below = options.val_fraction * (1 << 32)
-        was_quoting = False
-        for source, share in ranges:
-            reader = reader_of(source, share, recipe.reading)
-            source_split = self._splits[recipe.split_name(source.split)]
+        last_quoting = 0
+        for reader in readers:
+            source_split = self._splits[recipe.split_name(reader.source.split)]
             may_hold_out = held_out_below > 0 and source_split is self._splits.get(options.name)
             for number, record in reader.records(advance):
-                is_new = type(record) is not Document or record.starts_text
-                self.state["num_records"] += is_new
+                self.state["num_records"] += type(record) is not Document or record.starts_text
                 try:
                     prepared = recipe.prepare(record)
                 except BadRecordError as error:
@@ -142,11 +136,10 @@ class _Share(ExitStack):
                     self.state["left_out"][prepared.reason] += 1
                     continue
                 documents, checksum, key, kept, is_quoting, ignored = prepared
-                for name in ignored:
-                    self.state["ignored"][name] += 1
-                was_quoting = was_quoting and not is_new  # A long text's pieces count once.
-                self.state["num_quoting"] += is_quoting and not was_quoting
-                was_quoting = was_quoting or is_quoting
+                self.state["ignored"].update(ignored)
+                if is_quoting and last_quoting != self.state["num_records"]:  # Once for each text.
+                    last_quoting = self.state["num_records"]
+                    self.state["num_quoting"] += 1
                 # Chosen by content, so that copies of a document never fall on both sides.
                 is_held_out = may_hold_out and _scrambled(key) < held_out_below
                 split = self._splits[options.val_name] if is_held_out else source_split
@@ -157,10 +150,7 @@ class _Share(ExitStack):
 
     def _skip(self, name: str, unit: str, number: int, reason: str) -> None:
         if not self._recipe.options.skip_bad:
-            raise DataError(
-                f"{name}, {unit} {number}, {reason}. With skip_bad=True, such records are listed "
-                "in a file and left out."
-            )
+            raise DataError(f"{name}, {unit} {number}, {reason}. To skip it, pass skip_bad=True.")
         if self._append_skipped is None:
             self._append_skipped = self.enter_context(self._folder.create(self._skipped_name))
             self.state["skipped_list"] = self._skipped_name
@@ -171,9 +161,8 @@ class _Share(ExitStack):
     def _batches(self, entries: Iterator[_Entry]) -> Generator[list[_Entry], None, None]:
         """Yield the documents that are not stored yet, having checked those that are."""
         changed = ChangedError(
-            f"{self._folder.url()} holds an interrupted job, which cannot continue because text "
-            "that it has already tokenized has changed. Run it as it was, or start again with "
-            "overwrite=True."
+            f"{self._folder.url()} holds an interrupted job, but text that it has stored has "
+            "changed. Run it as it was, or start again with overwrite=True."
         )
         most_chars = min(BATCH_CHARS, step_chars() * (2 if isinstance(self._engine, Fast) else 1))
         documents_per_record = 2 if self._recipe.kind == "pairs" else 1
@@ -208,7 +197,7 @@ class _Share(ExitStack):
             names = enumerate(self._recipe.options.keep)
             columns = {name: [entry.kept[place] for entry in entries] for place, name in names}
             num_shards, first = len(split.writer.shards), split.writer.num_documents
-            split.writer.add(lengths, shards.reader_of(ids, mask), columns)
+            split.writer.add(lengths, reader_of(ids, mask), columns)
             if len(split.writer.shards) > num_shards:
                 # A shard is completed by the first document that does not fit in it.
                 unstored = entries[split.writer.num_stored - first]

@@ -4,12 +4,13 @@ import os
 import pickle
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, TypeAlias
 
-from streamtok.prepare.tokenizing.inputs import Input, find_inputs, stored_split
+from streamtok.prepare.tokenizing.inputs import Advance, Input, find_inputs, stored_split
 from streamtok.prepare.tokenizing.options import Options
 from streamtok.prepare.tokenizing.readers import WHOLE, FileReader, Reading, Records
 from streamtok.prepare.writer.documents import is_dataset
@@ -59,11 +60,11 @@ class GivenReader:
     unit, num_before = "record", 0
 
     def __init__(self, source: Given, share: range, reading: Reading) -> None:
-        self._source, self._share, self._reading = source, share, reading
+        self.source, self._share, self._reading = source, share, reading
         self.name = f"The {source.split} records" if source.split else "The source"
 
-    def records(self, advance: Callable[[float], None]) -> Records:
-        records, start, stop = self._source.records, self._share.start, self._share.stop
+    def records(self, advance: Advance) -> Records:
+        records, start, stop = self.source.records, self._share.start, self._share.stop
         if is_dataset(records):
             table = records.select(range(len(records))[start:stop])
             if table.format["type"] != "custom":
@@ -77,10 +78,7 @@ class GivenReader:
             yield number, dict(record) if isinstance(record, Mapping) else record
 
 
-def reader_of(source: Source, share: range, reading: Reading) -> FileReader | GivenReader:
-    if isinstance(source, Input):
-        return FileReader(source, share, reading)
-    return GivenReader(source, share, reading)
+Readers: TypeAlias = Iterator[FileReader | GivenReader]
 
 
 def find_sources(
@@ -93,13 +91,13 @@ def find_sources(
     splits = source.values() if isinstance(source, Mapping) else []
     is_table = hasattr(source, "columns") or not all(hasattr(each, "features") for each in splits)
     if is_table or isinstance(source, bytes) or not isinstance(source, Iterable):
-        raise TypeError(
-            f"source must be paths, dicts, a Dataset or a DatasetDict, not {type(source).__name__}."
-        )
-    if isinstance(source, Iterator):
-        # Copied, because a generator may fill the same dict again.
+        raise TypeError(f"source must be paths, records or a Dataset, not {type(source).__name__}.")
+    head = None
+    # Any other iterable may be a generator in a wrapper, such as tqdm, and so is read only once.
+    if not (isinstance(source, Sequence | Mapping) or hasattr(source, "features")):
+        # Copied, because a generator may fill the same objects again.
         source = (dict(record) if isinstance(record, Mapping) else record for record in source)
-        head = [*islice(source, _FIRST_RECORDS)]
+        head = [*map(deepcopy, islice(source, _FIRST_RECORDS))]
         source = chain(head, source)
         source = [*source] if head and isinstance(head[0], os.PathLike) else source
     if isinstance(source, list | tuple) and source and isinstance(source[0], str | os.PathLike):
@@ -110,36 +108,33 @@ def find_sources(
         raise ValueError("splits= names files, but the source is records. Pass a DatasetDict.")
     if isinstance(source, Mapping):
         return [Given(records, stored_split(name)) for name, records in source.items()], {}
-    if not isinstance(source, Iterator):
-        return [Given(source)], {}
     # Only its records can tell a rank whether what another has stored is what it was given.
-    return [Given(Spooled(source)) if options.is_shared else Given(source, head=head)], {}
+    return [Given(Spooled(source)) if head and options.is_shared else Given(source, head=head)], {}
 
 
 def first_records(sources: Sequence[Source], reading: Reading) -> list[Any]:
-    for source in sources:
-        if isinstance(source, Input) and source.format == "text":
+    for reader in readers_of(sources, reading, 0, 1):
+        if isinstance(reader.source, Input) and reader.source.format == "text":
             break
-        if isinstance(source, Given) and source.head is not None:
-            return source.head
-        records = reader_of(source, WHOLE, reading).records(lambda amount: None)
+        if isinstance(reader.source, Given) and reader.source.head is not None:
+            return reader.source.head
+        records = reader.records(lambda amount: None)
         if head := [record for _, record in islice(records, _FIRST_RECORDS)]:
             return head
     return []
 
 
-def shares(sources: Sequence[Source], number: int, num_parts: int) -> list[tuple[Source, range]]:
-    """Return a part's ranges of the sources. Parts in order give the sources in order."""
-    if num_parts == 1:
-        return [(source, WHOLE) for source in sources]
+def readers_of(sources: Sequence[Source], reading: Reading, part: int, parts: int) -> Readers:
+    """Yield a reader for each of a part's ranges. Parts in order give the sources in order."""
     sizes = [max(1, source.size) for source in sources]
-    start, stop = (sum(sizes) * each // num_parts for each in (number, number + 1))
-    found: list[tuple[Source, range]] = []
+    start, stop = (sum(sizes) * each // parts for each in (part, part + 1))
     for source, size in zip(sources, sizes, strict=True):
-        if share := range(max(start, 0), min(stop, size)):
-            found.append((source, share))
+        share = WHOLE if parts == 1 else range(max(start, 0), min(stop, size))
+        if share and isinstance(source, Input):
+            yield FileReader(source, share, reading)
+        elif share and isinstance(source, Given):
+            yield GivenReader(source, share, reading)
         start, stop = start - size, stop - size
-    return found
 
 
 def _rows(columns: Mapping[str, Any]) -> Iterator[dict[str, Any]]:

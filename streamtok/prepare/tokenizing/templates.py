@@ -64,9 +64,8 @@ class Template:
     def source(self, settings: dict[str, Any]) -> str:
         if not self._exists:
             raise DataError(
-                f"The records are conversations, but {self._tokenizer.name!r} has no chat "
-                "template. Use the tokenizer of an instruction-tuned model, or pass "
-                "one as chat_template=. To store one field as plain text, name it with field=."
+                f"{self._tokenizer.name!r} has no chat template, which these conversations need. "
+                "Pass chat_template=, a chat model's tokenizer, or field= to store plain text."
             )
         return self._loaded.get_chat_template(self._text, settings.get("tools"))
 
@@ -138,9 +137,8 @@ class Template:
         end = self.token.search(after_answer)
         if end is None or re.search(r"[<\[]", after_answer[: end.start()]):
             raise DataError(
-                f"The chat template follows an answer with {after_answer[:60]!r}. That end of "
-                f"turn is not one token of {self._tokenizer.name!r}, so generation would not stop. "
-                "Add it to the tokenizer as a special token, or use another template."
+                f"The template ends an answer with {after_answer[:60]!r}, which is not one token, "
+                "so generation would not stop. Make it a special token, or change chat_template=."
             )
         return end
 

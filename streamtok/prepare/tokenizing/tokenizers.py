@@ -37,12 +37,11 @@ class Tokenizer:
 
     def text_of(self, ids: Sequence[int], *separators: int | None) -> str:
         """Decode a corpus's ids. Only its separators may lie outside the vocabulary."""
-        for id in ids:
-            if id not in separators and not 0 <= id < self.vocab_size:
-                raise DataError(
-                    f"The corpus holds the id {id}, but {self.name!r} has only "
-                    f"{self.vocab_size:,} tokens. Check tokenizer= and dtype=."
-                )
+        if beyond := [id for id in ids if id not in separators and not 0 <= id < self.vocab_size]:
+            raise DataError(
+                f"The corpus holds the id {beyond[0]}, but {self.name!r} has only "
+                f"{self.vocab_size:,} tokens. Check tokenizer= and dtype=."
+            )
         if self.loaded is None:
             return bytes(id for id in ids if id < 256).decode(errors="replace")
         return self.loaded.backend_tokenizer.decode(list(ids), skip_special_tokens=False)
@@ -66,9 +65,7 @@ def load_tokenizer(source: Any, *, download: bool = True) -> Tokenizer:
     elif isinstance(source, PreTrainedTokenizerBase):
         name, loaded = source.name_or_path or "unnamed", source
     else:
-        raise TypeError(
-            f"tokenizer must be a name, a path or a tokenizer, not {type(source).__name__}."
-        )
+        raise TypeError(f"tokenizer must be a name, a path or a tokenizer, not {type(source)}.")
     if not hasattr(loaded, "backend_tokenizer"):
         raise DataError(
             f"{name!r} is a {type(loaded).__name__}, which the tokenizers library does not run. "
@@ -149,10 +146,10 @@ class Specials:
     """
 
     def __init__(self, tokens: Mapping[int, str], *, parse: bool) -> None:
-        self._secret = secrets.token_hex(8)
+        secret = secrets.token_hex(8)
         # A token of one character is how that character is written.
         self._tokens = {} if parse else {id: text for id, text in tokens.items() if len(text) > 1}
-        self._spellings = {text: f"<{self._secret}{id}>" for id, text in self._tokens.items()}
+        self._spellings = {text: f"<{secret}{id}>" for id, text in self._tokens.items()}
         longest_first = sorted(self._spellings, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, longest_first)) or r"\A(?!)")
         self._shield = secrets.token_hex(8)
@@ -164,26 +161,19 @@ class Specials:
         """Break up the tokens that a JSON value quotes, so that `meant` passes over them."""
         if isinstance(value, str):
             while self.are_in(value):  # Tokens may overlap.
-                value = self._pattern.sub(self._broken_up, value)
+                value = self._pattern.sub(lambda hit: hit[0][0] + self._shield + hit[0][1:], value)
             return value
         if isinstance(value, dict):
             return {self.shielded(key): self.shielded(item) for key, item in value.items()}
-        return [*map(self.shielded, value)] if isinstance(value, list) else value
-
-    def _broken_up(self, token: re.Match[str]) -> str:
-        return token[0][0] + self._shield + token[0][1:]
+        return [*map(self.shielded, value)] if isinstance(value, list | tuple) else value
 
     def meant(self, text: str) -> str:
         """Respell the tokens in a template's output, and restore the text that was shielded."""
-        if not self._tokens:
-            return text
         respelt = self._pattern.sub(lambda token: self._spellings[token[0]], text)
         return respelt.replace(self._shield, "")
 
     def respelt(self, spec: str) -> str:
         """Return a `tokenizer.json` that knows these tokens by their new spellings alone."""
-        if not self._tokens:
-            return spec
         fields = json.loads(spec)
         model = fields["model"]
         by_id = {id: self._spellings[text] for id, text in self._tokens.items()}

@@ -157,8 +157,7 @@ def _refuse_padded(documents: Documents, options: OpenOptions) -> None:
     if pad_id is not None:
         raise DataError(
             f"The documents all have {lengths[0]:,} tokens, and look padded with the id {pad_id}. "
-            "Remove the padding, or give each an attention_mask that is 0 there. To train on every "
-            "token, pass mask=False."
+            "Remove the padding, mark it in an attention_mask, or train on it with mask=False."
         )
 
 
@@ -202,15 +201,11 @@ def _is_tokens_and_mask(value: Any) -> bool:
 
 
 def _as_ids(values: Any, label: str) -> NDArray[Any]:
-    try:
-        ids = np.asarray(values)
-    except ValueError:  # Rows of unequal length.
-        ids = np.empty((0, 0))
+    ids = np.asarray(values)
     if ids.ndim != 1:
         raise TypeError(
-            f"{label}, of type {type(values).__name__}, is neither token ids in one dimension nor "
-            "a (tokens, mask) tuple. For tokens that are not in documents, pass one flat array. "
-            "For text, use `streamtok tokenize`."
+            f"{label}, a {type(values).__name__}, is neither ids in one dimension nor a (tokens, "
+            "mask) tuple. Without documents, pass one flat array. For text, use st.tokenize."
         )
     if len(ids) == 0:
         return np.empty(0, np.uint8)

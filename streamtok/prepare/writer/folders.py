@@ -76,11 +76,7 @@ class Folder:
         with self._reporting(name):
             self._make_parent(name)
             file = self._filesystem.open(self._address(name), "wb")
-
-        def append(data: bytes | memoryview) -> None:
-            with self._reporting(name):
-                file.write(data)
-
+        append = self._reporting(name)(file.write)
         try:
             yield append
             with self._reporting(name):
@@ -133,11 +129,13 @@ class Folder:
         with self._reporting(name), contextlib.suppress(FileNotFoundError):
             self._filesystem.rm_file(self._address(name))
 
-    def move_all(self, moves: Mapping[str, str]) -> None:
-        self._for_each(lambda old_name: self.move(old_name, moves[old_name]), moves)
-
     def remove_all(self, names: Iterable[str]) -> None:
-        self._for_each(self.remove, names)
+        self.for_each(self.remove, names)
+
+    def for_each(self, work: Callable[..., None], *arguments: Iterable[str]) -> None:
+        with ThreadPoolExecutor(_CALLS_AT_ONCE) as threads:
+            run = threads.map if self._filesystem.async_impl else map
+            list(run(work, *arguments))
 
     def remove_if_empty(self, subfolder: str) -> None:
         if self.store.is_local:  # Buckets have no folders.
@@ -147,11 +145,6 @@ class Folder:
     @cached_property
     def _filesystem(self) -> Any:
         return open_filesystem(self.store)
-
-    def _for_each(self, work: Callable[[str], None], names: Iterable[str]) -> None:
-        with ThreadPoolExecutor(_CALLS_AT_ONCE) as threads:
-            run = threads.map if self._filesystem.async_impl else map
-            list(run(work, names))
 
     def _address(self, name: str) -> str:
         return self._filesystem._strip_protocol(f"{self.store.protocol}://{self.path}/{name}")

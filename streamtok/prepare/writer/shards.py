@@ -2,7 +2,7 @@
 
 import hashlib
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, TypeAlias
 
@@ -20,6 +20,7 @@ Chunk: TypeAlias = tuple[NDArray[Any], NDArray[Any] | None]
 """Tokens, and their mask if there is one."""
 Reader: TypeAlias = Callable[[int, int], Chunk]
 """Returns tokens `start` to `stop` of what is being added."""
+Create: TypeAlias = Callable[[str], AbstractContextManager[Append]]
 Columns: TypeAlias = Mapping[str, Any]
 """For each name, a list or an array of one value for each document."""
 
@@ -27,10 +28,7 @@ CHUNK_TOKENS = 1 << 24
 """Large, since each read of a corpus that is being copied opens a connection."""
 _MEGATRON_CODES = {"uint8": 1, "int32": 4, "int64": 5, "uint16": 8}
 _FAIRSEQ_UINT32 = 9
-_PAIRS = (
-    "Pairs need an even number of documents, chosen and then rejected, each with a mask that "
-    "marks its answer."
-)
+_PAIRS = "Pairs need two documents each, chosen and then rejected, with masks of their answers."
 
 
 def check_num_shards(count: int) -> None:
@@ -50,12 +48,7 @@ class ShardWriter(ExitStack):
         num_documents: How many documents have been added, those of the first shards included.
     """
 
-    def __init__(
-        self,
-        manifest: Manifest,
-        shard_tokens: int,
-        create: Callable[[str], AbstractContextManager[Append]],
-    ) -> None:
+    def __init__(self, manifest: Manifest, shard_tokens: int, create: Create) -> None:
         super().__init__()
         self.shards = [*manifest.shards]
         self.num_documents = self.num_stored
@@ -74,14 +67,12 @@ class ShardWriter(ExitStack):
     def add(self, lengths: NDArray[np.int64], read: Reader, columns: Columns) -> None:
         """Add whole documents. One that does not fit starts a new shard, and is never split."""
         if lengths.max(initial=0) > MAX_SEQUENCE_TOKENS:
-            raise DataError(
-                f"Document {self.num_documents + int(lengths.argmax()):,} has {lengths.max():,} "
-                f"tokens, over the limit of {MAX_SEQUENCE_TOKENS:,}. Split it."
-            )
-        if len(lengths) % self._together:
+            number = self.num_documents + int(lengths.argmax())
+            raise DataError(f"Document {number:,} has too many tokens for an index. Split it.")
+        together = self._together
+        if len(lengths) % together:
             raise DataError(_PAIRS)
         ends = np.cumsum(lengths)
-        together = self._together
         cuts = ends[together - 1 :: together]  # Where a shard may end: never inside a pair.
         first = start = 0
         while first < len(lengths):
@@ -120,8 +111,7 @@ class ShardWriter(ExitStack):
             return
         check_num_shards(len(self.shards) + 1)
         self._write("bin", b"")
-        for data in _megatron_index(lengths, self._dtype, self._highest_id):
-            self._write("idx", data)
+        self._write_index(lengths)
         columns = []
         for name, (encoded, kinds) in self._columns.items():
             line = b"[%b]\n" % b",".join(encoded)
@@ -142,13 +132,21 @@ class ShardWriter(ExitStack):
         self._columns: dict[str, tuple[list[bytes], set[str]]] = {}
         self._num_tokens = self._num_trained = self._highest_id = 0
 
+    def _write_index(self, lengths: NDArray[np.int32]) -> None:
+        # Megatron has no uint32. Below 2**31 int32 has the same bytes; above, a code it refuses.
+        as_uint32 = _MEGATRON_CODES["int32"] if self._highest_id < 1 << 31 else _FAIRSEQ_UINT32
+        code = _MEGATRON_CODES.get(self._dtype.name, as_uint32)
+        header = struct.pack("<9sQBQQ", b"MMIDIDX\0\0", 1, code, len(lengths), len(lengths) + 1)
+        offsets = (np.cumsum(lengths, dtype=np.int64) - lengths) * self._dtype.itemsize
+        self._write("idx", header + lengths.tobytes() + offsets.astype("<i8").tobytes())
+        self._write("idx", np.arange(len(lengths) + 1, dtype="<i8").tobytes())
+
     def _add_values(self, name: str, values: Any) -> None:
         try:
             data, kinds = layout.encode_values(values)
         except (TypeError, ValueError) as error:
             raise DataError(
-                f"The field {name!r} cannot be kept: {error}. A column holds numbers, text, "
-                "booleans, dates, or lists and dicts of those."
+                f"The field {name!r} cannot be kept: {error}. Convert it to one of JSON's types."
             ) from error
         encoded, known_kinds = self._columns.setdefault(name, ([], set()))
         encoded.append(data)
@@ -214,16 +212,3 @@ class _CheckedFile:
 
     def record(self) -> dict[str, Any]:
         return {"bytes": self._size, "sha256": self._hash.hexdigest()}
-
-
-def _megatron_index(
-    lengths: NDArray[np.int32], dtype: np.dtype[Any], highest_id: int
-) -> Iterator[bytes]:
-    """Yield the index of a shard that has one sequence for each document."""
-    # Megatron has no uint32. Below 2**31 int32 has the same bytes; above, use a code it refuses.
-    as_uint32 = _MEGATRON_CODES["int32"] if highest_id < 1 << 31 else _FAIRSEQ_UINT32
-    code = _MEGATRON_CODES.get(dtype.name, as_uint32)
-    header = struct.pack("<9sQBQQ", b"MMIDIDX\0\0", 1, code, len(lengths), len(lengths) + 1)
-    yield header + lengths.tobytes()
-    yield ((np.cumsum(lengths, dtype=np.int64) - lengths) * dtype.itemsize).astype("<i8").tobytes()
-    yield np.arange(len(lengths) + 1, dtype="<i8").tobytes()

@@ -7,24 +7,15 @@ one that lacks some, since that has either not begun or ended.
 """
 
 import json
-import os
 import re
-import secrets
-import socket
-import threading
-import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-from streamtok.errors import DataError, StorageError
+from streamtok.errors import DataError
 from streamtok.formats.layout import SWAPPING_SUFFIX, UNFINISHED_SUFFIX
 from streamtok.prepare.writer.folders import Folder
-
-POLL_S, BEAT_S, SILENT_S = 0.5, 5.0, 30.0
-_tokens_in_use: set[str] = set()
-_UNKNOWN_MACHINE = secrets.token_hex(8)
+from streamtok.prepare.writer.locks import locked
 
 
 class Drafts(NamedTuple):
@@ -128,7 +119,7 @@ def complete_swaps(folder: Folder, names: Sequence[str]) -> None:
 def _carry_out(folder: Folder, plan: SwapPlan, marked: list[str]) -> None:
     if len(marked) == len(plan.names):
         drafts = Drafts(folder, plan.names[0])
-        folder.move_all({drafts.path(draft): file for draft, file in plan.moves.items()})
+        folder.for_each(folder.move, map(drafts.path, plan.moves), plan.moves.values())
         folder.remove_all(plan.removed)
         for file, text in plan.texts.items():
             folder.put(file, text.encode())
@@ -147,71 +138,3 @@ def _locks(folder: Folder, names: Sequence[str]) -> Iterator[None]:
 
 def _markers(names: Sequence[str]) -> list[str]:
     return [name + SWAPPING_SUFFIX for name in names]
-
-
-@contextmanager
-def locked(folder: Folder, file: str, *, is_advisory: bool = False) -> Iterator[None]:
-    """Hold a lock: a file that is created only if there is none, which its holder keeps changing.
-
-    A holder that falls silent may only have stalled, and no store can refuse what it does on
-    waking. So its lock is removed only if its process is known to have ended, or else by the user.
-    One that `is_advisory` only saves work, so it is taken from a silent holder.
-    """
-    token, is_over = secrets.token_hex(8), threading.Event()
-    ours = f"{_machine()}\n{os.getpid()}\n{token}\n"
-
-    def beat() -> None:
-        while not is_over.wait(BEAT_S):
-            with suppress(StorageError):  # The work itself will say if the folder has gone.
-                folder.put(file, f"{ours}{time.ctime()}".encode())
-
-    with ExitStack() as stack:
-        _tokens_in_use.add(token)
-        stack.callback(_tokens_in_use.remove, token)
-        _take(folder, file, ours.encode(), is_advisory)
-        stack.callback(folder.remove, file)
-        thread = threading.Thread(target=beat, name="streamtok-lock", daemon=True)
-        thread.start()
-        stack.callback(thread.join)
-        stack.callback(is_over.set)
-        yield
-
-
-def _take(folder: Folder, file: str, ours: bytes, is_advisory: bool) -> None:
-    seen, seen_at = None, time.monotonic()
-    while (holder := folder.read(file) or folder.put_first(file, ours)) != ours:
-        if holder != seen:
-            seen, seen_at = holder, time.monotonic()
-        is_silent = time.monotonic() - seen_at > SILENT_S
-        if holder is not None and (_has_ended(holder) or (is_silent and is_advisory)):
-            # One at a time, or the second to remove it would remove the lock of the first.
-            with locked(folder, f"{file}~", is_advisory=is_advisory):
-                if folder.read(file) == holder:
-                    folder.remove(file)
-        elif is_silent:
-            raise StorageError(
-                f"{folder.url(file)} is the lock of a writer that has stalled or was killed. Make "
-                "sure that it is no longer running, delete that file, and run this write again."
-            )
-        else:
-            time.sleep(POLL_S)
-
-
-def _has_ended(holder: bytes) -> bool:
-    match holder.decode(errors="replace").split("\n"):
-        case [machine, pid, token, _] if machine == _machine():
-            if int(pid) == os.getpid():
-                return token not in _tokens_in_use
-            try:
-                os.kill(int(pid), 0)
-            except OSError as error:
-                return isinstance(error, ProcessLookupError)
-    return False
-
-
-def _machine() -> str:
-    """Name the processes that this one can see. Machines and containers may share a host name."""
-    with suppress(OSError):
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
-    return _UNKNOWN_MACHINE

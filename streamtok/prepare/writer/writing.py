@@ -86,9 +86,8 @@ def write(
     is_table = hasattr(documents, "columns") and hasattr(documents, "shape")
     if is_table or isinstance(documents, str | bytes | os.PathLike | Mapping):
         raise TypeError(
-            "documents must be an iterable of token sequences or of dicts, or an array, not "
-            f"{type(documents).__name__}. Of a table, pass its rows as dicts. Of a DatasetDict, "
-            "pass one split."
+            f"documents must be lists of ids, dicts or an array, not {type(documents).__name__}. "
+            "Of a table, pass its rows as dicts. Of a DatasetDict, pass one split."
         )
     if keep is not None:
         keep = [keep] if isinstance(keep, str) else [*dict.fromkeys(keep)]
@@ -124,10 +123,7 @@ def refuse_own_folder(corpus: Corpus, destination: Folder) -> None:
     # Folders are read recursively, so one further up would hold the tokens twice too.
     inside = f"{resolve(destination.url())}/"
     if any(f"{resolve(folder)}/".startswith(inside) for folder in folders):
-        raise ValueError(
-            f"{destination.url()} holds the corpus that is being copied, which would be replaced "
-            "or else be there twice. Write to another folder."
-        )
+        raise ValueError(f"{destination.url()} holds what is being copied. Use another folder.")
 
 
 def described_like(corpus: Corpus, manifest: Manifest) -> Manifest:
@@ -173,8 +169,7 @@ async def _fetch(corpus: Corpus, start: int, stop: int, session: Session) -> Chu
 
 async def _check_source(corpus: Corpus, session: Session) -> None:
     """Compare the checksums that reading does not, or the copy would give damage new ones."""
-    stored = stored_corpus(corpus).shards
-    unchecked = [shard for shard in stored if not shard.checks_reads]
+    unchecked = [shard for shard in stored_corpus(corpus).shards if not shard.checks_reads]
     digests = [*chain.from_iterable(await find_digests(unchecked, session))]
 
     async def check(digest: Digest) -> None:

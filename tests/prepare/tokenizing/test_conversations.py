@@ -192,7 +192,7 @@ REFUSED = {
         QWEN.replace("+ m.content }}", "+ m.content[:4] }}"),
         chat("u:abcdef", "a:b"),
     ),
-    'message from "robot"': (GEMMA, [{"role": "robot", "content": "a"}]),
+    'the role "robot"': (GEMMA, [{"role": "robot", "content": "a"}]),
     "content, not text": (GEMMA, [{"role": "user", "content": 5}]),
 }
 

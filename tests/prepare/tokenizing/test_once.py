@@ -10,8 +10,9 @@ import pytest
 
 import streamtok as st
 from streamtok.prepare.tokenizing import job, once
-from streamtok.prepare.writer import swap
+from streamtok.prepare.writer import locks
 from tests.prepare.tokenizing.helpers import chat, jsonl, texts_in
+from tests.prepare.writer.helpers import Killed, kill_before
 
 
 @pytest.fixture
@@ -128,6 +129,81 @@ def test_a_generator_may_fill_one_dict_again(out):
     assert texts_in(out) == ["one", "two"]
 
 
+def test_a_generator_may_fill_the_lists_in_its_records_again(out):
+    def records(tags):
+        for tags[0] in range(100):
+            yield {"text": "one", "tags": tags}
+
+    st.tokenize(records([0]), out, tokenizer="bytes", keep="tags")
+    assert [*st.open_corpus(out).column("tags")] == [[number] for number in range(100)]
+
+
+@pytest.mark.parametrize("world_size", ["1", "2"])
+def test_a_generator_in_a_wrapper_loses_no_record(out, monkeypatch, world_size):
+    class ProgressBar:
+        def __init__(self, records):
+            self.records = records
+
+        def __iter__(self):
+            return (record for record in self.records)
+
+    monkeypatch.setenv("WORLD_SIZE", world_size)
+    texts = [f"{number}" for number in range(200)]
+    st.tokenize(ProgressBar(iter(texts)), out, tokenizer="bytes")
+    assert texts_in(out) == texts
+
+
+def once_after(module, name, act, monkeypatch):
+    """Call `act` when a function first returns."""
+    real = getattr(module, name)
+
+    def followed(*arguments, **options):
+        monkeypatch.setattr(module, name, real)
+        result = real(*arguments, **options)
+        act()
+        return result
+
+    monkeypatch.setattr(module, name, followed)
+
+
+@pytest.mark.parametrize("rivals_part", [None, "0/2"])
+def test_a_part_that_has_lost_its_job_does_not_report_success(out, monkeypatch, rivals_part):
+    run = partial(st.tokenize, folder=out, tokenizer="bytes")
+    rival = partial(run, [{"text": "theirs"}] * 2, part=rivals_part, overwrite=True)
+    once_after(job, "write_share", rival, monkeypatch)
+    with pytest.raises(st.StorageError, match="Another writer"):
+        run([{"text": "ours"}] * 2, part="0/2")
+    if rivals_part:
+        rival(part="1/2")
+    assert texts_in(out) == ["theirs"] * 2
+
+
+def test_a_part_whose_job_another_part_has_just_completed_reports_the_corpus(out, monkeypatch):
+    run = partial(st.tokenize, [{"text": "one"}, {"text": "two"}], out, tokenizer="bytes")
+    once_after(job, "write_share", partial(run, part="1/2"), monkeypatch)
+    report = run(part="0/2")
+    assert (report.num_records, len(report.corpora), report.missing_parts) == (2, 1, [])
+    assert texts_in(out) == ["one", "two"]
+
+
+@pytest.mark.parametrize("marker", ["train.swapping", "val.swapping"])
+def test_a_rank_does_not_return_while_a_swap_keeps_readers_out(out, monkeypatch, runs, marker):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    texts = [f"{number}" for number in range(20)]
+    rank = partial(st.tokenize, [{"text": text} for text in texts], out, tokenizer="bytes")
+
+    def other_rank_stops_with_the_receipt_in_place():
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+            kill_before("remove", marker, patch)
+            rank(val_fraction=0.5)
+        assert (out / ".train.tokenized").exists() and (out / marker).exists()
+
+    once_after(once, "complete_swaps", other_rank_stops_with_the_receipt_in_place, monkeypatch)
+    rank(val_fraction=0.5)
+    assert {*texts_in(out, split="train"), *texts_in(out, split="val")} == {*texts}
+    assert len(runs) == 1
+
+
 def test_parts_that_start_and_finish_together_all_succeed(out):
     records = [{"text": f"{number}"} for number in range(24)]
     with ThreadPoolExecutor(8) as parts:
@@ -148,7 +224,7 @@ def test_every_rank_hears_of_a_bad_record(out, monkeypatch):
 
 def test_ranks_that_were_killed_do_not_hold_up_the_next_run(save, out, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setattr(swap, "SILENT_S", 0.4)
+    monkeypatch.setattr(locks, "SILENT_S", 0.4)
     save("out/.train.tokenizing", b"killed")
     save("out/.train.tokenizing~", b"killed while taking over")
     st.tokenize([{"text": "one"}], out, tokenizer="bytes")

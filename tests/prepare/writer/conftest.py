@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from streamtok.prepare.writer import swap
+from streamtok.prepare.writer import locks
 
 
 @pytest.fixture(params=["local", "s3"])
@@ -22,10 +22,10 @@ def _no_waiting_for_the_disk(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _no_waiting_for_a_lock(monkeypatch):
-    monkeypatch.setattr(swap, "POLL_S", 0.002)
+    monkeypatch.setattr(locks, "POLL_S", 0.002)
 
 
 @pytest.fixture
 def impatient(monkeypatch):
     """A writer that finds a lock held takes the holder for stalled at once."""
-    monkeypatch.setattr(swap, "SILENT_S", 0.001)
+    monkeypatch.setattr(locks, "SILENT_S", 0.001)

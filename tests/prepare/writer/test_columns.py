@@ -66,7 +66,7 @@ def test_what_cannot_be_kept_or_found_is_named(tmp_path):
         st.write(tmp_path, [{"tokens": [1], "x": 1}, {"tokens": [1]}], dtype="uint8", keep=["x"])
     with pytest.raises(st.DataError, match="Document 0 has no x"):
         st.write(tmp_path, [[1]], dtype="uint8", keep=["x"])
-    with pytest.raises(st.DataError, match=r"no column 'y'\. It has x"):
+    with pytest.raises(st.DataError, match=r"no column 'y'\. The choices are x"):
         write(tmp_path, [1]).column("y")
     with pytest.raises(st.DataError, match="no column 'x'"):
         st.open_corpus(tmp_path, document_index=False, eos_id=0).column("x")

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import streamtok as st
-from streamtok.prepare.writer import swap
+from streamtok.prepare.writer import locks
 from tests.prepare.writer.helpers import Killed, names_in, seen, wrap_methods
 from tests.prepare.writer.test_rivals import SMALL, succeeds
 
@@ -65,7 +65,7 @@ def write_in_turns(folder, seed, overwrite):
         return turns.run(number, lambda: succeeds(folder, WRITES[number], overwrite=overwrite))
 
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(len(WRITES)) as writers:
-        patch.setattr(swap, "POLL_S", 0)
+        patch.setattr(locks, "POLL_S", 0)
         calls = ("files", "read", "create", "put", "put_first", "move", "remove")
         wrap_methods(patch, turns.before, *calls)
         return [*writers.map(write, range(len(WRITES)))]

@@ -9,14 +9,14 @@ from unittest.mock import Mock
 import pytest
 
 import streamtok as st
-from streamtok.prepare.writer import swap
+from streamtok.prepare.writer import locks
 from streamtok.prepare.writer.folders import open_folder
 from tests.prepare.writer.helpers import contents, names_in, seen
 
 HOLDER = """
 import sys
 from streamtok.prepare.writer.folders import open_folder
-from streamtok.prepare.writer.swap import locked
+from streamtok.prepare.writer.locks import locked
 with locked(open_folder(sys.argv[1], None), ".train.lock"):
     print(flush=True)
     input()
@@ -48,20 +48,20 @@ def test_a_holder_in_another_container_of_this_name_is_not_taken_for_dead(
 ):
     """Its process id, which is ours, says nothing here. Nor does it where /proc is hidden."""
     with monkeypatch.context() as patch:
-        patch.setattr(swap.os, "readlink", Mock(side_effect=namespaces[:1]))
-        patch.setattr(swap, "_UNKNOWN_MACHINE", "another process's")
-        with swap.locked(open_folder(tmp_path, None), ".train.lock"):
+        patch.setattr(locks.os, "readlink", Mock(side_effect=namespaces[:1]))
+        patch.setattr(locks, "_UNKNOWN_MACHINE", "another process's")
+        with locks.locked(open_folder(tmp_path, None), ".train.lock"):
             holder = (tmp_path / ".train.lock").read_bytes()
     (tmp_path / ".train.lock").write_bytes(holder)
-    monkeypatch.setattr(swap.os, "readlink", Mock(side_effect=itertools.repeat(namespaces[1])))
+    monkeypatch.setattr(locks.os, "readlink", Mock(side_effect=itertools.repeat(namespaces[1])))
     with pytest.raises(st.StorageError, match="delete that file"):
         st.write(tmp_path, [[1]], dtype="uint16")
 
 
 def test_a_holder_that_is_alive_is_waited_for_however_long_it_takes(tmp_path, monkeypatch):
-    monkeypatch.setattr(swap, "BEAT_S", 0.05)
-    monkeypatch.setattr(swap, "SILENT_S", 2)
-    with ThreadPoolExecutor() as threads, swap.locked(open_folder(tmp_path, None), ".train.lock"):
+    monkeypatch.setattr(locks, "BEAT_S", 0.05)
+    monkeypatch.setattr(locks, "SILENT_S", 2)
+    with ThreadPoolExecutor() as threads, locks.locked(open_folder(tmp_path, None), ".train.lock"):
         write = threads.submit(st.write, tmp_path, [[1]], dtype="uint16")
         time.sleep(2.5)
         assert not write.done()
@@ -72,12 +72,12 @@ def test_a_holder_that_is_alive_is_waited_for_however_long_it_takes(tmp_path, mo
 def test_of_many_who_find_a_dead_lock_one_holds_it_at_a_time(place):
     url, options = place
     folder, inside = open_folder(url, options.get("storage_options")), threading.Lock()
-    with swap.locked(folder, "lock"):
+    with locks.locked(folder, "lock"):
         dead = folder.read("lock")
     folder.put("lock", dead)
 
     def is_alone(_):
-        with swap.locked(folder, "lock"):
+        with locks.locked(folder, "lock"):
             if alone := inside.acquire(blocking=False):
                 folder.files()
                 inside.release()

@@ -133,7 +133,7 @@ def test_a_corpus_is_copied_with_its_documents_and_mask_but_never_onto_itself(tm
         (["some text"], TypeError, "For text"),
         ([[[1, 2], [3, 4]]], TypeError, "one dimension"),
         (iter([1, 2]), TypeError, "flat array"),
-        ("train.bin", TypeError, "iterable of token sequences"),
+        ("train.bin", TypeError, "lists of ids, dicts or an array"),
     ],
 )
 def test_bad_documents_are_refused_and_leave_nothing(tmp_path, documents, error, message):
