@@ -200,7 +200,7 @@ def test_tokens_that_start_like_gzip_by_chance_are_read(tmp_path):
 @pytest.mark.parametrize("write", [w.raw, w.npy, w.llmc])
 def test_formats_mixed_in_one_folder_are_refused_unless_listed(tmp_path, write):
     files = [w.litpkds(tmp_path / "a.bin", DOCS), write(tmp_path / "b.npy", DOCS)]
-    assert_refused(tmp_path, "pass a list to read both", dtype="uint16")
+    assert_refused(tmp_path, "both in a list", dtype="uint16")
     assert_holds(files, DOCS + DOCS, indexed=False, dtype="uint16")
 
 
@@ -208,7 +208,7 @@ def test_subfolders_may_differ_in_format_but_none_may_be_headerless(tmp_path):
     w.megatron(tmp_path / "a" / "text", DOCS)
     w.datatrove(tmp_path / "b" / "text.ds", DOCS)
     assert_holds(tmp_path, DOCS + DOCS)
-    assert_refused(make(tmp_path, "c/weights"), "pass a list to read both", dtype="uint16")
+    assert_refused(make(tmp_path, "c/weights"), "both in a list", dtype="uint16")
 
 
 def test_a_shard_cut_to_nothing_is_refused_but_a_marker_is_ignored(tmp_path):
