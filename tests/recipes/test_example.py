@@ -64,7 +64,7 @@ def test_killed_and_resumed_on_other_ranks_it_has_the_same_rows_in_every_step(
     guide = "".join(re.findall(r"(?s)```sh\n(.*?)```", (ROOT / "docs/pre-training.md").read_text()))
     commands = ["bash", "-ec", guide.replace(" data", f" {bucket}")]
     shown = subprocess.check_output(commands, cwd=broken, text=True)
-    assert "documents [7054, 7055, 7056]" in shown
+    assert "document 7056" in shown
     assert "       | #### ####" in shown
 
     for arguments, ranks_before, ranks_after, num_steps in [

@@ -15,7 +15,8 @@ from streamtok.formats.base import Claim, Probe, check_size
 from streamtok.formats.layout import MANIFEST_SUFFIX, SHARD_FILE, Manifest, ShardRecord
 from streamtok.formats.readers.megatron import MegatronIndex
 from streamtok.formats.shard import BYTE, Array, DocumentIndex, KeptColumn, Shard, StoredArray
-from streamtok.formats.support.indexes import CheckedArray, StoredEnds
+from streamtok.formats.support.checksums import CheckedArray
+from streamtok.formats.support.indexes import StoredEnds
 from streamtok.storage import File, Store
 
 _MARKERS = (layout.SWAPPING_SUFFIX, layout.UNFINISHED_SUFFIX)

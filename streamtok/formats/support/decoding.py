@@ -21,9 +21,10 @@ from streamtok.concurrency import in_thread
 from streamtok.errors import DataError, StorageError, StreamtokError, printable
 from streamtok.formats.base import HEAD_BYTES, Probe, damaged
 from streamtok.formats.shard import BYTE, CACHE, Array, InPlace, Shard
+from streamtok.formats.support.checksums import CheckedArray
 from streamtok.formats.support.columns import Documents
 from streamtok.formats.support.identity import read_stamp
-from streamtok.formats.support.indexes import CheckedArray, StoredEnds
+from streamtok.formats.support.indexes import StoredEnds
 from streamtok.progress import progress
 from streamtok.storage import File, Read, Session
 from streamtok.storage.kept import kept_as

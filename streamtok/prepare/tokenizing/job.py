@@ -1,20 +1,18 @@
-"""Runs a job, here or on Ray. Its documents depend on the records and the options alone."""
+"""Runs a job. Its documents depend on the records and the options alone."""
 
 import hashlib
 import logging
 import os
-import pickle
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from functools import lru_cache, partial
-from multiprocessing.reduction import ForkingPickler
+from functools import partial
 from typing import Any
 
 from streamtok.corpus.files import splits_in
-from streamtok.errors import StorageError, StreamtokError, name_some, needing_extra
+from streamtok.errors import name_some
 from streamtok.formats.layout import Manifest
+from streamtok.prepare.tokenizing.cluster import count_parts, run_on_ray
 from streamtok.prepare.tokenizing.engines import MismatchError
 from streamtok.prepare.tokenizing.inputs import SKIPPED_SUFFIX, Input
 from streamtok.prepare.tokenizing.once import Outcome, Receipt, digest_of, once
@@ -37,9 +35,6 @@ _FEW_TEXTS = (
     " val_fraction holds out whole texts, and with few it leaves one split empty. For one long "
     "text, pass per_line=True, or hold out its end with `corpus[-n:]`."
 )
-_PART_BYTES, _PART_RECORDS = 256 << 20, 50_000
-_FEWEST_PARTS, _MOST_PARTS = 8, 2048
-_RETRIES = 10
 
 
 def run(
@@ -102,7 +97,7 @@ def _write_parts(job: Job, sources: Sequence[Source], recipe: Recipe) -> list[Re
     def write(numbers: Sequence[int], fast: bool) -> list[Record]:
         write_one = partial(write_share, job, sources=sources, recipe=recipe, fast=fast)
         if options.ray:
-            return _run_on_ray(write_one, job, options.ray)
+            return run_on_ray(write_one, job, options.ray)
         with progress("Tokenizing", size * len(numbers) / job.num_parts or None) as advance:
             try:
                 again = options.overwrite and is_read_once
@@ -155,7 +150,7 @@ def _settings(
     sources: Sequence[Source], recipe: Recipe, splits: list[Manifest], inputs: str | None
 ) -> dict[str, Any]:
     """Return what makes two runs the same job. A lone part checks the text itself as it reads."""
-    num_parts = _count_parts(sources, recipe.options)
+    num_parts = count_parts(sources, recipe.options)
     files = [(s.file.url, s.format, s.split) for s in sources if isinstance(s, Input)]
     options = {k: v for k, v in asdict(recipe.options).items() if k not in _NOT_SETTINGS}
     template = recipe.kind != "text" and recipe.chat_template
@@ -179,61 +174,3 @@ def _summed(states: list[dict[str, Any]]) -> Outcome:
         outcome[key] = dict(sum((Counter(state[key]) for state in states), Counter[str]()))
     lists = [state["skipped_list"] for state in states if state["skipped_list"]]
     return outcome | {"skipped_lists": lists, "engine": states[0]["engine"]}
-
-
-def _count_parts(sources: Sequence[Source], options: Options) -> int:
-    """It depends on the input alone, so that a job can continue on a cluster of another size."""
-    if not options.ray:
-        return options.part[1] if options.part else 1
-    part_size = _PART_BYTES if isinstance(sources[0], Input) else _PART_RECORDS
-    return min(max(_FEWEST_PARTS, sum(each.size for each in sources) // part_size), _MOST_PARTS)
-
-
-def _run_on_ray(write: Callable[[int], Any], job: Job, address: bool | str) -> list[Any]:
-    """Return what `write` gives for each part. Ray starts a task again if its worker is lost."""
-    with needing_extra("ray", "Running on Ray"):
-        import ray
-    with ExitStack() as stack:
-        if not ray.is_initialized():
-            try:
-                where = address if isinstance(address, str) else None
-                ray.init(where, include_dashboard=False, logging_level=logging.WARNING)
-            except (ConnectionError, ValueError) as error:
-                raise StreamtokError(f"Could not reach the Ray cluster: {error}") from error
-            stack.callback(ray.shutdown)
-        remote = ray.remote(num_cpus=1, max_retries=_RETRIES)(_run_part)
-        # This pickler keeps a store's credentials, which the workers need.
-        shared = ray.put(bytes(ForkingPickler.dumps((write, job))))
-        tasks = waiting = [remote.remote(shared, number) for number in range(job.num_parts)]
-        try:
-            with progress("Tokenizing on Ray", len(tasks)) as advance:
-                while waiting:
-                    (done,), waiting = ray.wait(waiting)
-                    if isinstance(failure := ray.get(done), Exception):
-                        raise failure
-                    advance(1)
-            return ray.get(tasks)
-        except ray.exceptions.RayError as error:
-            raise StreamtokError(f"Ray failed. Run the job again to continue. {error}") from error
-        finally:
-            for task in waiting:
-                ray.cancel(task, force=True)
-            ray.wait(waiting, num_returns=len(waiting), timeout=60)
-
-
-@lru_cache(1)
-def _unpickled(shared: bytes) -> Any:
-    """A worker builds the tokenizer once for all its parts."""
-    return pickle.loads(shared)
-
-
-def _run_part(shared: bytes, number: int) -> Any:
-    """Our own errors are returned, so that the user sees them without Ray's wrapping."""
-    os.environ.setdefault("RAYON_NUM_THREADS", "1")  # Ray runs a task for each core.
-    write, job = _unpickled(shared)
-    try:
-        if not job.drafts.files():
-            raise StorageError(f"A worker cannot see {job.folder.url()}. Use shared storage.")
-        return write(number)
-    except (StreamtokError, MismatchError, ValueError) as error:
-        return error

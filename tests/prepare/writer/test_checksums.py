@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import streamtok as st
-from streamtok.formats.support import indexes
+from streamtok.formats.support import checksums
 from tests.prepare.writer.helpers import mask_of
 
 TOKENS = np.arange(300_000) % 50_000
@@ -61,7 +61,7 @@ def test_a_flipped_bit_is_not_trained_on(tmp_path, request, from_bucket):
 
 
 def test_reads_may_start_and_stop_anywhere(tmp_path, monkeypatch):
-    monkeypatch.setattr(indexes, "_PAGE_SPANS", 2)
+    monkeypatch.setattr(checksums, "_PAGE_SPANS", 2)
     write(tmp_path)
     corpus = st.open_corpus(tmp_path)
     for start, stop in [(0, 1), (2047, 2049), (2048, 4096), (4095, 20_000), (299_999, 300_000)]:
