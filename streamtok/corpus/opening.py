@@ -255,7 +255,10 @@ def _check_belonging(match: Match, found: dict[File, Shard]) -> None:
 
 def _array_shard(array: NDArray[Any], dtype: np.dtype[Any] | None, split: object) -> Shard:
     if array.dtype.kind not in "iu" or array.ndim != 1:
-        raise ValueError(f"Pass integers in one dimension, not {array.dtype} of {array.shape}.")
+        raise ValueError(
+            f"Pass integers in one dimension, not {array.dtype} of {array.shape}. To join its "
+            "rows, pass array.reshape(-1)."
+        )
     if split:
         raise ValueError("An array has no splits. Slice the corpus instead: corpus[:n].")
     dtype = dtype or array.dtype.newbyteorder("=")

@@ -49,7 +49,10 @@ def windows(
     stride = checked_int("stride", stride, 1, MAX_TOKENS)
     check_flags(document_masks=document_masks, shift_each_epoch=shift_each_epoch)
     if corpus.num_tokens < (least := seq_len + (stride if shift_each_epoch else 1)):
-        raise DataError(f"seq_len={seq_len} needs {least:,} tokens, and there are {len(corpus):,}.")
+        raise DataError(
+            f"seq_len={seq_len} needs {least:,} tokens, and there are {len(corpus):,} in the "
+            "corpus. Use a shorter seq_len, or more data."
+        )
     if document_masks:
         require_boundaries(corpus)
     return Windows(corpus, seq_len, stride, document_masks, shift_each_epoch)

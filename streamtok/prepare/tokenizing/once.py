@@ -48,7 +48,10 @@ class Receipt(NamedTuple):
     def outcome(self) -> Outcome | None:
         """Return what the stored receipt describes, if it is this one and no file is lacking."""
         complete_swaps(self.folder, [self.name])
-        stored = json.loads(self.folder.read(f".{self.name}{RECEIPT_SUFFIX}") or "{}")
+        try:
+            stored = json.loads(self.folder.read(f".{self.name}{RECEIPT_SUFFIX}") or "{}")
+        except ValueError:  # A damaged receipt vouches for nothing.
+            return None
         if not stored or stored["identity"] != self.identity:
             return None
         # A swap may have begun since, and it stores the receipt before it lets readers in.

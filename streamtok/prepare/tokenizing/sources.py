@@ -5,15 +5,18 @@ import pickle
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from copy import deepcopy
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, TypeAlias
 
+import numpy as np
+
+from streamtok.batch import map_leaves
 from streamtok.prepare.tokenizing.inputs import Advance, Input, find_inputs, stored_split
 from streamtok.prepare.tokenizing.options import Options
 from streamtok.prepare.tokenizing.readers import WHOLE, FileReader, Reading, Records
 from streamtok.prepare.writer.documents import is_dataset
+from streamtok.storage.listing import natural_key
 
 _FIRST_RECORDS = 64
 _DATASET_ROWS = 256
@@ -95,11 +98,14 @@ def find_sources(
     head = None
     # Any other iterable may be a generator in a wrapper, such as tqdm, and so is read only once.
     if not (isinstance(source, Sequence | Mapping) or hasattr(source, "features")):
-        # Copied, because a generator may fill the same objects again.
         source = (dict(record) if isinstance(record, Mapping) else record for record in source)
-        head = [*map(deepcopy, islice(source, _FIRST_RECORDS))]
+        head = [*map(_copied, islice(source, _FIRST_RECORDS))]
         source = chain(head, source)
-        source = [*source] if head and isinstance(head[0], os.PathLike) else source
+        if head and all(isinstance(text, str) and os.path.isfile(text) for text in head):
+            raise ValueError("These strings would be stored as texts. To read files, pass a list.")
+        if head and isinstance(head[0], os.PathLike):
+            # A set or Path.glob() comes in an order that differs from machine to machine.
+            source = sorted(source, key=lambda path: natural_key(os.fspath(path)))
     if isinstance(source, list | tuple) and source and isinstance(source[0], str | os.PathLike):
         if any(len(path) > 4096 or "\n" in path for path in map(os.fspath, source)):
             raise ValueError("A list of strings names files. For texts, pass iter(texts).")
@@ -110,6 +116,11 @@ def find_sources(
         return [Given(records, stored_split(name)) for name, records in source.items()], {}
     # Only its records can tell a rank whether what another has stored is what it was given.
     return [Given(Spooled(source)) if head and options.is_shared else Given(source, head=head)], {}
+
+
+def _copied(record: Any) -> Any:
+    """A generator may fill the same objects again."""
+    return map_leaves(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, record)
 
 
 def first_records(sources: Sequence[Source], reading: Reading) -> list[Any]:

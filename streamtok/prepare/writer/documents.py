@@ -201,7 +201,10 @@ def _is_tokens_and_mask(value: Any) -> bool:
 
 
 def _as_ids(values: Any, label: str) -> NDArray[Any]:
-    ids = np.asarray(values)
+    try:
+        ids = np.asarray(values)
+    except ValueError:  # Rows of unequal length.
+        ids = np.empty((0, 0))
     if ids.ndim != 1:
         raise TypeError(
             f"{label}, a {type(values).__name__}, is neither ids in one dimension nor a (tokens, "

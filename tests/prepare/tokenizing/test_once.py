@@ -120,6 +120,30 @@ def test_ranks_with_generators_share_the_work_of_equal_records(out, monkeypatch,
     assert texts_in(out) == ["other"]
 
 
+def test_paths_in_no_order_are_read_in_natural_order_and_never_as_texts(save, out):
+    paths = [save(f"{name}.txt", name.encode()) for name in ("c", "a10", "b", "a2")]
+
+    with pytest.raises(ValueError, match="To read files, pass a list"):
+        st.tokenize(map(str, paths), out, tokenizer="bytes")
+    st.tokenize(iter(paths), out, tokenizer="bytes")
+
+    assert texts_in(out) == ["a2", "a10", "b", "c"]
+
+
+def test_a_damaged_receipt_vouches_for_nothing(out):
+    st.tokenize([{"text": "a"}], out, tokenizer="bytes")
+    (out / ".train.tokenized").write_text('{"ident')
+
+    with pytest.raises(st.DataError, match="already holds"):
+        st.tokenize([{"text": "a"}], out, tokenizer="bytes")
+
+
+def test_a_generators_records_may_hold_what_cannot_be_copied(out):
+    st.tokenize(({"text": text, "log": sys.stderr} for text in "ab"), out, tokenizer="bytes")
+
+    assert texts_in(out) == ["a", "b"]
+
+
 def test_a_generator_may_fill_one_dict_again(out):
     def records(record):
         for record["text"] in ("one", "two"):

@@ -69,9 +69,9 @@ import os, pathlib, sys
 import ray
 from ray.cluster_utils import Cluster
 from streamtok.cli import app
-from streamtok.prepare.tokenizing import job
+from streamtok.prepare.tokenizing import cluster as on_ray
 
-notes, run_part = pathlib.Path(sys.argv[1]), job._run_part
+notes, run_part = pathlib.Path(sys.argv[1]), on_ray._run_part
 
 def mortal(shared, number):
     from streamtok.prepare.writer.jobs import Part
@@ -82,7 +82,7 @@ def mortal(shared, number):
         Part.finish = lambda *_: os.kill(os.getpid(), 9)
     return run_part(shared, number)
 
-job._run_part = mortal
+on_ray._run_part = mortal
 ray._private.node.Node.start_api_server = lambda *_, **__: None  # It looks up other hosts.
 nodes = Cluster()
 try:
