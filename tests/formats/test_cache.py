@@ -122,16 +122,18 @@ def test_builders_that_no_lock_keeps_apart_all_get_the_right_rows(tmp_path, monk
         return len(st.packed(corpus, 32, pad_id=0))
 
     expected = count_rows("alone")
-    stored, both = tables._stored, threading.Barrier(2)
+    meetings = []
+    both = threading.Barrier(2, lambda: meetings.append(1))
 
-    def store_in_step(values):
+    def open_in_step(*arguments):
         both.wait(10)
-        return stored(values)
+        return open(*arguments)
 
     with monkeypatch.context() as patch, ThreadPoolExecutor(2) as nodes:
         patch.setattr(fcntl, "flock", flock)
-        patch.setattr(tables, "_stored", store_in_step)
+        patch.setattr(tables, "open", open_in_step, raising=False)
         assert [*nodes.map(count_rows, "cc")] == [expected] * 2
+    assert meetings
     assert count_rows("c") == expected
     assert len(entries(tmp_path / "c")) == 1
 
