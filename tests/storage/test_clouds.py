@@ -43,6 +43,11 @@ def only(*protocols):
     return pytest.mark.parametrize("cloud", protocols, indirect=True)
 
 
+def is_abandoned(path):
+    """gcsfs starts a listing beside each `info` and drops it, so it may arrive among the reads."""
+    return path.startswith("/storage/v1/b/bucket/o?")
+
+
 def one_by_one(file, count):
     async def work(session):
         return b"".join([await session.read(file, start, start + 1) for start in range(count)])
@@ -79,7 +84,9 @@ def test_a_pickle_holds_no_token(cloud):
 def test_a_rate_limit_is_waited_out_and_named(cloud, caplog):
     file, times = open_file(cloud.file_url, cloud.given, patience_s=3), []
 
-    def limit(_, *reply):
+    def limit(asked, *reply):
+        if is_abandoned(asked.path):
+            return reply
         times.append(time.monotonic())
         return reply if times[1:] else (429, EMPTY | {"RateLimit": '"resolvers";r=0;t=1'}, b"")
 
@@ -150,7 +157,8 @@ def test_a_bucket_of_the_hub_is_read_and_a_change_in_it_is_noticed(cloud):
 def test_the_project_that_pays_is_named(cloud):
     file = open_file(cloud.file_url, cloud.given | {"requester_pays": "payer"})
     assert read(file) == DATA[1_000:3_000]
-    assert cloud.requests[-1][0].endswith(f"generation={file.version}&userProject=payer")
+    *_, last = [path for path, _ in cloud.requests if not is_abandoned(path)]
+    assert last.endswith(f"generation={file.version}&userProject=payer")
 
 
 @only("az")
