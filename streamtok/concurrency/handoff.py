@@ -15,7 +15,7 @@ from typing import Generic, TypeVar, cast
 
 import anyio
 
-from streamtok.concurrency.threads import Work, in_thread, resolve, root_cause
+from streamtok.concurrency.threads import UNLIMITED, Work, in_thread, resolve, root_cause
 
 T = TypeVar("T")
 
@@ -169,7 +169,7 @@ async def work_in_order(
 
     async with anyio.create_task_group() as tasks:
         for _ in range(threads):
-            tasks.start_soon(partial(in_thread, serve, contextlib.nullcontext(), name="batch"))
+            tasks.start_soon(partial(in_thread, serve, UNLIMITED, name="batch"))
     out.close()
 
 

@@ -30,6 +30,8 @@ Outcome: TypeAlias = "asyncio.Future[tuple[Any, BaseException | None]]"
 _WORKER_GRACE_S = 0.5
 _JOIN_TIMEOUT_S = 0.9
 _MOST_THREADS = 40
+UNLIMITED = contextlib.nullcontext()
+"""The limiter of a caller that bounds its own calls, which then never queue behind others'."""
 
 _made: WeakSet["LoopThread"] = WeakSet()
 _running: set["LoopThread"] = set()

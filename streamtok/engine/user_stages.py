@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Mapping
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from inspect import isawaitable, iscoroutinefunction
@@ -12,6 +11,7 @@ import numpy as np
 
 from streamtok.batch import Stage
 from streamtok.concurrency import in_thread
+from streamtok.concurrency.threads import UNLIMITED
 from streamtok.engine.batches import Parcel
 from streamtok.engine.job import Job
 from streamtok.engine.stats import Meter
@@ -36,14 +36,14 @@ async def run_stages(job: Job, meter: Meter, parcel: Parcel) -> Parcel:
 
     with meter.working("stages"):
         try:
-            batch = await in_thread(lambda: run_plain(_seeded_batch(job, parcel)), nullcontext())
+            batch = await in_thread(lambda: run_plain(_seeded_batch(job, parcel)), UNLIMITED)
             while batch is not None and (left or isawaitable(batch)):
                 if isawaitable(batch):
                     batch = await batch
                 elif _is_async(left[0]):
                     batch = run_next(batch)
                 else:
-                    batch = await in_thread(partial(run_plain, batch), nullcontext())
+                    batch = await in_thread(partial(run_plain, batch), UNLIMITED)
             if batch is None:
                 culprit = f"stage {name}" if name else "collate function"
                 raise TypeError(f"The {culprit} returned None. It must return the batch.")

@@ -6,12 +6,13 @@ folder that failed to list for an empty one, which would silently shorten a corp
 
 from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from typing import Any
 
 from streamtok.concurrency import in_thread, map_concurrently
+from streamtok.concurrency.threads import UNLIMITED
 from streamtok.storage.failures import MissingError
 from streamtok.storage.files import File, Store, Traffic, is_skipped_folder
 from streamtok.storage.options import filesystem_class, options_for
@@ -111,7 +112,7 @@ class GenericBackend(RemoteBackend):
                 return await start(self._shared_instance(path, is_read), f"_{method}")
         size = arguments.get("end", 0) - arguments.get("start", 0)
         with excused(allowed_s + size / _SLOWEST_BYTES_PER_S):
-            return await in_thread(call_sync, nullcontext())
+            return await in_thread(call_sync, UNLIMITED)
 
     def _take_instance(self, path: str, is_read: bool) -> tuple[Any, list[Any]]:
         """Return a filesystem that serves `path`, and the list to put it back on."""
