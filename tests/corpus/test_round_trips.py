@@ -24,14 +24,21 @@ WRITERS = {
 @pytest.fixture
 def trips(monkeypatch):
     """Count the requests, and the longest chain of calls that each began after the last ended."""
-    counts = Counter()
+    counts, running = Counter(), Counter()
 
     def counted(method):
         async def call(self, *arguments, **options):
             depth = counts["depth"] + 1
             counts["requests"] += len(arguments[0]) if method.__name__ == "fetch" else 1
-            await asyncio.sleep(0.15)  # Lets all that wait for nothing begin.
-            result = await method(self, *arguments, **options)
+            running[depth] += 1
+            try:
+                await asyncio.sleep(0.15)  # Lets all that wait for nothing begin.
+                result = await method(self, *arguments, **options)
+            finally:
+                running[depth] -= 1
+            # Replies come together, or what follows a slow one would seem a later round.
+            while running[depth]:
+                await asyncio.sleep(0.01)
             counts["depth"] = max(counts["depth"], depth)
             return result
 
