@@ -37,7 +37,8 @@ _CHECKSUMMED = {"tokens": "tokens", "mask": "loss mask", "ends": "document bound
 async def take_samples(corpus: TokenSpace, session: Session) -> dict[int, NDArray[Any]]:
     """Return runs of tokens, evenly spread from the first token to the last, by their offset."""
     # Checksums would take two more round trips, and no sample is trained on.
-    corpus = replace(corpus, shards=tuple(shard.unchecked() for shard in corpus.shards))
+    bare = (replace(s, tokens=s.tokens.unchecked()) if s.checks_reads else s for s in corpus.shards)
+    corpus = replace(corpus, shards=tuple(bare))
     length = min(len(corpus), _SAMPLE_TOKENS)
     starts = ((len(corpus) - length) * nth // (_SAMPLES - 1) for nth in range(_SAMPLES))
     samples = {start: np.empty(length, corpus.dtype) for start in starts}

@@ -3,7 +3,7 @@
 import io
 import pickle
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -214,10 +214,6 @@ class Shard:
 
         Collector(io.BytesIO()).dump(self)
         return [file for file in dict.fromkeys(files) if file.store is not CACHE]
-
-    def unchecked(self) -> "Shard":
-        """Return it without `checks_reads`, which spares round trips for tokens not trained on."""
-        return replace(self, tokens=self.tokens.unchecked()) if self.checks_reads else self
 
     async def token_reads(self, session: Session, start: int, out: NDArray[Any]) -> Sequence[Read]:
         return await self.tokens.reads(session, start, out)
