@@ -38,7 +38,8 @@ _SPLIT_OF = {
 _HIDDEN = re.compile(r"(^|/)(\.|~\$|__MACOSX/|__pycache__/)")
 _ABOUT_THE_DATA = re.compile(
     r"(?i)^((README|LICEN[CS]E|COPYING|NOTICE|CHANGELOG|(MD5|SHA\d+)SUMS)([.-](md|txt|rst|MIT|APACHE))?"
-    r"|Makefile|Thumbs\.db|_SUCCESS|dataset[_-](infos?|dict|metadata)\.json)$"
+    r"|Makefile|Thumbs\.db|_SUCCESS|_(started|committed)_\w+"
+    r"|dataset[_-](infos?|dict|metadata)\.json)$"
 )
 NEVER_DATA = re.compile(
     r"(?i)\.(py|pyc|ipynb|sh|ya?ml|toml|ini|cfg|lock|md5|sha1|sha256|crc|png|jpe?g|gif|svg|out|err"
@@ -47,7 +48,7 @@ NEVER_DATA = re.compile(
 _BACKUP = re.compile(r"(?i)\.(bak|old|orig)$")
 _UNFINISHED = re.compile(
     r"(?i)(\.(part|partial|tmp|temp|crdownload|download|incomplete|filepart|aria2)"
-    r"|_\.gstmp|(?<=\.bin|\.npy)\.[0-9a-f]{8})$"
+    r"|_\.gstmp|(?<=\.bin|\.npy)\.[0-9a-f]{8})$|(^|/)_temporary/"
 )
 _COPY = re.compile(r"(?i)( ?\((\d+|copy)\)|( - |[ _-])copy( ?\d+| \(\d+\))?)(?=[./]|$)")
 OTHER_ENDING = re.compile(
@@ -104,7 +105,7 @@ def without_strays(match: Match, kinds: Iterable[re.Pattern[str]]) -> tuple[Matc
 
 def refuse_unfinished(match: Match) -> None:
     """Ask about a file that is still being copied, unless the user asked for such files."""
-    unfinished = [file.url for file in match.files if _UNFINISHED.search(file.name)]
+    unfinished = [file.url for file in match.files if _UNFINISHED.search(match.relative(file))]
     if unfinished and not _UNFINISHED.search(match.path):
         advice = "Wait for it or remove it, or choose the files with a pattern or a list"
         raise DataError(f"By name, {name_some(unfinished)} is still being copied. {advice}.")
@@ -349,17 +350,25 @@ def _describe(split_of: dict[File, str]) -> str:
 
 
 def refuse_holes(match: Match, files: list[File], hollow: Collection[File] = ()) -> None:
-    """Ask about a number that a series lacks, or whose file is among the `hollow` ones."""
+    """Ask about a series that lacks a number, has a file that is `hollow`, or is there twice."""
     holders: dict[object, list[File]] = {}
+    by_path, with_total = {file.path: file for file in files}, dict[str, File]()
     advice = f"Restore it, or {READ_AS_THEY_ARE}."
     pattern = match.path.replace("**/", "*").rstrip("/") if match.kind == "glob" else "*"
     for (before, _), series in _series(match, files).items():
-        numbered = next(iter(series.values())).path.removeprefix(before)
+        first = next(iter(series.values()))
+        numbered = first.path.removeprefix(before)
         after = numbered.lstrip("0123456789")
         width = len(numbered) - len(after)
         path = f"{before[match.root.rfind('/') + 1 :]}{'#' * width}{after}"
         if not (expected := _expected_numbers(sorted(series), path, width)):
             continue
+        other = by_path.get(before.rstrip("-_./") + after)  # What the parts were merged into.
+        if other is None or other.size != sum(file.size for file in series.values()):
+            other = with_total.setdefault(before, first) if _TOTAL.match(after) else first
+        if other is not first:
+            doubt = f"{first.url} and {other.url} may be the same data, cut in two ways"
+            raise DataError(f"{doubt}. Choose one set with a pattern, or {READ_AS_THEY_ARE}.")
         empty = [file.url for file in series.values() if file in hollow]
         if 0 < len(empty) < len(series):  # If all are empty, they are markers.
             raise DataError(f"{empty[0]} is empty, unlike the shards numbered next to it. {advice}")

@@ -170,6 +170,28 @@ def test_a_second_copy_of_a_shard_is_not_trained_on(tmp_path, copy):
     assert len(chosen(tmp_path)) == 2
 
 
+def test_parts_are_not_trained_on_beside_their_merged_whole(tmp_path):
+    names = [f"c4{part}_text_document" for part in ("_0", "_1", "")]
+    for name, docs in zip(names, (DOCS[:1], DOCS[1:], DOCS), strict=True):
+        w.megatron(tmp_path / name, docs)
+    assert_refused(tmp_path, r"c4_text_document\.bin may be the same data.*check_files=False")
+    assert len(chosen(tmp_path, "c4_[0-9]*")) == 2
+    assert len(chosen(tmp_path, check_files=False)) == 3
+    w.megatron(tmp_path / names[2], DOCS[1:])
+    assert len(chosen(tmp_path)) == 3
+
+
+def test_an_earlier_export_with_another_total_is_not_trained_on(tmp_path):
+    names = [f"train-{n:05}-of-{total:05}.bin" for total in (1, 2) for n in range(total)]
+    assert_only_a_list_opens(make(tmp_path, *names), names, "may be the same data")
+    assert chosen(tmp_path, "*-of-00002.bin") == names[1:]
+
+
+def test_other_names_may_have_other_totals(tmp_path):
+    names = [f"web{total}-{n}-of-{total}.bin" for total in (1, 2) for n in range(total)]
+    assert chosen(make(tmp_path, *names)) == names
+
+
 def test_counts_within_counts_may_differ_in_length(tmp_path):
     names = [f"part-{rank}-{n}.bin" for rank in range(5) for n in range(1 if rank == 2 else 3)]
     assert chosen(make(tmp_path, *names)) == names

@@ -152,6 +152,7 @@ def test_as_bytes_notes_cannot_be_told_from_shards(tmp_path):
         "b.bin.3fA9c01B",
         "b.bin_.gstmp",
         "a.bin.aria2",
+        "_temporary/0/task_1/a.bin",
     ],
 )
 def test_a_half_copied_shard_is_neither_read_nor_dropped(tmp_path, name):

@@ -39,7 +39,14 @@ def test_parquet_leaf_may_be_called_item(tmp_path):
     pq.write_table(
         pa.table({"tokens": DOCS}), tmp_path / "a.parquet", use_compliant_nested_type=False
     )
+    assert_holds(tmp_path, DOCS)
+
+
+def test_the_records_of_a_spark_job_are_not_data(tmp_path):
+    w.table(tmp_path / "a.parquet", {"tokens": DOCS})
     (tmp_path / "_SUCCESS").touch()
+    (tmp_path / "_started_417").touch()
+    (tmp_path / "_committed_417").write_text('{"added":["a.parquet"],"removed":[]}')
     assert_holds(tmp_path, DOCS)
 
 
