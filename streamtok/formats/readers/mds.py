@@ -1,5 +1,6 @@
 """Mosaic's MDS: containers of samples that have several columns, listed by `index.json`."""
 
+import math
 import re
 from dataclasses import replace
 from typing import Any
@@ -76,7 +77,10 @@ def _column(
         )
     if array["dtype"]:
         dtype = np.dtype(array["dtype"]).newbyteorder("<")
-        return replace(column, dtype=dtype, prefix="" if array["shape"] else "shape")
+        shape = [*map(int, re.findall("[0-9]+", array["shape"] or ""))]
+        if shape and size != math.prod(shape) * dtype.itemsize:
+            raise ValueError(f"{name!r} takes {size} bytes, which {encoding} does not")
+        return replace(column, dtype=dtype, prefix="" if shape else "shape")
     if encoding == "ndarray":
         return replace(column, prefix="dtype and shape")
     if probe.options.dtype is None:
