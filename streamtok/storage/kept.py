@@ -59,14 +59,15 @@ class KeptCopy:
 
     async def fetch(self, ranges: Sequence[Range], download: Download) -> list[memoryview]:
         """Return each range: from the disk, or else through `download`, and then keep it."""
-        pieces = [*{piece: None for wanted in ranges for piece in _cut(wanted)}]
+        cuts = [_cut(wanted) for wanted in ranges]
+        pieces = [*{piece: None for cut in cuts for piece in cut}]
         found = await in_thread(lambda: {piece: _read(piece) for piece in pieces})
         if missing := [piece for piece in pieces if not found[piece]]:
             found.update(zip(missing, await download(missing), strict=True))
             await in_thread(lambda: self._write(missing, found))
         views = []
-        for wanted in ranges:
-            parts = [found[piece] for piece in _cut(wanted)]
+        for wanted, cut in zip(ranges, cuts, strict=True):
+            parts = [found[piece] for piece in cut]
             whole = parts[0] if len(parts) == 1 else memoryview(b"".join(parts))
             views.append(whole[wanted.start % SPAN_BYTES :][: wanted.stop - wanted.start])
         return views
