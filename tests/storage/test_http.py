@@ -150,10 +150,16 @@ def test_sidecars_are_sought_with_the_token_of_their_file_or_their_own(web, tmp_
     assert [file and file.name for file in with_session(look)] == ["a.idx", "a.mask", None]
 
 
-def test_where_a_redirect_led_is_used_until_it_expires(web, tmp_path):
+@pytest.mark.parametrize("statuses", [[403], [618], [302, 200], [302, 401]], ids=str)
+def test_where_a_redirect_led_is_used_until_it_expires(web, tmp_path, statuses):
     token = ["first"]
     empty = {"Content-Length": 0}
-    web.tamper = lambda asked, *reply: reply if token[0] in asked.path else (403, empty, b"")
+
+    def expire(asked, *reply):
+        status = statuses[asked.path == "/login"]
+        return reply if token[0] in asked.path else (status, empty | {"Location": "/login"}, b"")
+
+    web.tamper = expire
 
     def redirect(*_):
         return 302, empty | {"Location": f"{web.endpoint}/a.bin?{token[0]}"}, b""
@@ -167,6 +173,23 @@ def test_where_a_redirect_led_is_used_until_it_expires(web, tmp_path):
     with HttpServer(tmp_path, tamper=redirect) as front:
         assert with_session(work) == DATA[:20]
     assert len(front.requests) == 1 + 2  # The first shows that it redirects.
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_passing_failure_where_a_redirect_led_costs_no_new_redirect(web, tmp_path, status):
+    empty = {"Content-Length": 0}
+    moved = 302, empty | {"Location": f"{web.endpoint}/a.bin"}, b""
+
+    async def work(session):
+        (file,) = (await Listing(session).match(f"{front.endpoint}/a.bin")).files
+        front.requests.clear()
+        failures = [(status, empty, b"")]
+        web.tamper = lambda _, *reply: failures.pop() if failures else reply
+        return await session.read(file, 0, 5), session.traffic.retries
+
+    with HttpServer(tmp_path, tamper=lambda *_: moved) as front:
+        assert with_session(work) == (DATA[:5], 1)
+    assert front.requests == []
 
 
 def test_https_checks_the_certificate_unless_told_whom_to_trust(tmp_path, monkeypatch):

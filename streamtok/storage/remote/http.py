@@ -146,10 +146,10 @@ class Web:
             reply = await ask(place, span)
             if reply.status in _REDIRECTS:
                 self._redirects, place = True, await move_on(place, place)
-            elif place == known != url and 400 <= reply.status < 429:  # It has expired.
-                known, place = None, await move_on(place, url)
-            else:
+            elif reply.status == 206 or known in (None, url) or StatusError(*reply[:2]).may_pass:
                 return reply
+            else:  # It has expired. Hosts say so with a 403, a login page or GitHub's 618.
+                known, place = None, await move_on(place, url)
         raise ValueError("there are too many redirects")
 
     def _split(self, url: str) -> tuple[Origin, str, dict[str, str]]:
