@@ -142,7 +142,7 @@ def needs_s3fs(store: Store) -> bool:
 def _options_of(store: Store) -> dict[str, Any]:
     standing = fsspec.config.conf
     given = {**standing.get("s3", {}), **standing.get("s3a", {}), **options_for(store)}
-    return {name: value for name, value in given.items() if value is not None}
+    return {name: value for name, value in given.items() if value not in (None, "")}
 
 
 class _Models(botocore.loaders.Loader):  # type: ignore[misc]
