@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from streamtok.storage.remote import retry
 from tests.support.loopback import confine
 from tests.support.s3_server import ENVIRONMENT, S3Server, reserve_port
 
@@ -31,6 +32,27 @@ def _isolated_environment(tmp_path_factory):
         patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _steady_requests():
+    """On a busy machine a reply may be seconds late, and asking again would upset any count.
+
+    So nothing is hedged, and the clock that gives up on a request runs 25 times slower.
+    """
+    steady = {"_MOST_HEDGES": 0, "_LONGEST_TICK_S": retry._TICK_S / 25}
+    real = {name: getattr(retry, name) for name in steady}
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in steady.items():
+            patch.setattr(retry, name, value)
+        yield real
+
+
+@pytest.fixture
+def real_timing(_steady_requests, monkeypatch):
+    """Hedge and give up as in use. The test must allow for any reply being late."""
+    for name, value in _steady_requests.items():
+        monkeypatch.setattr(retry, name, value)
 
 
 @pytest.fixture(scope="session")

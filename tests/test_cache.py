@@ -125,7 +125,9 @@ def test_damage_in_mid_run_changes_no_row(tmp_path, kind):
     for step, batch in enumerate(expected):
         assert next(damaged) == batch
         for path in files if step % 10 == 0 else ():
-            flip(path, generator)
+            with open(f"{path.parent}.lock") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)  # Damage to a file as it is mended is an error.
+                flip(path, generator)
     damaged.close()
 
 

@@ -58,7 +58,7 @@ def one_by_one(file, count):
 def test_each_range_is_one_request(cloud):
     file, traffic = open_file(cloud.file_url, cloud.given), Traffic()
     assert read_in_parts(file, 20, traffic) == DATA
-    assert traffic.requests == 20 + traffic.hedges
+    assert traffic.requests == 20
     assert sum("/resolve/" in path for path, _ in cloud.requests) < 10
     cloud.requests.clear()
     assert one_by_one(file, 20) == DATA[:20]

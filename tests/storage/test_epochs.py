@@ -50,6 +50,7 @@ def epoch(pipeline, at_step=None):
     return np.stack(batches)
 
 
+@pytest.mark.usefixtures("real_timing")
 @pytest.mark.parametrize("protocol", ["s3", "http"])
 def test_an_epoch_through_every_fault_equals_the_local_one(s3, url, folder, protocol):
     shares = {"throttle": 0.05, "cut": 0.02, "reset": 0.02, "stall": 0.005}
@@ -70,6 +71,7 @@ def test_an_epoch_through_every_fault_equals_the_local_one(s3, url, folder, prot
     assert all(counts[fault] for fault in shares)
 
 
+@pytest.mark.usefixtures("real_timing")
 @pytest.mark.parametrize("protocol", CLOUDS)
 def test_an_epoch_from_each_cloud_through_every_fault_equals_the_local_one(folder, protocol):
     shares = {"throttle": 0.05, "cut": 0.02, "reset": 0.02, "stall": 0.005}
@@ -85,6 +87,7 @@ def test_an_epoch_from_each_cloud_through_every_fault_equals_the_local_one(folde
     assert all(counts[fault] for fault in shares)
 
 
+@pytest.mark.usefixtures("real_timing")
 def test_killing_the_server_in_mid_epoch_loses_nothing(folder):
     with S3Server() as server:
         remote = pipeline(server.upload(folder), server.storage_options, **FRUGAL)

@@ -105,6 +105,8 @@ def test_one_dict_of_options_serves_several_protocols(s3, s3_url, web):
 
 
 def test_the_plain_filesystem_writes_and_may_be_collected_on_any_loop(s3, caplog):
+    gc.collect()
+    caplog.clear()  # Of what the garbage of earlier tests had to say.
     url = f"{s3.new_prefix()}/written.bin"
     held = [open_filesystem(Store("s3", {"s3": s3.storage_options}))]
     held[0].pipe_file(url, DATA)

@@ -114,6 +114,7 @@ def test_a_blocking_filesystem_is_never_shared_between_threads(register):
     assert read_in_parts(open_file("memory://threads/a.bin"), 50) == DATA
 
 
+@pytest.mark.usefixtures("real_timing")
 def test_a_read_that_lost_to_its_hedge_never_touches_the_buffer(register):
     release, returned = threading.Event(), threading.Event()
 

@@ -13,10 +13,20 @@ from tests.storage.helpers import wait_until
 from tests.support.fault_proxy import FaultProxy
 
 SCRIPT = """
-import gc, multiprocessing, os, sys, threading
+import gc, multiprocessing, os, sys, threading, time
 
 from streamtok.concurrency.threads import LoopThread
 from streamtok.storage import Listing, Session, with_session
+from streamtok.storage.remote import backend, retry
+
+# No time-out helps, so whatever ends here ends because it was stopped, however busy the machine.
+retry._LONGEST_TICK_S, backend._CLOSE_TIMEOUT_S = 0, 600
+
+def wait_until_alone():
+    deadline = time.monotonic() + 20
+    while threading.enumerate() != [threading.main_thread()]:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 def read(file, start=0):
     return with_session(lambda session: session.read(file, start, start + 10))
@@ -43,12 +53,11 @@ if __name__ == "__main__":
         ]
     ]
     expected = list(map(read, files))
+    wait_until_alone()
     descriptors = len(os.listdir("/dev/fd"))
 
-    thread = stall(files)
-    thread.stop()
-    thread.join()  # Gives up after less than a second.
-    assert threading.enumerate() == [threading.main_thread()]
+    stall(files).stop()
+    wait_until_alone()
     assert len(os.listdir("/dev/fd")) == descriptors
     gc.collect()
 
@@ -76,9 +85,8 @@ def test_stalled_reads_end_silently_and_leave_children_working(tmp_path, proxy, 
                 wait_until(lambda: proxy.counts()["connections"] >= 8)
                 wait_until(lambda: web_proxy.counts()["connections"] >= 4)
                 print(file=child.stdin, flush=True)
-            _, errors = child.communicate(timeout=60)
-    noise = [line for line in errors.splitlines() if "has been failing" not in line]
-    assert (child.returncode, noise) == (0, [])
+            _, errors = child.communicate(timeout=180)
+    assert (child.returncode, errors) == (0, "")
 
 
 @pytest.mark.asyncio

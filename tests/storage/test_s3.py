@@ -20,21 +20,41 @@ from tests.support.http_server import HttpServer, self_signed
 from tests.support.s3_server import KEY, SECRET
 
 
+@pytest.fixture(autouse=True)
+def _no_account_from_an_earlier_test(monkeypatch):
+    """It remembers regions and keys, and a new server may get the port of an old one."""
+    monkeypatch.setattr("streamtok.storage.remote.s3._accounts", {})
+
+
+def logged(caplog):
+    """Collecting an earlier test's garbage may make asyncio log too."""
+    return [record.levelname for record in caplog.records if record.name == "streamtok"]
+
+
 def test_each_range_is_one_request(proxy, s3_url):
     file, traffic = open_file(s3_url, proxy.options), Traffic()
     before = proxy.counts()
     assert read_in_parts(file, 40, traffic) == DATA
     counts = proxy.counts() - before
-    assert counts["requests"] == traffic.requests == 40 + traffic.hedges
+    assert counts["requests"] == traffic.requests == 40
 
 
 def test_passing_faults_cost_one_request_each_and_change_nothing(proxy, s3_url, caplog):
     file, state = open_file(s3_url, proxy.options), random.getstate()
-    proxy.set(script=["throttle", "throttle", "cut", "cut", "hang"])
+    proxy.set(script=["throttle", "throttle", "cut", "cut", "reset"])
     assert read(file) == DATA[1_000:3_000]
     assert proxy.counts()["ranges"] == 6
     assert random.getstate() == state
-    assert not caplog.text
+    assert not logged(caplog)
+
+
+@pytest.mark.usefixtures("real_timing")
+def test_a_reply_that_stops_half_way_is_overtaken_by_a_hedge(proxy, s3_url, monkeypatch):
+    monkeypatch.setattr("streamtok.storage.remote.retry._LEAST_SILENCE_S", 30)
+    file, traffic = open_file(s3_url, proxy.options), Traffic()
+    proxy.set(script=["hang"])
+    assert read_in_parts(file, 1, traffic) == DATA
+    assert (proxy.counts()["ranges"], traffic.hedges, traffic.retries) == (2, 1, 0)
 
 
 def test_an_outage_warns_once_then_ends_in_an_error_without_secrets(proxy, s3_url, caplog):
@@ -44,13 +64,12 @@ def test_an_outage_warns_once_then_ends_in_an_error_without_secrets(proxy, s3_ur
     proxy.set(throttle=0.5, reset=0.5)
     with pytest.raises(StorageError, match=rf"Gave up on {s3_url}.*patience_s") as error:
         read_in_parts(file, 8)
-    assert [(record.name, record.levelname) for record in caplog.records] == [
-        ("streamtok", "WARNING")
-    ]
+    assert logged(caplog) == ["WARNING"]
     shown = everything_shown(error.value, caplog)
     assert not [secret for secret in [*secrets.values(), "X-Amz"] if secret in shown]
 
 
+@pytest.mark.usefixtures("real_timing")
 def test_a_store_that_stops_answering_is_an_error_and_not_a_missing_file(proxy, s3_url):
     proxy.set(stall=1)
     with pytest.raises(StorageError, match="no answer for"):
@@ -108,6 +127,13 @@ def test_mistakes_fail_at_once_and_say_what_to_try(s3, proxy, s3_url, monkeypatc
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     assert "Set AWS_ACCESS_KEY_ID" in message(s3_url, {"endpoint_url": s3.endpoint})
+
+
+@pytest.mark.parametrize("unset", [None, ""])
+def test_options_with_no_value_leave_it_to_the_environment(s3, s3_url, monkeypatch, unset):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3.endpoint)
+    options = dict.fromkeys(["key", "secret", "token", "profile", "endpoint_url"], unset)
+    assert read(open_file(s3_url, options)) == DATA[1_000:3_000]
 
 
 def test_a_public_bucket_is_read_without_credentials(s3):

@@ -2,15 +2,18 @@
 
 import asyncio
 import time
+from dataclasses import replace
 
 import pytest
 
 from streamtok.errors import StorageError
-from streamtok.storage import Store, Traffic
+from streamtok.storage import Store, Traffic, with_session
 from streamtok.storage.failures import TransientError
 from streamtok.storage.remote.retry import Attempt, Congestion, Retrier
-from tests.storage.helpers import DATA, open_file, read, read_in_parts
+from tests.storage.helpers import DATA, open_file, read
 from tests.support.fault_proxy import FaultProxy
+
+pytestmark = pytest.mark.usefixtures("real_timing")
 
 
 @pytest.fixture
@@ -21,27 +24,36 @@ def proxy(web, monkeypatch):
         yield proxy
 
 
-@pytest.mark.parametrize("fault", ["stall", "hang"])
-def test_silence_is_given_up_after_two_seconds_however_large_the_read(proxy, fault):
-    file = open_file(f"{proxy.endpoint}/large.bin", patience_s=0)
+def impatient(file):
+    return replace(file, store=replace(file.store, patience_s=0))
+
+
+# The time that is named includes the half of the reply that came before it hung.
+@pytest.mark.parametrize(("fault", "seconds"), [("stall", "2"), ("hang", "[2-5]")])
+def test_silence_is_given_up_after_two_seconds_however_large_the_read(proxy, fault, seconds):
+    file = impatient(open_file(f"{proxy.endpoint}/large.bin"))
     proxy.set(script=[fault])
-    with pytest.raises(StorageError, match="no answer for 2 s"):
+    with pytest.raises(StorageError, match=f"no answer for {seconds} s"):
         read(file, 0, file.size)
 
 
 @pytest.mark.parametrize("by_aiohttp", [False, True])
 def test_a_slow_link_is_not_taken_for_a_silent_one(proxy, by_aiohttp):
     options = {"proxy": proxy.endpoint} if by_aiohttp else {}
-    file = open_file(f"{proxy.endpoint}/large.bin", options, patience_s=0)
+    file = impatient(open_file(f"{proxy.endpoint}/large.bin", options))
     proxy.set(bytes_per_s=file.size / 3)
     assert read(file, 0, file.size) == DATA * 40
 
 
 def test_a_store_that_is_slow_to_answer_is_waited_for_longer(proxy):
-    file, traffic = open_file(f"{proxy.endpoint}/a.bin"), Traffic()
+    async def read_twice(session):
+        assert await session.read(file, 0, 10) == DATA[:10]
+        session.traffic.retries = 0
+        return await session.read(file, 10, 20), session.traffic.retries
+
+    file = open_file(f"{proxy.endpoint}/a.bin")
     proxy.set(latency_s=2.5)
-    assert read_in_parts(file, 200, traffic) == DATA
-    assert traffic.retries < 200  # Those that start after the first answer lose no attempt.
+    assert with_session(read_twice) == (DATA[10:20], 0)
 
 
 @pytest.mark.asyncio
