@@ -144,7 +144,7 @@ def _running_engine(run: Run, loop: Loop) -> Engine | None:
             peers.check_ranks(run)
             loop.checked_group = weakref.ref(group)
         if (engine := loop.engine) is not None and not engine.thread.is_inherited:
-            if not peers.has_missed_a_jump(run):
+            if not peers.has_missed_a_move(run):
                 return engine
             run.release(loop)  # The next engine is refused.
         _start_engine(run, loop)

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from streamtok.errors import UsageError
@@ -19,7 +20,7 @@ from streamtok.rows.base import checksum
 LOOK_EVERY_S = 5.0
 _MOST_MEETINGS = 64
 _LATE_STEPS = 8
-"""How far a rank may go past the place where another jumped, and still make that jump."""
+"""How far a rank may go past the place where another jumped or skipped, and still do likewise."""
 
 
 def check_ranks(run: Run) -> None:
@@ -48,7 +49,7 @@ def compare(run: Run) -> None:
         other_rows = None if run.meetings else _other_rows(run, group)
         run.disagreement, position = other_settings or other_rows, run.timeline.position(run.cursor)
         if run.ranks.world_size == group.world_size and not run.evaluation:  # It holds one run.
-            _post_jump(run, group, position)
+            _post_move(run, group, position)
         run.meetings.append(position)
     run.moved_from = run.jumped_from = None
     if run.disagreement is not None:
@@ -60,30 +61,36 @@ def compare(run: Run) -> None:
         )
 
 
-def has_missed_a_jump(run: Run) -> bool:
-    """A rank that stays in its loop meets nobody, so now and then it looks for another's jump."""
+def has_missed_a_move(run: Run) -> bool:
+    """A rank that stays in its loop meets nobody, so now and then it looks for another's move."""
     if run.board is None or time.monotonic() < run.looked_at_s + LOOK_EVERY_S or not group_ranks():
         return False
     run.looked_at_s = time.monotonic()
-    with _store("jumps") as store:
+    with _store("moves") as store:
         if store.check([run.board]):
-            since, left, to = json.loads(store.get(run.board))
+            since, left, to, skips = json.loads(store.get(run.board))
             late = run.timeline.advanced(left, _LATE_STEPS * run.step_sizes.at(run.cursor))
+            is_late = since in run.meetings and run.timeline.position(run.cursor) >= late
             # Going back to where this rank has begun too may only undo a look at some batches.
-            is_missed = since in run.meetings and to not in run.meetings
-            if is_missed and run.timeline.position(run.cursor) >= late:
+            if is_late and to not in run.meetings:
                 run.disagreement = f"only the other was moved from position {left} to {to}"
+            elif is_late and run.timeline.without(map(tuple, skips)) != run.timeline:
+                run.disagreement = f"only the other skipped steps, when it was at position {left}"
     return run.disagreement is not None
 
 
-def _post_jump(run: Run, group: Ranks, position: int) -> None:
-    with _store("jumps") as store:
+def _post_move(run: Run, group: Ranks, position: int) -> None:
+    with _store("moves") as store:
         if not run.meetings:  # Each process's n-th pipeline on these rows has the same board.
             rows = checksum(run.given_rows.identity())
             run.board, run.landed_at = f"{rows}/{store.add(f'{rows}/of/{group.rank}', 1)}", position
-        elif run.jumped_from not in (None, position):
-            store.set(run.board, json.dumps([run.landed_at, run.jumped_from, position]))
-            run.landed_at = position
+        elif run.moved_from is not None:
+            since, left = run.landed_at, run.jumped_from
+            if left in (None, position):  # No jump, but it may have skipped the very next steps.
+                left = replace(run.timeline, skips=()).position(run.moved_from)
+            else:
+                run.landed_at = position
+            store.set(run.board, json.dumps([since, left, run.landed_at, run.timeline.skips]))
 
 
 def _other_settings(run: Run, group: Ranks) -> str | None:

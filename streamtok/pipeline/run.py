@@ -110,7 +110,7 @@ class Run:
         self.landed_at = 0
         """The position of its first batch, or of the first after its last jump."""
         self.board: str | None = None
-        """The key in the group's store at which its ranks post their jumps."""
+        """The key in the group's store at which its ranks post their jumps and skips."""
         self.looked_at_s = 0.0
         RUNS.add(self)
 

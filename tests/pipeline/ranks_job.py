@@ -98,10 +98,21 @@ def sought_past_a_skip(rows):
             loader.seek(4)
 
 
-def skipped_ahead(rows):
+def skipping(rows, skips, at_first=()):
+    """`skips` says, by the batches that have been delivered, which steps this rank then skips."""
     loader = pipeline(rows, 2, repeat=True)
+    loader.skip(at_first)
     for count, _ in enumerate(islice(loader, 30), 1):
-        if count == 9 - RANK:
+        loader.skip(skips.get(count, ()))
+
+
+def rolled_back(rows):
+    loader = pipeline(rows, 2, repeat=True)
+    for count, _ in enumerate(islice(loader, 40), 1):
+        if count == 20:
+            loader.skip(range(3, 6))
+            loader.seek(1)
+        if count == 24:
             loader.skip([9])
 
 
@@ -135,7 +146,12 @@ def main():
     case("rows: moved by a load", loaded_in_one_loop)
     case("ok: sought a little later", lambda rows: in_one_loop(rows, {9 + RANK: 90}))
     case("ok: sought past a long skip", sought_past_a_skip)
-    case("ok: skipped a little earlier", skipped_ahead)
+    case("rows: skipped", lambda rows: skipping(rows, {} if RANK else {9: range(9, 500)}))
+    case("rows: skipped once more", lambda rows: skipping(rows, {} if RANK else {9: [12]}, [5]))
+    case("ok: skipped a little earlier", lambda rows: skipping(rows, {9 - RANK: [9]}))
+    case("ok: skipped a little later", lambda rows: skipping(rows, {9 + RANK: range(13, 500)}))
+    case("ok: skipped again and again", lambda rows: skipping(rows, {2: range(2, 90), 3: [99]}))
+    case("ok: skipped and rolled back", rolled_back)
     case("ok: gone back alike", lambda rows: in_one_loop(rows, {20: 4, 25: 2}))
     case("ok: one went back to the start", lambda rows: in_one_loop(rows, {} if RANK else {1: 0}))
     case("ok: a later pipeline", lambda rows: [in_one_loop(rows, moves) for moves in ({9: 4}, {})])

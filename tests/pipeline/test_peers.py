@@ -72,7 +72,7 @@ def test_real_processes_are_refused_where_they_would_get_the_wrong_rows_and_only
     finally:
         for job in jobs:
             job.kill()
-    assert len(ranks[0]) == 41
+    assert len(ranks[0]) == 46
     for name in ranks[0]:
         errors = [outcomes[name] for outcomes in ranks]
         if name.startswith("ok:"):
