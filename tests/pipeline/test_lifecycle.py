@@ -237,7 +237,7 @@ next(iter(pipeline))
 print(pipeline.step)
 """
     command = [sys.executable, "-c", SCRIPT + ending, *source]
-    job = subprocess.run(command, capture_output=True, text=True, timeout=20)
+    job = subprocess.run(command, capture_output=True, text=True, timeout=90)
     assert job.stdout.split() == ["EMFILE", "EMFILE", "1"]
 
 

@@ -163,3 +163,14 @@ def test_muting_in_mid_run_moves_no_row_and_unmuting_must_be_meant(cook):
 def test_evaluation_opens_and_filters_a_source_as_the_earlier_recipe_did(cook):
     cook(name="first.yaml")
     assert [len(part.rows) for part in cook(LATER, evaluation=True).rows.blended] == [6, 12]
+
+
+def test_a_source_that_moves_in_both_recipes_goes_on_as_it_was(cook, folder):
+    saved = cook(name="first.yaml").state_dict()
+    start = steps_of(pipeline := cook(LATER), 7)
+    unbroken = steps_of(cook(LATER))
+    shutil.copytree(folder / "web", folder / "copy", dirs_exist_ok=True)
+    cook(edited("path: web", "path: copy"), name="first.yaml").load_state_dict(saved)
+    moved = cook(edited("path: web", "path: copy", text=LATER))
+    moved.load_state_dict(pipeline.state_dict())
+    assert start | steps_of(moved) == unbroken
