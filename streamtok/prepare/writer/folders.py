@@ -1,18 +1,18 @@
 """The few things a write does to a folder, locally or in a store. Failures are `StorageError`."""
 
+import asyncio
 import contextlib
 import errno
 import os
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import aiofiles
-from anyio.from_thread import start_blocking_portal
 
 from streamtok.errors import StorageError
 from streamtok.storage import Store, open_filesystem
@@ -174,30 +174,36 @@ class LocalFolder(Folder):
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[Append]:
         path = Path(self.path, name)
-        with start_blocking_portal() as portal:
+        with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as stack:
+            on_failure.callback(self.remove, name)  # On a full disk, this frees room for a lock.
+            # The loop runs one call at a time. One that ran until it was told to stop, as a portal
+            # does, would be waited for without end if Ctrl-C came as it started or stopped.
+            thread, loop = stack.enter_context(ThreadPoolExecutor(1)), asyncio.Runner()
+            stack.callback(thread.submit, loop.close)
+
+            def soon(call: Coroutine[Any, Any, Any]) -> Future[Any]:
+                return thread.submit(loop.run, call)
+
             with self._reporting(name):
                 path.parent.mkdir(exist_ok=True)
-                file = portal.call(aiofiles.open(path, "wb").__aenter__)
-            last: Future[Any] = portal.start_task_soon(file.flush)
+                file = soon(aiofiles.open(path, "wb").__aenter__()).result()
+            stack.callback(lambda: soon(file.close()))  # It could only repeat a write's error.
+            last = soon(file.flush())
 
             def append(data: bytes | memoryview) -> None:
                 """Write one chunk in the background while the caller prepares the next."""
                 nonlocal last
                 with self._reporting(name):
                     last.result()
-                last = portal.start_task_soon(file.write, data)
+                last = soon(file.write(data))
 
-            try:
-                yield append
-                with self._reporting(name):
-                    last.result()
-                    portal.call(file.flush)
-                    # Or a power cut could leave a manifest that describes files of zeros.
-                    os.fsync(file.fileno())
-            finally:
-                wait([last])
-                with contextlib.suppress(OSError):  # Closing would repeat a failed write's error.
-                    portal.call(file.close)
+            yield append
+            with self._reporting(name):
+                last.result()
+                soon(file.flush()).result()
+                # Or a power cut could leave a manifest that describes files of zeros.
+                os.fsync(file.fileno())
+            on_failure.pop_all()
 
     def put(self, name: str, data: bytes) -> None:
         with self._written_aside(name, data) as aside:

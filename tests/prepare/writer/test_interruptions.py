@@ -1,10 +1,16 @@
+import errno
+import io
 import itertools
 import os
 import resource
 import signal
 import subprocess
 import sys
+import threading
+from concurrent.futures import Future
+from pathlib import Path
 
+import aiofiles.threadpool
 import numpy as np
 import pytest
 
@@ -77,6 +83,26 @@ def test_ctrl_c_leaves_nothing(place):
     assert names_in(folder, options) == []
 
 
+def test_ctrl_c_in_any_wait_for_the_disk_stops_the_write_and_its_threads(tmp_path, monkeypatch):
+    real_result, caller, threads = Future.result, threading.current_thread(), threading.enumerate()
+
+    def result(future, timeout=None):
+        if threading.current_thread() is caller and next(waits) == step:
+            raise KeyboardInterrupt
+        return real_result(future, timeout)
+
+    monkeypatch.setattr(Future, "result", result)
+    for step in itertools.count():
+        waits = itertools.count()
+        try:
+            st.write(tmp_path, [[1]], **SMALL)
+            break
+        except KeyboardInterrupt:
+            assert not any(tmp_path.iterdir()), step
+            assert {*threading.enumerate()} <= {*threads}
+    assert step > 10
+
+
 def test_a_file_that_cannot_grow_is_a_clear_error_and_leaves_nothing(tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
@@ -86,6 +112,30 @@ def test_a_file_that_cannot_grow_is_a_clear_error_and_leaves_nothing(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert contents(tmp_path) == {}
+
+
+@pytest.mark.parametrize("room", [3000, 25_000, 41_000])
+def test_a_write_that_fills_the_disk_gives_all_its_room_back(tmp_path, monkeypatch, room):
+    class OnSmallDisk(io.FileIO):
+        def write(self, data):
+            free = room - sum(map(len, contents(tmp_path).values()))
+            if not free:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            return super().write(data[:free])
+
+    def open_file(path, mode="r", *arguments, **options):
+        if mode == "wb":
+            return io.BufferedWriter(OnSmallDisk(path, "w"))
+        return open(path, mode, *arguments, **options)
+
+    st.write(tmp_path, OLD, **SMALL)
+    before = contents(tmp_path)
+    monkeypatch.setattr(Path, "open", open_file)
+    monkeypatch.setattr(aiofiles.threadpool, "sync_open", open_file)
+    tokens = np.ones(50_000, np.uint8)
+    with pytest.raises(st.StorageError, match="No space left"):
+        st.write(tmp_path, tokens, dtype="uint8", shard_tokens=20_000, overwrite=True)
+    assert contents(tmp_path) == before
 
 
 KILLED_WRITE = """
