@@ -10,7 +10,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from streamtok.errors import StorageError
@@ -32,16 +32,21 @@ def locked(folder: Folder, file: str, *, is_advisory: bool = False) -> Iterator[
             with suppress(StorageError):  # The work itself will say if the folder has gone.
                 folder.put(file, f"{ours}{time.ctime()}".encode())
 
-    with ExitStack() as stack:
-        _tokens_in_use.add(token)
-        stack.callback(_tokens_in_use.remove, token)
+    thread = threading.Thread(target=beat, name="streamtok-lock", daemon=True)
+    _tokens_in_use.add(token)
+    try:  # Taking it may fail, or be interrupted, after the file has been created.
         _take(folder, file, ours.encode(), is_advisory)
-        stack.callback(folder.remove, file)
-        thread = threading.Thread(target=beat, name="streamtok-lock", daemon=True)
         thread.start()
-        stack.callback(thread.join)
-        stack.callback(is_over.set)
         yield
+    finally:
+        is_over.set()
+        try:
+            if thread.is_alive():
+                thread.join()
+            if (folder.read(file) or b"").startswith(ours.encode()):
+                folder.remove(file)
+        finally:
+            _tokens_in_use.remove(token)
 
 
 def _take(folder: Folder, file: str, ours: bytes, is_advisory: bool) -> None:

@@ -59,14 +59,45 @@ def test_a_holder_in_another_container_of_this_name_is_not_taken_for_dead(
 
 
 def test_a_holder_that_is_alive_is_waited_for_however_long_it_takes(tmp_path, monkeypatch):
-    monkeypatch.setattr(locks, "BEAT_S", 0.05)
-    monkeypatch.setattr(locks, "SILENT_S", 2)
-    with ThreadPoolExecutor() as threads, locks.locked(open_folder(tmp_path, None), ".train.lock"):
+    """The waiter's clock moves only once the lock has been renewed, so no stall can fail this."""
+    folder, clock, has_waited = open_folder(tmp_path, None), Mock(), threading.Event()
+    clock.ctime.side_effect, clock.monotonic.return_value = itertools.count(), 0
+
+    def sleep(seconds):
+        holder, deadline = folder.read(".train.lock"), time.monotonic() + 60
+        while holder and folder.read(".train.lock") == holder and time.monotonic() < deadline:
+            time.sleep(0.001)
+        clock.monotonic.return_value += locks.SILENT_S + 1
+        if clock.sleep.call_count == 3:
+            has_waited.set()
+
+    clock.sleep.side_effect = sleep
+    monkeypatch.setattr(locks, "time", clock)
+    monkeypatch.setattr(locks, "BEAT_S", 0.01)
+    with ThreadPoolExecutor() as threads, locks.locked(folder, ".train.lock"):
         write = threads.submit(st.write, tmp_path, [[1]], dtype="uint16")
-        time.sleep(2.5)
+        write.add_done_callback(lambda _: has_waited.set())
+        has_waited.wait()
         assert not write.done()
     write.result()
     assert seen(tmp_path) == [[1]]
+
+
+@pytest.mark.parametrize("moment", ["put_first", "start"])
+def test_ctrl_c_just_after_a_lock_is_created_leaves_no_lock(tmp_path, monkeypatch, moment):
+    folder, threads = open_folder(tmp_path, None), threading.enumerate()
+    owner = type(folder) if moment == "put_first" else threading.Thread
+    real = getattr(owner, moment)
+
+    def interrupted(*arguments):
+        real(*arguments)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(owner, moment, interrupted)
+    with pytest.raises(KeyboardInterrupt), locks.locked(folder, "lock"):
+        pass
+    assert contents(tmp_path) == {}
+    assert {*threading.enumerate()} <= {*threads}
 
 
 def test_of_many_who_find_a_dead_lock_one_holds_it_at_a_time(place):
