@@ -192,6 +192,9 @@ def opened(
     try:
         stored = open_filesystem(file.store).open(file.address, "rb")
         with stored, needing_extra("tokenize", f"Reading {file.url}"):
+            if compression and _format(file) == "parquet":  # df.parquet.gzip packs only its pages.
+                compression = "" if stored.read(4) == b"PAR1" else compression
+                stored.seek(0)
             counted = _Counted(stored, advance)
             unpacked = COMPRESSIONS[compression](counted) if compression and file.size else counted
             yield io.BufferedReader(unpacked, READ_SIZE)

@@ -26,6 +26,7 @@ Records: TypeAlias = Iterator[tuple[int, Any]]
 MAX_RECORD_BYTES = 256 << 20
 WHOLE = range(sys.maxsize)
 _NOT_TEXT = 'has bytes that are not text. Name the encoding, such as encoding="cp1252"'
+_HAS_NUL = "has a NUL. Check encoding="
 _BOM = "\ufeff"
 _JSON = json.JSONDecoder(strict=False)  # A tab that was typed inside a string is a tab.
 _GAP = re.compile(r"[\s\ufeff\x1a,\[\]]*")
@@ -77,7 +78,7 @@ class FileReader:
                     yield number, record
             except BadRecordError as error:
                 raise DataError(f"{self.name} {error}.") from None
-            except UnicodeError:  # Readers raise it for NUL too, as in binary files and UTF-16.
+            except UnicodeError:  # A text raises it for NUL too, as in binary files and UTF-16.
                 if number or self.source.format != "text" or self._reading.per_line:
                     raise DataError(f"{self.name} {_NOT_TEXT}.") from None
                 yield 1, BadRecordError(_NOT_TEXT)  # None of it is stored, so it can be skipped.
@@ -131,8 +132,7 @@ def _text_lines(lines: Iterable[bytes], separator: str | None) -> Records:
     for number, line in enumerate(lines, 1):
         for text in line.decode(errors="surrogateescape").lstrip(_BOM).rstrip("\n").split("\r"):
             if text.strip() not in ("", separator):
-                is_binary = "\0" in text
-                yield number, BadRecordError("has a NUL. Check encoding=") if is_binary else text
+                yield number, BadRecordError(_HAS_NUL) if "\0" in text else text
 
 
 def _texts(stream: IO[str], reading: Reading) -> Records:
@@ -266,8 +266,8 @@ def _csv_rows(stream: IO[str], reading: Reading, is_tsv: bool) -> Records:
     try:
         for cells in rows:
             if "\0" in (text := "".join(cells)):
-                raise UnicodeError
-            if not text.strip():
+                yield number, BadRecordError(_HAS_NUL)
+            elif not text.strip():
                 pass
             elif not header:
                 header, names = cells, _column_names(cells, reading)
@@ -285,8 +285,11 @@ def _csv_rows(stream: IO[str], reading: Reading, is_tsv: bool) -> Records:
 def _find_header(lines: list[str], reading: Reading, is_tsv: bool) -> tuple[int, str]:
     """Return how many lines lie above the first that has a heading, and its delimiter."""
     wanted = {heading.lower() for heading in reading.headings}
-    delimiters = [max("\t" * is_tsv + _DELIMITERS, key=line.count) for line in lines]
-    for number, delimiter in enumerate(delimiters):
+    # The commonest delimiter may be part of a column's name, as in `text;price, net, EUR`.
+    known = "\t" * is_tsv + _DELIMITERS
+    ranked = (sorted(filter(line.count, known), key=line.count, reverse=True) for line in lines)
+    tried = [(number, each) for number, found in enumerate(ranked) for each in found or known[0]]
+    for number, delimiter in tried:
         rows = csv.reader(lines[: number + 1], delimiter=delimiter)
         *above, names = ({cell.strip(' "\n').lower() for cell in row} - {""} for row in rows)
         # A title is narrower than its table or set apart from it. Under any other line this is a
@@ -294,7 +297,7 @@ def _find_header(lines: list[str], reading: Reading, is_tsv: bool) -> tuple[int,
         has_title = not above or not above[-1] or max(map(len, above)) < max(len(names), 2)
         if wanted & names and has_title:
             return number, delimiter
-    return 0, delimiters[0]  # So that the error can list the columns.
+    return tried[0]  # So that the error can list the columns.
 
 
 def _column_names(header: list[str], reading: Reading) -> list[str]:

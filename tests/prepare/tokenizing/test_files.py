@@ -66,6 +66,8 @@ FILES = {
     "title.csv": b'"A title\r\nof two lines",\r\nExported,today\r\n,\r\n' + table(","),
     "title.tsv": b'The "best" texts\r\n' + table("\t"),
     "typed.csv": table(", ").replace(b"text", b"Text"),
+    "commas_in_a_name.csv": table(";").replace(b"id", b"price, net, EUR"),
+    "commas_in_a_name.tsv": table("\t").replace(b"id", b"name, first, last"),
     "tabs.tsv": table("\t"),
     "cat.csv": BOM + table(",", TEXTS[:1]) + BOM + table(",", TEXTS[1:]),
     "table.parquet": parquet([*TEXTS, None]),
@@ -81,6 +83,7 @@ FILES = {
     "a.feather.xz": lzma.compress(arrow(pa.ipc.new_file)),
     "a.jsonl.zip": zipped(jsonl(TEXTS)),
     "a.parquet.gz": gzip.compress(parquet(TEXTS)),
+    "pandas.parquet.gzip": parquet(TEXTS),
 }
 
 
@@ -100,6 +103,13 @@ def test_every_container_gives_the_same_documents_whole_or_in_parts(save, out, n
 def test_in_a_table_of_one_column_a_comma_is_text(save, out):
     st.tokenize(save("a.csv", b'text\none, two\n"a ""b"""\n'), out, tokenizer="bytes")
     assert texts_in(out) == ["one, two", 'a "b"']
+
+
+def test_a_row_with_a_nul_can_be_skipped(save, out):
+    source = save("a.csv", table(",", ["a", "b\0", "c"]))
+    assert "line 3, has a NUL" in error_of("tokenize", source, "-o", out, *BYTES)
+    assert st.tokenize(source, out, tokenizer="bytes", skip_bad=True).left_out == {"bad": 1}
+    assert texts_in(out) == ["a", "c"]
 
 
 def test_a_text_file_is_one_document_or_one_for_each_line(save, out):
