@@ -44,8 +44,8 @@ def kind_of(records: list[Mapping[str, Any]], fields: tuple[str, ...], can_chat:
         if fields:
             with suppress(BadRecordError):
                 if value := value_of(record, fields[0]):
-                    is_chat = len(fields) == 1 and isinstance(value, list) and _is_messages(value)
-                    return "conversations" if is_chat else "text"
+                    is_text = len(fields) > 1 or (fields == ("text",) and isinstance(value, str))
+                    return "text" if is_text or not _is_messages(value) else "conversations"
         elif (shape := _shape_of(record)) in ("chosen", "completion") or (shape and can_chat):
             kind = "pairs" if shape == "chosen" else "conversations"
             if record.get("text"):

@@ -113,6 +113,17 @@ def test_lists_of_messages_in_a_csv_are_conversations(model, save, out, written)
         assert ids_in(out) == [model.apply_chat_template(asked + a)["input_ids"] for a in answers]
 
 
+@pytest.mark.parametrize("written", [json.dumps, repr])
+def test_a_chosen_field_may_hold_its_messages_as_text(model, save, out, written):
+    messages = chat("u:one", "a:good")
+    csv.writer(table := io.StringIO()).writerows([["talk", "text"], [written(messages)] * 2])
+    source = save("a.csv", table.getvalue().encode())
+    st.tokenize(source, out, tokenizer=model, field="talk")
+    assert ids_in(out) == [model.apply_chat_template(messages)["input_ids"]]
+    st.tokenize(source, out, tokenizer="bytes", field="text", overwrite=True)
+    assert ids_in(out) == [[*written(messages).encode()]]
+
+
 def test_no_part_of_a_prompt_is_lost(model, out):
     system, asked, good, bad = chat("s:Be brief."), chat("u:one"), chat("a:good"), chat("a:bad")
     both = [model.apply_chat_template(system + asked + a)["input_ids"] for a in (good, bad)]
