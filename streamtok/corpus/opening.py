@@ -26,7 +26,7 @@ from streamtok.limits import MAX_SHARDS, MAX_TOKENS, checked_int
 from streamtok.space.tokens import common_dtype
 from streamtok.storage import File, Listing, Match, Session, Store, with_session
 from streamtok.storage.files import DEFAULT_PATIENCE_S, Keep
-from streamtok.storage.listing import natural_key, shared_listings
+from streamtok.storage.listing import in_order, shared_listings
 
 Location: TypeAlias = str | os.PathLike[str]
 
@@ -37,6 +37,7 @@ _NEVER_TOKENS = re.compile(
     r"|(_(doc|sample|shuffle)_idx|-(document|sample|shuffle|dataset|dataset_sample)_index)\.npy$",
     re.IGNORECASE,
 )
+_STRAYS = [rule.NEVER_DATA, _NEVER_TOKENS]
 _LISTED_BY_AN_INDEX = ("streamtok", "mds", "litdata")
 _TABLES = ("parquet", "arrow")
 
@@ -170,19 +171,17 @@ def checked_mask(mask: object) -> tuple[str, ...] | Literal[False] | None:
 
 
 def _locations(source: Location | Iterable[Location]) -> list[str]:
-    locations = [source] if isinstance(source, str | os.PathLike) else [*source]
-    if not all(isinstance(location, str | os.PathLike) for location in locations):
+    paths = [source] if isinstance(source, str | os.PathLike) else [*source]
+    if not all(isinstance(path, str | os.PathLike) for path in paths):
         raise TypeError("source must be a path or URL, a list of those, or a NumPy array.")
-    if not locations or "" in locations:
+    if not paths or "" in paths:
         raise DataError("The source is empty. Pass a file, folder, glob or URL.")
-    paths = [os.fspath(location) for location in locations]
-    # A set or Path.glob() comes in an order that differs from machine to machine.
-    return paths if isinstance(source, Sequence) else sorted(paths, key=natural_key)
+    return [os.fspath(path) for path in paths] if isinstance(source, Sequence) else in_order(paths)
 
 
 async def _refined(listing: Listing, cache_dir: Path | None, location: str, match: Match) -> Match:
-    # Megatron's tools name a pair of files by their common prefix.
-    if not match.files and match.kind != "glob":
+    # Megatron names a pair of files by their common prefix, and keeps a cache in a folder so named.
+    if match.kind != "glob" and not rule.without_strays(match, _STRAYS)[0].files:
         index = await listing.match(f"{location}.idx")
         if index.kind == "file" and index.files:
             tokens = await listing.match(f"{location}.bin")
@@ -212,7 +211,7 @@ async def _open_files(probe: Probe, split: str | None, splits: rule.Splits | Non
 
 
 def _without_strays(match: Match) -> Match:
-    kept, strays = rule.without_strays(match, [rule.NEVER_DATA, _NEVER_TOKENS])
+    kept, strays = rule.without_strays(match, _STRAYS)
     if not kept.files:
         advice = "Check the path, and that the data can be seen from this machine"
         if names := [match.relative(file) for file in strays]:

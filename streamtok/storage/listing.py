@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -56,6 +56,11 @@ def natural_key(path: str) -> tuple[list[str | int], str]:
     parts: list[Any] = _DIGITS.split(path.replace("/", "\0"))
     parts[1::2] = map(int, parts[1::2])
     return parts, path
+
+
+def in_order(paths: Iterable[str | os.PathLike[str]]) -> list[str]:
+    """Sort those of a set or `Path.glob()`, whose own order differs from machine to machine."""
+    return sorted((os.fspath(path) for path in paths), key=natural_key)
 
 
 class Listing:

@@ -241,3 +241,11 @@ def test_rows_that_were_packed_already_can_be_split_at_their_separators(tmp_path
     assert st.open_corpus(tmp_path, eos_id=2).document_lengths().tolist() == [4, 4]
     unpacked = st.open_corpus(tmp_path, eos_id=2, document_index=False)
     assert unpacked.document_lengths().tolist() == [2, 3, 3]
+
+
+def test_megatrons_cache_does_not_hide_the_pair_that_has_its_name(tmp_path):
+    w.megatron(tmp_path / "a", DOCS)
+    (cache := tmp_path / "a/cache/GPTDataset_indices").mkdir(parents=True)
+    np.save(cache / "0f-GPTDataset-train-document_index.npy", np.arange(40))
+    (cache / "0f-GPTDataset-train-description.txt").write_text("{}")
+    assert_holds(tmp_path / "a", DOCS)

@@ -16,7 +16,7 @@ from streamtok.prepare.tokenizing.inputs import Advance, Input, find_inputs, sto
 from streamtok.prepare.tokenizing.options import Options
 from streamtok.prepare.tokenizing.readers import WHOLE, FileReader, Reading, Records
 from streamtok.prepare.writer.documents import is_dataset
-from streamtok.storage.listing import natural_key
+from streamtok.storage.listing import in_order
 
 _FIRST_RECORDS = 64
 _DATASET_ROWS = 256
@@ -51,7 +51,7 @@ class Spooled:
         self._file, self._count = tempfile.TemporaryFile(), 0  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         for record in records:
-            pickle.dump(record, self._file)
+            pickle.dump(_copied(record), self._file)  # Not every mapping pickles.
             self._count += 1
 
     def __iter__(self) -> Iterator[Any]:
@@ -92,20 +92,19 @@ def find_sources(
         source = [source]
     # A plain dict or a data frame would give its headings as texts.
     splits = source.values() if isinstance(source, Mapping) else []
-    is_table = hasattr(source, "columns") or not all(hasattr(each, "features") for each in splits)
+    is_table = hasattr(source, "columns") or not all(map(_is_from_datasets, splits))
     if is_table or isinstance(source, bytes) or not isinstance(source, Iterable):
         raise TypeError(f"source must be paths, records or a Dataset, not {type(source).__name__}.")
     head = None
     # Any other iterable may be a generator in a wrapper, such as tqdm, and so is read only once.
-    if not (isinstance(source, Sequence | Mapping) or hasattr(source, "features")):
-        source = (dict(record) if isinstance(record, Mapping) else record for record in source)
+    if not (isinstance(source, Sequence | Mapping) or _is_from_datasets(source)):
+        source = iter(source)
         head = [*map(_copied, islice(source, _FIRST_RECORDS))]
         source = chain(head, source)
         if head and all(isinstance(text, str) and os.path.isfile(text) for text in head):
             raise ValueError("These strings would be stored as texts. To read files, pass a list.")
         if head and isinstance(head[0], os.PathLike):
-            # A set or Path.glob() comes in an order that differs from machine to machine.
-            source = sorted(source, key=lambda path: natural_key(os.fspath(path)))
+            source = in_order(source)
     if isinstance(source, list | tuple) and source and isinstance(source[0], str | os.PathLike):
         if any(len(path) > 4096 or "\n" in path for path in map(os.fspath, source)):
             raise ValueError("A list of strings names files. For texts, pass iter(texts).")
@@ -116,6 +115,11 @@ def find_sources(
         return [Given(records, stored_split(name)) for name, records in source.items()], {}
     # Only its records can tell a rank whether what another has stored is what it was given.
     return [Given(Spooled(source)) if head and options.is_shared else Given(source, head=head)], {}
+
+
+def _is_from_datasets(records: Any) -> bool:
+    """A `Dataset`, or an `IterableDataset`, which can be read again though not sliced."""
+    return hasattr(records, "features")
 
 
 def _copied(record: Any) -> Any:
@@ -141,10 +145,9 @@ def readers_of(sources: Sequence[Source], reading: Reading, part: int, parts: in
     start, stop = (sum(sizes) * each // parts for each in (part, part + 1))
     for source, size in zip(sources, sizes, strict=True):
         share = WHOLE if parts == 1 else range(max(start, 0), min(stop, size))
-        if share and isinstance(source, Input):
-            yield FileReader(source, share, reading)
-        elif share and isinstance(source, Given):
-            yield GivenReader(source, share, reading)
+        reader: Any = FileReader if isinstance(source, Input) else GivenReader
+        if share:
+            yield reader(source, share, reading)
         start, stop = start - size, stop - size
 
 

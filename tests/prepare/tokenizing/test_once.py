@@ -5,6 +5,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import MappingProxyType
 
 import pytest
 
@@ -144,13 +145,16 @@ def test_a_generators_records_may_hold_what_cannot_be_copied(out):
     assert texts_in(out) == ["a", "b"]
 
 
-def test_a_generator_may_fill_one_dict_again(out):
+@pytest.mark.parametrize("world_size", ["1", "2"])
+def test_a_generator_may_fill_one_dict_again(out, monkeypatch, world_size):
     def records(record):
-        for record["text"] in ("one", "two"):
-            yield record
+        for record["text"] in texts:
+            yield MappingProxyType(record)
 
+    monkeypatch.setenv("WORLD_SIZE", world_size)
+    texts = [f"{number}" for number in range(200)]
     st.tokenize(records({}), out, tokenizer="bytes")
-    assert texts_in(out) == ["one", "two"]
+    assert texts_in(out) == texts
 
 
 def test_a_generator_may_fill_the_lists_in_its_records_again(out):
