@@ -87,7 +87,7 @@ def _message(given: Any) -> dict[str, Any]:
     content = given.pop("content", given.pop("value", None))
     if role in RESULT_ROLES and not isinstance(content, str | None):
         is_typed = isinstance(content, list) and content and all(map(_kind, content))
-        content = content if is_typed else _as_json(content)
+        content = content if is_typed else as_json(content)
     if type(content) is str and not given and speaker != "function_call":
         return {"role": role, "content": content}
 
@@ -161,7 +161,7 @@ def _call(given: Any) -> dict[str, Any]:
 
 def _wrapped(given: Any, what: str) -> dict[str, Any]:
     """Return a tool or a call as OpenAI writes it, with what it holds under `function`."""
-    item = json.loads(_as_json(parsed(given)))
+    item = json.loads(as_json(parsed(given)))
     if isinstance(item, dict) and "function" not in item:
         outer = {key: item.pop(key) for key in ("id", "type") if key in item}
         item = outer | {"function": item}
@@ -171,7 +171,7 @@ def _wrapped(given: Any, what: str) -> dict[str, Any]:
     return ({} if "type" in item else {"type": "function"}) | item | {"function": function}
 
 
-def _as_json(value: Any) -> str:
+def as_json(value: Any) -> str:
     try:
         return json.dumps(value, ensure_ascii=False)
     except TypeError as error:
@@ -181,5 +181,5 @@ def _as_json(value: Any) -> str:
 def with_json_arguments(message: dict[str, Any]) -> dict[str, Any]:
     copy = deepcopy(message) if "tool_calls" in message else message
     for call in copy.get("tool_calls", []):
-        call["function"]["arguments"] = _as_json(call["function"]["arguments"])
+        call["function"]["arguments"] = as_json(call["function"]["arguments"])
     return copy

@@ -6,14 +6,14 @@ import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from copy import deepcopy
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from itertools import count
 from typing import Any, NamedTuple
 
 from streamtok.errors import DataError
 from streamtok.prepare.tokenizing.conversations import shared_start
 from streamtok.prepare.tokenizing.documents import BadRecordError
-from streamtok.prepare.tokenizing.messages import REASONING_KEYS, RESULT_ROLES, Messages
+from streamtok.prepare.tokenizing.messages import REASONING_KEYS, RESULT_ROLES, Messages, as_json
 from streamtok.prepare.tokenizing.tokenizers import Tokenizer
 
 KEY = "q" + secrets.token_hex(6)
@@ -29,7 +29,6 @@ _NOT_WORDS = re.compile(r"""</?think>|/(?:no_?)?think\b|\\[nrt]|[\s"'\\]""")
 """What a template may trim, escape or take as a switch."""
 _WORD = re.compile(r"(?<![</|\w])\w+")
 """One that is not in a tag, which a template may look for."""
-_as_unicode_json = partial(json.dumps, ensure_ascii=False)
 _NAMES = {"system": "system", "developer": "system"} | dict.fromkeys(RESULT_ROLES, "tool_results")
 
 
@@ -179,7 +178,7 @@ def lost_parts(parts: Iterable[Part], text: str) -> set[str]:
     """
     bare, lost = cache(_bare), set()
     for name, words in parts:
-        spellings = (write(words) for write in (str, json.dumps, _as_unicode_json, repr))
+        spellings = (write(words) for write in (str, json.dumps, as_json, repr))
         if words.strip() not in text and not any(bare(each) in bare(text) for each in spellings):
             lost.add(name)
     return lost
