@@ -307,7 +307,7 @@ def _refuse_misreading(
             raise DataError(f"{name}={token_id} cannot occur in {corpus.dtype} tokens.")
     for start, sample in samples.items():
         shard, offset = corpus.origin(start)
-        if shard.dtype_is_given:
+        if shard.dtype_is_given or shard.format == "litdata":  # Its items may be of any dtype.
             in_shard = sample[offset % 2 : shard.num_tokens - offset].astype(shard.dtype)
             check_sample(shard.url, in_shard, shard.num_tokens, options)
     # Mostly impossible ids mean a wrong dtype. A stray one fails only the batch that holds it.
