@@ -9,6 +9,7 @@ the layers' arguments, a layer that is computed again for its gradients gets the
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -18,31 +19,36 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from streamtok.integrations import probes
 from streamtok.integrations.hooks import Unsaved
-from streamtok.integrations.kernels import Documents, attend, working_dtype
+from streamtok.integrations.kernels import Documents, attend, require_close
 
 # A compiler would trace these again for each new set of lengths.
-_uncompiled: Any = torch.compiler.disable
-_attend = _uncompiled(attend)
-_documents = _uncompiled(partial(Documents))
-_precisions: set[torch.dtype] = set()
-"""Those that models have attended by document in, since the latest `install` began."""
+_attend = torch.compiler.disable(attend)  # type: ignore[no-untyped-call]
+_documents = torch.compiler.disable(partial(Documents))  # type: ignore[no-untyped-call]
 
 
 def install(model: nn.Module, device: torch.device) -> None:
-    """Switch the model over if its logits on a few tokens stay the same. If not, raise why not."""
-    expected, hand_over = probes.packed_logits(model, device), Unsaved(_hand_over_edges)
-    _precisions.clear()
-    with ExitStack() as hooks:
+    """Switch the model over if its results on a few tokens stay the same. If not, raise why not."""
+    attention, hand_over = ALL_ATTENTION_FUNCTIONS["sdpa"], Unsaved(_hand_over_edges)
+    usual_outputs: list[Tensor] = []
+
+    def comparing(*args: Any, **options: Any) -> Any:
+        """Each layer goes on from its usual output, or the next ones would magnify the rounding."""
+        output, weights = attention(*args, **options)
+        if not any(isinstance(given, Documents) for given in (*args, *options.values())):
+            usual_outputs.append(output.clone())
+            return output, weights
+        require_close(output, usual_outputs[0], "its attention would change")
+        return usual_outputs.pop(0), weights
+
+    with ExitStack() as hooks, patch.dict(ALL_ATTENTION_FUNCTIONS._global_mapping, sdpa=comparing):
+        expected, num_layers = probes.packed_logits(model, device), len(usual_outputs)
         for module in model.modules():
             # Not the model's head, which may read the mask too, for the loss of its router.
             if isinstance(module, PreTrainedModel) and not isinstance(module, GenerationMixin):
                 hooks.enter_context(module.register_forward_pre_hook(hand_over, with_kwargs=True))
-        found = probes.packed_logits(model, device)
-        if not _precisions:
+        require_close(probes.packed_logits(model, device), expected, "its logits would change")
+        if usual_outputs or not num_layers:
             raise NotImplementedError("the edges do not reach its attention")
-        rounding = max(torch.finfo(dtype).eps for dtype in _precisions)
-        if not (found - expected).norm() <= max(0.01, 8 * rounding) * expected.norm():
-            raise ArithmeticError("its logits would change")
         hooks.pop_all()
 
 
@@ -91,7 +97,6 @@ def _attention(
             f"cu_seq_lens_q is for {num_tokens:,} tokens, but the model got {rows} x {width:,}. "
             "Cut up or extend the batch before model_inputs, and not its result."
         )
-    _precisions.add(working_dtype(query))
     heads = [part.transpose(1, 2).flatten(0, 1) for part in (query, key, value)]
     output = _attend(heads, attention_mask, options.get("scaling"), options.get("dropout", 0.0))
     return output.unflatten(0, (rows, width)), None

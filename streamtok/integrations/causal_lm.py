@@ -67,7 +67,9 @@ def model_inputs(
         keep_rows = True
     if "loss_mask" in batch and routers.install(model, counted_targets(batch).device):
         # No target follows a document's last token, but a router's loss counts it.
-        if keep_rows is False and "segment_ids" in batch and _may_widen(batch, model):
+        has_room = batch["inputs"].shape[1] < probes.context_length(model)
+        may_widen = keep_rows is False and has_room and not probes.is_compiled(model)
+        if may_widen and "segment_ids" in batch and not _shares_rows(batch):
             batch = whole_documents(batch)
         batch = {**batch, REAL_TOKENS: routers.real_inputs(batch)}
     if "segment_ids" in batch:
@@ -127,11 +129,6 @@ def whole_documents(batch: Mapping[str, Any]) -> dict[str, Tensor]:
         "segment_ids": torch.cat([segment_ids[..., :1], segment_ids], dim=-1),
         "position_ids": torch.cat([batch["position_ids"][..., :1], batch["position_ids"] + 1], -1),
     }
-
-
-def _may_widen(batch: Mapping[str, Any], model: nn.Module) -> bool:
-    has_room = batch["inputs"].shape[1] < probes.context_length(model)
-    return has_room and not _shares_rows(batch) and not probes.is_compiled(model)
 
 
 def _shares_rows(batch: Mapping[str, Any]) -> bool:

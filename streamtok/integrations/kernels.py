@@ -46,17 +46,18 @@ def attend(heads: _Heads, documents: Documents, scale: float | None, dropout: fl
     # Not left to the kernels, since some lack grouped heads and sdpa's last resort is quadratic.
     if (groups := query.shape[1] // key.shape[1]) > 1:
         heads = [query, key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)]
-    dtype, sizes = working_dtype(query), (key.shape[2], value.shape[2])
+    kind, sizes = query.device.type, (key.shape[2], value.shape[2])
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else query.dtype
     if dropout or not _varlen_works(query.device, dtype, *sizes, documents.window is not None):
         return _one_by_one(heads, documents, scale, dropout)
     # Autocast does not know this kernel, and rotary embeddings leave their results in float32.
     return _in_one_call([part.to(dtype).contiguous() for part in heads], documents, scale)
 
 
-def working_dtype(query: Tensor) -> torch.dtype:
-    """Return the precision that attention runs in."""
-    kind = query.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else query.dtype
+def require_close(found: Tensor, expected: Tensor, fault: str) -> None:
+    """Allow for one call's rounding in half precision."""
+    if not (found.float() - expected).norm() <= 0.03 * expected.float().norm():
+        raise ArithmeticError(fault)
 
 
 def _one_by_one(heads: _Heads, documents: Documents, scale: float | None, dropout: float) -> Tensor:
@@ -111,5 +112,4 @@ def _compare(
         gradients = torch.autograd.grad(output, leaves, gradient.to(precision))
         results.append([output.detach(), *gradients])
     for found, expected in zip(*results, strict=True):
-        if not (found - expected).norm() <= 0.03 * expected.norm():
-            raise ArithmeticError("its results are wrong")
+        require_close(found, expected, "its results are wrong")

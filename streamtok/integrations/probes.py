@@ -2,13 +2,14 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any, TypeAlias
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, TypeAlias, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from streamtok.integrations import edges
 from streamtok.rows.collate import IGNORED_LABEL
@@ -37,6 +38,9 @@ def separates_documents(model: nn.Module, device: torch.device, with_edges: bool
     A leak too small to move a fresh model's logits still has a gradient, and grows in training.
     """
     embeddings: list[Tensor] = []
+    tables: set[nn.Module] = {part for part in model.modules() if isinstance(part, nn.Embedding)}
+    with suppress(AttributeError, NotImplementedError):  # An adapter may never call its table.
+        tables.add(cast(Any, unwrapped(model)).get_input_embeddings())
 
     def as_leaf(_: nn.Module, given: tuple[Tensor, ...], output: Tensor) -> Tensor:
         if not given or given[0].shape != arguments["input_ids"].shape:
@@ -46,9 +50,8 @@ def separates_documents(model: nn.Module, device: torch.device, with_edges: bool
 
     with _trying_out(model) as callable_model, torch.enable_grad(), ExitStack() as hooks:
         arguments = _four_documents(model, device, with_edges)
-        for module in model.modules():
-            if isinstance(module, nn.Embedding):
-                hooks.enter_context(module.register_forward_hook(as_leaf))
+        for table in tables:
+            hooks.enter_context(table.register_forward_hook(as_leaf))
         try:
             logits = _logits_in(callable_model(**arguments))
         except (TypeError, ValueError):  # It takes no position_ids, or lacks kernels for edges.
@@ -71,8 +74,8 @@ def packed_logits(model: nn.Module, device: torch.device) -> Tensor:
 
 
 def _logits_in(output: Any) -> Tensor:
-    """They come first, unless the loss of a router does."""
-    return output[0] if output[0].ndim else output[1]
+    """They come first, but for losses."""
+    return next(value for value in tree_leaves(output) if getattr(value, "ndim", 0))
 
 
 def _four_documents(model: nn.Module, device: torch.device, with_edges: bool) -> dict[str, Any]:
@@ -104,8 +107,8 @@ def shifts_labels(model: nn.Module, device: torch.device) -> bool:
 
 def _has_loss(model: nn.Module, labels: Tensor, **others: Tensor) -> bool:
     with _trying_out(model) as callable_model, torch.no_grad():
-        loss = callable_model(input_ids=torch.full_like(labels, 3), labels=labels, **others)[0]
-    return loss.ndim == 0 and bool(loss > 0)
+        output = callable_model(input_ids=torch.full_like(labels, 3), labels=labels, **others)
+    return bool(next((one for one in tree_leaves(output) if getattr(one, "ndim", 1) == 0), 0) > 0)
 
 
 def as_packed(arguments: dict[str, Any], model: nn.Module) -> dict[str, Any]:

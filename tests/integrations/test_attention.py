@@ -5,6 +5,7 @@ import inspect
 import pickle
 import subprocess
 import sys
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -141,15 +142,78 @@ def test_other_kinds_of_attention_are_left_alone_with_their_rows(hf, kind, optio
     assert_learns_as_alone(model, model(**inputs).loss)
 
 
-def test_a_model_whose_logits_would_change_is_left_alone(hf, monkeypatch, caplog):
+def test_a_model_whose_attention_would_change_is_left_alone(hf, monkeypatch, caplog):
     model, batch, usual = hf.new_model(), whole_batch(), kernels._one_by_one
     monkeypatch.setattr(kernels, "_one_by_one", lambda *args, **kwargs: usual(*args, **kwargs) / 2)
 
     inputs = model_inputs(batch, model)
 
     assert len(inputs["input_ids"]) == len(batch["inputs"]) and not model.model._forward_pre_hooks
-    assert "logits would change" in caplog.text
+    assert "attention would change" in caplog.text
     assert_learns_as_alone(model, model(**inputs).loss)
+
+
+def test_a_model_that_takes_any_mask_for_a_sign_is_left_alone(hf, caplog):
+    model = hf.new_model()
+
+    def doubled(_, __, given, output):
+        output["last_hidden_state"] *= 1 if given["attention_mask"] is None else 2
+
+    model.model.register_forward_hook(doubled, with_kwargs=True)
+
+    assert "cu_seq_lens_q" not in model_inputs(whole_batch(), model)
+    assert "logits would change" in caplog.text
+
+
+def test_rounding_that_a_deep_model_magnifies_is_not_held_against_it(hf, monkeypatch):
+    model = hf.new_model(num_hidden_layers=24, initializer_range=1.0).bfloat16()
+    monkeypatch.setattr(kernels, "_one_by_one", partial(off_by_a_bit, kernels._one_by_one))
+
+    assert "cu_seq_lens_q" in model_inputs(whole_batch(), model)
+
+
+def off_by_a_bit(kernel, *args, **kwargs):
+    output = kernel(*args, **kwargs)
+    return output * (1 + torch.finfo(output.dtype).eps)
+
+
+def test_an_adapter_that_trains_some_tokens_may_pack(hf):
+    peft = pytest.importorskip("peft")
+    adapter = peft.LoraConfig(task_type="CAUSAL_LM", trainable_token_indices=DOCUMENTS[0][:1])
+    model = peft.get_peft_model(hf.new_model(), adapter)
+    inputs = model_inputs(whole_batch(), model)
+
+    assert "cu_seq_lens_q" in inputs
+    assert_learns_as_alone(model, model(**inputs).loss)
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        lambda loss, logits: {"logits": logits, "loss": loss},
+        lambda loss, logits: (loss, logits),
+        lambda loss, logits: logits,
+    ],
+)
+def test_a_model_of_ones_own_is_tried_out_whatever_it_returns(output):
+    class Running(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.nn.Embedding(setting.VOCAB_SIZE, setting.VOCAB_SIZE)
+
+        def forward(self, input_ids, labels=None, **_):
+            logits = self.table(input_ids).cumsum(1)
+            if labels is None:
+                return output(None, logits)
+            return output(F.cross_entropy(logits[:, :-1].mT, labels[:, 1:]), logits)
+
+    model, batch = Running(), whole_batch(st.documents)
+
+    labels = model_inputs(batch, model)["labels"]
+
+    assert labels[:, 1:].equal(batch["targets"].where(batch["loss_mask"], -100))
+    with pytest.raises(ValueError, match="see each other"):
+        model_inputs(whole_batch(), model)
 
 
 def test_the_same_inputs_suit_a_model_that_was_not_switched_over(hf):
