@@ -11,12 +11,15 @@ from functools import partial
 from typing import Any, cast
 from unittest.mock import patch
 
-import datasets
 import torch
 from accelerate.utils import gather_object
+from datasets import Dataset
 from torch import Tensor, nn
 from torch.nn import functional as F
-from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
+from trl.chat_template_utils import (
+    get_chat_template_end_of_turn_token_id,
+    get_training_chat_template,
+)
 from trl.trainer import dpo_trainer, reward_trainer, sft_trainer
 
 from streamtok.batch import Batch
@@ -53,23 +56,28 @@ class _PipelineTrainer(Trainer):
         given = inspect.signature(parent).bind(*args, **kwargs).arguments
         data, config = given.get("train_dataset"), given.get("args")
         self._stand_in, self._was_given_collator = None, given.get("data_collator") is not None
+        self._asks_for_mask = getattr(config, "assistant_only_loss", False)
         if not isinstance(data, _Ours):
             super().__init__(**given)
             return
         _check_options(data, config, given)
-        self._stand_in = datasets.Dataset.from_dict({"labels": [[0]]})
+        # By these columns, TRL will not score the prompts in a dataset of its own kind.
+        self._stand_in = Dataset.from_list([{"labels": [0], "prompt": "", "completion": ""}])
         without_mask = patch.object(config, "assistant_only_loss", False)
-        with without_mask if getattr(config, "assistant_only_loss", False) else nullcontext():
+        with without_mask if self._asks_for_mask else nullcontext():
             super().__init__(**given | {"train_dataset": self._stand_in})
         self.train_dataset = data
         self._take_datasets()
         if getattr(config, "eos_token", None):
             _check_endings(cast(Pipeline, self.train_dataset).rows, self.processing_class)
 
-    def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+    def _prepare_dataset(self, dataset: Any, processor: Any, args: Any, *others: Any) -> Any:
         if dataset is self._stand_in or isinstance(dataset, _Ours):
             return dataset
-        return super()._prepare_dataset(dataset, *args, **kwargs)  # type: ignore[misc]
+        if self._asks_for_mask:  # That was kept from TRL, which then chose no template for it.
+            template = get_training_chat_template(processor, require_prefix_preservation=False)
+            args.assistant_only_loss, self.chat_template = True, template
+        return super()._prepare_dataset(dataset, processor, args, *others)  # type: ignore[misc]
 
     def _only_pads(self, collator: Any) -> bool:
         return not self._was_given_collator or super()._only_pads(collator)

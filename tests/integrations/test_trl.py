@@ -106,6 +106,20 @@ def test_balanced_steps_have_the_gradient_of_trls_own(job, tmp_path, kind, drops
     assert ours.train_dataset._run.balance
 
 
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_a_dataset_of_trls_beside_a_corpus_is_scored_on_its_answers(job, tmp_path, is_chat):
+    records = job.chats("sft") if is_chat else job.examples("sft")
+    dataset = job.datasets.Dataset.from_list(records)
+    options = {"assistant_only_loss": is_chat, "per_device_eval_batch_size": 10}
+    theirs = job.new_trainer("sft", tmp_path, dataset, **options)
+    corpus = job.corpus_of(records, tmp_path / "corpus")
+    ours = job.new_trainer("sft", tmp_path, corpus, evaluation=dataset, **options)
+
+    found = [ours.evaluate(given)["eval_loss"] for given in (None, dataset, corpus)]
+
+    assert found == pytest.approx([theirs.evaluate()["eval_loss"]] * 3, abs=1e-4)
+
+
 def test_steps_are_not_balanced_where_the_gradient_goes_by_batch(job, tmp_path):
     for kind, family, options in ("sft", "qwen3_moe", {}), ("dpo", "llama", {"loss_type": "aot"}):
         corpus, model = job.corpus_of(job.chats(kind), tmp_path / kind), job.model_for(kind, family)

@@ -89,7 +89,7 @@ def rows_of(kind, folder, count=10, view=None):
     return view(st.open_corpus(folder), 24, pad_id=0)
 
 
-def new_trainer(kind, folder, data, *, lora=False, model=None, **arguments):
+def new_trainer(kind, folder, data, *, lora=False, model=None, evaluation=None, **arguments):
     quiet = {"use_cpu": True, "bf16": False, "disable_tqdm": True, "logging_steps": 1}
     defaults = {"learning_rate": 0.01, "save_strategy": "no", "num_train_epochs": 2}
     model = model or model_for(kind)
@@ -98,7 +98,7 @@ def new_trainer(kind, folder, data, *, lora=False, model=None, **arguments):
         model,
         args=CONFIGS[kind](str(folder), **quiet | defaults | arguments),
         train_dataset=data,
-        eval_dataset=data,
+        eval_dataset=data if evaluation is None else evaluation,
         processing_class=new_tokenizer(),
         peft_config=peft.LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1) if lora else None,
         **reference,

@@ -89,11 +89,10 @@ class Trainer(ResumingTrainer, EvaluatingTrainer):
                 self._built = self.train_dataset
                 self._fill_in(self._built, None)
         convert = partial(self._as_pipeline, evaluating=True)
-        self.eval_dataset = (
-            {name: convert(dataset) for name, dataset in given.items()}
-            if isinstance(given, dict)
-            else convert(given)
-        )
+        if isinstance(given, dict):
+            self.eval_dataset = {name: convert(dataset) for name, dataset in given.items()}
+        else:
+            self.eval_dataset = convert(given)
 
     def _as_pipeline(self, dataset: Any, *, evaluating: bool) -> Any:
         """Batch a corpus or rows, and return any other dataset as it is."""
