@@ -1,5 +1,6 @@
 """The data and the launcher that the trainer tests share. A row's first token tells its number."""
 
+import atexit
 import gc
 import json
 import os
@@ -59,11 +60,12 @@ def joined(ranks):
 
 
 def loopback_environment():
-    with reserve_port() as holder:
-        port = holder.getsockname()[1]
+    # Kept, or another server could take the port while the job is still importing torch.
+    holder = reserve_port()
+    atexit.register(holder.close)
     return os.environ | {
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
+        "MASTER_PORT": str(holder.getsockname()[1]),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "OMP_NUM_THREADS": "1",
         "CUDA_VISIBLE_DEVICES": "",
