@@ -121,15 +121,15 @@ def check_sample(url: str, sample: NDArray[Any], num_tokens: int, options: OpenO
             f"not tokens. Choose the shards with a pattern or a list, {_OVERRIDE}"
         )
     if num_tokens % 2 == 0 and _are_halves(sample):
-        how, bits = "wider", 16 * sample.itemsize
+        how, likely = "wider", {1: "uint16", 2: "uint32", 4: "int64"}[sample.itemsize]
     elif options.vocab_size is None and _are_pairs(sample):  # A vocabulary is the better test.
-        how, bits = "narrower", 4 * sample.itemsize
+        how, likely = "narrower", f"uint{4 * sample.itemsize}"
     else:
         return
     raise DataError(
         f"{url}, read as {sample.dtype}, holds ids such as {sample[:8].tolist()}, as happens when "
-        f'the real tokens are {how}. Pass the dtype it was written with, probably "uint{bits}", '
-        + _OVERRIDE
+        f'the real tokens are {how}. Pass the dtype it was written with, probably "{likely}" '
+        f"(in LitData, index.json and every item must have it), {_OVERRIDE}"
     )
 
 

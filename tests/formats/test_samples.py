@@ -67,7 +67,7 @@ def test_mds_bytes_need_the_right_dtype_and_may_be_empty(tmp_path):
     w.mds(tmp_path, [{"tokens": docs}], {"tokens": "bytes"})
     assert_holds(tmp_path, docs, dtype="int64")
     assert_refused(tmp_path, 'dtype="int64"')
-    assert_refused(tmp_path, "wider", dtype="int32")
+    assert_refused(tmp_path, 'wider.*probably "int64"', dtype="int32")
     w.mds(tmp_path, [{"tokens": [doc.astype(np.int32) for doc in docs]}], {"tokens": "bytes"})
     assert_refused(tmp_path, "narrower", dtype="int64")
 
@@ -117,6 +117,16 @@ def test_an_index_that_misdescribes_a_shard_is_refused(tmp_path, compression, fi
     index = mds(tmp_path, compression=compression) / "index.json"
     w.edit_json(index, lambda content: content["shards"][0].update(fields))
     assert_refused(tmp_path, "damaged")
+
+
+@pytest.mark.parametrize("compression", [None, "gz"])
+@pytest.mark.parametrize("named", ["uint8", "uint32"])
+def test_mds_of_fixed_shape_must_fill_its_column(tmp_path, compression, named):
+    shard = {"tokens": w.documents(lengths=[64] * 3)}
+    w.mds(tmp_path, [shard], {"tokens": "ndarray:uint16:64"}, compression=compression)
+    fields = {"column_encodings": [f"ndarray:{named}:64"]}
+    w.edit_json(tmp_path / "index.json", lambda content: content["shards"][0].update(fields))
+    assert_refused(tmp_path, r"index\.json is damaged.*takes 128 bytes")
 
 
 @pytest.mark.parametrize("encoding", ["ndarray:int32", "ndarray"])
@@ -227,6 +237,20 @@ def test_old_litdata_that_counts_no_tokens_has_size_prefixes(tmp_path):
 def test_litdata_items_of_mixed_widths_are_refused(tmp_path, compression):
     litdata(tmp_path, [[DOCS[0].astype(np.int64), *DOCS]], compression=compression)
     assert_refused(tmp_path, "several dtypes|not a whole array of int64")
+
+
+@pytest.mark.parametrize("compression", [None, "zstd"])
+@pytest.mark.parametrize(
+    ("first", "rest", "how"), [("uint16", "int64", "wider"), ("uint32", "uint16", "narrower")]
+)
+def test_litdata_that_counts_no_tokens_is_checked_by_a_sample(
+    tmp_path, compression, first, rest, how
+):
+    docs = w.documents(dtype=first, lengths=[8]) + w.documents(dtype=rest, lengths=[200] * 5)
+    form = f"no_header_numpy:{w.LITDATA_ARRAYS.index(first)}"
+    litdata(tmp_path, [docs], loader="PyTreeLoader", compression=compression, data_format=[form])
+    assert_refused(tmp_path, f"{how}.*index.json")
+    assert st.open_corpus(tmp_path, check_dtype=False).num_documents == len(docs)
 
 
 @pytest.mark.parametrize(
