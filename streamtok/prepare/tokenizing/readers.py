@@ -173,13 +173,14 @@ def _is_in_lines(head: bytes, encoding: str) -> bool:
 
 
 def _json_lines(lines: Iterable[bytes]) -> Records:
-    from msgspec.json import Decoder
+    import msgspec
 
-    decode = Decoder().decode
+    decode = msgspec.json.Decoder().decode
     for number, line in enumerate(lines, 1):
         try:
             value = decode(line)
-        except (ValueError, RecursionError):  # It may be blank, hold NaN, or join two files.
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            # It may be blank, hold NaN, or join two files.
             try:
                 value = [record for _, record in _json_values(io.StringIO(line.decode()))]
             except (BadRecordError, UnicodeError):
