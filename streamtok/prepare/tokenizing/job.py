@@ -92,7 +92,7 @@ def _write(job: Job, receipt: Receipt, sources: Sequence[Source], recipe: Recipe
 def _write_parts(job: Job, sources: Sequence[Source], recipe: Recipe) -> list[Record]:
     """Write this run's parts. Return every part's record if all are done, or else their own."""
     options, first, size = recipe.options, sources[0], sum(source.size for source in sources)
-    is_read_once = isinstance(first, Given) and first.head is not None
+    is_read_once = isinstance(first, Given) and first.is_read_once
 
     def write(numbers: Sequence[int], fast: bool) -> list[Record]:
         write_one = partial(write_share, job, sources=sources, recipe=recipe, fast=fast)

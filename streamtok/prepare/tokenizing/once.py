@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 from streamtok.formats.layout import SWAPPING_SUFFIX, Manifest
 from streamtok.prepare.tokenizing.inputs import LEASE_SUFFIX, RECEIPT_SUFFIX, Input, opened
 from streamtok.prepare.tokenizing.options import Options
-from streamtok.prepare.tokenizing.sources import Source
+from streamtok.prepare.tokenizing.sources import Given, Source
 from streamtok.prepare.writer.documents import is_dataset
 from streamtok.prepare.writer.existing import read_manifest, summary
 from streamtok.prepare.writer.folders import Folder
@@ -95,7 +95,7 @@ def digest_of(sources: Sequence[Source], *, reads_streams: bool) -> str | None:
             digest.update(ascii(_stamp(source.file, is_small)).encode())
         elif source.can_slice or reads_streams:
             try:
-                _add(source.records, digest.update)
+                _add(source, digest.update)
             except (pickle.PickleError, TypeError, ValueError, AttributeError):
                 return None
         else:
@@ -113,8 +113,8 @@ def _stamp(file: File, is_small: bool) -> object:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns  # No tool can set the last.
 
 
-def _add(records: Any, add: Callable[[Any], None]) -> None:
-    if is_dataset(records) and records.format["type"] != "custom":
+def _add(source: Given, add: Callable[[Any], None]) -> None:
+    if is_dataset(records := source.records) and records.format["type"] != "custom":
         # A Dataset's own fingerprint is of the steps that made it, which may give another result.
         add(repr(records.features).encode())
         for table in records.with_format("arrow").iter(10_000):
@@ -123,5 +123,5 @@ def _add(records: Any, add: Callable[[Any], None]) -> None:
     else:
         pickler = pickle.Pickler(SimpleNamespace(write=add), protocol=4)
         pickler.fast = True  # Or equal values would differ by which of them are one object.
-        for record in records:
+        for record in source:
             pickler.dump(record)

@@ -22,14 +22,14 @@ _FIRST_RECORDS = 64
 _DATASET_ROWS = 256
 
 
-@dataclass(frozen=True)
+@dataclass
 class Given:
     """Records that the caller holds."""
 
     records: Any
     split: str | None = None
-    head: list[Any] | None = None
-    """The first few, if they can be read only once."""
+    is_read_once: bool = False
+    _begun: Iterator[Any] | None = None
 
     @property
     def can_slice(self) -> bool:
@@ -39,6 +39,17 @@ class Given:
     def size(self) -> int:
         """In records, or 0 if it is not known."""
         return len(self.records) if self.can_slice else 0
+
+    def peek(self) -> list[Any]:
+        """The next reading goes on from here, as a stream may wrap what cannot start again."""
+        rest = iter(self)
+        head = [*map(_copied, islice(rest, _FIRST_RECORDS))]
+        self._begun = chain(head, rest)
+        return head
+
+    def __iter__(self) -> Iterator[Any]:
+        begun, self._begun = self._begun, None
+        return begun or iter(self.records)
 
 
 Source: TypeAlias = Input | Given
@@ -74,7 +85,7 @@ class GivenReader:
                 table = table.with_format(None, self._reading.columns_among(table.column_names))
             records = chain.from_iterable(map(_rows, table.iter(_DATASET_ROWS)))
         else:
-            records = islice(records, start, stop)
+            records = islice(self.source, start, stop)
         for number, record in enumerate(records, start + 1):
             if number % _DATASET_ROWS == 0:
                 advance(_DATASET_ROWS)
@@ -95,12 +106,9 @@ def find_sources(
     is_table = hasattr(source, "columns") or not all(map(_is_from_datasets, splits))
     if is_table or isinstance(source, bytes) or not isinstance(source, Iterable):
         raise TypeError(f"source must be paths, records or a Dataset, not {type(source).__name__}.")
-    head = None
     # Any other iterable may be a generator in a wrapper, such as tqdm, and so is read only once.
-    if not (isinstance(source, Sequence | Mapping) or _is_from_datasets(source)):
-        source = iter(source)
-        head = [*map(_copied, islice(source, _FIRST_RECORDS))]
-        source = chain(head, source)
+    if is_read_once := not (isinstance(source, Sequence | Mapping) or _is_from_datasets(source)):
+        head = (source := Given(source)).peek()
         if head and all(isinstance(text, str) and os.path.isfile(text) for text in head):
             raise ValueError("These strings would be stored as texts. To read files, pass a list.")
         if head and isinstance(head[0], os.PathLike):
@@ -113,8 +121,10 @@ def find_sources(
         raise ValueError("splits= names files, but the source is records. Pass a DatasetDict.")
     if isinstance(source, Mapping):
         return [Given(records, stored_split(name)) for name, records in source.items()], {}
-    # Only its records can tell a rank whether what another has stored is what it was given.
-    return [Given(Spooled(source)) if head and options.is_shared else Given(source, head=head)], {}
+    if is_read_once and options.is_shared:
+        # Only its records can tell a rank whether what another has stored is what it was given.
+        return [Given(Spooled(source))], {}
+    return [Given(source, is_read_once=is_read_once)], {}
 
 
 def _is_from_datasets(records: Any) -> bool:
@@ -131,10 +141,11 @@ def first_records(sources: Sequence[Source], reading: Reading) -> list[Any]:
     for reader in readers_of(sources, reading, 0, 1):
         if isinstance(reader.source, Input) and reader.source.format == "text":
             break
-        if isinstance(reader.source, Given) and reader.source.head is not None:
-            return reader.source.head
-        records = reader.records(lambda amount: None)
-        if head := [record for _, record in islice(records, _FIRST_RECORDS)]:
+        if isinstance(reader.source, Given) and not reader.source.can_slice:
+            head = reader.source.peek()
+        else:
+            head = [record for _, record in islice(reader.records(lambda _: None), _FIRST_RECORDS)]
+        if head:
             return head
     return []
 

@@ -253,6 +253,16 @@ def test_a_jobs_splits_replace_those_of_the_job_before(save, out):
     assert not [*out.glob("val*")]
 
 
+def test_a_stream_around_an_iterator_loses_no_record(out):
+    import datasets
+
+    texts = [f"text {number}" for number in range(100)]
+    left = iter(texts)
+    stream = datasets.IterableDataset.from_generator(lambda: ({"text": text} for text in left))
+    st.tokenize(stream, out, tokenizer="bytes")
+    assert texts_in(out) == texts
+
+
 def test_datasets_are_read_from_memory_and_from_disk(tmp_path, out):
     import datasets
 
