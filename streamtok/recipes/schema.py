@@ -53,12 +53,19 @@ def count_of(text: object) -> int:
     return int(count)
 
 
+def _fraction_text(number: object) -> str:
+    """As text, 0.1 is exactly a tenth. An older pydantic lets a division by zero through."""
+    if re.search(r"/\s*0+\s*$", str(number)):
+        raise ValueError("cannot be divided by zero")
+    return str(number)
+
+
 Count = Annotated[int, BeforeValidator(count_of)]
 Size = Annotated[Count, Field(gt=0)]
 Sizes = Annotated[
     dict[Count, Size], BeforeValidator(lambda size: size if isinstance(size, dict) else {0: size})
 ]
-Weights = dict[str, Annotated[Fraction, BeforeValidator(str), Field(ge=0)]]
+Weights = dict[str, Annotated[Fraction, BeforeValidator(_fraction_text), Field(ge=0)]]
 Paths = Annotated[
     list[Annotated[str, Field(min_length=1)]],
     BeforeValidator(lambda path: path if isinstance(path, list) else [path]),
