@@ -29,12 +29,13 @@ from numpy.typing import NDArray
 from streamtok.concurrency import in_thread
 from streamtok.errors import StorageError, printable
 from streamtok.storage import Session, with_session
-from streamtok.storage.sealed import SPAN_BYTES, Sealed, Spans, checksums_of, spans_between
+from streamtok.storage.sealed import SPAN_BYTES, Sealed, Spans, checksums_of
 
 Build: TypeAlias = Callable[[Session, Path], Awaitable[None]]
 """Fills a folder, with the same bytes each time. It must pickle, since its entry holds on to it."""
 Contents: TypeAlias = dict[str, list[int]]
 """The size and the key of each file."""
+_Read: TypeAlias = Callable[[], NDArray[np.uint8]]
 
 _SEALED_AT_ONCE = 1024 * SPAN_BYTES
 _LAYOUT_VERSION = 2
@@ -81,25 +82,27 @@ class Entry:
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> NDArray[np.uint8]:
         stop = self.file(name).size if stop is None else stop
-        data = self.read_spans(name, spans_between(start, stop))
-        return data[start % SPAN_BYTES :][: stop - start]
+        return self._mending(partial(self.file(name).read, start, stop))
 
-    def read_spans(self, name: str, spans: Spans) -> NDArray[np.uint8]:
+    def gather(self, name: str, spans: Spans) -> NDArray[np.uint8]:
         if len(spans) == 0:
             return np.empty(0, np.uint8)
-        with contextlib.suppress(OSError):
-            return self.file(name).read(spans)
-        return with_session(partial(self._mend_and_read, name, spans))
+        return self._mending(partial(self.file(name).gather, spans))
 
-    async def _mend_and_read(self, name: str, spans: Spans, session: Session) -> NDArray[np.uint8]:
+    def _mending(self, read: _Read) -> NDArray[np.uint8]:
+        with contextlib.suppress(OSError):
+            return read()
+        return with_session(partial(self._mend_and_read, read))
+
+    async def _mend_and_read(self, read: _Read, session: Session) -> NDArray[np.uint8]:
         async with _locked(self.folder):
             try:
-                return self.file(name).read(spans)  # Another rank may have mended it meanwhile.
+                return read()  # Another rank may have mended it meanwhile.
             except OSError as error:
                 reason = printable(f"{self.folder} is damaged ({error.strerror or error})")
                 _log.warning("The cache in %s, so it is being built again.", reason)
             await _build(self.folder, self.build, session, self.contents)
-            return self.file(name).read(spans)
+            return read()
 
 
 @contextlib.asynccontextmanager

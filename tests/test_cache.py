@@ -154,7 +154,7 @@ def test_closing_a_pipeline_ends_the_mending_that_it_began(tmp_path, kind):
         return any(thread.name == "streamtok-io" for thread in threading.enumerate())
 
     rows = kind(tmp_path / "data", cache := tmp_path / "cache")
-    (path,) = cache.glob("*/stretches" if kind is selection else "*/tokens")
+    (path,) = cache.glob("*/origins" if kind is selection else "*/tokens")
     path.unlink()
     with open(f"{path.parent}.lock") as lock, ThreadPoolExecutor(1) as loop:
         fcntl.flock(lock, fcntl.LOCK_EX)  # So the mending cannot end by itself.

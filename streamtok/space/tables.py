@@ -59,7 +59,7 @@ class Tables:
         if self._entry is None:
             return np.frombuffer(self._in_memory[name], _STORED)[indices]
         spans, places = spans_holding(indices, _VALUES_IN_SPAN)
-        return self._entry.read_spans(name, spans).view(_STORED)[places]
+        return self._entry.gather(name, spans).view(_STORED)[places]
 
     def count_up_to(self, name: str, values: Indices) -> Indices:
         """Return how many of a sorted table's values are no greater than each, by bisection."""

@@ -20,7 +20,7 @@ from pathlib import Path
 from streamtok.concurrency import in_thread
 from streamtok.errors import printable
 from streamtok.storage.files import File, Keep, Range, Store
-from streamtok.storage.sealed import SPAN_BYTES, Sealed, checksums_of, spans_between
+from streamtok.storage.sealed import SPAN_BYTES, Sealed, checksums_of
 from streamtok.storage.secrets import kept_options
 
 Download = Callable[[list[Range]], Awaitable[list[memoryview]]]
@@ -136,12 +136,11 @@ def _cut(wanted: Range) -> list[Range]:
 def _read(piece: Range) -> memoryview:
     """Return a piece if all of it is here and sound, and otherwise no bytes."""
     start = piece.start % _SEGMENT_BYTES
-    spans = spans_between(start, start + piece.stop - piece.start)
     if segment := _segment_of(piece):
         with contextlib.suppress(OSError):
             with contextlib.suppress(PermissionError):
                 os.utime(segment.path)  # Shows that it is in use.
-            return segment.read(spans).data.toreadonly()
+            return segment.read(start, start + piece.stop - piece.start).data.toreadonly()
     return memoryview(b"")
 
 

@@ -34,12 +34,28 @@ class Sealed:
     def stored_bytes(self) -> int:
         return self.size + 4 * -(-self.size // SPAN_BYTES)
 
-    def read(self, spans: Spans) -> NDArray[np.uint8]:
+    def read(self, start: int, stop: int) -> NDArray[np.uint8]:
+        """Return some bytes. Raises `OSError` unless all are sound.
+
+        A selection does this twice for each block, and the planning in `gather` would show.
+        """
+        first, end = start // SPAN_BYTES, -(-stop // SPAN_BYTES)
+        data = np.empty(min(end * SPAN_BYTES, self.size) - first * SPAN_BYTES, np.uint8)
+        seals = np.empty(4 * (end - first), np.uint8)
+        with open(self.path, "rb", buffering=0) as file:
+            _fill(file.fileno(), data.data, first * SPAN_BYTES)
+            _fill(file.fileno(), seals.data, self.size + 4 * first)
+        return self._checked(data, seals.view("<u4"))[start % SPAN_BYTES :][: stop - start]
+
+    def gather(self, spans: Spans) -> NDArray[np.uint8]:
         """Return some spans, back to back. Raises `OSError` unless all are sound."""
         pages, places = spans_holding(spans, SPAN_BYTES // 4)
         with open(self.path, "rb", buffering=0) as file:
             data = _gather(file.fileno(), spans, 0, self.size)
             seals = _gather(file.fileno(), pages, self.size, self.stored_bytes).view("<u4")[places]
+        return self._checked(data, seals)
+
+    def _checked(self, data: NDArray[np.uint8], seals: Checksums) -> NDArray[np.uint8]:
         if (checksums_of(data.data) ^ self.key != seals).any():
             raise OSError("a file does not match its checksums")
         return data
@@ -62,10 +78,6 @@ def checksums_of(data: bytes | memoryview) -> Checksums:
     return np.frombuffer(span_checksums(data, SPAN_BYTES), "<u4")
 
 
-def spans_between(start: int, stop: int) -> Spans:
-    return np.arange(start // SPAN_BYTES, -(-stop // SPAN_BYTES))
-
-
 def spans_holding(indices: Indices, values_in_span: int) -> tuple[Spans, Indices]:
     """Return the spans that hold some values, and where those lie once the spans are joined.
 
@@ -83,10 +95,13 @@ def _gather(descriptor: int, spans: Spans, start: int, stop: int) -> NDArray[np.
     data = np.empty(len(spans) * SPAN_BYTES - past_the_end, np.uint8)
     firsts = [0, *(np.flatnonzero(spans[1:] - spans[:-1] > 1) + 1).tolist()]
     for first, end in zip(firsts, [*firsts[1:], len(spans)], strict=True):
-        unread = data.data[first * SPAN_BYTES : end * SPAN_BYTES]
         offset = start + spans.item(first) * SPAN_BYTES
-        while unread:
-            if not (count := os.preadv(descriptor, [unread], offset)):
-                raise OSError("a file was cut short")
-            unread, offset = unread[count:], offset + count
+        _fill(descriptor, data.data[first * SPAN_BYTES : end * SPAN_BYTES], offset)
     return data
+
+
+def _fill(descriptor: int, unread: memoryview, offset: int) -> None:
+    while unread:
+        if not (count := os.preadv(descriptor, [unread], offset)):
+            raise OSError("a file was cut short")
+        unread, offset = unread[count:], offset + count

@@ -25,7 +25,7 @@ from streamtok.space.columns import Chunks, aligned, column_dtype, column_names,
 from streamtok.space.tables import Append, Tables, cached_tables
 from streamtok.space.tokens import Muted, Part, Space, TokenSpace, bits_between, stored_corpus
 from streamtok.storage import Session, with_session
-from streamtok.subsets.stitched import MAX_GAP_TOKENS, TABLES_VERSION, Listed, Lister, Stretches
+from streamtok.subsets.stitched import MAX_GAP_TOKENS, Listed, Lister, Stretches
 
 Keep: TypeAlias = Callable[[dict[str, NDArray[Any]]], ArrayLike] | Iterable[Any] | ArrayLike
 Bits: TypeAlias = NDArray[np.uint8]
@@ -34,6 +34,7 @@ Condition: TypeAlias = tuple[str, Comparison, tuple[Any, ...]]
 
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _CLUSTER_DOCUMENTS = 1 << 14
+_LAYOUT_VERSION = 2
 _MOST_IN_GAPS = 0.25
 """As a share of the tokens kept. Blocks that held more would not fit the engine's memory."""
 
@@ -54,7 +55,7 @@ def select(corpus: Space, keep: Keep) -> Space:
     bits = _whole_pairs(bits) if pairs else bits
     choice = hashlib.blake2b(bits.data, digest_size=16).hexdigest()
     write = partial(_write_tables, corpus, bits)
-    tables = _tables(corpus, "selection", (TABLES_VERSION, choice), write)
+    tables = _tables(corpus, "selection", (_LAYOUT_VERSION, choice), write)
     num_tokens, in_gaps, digest = tables.read("summary").tolist()
     shard = Stretches(
         url=f"<selected from {corpus.shards[0].url}>",

@@ -19,7 +19,7 @@ from streamtok.rows.base import unsliced
 from streamtok.rows.windows import Windows
 from streamtok.space.tables import Append, Tables, cached_tables
 from streamtok.storage import Session, with_session
-from streamtok.subsets.stitched import TABLES_VERSION, Computed, Listed, Lister, stitched
+from streamtok.subsets.stitched import Computed, Listed, Lister, stitched
 
 _MOST_LISTED_BLOCKS = 1 << 20
 _ROWS_AT_ONCE = 1 << 16
@@ -47,7 +47,7 @@ def leftovers(rows: Rows, left: RowSet, run: object, shift: int = 0) -> tuple[Co
         return None, 0
     corpus, runs = rows.corpora[0], first_row + left.listed(left.blocks)
     recipe = _recipe(run, rows, [], runs)
-    key = corpus.cache_key and (corpus.cache_key, TABLES_VERSION, recipe)
+    key = corpus.cache_key and (corpus.cache_key, recipe)
     build = partial(_list_pieces, whole, runs)
     tables = with_session(partial(cached_tables, corpus.cache_dir, "unseen", key, build))
     return stitched(corpus, [Listed(tables)], recipe, cuts_documents=True), 0

@@ -15,8 +15,6 @@ from streamtok.space.tables import Append, Tables
 from streamtok.space.tokens import Channel, Part, Space, TokenSpace
 from streamtok.storage import Read, Session
 
-TABLES_VERSION = 3
-"""Part of the key of cached tables that list stretches."""
 _SEARCHED_TOKENS = 1 << 28
 _PAGE_STRETCHES = 256
 MAX_GAP_TOKENS = BLOCK_TOKENS // 8
@@ -47,15 +45,14 @@ class Listed:
 
     def __init__(self, tables: Tables) -> None:
         self._tables = tables
-        self._count = tables.length("stretches") // 2
+        self._count = tables.length("origins")
         self._pages = tables.read("pages")
-        self.num_tokens = tables.read("stretches", 2 * self._count).item()
+        self.num_tokens = tables.read("edges", self._count).item()
 
     def around(self, start: int, stop: int) -> tuple[Indices, Indices]:
         first, end = self._pages.searchsorted((start + 1, stop)).tolist()
         first, end = (first - 1) * _PAGE_STRETCHES, min(end * _PAGE_STRETCHES, self._count)
-        values = self._tables.read("stretches", 2 * first, 2 * end + 1)
-        return values[1::2], values[0::2]
+        return self._tables.read("origins", first, end), self._tables.read("edges", first, end + 1)
 
     def covering(self, starts: Indices, stops: Indices) -> tuple[Indices, Indices]:
         """Return the origins and first edges of stretches that hold all these tokens, in order."""
@@ -64,20 +61,21 @@ class Listed:
         ended = np.bincount(self._pages.searchsorted(stops), minlength=size)
         pages = np.flatnonzero(np.cumsum(begun - ended) > 0)
         numbers = np.add.outer(pages * _PAGE_STRETCHES, np.arange(_PAGE_STRETCHES)).ravel()
-        edges, origins = self._tables.pairs_at("stretches", 2 * numbers[numbers < self._count])
-        return origins, edges
+        numbers = numbers[numbers < self._count]
+        return self._tables.take("origins", numbers), self._tables.take("edges", numbers)
 
 
 class Lister:
-    """Writes the tables that `Listed` reads. Edges and origins alternate, to come in one read."""
+    """Writes the tables that `Listed` reads."""
 
     def __init__(self, append: Append) -> None:
         self._append, self._count, self.num_tokens = append, 0, 0
-        append("stretches", np.zeros(1, np.int64))
+        append("edges", np.zeros(1, np.int64))
 
     def add(self, starts: Indices, stops: Indices) -> None:
         edges = self.num_tokens + np.r_[0, np.cumsum(stops - starts)]
-        self._append("stretches", np.c_[starts, edges[1:]].ravel())
+        self._append("origins", starts)
+        self._append("edges", edges[1:])
         self._append("pages", edges[:-1][-self._count % _PAGE_STRETCHES :: _PAGE_STRETCHES])
         self._count, self.num_tokens = self._count + len(starts), edges.item(-1)
 
