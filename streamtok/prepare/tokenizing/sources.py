@@ -1,5 +1,6 @@
 """Where a job's records come from, files or Python objects, and how they are shared out."""
 
+import json
 import os
 import pickle
 import tempfile
@@ -12,6 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from streamtok.batch import map_leaves
+from streamtok.errors import DataError
 from streamtok.prepare.tokenizing.inputs import Advance, Input, find_inputs, stored_split
 from streamtok.prepare.tokenizing.options import Options
 from streamtok.prepare.tokenizing.readers import WHOLE, FileReader, Reading, Records
@@ -30,6 +32,7 @@ class Given:
     split: str | None = None
     is_read_once: bool = False
     _begun: Iterator[Any] | None = None
+    _head_hash: int | None = None
 
     @property
     def can_slice(self) -> bool:
@@ -42,12 +45,17 @@ class Given:
 
     def peek(self) -> list[Any]:
         """The next reading goes on from here, as a stream may wrap what cannot start again."""
-        rest = iter(self)
+        rest = self._begun or iter(self.records)
         head = [*map(_copied, islice(rest, _FIRST_RECORDS))]
-        self._begun = chain(head, rest)
+        head_hash = hash(json.dumps(head, skipkeys=True, default=lambda other: None))
+        if self._head_hash not in (None, head_hash):
+            raise DataError("The stream began differently when read again. Pass iter(source).")
+        self._begun, self._head_hash = chain(head, rest), head_hash
         return head
 
     def __iter__(self) -> Iterator[Any]:
+        if not self.can_slice:
+            self.peek()
         begun, self._begun = self._begun, None
         return begun or iter(self.records)
 

@@ -10,7 +10,8 @@ import pytest
 import zstandard
 
 import streamtok as st
-from streamtok.prepare.tokenizing import documents, readers
+from streamtok.prepare.tokenizing import documents, job, readers
+from streamtok.prepare.tokenizing.engines import MismatchError
 from tests.cli.running import error_of, run, run_json
 from tests.prepare.tokenizing.helpers import BYTES, jsonl, lines_of, parquet, texts_in
 from tests.prepare.writer.helpers import contents
@@ -261,6 +262,36 @@ def test_a_stream_around_an_iterator_loses_no_record(out):
     stream = datasets.IterableDataset.from_generator(lambda: ({"text": text} for text in left))
     st.tokenize(stream, out, tokenizer="bytes")
     assert texts_in(out) == texts
+
+
+@pytest.mark.parametrize("split", ["train", "test"])
+@pytest.mark.parametrize("cause", ["ranks", "mismatch"])
+def test_a_stream_that_cannot_start_again_is_not_stored_in_part(out, monkeypatch, cause, split):
+    import datasets
+
+    texts = [f"text {number}" for number in range(200)]
+
+    def streams(again):
+        def stream(texts):
+            return datasets.IterableDataset.from_generator(lambda: ({"text": t} for t in texts))
+
+        return {"train": stream(texts), "test": stream(texts)} | {split: stream(again(texts))}
+
+    def distrusted(*arguments, fast, **options):
+        record = write_share(*arguments, fast=fast, **options | {"again": True})
+        if fast:
+            raise MismatchError("an id differs")
+        return record
+
+    write_share = job.write_share
+    if cause == "ranks":
+        monkeypatch.setenv("WORLD_SIZE", "2")
+    else:
+        monkeypatch.setattr(job, "write_share", distrusted)
+    with pytest.raises(st.DataError, match="began differently when read again"):
+        st.tokenize(streams(iter), out, tokenizer="bytes")
+    st.tokenize(streams(list), out, tokenizer="bytes", overwrite=True)
+    assert [texts_in(out, split=name) for name in ("train", "test")] == [texts, texts]
 
 
 def test_datasets_are_read_from_memory_and_from_disk(tmp_path, out):
