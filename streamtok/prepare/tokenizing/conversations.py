@@ -87,6 +87,9 @@ def example_of(given: Any, fields: tuple[str, ...], always_chat: bool) -> Exampl
         return LeftOut("with no answer")
     if len(answers) == 2 and not example.prompt:
         raise BadRecordError("has no prompt, and its chosen and rejected do not start alike")
+    has_answer_apart = is_whole and not fields and record.get("completion")
+    if has_answer_apart and example.answers[0][-1]["role"] != "assistant":
+        raise BadRecordError(f"has its last answer in completion. Rename {shape} to prompt")
     return example
 
 

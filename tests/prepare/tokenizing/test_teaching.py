@@ -367,6 +367,19 @@ def test_an_answer_that_cannot_be_read_is_refused(store, answer, reason):
         store([{"messages": [*chat("u:one"), chat("a:two")[0] | answer]}])
 
 
+def test_an_answer_in_a_column_beside_the_messages_is_not_lost(store, out):
+    asked = chat("u:one", "a:two", "u:three")
+    with pytest.raises(st.DataError, match=r"record 1, .*Rename messages to prompt"):
+        store([{"messages": asked, "completion": "four"}])
+    store([{"prompt": asked, "completion": "four"}])
+    renamed = st.open_corpus(out)
+    renamed = renamed.read(0, len(renamed)).tolist()
+    store([{"messages": [*asked, *chat("a:four")], "completion": "four"}])
+    assert st.open_corpus(out).read(0, len(renamed)).tolist() == renamed
+    store([{"messages": asked, "completion": "four"}], field="messages")
+    assert len(st.open_corpus(out)) < len(renamed)
+
+
 def test_bad_conversations_and_equal_pairs_are_left_out(store):
     records = [{"messages": chat("u:a", "a:b"), "label": label} for label in (True, np.False_)]
     assert store(records).left_out == {"labelled as undesirable": 1}
