@@ -7,11 +7,13 @@ A mean of the batches' means would weigh the targets of short documents more. So
 summed loss is divided by the targets of the whole step, on all ranks.
 """
 
+import gc
 import os
 
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported later, it keeps the group alive, which can abort at exit.
 from torch.nn import functional as F
 
 import streamtok as st
@@ -58,4 +60,5 @@ if __name__ == "__main__":
     if pipeline.rank == 0:
         print("losses:", *(f"{loss:.4f}" for loss in losses))
     if dist.is_initialized():
+        gc.collect()  # torch can hang at exit if the model outlives its Gloo group.
         dist.destroy_process_group()

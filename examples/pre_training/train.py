@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported later, it keeps the group alive, which can abort at exit.
 from torch.nn.functional import cross_entropy
 
 import streamtok as st
