@@ -82,7 +82,7 @@ def main():
     trainer.validate(model, PipelineDataModule(val=one), verbose=False)
     results["one"] = model.validated[-1]
     setting.report(trainer.global_rank, results)
-    trainer.strategy.barrier()
+    setting.leave_group()
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
@@ -111,3 +112,5 @@ def leave_group():
     gc.collect()
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
+    # Trainers keep the group alive. Its threads abort the process if they free a tensor at exit.
+    time.sleep(0.5)

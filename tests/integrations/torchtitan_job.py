@@ -165,6 +165,7 @@ def main():
         results = train(folder / "killed") | {"microbatches": microbatches(folder)}
         results["refusals"] = refusals(folder)
         setting.report(0, results | {"recipe": train(folder / "recipe", recipe=recipe)})
+        setting.leave_group()
     else:
         results = train(folder / "whole") | {"recipe": train(folder / "recipe", recipe=recipe)}
         setting.report(int(os.environ["RANK"]), results)
